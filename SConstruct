@@ -1,0 +1,8 @@
+"""Builds libbriki, its plug-ins, the C examples and the C tests. `scons --help` lists the options."""
+
+from toolchain import make_environment
+
+env = make_environment(ARGUMENTS)
+Export("env")
+for part in ("library", "cuda", "mpi", "programs", "install"):
+    SConscript(f"site_scons/parts/{part}.py", must_exist=False)

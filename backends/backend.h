@@ -1,0 +1,98 @@
+// What the core asks of a backend. Every function may be called from several threads at once.
+#pragma once
+
+#include "backends/job.h"
+#include "base/text.h"
+
+typedef struct bk_device Device;
+typedef struct Kernel Kernel;
+typedef struct Graph Graph;
+
+typedef struct {
+    const Arg *args;
+    void *workspace;    // Kernel.workspace_bytes of scratch, aligned to 64 bytes or more
+    const void *packed; // what Kernel.pack made, if `packed_bytes` is not 0
+    void *stream;       // null for the device's own queue; set by a backend that records a graph
+} Launch;
+
+// A job with its algorithm chosen. It starts the backend's own struct, keeps no pointer into the Job, and can run
+// on several threads at once. The core caches kernels, and releases them through `object`.
+struct Kernel {
+    Object object;
+    // Allocates nothing. An index fault is an error at once on a CPU, and at the next wait on a GPU.
+    bk_error *(*run)(const Kernel *kernel, const Launch *launch);
+    // Only with Job.constant_weights: the core calls this again whenever the weights have changed. Kernels with
+    // equal `packing` share the packed form of one view.
+    bk_error *(*pack)(const Kernel *kernel, const void *weights, void *packed);
+    size_t workspace_bytes, packed_bytes;
+    uint64_t packing;
+    char algorithm[64]; // for explain()
+};
+
+typedef struct {
+    const Kernel *kernel;
+    Launch launch;
+    int arg_count;
+    const int *after; // the earlier steps that must finish first
+    int after_count;
+} GraphStep;
+
+typedef struct {
+    int64_t in_use, peak, reserved;
+} MemoryUse;
+
+// Measured, not read from a data sheet.
+typedef struct {
+    double flops_per_second, bytes_per_second;
+} Peaks;
+
+typedef struct {
+    const char *version; // BK_VERSION: a plug-in must match the library exactly
+    const char *name;
+    bool host_memory; // addresses can be read and written directly, and kernels have finished when `run` returns
+
+    // The same immortal device each time. Its error says what is missing, where it was looked for, and the cure.
+    bk_error *(*open)(int index, Device **device);
+    int (*device_count)(void);
+    void (*describe)(Device *device, Text *description);
+
+    // Ordered with the queue: freed memory may be handed out again at once. Aligned to 64 bytes or more.
+    bk_error *(*allocate)(Device *device, size_t bytes, void **memory);
+    void (*deallocate)(Device *device, void *memory, size_t bytes);
+    MemoryUse (*memory_use)(Device *device, bool reset_peak);
+    void (*trim)(Device *device);
+
+    // The host's memory may be reused as soon as either returns. A download also reports faults.
+    bk_error *(*upload)(Device *device, void *to, const void *from, size_t bytes);
+    bk_error *(*download)(Device *device, void *to, const void *from, size_t bytes);
+    bk_error *(*synchronize)(Device *device);
+
+    // Leaves `*kernel` null to decline a job's prologue or epilogue. A job without offers is never declined.
+    bk_error *(*prepare)(Device *device, const Job *job, Kernel **kernel);
+    bk_error *(*measure_peaks)(Device *device, DType dtype, const JobModes *modes, Peaks *peaks); // may be null
+
+    // The rest is null on a backend with host memory.
+    // The queue's stream, with the device made current on this thread, for other libraries to enqueue work.
+    bk_error *(*stream)(Device *device, void **stream);
+    // Records steps, without running them, to be replayed as one launch.
+    bk_error *(*graph_new)(Device *device, const GraphStep *steps, int count, Graph **graph);
+    // `changed` lists the steps whose Args differ from the last launch's.
+    bk_error *(*graph_launch)(Graph *graph, const GraphStep *steps, const int *changed, int changed_count);
+    void (*graph_free)(Graph *graph);
+} Backend;
+
+// Starts the backend's own struct. The core sets `object.kind` and the backend everything else.
+struct bk_device {
+    Object object;
+    const Backend *backend;
+    char name[24]; // "cpu", "cuda:0"
+};
+
+extern const Backend reference_backend, cpu_backend;
+
+// The CPU pool's size: BRIKI_NUM_THREADS, or the cores allowed.
+int cpu_thread_count(void);
+bk_error *cpu_set_thread_count(int count);
+
+// A plug-in exports one `const Backend` under this name.
+#define BACKEND_PLUGIN_SYMBOL "bk_plugin_backend"

@@ -1,0 +1,120 @@
+#include "base/platform.h"
+
+#include <dlfcn.h>
+#include <limits.h>
+#include <locale.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <time.h>
+#include <unistd.h>
+
+#ifdef __APPLE__
+#include <xlocale.h>
+#define LIBRARY_SUFFIX ".dylib"
+#else
+#define LIBRARY_SUFFIX ".so"
+#endif
+
+enum { HUGE_PAGE_BYTES = 2 << 20 };
+
+double seconds_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+#ifdef __linux__
+// The first two numbers of a file, with 0 for any that is missing.
+static void read_numbers(const char *path, long numbers[2]) {
+    char line[64] = "", *end;
+    FILE *file = fopen(path, "re");
+    if (file) {
+        if (!fgets(line, sizeof line, file))
+            line[0] = '\0';
+        fclose(file);
+    }
+    numbers[0] = strtol(line, &end, 10);
+    numbers[1] = strtol(end, NULL, 10);
+}
+
+static long cgroup_cores(void) {
+    long quota[2], period[2];
+    read_numbers("/sys/fs/cgroup/cpu.max", quota);
+    if (quota[0] > 0 && quota[1] > 0)
+        return divide_up(quota[0], quota[1]);
+    read_numbers("/sys/fs/cgroup/cpu/cpu.cfs_quota_us", quota);
+    read_numbers("/sys/fs/cgroup/cpu/cpu.cfs_period_us", period);
+    return quota[0] > 0 && period[0] > 0 ? divide_up(quota[0], period[0]) : LONG_MAX;
+}
+#endif
+
+int allowed_cores(void) {
+    long cores = sysconf(_SC_NPROCESSORS_ONLN);
+#ifdef __linux__
+    cpu_set_t allowed;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0)
+        cores = CPU_COUNT(&allowed);
+    const long quota = cgroup_cores();
+    cores = MIN(cores, quota);
+#endif
+    return (int)MAX(cores, 1);
+}
+
+void *pages_map(size_t bytes) {
+    // A huge page needs an aligned address, so map one more and cut the ends off.
+    const size_t slack = bytes >= HUGE_PAGE_BYTES ? HUGE_PAGE_BYTES : 0;
+    if (bytes > SIZE_MAX / 2)
+        return NULL;
+    bytes = (size_t)round_up((int64_t)bytes, sysconf(_SC_PAGESIZE));
+    char *mapped = mmap(NULL, bytes + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapped == MAP_FAILED)
+        return NULL;
+    if (!slack)
+        return mapped;
+    const size_t head = -(uintptr_t)mapped % HUGE_PAGE_BYTES;
+    if (head)
+        munmap(mapped, head);
+    munmap(mapped + head + bytes, slack - head);
+#ifdef MADV_HUGEPAGE
+    madvise(mapped + head, bytes, MADV_HUGEPAGE);
+#endif
+    return mapped + head;
+}
+
+void pages_unmap(void *pages, size_t bytes) { munmap(pages, bytes); }
+
+bool library_folder(char *path, size_t capacity) {
+    static const char anchor;
+    Dl_info info;
+    char resolved[PATH_MAX];
+    if (!dladdr(&anchor, &info) || !realpath(info.dli_fname, resolved))
+        return false;
+    const int length = (int)(strrchr(resolved, '/') - resolved);
+    return snprintf(path, capacity, "%.*s", length, resolved) < (int)capacity;
+}
+
+bk_error *plugin_open(const char *name, const char *symbol, void **address) {
+    char folder[PATH_MAX], path[PATH_MAX + 64];
+    if (!library_folder(folder, sizeof folder))
+        return fail(BK_ERROR_DEVICE, "cannot tell which folder libbriki is in, where its plug-ins are");
+    snprintf(path, sizeof path, "%s/libbriki_%s" LIBRARY_SUFFIX, folder, name);
+    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    void *found = library ? dlsym(library, symbol) : NULL;
+    if (!found)
+        return fail(BK_ERROR_DEVICE, "the %s plug-in did not load (%s)", name, dlerror());
+    *address = found;
+    return NULL;
+}
+
+static locale_t c_locale;
+static void make_c_locale(void) { c_locale = newlocale(LC_ALL_MASK, "C", (locale_t)0); }
+
+double parse_double(const char *text, char **end) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, make_c_locale);
+    return c_locale ? strtod_l(text, end, c_locale) : strtod(text, end);
+}

@@ -1,0 +1,22 @@
+// Every call that differs between operating systems.
+#pragma once
+
+#include "base/error.h"
+
+double seconds_now(void); // monotonic
+
+// The cores that this process may use, by affinity and cgroup quota. At least 1.
+int allowed_cores(void);
+
+// Page-aligned memory straight from the system, on huge pages where it is large. Null when there is none.
+void *pages_map(size_t bytes);
+void pages_unmap(void *pages, size_t bytes);
+
+// The folder of the shared object that holds this code. False if it is unknown or does not fit.
+bool library_folder(char *path, size_t capacity);
+
+// Opens the plug-in "libbriki_<name>" beside the library and finds `symbol` in it.
+bk_error *plugin_open(const char *name, const char *symbol, void **address);
+
+// strtod, whatever the process's locale.
+double parse_double(const char *text, char **end);

@@ -1,0 +1,290 @@
+/* Briki: a neural-network runtime. This is its only public header.
+ *
+ * Errors     A call that can fail returns an error or null. After an error the out-parameters are untouched.
+ * Ownership  Every handle that a call hands out, errors too, is the caller's: give it to bk_release once.
+ *            No call takes over a handle that it is given.
+ * Threads    A context serves one thread at a time. Other handles may be read from many threads at once, and
+ *            released from any. */
+#ifndef BRIKI_H
+#define BRIKI_H
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#if defined(__GNUC__)
+#define BK_API __attribute__((visibility("default")))
+#define BK_CHECKED BK_API __attribute__((warn_unused_result))
+#else
+#define BK_API
+#define BK_CHECKED
+#endif
+
+#define BK_VERSION "0.1.0"
+#define BK_ABI_VERSION 1 /* grows when calls are added; a library serves every version up to its own */
+#define BK_MAX_RANK 8
+
+typedef struct bk_attrs bk_attrs;
+typedef struct bk_context bk_context;
+typedef struct bk_device bk_device;
+typedef struct bk_dict bk_dict;
+typedef struct bk_error bk_error;
+typedef struct bk_layer bk_layer;
+typedef struct bk_loan bk_loan;
+typedef struct bk_optimizer bk_optimizer;
+typedef struct bk_plan bk_plan;
+typedef struct bk_tensor bk_tensor;
+typedef struct bk_text bk_text;
+
+/* Called once, on any thread, when the library has finished with `user`. */
+typedef void (*bk_destructor)(void *user);
+
+/* ---- Library, handles, errors ---- */
+
+BK_API const char *bk_version(void);
+BK_API int32_t bk_abi_version(void);
+
+/* Both take a handle of any kind, and ignore null. */
+BK_API void bk_retain(void *handle);
+BK_API void bk_release(void *handle);
+
+enum {
+    BK_ERROR_ARGUMENT = 1,    /* a null, a handle of the wrong kind, a bad name or value */
+    BK_ERROR_SHAPE = 2,       /* shapes that do not fit the op */
+    BK_ERROR_TYPE = 3,        /* element types that do not fit the op */
+    BK_ERROR_INDEX = 4,       /* an axis, index or class out of range */
+    BK_ERROR_DEVICE = 5,      /* a missing or failing device, or tensors on different ones */
+    BK_ERROR_MEMORY = 6,      /* out of memory: release something and call again */
+    BK_ERROR_AUTOGRAD = 7,    /* a gradient that cannot be computed */
+    BK_ERROR_CAPTURE = 8,     /* something that a plan cannot replay */
+    BK_ERROR_UNSUPPORTED = 9, /* valid, but not something Briki does */
+    BK_ERROR_IO = 10,         /* the system refused a file or a message */
+    BK_ERROR_FORMAT = 11,     /* a damaged or foreign file */
+    BK_ERROR_CALLBACK = 12    /* the caller's own function failed */
+};
+
+/* For callbacks to return. Never null. */
+BK_API bk_error *bk_error_new(int32_t code, const char *message);
+/* 0 and "" for anything but an error. The message lives as long as the error. */
+BK_API int32_t bk_error_code(const bk_error *error);
+BK_API const char *bk_error_message(const bk_error *error);
+
+/* UTF-8, alive as long as the handle; "" for anything but a text. */
+BK_API const char *bk_text_chars(const bk_text *text);
+
+/* ---- Devices ---- */
+
+/* "cpu", "cuda", "cuda:N", "reference", "auto", or "meta", whose tensors have shapes but no values. */
+BK_CHECKED bk_error *bk_device_open(const char *name, bk_device **device);
+/* "" for anything but a device. */
+BK_API const char *bk_device_name(const bk_device *device);
+/* A JSON list of {"name", "available", "description"}. The description of a missing device says what is
+ * missing, where it was looked for, and the cure. */
+BK_CHECKED bk_error *bk_devices_describe(bk_text **json);
+/* Waits for the device's queue, and reports a fault that a kernel has met since the last wait. */
+BK_CHECKED bk_error *bk_device_synchronize(bk_device *device);
+/* The queue's CUstream; null on a CPU. */
+BK_CHECKED bk_error *bk_device_stream(bk_device *device, void **stream);
+/* Bytes in use, their peak, and bytes held, counting the cache. Any of the three may be null. */
+BK_CHECKED bk_error *bk_device_memory(bk_device *device, int64_t *in_use, int64_t *peak, int64_t *reserved);
+BK_CHECKED bk_error *bk_device_reset_peak(bk_device *device);
+/* Gives cached memory back to the system. */
+BK_CHECKED bk_error *bk_device_trim(bk_device *device);
+
+/* The size of the process's CPU thread pool. */
+BK_CHECKED bk_error *bk_threads_set(int32_t count);
+BK_API int32_t bk_threads_get(void);
+
+/* ---- Contexts ---- */
+
+enum {
+    BK_MODE_GRAD = 0,            /* 1 (default): calls are noted for bk_backward */
+    BK_MODE_AUTOCAST_CPU = 1,    /* BK_BF16 or BK_F16, or 0 (default) for none */
+    BK_MODE_AUTOCAST_CUDA = 2,   /* likewise */
+    BK_MODE_TF32 = 3,            /* 0 (default) */
+    BK_MODE_DETERMINISTIC = 4,   /* 0 (default); 1 makes a GPU repeat bit for bit, as the CPU always does */
+    BK_MODE_WINOGRAD = 5,        /* 1 (default) */
+    BK_MODE_WORKSPACE_LIMIT = 6, /* bytes of scratch memory for one GPU kernel; 1 GiB by default */
+    BK_MODE_CAPTURING = 7,       /* read only: 1 between bk_plan_begin and bk_plan_end */
+    BK_MODE_FLOPS = 8            /* a running count of the flops in convolutions and matrix products */
+};
+
+/* Starts with the default modes. It shares the random generator of `sibling`, or has its own if that is null. */
+BK_CHECKED bk_error *bk_context_new(const bk_context *sibling, bk_context **context);
+BK_CHECKED bk_error *bk_context_set(bk_context *context, int32_t mode, int64_t value);
+BK_CHECKED bk_error *bk_context_get(const bk_context *context, int32_t mode, int64_t *value);
+
+/* The generator's whole state is a seed and the number of draws since. Seeding is `draws` = 0. */
+BK_CHECKED bk_error *bk_random_set(bk_context *context, uint64_t seed, uint64_t draws);
+BK_CHECKED bk_error *bk_random_get(const bk_context *context, uint64_t *seed, uint64_t *draws);
+
+/* ---- Tensors ---- */
+
+enum { BK_F32 = 1, BK_F64 = 2, BK_BF16 = 3, BK_F16 = 4, BK_I64 = 5, BK_I32 = 6, BK_U8 = 7, BK_BOOL = 8 };
+
+/* Copies row-major host `data`, which may be null only if the tensor is empty or on "meta". */
+BK_CHECKED bk_error *bk_tensor_new(bk_context *context, bk_device *device, int32_t dtype, int32_t rank,
+                                   const int64_t *shape, const void *data, bk_tensor **tensor);
+/* Uses the caller's memory on `device` without a copy. Strides count elements and may be negative or zero;
+ * null means row-major. `destructor` may be null, and is not called if this call fails. */
+BK_CHECKED bk_error *bk_tensor_wrap(bk_device *device, int32_t dtype, int32_t rank, const int64_t *shape,
+                                    const int64_t *strides, void *data, bk_destructor destructor, void *user,
+                                    bk_tensor **tensor);
+/* A plain number, for any input that broadcasts. It belongs to no device and does not widen a tensor's type. */
+BK_CHECKED bk_error *bk_tensor_float(double value, bk_tensor **number);
+BK_CHECKED bk_error *bk_tensor_int(int64_t value, bk_tensor **number);
+BK_CHECKED bk_error *bk_tensor_bool(int32_t value, bk_tensor **number);
+
+/* Any out-parameter may be null. `shape` and `strides` need room for BK_MAX_RANK values. */
+BK_CHECKED bk_error *bk_tensor_describe(const bk_tensor *tensor, int32_t *dtype, int32_t *rank, int64_t *shape,
+                                        int64_t *strides);
+/* Devices live as long as the process, so releasing this one is optional. Null for a plain number. */
+BK_CHECKED bk_error *bk_tensor_device(const bk_tensor *tensor, bk_device **device);
+/* Copies the values, row-major, to the host. `bytes` must be their exact size. */
+BK_CHECKED bk_error *bk_tensor_read(bk_context *context, bk_tensor *tensor, void *data, int64_t bytes);
+/* The address, on its device, of the tensor's first element, laid out as its strides say. It may be read and
+ * written until the loan is released, even if the tensor is released first. */
+BK_CHECKED bk_error *bk_tensor_borrow(bk_context *context, bk_tensor *tensor, void **data, bk_loan **loan);
+/* Makes `tensor` show the memory, shape, type and device of `source`, keeping its identity and its gradient. */
+BK_CHECKED bk_error *bk_tensor_set_data(bk_context *context, bk_tensor *tensor, bk_tensor *source);
+
+/* ---- Ops ---- */
+
+/* Attributes are reusable, and checked against an op only when it is called. `text` may be null, or such as
+ * "stride=2 padding=1,1 eps=1e-5 mode=nearest dtype=f64 device=cuda:0". Flags are the integers 0 and 1. */
+BK_CHECKED bk_error *bk_attrs_new(const char *text, bk_attrs **attrs);
+BK_CHECKED bk_error *bk_attrs_set_ints(bk_attrs *attrs, const char *name, const int64_t *values, int32_t count);
+BK_CHECKED bk_error *bk_attrs_set_floats(bk_attrs *attrs, const char *name, const double *values, int32_t count);
+BK_CHECKED bk_error *bk_attrs_set_string(bk_attrs *attrs, const char *name, const char *value);
+
+/* A JSON list of every op: {"name", "summary", "inputs", "outputs", "types", "attrs"}. */
+BK_CHECKED bk_error *bk_ops_describe(bk_text **json);
+/* Runs an op. Optional inputs are null or left off the end; `attrs` may be null. Asking for fewer outputs than
+ * the op has skips the later ones. */
+BK_CHECKED bk_error *bk_call(bk_context *context, const char *op, bk_tensor *const *inputs, int32_t input_count,
+                             const bk_attrs *attrs, bk_tensor **outputs, int32_t output_count);
+/* Runs an op and stores its first output in its first input. */
+BK_CHECKED bk_error *bk_call_in_place(bk_context *context, const char *op, bk_tensor *const *inputs,
+                                      int32_t input_count, const bk_attrs *attrs);
+
+/* ---- Gradients ---- */
+
+enum { BK_RETAIN_GRAPH = 1, BK_CREATE_GRAPH = 2, BK_ALLOW_UNUSED = 4 };
+
+BK_CHECKED bk_error *bk_tensor_set_requires_grad(bk_tensor *tensor, int32_t requires_grad);
+/* Any out-parameter may be null. `producer` is the name of the op that made the tensor, or null for a leaf. */
+BK_CHECKED bk_error *bk_tensor_history(bk_tensor *tensor, int32_t *requires_grad, const char **producer);
+/* `*grad` is null if there is none. */
+BK_CHECKED bk_error *bk_tensor_grad(bk_context *context, bk_tensor *tensor, bk_tensor **grad);
+/* Null clears the gradient. */
+BK_CHECKED bk_error *bk_tensor_set_grad(bk_context *context, bk_tensor *tensor, bk_tensor *grad);
+/* Makes bk_backward fill the gradient of a tensor that is not a leaf. */
+BK_CHECKED bk_error *bk_tensor_retain_grad(bk_tensor *tensor);
+
+/* Adds the gradient of `roots` to each leaf's own. `seeds`, or any one of them, may be null for a root with one
+ * element. */
+BK_CHECKED bk_error *bk_backward(bk_context *context, bk_tensor *const *roots, bk_tensor *const *seeds,
+                                 int32_t root_count, int32_t flags);
+/* Returns the gradients of `roots` with respect to `sources` instead. */
+BK_CHECKED bk_error *bk_gradients(bk_context *context, bk_tensor *const *roots, bk_tensor *const *seeds,
+                                  int32_t root_count, bk_tensor *const *sources, int32_t source_count, int32_t flags,
+                                  bk_tensor **grads);
+
+/* Gets the saved tensors and one gradient for each output (null where none arrived), all borrowed. Stores a
+ * new reference, or leaves null, in `input_grads` for each input. */
+typedef bk_error *(*bk_gradient_rule)(void *user, bk_context *context, bk_tensor *const *saved,
+                                      bk_tensor *const *output_grads, bk_tensor **input_grads);
+/* Notes that the caller made `results` from `inputs` (which may hold nulls), and that `rule` differentiates them.
+ * `outputs` get the same values with that history. `destructor` may be null, and is not called if this fails. */
+BK_CHECKED bk_error *bk_custom_gradient(bk_context *context, bk_tensor *const *inputs, int32_t input_count,
+                                        bk_tensor *const *saved, int32_t saved_count, bk_tensor *const *results,
+                                        int32_t result_count, bk_gradient_rule rule, bk_destructor destructor,
+                                        void *user, bk_tensor **outputs);
+
+/* ---- Dictionaries: named tensors in order, and named strings beside them ---- */
+
+BK_CHECKED bk_error *bk_dict_new(bk_dict **dict);
+BK_CHECKED bk_error *bk_dict_set(bk_dict *dict, const char *name, bk_tensor *tensor);
+/* `*tensor` is null if the name is absent. */
+BK_CHECKED bk_error *bk_dict_get(const bk_dict *dict, const char *name, bk_tensor **tensor);
+BK_CHECKED bk_error *bk_dict_count(const bk_dict *dict, int64_t *tensors, int64_t *strings);
+/* The name lives as long as the dictionary. */
+BK_CHECKED bk_error *bk_dict_at(const bk_dict *dict, int64_t index, const char **name, bk_tensor **tensor);
+BK_CHECKED bk_error *bk_dict_set_string(bk_dict *dict, const char *name, const char *value);
+/* `*value` is null if the name is absent, and lives until that name is set again. */
+BK_CHECKED bk_error *bk_dict_get_string(const bk_dict *dict, const char *name, const char **value);
+BK_CHECKED bk_error *bk_dict_string_at(const bk_dict *dict, int64_t index, const char **name, const char **value);
+/* Copies each tensor of `source` into its namesake in `target`. Shapes, and if `strict` the two sets of names,
+ * are checked first: the error lists every difference, and nothing has changed. */
+BK_CHECKED bk_error *bk_dict_assign(bk_context *context, bk_dict *target, const bk_dict *source, int32_t strict);
+
+/* ---- Layers ---- */
+
+enum { BK_PARAMETERS = 1, BK_BUFFERS = 2, BK_UNIQUE = 4 /* a tied tensor appears once */ };
+
+/* `kind` is a layer with parameters ("conv", "linear", "batch_norm", ...), a container ("sequential",
+ * "residual"), or the name of any op. */
+BK_CHECKED bk_error *bk_layer_new(bk_context *context, const char *kind, const bk_attrs *attrs, bk_layer **layer);
+/* Appends a child to a container. A null name is its position, counted from 0. */
+BK_CHECKED bk_error *bk_layer_add(bk_layer *container, const char *name, bk_layer *child);
+BK_CHECKED bk_error *bk_layer_forward(bk_context *context, bk_layer *layer, bk_tensor *const *inputs,
+                                      int32_t input_count, bk_tensor **outputs, int32_t output_count);
+BK_CHECKED bk_error *bk_layer_set_training(bk_layer *layer, int32_t training);
+BK_CHECKED bk_error *bk_layer_training(const bk_layer *layer, int32_t *training);
+/* The layer's own tensors, not copies, under PyTorch's keys. `which` is a sum of the flags above. */
+BK_CHECKED bk_error *bk_layer_state(const bk_layer *layer, int32_t which, bk_dict **state);
+/* Moves every tensor, and converts the floating ones. A null device or a `dtype` of 0 stays as it is. */
+BK_CHECKED bk_error *bk_layer_to(bk_context *context, bk_layer *layer, bk_device *device, int32_t dtype);
+
+/* ---- Optimizers ---- */
+
+/* "sgd", "adam", "adamw" or "rmsprop". `defaults` holds hyperparameters under PyTorch's names. */
+BK_CHECKED bk_error *bk_optimizer_new(const char *kind, const bk_attrs *defaults, bk_optimizer **optimizer);
+BK_CHECKED bk_error *bk_optimizer_add_group(bk_context *context, bk_optimizer *optimizer, bk_tensor *const *parameters,
+                                            int32_t count, const bk_attrs *overrides);
+/* Changes hyperparameters of one group, or of all if `group` is -1. Plans see the change. */
+BK_CHECKED bk_error *bk_optimizer_set(bk_context *context, bk_optimizer *optimizer, int32_t group,
+                                      const bk_attrs *changes);
+/* `index` picks from a hyperparameter with several values, such as "betas". */
+BK_CHECKED bk_error *bk_optimizer_get(const bk_optimizer *optimizer, int32_t group, const char *name, int32_t index,
+                                      double *value);
+BK_CHECKED bk_error *bk_optimizer_zero_grad(bk_context *context, bk_optimizer *optimizer);
+BK_CHECKED bk_error *bk_optimizer_step(bk_context *context, bk_optimizer *optimizer);
+/* Keys are "state.<parameter>.<name>" and "param_groups.<group>.<name>". */
+BK_CHECKED bk_error *bk_optimizer_state(bk_context *context, const bk_optimizer *optimizer, bk_dict **state);
+BK_CHECKED bk_error *bk_optimizer_load_state(bk_context *context, bk_optimizer *optimizer, const bk_dict *state);
+/* The learning rate for `epoch` under "step", "multi_step", "exponential" or "cosine", given the rate at epoch 0
+ * and the one in force. */
+BK_CHECKED bk_error *bk_schedule_rate(const char *kind, const bk_attrs *attrs, int64_t epoch, double initial,
+                                      double current, double *rate);
+
+/* ---- Plans ----
+ *
+ * A plan stands for one function of tensors. Call bk_plan_replay; if it misses, call bk_plan_begin, run the
+ * function on the stand-ins, and finish with bk_plan_end, or with bk_plan_cancel if the function failed. */
+
+BK_CHECKED bk_error *bk_plan_new(bk_plan **plan);
+/* Runs the capture that fits the inputs, the modes and `key`, which stands for the function's other arguments.
+ * `*tag` is what bk_plan_end was given for that capture, or -1 if none fits and nothing ran. */
+BK_CHECKED bk_error *bk_plan_replay(bk_context *context, bk_plan *plan, uint64_t key, bk_tensor *const *inputs,
+                                    int32_t input_count, bk_tensor **outputs, int32_t output_capacity, int64_t *tag);
+/* From here the context records calls instead of running them, so reading a value is an error. */
+BK_CHECKED bk_error *bk_plan_begin(bk_context *context, bk_plan *plan, uint64_t key, bk_tensor *const *inputs,
+                                   int32_t input_count, bk_tensor **stand_ins);
+/* Optimises what was recorded, keeps it, and runs it. `outputs` get the values of `results`. */
+BK_CHECKED bk_error *bk_plan_end(bk_context *context, int64_t tag, bk_tensor *const *results, int32_t result_count,
+                                 bk_tensor **outputs);
+/* Runs what was recorded, as eager calls would have, and keeps nothing. */
+BK_CHECKED bk_error *bk_plan_cancel(bk_context *context);
+/* A table of each capture's kernels, with algorithm, time, share of the machine's peak, and memory. */
+BK_CHECKED bk_error *bk_plan_explain(bk_context *context, bk_plan *plan, bk_text **text);
+/* Tells all plans that host state which a captured function may have read has changed, such as a train/eval
+ * switch. The same token again means that it has changed back; 0 means that it never will. */
+BK_API void bk_plans_notify(uint64_t token);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

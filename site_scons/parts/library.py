@@ -1,0 +1,50 @@
+"""libbriki: the C API, the core, and the backends that need no plug-in."""
+
+import subprocess
+
+from SCons.Script import Import
+
+Import("env")
+
+ISA_FLAGS = {
+    "x86_64": {
+        "avx512": ["-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mavx2", "-mfma", "-mf16c"],
+        "avx2": ["-mavx2", "-mfma", "-mf16c"],
+        "portable": [],
+    },
+    "aarch64": {"neon": []},
+}
+
+machine = subprocess.check_output([*env["cc"].split(), "-dumpmachine"], text=True).split("-")[0]
+isas = ISA_FLAGS.get(machine.replace("arm64", "aarch64"), {"portable": []})
+if env["isas"]:
+    isas = {name: isas[name] for name in env["isas"].split(",")}
+
+kernels = [
+    env.Objects(
+        ["backends/cpu/kernels/**/*.c"],
+        suffix=f"_{isa}_f{bits}",
+        CFLAGS=[*env["CFLAGS"], *flags, "-ffp-contract=fast"],
+        CPPDEFINES=[*env["CPPDEFINES"], ("REAL_BITS", bits), ("VARIANT_SUFFIX", f"{isa}_f{bits}")],
+    )
+    for isa, flags in isas.items()
+    for bits in (32, 64)
+]
+cpu = env.Objects(["backends/cpu/*.c"], CPPDEFINES=[*env["CPPDEFINES"], *(f"HAVE_{isa.upper()}" for isa in isas)])
+
+# Plug-ins and the backends' tests link these too.
+env["BASE_OBJECTS"] = env.Objects(["base/*.c", "backends/common/*.c"])
+env["BACKEND_OBJECTS"] = [*env.Objects(["backends/reference/*.c"]), *cpu, *kernels]
+env["CORE_OBJECTS"] = env.Objects(["core/**/*.c", "capi/*.c"])
+
+exports = env.File("#capi/exports.map")
+env["LIBRARY"] = env.SharedLibrary(
+    "$BUILD/lib/briki",
+    [env["BASE_OBJECTS"], env["BACKEND_OBJECTS"], env["CORE_OBJECTS"]],
+    SHLIBVERSION="1",
+    # The pool's threads and the fork handlers outlive any dlclose.
+    LINKFLAGS=[*env["LINKFLAGS"], f"-Wl,--version-script={exports.path}", "-Wl,-z,nodelete"],
+)
+env.Depends(env["LIBRARY"], exports)
+env.Alias("library", env["LIBRARY"])
+env.Default("library")

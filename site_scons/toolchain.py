@@ -1,0 +1,51 @@
+"""The compiler, its flags, and the build's options."""
+
+import os
+import shutil
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from SCons.Script import Environment, Help, Variables
+
+WARNINGS = ["-Wall", "-Wextra", "-Werror", "-Wshadow", "-Wstrict-prototypes", "-Wno-missing-field-initializers"]
+
+
+def objects(env: Any, patterns: Iterable[str], suffix: str = "", **overrides: Any) -> list[Any]:
+    """Compiles the sources that match `patterns`, which start at the repository's root."""
+    root = Path(env.Dir("#").abspath)
+    sources = sorted(path.relative_to(root) for pattern in patterns for path in root.glob(pattern))
+    return [
+        env.SharedObject(f"$BUILD/obj/{source.with_suffix('')}{suffix}.os", f"#{source}", **overrides)[0]
+        for source in sources
+    ]
+
+
+def make_environment(arguments: Mapping[str, str]) -> Any:
+    options = Variables(args=dict(arguments))
+    options.Add("build", "the folder for everything built", "build")
+    options.Add("cc", "the C compiler, which may be a cross compiler", os.environ.get("CC", "cc"))
+    options.Add("sanitize", "a value for -fsanitize, or 'coverage'", "")
+    options.Add("isas", "the instruction sets to build CPU kernels for, parted by commas (default: all)", "")
+    options.Add("prefix", "where `scons install` puts the library", "/usr/local")
+    env = Environment(variables=options, tools=["gcc", "gnulink", "textfile"], ENV=dict(os.environ))
+    Help(options.GenerateHelpText(env))
+
+    env["BUILD"] = env.Dir("#").Dir(env["build"])
+    env.SConsignFile(env["BUILD"].File("signatures").abspath)
+    env.Decider("content-timestamp")
+    env.Replace(CC=env["cc"], LINK=env["cc"], SHCC=f"ccache {env['cc']}" if shutil.which("ccache") else env["cc"])
+    env.Append(
+        CPPPATH=["#"],
+        CPPDEFINES=["_GNU_SOURCE"],
+        CFLAGS=["-std=c11", "-O2", "-g1", "-pthread", "-fvisibility=hidden", "-fno-math-errno", *WARNINGS],
+        LINKFLAGS=["-pthread"],
+        LIBS=["m", "dl"],
+    )
+    if env["sanitize"]:
+        flags = ["--coverage"] if env["sanitize"] == "coverage" else [f"-fsanitize={env['sanitize']}"]
+        env.Append(CFLAGS=[*flags, "-fno-omit-frame-pointer"], LINKFLAGS=flags)
+    for action in ("CC", "SHCC", "LINK", "SHLINK"):
+        env[f"{action}COMSTR"] = "building $TARGET"
+    env.AddMethod(objects, "Objects")
+    return env
