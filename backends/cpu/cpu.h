@@ -3,6 +3,8 @@
 
 #include "backends/backend.h"
 
+enum { CACHE_LINE = 64, MAX_THREADS = 256 };
+
 // Runs task(context, index, worker) for each index below `count`, on at most `threads` threads, and returns when
 // all are done. `worker` is below `threads`, and picks scratch memory. Which worker gets which index varies, and all
 // run on the caller when the pool is busy, so results must depend on the index alone. Each worker starts on its own
@@ -12,3 +14,18 @@ void parallel_for(int threads, int64_t count, Task task, void *context);
 
 // Makes a kernel for a job, or leaves `*kernel` null if the job or its offers are not for this algorithm.
 typedef bk_error *(*Prepare)(const Job *job, Kernel **kernel);
+
+// Where part `index` starts when `total` things are dealt into `parts` even runs.
+static inline int64_t part_start(int64_t total, int64_t parts, int64_t index) {
+    return total / parts * index + total % parts * index / parts;
+}
+
+// Sets `bytes` aside at the end of a workspace of `*total` bytes, on a cache line of their own. Gives their offset.
+static inline size_t reserve_bytes(size_t *total, size_t bytes) {
+    const size_t offset = (size_t)round_up((int64_t)*total, CACHE_LINE);
+    *total = offset + (size_t)round_up((int64_t)bytes, CACHE_LINE);
+    return offset;
+}
+
+// Runs a job on the kernels of the instruction set in use, so that one algorithm can be built on another.
+bk_error *cpu_prepare(const Job *job, Kernel **kernel);

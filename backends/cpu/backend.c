@@ -1,0 +1,81 @@
+// The CPU backend's table, and the route from a job to the code that prepares it.
+#include "backends/cpu/allocator.h"
+#include "backends/cpu/pool.h"
+#include "backends/cpu/variant.h"
+
+static Device cpu_device = {.object = {.references = IMMORTAL}, .backend = &cpu_backend, .name = "cpu"};
+
+static bk_error *open_device(int index, Device **device) {
+    if (index != 0)
+        return fail(BK_ERROR_DEVICE, "there is no device cpu:%d: all cores together are the device \"cpu\"", index);
+    const InstructionSet *set;
+    TRY(choose_instruction_set(&set));
+    TRY(pool_check_environment());
+    *device = &cpu_device;
+    return NULL;
+}
+
+static int device_count(void) { return 1; }
+
+static void describe(Device *device, Text *description) {
+    (void)device;
+    const InstructionSet *set;
+    bk_error *error = choose_instruction_set(&set);
+    const int threads = cpu_thread_count();
+    if (error)
+        text_add(description, "%s", error->message);
+    else
+        text_add(description, "%s kernels, %d thread%s", set->name, threads, threads == 1 ? "" : "s");
+    release(error);
+}
+
+static bk_error *copy_bytes(Device *device, void *to, const void *from, size_t bytes) {
+    (void)device;
+    if (bytes)
+        memcpy(to, from, bytes);
+    return NULL;
+}
+
+static bk_error *synchronize(Device *device) {
+    (void)device;
+    return NULL;
+}
+
+static bk_error *prepare_untuned(const Job *job, Kernel **kernel) {
+    Device *reference;
+    TRY(reference_backend.open(0, &reference));
+    return reference_backend.prepare(reference, job, kernel);
+}
+
+bk_error *cpu_prepare(const Job *job, Kernel **kernel) {
+    const InstructionSet *set;
+    TRY(choose_instruction_set(&set));
+    *kernel = NULL;
+    if (job->kind != JOB_MAP && job->views[0].dtype == BK_F32)
+        TRY(set->f32->prepare(job, kernel));
+    else if (job->kind != JOB_MAP && job->views[0].dtype == BK_F64)
+        TRY(set->f64->prepare(job, kernel));
+    return *kernel || job_has_offer(job) ? NULL : prepare_untuned(job, kernel);
+}
+
+static bk_error *prepare(Device *device, const Job *job, Kernel **kernel) {
+    (void)device;
+    return cpu_prepare(job, kernel);
+}
+
+const Backend cpu_backend = {
+    .version = BK_VERSION,
+    .name = "cpu",
+    .host_memory = true,
+    .open = open_device,
+    .device_count = device_count,
+    .describe = describe,
+    .allocate = cpu_allocate,
+    .deallocate = cpu_deallocate,
+    .memory_use = cpu_memory_use,
+    .trim = cpu_trim,
+    .upload = copy_bytes,
+    .download = copy_bytes,
+    .synchronize = synchronize,
+    .prepare = prepare,
+};

@@ -1,0 +1,22 @@
+// Asks each algorithm for a job's kind in turn, until one takes the job.
+#include "backends/cpu/kernels/vec.h"
+#include "backends/cpu/variant.h"
+
+#define KIND(kind) (1U << (kind))
+#define CONVOLUTIONS (KIND(JOB_CONV) | KIND(JOB_CONV_DATA_GRAD) | KIND(JOB_CONV_WEIGHT_GRAD))
+
+static const struct {
+    unsigned kinds;
+    Prepare prepare;
+} algorithms[] = {
+    {0, NULL},
+};
+
+static bk_error *prepare(const Job *job, Kernel **kernel) {
+    for (int i = 0; i < COUNT_OF(algorithms) && !*kernel; i++)
+        if (algorithms[i].kinds & KIND(job->kind))
+            TRY(algorithms[i].prepare(job, kernel));
+    return NULL;
+}
+
+const Variant VARIANT(variant) = {.prepare = prepare};

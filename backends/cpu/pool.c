@@ -1,0 +1,207 @@
+// One caller at a time owns the pool. It deals the indices into one run for each worker and offers each its run.
+// Whoever finishes takes indices from the others' runs, and the caller withdraws the offers that nobody has taken
+// up, so that it never waits for a thread that is asleep or has no core.
+#include "backends/cpu/pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdalign.h>
+#include <stdlib.h>
+
+#include "backends/cpu/cpu.h"
+#include "base/platform.h"
+
+#define SPIN_SECONDS 4e-4 // spans the gap between two eager calls; waking a thread takes a tenth of it
+
+enum { IDLE, OFFERED, WORKING };
+enum { SPINS_PER_LOOK = 128, WORKER_STACK_BYTES = 2 << 20 };
+
+typedef struct {
+    alignas(CACHE_LINE) atomic_int state;
+    atomic_bool asleep;
+    int team; // how many runs the indices were dealt into
+    Task task;
+    void *context;
+    atomic_int_fast64_t next;
+    int64_t end;
+    alignas(CACHE_LINE) pthread_mutex_t lock;
+    pthread_cond_t wake;
+} Worker;
+
+static Worker workers[MAX_THREADS]; // number 0 is the caller
+static atomic_bool pool_is_busy;
+static int started = 1; // belongs to the pool's owner
+static atomic_int chosen_count;
+
+static inline void pause_briefly(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+static void take_indices(int self) {
+    const int team = workers[self].team;
+    const Task task = workers[self].task;
+    void *context = workers[self].context;
+    for (int turn = 0; turn < team; turn++) {
+        Worker *owner = &workers[(self + turn) % team];
+        while (atomic_load_explicit(&owner->next, memory_order_relaxed) < owner->end) {
+            const int64_t index = atomic_fetch_add_explicit(&owner->next, 1, memory_order_relaxed);
+            if (index < owner->end)
+                task(context, index, self);
+        }
+    }
+}
+
+static bool spin_for_offer(Worker *worker) {
+    double deadline = 0;
+    for (;;) {
+        for (int spin = 0; spin < SPINS_PER_LOOK; spin++, pause_briefly())
+            if (atomic_load_explicit(&worker->state, memory_order_relaxed) == OFFERED)
+                return true;
+        const double now = seconds_now();
+        if (deadline == 0)
+            deadline = now + SPIN_SECONDS;
+        else if (now > deadline)
+            return false;
+    }
+}
+
+static void sleep_until_woken(Worker *worker) {
+    pthread_mutex_lock(&worker->lock);
+    atomic_store(&worker->asleep, true);
+    while (atomic_load(&worker->asleep) && atomic_load(&worker->state) != OFFERED)
+        pthread_cond_wait(&worker->wake, &worker->lock);
+    atomic_store(&worker->asleep, false);
+    pthread_mutex_unlock(&worker->lock);
+}
+
+static void wake(Worker *worker) {
+    pthread_mutex_lock(&worker->lock);
+    atomic_store(&worker->asleep, false);
+    pthread_mutex_unlock(&worker->lock);
+    pthread_cond_signal(&worker->wake);
+}
+
+static void *serve(void *argument) {
+    Worker *worker = argument;
+    for (;;) {
+        int expected = OFFERED;
+        if (!spin_for_offer(worker)) {
+            sleep_until_woken(worker);
+        } else if (atomic_compare_exchange_strong(&worker->state, &expected, WORKING)) {
+            take_indices((int)(worker - workers));
+            atomic_store_explicit(&worker->state, IDLE, memory_order_release);
+        }
+    }
+    return NULL;
+}
+
+// A child of fork has none of the threads, and starts its own when it needs them.
+static void forget_workers(void) {
+    started = 1;
+    atomic_store(&pool_is_busy, false);
+}
+
+__attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, forget_workers); }
+
+static bool start_worker(Worker *worker) {
+    atomic_store(&worker->state, IDLE);
+    atomic_store(&worker->asleep, false);
+    pthread_attr_t attributes;
+    if (pthread_mutex_init(&worker->lock, NULL) || pthread_cond_init(&worker->wake, NULL) ||
+        pthread_attr_init(&attributes))
+        return false;
+    pthread_attr_setstacksize(&attributes, WORKER_STACK_BYTES);
+    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+
+    // The host's signal handlers expect the host's own threads.
+    sigset_t every, before;
+    sigfillset(&every);
+    pthread_sigmask(SIG_SETMASK, &every, &before);
+    pthread_t thread;
+    const bool running = pthread_create(&thread, &attributes, serve, worker) == 0;
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    pthread_attr_destroy(&attributes);
+    return running;
+}
+
+static void withdraw_or_await(Worker *worker) {
+    int state = atomic_load_explicit(&worker->state, memory_order_acquire);
+    if (state == OFFERED && atomic_compare_exchange_strong(&worker->state, &state, IDLE))
+        return;
+    for (int64_t spin = 0; atomic_load_explicit(&worker->state, memory_order_acquire) != IDLE; spin++) {
+        if (spin < 16 * SPINS_PER_LOOK)
+            pause_briefly();
+        else
+            sched_yield(); // the worker may be waiting for this very core
+    }
+}
+
+void parallel_for(int threads, int64_t count, Task task, void *context) {
+    int team = (int)MIN(MIN(threads, MAX_THREADS), count);
+    if (team <= 1 || atomic_exchange_explicit(&pool_is_busy, true, memory_order_acquire)) {
+        for (int64_t index = 0; index < count; index++)
+            task(context, index, 0);
+        return;
+    }
+    while (started < team && start_worker(&workers[started]))
+        started++;
+    team = MIN(team, started);
+
+    for (int i = 0; i < team; i++) {
+        Worker *worker = &workers[i];
+        worker->team = team;
+        worker->task = task;
+        worker->context = context;
+        worker->end = part_start(count, team, i + 1);
+        atomic_store_explicit(&worker->next, part_start(count, team, i), memory_order_relaxed);
+    }
+    // A worker that falls asleep just now may miss its offer. That costs only time: the others take its run.
+    for (int i = 1; i < team; i++)
+        atomic_store_explicit(&workers[i].state, OFFERED, memory_order_release);
+    for (int i = 1; i < team; i++)
+        if (atomic_load(&workers[i].asleep))
+            wake(&workers[i]);
+
+    take_indices(0);
+    for (int i = 1; i < team; i++)
+        withdraw_or_await(&workers[i]);
+    atomic_store_explicit(&pool_is_busy, false, memory_order_release);
+}
+
+// 0 if the variable is not set, and -1 if it is not a thread count.
+static int count_from_environment(void) {
+    const char *text = getenv("BRIKI_NUM_THREADS");
+    if (!text || !*text)
+        return 0;
+    char *end;
+    const long count = strtol(text, &end, 10);
+    return *end || count < 1 || count > MAX_THREADS ? -1 : (int)count;
+}
+
+bk_error *pool_check_environment(void) {
+    if (count_from_environment() >= 0)
+        return NULL;
+    return fail(BK_ERROR_ARGUMENT, "BRIKI_NUM_THREADS is \"%s\", but must be a whole number from 1 to %d",
+                getenv("BRIKI_NUM_THREADS"), MAX_THREADS);
+}
+
+int cpu_thread_count(void) {
+    int count = atomic_load_explicit(&chosen_count, memory_order_relaxed);
+    if (count)
+        return count;
+    const int asked = count_from_environment(), cores = allowed_cores();
+    atomic_compare_exchange_strong(&chosen_count, &count, asked > 0 ? asked : MIN(cores, MAX_THREADS));
+    return atomic_load(&chosen_count);
+}
+
+bk_error *cpu_set_thread_count(int count) {
+    if (count < 1 || count > MAX_THREADS)
+        return fail(BK_ERROR_ARGUMENT, "the number of threads must be from 1 to %d, not %d", MAX_THREADS, count);
+    atomic_store(&chosen_count, count);
+    return NULL;
+}
