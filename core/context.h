@@ -1,0 +1,82 @@
+// A context holds one thread's modes. A scope holds one call's temporaries and its first error.
+#pragma once
+
+#include <pthread.h>
+
+#include "backends/backend.h"
+#include "base/array.h"
+
+typedef struct bk_context Context;
+typedef struct Capture Capture;
+
+enum { MODE_COUNT = BK_MODE_FLOPS + 1 };
+
+typedef struct {
+    Object object;
+    _Atomic uint64_t seed, draws;
+} Generator;
+
+struct bk_context {
+    Object object;
+    int64_t modes[MODE_COUNT];
+    Generator *generator;
+    Capture *capture; // set while calls are recorded instead of run
+};
+
+extern const ObjectKind context_kind;
+
+bk_error *context_new(const Context *sibling, Context **context);
+
+// The key of the next random op.
+int64_t generator_draw(Generator *generator);
+
+// Once a scope has failed, every function that takes it does nothing, and any tensor that it returns is a harmless
+// placeholder. So code checks `scope->error` only before it changes something that outlives the call.
+typedef struct {
+    Context *context;
+    bk_error *error;
+    int near_count;
+    void *near[24];
+    ARRAY(void *) far;
+} Scope;
+
+static inline void scope_open(Scope *scope, Context *context) {
+    scope->context = context;
+    scope->error = NULL;
+    scope->near_count = 0;
+    scope->far.items = NULL;
+    scope->far.count = scope->far.capacity = 0;
+}
+
+// Releases what the scope owns, and hands its error over.
+bk_error *scope_close(Scope *scope);
+
+// Takes over one reference. Returns null, and fails the scope, if `object` is null or cannot be held.
+void *scope_own(Scope *scope, void *object);
+
+// Zeroed memory that lives as long as the scope. Null, with the scope failed, if there is none.
+void *scope_allocate(Scope *scope, size_t count, size_t item_bytes);
+
+// Takes over `error`, which may be null. True if the scope has not failed.
+bool scope_check(Scope *scope, bk_error *error);
+
+void refuse(Scope *scope, int32_t code, const char *format, ...) PRINTF_LIKE(3);
+
+// Fails the scope unless `condition` holds. True if the scope has not failed.
+#define REQUIRE(scope, condition, code, ...)                                                                           \
+    (!(scope)->error && ((condition) || (refuse(scope, code, __VA_ARGS__), false)))
+
+// Returns the value to put back.
+static inline int64_t mode_swap(Scope *scope, int mode, int64_t value) {
+    const int64_t old = scope->context->modes[mode];
+    scope->context->modes[mode] = value;
+    return old;
+}
+
+// Between these two, calls run at once even during a capture: for state that must be made only once.
+static inline Capture *capture_pause(Scope *scope) {
+    Capture *capture = scope->context->capture;
+    scope->context->capture = NULL;
+    return capture;
+}
+static inline void capture_resume(Scope *scope, Capture *capture) { scope->context->capture = capture; }

@@ -1,0 +1,12 @@
+// Finding devices by name.
+#pragma once
+
+#include "backends/backend.h"
+
+extern const ObjectKind device_kind;
+
+// Its tensors have no memory and no kernel runs on it, so a call there is a shape query.
+extern Device meta_device;
+
+bk_error *device_open(const char *name, Device **device);
+void devices_describe(Text *json);

@@ -1,0 +1,60 @@
+// A storage is the memory that views share. Tensors address it in row-major order; its buffer may hold the same
+// elements channels-last, which only kernels see.
+#pragma once
+
+#include "core/context.h"
+
+typedef struct Packed Packed;
+
+// Logical (outer, channels, pixels) lies in memory as (outer, pixels, channels). All zero for plain order.
+typedef struct {
+    int64_t channels, pixels;
+} Layout;
+
+typedef struct {
+    Object object;
+    Device *device;
+    void *data; // null on "meta", when empty, and while only a capture knows the buffer
+    size_t bytes;
+    Layout layout;
+    bool foreign; // the caller's memory, given back through `destructor`
+    bk_destructor destructor;
+    void *user;
+    Capture *capture; // the capture that will compute the buffer, while it has no memory
+} Buffer;
+
+typedef struct {
+    Object object;
+    atomic_flag lock; // guards `buffer` and `packed`
+    Buffer *buffer;
+    int64_t count;             // of elements
+    _Atomic uint64_t version;  // counts writes through ops: autograd compares it
+    _Atomic uint64_t revision; // counts ended loans too: derived copies compare it
+    atomic_int loans;          // while not 0, someone may write through a raw address
+    Packed *packed;
+} Storage;
+
+// Allocates at once, or during a capture not yet. The caller owns the reference.
+bk_error *buffer_new(Device *device, size_t bytes, Layout layout, Capture *capture, Buffer **buffer);
+bk_error *buffer_wrap(Device *device, void *data, size_t bytes, bk_destructor destructor, void *user, Buffer **buffer);
+
+// Takes over the reference to `buffer`, even when it fails and returns null.
+Storage *storage_new(Buffer *buffer, int64_t count);
+
+// A new reference, since another thread may give the storage another buffer.
+Buffer *storage_buffer(Storage *storage);
+
+// Takes over the reference to `buffer`, and hands back that to the old one.
+Buffer *storage_exchange(Storage *storage, Buffer *buffer);
+
+void storage_note_write(Storage *storage);
+
+// Someone outside holds its address, so its buffer must stay, and can change unseen.
+bool storage_is_pinned(Storage *storage);
+
+// Copies of a storage that kernels have packed, good for one revision. `storage_find_packed` gives a new reference.
+Buffer *storage_find_packed(Storage *storage, uint64_t key);
+void storage_keep_packed(Storage *storage, uint64_t key, uint64_t revision, Buffer *packed);
+
+static inline bool layout_is_plain(Layout layout) { return layout.channels == 0; }
+static inline bool layout_equals(Layout a, Layout b) { return a.channels == b.channels && a.pixels == b.pixels; }
