@@ -1,0 +1,185 @@
+#include "core/dict.h"
+
+#include <stdio.h>
+
+#include "base/hash.h"
+#include "core/tensor/views.h"
+
+// The slot that holds `name`, or the empty one where it belongs.
+static int *find_slot(const DictTable *table, const char *name) {
+    const size_t mask = table->slot_count - 1;
+    size_t at = hash_bytes(name, strlen(name), 0) & mask;
+    while (table->slots[at] && strcmp(table->items[table->slots[at] - 1].name, name) != 0)
+        at = (at + 1) & mask;
+    return &table->slots[at];
+}
+
+static DictEntry *find_entry(const DictTable *table, const char *name) {
+    const int slot = table->count ? *find_slot(table, name) : 0;
+    return slot ? &table->items[slot - 1] : NULL;
+}
+
+static bool make_room(DictTable *table) {
+    if (!ARRAY_RESERVE(table, table->count + 1))
+        return false;
+    if (2 * (size_t)table->count < table->slot_count)
+        return true;
+    const size_t slot_count = MAX(4 * table->slot_count, 16);
+    int *slots = calloc(slot_count, sizeof *slots);
+    if (!slots)
+        return false;
+    free(table->slots);
+    table->slots = slots;
+    table->slot_count = slot_count;
+    for (int i = 0; i < table->count; i++)
+        *find_slot(table, table->items[i].name) = i + 1;
+    return true;
+}
+
+// A new entry has a null value. Null when out of memory.
+static DictEntry *find_or_add(DictTable *table, const char *name) {
+    DictEntry *entry = find_entry(table, name);
+    if (entry || !make_room(table))
+        return entry;
+    char *copy = strdup(name);
+    if (!copy)
+        return NULL;
+    entry = &table->items[table->count];
+    *entry = (DictEntry){.name = copy};
+    int *slot = find_slot(table, name);
+    *slot = ++table->count;
+    return entry;
+}
+
+static void free_table(DictTable *table, void (*free_value)(void *)) {
+    for (int i = 0; i < table->count; i++) {
+        free(table->items[i].name);
+        free_value(table->items[i].value);
+    }
+    free(table->items);
+    free(table->slots);
+}
+
+static void release_value(void *value) { release(value); }
+
+static void destroy_dict(void *object) {
+    Dict *dict = object;
+    free_table(&dict->tensors, release_value);
+    free_table(&dict->strings, free);
+    free(dict);
+}
+
+const ObjectKind dict_kind = {"dictionary", destroy_dict};
+
+Dict *dict_new(void) { return object_new(&dict_kind, sizeof(Dict)); }
+
+bk_error *dict_set(Dict *dict, const char *name, Tensor *tensor) {
+    DictEntry *entry = find_or_add(&dict->tensors, name);
+    if (!entry)
+        return out_of_memory();
+    Tensor *old = entry->tensor;
+    entry->tensor = retain(tensor);
+    release(old);
+    return NULL;
+}
+
+bk_error *dict_set_string(Dict *dict, const char *name, const char *value) {
+    char *copy = strdup(value);
+    DictEntry *entry = copy ? find_or_add(&dict->strings, name) : NULL;
+    if (!entry) {
+        free(copy);
+        return out_of_memory();
+    }
+    free(entry->string);
+    entry->string = copy;
+    return NULL;
+}
+
+void dict_put(Scope *scope, Dict *dict, Tensor *tensor, const char *format, ...) {
+    if (scope->error)
+        return;
+    char *name;
+    va_list arguments;
+    va_start(arguments, format);
+    const bool formatted = vasprintf(&name, format, arguments) >= 0;
+    va_end(arguments);
+    scope_check(scope, formatted ? dict_set(dict, name, tensor) : out_of_memory());
+    if (formatted)
+        free(name);
+}
+
+Tensor *dict_get(const Dict *dict, const char *name) {
+    const DictEntry *entry = find_entry(&dict->tensors, name);
+    return entry ? entry->tensor : NULL;
+}
+
+const char *dict_get_string(const Dict *dict, const char *name) {
+    const DictEntry *entry = find_entry(&dict->strings, name);
+    return entry ? entry->string : NULL;
+}
+
+static void list_absent(Text *report, const char *heading, const Dict *dict, const Dict *other) {
+    int found = 0;
+    for (int i = 0; i < dict->tensors.count; i++) {
+        const char *name = dict->tensors.items[i].name;
+        if (!dict_get(other, name))
+            text_add(report, "%s\"%s\"", found++ ? ", " : heading, name);
+    }
+}
+
+static bool repeats_elements(const Tensor *tensor) {
+    for (int axis = 0; axis < tensor->rank; axis++)
+        if (tensor->shape[axis] > 1 && tensor->strides[axis] == 0)
+            return element_count(tensor) > 0;
+    return false;
+}
+
+static void list_misfits(Text *report, const Dict *target, const Dict *source) {
+    for (int i = 0; i < target->tensors.count; i++) {
+        const char *name = target->tensors.items[i].name;
+        const Tensor *to = target->tensors.items[i].tensor, *from = dict_get(source, name);
+        if (!from)
+            continue;
+        if (!has_shape(from, to->rank, to->shape))
+            text_add(report, "\n  size mismatch for \"%s\": given %s, but the model has %s", name, SHAPE_TEXT(from),
+                     SHAPE_TEXT(to));
+        else if (from->device == &meta_device && to->device != &meta_device)
+            text_add(report, "\n  \"%s\" is given on \"meta\", where it has no values", name);
+        else if (repeats_elements(to))
+            text_add(report, "\n  the model's \"%s\" is an expanded view, whose elements overlap", name);
+    }
+}
+
+static bk_error *check_fit(const Dict *target, const Dict *source, bool strict) {
+    Text report = {0};
+    if (strict) {
+        list_absent(&report, "\n  missing keys: ", target, source);
+        list_absent(&report, "\n  unexpected keys: ", source, target);
+    }
+    const int32_t code = report.length ? BK_ERROR_ARGUMENT : BK_ERROR_SHAPE;
+    list_misfits(&report, target, source);
+    bk_error *error = NULL;
+    if (report.failed)
+        error = out_of_memory();
+    else if (report.length)
+        error = fail(code, "the state does not fit, so nothing was loaded:%s", report.chars);
+    text_free(&report);
+    return error;
+}
+
+void dict_assign(Scope *scope, const Dict *target, const Dict *source, bool strict) {
+    if (scope->error || !scope_check(scope, check_fit(target, source, strict)))
+        return;
+    const int64_t grad_mode = mode_swap(scope, BK_MODE_GRAD, 0);
+    for (int i = 0; i < target->tensors.count && !scope->error; i++) {
+        const DictEntry *entry = &target->tensors.items[i];
+        Tensor *from = dict_get(source, entry->name);
+        if (!from)
+            continue;
+        Scope one; // so that converted copies do not pile up
+        scope_open(&one, scope->context);
+        assign(&one, entry->tensor, from);
+        scope_check(scope, error_prefix(scope_close(&one), "loading \"%s\"", entry->name));
+    }
+    mode_swap(scope, BK_MODE_GRAD, grad_mode);
+}
