@@ -1,0 +1,1 @@
+"""The functions of `briki`, most of which are also methods of Tensor."""

@@ -1,0 +1,146 @@
+"""Tensors from and to NumPy arrays and Python values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from ctypes import c_int32, c_int64, c_void_p
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from briki import _tensor, _types
+from briki._call import adopt, call
+from briki._context import context
+from briki._library import OUT, Handle, checked, entrust
+from briki._types import DeviceLike, checked_dtype, get_default_dtype, open_device
+from briki.errors import ArgumentError, Error, WrongTypeError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from briki._tensor import Tensor
+
+_new = checked("bk_tensor_new", c_void_p, c_void_p, c_int32, c_int32, c_void_p, c_void_p, OUT)
+_wrap = checked("bk_tensor_wrap", c_void_p, c_int32, c_int32, c_void_p, c_void_p, c_void_p, c_void_p, c_void_p, OUT)
+_read = checked("bk_tensor_read", c_void_p, c_void_p, c_void_p, c_int64)
+_borrow = checked("bk_tensor_borrow", c_void_p, c_void_p, OUT, OUT)
+
+_FROM_NUMPY = {each._numpy: each for each in _types.DTYPES.values() if each._numpy is not None}
+
+
+def _int64s(values: Sequence[int]) -> Any:
+    return (c_int64 * len(values))(*values)
+
+
+def _dtype_of(array: NDArray[Any]) -> _types.dtype:
+    if (found := _FROM_NUMPY.get(array.dtype.newbyteorder("="))) is None:
+        known = ", ".join(map(str, _FROM_NUMPY))
+        raise WrongTypeError(f"cannot make a tensor of NumPy's {array.dtype}. Convert it to one of {known}")
+    return found
+
+
+def _copy(array: NDArray[Any], dtype: _types.dtype, device: DeviceLike | None) -> Tensor:
+    if dtype._numpy is None:
+        return _copy(array, _types.float32, device).to(dtype)
+    dense, handle = np.require(array, dtype._numpy, "CA"), Handle()
+    _new(context(), open_device(device), dtype._code, array.ndim, _int64s(array.shape), dense.ctypes.data, handle)
+    return adopt(handle)
+
+
+def from_numpy(ndarray: NDArray[Any], /) -> Tensor:
+    """Shares the array's memory. A read-only, unaligned or byte-swapped array is copied instead."""
+    if not isinstance(ndarray, np.ndarray):
+        raise WrongTypeError(f"from_numpy: expected a NumPy array, not {type(ndarray).__name__}")
+    dtype, size = _dtype_of(ndarray), ndarray.itemsize
+    usable = ndarray.flags.writeable and ndarray.flags.aligned and ndarray.dtype.isnative and ndarray.size
+    if not usable or any(stride % size for stride in ndarray.strides):
+        return _copy(ndarray, dtype, None)
+    handle, strides = Handle(), _int64s([stride // size for stride in ndarray.strides])
+    layout = dtype._code, ndarray.ndim, _int64s(ndarray.shape), strides, ndarray.ctypes.data
+    entrust(ndarray, lambda destructor, user: _wrap(open_device(None), *layout, destructor, user, handle))
+    return adopt(handle)
+
+
+def _first_leaf(data: Any) -> Any:
+    while isinstance(data, (list, tuple)) and data:
+        data = data[0]
+    return data
+
+
+def _plain(data: Any) -> Any:
+    if isinstance(data, (list, tuple)):
+        return [_plain(each) for each in data]
+    return read(data) if isinstance(data, _tensor.Tensor) else data
+
+
+def tensor(
+    data: Any, *, dtype: _types.dtype | None = None, device: DeviceLike | None = None, requires_grad: bool = False
+) -> Tensor:
+    """A copy of an array, a tensor, a number or nested lists."""
+    if isinstance(data, _tensor.Tensor):
+        result = data.detach().to(device=device, dtype=dtype, copy=True)
+    else:
+        leaf = _first_leaf(data)
+        try:
+            array = np.asarray(_plain(data) if isinstance(leaf, _tensor.Tensor) else data)
+        except ValueError as error:
+            raise ArgumentError(f"tensor: {error}") from None
+        if array.dtype.kind not in "biuf":
+            raise WrongTypeError(f"tensor: expected real numbers of at most 64 bits, not {array.dtype} values")
+        if dtype is None:
+            untyped = array.dtype == np.float64 and not hasattr(leaf, "dtype")
+            dtype = get_default_dtype() if untyped else _dtype_of(array)
+        result = _copy(array, checked_dtype(dtype), device)
+    return result.requires_grad_() if requires_grad else result
+
+
+def as_tensor(data: Any, dtype: _types.dtype | None = None, device: DeviceLike | None = None) -> Tensor:
+    """Like `tensor`, but copies only where it must."""
+    if isinstance(data, np.ndarray) and data.dtype in _FROM_NUMPY:
+        data = from_numpy(data)
+    if isinstance(data, _tensor.Tensor):
+        return data.to(device=device, dtype=dtype)
+    return tensor(data, dtype=dtype, device=device)
+
+
+def read(input: Tensor) -> NDArray[Any]:
+    """A copy of the values, from any device. bfloat16 comes as float32."""
+    if input.dtype._numpy is None:
+        input = call("to", input.detach(), dtype=_types.float32)
+    array = np.empty(input.shape, input.dtype._numpy)
+    _read(context(), input._handle, array.ctypes.data, array.nbytes)
+    return array
+
+
+def borrow(input: Tensor) -> tuple[int, Handle]:
+    """The address of the first element, and the loan that keeps it valid."""
+    data, loan = c_void_p(), Handle()
+    _borrow(context(), input._handle, data, loan)
+    return data.value or 0, loan
+
+
+class _Lent:
+    """The base of an array that shows a tensor's memory."""
+
+    def __init__(self, input: Tensor, dtype: np.dtype[Any]) -> None:
+        address, self.loan = borrow(input)
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address, False),
+            "typestr": dtype.str,
+            "shape": tuple(input.shape),
+            "strides": tuple(stride * dtype.itemsize for stride in input.stride()),
+        }
+
+
+def to_numpy(input: Tensor, *, force: bool = False) -> NDArray[Any]:
+    """An array that shares the tensor's memory. `force` first detaches it and moves it to the CPU."""
+    if force:
+        input = input.detach().cpu()
+    if input.requires_grad:
+        raise Error("numpy: the tensor requires grad. Use tensor.detach().numpy()")
+    if input.device.type not in ("cpu", "reference"):
+        raise WrongTypeError(f"numpy: the tensor is on {input.device}. Use tensor.cpu().numpy()")
+    if input.dtype._numpy is None:
+        raise WrongTypeError(f"numpy: NumPy has no {input.dtype}. Use tensor.float().numpy()")
+    return np.asarray(_Lent(input, input.dtype._numpy)) if input.numel() else read(input)

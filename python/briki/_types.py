@@ -1,0 +1,175 @@
+"""Element types, devices, sizes and memory formats."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+import re
+from collections.abc import Sequence
+from ctypes import c_char_p, c_void_p
+from typing import Any, SupportsIndex, overload
+
+import numpy as np
+
+from briki._library import OUT, Handle, checked, declare
+from briki.errors import ArgumentError, WrongTypeError
+
+Number = int | float | bool
+Ints = int | Sequence[int]
+
+
+class _Constant:
+    """A value that exists once, as `briki.<name>`."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __repr__(self) -> str:
+        return f"briki.{self._name}"
+
+    def __reduce__(self) -> str:
+        return self._name
+
+
+class dtype(_Constant):
+    """An element type."""
+
+    __module__ = "briki"
+
+    def __init__(self, name: str, code: int, itemsize: int) -> None:
+        super().__init__(name)
+        self._code = code
+        self._numpy = None if name == "bfloat16" else np.dtype(name)
+        self.itemsize = itemsize
+        self.is_floating_point = "float" in name
+
+
+float32 = dtype("float32", 1, 4)
+float64 = dtype("float64", 2, 8)
+bfloat16 = dtype("bfloat16", 3, 2)
+float16 = dtype("float16", 4, 2)
+int64 = dtype("int64", 5, 8)
+int32 = dtype("int32", 6, 4)
+uint8 = dtype("uint8", 7, 1)
+boolean = dtype("bool", 8, 1)
+
+DTYPES = {each._code: each for each in (float32, float64, bfloat16, float16, int64, int32, uint8, boolean)}
+_default_dtype = float32
+
+
+def get_default_dtype() -> dtype:
+    return _default_dtype
+
+
+def set_default_dtype(d: dtype, /) -> None:
+    """Sets the type of new floating tensors and parameters."""
+    global _default_dtype
+    if not checked_dtype(d).is_floating_point:
+        raise WrongTypeError(f"set_default_dtype: {d} is not a floating type")
+    _default_dtype = d
+
+
+def checked_dtype(value: object) -> dtype:
+    if not isinstance(value, dtype):
+        raise WrongTypeError(f"dtype must be one such as briki.float32, not {value!r}")
+    return value
+
+
+class memory_format(_Constant):
+    """A hint that changes nothing: Briki picks each tensor's layout, and hides it."""
+
+    __module__ = "briki"
+
+
+contiguous_format = memory_format("contiguous_format")
+preserve_format = memory_format("preserve_format")
+channels_last = memory_format("channels_last")
+channels_last_3d = memory_format("channels_last_3d")
+
+
+def check_memory_format(value: object) -> None:
+    if value is not None and not isinstance(value, memory_format):
+        raise WrongTypeError(f"memory_format must be one such as briki.channels_last, not {value!r}")
+
+
+_device_open = checked("bk_device_open", c_char_p, OUT)
+_device_name = declare("bk_device_name", c_char_p, c_void_p)
+
+
+class device:
+    """`"cpu"`, `"cuda"`, `"cuda:N"`, `"reference"`, `"meta"`, or `"auto"`, which becomes one of the others."""
+
+    __module__ = "briki"
+    type: str
+    index: int | None
+
+    def __init__(self, type: DeviceLike, index: int | None = None) -> None:
+        name = f"cuda:{type}" if isinstance(type, int) else str(type) if index is None else f"{type}:{index}"
+        if name == "auto":
+            name = str(device_at(open_device(name).value))
+        if not (match := re.fullmatch(r"(cpu|reference|meta)(?::0)?|(cuda)(?::(\d+))?", name)):
+            raise ArgumentError(f"unknown device {name!r}: use cpu, cuda, cuda:N, reference, meta or auto")
+        self.type = match[1] or match[2]
+        self.index = None if match[3] is None else int(match[3])
+
+    def __str__(self) -> str:
+        return self.type if self.index is None else f"{self.type}:{self.index}"
+
+    def __repr__(self) -> str:
+        return f"device(type={self.type!r}" + (")" if self.index is None else f", index={self.index})")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, device) and (self.type, self.index) == (other.type, other.index)
+
+    def __hash__(self) -> int:
+        return hash((self.type, self.index))
+
+
+DeviceLike = device | str | int
+
+
+@functools.lru_cache(maxsize=64)
+def device_name(place: DeviceLike | None) -> str:
+    return "cpu" if place is None else str(device(place))
+
+
+def open_device(place: DeviceLike | None) -> Handle:
+    handle = Handle()
+    _device_open(b"auto" if place == "auto" else device_name(place).encode(), handle)
+    return handle
+
+
+@functools.lru_cache(maxsize=64)
+def device_at(address: int | None) -> device:
+    return device(_device_name(address).decode())
+
+
+class Size(tuple[int, ...]):
+    """A shape."""
+
+    __module__ = "briki"
+    __slots__ = ()
+
+    def numel(self) -> int:
+        return math.prod(self)
+
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> int: ...
+    @overload
+    def __getitem__(self, index: slice) -> Size: ...
+    def __getitem__(self, index: Any) -> Any:
+        item = tuple.__getitem__(self, index)
+        return Size(item) if isinstance(index, slice) else item
+
+    def __repr__(self) -> str:
+        return f"briki.Size({list(self)})"
+
+
+def ints_of(values: tuple[Any, ...]) -> tuple[int, ...]:
+    """The integers of `f(2, 3)` or `f((2, 3))`."""
+    listed = values[0] if len(values) == 1 and isinstance(values[0], (tuple, list)) else values
+    try:
+        return tuple(map(operator.index, listed))
+    except TypeError:
+        raise WrongTypeError(f"expected integers, not {listed!r}") from None
