@@ -1,0 +1,146 @@
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "backends/reference/reference.h"
+
+typedef struct {
+    Kernel kernel;
+    Job job;
+    Taps taps;
+    Map maps[];
+} ReferenceKernel;
+
+static bk_error *run_maps(const Job *job, const Arg *args) {
+    for (int i = 0; i < job->map_count; i++, args += map_operand_count(job->maps))
+        TRY(reference_map(&job->maps[i], args));
+    return NULL;
+}
+
+static bk_error *run(const Kernel *base, const Launch *launch) {
+    static void (*const infallible[])(const Job *, const Arg *) = {
+        [JOB_CONV] = reference_conv,
+        [JOB_CONV_DATA_GRAD] = reference_conv_data_grad,
+        [JOB_CONV_WEIGHT_GRAD] = reference_conv_weight_grad,
+        [JOB_MATMUL] = reference_matmul,
+        [JOB_MAX_POOL] = reference_max_pool,
+        [JOB_MAX_POOL_GRAD] = reference_max_pool_grad,
+        [JOB_TOP_K] = reference_top_k,
+    };
+    const ReferenceKernel *kernel = (const ReferenceKernel *)base;
+    const Job *job = &kernel->job;
+    switch (job->kind) {
+    case JOB_MAP:
+        return run_maps(job, launch->args);
+    case JOB_GATHER:
+        return reference_gather(job, launch->args);
+    case JOB_SCATTER:
+        return reference_scatter(job, launch->args);
+    case JOB_RESAMPLE:
+        reference_resample(job, &kernel->taps, launch->args);
+        return NULL;
+    default:
+        infallible[job->kind](job, launch->args);
+        return NULL;
+    }
+}
+
+static void destroy_kernel(void *object) {
+    taps_free(&((ReferenceKernel *)object)->taps);
+    free(object);
+}
+
+static bk_error *prepare(Device *device, const Job *job, Kernel **result) {
+    static const ObjectKind kind = {"kernel", destroy_kernel};
+    (void)device;
+    *result = NULL;
+    if (job_has_offer(job))
+        return NULL;
+    const size_t map_bytes = job->kind == JOB_MAP ? (size_t)job->map_count * sizeof(Map) : 0;
+    ReferenceKernel *kernel = object_new(&kind, sizeof *kernel + map_bytes);
+    if (!kernel)
+        return out_of_memory();
+    kernel->kernel.run = run;
+    snprintf(kernel->kernel.algorithm, sizeof kernel->kernel.algorithm, "reference");
+    kernel->job = *job;
+    kernel->job.maps = map_bytes ? memcpy(kernel->maps, job->maps, map_bytes) : NULL;
+    bk_error *error = NULL;
+    if (job->kind == JOB_RESAMPLE)
+        error = taps_new(&job->resample, job->views[0].shape[1], job->views[1].shape[1], &kernel->taps);
+    if (error)
+        release(kernel);
+    else
+        *result = &kernel->kernel;
+    return error;
+}
+
+static atomic_int_fast64_t bytes_in_use, peak_bytes;
+
+static bk_error *allocate(Device *device, size_t bytes, void **memory) {
+    if (posix_memalign(memory, 64, MAX(bytes, 1)))
+        return fail(BK_ERROR_MEMORY, "out of memory on %s: cannot allocate %zu bytes", device->name, bytes);
+    const int_fast64_t in_use = bytes_in_use += (int_fast64_t)bytes;
+    int_fast64_t peak = peak_bytes;
+    while (peak < in_use && !atomic_compare_exchange_weak(&peak_bytes, &peak, in_use))
+        continue;
+    return NULL;
+}
+
+static void deallocate(Device *device, void *memory, size_t bytes) {
+    (void)device;
+    bytes_in_use -= (int_fast64_t)bytes;
+    free(memory);
+}
+
+static MemoryUse memory_use(Device *device, bool reset_peak) {
+    (void)device;
+    const MemoryUse use = {.in_use = bytes_in_use, .peak = peak_bytes, .reserved = bytes_in_use};
+    if (reset_peak)
+        peak_bytes = use.in_use;
+    return use;
+}
+
+static void trim(Device *device) { (void)device; }
+
+static bk_error *copy(Device *device, void *to, const void *from, size_t bytes) {
+    (void)device;
+    if (bytes)
+        memcpy(to, from, bytes);
+    return NULL;
+}
+
+static bk_error *synchronize(Device *device) {
+    (void)device;
+    return NULL;
+}
+
+static bk_error *open_device(int index, Device **device) {
+    static Device only = {.object.references = IMMORTAL, .backend = &reference_backend, .name = "reference"};
+    if (index)
+        return fail(BK_ERROR_DEVICE, "there is no device reference:%d. Use \"reference\".", index);
+    *device = &only;
+    return NULL;
+}
+
+static int device_count(void) { return 1; }
+
+static void describe(Device *device, Text *description) {
+    (void)device;
+    text_add(description, "plain loops on one thread, for checking the other backends");
+}
+
+const Backend reference_backend = {
+    .version = BK_VERSION,
+    .name = "reference",
+    .host_memory = true,
+    .open = open_device,
+    .device_count = device_count,
+    .describe = describe,
+    .allocate = allocate,
+    .deallocate = deallocate,
+    .memory_use = memory_use,
+    .trim = trim,
+    .upload = copy,
+    .download = copy,
+    .synchronize = synchronize,
+    .prepare = prepare,
+};

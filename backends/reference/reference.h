@@ -1,0 +1,40 @@
+// The reference backend: plain loops that accumulate in double. It is the oracle for the other backends.
+#pragma once
+
+#include "backends/backend.h"
+#include "backends/common/taps.h"
+
+bk_error *reference_map(const Map *map, const Arg *args);
+
+void reference_conv(const Job *job, const Arg *args);
+void reference_conv_data_grad(const Job *job, const Arg *args);
+void reference_conv_weight_grad(const Job *job, const Arg *args);
+void reference_matmul(const Job *job, const Arg *args);
+void reference_max_pool(const Job *job, const Arg *args);
+void reference_max_pool_grad(const Job *job, const Arg *args);
+
+void reference_resample(const Job *job, const Taps *taps, const Arg *args);
+bk_error *reference_gather(const Job *job, const Arg *args);
+bk_error *reference_scatter(const Job *job, const Arg *args);
+void reference_top_k(const Job *job, const Arg *args);
+
+// Steps `index` in row-major order. False, with `index` back at zero, after the last.
+static inline bool next_index(int64_t *index, const int64_t *shape, int rank) {
+    for (int axis = rank - 1; axis >= 0; axis--) {
+        if (++index[axis] < shape[axis])
+            return true;
+        index[axis] = 0;
+    }
+    return false;
+}
+
+// Runs its statement for each `index` of a shape that is not empty.
+#define FOR_INDEX(index, shape, rank)                                                                                  \
+    for (int64_t index[MAX_RANK] = {0}, index##_more = 1; index##_more; index##_more = next_index(index, shape, rank))
+
+static inline int64_t offset_of(const int64_t *index, const int64_t *strides, int rank) {
+    int64_t offset = 0;
+    for (int axis = 0; axis < rank; axis++)
+        offset += index[axis] * strides[axis];
+    return offset;
+}

@@ -1,0 +1,34 @@
+"""The C tests, benchmarks and examples. Each has an alias, such as `backend/conv`, `bench/gemm` or `examples/lenet`."""
+
+from pathlib import Path
+
+from SCons.Script import Import
+
+Import("env")
+
+root = Path(env.Dir("#").abspath)
+
+
+def programs(pattern, folder, group, linked, **overrides):
+    """Builds each source that matches `pattern` into a program of its own, in `folder`."""
+    for source in sorted(root.glob(pattern)):
+        program = env.Program(
+            f"$BUILD/{folder}/{source.stem}", [env.Objects([str(source.relative_to(root))]), linked], **overrides
+        )
+        env.Alias([group, f"{Path(folder).name}/{source.stem}"], program)
+
+
+def finding_library(path, *libraries):
+    """Links against libbriki, which is at `path` from the program."""
+    origin = env.Literal(f"\\$$ORIGIN/{path}")
+    return {"LIBS": ["briki", *libraries, *env["LIBS"]], "LIBPATH": ["$BUILD/lib"], "RPATH": [origin]}
+
+
+# These reach below the C API, so they link the backends themselves.
+backends = [env.Objects(["tests/backend/harness/*.c"]), env["BASE_OBJECTS"], env["BACKEND_OBJECTS"]]
+programs("tests/backend/*.c", "tests/backend", "tests", backends)
+programs("tests/bench/*.c", "tests/bench", "benchmarks", backends)
+
+for subject in sorted({source.parent.name for source in root.glob("tests/*/*.c")} - {"backend", "bench", "fixtures"}):
+    programs(f"tests/{subject}/*.c", f"tests/{subject}", "tests", [], **finding_library("../../lib"))
+programs("capi/examples/*.c", "examples", "examples", [], **finding_library("../lib", "z"))
