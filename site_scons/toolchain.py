@@ -28,7 +28,7 @@ def make_environment(arguments: Mapping[str, str]) -> Any:
     options.Add("sanitize", "a value for -fsanitize, or 'coverage'", "")
     options.Add("isas", "the instruction sets to build CPU kernels for, parted by commas (default: all)", "")
     options.Add("prefix", "where `scons install` puts the library", "/usr/local")
-    env = Environment(variables=options, tools=["gcc", "gnulink", "textfile"], ENV=dict(os.environ))
+    env = Environment(variables=options, tools=["gcc", "gnulink", "textfile", "compilation_db"], ENV=dict(os.environ))
     Help(options.GenerateHelpText(env))
 
     env["BUILD"] = env.Dir("#").Dir(env["build"])
@@ -47,5 +47,6 @@ def make_environment(arguments: Mapping[str, str]) -> Any:
         env.Append(CFLAGS=[*flags, "-fno-omit-frame-pointer"], LINKFLAGS=flags)
     for action in ("CC", "SHCC", "LINK", "SHLINK"):
         env[f"{action}COMSTR"] = "building $TARGET"
+    env.Alias("compile_commands", env.CompilationDatabase("$BUILD/compile_commands.json"))
     env.AddMethod(objects, "Objects")
     return env

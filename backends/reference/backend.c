@@ -78,7 +78,7 @@ static atomic_int_fast64_t bytes_in_use, peak_bytes;
 static bk_error *allocate(Device *device, size_t bytes, void **memory) {
     if (posix_memalign(memory, 64, MAX(bytes, 1)))
         return fail(BK_ERROR_MEMORY, "out of memory on %s: cannot allocate %zu bytes", device->name, bytes);
-    const int_fast64_t in_use = bytes_in_use += (int_fast64_t)bytes;
+    const int_fast64_t in_use = atomic_fetch_add(&bytes_in_use, bytes) + (int_fast64_t)bytes;
     int_fast64_t peak = peak_bytes;
     while (peak < in_use && !atomic_compare_exchange_weak(&peak_bytes, &peak, in_use))
         continue;

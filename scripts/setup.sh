@@ -1,0 +1,89 @@
+# What the commands of ./dev share: installing their needs, and building.
+set -euo pipefail
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+tools=${BRIKI_TOOLS:-$root/.tools}
+cores=$(getconf _NPROCESSORS_ONLN)
+if command -v nproc >/dev/null; then cores=$(env -u OMP_NUM_THREADS nproc); fi
+export PYTHONPATH=$root/python${PYTHONPATH:+:$PYTHONPATH}
+
+say() { echo "dev: $*" >&2; }
+die() { say "$@" && exit 1; }
+
+as_root() {
+    if ((EUID == 0)); then
+        "$@"
+    elif command -v sudo >/dev/null; then
+        sudo "$@"
+    else
+        die "there is no sudo here. As root, run: $*"
+    fi
+}
+
+need_packages() {
+    if ! command -v apt-get >/dev/null; then
+        say "this is not Debian or Ubuntu, so install the equivalents of these yourself: $*"
+        return
+    fi
+    local package missing=()
+    for package; do
+        [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    say "installing ${missing[*]}"
+    as_root apt-get update -qq >&2
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "${missing[@]}" >&2
+}
+
+# Installs scripts/requirements/$2.txt into the environment $1, unless that very list is there already.
+need_requirements() {
+    local list=$root/scripts/requirements/$2.txt stamp=$1/$2.installed
+    cmp -s "$list" "$stamp" && return
+    say "installing the Python packages for $2 in $1"
+    "$1/bin/python" -m pip install -q --disable-pip-version-check -r "$list" >&2
+    cp "$list" "$stamp"
+}
+
+need_venv() {
+    if [[ ! -x $tools/venv/bin/pip ]]; then
+        need_packages python3 python3-venv ca-certificates
+        PATH=/usr/bin:$PATH python3 -m venv "$tools/venv"
+    fi
+    need_requirements "$tools/venv" "$1"
+}
+
+# PyTorch and the other libraries that tests and benchmarks compare Briki with.
+need_peers() {
+    local list=$root/scripts/requirements/peers.txt stamp=$tools/peers/peers.installed
+    if [[ -n ${BRIKI_PYTHON:-} ]] || cmp -s "$list" "$stamp"; then return; fi
+    command -v micromamba >/dev/null ||
+        die "this needs PyTorch. Install micromamba, or set BRIKI_PYTHON to a Python with the packages in $list"
+    say "installing PyTorch and ONNX Runtime in $tools/peers"
+    micromamba create -q -y -p "$tools/peers" --override-channels -c conda-forge --file "$list" >&2
+    cp "$list" "$stamp"
+}
+
+# Sets BRIKI_PYTHON to a Python with the requirements named $1, and with the peers if they have been installed.
+need_python() {
+    if [[ -n ${BRIKI_PYTHON:-} ]]; then
+        return
+    elif [[ -f $tools/peers/peers.installed ]]; then
+        need_requirements "$tools/peers" "$1"
+        export BRIKI_PYTHON=$tools/peers/bin/python
+    else
+        need_venv "$1"
+        export BRIKI_PYTHON=$tools/venv/bin/python
+    fi
+}
+
+build() {
+    need_packages gcc libc6-dev scons pkg-config libffi-dev zlib1g-dev
+    scons -Q -C "$root" --no-print-directory -j "$cores" "$@"
+}
+
+# For builds in which the kernels of one instruction set stand for all.
+one_isa() {
+    if [[ $(uname -m) == x86_64 ]]; then
+        grep -qw avx2 /proc/cpuinfo && echo avx2 || echo portable
+    fi
+}
