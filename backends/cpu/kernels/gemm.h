@@ -2,8 +2,8 @@
 // Elements of `a` are broadcast from wherever they lie, and rows of `b` and `c` are vectors.
 #pragma once
 
+#include "backends/cpu/cpu.h"
 #include "backends/cpu/kernels/vec.h"
-#include "base/object.h"
 
 #define gemm_panel VARIANT(gemm_panel)
 #define gemm_packed VARIANT(gemm_packed)
@@ -14,7 +14,7 @@
 
 // The widest panel, and the tallest tile of any panel.
 #define GEMM_MAX_VECTORS (VEC_REGISTERS == 32 ? 4 : 3)
-enum { GEMM_MAX_WIDTH = GEMM_MAX_VECTORS * LANES, GEMM_MAX_HEIGHT = 8, CACHE_LINE = 64 };
+enum { GEMM_MAX_WIDTH = GEMM_MAX_VECTORS * LANES, GEMM_MAX_HEIGHT = 8 };
 
 // Index i lies at table[i], or at i * stride where there is no table. In elements.
 typedef struct {
