@@ -27,6 +27,7 @@ extern "C" {
 #define BK_MAX_RANK 8
 
 typedef struct bk_attrs bk_attrs;
+typedef struct bk_communicator bk_communicator;
 typedef struct bk_context bk_context;
 typedef struct bk_device bk_device;
 typedef struct bk_dict bk_dict;
@@ -35,6 +36,8 @@ typedef struct bk_layer bk_layer;
 typedef struct bk_loan bk_loan;
 typedef struct bk_optimizer bk_optimizer;
 typedef struct bk_plan bk_plan;
+typedef struct bk_replica bk_replica;
+typedef struct bk_scaler bk_scaler;
 typedef struct bk_tensor bk_tensor;
 typedef struct bk_text bk_text;
 
@@ -259,6 +262,55 @@ BK_CHECKED bk_error *bk_optimizer_load_state(bk_context *context, bk_optimizer *
  * and the one in force. */
 BK_CHECKED bk_error *bk_schedule_rate(const char *kind, const bk_attrs *attrs, int64_t epoch, double initial,
                                       double current, double *rate);
+
+/* ---- Gradient scalers: for f16, in which small gradients would be lost. Every call can be captured. ---- */
+
+/* `attrs` may hold init_scale, growth_factor, backoff_factor and growth_interval. */
+BK_CHECKED bk_error *bk_scaler_new(bk_context *context, const bk_attrs *attrs, bk_scaler **scaler);
+BK_CHECKED bk_error *bk_scaler_scale(bk_context *context, bk_scaler *scaler, bk_tensor *loss, bk_tensor **scaled);
+/* Divides the optimizer's gradients by the scale. Until the next step or update, calling again changes nothing. */
+BK_CHECKED bk_error *bk_scaler_unscale(bk_context *context, bk_scaler *scaler, bk_optimizer *optimizer);
+/* Unscales, then steps the optimizer unless one of its gradients is not finite. */
+BK_CHECKED bk_error *bk_scaler_step(bk_context *context, bk_scaler *scaler, bk_optimizer *optimizer);
+/* Ends an iteration: shrinks the scale if a step was skipped, and grows it after enough that were not. */
+BK_CHECKED bk_error *bk_scaler_update(bk_context *context, bk_scaler *scaler);
+/* The scaler's own tensors under PyTorch's keys. bk_dict_assign changes them. */
+BK_CHECKED bk_error *bk_scaler_state(const bk_scaler *scaler, bk_dict **state);
+
+/* ---- Foreign kernels: ops made of the caller's own C functions ---- */
+
+typedef void (*bk_function)(void); /* stands for a function of any signature */
+
+enum { BK_RECORDABLE = 1 /* it only enqueues work on its stream, so a CUDA graph may hold it */ };
+
+/* Adds an op for the life of the process, such as "leaky(x[..., c], bias[c], slope = 0.1) -> y[..., c]". */
+BK_CHECKED bk_error *bk_op_declare(const char *declaration);
+/* Gives a declared op a function for "cpu" or "cuda". `prototype` is the function's own, in C, with parameters named
+ * after the op's tensors, extents and attributes. One that takes gradients (grad_y, grad_x) is the backward. */
+BK_CHECKED bk_error *bk_op_add_kernel(const char *op, const char *backend, const char *prototype, bk_function function,
+                                      int32_t flags);
+
+/* ---- Distributed training ----
+ *
+ * The ops "all_reduce", "broadcast", "all_gather", "barrier" and "sync_batch_norm" span the processes of the job.
+ * Every process makes the same such calls in the same order, from one thread at a time. */
+
+/* Joins the job that mpirun started; without a launcher the world has one member. Each call gives the same
+ * communicator. `attrs` may hold `timeout`, the seconds to wait for another rank (1800 by default). */
+BK_CHECKED bk_error *bk_communicator_open(const bk_attrs *attrs, bk_communicator **communicator);
+/* Any out-parameter may be null. The local ones count the processes on this machine. */
+BK_CHECKED bk_error *bk_communicator_describe(const bk_communicator *communicator, int32_t *rank, int32_t *size,
+                                              int32_t *local_rank, int32_t *local_size);
+/* bk_device_open, except that a GPU without an index is this rank's own. */
+BK_CHECKED bk_error *bk_communicator_device(const bk_communicator *communicator, const char *name, bk_device **device);
+
+/* Makes a model one of several equal copies. Checks that all ranks have the same model, and gives each the values of
+ * rank 0. While the handle lives, bk_backward averages the gradients over the ranks. `buffers` may be null. `attrs`
+ * may hold bucket_cap_mb (25), broadcast_buffers (1) and find_unused_parameters (0). */
+BK_CHECKED bk_error *bk_replica_new(bk_context *context, bk_communicator *communicator, const bk_dict *parameters,
+                                    const bk_dict *buffers, const bk_attrs *attrs, bk_replica **replica);
+/* While `sync` is 0, gradients only accumulate in this process. */
+BK_CHECKED bk_error *bk_replica_set_sync(bk_replica *replica, int32_t sync);
 
 /* ---- Plans ----
  *
