@@ -1,5 +1,5 @@
 // Asks each algorithm for a job's kind in turn, until one takes the job.
-#include "backends/cpu/kernels/vec.h"
+#include "backends/cpu/kernels/conv.h"
 #include "backends/cpu/variant.h"
 
 #define KIND(kind) (1U << (kind))
@@ -9,7 +9,8 @@ static const struct {
     unsigned kinds;
     Prepare prepare;
 } algorithms[] = {
-    {0, NULL},
+    {CONVOLUTIONS, prepare_conv},
+    {KIND(JOB_MATMUL), prepare_matmul},
 };
 
 static bk_error *prepare(const Job *job, Kernel **kernel) {

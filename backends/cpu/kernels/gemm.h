@@ -8,6 +8,8 @@
 #define gemm_panel VARIANT(gemm_panel)
 #define gemm_packed VARIANT(gemm_packed)
 #define gemm_cycles VARIANT(gemm_cycles)
+#define dots_panel VARIANT(dots_panel)
+#define dots_cycles VARIANT(dots_cycles)
 #define gemm_pack_panel VARIANT(gemm_pack_panel)
 #define gemm_pack VARIANT(gemm_pack)
 #define transpose_block VARIANT(transpose_block)
@@ -85,3 +87,8 @@ void transpose_block(real *to, int64_t to_stride, const real *from, int64_t from
 
 // The cycles that one core takes with the operands in its caches, at two vector multiply-adds a cycle.
 double gemm_cycles(int64_t rows, int64_t columns, int64_t depth);
+
+// For at most GEMM_MAX_VECTORS columns, too few to fill a vector. Each step of the depth is a vector of `a` and one
+// vector of `b` for each column, and the lanes are summed at the end. Ignores `finish` and `upcoming`.
+void dots_panel(const Gemm *gemm);
+double dots_cycles(int64_t rows, int64_t columns, int64_t depth);

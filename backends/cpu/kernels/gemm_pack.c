@@ -1,57 +1,6 @@
 // Packing of panels, and transposition in registers.
 #include "backends/cpu/kernels/gemm.h"
-
-// Lane i of the first or second half of a and b, interleaved.
-#define ZIP_2(i) (i), (i) + LANES
-#define ZIP_4(i) ZIP_2(i), ZIP_2((i) + 1)
-#define ZIP_8(i) ZIP_4(i), ZIP_4((i) + 2)
-#define ZIP_16(i) ZIP_8(i), ZIP_8((i) + 4)
-#if LANES == 16
-#define ZIP ZIP_16
-#elif LANES == 8
-#define ZIP ZIP_8
-#elif LANES == 4
-#define ZIP ZIP_4
-#else
-#define ZIP ZIP_2
-#endif
-
-#ifdef __clang__
-#define INTERLEAVE(a, b, first) __builtin_shufflevector(a, b, ZIP(first))
-#else
-#define INTERLEAVE(a, b, first) __builtin_shuffle(a, b, (vec_mask){ZIP(first)})
-#endif
-
-#if VEC_BYTES == 32 && REAL_BITS == 32
-// AVX2 has no cheap interleave across its two halves.
-ALWAYS_INLINE void transpose_square(vec *rows) {
-    vec pairs[LANES], quads[LANES];
-    UNROLLED for (int i = 0; i < LANES; i += 2) {
-        pairs[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]);
-        pairs[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
-    }
-    UNROLLED for (int i = 0; i < LANES; i += 2) {
-        const int first = i / 4 * 4 + i / 2 % 2;
-        quads[i] = _mm256_shuffle_ps(pairs[first], pairs[first + 2], 0x44);
-        quads[i + 1] = _mm256_shuffle_ps(pairs[first], pairs[first + 2], 0xee);
-    }
-    UNROLLED for (int i = 0; i < 4; i++) {
-        rows[i] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20);
-        rows[i + 4] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31);
-    }
-}
-#else
-ALWAYS_INLINE void transpose_square(vec *rows) {
-    UNROLLED for (int round = 0; round < __builtin_ctz(LANES); round++) {
-        vec zipped[LANES];
-        UNROLLED for (int i = 0; i < LANES; i += 2) {
-            zipped[i] = INTERLEAVE(rows[i / 2], rows[(i + LANES) / 2], 0);
-            zipped[i + 1] = INTERLEAVE(rows[i / 2], rows[(i + LANES) / 2], LANES / 2);
-        }
-        UNROLLED for (int i = 0; i < LANES; i++) rows[i] = zipped[i];
-    }
-}
-#endif
+#include "backends/cpu/kernels/shuffles.h"
 
 // Writes `written` values to each row of `to`: those past `rows` are zeros.
 static void transpose_edge(real *to, int64_t to_stride, const real *from, int64_t from_stride, int rows, int columns,

@@ -1,0 +1,59 @@
+// Chooses among the algorithms for convolutions and matrix products, and decides which offers pay.
+#include "backends/cpu/kernels/conv.h"
+
+#include "backends/cpu/kernels/direct/product.h"
+#include "backends/cpu/kernels/direct/weight_grad.h"
+
+static bool is_channels_last(const View *view) {
+    int64_t stride = view->shape[1];
+    for (int axis = view->rank - 1; axis >= 0; axis--) {
+        if (view->shape[axis] > 1 && view->strides[axis] != (axis == 1 ? 1 : stride))
+            return false;
+        stride *= axis == 1 ? 1 : view->shape[axis];
+    }
+    return true;
+}
+
+static bool has_unit_strides(const Job *job) {
+    for (int i = 0; i < job->views[0].rank - 2; i++)
+        if (job->window.stride[i] != 1)
+            return false;
+    return true;
+}
+
+// A prologue is computed again for each box that holds an element, so it pays only where boxes hardly overlap.
+static bool takes_prologue(const Job *job, int input, const Problem *problem) {
+    return !job->prologues[input] ||
+           (is_channels_last(&job->views[input]) && (problem->taps == 1 || !has_unit_strides(job)));
+}
+
+static bk_error *prepare_weight_grad(const Job *job, Kernel **kernel) {
+    const Problem from_x = describe_conv(job, false);
+    WeightGradPlan plan = {0};
+    plan_weight_grad(job, &from_x, 1, &plan);
+    if (has_unit_strides(job) && is_channels_last(&job->views[1])) {
+        const Problem from_dy = describe_conv(job, true);
+        plan_weight_grad(job, &from_dy, 0, &plan);
+    }
+    if (job->epilogue || !takes_prologue(job, 0, &from_x) || !takes_prologue(job, 1, &from_x))
+        return NULL;
+    return weight_grad_new(job, &plan, kernel);
+}
+
+bk_error *prepare_conv(const Job *job, Kernel **kernel) {
+    if (job->kind == JOB_CONV_WEIGHT_GRAD)
+        return prepare_weight_grad(job, kernel);
+    const Problem problem = describe_conv(job, job->kind == JOB_CONV_DATA_GRAD);
+    const ProductPlan plan = plan_product(job, &problem);
+    if (job->prologues[1] || !takes_prologue(job, 0, &problem))
+        return NULL;
+    return product_new(job, &plan, kernel);
+}
+
+bk_error *prepare_matmul(const Job *job, Kernel **kernel) {
+    if (job->prologues[0] || job->prologues[1])
+        return NULL;
+    const Problem problem = describe_matmul(job);
+    const ProductPlan plan = plan_product(job, &problem);
+    return product_new(job, &plan, kernel);
+}

@@ -1,0 +1,11 @@
+// Convolutions in all three directions, and matrix products. Both take every job that has no offer.
+#pragma once
+
+#include "backends/cpu/cpu.h"
+#include "backends/cpu/kernels/vec.h"
+
+#define prepare_conv VARIANT(prepare_conv)
+#define prepare_matmul VARIANT(prepare_matmul)
+
+bk_error *prepare_conv(const Job *job, Kernel **kernel);
+bk_error *prepare_matmul(const Job *job, Kernel **kernel);

@@ -1,0 +1,27 @@
+// What the cost models assume of a core. Plans follow from shapes and these figures alone, never from timings, so
+// that results repeat.
+#pragma once
+
+#include "backends/cpu/kernels/gemm.h"
+
+enum {
+    CACHE_BUDGET = 384 << 10, // the bytes that stay in the second-level cache beside what streams through
+    FAR_BYTES_PER_CYCLE = 16, // from beyond that cache
+    PARALLEL_CYCLES = 4000,   // to start and join the threads
+    TASKS_PER_THREAD = 4,     // so that a thread that falls behind can be helped
+};
+
+static inline double far_cycles(int64_t count) { return (double)count * sizeof(real) / FAR_BYTES_PER_CYCLE; }
+
+static inline bool fits_cache(int64_t count) { return count * (int64_t)sizeof(real) <= CACHE_BUDGET; }
+
+// The factor by which products slow down as their working set outgrows the cache.
+static inline double crowding(int64_t count) {
+    const double share = (double)count * sizeof(real) / CACHE_BUDGET;
+    return 1 + 0.01 * share + 0.04 * MAX(0, share - 1);
+}
+
+// 1, 2, 3, 4, 6, 8, 12, ...
+static inline int64_t next_split(int64_t parts) {
+    return parts & (parts - 1) ? parts / 3 * 4 : parts + (parts + 1) / 2;
+}

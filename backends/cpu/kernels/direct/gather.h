@@ -1,0 +1,104 @@
+// Cuts a problem's target into blocks, and finds each block's windows without an im2col buffer.
+//
+// A block's part of the source is *staged*: copied with its padding into a box of scratch memory. There, every
+// element of every window lies at a row's offset plus a tap's offset, and all blocks share the tables of both.
+// A source that needs no padding is read in place in the same way.
+//
+// A strided transposed problem falls into *phases*: target positions that are equal modulo the stride meet the same
+// taps, and form a dense problem. Blocks are cut from the *grid* of target positions divided by the stride.
+#pragma once
+
+#include "backends/cpu/kernels/direct/problem.h"
+#include "backends/cpu/kernels/fusion.h"
+
+#define gather_shape VARIANT(gather_shape)
+#define gather_next_cut VARIANT(gather_next_cut)
+#define gather_cycles VARIANT(gather_cycles)
+#define gather_build VARIANT(gather_build)
+#define gather_free VARIANT(gather_free)
+#define gather_block VARIANT(gather_block)
+#define gather_phase_rows VARIANT(gather_phase_rows)
+#define gather_source VARIANT(gather_source)
+
+// A block is `count` steps of the grid along `axis`, one along each axis before, and all along those after.
+typedef struct {
+    int axis;
+    int64_t count;
+} Cut;
+
+typedef struct {
+    int64_t channels; // staged at a time
+    int64_t lanes;    // the depth counts in units of this many channels, padded with zeros
+    bool staged;      // even if there is no padding
+} GatherOptions;
+
+typedef struct {
+    int64_t grid, block;   // extents
+    int64_t period;        // target positions in a step of the grid
+    int64_t step;          // source positions in a step of the grid
+    int64_t first;         // the least shift of any tap
+    int64_t pieces;        // 1, or one for each tap where the windows cover too little of the range that they span
+    int64_t length, pitch; // of a piece in the box
+    int64_t target_rows;   // between neighbouring target positions
+} GatherAxis;
+
+typedef struct {
+    int64_t remainders[MAX_AXES];
+    int64_t rows_per_step; // along the cut
+    int64_t tap_count, depth, depth_before;
+    int64_t *taps;
+    Offsets source_rows, source_depth, target_rows;
+} Phase;
+
+typedef struct {
+    Problem problem;
+    Cut cut;
+    GatherOptions options;
+    GatherAxis axes[MAX_AXES];
+    bool planar; // the box has a plane for each channel
+    int64_t channel_pitch, box_count, box_positions;
+    int64_t blocks, block_rows, phase_count; // block_rows counts one phase of a whole block
+    Phase *phases;
+    int64_t *tables;
+} Gather;
+
+typedef struct {
+    int64_t origin[MAX_AXES]; // in the grid
+    int64_t target_row;
+} Block;
+
+// Fills in all but the tables, quickly enough to try many cuts. The gather starts with its problem and options.
+void gather_shape(Gather *gather, Cut cut);
+
+// Steps through the cuts worth trying, from a zeroed one. False after the last.
+bool gather_next_cut(const Problem *problem, int threads, Cut *cut);
+
+// What staging one block costs, apart from reading memory.
+double gather_cycles(const Gather *gather, bool prologue);
+
+bk_error *gather_build(Gather *gather);
+void gather_free(Gather *gather);
+
+Block gather_block(const Gather *gather, int64_t index);
+int64_t gather_phase_rows(const Gather *gather, const Block *block, const Phase *phase);
+
+// The memory or the prologue that a source comes from.
+typedef struct {
+    const real *data;
+    const FusionRun *prologue;
+} Source;
+
+// Gives the address that the phases' source offsets count from, for the channels from `channel` on in `group`.
+const real *gather_source(const Gather *gather, const Block *block, Source source, int64_t group, int64_t channel,
+                          real *box);
+
+static inline int64_t tap_remainder(const Problem *problem, const Axis *axis, int64_t tap) {
+    const int64_t reach = tap * axis->dilation - axis->pad;
+    return problem->transposed ? (reach % axis->stride + axis->stride) % axis->stride : 0;
+}
+
+// The source position that a tap reads for the grid's origin.
+static inline int64_t tap_shift(const Problem *problem, const Axis *axis, int64_t tap) {
+    const int64_t reach = tap * axis->dilation - axis->pad;
+    return problem->transposed ? (tap_remainder(problem, axis, tap) - reach) / axis->stride : reach;
+}

@@ -1,0 +1,52 @@
+// One description for convolutions in either direction and for matrix products:
+//     target[position][j] = sum over taps and i of source[position moved by the tap][i] * weights[tap][i][j]
+#pragma once
+
+#include "backends/cpu/kernels/gemm.h"
+
+#define describe_conv VARIANT(describe_conv)
+#define describe_matmul VARIANT(describe_matmul)
+
+enum { MAX_AXES = MAX_SPATIAL + 1 };
+
+typedef struct {
+    int64_t source, target; // extents
+    int64_t size, stride, dilation, pad;
+    int64_t source_stride;
+} Axis;
+
+// Strides are in elements. The target's positions are dense, `target_stride` apart.
+typedef struct {
+    int rank; // the batch is an axis like the others, and neighbours that no window spans are merged
+    Axis axes[MAX_AXES];
+    bool transposed;     // the windows lie over the target, as in a data gradient
+    bool stacked_groups; // each group has rows of its own in the source and target, not channels of its own
+    int64_t groups, taps, positions;
+    int64_t source_channels, target_channels; // of one group
+    int64_t source_channel_stride, source_group_stride, target_stride, target_group_stride;
+    struct {
+        int64_t group, tap, source_channel, target_channel;
+    } weight_strides;
+} Problem;
+
+// From x to y, or from dy to dx if `transposed`, whichever of the three convolution jobs this is.
+Problem describe_conv(const Job *job, bool transposed);
+Problem describe_matmul(const Job *job);
+
+// A run of a depth that counts through `channels` source channels for each tap, with evenly spaced weights.
+typedef struct {
+    int64_t tap, channel, length;
+} WeightRun;
+
+// The longest such run from `k` on that ends by `end`, where the taps are consecutive.
+static inline WeightRun weight_run(const Problem *problem, int64_t channels, int64_t k, int64_t end) {
+    const bool unbroken = problem->weight_strides.tap == channels * problem->weight_strides.source_channel;
+    return (WeightRun){k / channels, k % channels, unbroken ? end - k : MIN(end - k, channels - k % channels)};
+}
+
+static inline int64_t weight_offset(const Problem *problem, int64_t group, int64_t tap, int64_t source_channel,
+                                    int64_t target_channel) {
+    return group * problem->weight_strides.group + tap * problem->weight_strides.tap +
+           source_channel * problem->weight_strides.source_channel +
+           target_channel * problem->weight_strides.target_channel;
+}

@@ -1,0 +1,259 @@
+// Runs a product: each task stages a block, multiplies it by a span of panels, and finishes the results in cache.
+#include "backends/cpu/kernels/direct/product.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "backends/cpu/kernels/direct/costs.h"
+#include "base/hash.h"
+
+enum { MAX_DEPTH = 512 }; // of one call of the microkernel, so that its weights and the next ones share the cache
+
+typedef struct {
+    Kernel kernel;
+    ProductPlan plan;
+    Fusion *prologue, *epilogue;
+    size_t prologue_at, epilogue_at, packed_at, workers_at; // in the workspace
+    size_t worker_bytes, late_panel_at;                     // each worker's box, then a piece of a panel
+} Product;
+
+typedef struct {
+    const Product *product;
+    Source source;
+    const real *weights, *packed;
+    real *target;
+    const FusionRun *epilogue;
+    bool finishes_in_registers;
+    char *workers;
+} Run;
+
+// One block and one panel.
+typedef struct {
+    Block block;
+    Panel panel;
+    const real *source;
+    real *late_panel;
+    int64_t slot;
+    const real *next_weights; // of the panel that follows, if they are worth fetching ahead
+} Visit;
+
+static GemmFinish finish_of(const Run *run, const Visit *visit, int64_t target_offset) {
+    const Problem *problem = &run->product->plan.gather.problem;
+    const Simple *simple = &run->epilogue->simple;
+    const int64_t channel =
+        visit->panel.column + (problem->stacked_groups ? 0 : visit->panel.group * problem->target_channels);
+    return (GemmFinish){.bias = simple->bias ? simple->bias + channel : NULL,
+                        .addend = simple->residual ? simple->residual + target_offset : NULL,
+                        .slope = simple->slope && !simple->clips ? simple->slope + channel : NULL,
+                        .clamp = simple->clips,
+                        .low = simple->low,
+                        .high = simple->high};
+}
+
+// Points the product at the weights for the steps from `begin` on of a phase's depth.
+static void find_weights(const Run *run, const Visit *visit, const Phase *phase, int64_t begin, Gemm *gemm) {
+    const ProductPlan *plan = &run->product->plan;
+    const Problem *problem = &plan->gather.problem;
+    const Panel *panel = &visit->panel;
+    gemm->b_stride = panel->row;
+    if (run->packed) {
+        const int64_t step = phase->depth_before + begin, left = packed_depth(plan) - step - gemm->depth;
+        gemm->b = run->packed + panel->offset + step * panel->row;
+        gemm->upcoming = left ? gemm->b + gemm->depth * panel->row : visit->next_weights;
+        const int64_t steps = MIN(MAX_DEPTH, left ? left : packed_depth(plan));
+        gemm->upcoming_bytes = visit->next_weights ? steps * panel->row * (int64_t)sizeof(real) : 0;
+    } else if (problem->taps == 1 && problem->weight_strides.target_channel == 1 && !uses_dots(plan) &&
+               panel->columns == panel->row && gemm->rows <= 2 * (int64_t)GEMM_MAX_HEIGHT) {
+        gemm->b = run->weights + weight_offset(problem, panel->group, 0, begin, panel->column);
+        gemm->b_stride = problem->weight_strides.source_channel;
+    } else {
+        pack_weights(plan, panel, phase, begin, begin + gemm->depth, run->weights, visit->late_panel);
+        gemm->b = visit->late_panel;
+    }
+}
+
+static void multiply_phase(const Run *run, const Visit *visit, const Phase *phase, int64_t target_offset) {
+    const ProductPlan *plan = &run->product->plan;
+    Gemm gemm = {.rows = gather_phase_rows(&plan->gather, &visit->block, phase),
+                 .columns = visit->panel.columns,
+                 .a_rows = phase->source_rows,
+                 .a_depth = phase->source_depth,
+                 .c = run->target + target_offset,
+                 .c_rows = phase->target_rows};
+    if (gemm.rows <= 0)
+        return;
+    const int64_t pieces = divide_up(phase->depth, MAX_DEPTH);
+    const int64_t depth = pieces > 1 ? round_up(divide_up(phase->depth, pieces), LANES) : phase->depth;
+    int64_t begin = 0;
+    do {
+        gemm.depth = MIN(depth, phase->depth - begin);
+        gemm.a = visit->source + (gemm.a_depth.table ? 0 : begin * gemm.a_depth.stride);
+        find_weights(run, visit, phase, begin, &gemm);
+        begin += gemm.depth;
+        if (begin == phase->depth && run->finishes_in_registers)
+            gemm.finish = finish_of(run, visit, target_offset);
+        (uses_dots(plan) ? dots_panel : gemm_panel)(&gemm);
+        gemm.accumulate = true;
+        if (gemm.a_depth.table)
+            gemm.a_depth.table += gemm.depth;
+    } while (begin < phase->depth);
+}
+
+// A block's rows are consecutive from its cut on. Before the cut, each phase has rows of its own.
+// NOLINTNEXTLINE(misc-no-recursion): once for each axis
+static void finish_rows(const Run *run, const Visit *visit, int i, int64_t row) {
+    const Gather *gather = &run->product->plan.gather;
+    const Problem *problem = &gather->problem;
+    const GatherAxis *own = &gather->axes[i];
+    const int64_t extent =
+        MIN(own->block * own->period, problem->axes[i].target - visit->block.origin[i] * own->period);
+    if (i < gather->cut.axis) {
+        for (int64_t at = 0; at < extent; at++)
+            finish_rows(run, visit, i + 1, row + at * own->target_rows);
+        return;
+    }
+    const Panel *panel = &visit->panel;
+    const int64_t offset = row * problem->target_stride + panel->group * problem->target_group_stride + panel->column;
+    const Tile tile = {.data = run->target + offset,
+                       .stride = problem->target_stride,
+                       .row = offset / problem->target_stride,
+                       .rows = extent * own->target_rows,
+                       .channel = offset % problem->target_stride,
+                       .channels = panel->columns,
+                       .slot = visit->slot};
+    (run->finishes_in_registers ? fusion_rest : fusion_tile)(run->epilogue, &tile);
+}
+
+static void visit_panel(const Run *run, const Visit *visit) {
+    const Gather *gather = &run->product->plan.gather;
+    const Problem *problem = &gather->problem;
+    const int64_t target_offset = visit->block.target_row * problem->target_stride +
+                                  visit->panel.group * problem->target_group_stride + visit->panel.column;
+    for (int64_t phase = 0; phase < gather->phase_count; phase++)
+        multiply_phase(run, visit, &gather->phases[phase], target_offset);
+    if (run->epilogue && (!run->finishes_in_registers || run->epilogue->has_rest))
+        finish_rows(run, visit, 0, visit->block.target_row);
+}
+
+static void run_task(void *context, int64_t index, int worker) {
+    const Run *run = context;
+    const Product *product = run->product;
+    const ProductPlan *plan = &product->plan;
+    const Gather *gather = &plan->gather;
+    const int64_t span = index / plan->runs, part = index % plan->runs;
+    const int64_t panels = gather->problem.groups * plan->group_panels;
+    const int64_t first = part_start(panels, plan->spans, span), end = part_start(panels, plan->spans, span + 1);
+    const int64_t first_block = part_start(gather->blocks, plan->runs, part);
+    const int64_t end_block = part_start(gather->blocks, plan->runs, part + 1);
+    const bool weights_stay = fits_cache(packed_count(plan) / plan->spans);
+    char *scratch = run->workers + (size_t)worker * product->worker_bytes;
+    Visit visit = {.late_panel = (real *)(scratch + product->late_panel_at),
+                   .slot = gather->problem.stacked_groups ? index : part};
+    for (int64_t block = first_block; block < end_block; block++) {
+        visit.block = gather_block(gather, block);
+        for (int64_t panel = first; panel < end; panel++) {
+            visit.panel = panel_at(plan, panel);
+            if (panel == first || visit.panel.column == 0)
+                visit.source = gather_source(gather, &visit.block, run->source, visit.panel.group, 0, (real *)scratch);
+            const bool fetch_ahead = run->packed && (block == first_block || !weights_stay);
+            visit.next_weights =
+                fetch_ahead ? run->packed + panel_at(plan, panel + 1 < end ? panel + 1 : first).offset : NULL;
+            visit_panel(run, &visit);
+        }
+    }
+}
+
+static bk_error *run_product(const Kernel *kernel, const Launch *launch) {
+    const Product *product = (const Product *)kernel;
+    const ProductPlan *plan = &product->plan;
+    char *workspace = launch->workspace;
+    const Arg *args = launch->args;
+    Run run = {.product = product,
+               .source = {args[0].pointer, fusion_begin(product->prologue, args, workspace + product->prologue_at)},
+               .weights = args[1].pointer,
+               .packed = plan->packing == PACK_ONCE ? launch->packed : NULL,
+               .target = args[2].pointer,
+               .epilogue = fusion_begin(product->epilogue, args, workspace + product->epilogue_at),
+               .workers = workspace + product->workers_at};
+    run.finishes_in_registers = run.epilogue && fusion_is_simple(product->epilogue) && !run.epilogue->simple.shift &&
+                                !run.epilogue->simple.scale && !uses_dots(plan);
+    if (plan->packing == PACK_FIRST) {
+        pack_all_weights(plan, run.weights, (real *)(workspace + product->packed_at));
+        run.packed = (real *)(workspace + product->packed_at);
+    }
+    parallel_for(plan->threads, plan->runs * plan->spans, run_task, &run);
+    fusion_end(run.epilogue);
+    return NULL;
+}
+
+static bk_error *pack_product(const Kernel *kernel, const void *weights, void *packed) {
+    pack_all_weights(&((const Product *)kernel)->plan, weights, packed);
+    return NULL;
+}
+
+// Covers all that decides the packed form of one view.
+static uint64_t packing_identity(const ProductPlan *plan) {
+    const Gather *gather = &plan->gather;
+    const Problem *problem = &gather->problem;
+    const int64_t facts[] = {LANES, plan->width, gather->options.lanes, problem->groups, problem->transposed};
+    uint64_t hash = hash_bytes(facts, sizeof facts, hash_bytes("panels", 6, 0));
+    for (const Phase *phase = gather->phases; phase < gather->phases + gather->phase_count; phase++)
+        hash = hash_bytes(phase->taps, (size_t)phase->tap_count * sizeof *phase->taps, hash);
+    return hash;
+}
+
+static void lay_out(Product *product) {
+    const ProductPlan *plan = &product->plan;
+    const size_t packed_bytes = (size_t)packed_count(plan) * sizeof(real);
+    const int64_t late_count = MIN(MAX_DEPTH, packed_depth(plan)) * packed_row(plan, plan->width);
+    reserve_bytes(&product->worker_bytes, (size_t)plan->gather.box_count * sizeof(real));
+    product->late_panel_at =
+        reserve_bytes(&product->worker_bytes, plan->packing == PACK_LATE ? (size_t)late_count * sizeof(real) : 0);
+    size_t *total = &product->kernel.workspace_bytes;
+    product->prologue_at = reserve_bytes(total, fusion_workspace_bytes(product->prologue));
+    product->epilogue_at = reserve_bytes(total, fusion_workspace_bytes(product->epilogue));
+    product->packed_at = reserve_bytes(total, plan->packing == PACK_FIRST ? packed_bytes : 0);
+    product->workers_at = reserve_bytes(total, MAX(1, (size_t)plan->threads * product->worker_bytes));
+    if (plan->packing == PACK_ONCE) {
+        product->kernel.pack = pack_product;
+        product->kernel.packed_bytes = packed_bytes;
+        product->kernel.packing = packing_identity(plan);
+    }
+}
+
+static void destroy_product(void *object) {
+    Product *product = object;
+    gather_free(&product->plan.gather);
+    fusion_free(product->prologue);
+    fusion_free(product->epilogue);
+    free(product);
+}
+
+static bk_error *build_product(const Job *job, Product *product) {
+    static const char *const packings[] = {"packed", "packed first", "packed late"};
+    ProductPlan *plan = &product->plan;
+    TRY(gather_build(&plan->gather));
+    TRY(fusion_new(job, 0, 1, &product->prologue));
+    TRY(fusion_new(job, EPILOGUE, plan->runs * (plan->gather.problem.stacked_groups ? plan->spans : 1),
+                   &product->epilogue));
+    lay_out(product);
+    product->kernel.run = run_product;
+    (void)snprintf(product->kernel.algorithm, sizeof product->kernel.algorithm, "%s %dx%d, %dx%d tasks, %s",
+                   uses_dots(plan) ? "dots" : "direct", (int)plan->gather.block_rows, (int)plan->width, (int)plan->runs,
+                   (int)plan->spans, packings[plan->packing]);
+    return NULL;
+}
+
+bk_error *product_new(const Job *job, const ProductPlan *plan, Kernel **kernel) {
+    static const ObjectKind kind = {"kernel", destroy_product};
+    Product *product = object_new(&kind, sizeof *product);
+    if (!product)
+        return out_of_memory();
+    product->plan = *plan;
+    bk_error *error = build_product(job, product);
+    if (error)
+        release(product);
+    else
+        *kernel = &product->kernel;
+    return error;
+}

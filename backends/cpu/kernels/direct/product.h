@@ -1,0 +1,66 @@
+// The kernel for problems whose weights are given: convolutions, data gradients and matrix products.
+#pragma once
+
+#include "backends/cpu/kernels/direct/gather.h"
+
+#define plan_product VARIANT(plan_product)
+#define product_new VARIANT(product_new)
+#define pack_weights VARIANT(pack_weights)
+#define pack_all_weights VARIANT(pack_all_weights)
+
+typedef enum {
+    PACK_ONCE,  // by Kernel.pack
+    PACK_FIRST, // into the workspace, before the tasks start
+    PACK_LATE,  // piece by piece, by each task that needs them
+} Packing;
+
+// The weights are cut into panels, which count through all groups. A task is a run of blocks and a span of panels.
+typedef struct {
+    Gather gather;
+    int64_t width, group_panels; // in target channels; panels in each group
+    int64_t runs, spans;
+    int threads;
+    Packing packing;
+    double cycles;
+} ProductPlan;
+
+ProductPlan plan_product(const Job *job, const Problem *problem);
+bk_error *product_new(const Job *job, const ProductPlan *plan, Kernel **kernel);
+
+// With few target channels, vectors run along the source channels instead, and are summed at the end.
+static inline bool uses_dots(const ProductPlan *plan) { return plan->gather.options.lanes > 1; }
+
+// The packed values for one step of the depth and `columns` target channels.
+static inline int64_t packed_row(const ProductPlan *plan, int64_t columns) {
+    return uses_dots(plan) ? columns * LANES : round_up(columns, LANES);
+}
+
+static inline int64_t packed_depth(const ProductPlan *plan) {
+    const Gather *gather = &plan->gather;
+    return gather->problem.taps * divide_up(gather->options.channels, gather->options.lanes);
+}
+
+static inline int64_t packed_count(const ProductPlan *plan) {
+    const Problem *problem = &plan->gather.problem;
+    return problem->groups * packed_depth(plan) * packed_row(plan, problem->target_channels);
+}
+
+// Packed, the panels follow each other, each with the depths of all phases.
+typedef struct {
+    int64_t group, column, columns;
+    int64_t offset, row; // among the packed values
+} Panel;
+
+static inline Panel panel_at(const ProductPlan *plan, int64_t index) {
+    const int64_t channels = plan->gather.problem.target_channels;
+    Panel panel = {.group = index / plan->group_panels, .column = index % plan->group_panels * plan->width};
+    panel.columns = MIN(plan->width, channels - panel.column);
+    panel.offset = (panel.group * packed_row(plan, channels) + packed_row(plan, panel.column)) * packed_depth(plan);
+    panel.row = packed_row(plan, panel.columns);
+    return panel;
+}
+
+// The steps from `begin` to `end` of a phase's depth.
+void pack_weights(const ProductPlan *plan, const Panel *panel, const Phase *phase, int64_t begin, int64_t end,
+                  const real *weights, real *to);
+void pack_all_weights(const ProductPlan *plan, const real *weights, real *packed);

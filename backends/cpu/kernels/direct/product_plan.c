@@ -1,0 +1,96 @@
+// Picks the blocks, panels, tasks and packing of a product by their estimated cycles.
+#include "backends/cpu/kernels/direct/costs.h"
+#include "backends/cpu/kernels/direct/product.h"
+
+static double packing_cycles(const ProductPlan *plan, int64_t count) {
+    const bool transposes = !uses_dots(plan) && plan->gather.problem.weight_strides.target_channel != 1;
+    return (double)count / LANES * (transposes ? 4 : 2);
+}
+
+// One block against the average panel.
+static double panel_cycles(const ProductPlan *plan) {
+    const Gather *gather = &plan->gather;
+    const int64_t columns = gather->problem.target_channels, rest = columns % plan->width;
+    const int64_t depth = divide_up(packed_depth(plan), gather->phase_count);
+    double (*const cycles)(int64_t, int64_t, int64_t) = uses_dots(plan) ? dots_cycles : gemm_cycles;
+    const int64_t whole = columns / plan->width;
+    const double all = (double)whole * cycles(gather->block_rows, plan->width, depth) +
+                       (rest ? cycles(gather->block_rows, rest, depth) : 0);
+    return all * (double)gather->phase_count / (double)plan->group_panels;
+}
+
+static void consider(ProductPlan *best, ProductPlan *plan, Packing packing, double cycles) {
+    if (best->cycles && best->cycles <= cycles)
+        return;
+    plan->packing = packing;
+    plan->cycles = cycles;
+    *best = *plan;
+}
+
+static void try_spans(const Job *job, ProductPlan *plan, double multiplying, ProductPlan *best) {
+    const Gather *gather = &plan->gather;
+    const Problem *problem = &gather->problem;
+    const int64_t panels = problem->groups * plan->group_panels, span = divide_up(panels, plan->spans);
+    const int64_t turns = divide_up(gather->blocks * plan->spans, plan->threads); // of a block and a span, each
+    const int64_t groups = divide_up(span, plan->group_panels), weights = packed_count(plan) / panels * span;
+    const int64_t source = gather->box_positions * problem->source_channels;
+    const int64_t target = gather->block_rows * gather->phase_count * plan->width;
+    const int64_t fetches = fits_cache(weights) ? divide_up(plan->spans, plan->threads) : turns;
+
+    const double staging = gather_cycles(gather, job->prologues[0]) + far_cycles(source) / 2;
+    const double turn = multiplying * (double)span * crowding(source + target) + staging * (double)groups + 100;
+    const double start = plan->threads > 1 ? PARALLEL_CYCLES : 0, work = start + turn * (double)turns;
+    const double fetching = far_cycles(weights) * (double)fetches;
+    const double prefetched = MAX(work + fetching / 4, fetching);
+    if (job->constant_weights) {
+        consider(best, plan, PACK_ONCE, prefetched);
+        return;
+    }
+    const double packing = packing_cycles(plan, packed_count(plan)) + 2 * far_cycles(packed_count(plan));
+    consider(best, plan, PACK_FIRST, prefetched + start + packing / plan->threads);
+    consider(best, plan, PACK_LATE, work + fetching + packing_cycles(plan, weights) * (double)turns);
+}
+
+static void try_width(const Job *job, ProductPlan *plan, int64_t width, ProductPlan *best) {
+    plan->width = width;
+    plan->group_panels = divide_up(plan->gather.problem.target_channels, width);
+    const int64_t panels = plan->gather.problem.groups * plan->group_panels;
+    // Narrow panels load more for each multiplication.
+    const double multiplying = panel_cycles(plan) * (1 + 0.05 * LANES / (double)packed_row(plan, width));
+    const int threads = MAX(1, job->modes.threads);
+    for (int64_t spans = 1;; spans = next_split(spans)) {
+        plan->spans = MIN(spans, panels);
+        plan->threads = threads;
+        try_spans(job, plan, multiplying, best);
+        if (threads > 1 && spans == 1) {
+            plan->threads = 1;
+            try_spans(job, plan, multiplying, best);
+        }
+        if (spans >= MIN(panels, (int64_t)threads * TASKS_PER_THREAD))
+            break;
+    }
+}
+
+static void try_cuts(const Job *job, const Problem *problem, int64_t lanes, ProductPlan *best) {
+    ProductPlan plan = {.gather = {*problem, .options = {problem->source_channels, lanes, job->prologues[0]}}};
+    const int64_t columns = problem->target_channels;
+    const int64_t width = lanes > 1 ? gemm_panel_width(columns * LANES) / LANES : gemm_panel_width(columns);
+    for (Cut cut = {0}; gather_next_cut(problem, MAX(1, job->modes.threads), &cut);) {
+        gather_shape(&plan.gather, cut);
+        try_width(job, &plan, width, best);
+        if (lanes == 1 && width > 2 * (int64_t)LANES)
+            try_width(job, &plan, 2 * (int64_t)LANES, best);
+    }
+}
+
+ProductPlan plan_product(const Job *job, const Problem *problem) {
+    ProductPlan best = {0};
+    try_cuts(job, problem, 1, &best);
+    if (problem->target_channels % LANES && problem->target_channels < 2 * (int64_t)LANES)
+        try_cuts(job, problem, LANES, &best);
+    const int64_t tasks = best.threads > 1 ? (int64_t)best.threads * TASKS_PER_THREAD : 1;
+    // Runs of unequal length would upset the balance between threads, unless they are long.
+    best.runs = best.gather.blocks * best.spans <= 4 * tasks ? best.gather.blocks : divide_up(tasks, best.spans);
+    best.runs = MIN(best.runs, best.gather.blocks);
+    return best;
+}

@@ -1,0 +1,195 @@
+// Runs a weight gradient.
+#include "backends/cpu/kernels/direct/weight_grad.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+typedef struct {
+    Kernel kernel;
+    WeightGradPlan plan;
+    Fusion *prologues[2];
+    size_t prologues_at[2], slices_at, workers_at; // in the workspace
+    size_t worker_bytes, panel_at, sums_at;        // each worker's box, a panel, and a tile if there is one slice
+} WeightGrad;
+
+typedef struct {
+    const WeightGrad *grad;
+    Source source, target;
+    real *weights, *slices;
+    char *workers;
+} Run;
+
+// Its sums lie panel after panel, each (tile_rows, width).
+typedef struct {
+    int64_t group, channel, first_panel, end_panel;
+} WeightTile;
+
+enum { STORED_ROWS = 64 }; // by one task of the pass that adds the slices
+
+static WeightTile tile_at(const WeightGradPlan *plan, int64_t index) {
+    const int64_t span = index % plan->spans, chunk = index / plan->spans % plan->chunks;
+    return (WeightTile){index / plan->spans / plan->chunks, chunk * plan->gather.options.channels,
+                        part_start(plan->panels, plan->spans, span), part_start(plan->panels, plan->spans, span + 1)};
+}
+
+static void store_rows(const Run *run, const WeightTile *tile, const real *sums, int64_t begin, int64_t end) {
+    const WeightGradPlan *plan = &run->grad->plan;
+    const Problem *problem = &plan->gather.problem;
+    for (int64_t panel = tile->first_panel; panel < tile->end_panel; panel++, sums += tile_rows(plan) * plan->width) {
+        const int64_t column = panel * plan->width, columns = MIN(plan->width, problem->target_channels - column);
+        for (int64_t row = begin; row < end;) {
+            const WeightRun piece = weight_run(problem, plan->gather.options.channels, row, end);
+            real *to =
+                run->weights + weight_offset(problem, tile->group, piece.tap, tile->channel + piece.channel, column);
+            const real *from = sums + row * plan->width;
+            if (problem->weight_strides.target_channel == 1)
+                for (int64_t i = 0; i < piece.length; i++)
+                    memcpy(to + i * problem->weight_strides.source_channel, from + i * plan->width,
+                           (size_t)columns * sizeof(real));
+            else
+                transpose_block(to, problem->weight_strides.target_channel, from, plan->width, piece.length, columns);
+            row += piece.length;
+        }
+    }
+}
+
+// Points the product at the target's rows from `row` on, in the channels from `channel` on.
+static void find_target(const Run *run, int64_t row, int64_t channel, real *panel, Gemm *gemm) {
+    const Problem *problem = &run->grad->plan.gather.problem;
+    const int64_t width = round_up(gemm->columns, LANES), offset = row * problem->target_stride + channel;
+    const int64_t read_end = offset + (gemm->depth - 1) * problem->target_stride + width;
+    gemm->b = panel;
+    gemm->b_stride = width;
+    if (run->target.prologue) {
+        for (int64_t k = 0; k < gemm->depth && width > gemm->columns; k++)
+            vec_store(panel + (k + 1) * width - LANES, (vec){0});
+        fusion_tile(run->target.prologue, &(Tile){panel, width, row, gemm->depth, 1, channel, gemm->columns});
+    } else if (packs_target(problem) || read_end > problem->positions * problem->target_stride) {
+        gemm_pack_panel(panel, run->target.data + offset, gemm->depth, gemm->columns, problem->target_stride, 1);
+    } else {
+        gemm->b = run->target.data + offset;
+        gemm->b_stride = problem->target_stride;
+    }
+}
+
+static void add_block(const Run *run, const WeightTile *tile, int64_t index, bool accumulate, char *scratch,
+                      real *sums) {
+    const WeightGradPlan *plan = &run->grad->plan;
+    const Gather *gather = &plan->gather;
+    const Block block = gather_block(gather, index);
+    Gemm gemm = {.rows = tile_rows(plan),
+                 .depth = gather_phase_rows(gather, &block, gather->phases),
+                 .a = gather_source(gather, &block, run->source, tile->group, tile->channel, (real *)scratch),
+                 .a_rows = gather->phases->source_depth,
+                 .a_depth = gather->phases->source_rows,
+                 .c = sums,
+                 .c_rows = {plan->width},
+                 .accumulate = accumulate};
+    for (int64_t panel = tile->first_panel; panel < tile->end_panel; panel++, gemm.c += gemm.rows * plan->width) {
+        const int64_t column = panel * plan->width;
+        gemm.columns = MIN(plan->width, gather->problem.target_channels - column);
+        find_target(run, block.target_row, tile->group * gather->problem.target_group_stride + column,
+                    (real *)(scratch + run->grad->panel_at), &gemm);
+        gemm_panel(&gemm);
+    }
+}
+
+static void sum_slice(void *context, int64_t index, int worker) {
+    const Run *run = context;
+    const WeightGradPlan *plan = &run->grad->plan;
+    const WeightTile tile = tile_at(plan, index % tile_count(plan));
+    const int64_t slice = index / tile_count(plan), first = part_start(plan->gather.blocks, plan->slices, slice);
+    char *scratch = run->workers + (size_t)worker * run->grad->worker_bytes;
+    real *sums = plan->slices > 1 ? run->slices + index * tile_size(plan) : (real *)(scratch + run->grad->sums_at);
+    for (int64_t block = first; block < part_start(plan->gather.blocks, plan->slices, slice + 1); block++)
+        add_block(run, &tile, block, block > first, scratch, sums);
+    if (plan->slices == 1)
+        store_rows(run, &tile, sums, 0, tile_rows(plan));
+}
+
+static void add_slices(void *context, int64_t index, int worker) {
+    (void)worker;
+    const Run *run = context;
+    const WeightGradPlan *plan = &run->grad->plan;
+    const int64_t rows = tile_rows(plan), pieces = divide_up(rows, STORED_ROWS), width = plan->width;
+    const int64_t begin = index % pieces * STORED_ROWS, end = MIN(rows, begin + STORED_ROWS);
+    const int64_t slice_size = tile_count(plan) * tile_size(plan);
+    const WeightTile tile = tile_at(plan, index / pieces);
+    real *sums = run->slices + index / pieces * tile_size(plan);
+    for (int64_t panel = tile.first_panel; panel < tile.end_panel; panel++) {
+        real *first = sums + (panel - tile.first_panel) * rows * width;
+        const int64_t columns = MIN(width, plan->gather.problem.target_channels - panel * width);
+        for (int64_t slice = 1; slice < plan->slices; slice++)
+            for (real *row = first + begin * width; row < first + end * width; row += width)
+                for (int64_t j = 0; j < columns; j += LANES) {
+                    const int count = (int)MIN(LANES, columns - j);
+                    vec_store(row + j,
+                              vec_load_first(row + j, count) + vec_load_first(row + slice * slice_size + j, count));
+                }
+    }
+    store_rows(run, &tile, sums, begin, end);
+}
+
+static bk_error *run_weight_grad(const Kernel *kernel, const Launch *launch) {
+    const WeightGrad *grad = (const WeightGrad *)kernel;
+    const WeightGradPlan *plan = &grad->plan;
+    char *workspace = launch->workspace;
+    Source inputs[2];
+    for (int i = 0; i < 2; i++)
+        inputs[i] = (Source){launch->args[i].pointer,
+                             fusion_begin(grad->prologues[i], launch->args, workspace + grad->prologues_at[i])};
+    Run run = {.grad = grad,
+               .source = inputs[plan->source_input],
+               .target = inputs[!plan->source_input],
+               .weights = launch->args[2].pointer,
+               .slices = (real *)(workspace + grad->slices_at),
+               .workers = workspace + grad->workers_at};
+    parallel_for(plan->threads, tile_count(plan) * plan->slices, sum_slice, &run);
+    if (plan->slices > 1)
+        parallel_for(plan->threads, tile_count(plan) * divide_up(tile_rows(plan), STORED_ROWS), add_slices, &run);
+    return NULL;
+}
+
+static void destroy_weight_grad(void *object) {
+    WeightGrad *grad = object;
+    gather_free(&grad->plan.gather);
+    fusion_free(grad->prologues[0]);
+    fusion_free(grad->prologues[1]);
+    free(grad);
+}
+
+static bk_error *build_weight_grad(const Job *job, WeightGrad *grad) {
+    WeightGradPlan *plan = &grad->plan;
+    size_t *total = &grad->kernel.workspace_bytes;
+    TRY(gather_build(&plan->gather));
+    for (int i = 0; i < 2; i++) {
+        TRY(fusion_new(job, i, 1, &grad->prologues[i]));
+        grad->prologues_at[i] = reserve_bytes(total, fusion_workspace_bytes(grad->prologues[i]));
+    }
+    const size_t tile_bytes = (size_t)tile_size(plan) * sizeof(real);
+    reserve_bytes(&grad->worker_bytes, (size_t)plan->gather.box_count * sizeof(real));
+    grad->panel_at = reserve_bytes(&grad->worker_bytes, (size_t)(plan->gather.block_rows * plan->width) * sizeof(real));
+    grad->sums_at = reserve_bytes(&grad->worker_bytes, plan->slices > 1 ? 0 : tile_bytes);
+    grad->slices_at =
+        reserve_bytes(total, plan->slices > 1 ? (size_t)(plan->slices * tile_count(plan)) * tile_bytes : 0);
+    grad->workers_at = reserve_bytes(total, (size_t)plan->threads * grad->worker_bytes);
+    grad->kernel.run = run_weight_grad;
+    (void)snprintf(grad->kernel.algorithm, sizeof grad->kernel.algorithm, "direct %dx%d by %d, %dx%d tasks",
+                   (int)tile_rows(plan), (int)(tile_size(plan) / tile_rows(plan)), (int)plan->gather.block_rows,
+                   (int)plan->slices, (int)tile_count(plan));
+    return NULL;
+}
+
+bk_error *weight_grad_new(const Job *job, const WeightGradPlan *plan, Kernel **kernel) {
+    static const ObjectKind kind = {"kernel", destroy_weight_grad};
+    WeightGrad *grad = object_new(&kind, sizeof *grad);
+    if (!grad)
+        return out_of_memory();
+    grad->plan = *plan;
+    bk_error *error = build_weight_grad(job, grad);
+    if (error)
+        release(grad);
+    else
+        *kernel = &grad->kernel;
+    return error;
+}

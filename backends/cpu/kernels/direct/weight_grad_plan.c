@@ -1,0 +1,76 @@
+// Picks the blocks, tiles and slices of a weight gradient by their estimated cycles.
+#include "backends/cpu/kernels/direct/costs.h"
+#include "backends/cpu/kernels/direct/weight_grad.h"
+
+enum { DEEPEST_BLOCK = 512, SHALLOWEST_BLOCK = 48 };
+
+static void try_slices(WeightGradPlan *plan, double block_cycles, WeightGradPlan *best) {
+    const Problem *problem = &plan->gather.problem;
+    const int64_t tiles = tile_count(plan), size = tile_size(plan);
+    const int64_t turns = divide_up(tiles * plan->slices, plan->threads);
+    const double start = plan->threads > 1 ? PARALLEL_CYCLES : 0;
+    const double storing = (double)size / LANES * (problem->weight_strides.target_channel == 1 ? 2 : 5);
+    double cycles = start + (double)(turns * divide_up(plan->gather.blocks, plan->slices)) * block_cycles;
+    if (plan->slices == 1)
+        cycles += (double)turns * storing;
+    else
+        cycles += start + (double)tiles * (storing + 2 * far_cycles(size * plan->slices)) / plan->threads;
+    if (best->cycles && best->cycles <= cycles)
+        return;
+    plan->cycles = cycles;
+    *best = *plan;
+}
+
+static void try_spans(const Job *job, WeightGradPlan *plan, WeightGradPlan *best) {
+    const Gather *gather = &plan->gather;
+    const Problem *problem = &gather->problem;
+    const int64_t source = gather->box_positions * gather->options.channels, depth = gather->block_rows;
+    const int64_t panel = depth * plan->width;
+    const double multiplying = gemm_cycles(tile_rows(plan), problem->target_channels, depth) / (double)plan->panels;
+    const double staging = gather_cycles(gather, job->prologues[plan->source_input]) + far_cycles(source) / 2;
+    const int copying = job->prologues[!plan->source_input] ? 5 : packs_target(problem) ? 2 : 0;
+    const double fetching = (double)panel / LANES * copying + far_cycles(panel) / 2;
+    const int threads = MAX(1, job->modes.threads);
+    for (int64_t spans = 1; spans < 2 * plan->panels; spans = next_split(spans)) {
+        plan->spans = MIN(spans, plan->panels);
+        const double each = multiplying * crowding(source + panel + tile_size(plan)) + fetching;
+        const double block_cycles = staging + each * (double)divide_up(plan->panels, plan->spans) + 100;
+        plan->threads = 1;
+        plan->slices = 1;
+        try_slices(plan, block_cycles, best);
+        plan->threads = threads;
+        for (int64_t turns = 1; threads > 1 && turns <= 2; turns++) {
+            plan->slices = MIN(gather->blocks, MAX(1, turns * threads / tile_count(plan)));
+            try_slices(plan, block_cycles, best);
+        }
+    }
+}
+
+static void try_chunk(const Job *job, WeightGradPlan *plan, int64_t chunk, WeightGradPlan *best) {
+    const Problem *problem = &plan->gather.problem;
+    const Axis *last = &problem->axes[problem->rank - 1];
+    // Rows of the source that lie far apart would each cost a miss in the caches and the TLB.
+    const bool scattered = last->source_stride * last->stride * (int64_t)sizeof(real) >= 1024;
+    plan->chunks = problem->source_channels / chunk;
+    plan->gather.options = (GatherOptions){chunk, 1, scattered || job->prologues[plan->source_input]};
+    for (Cut cut = {0}; gather_next_cut(problem, MAX(1, job->modes.threads), &cut);) {
+        gather_shape(&plan->gather, cut);
+        if (plan->gather.block_rows > DEEPEST_BLOCK)
+            continue;
+        try_spans(job, plan, best);
+        if (plan->gather.block_rows < SHALLOWEST_BLOCK)
+            break;
+    }
+}
+
+void plan_weight_grad(const Job *job, const Problem *problem, int source_input, WeightGradPlan *best) {
+    WeightGradPlan plan = {.gather = {*problem}, .source_input = source_input};
+    plan.width = gemm_panel_width(problem->target_channels);
+    plan.panels = divide_up(problem->target_channels, plan.width);
+    const int64_t channels = problem->source_channels;
+    for (int64_t chunk = channels, tried = 2 * channels; chunk >= MIN(channels, LANES); chunk--)
+        if (channels % chunk == 0 && 3 * chunk <= 2 * tried) {
+            try_chunk(job, &plan, chunk, best);
+            tried = chunk;
+        }
+}
