@@ -50,7 +50,7 @@ def as_array(value):
     """A NumPy copy of a tensor of Briki's or PyTorch's, on any device, or of a list."""
     if not hasattr(value, "detach"):
         return np.array(value)
-    value = value.detach().cpu()
+    value = value.detach().cpu().clone()
     return np.array((value.float() if "bfloat16" in str(value.dtype) else value).numpy())
 
 
@@ -118,10 +118,10 @@ def _run(number, title, test):
     return True
 
 
-def main():
+def run(tests):
+    """Runs pairs of a title and a function, and exits."""
     faulthandler.enable()
     faulthandler.register(signal.SIGALRM, chain=True)
-    tests = _collect(vars(sys.modules["__main__"]))
     tests = [(title, test) for title, test in tests if all(word in title for word in sys.argv[1:])]
     print(f"1..{len(tests)}", flush=True)
     passed = []
@@ -129,3 +129,7 @@ def main():
         signal.alarm(600)  # a hang becomes a failure that says where
         passed.append(_run(number, title, test))
     sys.exit(0 if passed and all(passed) else 1)
+
+
+def main():
+    run(_collect(vars(sys.modules["__main__"])))

@@ -1,0 +1,64 @@
+"""Runs the examples of README.md and docs/.
+
+A page's `python` blocks run in order, as one script. Each `c` block that has a `main` is compiled and run. A block
+after the line `<!-- not run -->` is left out.
+"""
+
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.support import tap
+
+ROOT = Path(__file__).resolve().parents[2]
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if page.exists()]
+
+
+def blocks(page, language):
+    """Each block's first line, counted from 0, and its text."""
+    text = page.read_text()
+    found = re.finditer(rf"^(<!-- not run -->\n+)?```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    return [(text.count("\n", 0, match.start(2)), match[2]) for match in found if not match[1]]
+
+
+def run(command, folder):
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, f"status {done.returncode}: {done.stdout[-1000:]}{done.stderr[-2000:]}"
+
+
+@tap.each({page.name: page for page in PAGES if blocks(page, "python")})
+def test_python(page):
+    script = ""
+    for line, code in blocks(page, "python"):
+        script += "\n" * (line - script.count("\n")) + code  # so that a traceback gives the page's line numbers
+    for name in re.findall(r"^(?:import|from) (torch\w*|onnx\w*|safetensors|mpi4py)\b", script, re.MULTILINE):
+        tap.peer(name)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, page.name).write_text(script)
+        run([sys.executable, page.name], folder)
+
+
+@tap.each({f"{page.name}:{line}": code for page in PAGES for line, code in blocks(page, "c") if " main(" in code})
+def test_c(code):
+    if not shutil.which("cc"):
+        tap.skip("there is no C compiler")
+    library = ROOT / "build/lib"
+    flags = ["-Wall", "-Werror", f"-I{ROOT}/capi", f"-L{library}", f"-Wl,-rpath,{library}", "-lbriki", "-lm"]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "example.c").write_text(code)
+        run(["cc", "example.c", "-o", "example", *flags], folder)
+        run(["./example"], folder)
+
+
+@tap.each({page.name: page for page in PAGES})
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!\w+:)([\w./-]+)(?:#[\w-]*)?\)", page.read_text())
+    missing = [target for target in targets if not (page.parent / target).exists()]
+    assert not missing, missing
+
+
+if __name__ == "__main__":
+    tap.main()
