@@ -3,6 +3,7 @@
 
 #include "backends/cpu/kernels/direct/product.h"
 #include "backends/cpu/kernels/direct/weight_grad.h"
+#include "backends/cpu/kernels/winograd.h"
 
 static bool is_channels_last(const View *view) {
     int64_t stride = view->shape[1];
@@ -27,15 +28,23 @@ static bool takes_prologue(const Job *job, int input, const Problem *problem) {
            (is_channels_last(&job->views[input]) && (problem->taps == 1 || !has_unit_strides(job)));
 }
 
-static bk_error *prepare_weight_grad(const Job *job, Kernel **kernel) {
-    const Problem from_x = describe_conv(job, false);
+static WeightGradPlan best_weight_grad(const Job *job, const Problem *from_x) {
     WeightGradPlan plan = {0};
-    plan_weight_grad(job, &from_x, 1, &plan);
+    plan_weight_grad(job, from_x, 1, &plan);
     if (has_unit_strides(job) && is_channels_last(&job->views[1])) {
         const Problem from_dy = describe_conv(job, true);
         plan_weight_grad(job, &from_dy, 0, &plan);
     }
-    if (job->epilogue || !takes_prologue(job, 0, &from_x) || !takes_prologue(job, 1, &from_x))
+    return plan;
+}
+
+static bk_error *prepare_weight_grad(const Job *job, Kernel **kernel) {
+    const Problem from_x = describe_conv(job, false);
+    const WeightGradPlan plan = best_weight_grad(job, &from_x);
+    if (job->epilogue)
+        return NULL;
+    TRY(prepare_winograd(job, plan.cycles, kernel));
+    if (*kernel || !takes_prologue(job, 0, &from_x) || !takes_prologue(job, 1, &from_x))
         return NULL;
     return weight_grad_new(job, &plan, kernel);
 }
@@ -45,8 +54,21 @@ bk_error *prepare_conv(const Job *job, Kernel **kernel) {
         return prepare_weight_grad(job, kernel);
     const Problem problem = describe_conv(job, job->kind == JOB_CONV_DATA_GRAD);
     const ProductPlan plan = plan_product(job, &problem);
-    if (job->prologues[1] || !takes_prologue(job, 0, &problem))
+    if (job->prologues[1])
         return NULL;
+    TRY(prepare_winograd(job, plan.cycles, kernel));
+    if (*kernel || !takes_prologue(job, 0, &problem))
+        return NULL;
+    return product_new(job, &plan, kernel);
+}
+
+bk_error *prepare_direct_conv(const Job *job, Kernel **kernel) {
+    const Problem problem = describe_conv(job, job->kind == JOB_CONV_DATA_GRAD);
+    if (job->kind == JOB_CONV_WEIGHT_GRAD) {
+        const WeightGradPlan plan = best_weight_grad(job, &problem);
+        return weight_grad_new(job, &plan, kernel);
+    }
+    const ProductPlan plan = plan_product(job, &problem);
     return product_new(job, &plan, kernel);
 }
 

@@ -1,0 +1,11 @@
+// Convolution in all three directions by Winograd's minimal filtering. See docs/winograd.md.
+#pragma once
+
+#include "backends/cpu/cpu.h"
+#include "backends/cpu/kernels/vec.h"
+
+#define prepare_winograd VARIANT(prepare_winograd)
+
+// Makes a kernel only if it expects to take fewer cycles of wall-clock time than `rival_cycles`.
+// The job has no prologue for weights, and no epilogue for their gradient.
+bk_error *prepare_winograd(const Job *job, double rival_cycles, Kernel **kernel);

@@ -1,0 +1,232 @@
+// The kernel: folds the job if that pays, runs its scheme, and leaves what is not finite to a direct kernel.
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "backends/cpu/kernels/conv.h"
+#include "backends/cpu/kernels/winograd.h"
+#include "backends/cpu/kernels/winograd/fold.h"
+#include "base/hash.h"
+
+enum { OFFERS = 3, RESULT = 2, WHEREVER_POSSIBLE = 2 };
+
+typedef struct {
+    Kernel kernel;
+    Fold fold;
+    Scheme scheme;
+    int folded_view; // -1 if none
+    Kernel *direct;
+    Fusion *fusions[OFFERS];
+    size_t fusion_offsets[OFFERS], image_offset, filters_offset, staging_offset, scheme_offset; // in the workspace
+    int64_t packed_count; // the scheme's. The folded filters follow
+} Winograd;
+
+static void destroy(void *object) {
+    Winograd *self = object;
+    release(self->direct);
+    for (int i = 0; i < OFFERS; i++)
+        fusion_free(self->fusions[i]);
+    free(self);
+}
+
+static const ObjectKind winograd_kind = {"kernel", destroy};
+
+// ---- Running ----
+
+static real *in_workspace(const Launch *launch, size_t offset) { return (real *)((char *)launch->workspace + offset); }
+
+static bk_error *pack(const Kernel *kernel, const void *weights, void *packed) {
+    const Winograd *self = (const Winograd *)kernel;
+    if (self->folded_view >= 0) {
+        real *folded = (real *)packed + self->packed_count;
+        fold_filters(&self->fold, weights, folded);
+        weights = folded;
+    }
+    pack_filters(&self->scheme, weights, packed);
+    return NULL;
+}
+
+static Source source_of(const Winograd *self, const Launch *launch, const FusionRun *const *offers, int view) {
+    const Source source = {launch->args[view].pointer, offers[view], in_workspace(launch, self->staging_offset)};
+    if (view != self->folded_view)
+        return source;
+    fold_image(&self->fold, &source, in_workspace(launch, self->image_offset));
+    return (Source){in_workspace(launch, self->image_offset)};
+}
+
+static bool convolve(const Winograd *self, const Launch *launch, const FusionRun *const *offers) {
+    const Sink result = {launch->args[RESULT].pointer, offers[EPILOGUE], fusion_is_simple(self->fusions[EPILOGUE])};
+    Operands operands = {.input = source_of(self, launch, offers, 0),
+                         .output =
+                             self->folded_view == RESULT ? (Sink){in_workspace(launch, self->image_offset)} : result,
+                         .weights = launch->args[1].pointer,
+                         .packed = self->scheme.constant_weights ? launch->packed : NULL,
+                         .workspace = in_workspace(launch, self->scheme_offset)};
+    if (self->folded_view >= 0 && !operands.packed) {
+        operands.weights = in_workspace(launch, self->filters_offset);
+        fold_filters(&self->fold, launch->args[1].pointer, operands.weights);
+    }
+    if (!run_convolution(&self->scheme, &operands))
+        return false;
+    if (self->folded_view == RESULT)
+        unfold_image(&self->fold, operands.output.view, &result);
+    return true;
+}
+
+static bool find_weight_grad(const Winograd *self, const Launch *launch, const FusionRun *const *offers) {
+    real *result = launch->args[RESULT].pointer;
+    const Operands operands = {.input = source_of(self, launch, offers, 1),
+                               .other = source_of(self, launch, offers, 0),
+                               .weights = self->folded_view >= 0 ? in_workspace(launch, self->filters_offset) : result,
+                               .workspace = in_workspace(launch, self->scheme_offset)};
+    if (!run_weight_grad(&self->scheme, &operands))
+        return false;
+    if (self->folded_view >= 0)
+        unfold_filters(&self->fold, operands.weights, result);
+    return true;
+}
+
+static bk_error *run(const Kernel *kernel, const Launch *launch) {
+    const Winograd *self = (const Winograd *)kernel;
+    const FusionRun *offers[OFFERS];
+    for (int i = 0; i < OFFERS; i++)
+        offers[i] = fusion_begin(self->fusions[i], launch->args, in_workspace(launch, self->fusion_offsets[i]));
+    // The transforms spread a NaN over its tile and make NaN of infinities, but cannot hide either.
+    if (!(self->scheme.kind == JOB_CONV_WEIGHT_GRAD ? find_weight_grad : convolve)(self, launch, offers))
+        return self->direct->run(self->direct, &(Launch){.args = launch->args, .workspace = launch->workspace});
+    fusion_end(offers[EPILOGUE]);
+    return NULL;
+}
+
+// ---- Preparing ----
+
+static double fold_cycles(const Fold *fold, const Scheme *scheme) {
+    if (fold->side == FOLD_NOTHING)
+        return 0;
+    const double piece =
+        fold->channel_stride == 1 ? 1 + 3 * (double)fold->channels / LANES : 1.2 * (double)fold->channels;
+    const double image = (double)fold->image_count / (double)fold->channels * piece;
+    const double filters = scheme->constant_weights ? 0
+                                                    : (double)fold->filter_count / (double)fold->inputs *
+                                                          (2 + 4 * (double)fold->inputs / LANES);
+    return 8000 + (image + filters) / fold->threads;
+}
+
+static bool choose(const Job *job, double cycles, Fold *best_fold, Scheme *best) {
+    static const struct {
+        FoldSide side;
+        int most_taps;
+    } ways[] = {{FOLD_NOTHING, MAX_POINTS},
+                {FOLD_X, MAX_POINTS},
+                {FOLD_X, 3},
+                {FOLD_Y, 3},
+                {FOLD_X, 4},
+                {FOLD_Y, 4},
+                {FOLD_X, 5},
+                {FOLD_Y, 5}};
+    bool found = false;
+    int64_t earlier_pieces[FOLD_Y + 1] = {0};
+    for (int i = 0; i < COUNT_OF(ways); i++) {
+        Fold fold;
+        Scheme scheme;
+        if (!plan_fold(job, ways[i].side, ways[i].most_taps, &fold, &scheme) ||
+            fold.pieces == earlier_pieces[fold.side])
+            continue;
+        earlier_pieces[fold.side] = fold.pieces;
+        const double folding = fold_cycles(&fold, &scheme);
+        scheme.cycles = cycles - folding;
+        if (choose_scheme(&scheme)) {
+            cycles = scheme.cycles + folding;
+            *best_fold = fold;
+            *best = scheme;
+            found = true;
+        }
+    }
+    return found;
+}
+
+static int folded_view_of(JobKind kind, FoldSide side) {
+    if (side == FOLD_NOTHING)
+        return -1;
+    if (kind == JOB_CONV_WEIGHT_GRAD)
+        return side == FOLD_X ? 1 : 0;
+    return (kind == JOB_CONV) == (side == FOLD_X) ? 0 : RESULT;
+}
+
+static void name_algorithm(Winograd *self, int rank) {
+    char tiles[8] = "", taps[8] = "";
+    for (size_t i = 0; i < (size_t)rank; i++) {
+        const Axis *axis = &self->scheme.axes[AXES - rank + i];
+        tiles[2 * i] = (char)('0' + axis->tile);
+        taps[2 * i] = (char)('0' + axis->taps);
+        tiles[2 * i + 1] = taps[2 * i + 1] = i + 1 < (size_t)rank ? 'x' : '\0';
+    }
+    snprintf(self->kernel.algorithm, sizeof self->kernel.algorithm, "winograd F(%s, %s)%s", tiles, taps,
+             self->folded_view >= 0 ? " folded" : "");
+}
+
+// What decides the packed form, beside the view of the weights.
+static uint64_t packing_of(const Winograd *self) {
+    const Scheme *scheme = &self->scheme;
+    int64_t facts[5 + 4 * AXES] = {scheme->kind, self->fold.side, scheme->inputs.block, scheme->outputs.block,
+                                   scheme->whole_filters};
+    for (int64_t i = 0; i < AXES; i++) {
+        const FoldAxis *fold = &self->fold.axes[i];
+        const int64_t axis[] = {scheme->whole_filters ? scheme->axes[i].tile : 0, fold->pieces, fold->stride,
+                                fold->lead};
+        memcpy(facts + 5 + 4 * i, axis, sizeof axis);
+    }
+    return hash_bytes(facts, sizeof facts, hash_bytes("winograd", 8, VEC_BYTES));
+}
+
+static bk_error *complete(Winograd *self, const Job *job) {
+    const Scheme *scheme = &self->scheme;
+    const Fold *fold = &self->fold;
+    const bool gradient = job->kind == JOB_CONV_WEIGHT_GRAD, has_prologue = job->prologues[0] || job->prologues[1];
+    self->folded_view = folded_view_of(job->kind, fold->side);
+    const Memory memory = (gradient ? weight_grad_memory : convolution_memory)(scheme, has_prologue);
+    const int64_t slots = self->folded_view == RESULT ? fold_slots(fold) : scheme->tile_parts;
+    size_t bytes = 0;
+    for (int i = 0; i < OFFERS; i++) {
+        TRY(fusion_new(job, i, slots, &self->fusions[i]));
+        self->fusion_offsets[i] = reserve_bytes(&bytes, fusion_workspace_bytes(self->fusions[i]));
+    }
+    const int64_t staging = has_prologue && self->folded_view >= 0 ? fold->threads * fold_staging_count(fold) : 0;
+    self->staging_offset = reserve_bytes(&bytes, staging * sizeof(real));
+    self->image_offset = reserve_bytes(&bytes, fold->image_count * sizeof(real));
+    self->filters_offset = reserve_bytes(&bytes, memory.packed ? 0 : fold->filter_count * sizeof(real));
+    self->scheme_offset = reserve_bytes(&bytes, memory.workspace * sizeof(real));
+    self->kernel.workspace_bytes = MAX(bytes, self->direct->workspace_bytes);
+    self->kernel.run = run;
+    if (memory.packed) {
+        self->packed_count = memory.packed;
+        self->kernel.packed_bytes = (memory.packed + fold->filter_count) * sizeof(real);
+        self->kernel.pack = pack;
+        self->kernel.packing = packing_of(self);
+    }
+    name_algorithm(self, job->views[0].rank - 2);
+    return NULL;
+}
+
+bk_error *prepare_winograd(const Job *job, double rival_cycles, Kernel **kernel) {
+    Fold fold;
+    Scheme scheme;
+    if (!job->modes.winograd ||
+        !choose(job, job->modes.winograd == WHEREVER_POSSIBLE ? INFINITY : rival_cycles, &fold, &scheme))
+        return NULL;
+    Winograd *self = object_new(&winograd_kind, sizeof *self);
+    if (!self)
+        return out_of_memory();
+    self->fold = fold;
+    self->scheme = scheme;
+    Job direct = *job;
+    direct.constant_weights = 0;
+    bk_error *error = prepare_direct_conv(&direct, &self->direct);
+    if (!error)
+        error = complete(self, job);
+    if (error)
+        release(self);
+    else
+        *kernel = &self->kernel;
+    return error;
+}

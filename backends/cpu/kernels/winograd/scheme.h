@@ -1,0 +1,96 @@
+// A scheme: a correlation with stride 1, and how it is cut into tiles, blocks and tasks.
+#pragma once
+
+#include "backends/cpu/kernels/winograd/tiles.h"
+
+#define choose_scheme VARIANT(choose_scheme)
+#define convolution_memory VARIANT(convolution_memory)
+#define pack_filters VARIANT(pack_filters)
+#define run_convolution VARIANT(run_convolution)
+#define weight_grad_memory VARIANT(weight_grad_memory)
+#define run_weight_grad VARIANT(run_weight_grad)
+
+// Things are dealt evenly into blocks, which are worked on in cache, and blocks into parts, which make tasks.
+typedef struct {
+    int64_t count, block, parts;
+} Channels;
+
+// A data gradient is a correlation from dy to dx, with the filters turned round.
+typedef struct {
+    JobKind kind;
+    int threads;
+    bool constant_weights;
+    Axis axes[AXES];
+    int64_t batch;
+    Channels inputs, outputs;
+    int64_t tile_blocks, tile_parts;
+    bool whole_filters; // all filters are transformed beforehand, rather than block by block in each task
+    bool shared_inputs; // likewise all tiles of the input
+    double cycles;
+} Scheme;
+
+static inline int64_t scheme_points(const Scheme *scheme) {
+    const Axis *axes = scheme->axes;
+    return (int64_t)axis_points(&axes[DEPTH]) * axis_points(&axes[HEIGHT]) * axis_points(&axes[WIDTH]);
+}
+
+static inline int64_t scheme_taps(const Scheme *scheme) {
+    return (int64_t)scheme->axes[DEPTH].taps * scheme->axes[HEIGHT].taps * scheme->axes[WIDTH].taps;
+}
+
+static inline int64_t scheme_tiles(const Scheme *scheme) {
+    const Axis *axes = scheme->axes;
+    return scheme->batch * axis_tiles(&axes[DEPTH]) * axis_tiles(&axes[HEIGHT]) * axis_tiles(&axes[WIDTH]);
+}
+
+typedef struct {
+    int64_t first, end;
+} Range;
+
+static inline Range part_range(int64_t total, int64_t parts, int64_t index) {
+    return (Range){part_start(total, parts, index), part_start(total, parts, index + 1)};
+}
+
+static inline int64_t channel_blocks(const Channels *channels) { return divide_up(channels->count, channels->block); }
+
+static inline Block block_at(Range tiles, const Channels *channels, int64_t index) {
+    const int64_t first = index * channels->block;
+    return (Block){tiles.first, tiles.end - tiles.first, first, MIN(channels->block, channels->count - first)};
+}
+
+// Where inputs are read only once, each point's products take the place of the previous point's inputs.
+static inline bool scheme_overwrites_inputs(const Scheme *scheme) {
+    return scheme->whole_filters && !scheme->shared_inputs && scheme->outputs.parts == channel_blocks(&scheme->outputs);
+}
+
+// Given the kind, the threads and the shapes, fills in the rest. False if nothing beats `scheme->cycles`.
+bool choose_scheme(Scheme *scheme);
+
+// In elements, each a whole number of cache lines.
+typedef struct {
+    int64_t workspace, packed;
+} Memory;
+
+// For a weight gradient, `other` is dy and `weights` is the result. An epilogue needs `tile_parts` slots.
+typedef struct {
+    Source input, other;
+    Sink output;
+    real *weights;
+    const real *packed;
+    real *workspace;
+} Operands;
+
+// Both `run` functions are false if a result was not finite.
+Memory convolution_memory(const Scheme *scheme, bool has_prologue);
+void pack_filters(const Scheme *scheme, const real *weights, real *packed);
+bool run_convolution(const Scheme *scheme, const Operands *operands);
+
+Memory weight_grad_memory(const Scheme *scheme, bool has_prologue);
+bool run_weight_grad(const Scheme *scheme, const Operands *operands);
+
+// Sets `count` elements aside at the end of `*total`, on cache lines of their own. Gives their offset.
+static inline int64_t reserve_elements(int64_t *total, int64_t count) {
+    const int64_t offset = *total;
+    *total += round_up(count, CACHE_LINE / sizeof(real));
+    return offset;
+}
