@@ -8,6 +8,7 @@
 
 // Weak, so that all of a program's files share one count.
 __attribute__((weak)) int tap_count, tap_failures;
+__attribute__((weak)) bool tap_quiet; // drops notes, around a check that is meant to fail
 
 static inline bool tap_report(bool passed, const char *name, va_list arguments) {
     tap_failures += !passed;
@@ -27,7 +28,7 @@ __attribute__((format(printf, 2, 3))) static inline bool tap_ok(bool passed, con
 }
 
 #define TAP_CHECK(condition) tap_ok(condition, "line %d: %s", __LINE__, #condition)
-#define TAP_NOTE(...) (fputs("# ", stdout), printf(__VA_ARGS__), puts(""))
+#define TAP_NOTE(...) (tap_quiet ? 0 : (fputs("# ", stdout), printf(__VA_ARGS__), puts("")))
 
 static inline void tap_skip(const char *name, const char *reason) { tap_ok(true, "%s # SKIP %s", name, reason); }
 

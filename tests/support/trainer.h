@@ -1,0 +1,77 @@
+// A training step through the C API that hands its errors back, eagerly or as a plan.
+#pragma once
+
+#include "tests/support/client.h"
+
+typedef struct {
+    Client *client;
+    bk_layer *network;
+    bk_optimizer *optimizer;
+} Trainer;
+
+static inline Trainer trainer_new(Client *client) {
+    Trainer trainer = {client, small_network(client)};
+    bk_dict *parameters = NULL;
+    bk_tensor *tensors[16];
+    const char *name = NULL;
+    int64_t count = 0, strings = 0;
+    must(bk_layer_state(trainer.network, BK_PARAMETERS, &parameters));
+    must(bk_dict_count(keep(client, parameters), &count, &strings));
+    for (int i = 0; i < count; i++) {
+        must(bk_dict_at(parameters, i, &name, &tensors[i]));
+        keep(client, tensors[i]);
+    }
+    must(bk_optimizer_new("adam", attrs_of(client, "lr=0.01"), &trainer.optimizer));
+    must(bk_optimizer_add_group(client->context, keep(client, trainer.optimizer), tensors, (int32_t)count, NULL));
+    return trainer;
+}
+
+// `batch` is the images and their labels. `*loss` is the caller's to release, after an error too.
+static inline bk_error *train_eagerly(const Trainer *trainer, bk_tensor *const *batch, bk_tensor **loss) {
+    bk_context *context = trainer->client->context;
+    bk_tensor *logits = NULL;
+    bk_error *error = bk_optimizer_zero_grad(context, trainer->optimizer);
+    error = error ? error : bk_layer_forward(context, trainer->network, batch, 1, &logits, 1);
+    error = error ? error : bk_call(context, "cross_entropy", TENSORS(logits, batch[1]), NULL, loss, 1);
+    error = error ? error : bk_backward(context, loss, NULL, 1, 0);
+    bk_release(logits);
+    return error ? error : bk_optimizer_step(context, trainer->optimizer);
+}
+
+static inline bk_error *train_planned(const Trainer *trainer, bk_plan *plan, bk_tensor *const *batch,
+                                      bk_tensor **loss) {
+    bk_context *context = trainer->client->context;
+    bk_tensor *stand_ins[2] = {NULL}, *result = NULL;
+    int64_t tag = -1;
+    bk_error *error = bk_plan_replay(context, plan, 0, batch, 2, loss, 1, &tag);
+    if (error || tag >= 0)
+        return error;
+    error = bk_plan_begin(context, plan, 0, batch, 2, stand_ins);
+    if (error)
+        return error;
+    error = train_eagerly(trainer, stand_ins, &result);
+    if (error)
+        bk_release(bk_plan_cancel(context));
+    else
+        error = bk_plan_end(context, 0, &result, 1, loss);
+    bk_release(result);
+    bk_release(stand_ins[0]);
+    bk_release(stand_ins[1]);
+    return error;
+}
+
+// Eagerly if `plan` is null.
+static inline bk_error *train(const Trainer *trainer, bk_plan *plan, bk_tensor *const *batch, float *value) {
+    bk_tensor *loss = NULL;
+    bk_error *error = plan ? train_planned(trainer, plan, batch, &loss) : train_eagerly(trainer, batch, &loss);
+    error = error ? error : bk_tensor_read(trainer->client->context, loss, value, sizeof *value);
+    bk_release(loss);
+    return error;
+}
+
+static inline void make_batch(Client *client, int height, int width, bk_tensor **batch) {
+    char size[64];
+    snprintf(size, sizeof size, "size=2,3,%d,%d", height, width);
+    batch[0] = make(client, "randn", size);
+    batch[1] = make(client, "randint", "size=2 low=0 high=5");
+}
