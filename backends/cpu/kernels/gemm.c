@@ -8,10 +8,24 @@ typedef struct {
     int height, vectors, tail;
 } TileShape;
 
+// After each stretch of the depth, every range is fetched `step` bytes further.
 typedef struct {
-    const char *at;
-    int64_t step; // in bytes, for each step along the depth
+    int64_t stretch;
+    int count;
+    struct {
+        const char *at;
+        int64_t step;
+    } ranges[MAX_STREAMS + 1];
 } Prefetch;
+
+ALWAYS_INLINE void prefetch_some(Prefetch *prefetch) {
+    for (int i = 0; i < prefetch->count; i++) {
+        const char *at = prefetch->ranges[i].at, *end = prefetch->ranges[i].at += prefetch->ranges[i].step;
+        do
+            __builtin_prefetch(at, 0, 2);
+        while ((at += CACHE_LINE) < end);
+    }
+}
 
 #define EACH_ROW(i) UNROLLED for (int i = 0; (i) < shape.height; (i)++)
 #define EACH_VECTOR(j) UNROLLED for (int64_t j = 0; (j) < shape.vectors; (j)++)
@@ -47,21 +61,27 @@ ALWAYS_INLINE void multiply_tile(TileShape shape, Sums sums, const Gemm *gemm, i
         a[i] = gemm->a + offset_at(gemm->a_rows, row + i);
         EACH_VECTOR(j) sums[i][j] = (vec){0};
     }
-    const int64_t b_stride = gemm->b_stride, step = prefetch->step;
-    const char *upcoming = prefetch->at;
-    if (gemm->a_depth.table) {
-        for (const int64_t *k = gemm->a_depth.table, *end = k + gemm->depth; k != end; k++, b += b_stride) {
-            __builtin_prefetch(upcoming += step, 0, 2);
-            add_outer_product(shape, sums, a, *k, b);
+    const int64_t b_stride = gemm->b_stride;
+    for (int64_t begin = 0; begin < gemm->depth;) {
+        prefetch_some(prefetch);
+        const int64_t count = MIN(prefetch->stretch, gemm->depth - begin);
+        if (gemm->a_depth.table) {
+            const int64_t *k = gemm->a_depth.table + begin, *end = k + count;
+            do {
+                add_outer_product(shape, sums, a, *k, b);
+                b += b_stride;
+            } while (++k != end);
+        } else {
+            const int64_t stride = gemm->a_depth.stride;
+            int64_t offset = begin * stride, left = count;
+            do {
+                add_outer_product(shape, sums, a, offset, b);
+                b += b_stride;
+                offset += stride;
+            } while (--left);
         }
-    } else {
-        const int64_t stride = gemm->a_depth.stride;
-        for (int64_t left = gemm->depth, offset = 0; left; left--, offset += stride, b += b_stride) {
-            __builtin_prefetch(upcoming += step, 0, 2);
-            add_outer_product(shape, sums, a, offset, b);
-        }
+        begin += count;
     }
-    prefetch->at = upcoming;
 }
 
 ALWAYS_INLINE void add_rows(TileShape shape, Sums sums, const real *matrix, const int64_t *rows) {
@@ -125,14 +145,36 @@ static void (*const microkernels[GEMM_MAX_VECTORS + 1][GEMM_MAX_HEIGHT + 1])(con
 };
 // clang-format on
 
+static void add_range(Prefetch *prefetch, const char *at, int64_t bytes, double stretches) {
+    enum { MOST_BYTES = 48 * CACHE_LINE }; // more at once would stall the core
+    prefetch->ranges[prefetch->count].at = at;
+    prefetch->ranges[prefetch->count].step = MIN(MOST_BYTES, (int64_t)((double)bytes / stretches) + 1);
+    prefetch->count += bytes > 0;
+}
+
+static void plan_prefetch(const Gemm *gemm, int64_t tiles, Prefetch *prefetch) {
+    enum { STRETCH = 32 };
+    prefetch->count = 0;
+    prefetch->stretch = gemm->depth;
+    if (!gemm->depth || (!gemm->upcoming_bytes && !(gemm->streams && gemm->streams->count)))
+        return;
+    prefetch->stretch = STRETCH;
+    const double stretches = (double)(tiles * divide_up(gemm->depth, STRETCH));
+    add_range(prefetch, gemm->upcoming, gemm->upcoming_bytes, stretches);
+    for (int i = 0; gemm->streams && i < gemm->streams->count; i++) {
+        const int64_t bytes = (int64_t)((double)gemm->streams->ranges[i].bytes * gemm->share);
+        add_range(prefetch, gemm->streams->ranges[i].at, bytes, stretches);
+        gemm->streams->ranges[i].at += bytes;
+    }
+}
+
 void gemm_panel(const Gemm *gemm) {
     if (gemm->rows <= 0)
         return;
     const int vectors = (int)divide_up(gemm->columns, LANES);
     const int64_t tiles = divide_up(gemm->rows, gemm_height(vectors));
-    Prefetch prefetch = {(const char *)gemm, 0};
-    if (gemm->upcoming_bytes && gemm->depth)
-        prefetch = (Prefetch){gemm->upcoming, MIN(CACHE_LINE, divide_up(gemm->upcoming_bytes, tiles * gemm->depth))};
+    Prefetch prefetch;
+    plan_prefetch(gemm, tiles, &prefetch);
     // Tiles of nearly equal height, because a short one cannot hide the latency of its sums.
     const int64_t height = gemm->rows / tiles, tall_rows = gemm->rows % tiles * (height + 1);
     if (tall_rows)

@@ -37,6 +37,16 @@ typedef struct {
     real low, high;
 } GemmFinish;
 
+// Ranges of memory to fetch into the second-level cache, a little at a time, while products run.
+enum { MAX_STREAMS = 8 };
+typedef struct {
+    int count;
+    struct {
+        const char *at;
+        int64_t bytes;
+    } ranges[MAX_STREAMS];
+} Streams;
+
 typedef struct {
     int64_t rows, columns, depth;
     const real *a; // element (i, k) is a[offset_at(a_rows, i) + offset_at(a_depth, k)]
@@ -50,6 +60,9 @@ typedef struct {
     // Memory that the caller needs next, fetched into the second-level cache bit by bit while the product runs.
     const void *upcoming;
     int64_t upcoming_bytes;
+    // Likewise for what several calls fetch together. This one takes its `share`, from 0 to 1, and moves them on.
+    Streams *streams;
+    double share;
 } Gemm;
 
 // Any number of rows, and at most GEMM_MAX_WIDTH columns. A depth of 0 gives zeros.
@@ -72,7 +85,7 @@ static inline int64_t gemm_panel_width(int64_t columns) {
 
 static inline int64_t gemm_packed_count(int64_t depth, int64_t columns) { return depth * round_up(columns, LANES); }
 
-// Any number of columns, with `b` packed. Ignores `b_stride`.
+// Any number of columns, with `b` packed. Ignores `b_stride`, and takes no `streams`.
 void gemm_packed(const Gemm *gemm);
 
 // Both read element (k, j) at from[k * depth_stride + j * column_stride], and are fast where either stride is 1.

@@ -28,7 +28,7 @@ ALWAYS_INLINE void dot_tile(const Gemm *gemm, int64_t row, int height, int colum
         vec weights[GEMM_MAX_VECTORS];
         UNROLLED for (int64_t j = 0; j < columns; j++) weights[j] = vec_load(b + j * LANES);
         UNROLLED for (int i = 0; i < height; i++) {
-            const vec values = vec_load(a[i] + offset);
+            const vec values = in_register(vec_load(a[i] + offset));
             UNROLLED for (int j = 0; j < columns; j++) sums[i * columns + j] += values * weights[j];
         }
     }

@@ -3,6 +3,14 @@
 
 #include "backends/cpu/kernels/vec.h"
 
+// Keeps the compiler from loading a value again for each use.
+ALWAYS_INLINE vec in_register(vec value) {
+#ifdef __x86_64__
+    __asm__("" : "+v"(value));
+#endif
+    return value;
+}
+
 // Lane i of the first or second half of a and b, interleaved.
 #define ZIP_2(i) (i), (i) + LANES
 #define ZIP_4(i) ZIP_2(i), ZIP_2((i) + 1)

@@ -23,7 +23,7 @@ static bool shape_axis(Gather *gather, int i) {
     own->period = problem->transposed ? axis->stride : 1;
     own->step = problem->transposed ? 1 : axis->stride;
     const int64_t one_end = tap_shift(problem, axis, 0), other_end = tap_shift(problem, axis, axis->size - 1);
-    const int64_t last = MAX(one_end, other_end);
+    const int64_t last = own->last = MAX(one_end, other_end);
     own->first = MIN(one_end, other_end);
     const int64_t spanned = (own->block - 1) * own->step + last - own->first + 1;
     const bool sparse = own->block * axis->size < spanned;

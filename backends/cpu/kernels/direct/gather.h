@@ -36,7 +36,7 @@ typedef struct {
     int64_t grid, block;   // extents
     int64_t period;        // target positions in a step of the grid
     int64_t step;          // source positions in a step of the grid
-    int64_t first;         // the least shift of any tap
+    int64_t first, last;   // the least and greatest shifts of any tap
     int64_t pieces;        // 1, or one for each tap where the windows cover too little of the range that they span
     int64_t length, pitch; // of a piece in the box
     int64_t target_rows;   // between neighbouring target positions

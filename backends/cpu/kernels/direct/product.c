@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "backends/cpu/kernels/direct/costs.h"
+#include "backends/cpu/kernels/direct/lookahead.h"
 #include "base/hash.h"
 
 enum { MAX_DEPTH = 512 }; // of one call of the microkernel, so that its weights and the next ones share the cache
@@ -13,12 +14,14 @@ typedef struct {
     Kernel kernel;
     ProductPlan plan;
     Fusion *prologue, *epilogue;
+    ViewMemory source_memory, target_memory;
     size_t prologue_at, epilogue_at, packed_at, workers_at; // in the workspace
     size_t worker_bytes, late_panel_at;                     // each worker's box, then a piece of a panel
 } Product;
 
 typedef struct {
     const Product *product;
+    const Arg *args;
     Source source;
     const real *weights, *packed;
     real *target;
@@ -35,6 +38,8 @@ typedef struct {
     real *late_panel;
     int64_t slot;
     const real *next_weights; // of the panel that follows, if they are worth fetching ahead
+    Streams *streams;         // for the next block
+    double share;             // of them, for each step of the depth
 } Visit;
 
 static GemmFinish finish_of(const Run *run, const Visit *visit, int64_t target_offset) {
@@ -79,7 +84,8 @@ static void multiply_phase(const Run *run, const Visit *visit, const Phase *phas
                  .a_rows = phase->source_rows,
                  .a_depth = phase->source_depth,
                  .c = run->target + target_offset,
-                 .c_rows = phase->target_rows};
+                 .c_rows = phase->target_rows,
+                 .streams = visit->streams};
     if (gemm.rows <= 0)
         return;
     const int64_t pieces = divide_up(phase->depth, MAX_DEPTH);
@@ -88,6 +94,7 @@ static void multiply_phase(const Run *run, const Visit *visit, const Phase *phas
     do {
         gemm.depth = MIN(depth, phase->depth - begin);
         gemm.a = visit->source + (gemm.a_depth.table ? 0 : begin * gemm.a_depth.stride);
+        gemm.share = visit->share * (double)gemm.depth;
         find_weights(run, visit, phase, begin, &gemm);
         begin += gemm.depth;
         if (begin == phase->depth && run->finishes_in_registers)
@@ -147,10 +154,18 @@ static void run_task(void *context, int64_t index, int worker) {
     const int64_t end_block = part_start(gather->blocks, plan->runs, part + 1);
     const bool weights_stay = fits_cache(packed_count(plan) / plan->spans);
     char *scratch = run->workers + (size_t)worker * product->worker_bytes;
-    Visit visit = {.late_panel = (real *)(scratch + product->late_panel_at),
+    Streams streams;
+    Visit visit = {.streams = &streams,
+                   .share = 1 / (double)((end - first) * packed_depth(plan)),
+                   .late_panel = (real *)(scratch + product->late_panel_at),
                    .slot = gather->problem.stacked_groups ? index : part};
     for (int64_t block = first_block; block < end_block; block++) {
         visit.block = gather_block(gather, block);
+        streams.count = 0;
+        if (plan->spans == 1 || gather->problem.groups == 1)
+            look_at_source(gather, block + 1, &product->source_memory, run->args, &streams);
+        if (plan->spans == 1)
+            look_at_target(gather, block + 1, &product->target_memory, run->args, &streams);
         for (int64_t panel = first; panel < end; panel++) {
             visit.panel = panel_at(plan, panel);
             if (panel == first || visit.panel.column == 0)
@@ -169,6 +184,7 @@ static bk_error *run_product(const Kernel *kernel, const Launch *launch) {
     char *workspace = launch->workspace;
     const Arg *args = launch->args;
     Run run = {.product = product,
+               .args = args,
                .source = {args[0].pointer, fusion_begin(product->prologue, args, workspace + product->prologue_at)},
                .weights = args[1].pointer,
                .packed = plan->packing == PACK_ONCE ? launch->packed : NULL,
@@ -237,6 +253,8 @@ static bk_error *build_product(const Job *job, Product *product) {
     TRY(fusion_new(job, EPILOGUE, plan->runs * (plan->gather.problem.stacked_groups ? plan->spans : 1),
                    &product->epilogue));
     lay_out(product);
+    product->source_memory = memory_behind(job, 0);
+    product->target_memory = memory_behind(job, 2);
     product->kernel.run = run_product;
     (void)snprintf(product->kernel.algorithm, sizeof product->kernel.algorithm, "%s %dx%d, %dx%d tasks, %s",
                    uses_dots(plan) ? "dots" : "direct", (int)plan->gather.block_rows, (int)plan->width, (int)plan->runs,

@@ -38,8 +38,10 @@ static void try_spans(const Job *job, ProductPlan *plan, double multiplying, Pro
     const int64_t fetches = fits_cache(weights) ? divide_up(plan->spans, plan->threads) : turns;
 
     const double staging = gather_cycles(gather, job->prologues[0]) + far_cycles(source) / 2;
-    const double turn = multiplying * (double)span * crowding(source + target) + staging * (double)groups + 100;
-    const double start = plan->threads > 1 ? PARALLEL_CYCLES : 0, work = start + turn * (double)turns;
+    const double turn =
+        multiplying * (double)span * crowding(2 * (source + target * span)) + staging * (double)groups + 100;
+    const double start = plan->threads > 1 ? PARALLEL_CYCLES : 0,
+                 work = start + turn * (double)turns + far_cycles(source + target * span);
     const double fetching = far_cycles(weights) * (double)fetches;
     const double prefetched = MAX(work + fetching / 4, fetching);
     if (job->constant_weights) {

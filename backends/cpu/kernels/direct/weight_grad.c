@@ -4,16 +4,20 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "backends/cpu/kernels/direct/lookahead.h"
+
 typedef struct {
     Kernel kernel;
     WeightGradPlan plan;
     Fusion *prologues[2];
+    ViewMemory memories[2];
     size_t prologues_at[2], slices_at, workers_at; // in the workspace
     size_t worker_bytes, panel_at, sums_at;        // each worker's box, a panel, and a tile if there is one slice
 } WeightGrad;
 
 typedef struct {
     const WeightGrad *grad;
+    const Arg *args;
     Source source, target;
     real *weights, *slices;
     char *workers;
@@ -77,6 +81,11 @@ static void add_block(const Run *run, const WeightTile *tile, int64_t index, boo
     const WeightGradPlan *plan = &run->grad->plan;
     const Gather *gather = &plan->gather;
     const Block block = gather_block(gather, index);
+    Streams streams = {0};
+    if (plan->chunks == 1 && gather->problem.groups == 1)
+        look_at_source(gather, index + 1, &run->grad->memories[plan->source_input], run->args, &streams);
+    if (plan->spans == 1 && gather->problem.groups == 1)
+        look_at_target(gather, index + 1, &run->grad->memories[!plan->source_input], run->args, &streams);
     Gemm gemm = {.rows = tile_rows(plan),
                  .depth = gather_phase_rows(gather, &block, gather->phases),
                  .a = gather_source(gather, &block, run->source, tile->group, tile->channel, (real *)scratch),
@@ -84,7 +93,9 @@ static void add_block(const Run *run, const WeightTile *tile, int64_t index, boo
                  .a_depth = gather->phases->source_rows,
                  .c = sums,
                  .c_rows = {plan->width},
-                 .accumulate = accumulate};
+                 .accumulate = accumulate,
+                 .streams = &streams,
+                 .share = 1 / (double)(tile->end_panel - tile->first_panel)};
     for (int64_t panel = tile->first_panel; panel < tile->end_panel; panel++, gemm.c += gemm.rows * plan->width) {
         const int64_t column = panel * plan->width;
         gemm.columns = MIN(plan->width, gather->problem.target_channels - column);
@@ -139,6 +150,7 @@ static bk_error *run_weight_grad(const Kernel *kernel, const Launch *launch) {
         inputs[i] = (Source){launch->args[i].pointer,
                              fusion_begin(grad->prologues[i], launch->args, workspace + grad->prologues_at[i])};
     Run run = {.grad = grad,
+               .args = launch->args,
                .source = inputs[plan->source_input],
                .target = inputs[!plan->source_input],
                .weights = launch->args[2].pointer,
@@ -164,6 +176,7 @@ static bk_error *build_weight_grad(const Job *job, WeightGrad *grad) {
     TRY(gather_build(&plan->gather));
     for (int i = 0; i < 2; i++) {
         TRY(fusion_new(job, i, 1, &grad->prologues[i]));
+        grad->memories[i] = memory_behind(job, i);
         grad->prologues_at[i] = reserve_bytes(total, fusion_workspace_bytes(grad->prologues[i]));
     }
     const size_t tile_bytes = (size_t)tile_size(plan) * sizeof(real);

@@ -33,7 +33,9 @@ static void try_spans(const Job *job, WeightGradPlan *plan, WeightGradPlan *best
     const int threads = MAX(1, job->modes.threads);
     for (int64_t spans = 1; spans < 2 * plan->panels; spans = next_split(spans)) {
         plan->spans = MIN(spans, plan->panels);
-        const double each = multiplying * crowding(source + panel + tile_size(plan)) + fetching;
+        const double each =
+            multiplying * crowding(2 * (source + panel * divide_up(plan->panels, plan->spans)) + tile_size(plan)) +
+            fetching;
         const double block_cycles = staging + each * (double)divide_up(plan->panels, plan->spans) + 100;
         plan->threads = 1;
         plan->slices = 1;

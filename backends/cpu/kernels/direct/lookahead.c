@@ -1,0 +1,57 @@
+#include "backends/cpu/kernels/direct/lookahead.h"
+
+#include "backends/cpu/kernels/direct/costs.h"
+
+ViewMemory memory_behind(const Job *job, int view) {
+    const Map *offer = view == EPILOGUE ? job->epilogue : job->prologues[view];
+    ViewMemory memory = {.count = view == EPILOGUE || !offer, .args = {view}};
+    for (int i = 0; i < map_operand_count(offer) && memory.count < COUNT_OF(memory.args); i++) {
+        const Operand *operand = &offer->operands[i];
+        const bool is_view = i == offer->input_count || (view == EPILOGUE && i == 0);
+        if (!is_view && operand->kind == OPERAND_MEMORY && operand->dtype == REAL_DTYPE &&
+            operand->strides[0] == offer->shape[1])
+            memory.args[memory.count++] = job_offer_args(job, view) + i;
+    }
+    return memory;
+}
+
+static void add_ranges(const ViewMemory *memory, const Arg *args, int64_t begin, int64_t end, Streams *streams) {
+    if (begin >= end || !fits_cache(end - begin))
+        return;
+    for (int i = 0; i < memory->count; i++, streams->count++) {
+        streams->ranges[streams->count].at = (const char *)((const real *)args[memory->args[i]].pointer + begin);
+        streams->ranges[streams->count].bytes = (end - begin) * (int64_t)sizeof(real);
+    }
+}
+
+// The offset of the last source position that a block reads.
+static int64_t source_reach(const Gather *gather, int64_t index) {
+    const Problem *problem = &gather->problem;
+    const Block block = gather_block(gather, index);
+    int64_t offset = 0;
+    for (int i = 0; i < problem->rank; i++) {
+        const GatherAxis *own = &gather->axes[i];
+        const int64_t last = (block.origin[i] + own->block - 1) * own->step + own->last;
+        offset += MAX(0, MIN(last, problem->axes[i].source - 1)) * problem->axes[i].source_stride;
+    }
+    return offset;
+}
+
+void look_at_source(const Gather *gather, int64_t next, const ViewMemory *memory, const Arg *args, Streams *streams) {
+    const Problem *problem = &gather->problem;
+    const Axis *last = &problem->axes[problem->rank - 1];
+    const int64_t channels = problem->groups * problem->source_channels;
+    const bool skips = !problem->transposed && last->stride > last->size;
+    if (next < gather->blocks && !problem->stacked_groups && !skips && last->source_stride == channels)
+        add_ranges(memory, args, source_reach(gather, next - 1) + channels, source_reach(gather, next) + channels,
+                   streams);
+}
+
+void look_at_target(const Gather *gather, int64_t next, const ViewMemory *memory, const Arg *args, Streams *streams) {
+    const Problem *problem = &gather->problem;
+    if (next >= gather->blocks || problem->stacked_groups)
+        return;
+    const int64_t end = next + 1 < gather->blocks ? gather_block(gather, next + 1).target_row : problem->positions;
+    add_ranges(memory, args, gather_block(gather, next).target_row * problem->target_stride,
+               end * problem->target_stride, streams);
+}
