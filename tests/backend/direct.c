@@ -100,6 +100,10 @@ static Geometry random_geometry(void) {
         g.groups = PICK(1, 1, 1, 1, 2, 3, 8);
         g.inputs = g.groups * PICK(1, 2, 3, 4, 7, 8, 16, 20, 32, 50, 128);
         g.outputs = g.groups * PICK(1, 2, 3, 4, 5, 8, 16, 24, 50, 64, 80, 136);
+        if (random_int(0, 7) == 0) { // narrow groups that fill whole vectors
+            g.inputs = g.outputs = PICK(16, 48);
+            g.groups = g.inputs / PICK(2, 4, 8);
+        }
         const bool pointwise = random_int(0, 5) == 0;
         int64_t work = g.batch * g.inputs * g.outputs / g.groups;
         for (int i = 0; i < g.rank; i++) {

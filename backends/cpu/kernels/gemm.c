@@ -1,5 +1,6 @@
 // The microkernels: one function for each shape of register tile, all from one body.
 #include "backends/cpu/kernels/gemm.h"
+#include "backends/cpu/kernels/gemm_prefetch.h"
 
 typedef vec Sums[GEMM_MAX_HEIGHT][GEMM_MAX_VECTORS];
 
@@ -7,25 +8,6 @@ typedef vec Sums[GEMM_MAX_HEIGHT][GEMM_MAX_VECTORS];
 typedef struct {
     int height, vectors, tail;
 } TileShape;
-
-// After each stretch of the depth, every range is fetched `step` bytes further.
-typedef struct {
-    int64_t stretch;
-    int count;
-    struct {
-        const char *at;
-        int64_t step;
-    } ranges[MAX_STREAMS + 1];
-} Prefetch;
-
-ALWAYS_INLINE void prefetch_some(Prefetch *prefetch) {
-    for (int i = 0; i < prefetch->count; i++) {
-        const char *at = prefetch->ranges[i].at, *end = prefetch->ranges[i].at += prefetch->ranges[i].step;
-        do
-            __builtin_prefetch(at, 0, 2);
-        while ((at += CACHE_LINE) < end);
-    }
-}
 
 #define EACH_ROW(i) UNROLLED for (int i = 0; (i) < shape.height; (i)++)
 #define EACH_VECTOR(j) UNROLLED for (int64_t j = 0; (j) < shape.vectors; (j)++)
@@ -144,29 +126,6 @@ static void (*const microkernels[GEMM_MAX_VECTORS + 1][GEMM_MAX_HEIGHT + 1])(con
     TILES(ENTRY)
 };
 // clang-format on
-
-static void add_range(Prefetch *prefetch, const char *at, int64_t bytes, double stretches) {
-    enum { MOST_BYTES = 48 * CACHE_LINE }; // more at once would stall the core
-    prefetch->ranges[prefetch->count].at = at;
-    prefetch->ranges[prefetch->count].step = MIN(MOST_BYTES, (int64_t)((double)bytes / stretches) + 1);
-    prefetch->count += bytes > 0;
-}
-
-static void plan_prefetch(const Gemm *gemm, int64_t tiles, Prefetch *prefetch) {
-    enum { STRETCH = 32 };
-    prefetch->count = 0;
-    prefetch->stretch = gemm->depth;
-    if (!gemm->depth || (!gemm->upcoming_bytes && !(gemm->streams && gemm->streams->count)))
-        return;
-    prefetch->stretch = STRETCH;
-    const double stretches = (double)(tiles * divide_up(gemm->depth, STRETCH));
-    add_range(prefetch, gemm->upcoming, gemm->upcoming_bytes, stretches);
-    for (int i = 0; gemm->streams && i < gemm->streams->count; i++) {
-        const int64_t bytes = (int64_t)((double)gemm->streams->ranges[i].bytes * gemm->share);
-        add_range(prefetch, gemm->streams->ranges[i].at, bytes, stretches);
-        gemm->streams->ranges[i].at += bytes;
-    }
-}
 
 void gemm_panel(const Gemm *gemm) {
     if (gemm->rows <= 0)

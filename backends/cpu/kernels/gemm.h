@@ -9,6 +9,8 @@
 #define gemm_packed VARIANT(gemm_packed)
 #define gemm_cycles VARIANT(gemm_cycles)
 #define dots_panel VARIANT(dots_panel)
+#define bundle_panel VARIANT(bundle_panel)
+#define lanewise_panel VARIANT(lanewise_panel)
 #define dots_cycles VARIANT(dots_cycles)
 #define gemm_pack_panel VARIANT(gemm_pack_panel)
 #define gemm_pack VARIANT(gemm_pack)
@@ -101,7 +103,16 @@ void transpose_block(real *to, int64_t to_stride, const real *from, int64_t from
 // The cycles that one core takes with the operands in its caches, at two vector multiply-adds a cycle.
 double gemm_cycles(int64_t rows, int64_t columns, int64_t depth);
 
-// For at most GEMM_MAX_VECTORS columns, too few to fill a vector. Each step of the depth is a vector of `a` and one
-// vector of `b` for each column, and the lanes are summed at the end. Ignores `finish` and `upcoming`.
+// In the products below, each step of the depth is a whole vector of `a`, which multiplies several vectors of `b`
+// lane by lane. They ignore `finish`.
+
+// For at most GEMM_MAX_VECTORS columns, too few to fill a vector. Each has a vector of `b`, whose lanes are summed.
 void dots_panel(const Gemm *gemm);
 double dots_cycles(int64_t rows, int64_t columns, int64_t depth);
+
+// For a vector that bundles several groups of a convolution, each a power of two wide. `b` has as many vectors as
+// a group has channels, and vector j carries lane i of `a` to lane i ^ j of the one vector in each row of `c`.
+void bundle_panel(const Gemm *gemm);
+
+// Keeps the product with each vector of `b` apart. The columns are an even number of whole vectors.
+void lanewise_panel(const Gemm *gemm);

@@ -26,6 +26,19 @@ ALWAYS_INLINE vec in_register(vec value) {
 #define ZIP ZIP_2
 #endif
 
+// Lane i of the result is lane i ^ bits of the value.
+ALWAYS_INLINE vec swap_lanes(vec value, int bits) {
+#ifdef __clang__
+    vec swapped;
+    UNROLLED for (int i = 0; i < LANES; i++) swapped[i] = value[i ^ bits];
+    return swapped;
+#else
+    vec_mask lanes;
+    UNROLLED for (int i = 0; i < LANES; i++) lanes[i] = i;
+    return __builtin_shuffle(value, lanes ^ bits);
+#endif
+}
+
 #ifdef __clang__
 #define INTERLEAVE(a, b, first) __builtin_shufflevector(a, b, ZIP(first))
 #else

@@ -2,7 +2,7 @@
 // that results repeat.
 #pragma once
 
-#include "backends/cpu/kernels/gemm.h"
+#include "backends/cpu/kernels/direct/problem.h"
 
 enum {
     CACHE_BUDGET = 384 << 10, // the bytes that stay in the second-level cache beside what streams through
@@ -19,6 +19,10 @@ static inline bool fits_cache(int64_t count) { return count * (int64_t)sizeof(re
 static inline double crowding(int64_t count) {
     const double share = (double)count * sizeof(real) / CACHE_BUDGET;
     return 1 + 0.01 * share + 0.04 * MAX(0, share - 1);
+}
+
+static inline double bundle_cycles(const Problem *problem, int64_t rows, int64_t depth) {
+    return 1.3 * gemm_cycles(rows, problem->bundled * LANES, depth);
 }
 
 // 1, 2, 3, 4, 6, 8, 12, ...

@@ -25,6 +25,17 @@ static Axis plain_axis(int64_t extent, int64_t stride) {
     return (Axis){.source = extent, .target = extent, .size = 1, .stride = 1, .dilation = 1, .source_stride = stride};
 }
 
+static void bundle_groups(Problem *problem) {
+    const int64_t channels = problem->source_channels;
+    if (channels != problem->target_channels || channels < 2 || channels >= LANES || LANES % channels ||
+        problem->target_stride % LANES || problem->source_channel_stride != 1)
+        return;
+    problem->bundled = channels;
+    problem->groups = problem->target_stride / LANES;
+    problem->source_channels = problem->target_channels = LANES;
+    problem->source_group_stride = problem->target_group_stride = LANES;
+}
+
 Problem describe_conv(const Job *job, bool transposed) {
     const View *x = &job->views[job->kind == JOB_CONV ? 0 : job->kind == JOB_CONV_DATA_GRAD ? 2 : 1];
     const View *y = &job->views[job->kind == JOB_CONV ? 2 : 0];
@@ -47,6 +58,7 @@ Problem describe_conv(const Job *job, bool transposed) {
     problem.weight_strides.tap = inputs;
     problem.weight_strides.source_channel = transposed ? filter : 1;
     problem.weight_strides.target_channel = transposed ? 1 : filter;
+    bundle_groups(&problem);
     return problem;
 }
 

@@ -23,6 +23,7 @@ typedef struct {
     bool stacked_groups; // each group has rows of its own in the source and target, not channels of its own
     int64_t groups, taps, positions;
     int64_t source_channels, target_channels; // of one group
+    int64_t bundled; // if not 0, each group here is a vector that bundles groups with this many channels
     int64_t source_channel_stride, source_group_stride, target_stride, target_group_stride;
     struct {
         int64_t group, tap, source_channel, target_channel;
@@ -49,4 +50,10 @@ static inline int64_t weight_offset(const Problem *problem, int64_t group, int64
     return group * problem->weight_strides.group + tap * problem->weight_strides.tap +
            source_channel * problem->weight_strides.source_channel +
            target_channel * problem->weight_strides.target_channel;
+}
+
+// The weight that carries lane `lane` of a bundle's source to lane `lane ^ swap` of its target.
+static inline int64_t bundled_weight_offset(const Problem *problem, int64_t bundle, int64_t tap, int lane, int swap) {
+    const int shift = __builtin_ctzll((uint64_t)problem->bundled), last = (int)problem->bundled - 1;
+    return weight_offset(problem, (bundle * LANES + lane) >> shift, tap, lane & last, (lane ^ swap) & last);
 }

@@ -13,6 +13,7 @@ enum { MAX_DEPTH = 512 }; // of one call of the microkernel, so that its weights
 typedef struct {
     Kernel kernel;
     ProductPlan plan;
+    void (*microkernel)(const Gemm *gemm);
     Fusion *prologue, *epilogue;
     ViewMemory source_memory, target_memory;
     size_t prologue_at, epilogue_at, packed_at, workers_at; // in the workspace
@@ -67,7 +68,7 @@ static void find_weights(const Run *run, const Visit *visit, const Phase *phase,
         gemm->upcoming = left ? gemm->b + gemm->depth * panel->row : visit->next_weights;
         const int64_t steps = MIN(MAX_DEPTH, left ? left : packed_depth(plan));
         gemm->upcoming_bytes = visit->next_weights ? steps * panel->row * (int64_t)sizeof(real) : 0;
-    } else if (problem->taps == 1 && problem->weight_strides.target_channel == 1 && !uses_dots(plan) &&
+    } else if (problem->taps == 1 && problem->weight_strides.target_channel == 1 && !is_lanewise(plan) &&
                panel->columns == panel->row && gemm->rows <= 2 * (int64_t)GEMM_MAX_HEIGHT) {
         gemm->b = run->weights + weight_offset(problem, panel->group, 0, begin, panel->column);
         gemm->b_stride = problem->weight_strides.source_channel;
@@ -99,7 +100,7 @@ static void multiply_phase(const Run *run, const Visit *visit, const Phase *phas
         begin += gemm.depth;
         if (begin == phase->depth && run->finishes_in_registers)
             gemm.finish = finish_of(run, visit, target_offset);
-        (uses_dots(plan) ? dots_panel : gemm_panel)(&gemm);
+        run->product->microkernel(&gemm);
         gemm.accumulate = true;
         if (gemm.a_depth.table)
             gemm.a_depth.table += gemm.depth;
@@ -192,7 +193,7 @@ static bk_error *run_product(const Kernel *kernel, const Launch *launch) {
                .epilogue = fusion_begin(product->epilogue, args, workspace + product->epilogue_at),
                .workers = workspace + product->workers_at};
     run.finishes_in_registers = run.epilogue && fusion_is_simple(product->epilogue) && !run.epilogue->simple.shift &&
-                                !run.epilogue->simple.scale && !uses_dots(plan);
+                                !run.epilogue->simple.scale && !is_lanewise(plan);
     if (plan->packing == PACK_FIRST) {
         pack_all_weights(plan, run.weights, (real *)(workspace + product->packed_at));
         run.packed = (real *)(workspace + product->packed_at);
@@ -246,6 +247,10 @@ static void destroy_product(void *object) {
 }
 
 static bk_error *build_product(const Job *job, Product *product) {
+    static const struct {
+        const char *name;
+        void (*microkernel)(const Gemm *gemm);
+    } forms[] = {{"direct", gemm_panel}, {"dots", dots_panel}, {"bundles", bundle_panel}};
     static const char *const packings[] = {"packed", "packed first", "packed late"};
     ProductPlan *plan = &product->plan;
     TRY(gather_build(&plan->gather));
@@ -256,9 +261,11 @@ static bk_error *build_product(const Job *job, Product *product) {
     product->source_memory = memory_behind(job, 0);
     product->target_memory = memory_behind(job, 2);
     product->kernel.run = run_product;
+    const int form = plan->gather.problem.bundled ? 2 : is_lanewise(plan);
+    product->microkernel = forms[form].microkernel;
     (void)snprintf(product->kernel.algorithm, sizeof product->kernel.algorithm, "%s %dx%d, %dx%d tasks, %s",
-                   uses_dots(plan) ? "dots" : "direct", (int)plan->gather.block_rows, (int)plan->width, (int)plan->runs,
-                   (int)plan->spans, packings[plan->packing]);
+                   forms[form].name, (int)plan->gather.block_rows, (int)plan->width, (int)plan->runs, (int)plan->spans,
+                   packings[plan->packing]);
     return NULL;
 }
 

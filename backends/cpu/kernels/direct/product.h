@@ -27,12 +27,14 @@ typedef struct {
 ProductPlan plan_product(const Job *job, const Problem *problem);
 bk_error *product_new(const Job *job, const ProductPlan *plan, Kernel **kernel);
 
-// With few target channels, vectors run along the source channels instead, and are summed at the end.
-static inline bool uses_dots(const ProductPlan *plan) { return plan->gather.options.lanes > 1; }
+// With few target channels or bundled groups, vectors run along the source channels too.
+static inline bool is_lanewise(const ProductPlan *plan) { return plan->gather.options.lanes > 1; }
 
 // The packed values for one step of the depth and `columns` target channels.
 static inline int64_t packed_row(const ProductPlan *plan, int64_t columns) {
-    return uses_dots(plan) ? columns * LANES : round_up(columns, LANES);
+    if (plan->gather.problem.bundled)
+        return columns * plan->gather.problem.bundled;
+    return is_lanewise(plan) ? columns * LANES : round_up(columns, LANES);
 }
 
 static inline int64_t packed_depth(const ProductPlan *plan) {

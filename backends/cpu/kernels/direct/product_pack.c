@@ -1,9 +1,8 @@
 // Packs the weights of a product into panels.
 #include "backends/cpu/kernels/direct/product.h"
 
-static void pack_for_dots(const ProductPlan *plan, const Panel *panel, const Phase *phase, int64_t begin, int64_t end,
+static void pack_for_dots(const Problem *problem, const Panel *panel, const Phase *phase, int64_t begin, int64_t end,
                           const real *weights, real *to) {
-    const Problem *problem = &plan->gather.problem;
     const int64_t units = divide_up(problem->source_channels, LANES), stride = problem->weight_strides.source_channel;
     for (int64_t k = begin; k < end; k++) {
         const int64_t channel = k % units * LANES, tap = phase->taps[k / units];
@@ -17,13 +16,17 @@ static void pack_for_dots(const ProductPlan *plan, const Panel *panel, const Pha
     }
 }
 
-void pack_weights(const ProductPlan *plan, const Panel *panel, const Phase *phase, int64_t begin, int64_t end,
-                  const real *weights, real *to) {
-    if (uses_dots(plan)) {
-        pack_for_dots(plan, panel, phase, begin, end, weights, to);
-        return;
-    }
-    const Problem *problem = &plan->gather.problem;
+static void pack_bundle(const Problem *problem, const Panel *panel, const Phase *phase, int64_t begin, int64_t end,
+                        const real *weights, real *to) {
+    for (int64_t k = begin; k < end; k++)
+        for (int swap = 0; swap < problem->bundled; swap++)
+            for (int lane = 0; lane < LANES; lane++)
+                *to++ = weights[bundled_weight_offset(problem, panel->group, phase->taps[k], lane, swap)];
+}
+
+static void pack_rows(const Problem *problem, const Panel *panel, const Phase *phase, int64_t begin, int64_t end,
+                      const real *weights, real *to) {
+
     const int64_t channels = problem->source_channels;
     for (int64_t k = begin; k < end;) {
         const int64_t limit = phase->tap_count == problem->taps ? end : MIN(end, round_up(k + 1, channels));
@@ -33,6 +36,14 @@ void pack_weights(const ProductPlan *plan, const Panel *panel, const Phase *phas
                         problem->weight_strides.source_channel, problem->weight_strides.target_channel);
         k += run.length;
     }
+}
+
+void pack_weights(const ProductPlan *plan, const Panel *panel, const Phase *phase, int64_t begin, int64_t end,
+                  const real *weights, real *to) {
+    const Problem *problem = &plan->gather.problem;
+    (problem->bundled    ? pack_bundle
+     : is_lanewise(plan) ? pack_for_dots
+                         : pack_rows)(problem, panel, phase, begin, end, weights, to);
 }
 
 typedef struct {

@@ -3,7 +3,9 @@
 #include "backends/cpu/kernels/direct/product.h"
 
 static double packing_cycles(const ProductPlan *plan, int64_t count) {
-    const bool transposes = !uses_dots(plan) && plan->gather.problem.weight_strides.target_channel != 1;
+    if (plan->gather.problem.bundled)
+        return 3 * (double)count;
+    const bool transposes = !is_lanewise(plan) && plan->gather.problem.weight_strides.target_channel != 1;
     return (double)count / LANES * (transposes ? 4 : 2);
 }
 
@@ -12,7 +14,9 @@ static double panel_cycles(const ProductPlan *plan) {
     const Gather *gather = &plan->gather;
     const int64_t columns = gather->problem.target_channels, rest = columns % plan->width;
     const int64_t depth = divide_up(packed_depth(plan), gather->phase_count);
-    double (*const cycles)(int64_t, int64_t, int64_t) = uses_dots(plan) ? dots_cycles : gemm_cycles;
+    if (gather->problem.bundled)
+        return bundle_cycles(&gather->problem, gather->block_rows, depth) * (double)gather->phase_count;
+    double (*const cycles)(int64_t, int64_t, int64_t) = is_lanewise(plan) ? dots_cycles : gemm_cycles;
     const int64_t whole = columns / plan->width;
     const double all = (double)whole * cycles(gather->block_rows, plan->width, depth) +
                        (rest ? cycles(gather->block_rows, rest, depth) : 0);
@@ -37,9 +41,12 @@ static void try_spans(const Job *job, ProductPlan *plan, double multiplying, Pro
     const int64_t target = gather->block_rows * gather->phase_count * plan->width;
     const int64_t fetches = fits_cache(weights) ? divide_up(plan->spans, plan->threads) : turns;
 
-    const double staging = gather_cycles(gather, job->prologues[0]) + far_cycles(source) / 2;
-    const double turn =
-        multiplying * (double)span * crowding(2 * (source + target * span)) + staging * (double)groups + 100;
+    // Only whole rows are fetched ahead.
+    const double waiting = plan->spans == 1 ? 0.5 : 1.5;
+    const double staging =
+        gather_cycles(gather, job->prologues[0]) + far_cycles(source) * (problem->groups > 1 ? waiting : 0.5);
+    const double each = multiplying * crowding(source * groups + target * span) + far_cycles(target) * waiting / 2;
+    const double turn = each * (double)span + staging * (double)groups + 100;
     const double start = plan->threads > 1 ? PARALLEL_CYCLES : 0,
                  work = start + turn * (double)turns + far_cycles(source + target * span);
     const double fetching = far_cycles(weights) * (double)fetches;
@@ -76,7 +83,8 @@ static void try_width(const Job *job, ProductPlan *plan, int64_t width, ProductP
 static void try_cuts(const Job *job, const Problem *problem, int64_t lanes, ProductPlan *best) {
     ProductPlan plan = {.gather = {*problem, .options = {problem->source_channels, lanes, job->prologues[0]}}};
     const int64_t columns = problem->target_channels;
-    const int64_t width = lanes > 1 ? gemm_panel_width(columns * LANES) / LANES : gemm_panel_width(columns);
+    const int64_t width =
+        lanes > 1 && !problem->bundled ? gemm_panel_width(columns * LANES) / LANES : gemm_panel_width(columns);
     for (Cut cut = {0}; gather_next_cut(problem, MAX(1, job->modes.threads), &cut);) {
         gather_shape(&plan.gather, cut);
         try_width(job, &plan, width, best);
@@ -87,7 +95,7 @@ static void try_cuts(const Job *job, const Problem *problem, int64_t lanes, Prod
 
 ProductPlan plan_product(const Job *job, const Problem *problem) {
     ProductPlan best = {0};
-    try_cuts(job, problem, 1, &best);
+    try_cuts(job, problem, problem->bundled ? LANES : 1, &best);
     if (problem->target_channels % LANES && problem->target_channels < 2 * (int64_t)LANES)
         try_cuts(job, problem, LANES, &best);
     const int64_t tasks = best.threads > 1 ? (int64_t)best.threads * TASKS_PER_THREAD : 1;

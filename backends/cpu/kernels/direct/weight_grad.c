@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "backends/cpu/kernels/direct/lookahead.h"
+#include "backends/cpu/kernels/shuffles.h"
 
 typedef struct {
     Kernel kernel;
@@ -25,18 +26,27 @@ typedef struct {
 
 // Its sums lie panel after panel, each (tile_rows, width).
 typedef struct {
-    int64_t group, channel, first_panel, end_panel;
+    int64_t index, group, channel, first_panel, end_panel;
 } WeightTile;
 
 enum { STORED_ROWS = 64 }; // by one task of the pass that adds the slices
 
 static WeightTile tile_at(const WeightGradPlan *plan, int64_t index) {
     const int64_t span = index % plan->spans, chunk = index / plan->spans % plan->chunks;
-    return (WeightTile){index / plan->spans / plan->chunks, chunk * plan->gather.options.channels,
+    return (WeightTile){index, index / plan->spans / plan->chunks, chunk * plan->gather.options.channels,
                         part_start(plan->panels, plan->spans, span), part_start(plan->panels, plan->spans, span + 1)};
 }
 
-static void store_rows(const Run *run, const WeightTile *tile, const real *sums, int64_t begin, int64_t end) {
+static void store_bundle(const Run *run, const WeightTile *tile, const real *sums, int64_t begin, int64_t end) {
+    const Problem *problem = &run->grad->plan.gather.problem;
+    sums += begin * run->grad->plan.width;
+    for (int64_t tap = begin; tap < end; tap++)
+        for (int swap = 0; swap < problem->bundled; swap++)
+            for (int lane = 0; lane < LANES; lane++)
+                run->weights[bundled_weight_offset(problem, tile->group, tap, lane, swap)] = *sums++;
+}
+
+static void store_panels(const Run *run, const WeightTile *tile, const real *sums, int64_t begin, int64_t end) {
     const WeightGradPlan *plan = &run->grad->plan;
     const Problem *problem = &plan->gather.problem;
     for (int64_t panel = tile->first_panel; panel < tile->end_panel; panel++, sums += tile_rows(plan) * plan->width) {
@@ -54,6 +64,24 @@ static void store_rows(const Run *run, const WeightTile *tile, const real *sums,
                 transpose_block(to, problem->weight_strides.target_channel, from, plan->width, piece.length, columns);
             row += piece.length;
         }
+    }
+}
+
+static void store_rows(const Run *run, const WeightTile *tile, const real *sums, int64_t begin, int64_t end) {
+    (run->grad->plan.gather.problem.bundled ? store_bundle : store_panels)(run, tile, sums, begin, end);
+}
+
+// Gives each row of the target's vector in every order of lanes that a bundle needs.
+static void swap_target(const Run *run, int64_t row, int64_t channel, real *panel, Gemm *gemm) {
+    const Problem *problem = &run->grad->plan.gather.problem;
+    gemm->b = panel;
+    gemm->columns = gemm->b_stride = run->grad->plan.width;
+    fusion_tile(run->target.prologue, &(Tile){panel, gemm->b_stride, row, gemm->depth, 1, channel, LANES});
+    for (int64_t k = 0; k < gemm->depth; k++) {
+        const vec values =
+            vec_load(run->target.prologue ? panel : run->target.data + (row + k) * problem->target_stride + channel);
+        for (int swap = 0; swap < problem->bundled; swap++, panel += LANES)
+            vec_store(panel, swap_lanes(values, swap));
     }
 }
 
@@ -82,10 +110,15 @@ static void add_block(const Run *run, const WeightTile *tile, int64_t index, boo
     const Gather *gather = &plan->gather;
     const Block block = gather_block(gather, index);
     Streams streams = {0};
-    if (plan->chunks == 1 && gather->problem.groups == 1)
+    const bool shares = plan->slices_stay;
+    if (shares || (plan->chunks == 1 && gather->problem.groups == 1))
         look_at_source(gather, index + 1, &run->grad->memories[plan->source_input], run->args, &streams);
-    if (plan->spans == 1 && gather->problem.groups == 1)
+    if (shares || (plan->spans == 1 && gather->problem.groups == 1))
         look_at_target(gather, index + 1, &run->grad->memories[!plan->source_input], run->args, &streams);
+    for (int i = 0; shares && i < streams.count; i++) { // the tiles take turns
+        streams.ranges[i].bytes /= tile_count(plan);
+        streams.ranges[i].at += streams.ranges[i].bytes * tile->index;
+    }
     Gemm gemm = {.rows = tile_rows(plan),
                  .depth = gather_phase_rows(gather, &block, gather->phases),
                  .a = gather_source(gather, &block, run->source, tile->group, tile->channel, (real *)scratch),
@@ -99,9 +132,10 @@ static void add_block(const Run *run, const WeightTile *tile, int64_t index, boo
     for (int64_t panel = tile->first_panel; panel < tile->end_panel; panel++, gemm.c += gemm.rows * plan->width) {
         const int64_t column = panel * plan->width;
         gemm.columns = MIN(plan->width, gather->problem.target_channels - column);
-        find_target(run, block.target_row, tile->group * gather->problem.target_group_stride + column,
-                    (real *)(scratch + run->grad->panel_at), &gemm);
-        gemm_panel(&gemm);
+        (gather->problem.bundled ? swap_target : find_target)(
+            run, block.target_row, tile->group * gather->problem.target_group_stride + column,
+            (real *)(scratch + run->grad->panel_at), &gemm);
+        (gather->problem.bundled ? lanewise_panel : gemm_panel)(&gemm);
     }
 }
 
@@ -129,7 +163,8 @@ static void add_slices(void *context, int64_t index, int worker) {
     real *sums = run->slices + index / pieces * tile_size(plan);
     for (int64_t panel = tile.first_panel; panel < tile.end_panel; panel++) {
         real *first = sums + (panel - tile.first_panel) * rows * width;
-        const int64_t columns = MIN(width, plan->gather.problem.target_channels - panel * width);
+        const Problem *problem = &plan->gather.problem;
+        const int64_t columns = problem->bundled ? width : MIN(width, problem->target_channels - panel * width);
         for (int64_t slice = 1; slice < plan->slices; slice++)
             for (real *row = first + begin * width; row < first + end * width; row += width)
                 for (int64_t j = 0; j < columns; j += LANES) {

@@ -15,6 +15,7 @@ typedef struct {
     Gather gather;    // stages one chunk
     int source_input; // the job's other input is the target
     int64_t width, panels, chunks, spans, slices;
+    bool slices_stay; // each is one block, and stays in the cache from one tile to the next
     int threads;
     double cycles;
 } WeightGradPlan;
@@ -24,7 +25,7 @@ void plan_weight_grad(const Job *job, const Problem *problem, int source_input, 
 bk_error *weight_grad_new(const Job *job, const WeightGradPlan *plan, Kernel **kernel);
 
 static inline int64_t tile_rows(const WeightGradPlan *plan) {
-    return plan->gather.problem.taps * plan->gather.options.channels;
+    return plan->gather.problem.taps * plan->gather.options.channels / plan->gather.options.lanes;
 }
 
 static inline int64_t tile_count(const WeightGradPlan *plan) {

@@ -4,12 +4,23 @@
 
 enum { DEEPEST_BLOCK = 512, SHALLOWEST_BLOCK = 48 };
 
+// The values of the source and the target in one block, in all channels.
+static int64_t block_size(const WeightGradPlan *plan) {
+    const Problem *problem = &plan->gather.problem;
+    return plan->gather.box_positions * problem->source_channels * problem->groups +
+           plan->gather.block_rows * problem->target_stride;
+}
+
 static void try_slices(WeightGradPlan *plan, double block_cycles, WeightGradPlan *best) {
     const Problem *problem = &plan->gather.problem;
     const int64_t tiles = tile_count(plan), size = tile_size(plan);
     const int64_t turns = divide_up(tiles * plan->slices, plan->threads);
     const double start = plan->threads > 1 ? PARALLEL_CYCLES : 0;
     const double storing = (double)size / LANES * (problem->weight_strides.target_channel == 1 ? 2 : 5);
+    plan->slices_stay =
+        plan->slices == plan->gather.blocks && plan->slices >= plan->threads && fits_cache(block_size(plan));
+    if (tiles > 1 && !plan->slices_stay) // each tile waits for its own part of every row
+        block_cycles += 2 * far_cycles(block_size(plan) / tiles);
     double cycles = start + (double)(turns * divide_up(plan->gather.blocks, plan->slices)) * block_cycles;
     if (plan->slices == 1)
         cycles += (double)turns * storing;
@@ -26,7 +37,9 @@ static void try_spans(const Job *job, WeightGradPlan *plan, WeightGradPlan *best
     const Problem *problem = &gather->problem;
     const int64_t source = gather->box_positions * gather->options.channels, depth = gather->block_rows;
     const int64_t panel = depth * plan->width;
-    const double multiplying = gemm_cycles(tile_rows(plan), problem->target_channels, depth) / (double)plan->panels;
+    const double multiplying =
+        problem->bundled ? bundle_cycles(problem, tile_rows(plan), depth)
+                         : gemm_cycles(tile_rows(plan), problem->target_channels, depth) / (double)plan->panels;
     const double staging = gather_cycles(gather, job->prologues[plan->source_input]) + far_cycles(source) / 2;
     const int copying = job->prologues[!plan->source_input] ? 5 : packs_target(problem) ? 2 : 0;
     const double fetching = (double)panel / LANES * copying + far_cycles(panel) / 2;
@@ -34,8 +47,7 @@ static void try_spans(const Job *job, WeightGradPlan *plan, WeightGradPlan *best
     for (int64_t spans = 1; spans < 2 * plan->panels; spans = next_split(spans)) {
         plan->spans = MIN(spans, plan->panels);
         const double each =
-            multiplying * crowding(2 * (source + panel * divide_up(plan->panels, plan->spans)) + tile_size(plan)) +
-            fetching;
+            multiplying * crowding(source + panel * divide_up(plan->panels, plan->spans) + tile_size(plan)) + fetching;
         const double block_cycles = staging + each * (double)divide_up(plan->panels, plan->spans) + 100;
         plan->threads = 1;
         plan->slices = 1;
@@ -45,6 +57,9 @@ static void try_spans(const Job *job, WeightGradPlan *plan, WeightGradPlan *best
             plan->slices = MIN(gather->blocks, MAX(1, turns * threads / tile_count(plan)));
             try_slices(plan, block_cycles, best);
         }
+        plan->slices = gather->blocks;
+        if (problem->groups > 1 && 8 * tile_count(plan) * tile_size(plan) < block_size(plan))
+            try_slices(plan, block_cycles, best);
     }
 }
 
@@ -54,7 +69,8 @@ static void try_chunk(const Job *job, WeightGradPlan *plan, int64_t chunk, Weigh
     // Rows of the source that lie far apart would each cost a miss in the caches and the TLB.
     const bool scattered = last->source_stride * last->stride * (int64_t)sizeof(real) >= 1024;
     plan->chunks = problem->source_channels / chunk;
-    plan->gather.options = (GatherOptions){chunk, 1, scattered || job->prologues[plan->source_input]};
+    plan->gather.options =
+        (GatherOptions){chunk, problem->bundled ? LANES : 1, scattered || job->prologues[plan->source_input]};
     for (Cut cut = {0}; gather_next_cut(problem, MAX(1, job->modes.threads), &cut);) {
         gather_shape(&plan->gather, cut);
         if (plan->gather.block_rows > DEEPEST_BLOCK)
@@ -67,7 +83,7 @@ static void try_chunk(const Job *job, WeightGradPlan *plan, int64_t chunk, Weigh
 
 void plan_weight_grad(const Job *job, const Problem *problem, int source_input, WeightGradPlan *best) {
     WeightGradPlan plan = {.gather = {*problem}, .source_input = source_input};
-    plan.width = gemm_panel_width(problem->target_channels);
+    plan.width = problem->bundled ? problem->bundled * LANES : gemm_panel_width(problem->target_channels);
     plan.panels = divide_up(problem->target_channels, plan.width);
     const int64_t channels = problem->source_channels;
     for (int64_t chunk = channels, tried = 2 * channels; chunk >= MIN(channels, LANES); chunk--)
