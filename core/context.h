@@ -35,6 +35,8 @@ int64_t generator_draw(Generator *generator);
 typedef struct {
     Context *context;
     bk_error *error;
+    bool inside_op; // an op or a gradient rule is running, and has seen to autocast and to naming errors
+    bool trains;    // gradients are being noted or computed, so weights are about to change
     int near_count;
     void *near[24];
     ARRAY(void *) far;
@@ -43,9 +45,17 @@ typedef struct {
 static inline void scope_open(Scope *scope, Context *context) {
     scope->context = context;
     scope->error = NULL;
+    scope->inside_op = scope->trains = false;
     scope->near_count = 0;
     scope->far.items = NULL;
     scope->far.count = scope->far.capacity = 0;
+}
+
+// For temporaries that should not live as long as `outer`. End it with scope_check(outer, scope_close(inner)).
+static inline void scope_nest(Scope *inner, const Scope *outer) {
+    scope_open(inner, outer->context);
+    inner->inside_op = outer->inside_op;
+    inner->trains = outer->trains;
 }
 
 // Releases what the scope owns, and hands its error over.

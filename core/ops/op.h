@@ -48,7 +48,9 @@ struct Op {
     const AttrSchema *attrs;
     TypeClass types;
     Autocast autocast;
-    bool internal; // not listed, and not callable from outside
+    int filters;     // the input, if not 0, that holds convolution filters, which are best kept channels-last
+    bool any_device; // the inputs may be on different devices
+    bool internal;   // not listed, and not callable from outside
 
     // Checks the inputs and computes the outputs, with formulas, launches and other ops. The dispatcher has seen to
     // the attributes and to a common device, and puts the op's name before any error. On "meta" nothing runs, so
@@ -59,6 +61,9 @@ struct Op {
     // tensors. `dy` is null for an output that got no gradient, though never for all. A gradient may be left
     // broadcast or in another floating type. Rules call differentiable things, which gives higher derivatives.
     void (*grad)(Scope *scope, const Call *call, Tensor *const *dy, Tensor **grads);
+
+    // Optional: changes the first input itself, where `run` and a copy would be wasteful.
+    void (*in_place)(Scope *scope, Call *call);
 
     // Instead of `run`: one formula over the inputs and then the float attributes, in the schema's order.
     const char *formula;

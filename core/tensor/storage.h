@@ -20,7 +20,7 @@ typedef struct {
     bool foreign; // the caller's memory, given back through `destructor`
     bk_destructor destructor;
     void *user;
-    Capture *capture; // the capture that will compute the buffer, while it has no memory
+    bool pending; // it has no memory yet, because a capture has only recorded how to compute it
 } Buffer;
 
 typedef struct {
@@ -31,11 +31,13 @@ typedef struct {
     _Atomic uint64_t version;  // counts writes through ops: autograd compares it
     _Atomic uint64_t revision; // counts ended loans too: derived copies compare it
     atomic_int loans;          // while not 0, someone may write through a raw address
+    bool foreign;              // its buffer is the caller's memory
+    atomic_bool stays_plain;   // it has been viewed in a way that only plain order allows
     Packed *packed;
 } Storage;
 
-// Allocates at once, or during a capture not yet. The caller owns the reference.
-bk_error *buffer_new(Device *device, size_t bytes, Layout layout, Capture *capture, Buffer **buffer);
+// Allocates at once unless `pending`. The caller owns the reference.
+bk_error *buffer_new(Device *device, size_t bytes, Layout layout, bool pending, Buffer **buffer);
 bk_error *buffer_wrap(Device *device, void *data, size_t bytes, bk_destructor destructor, void *user, Buffer **buffer);
 
 // Takes over the reference to `buffer`, even when it fails and returns null.

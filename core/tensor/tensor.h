@@ -27,6 +27,8 @@ struct bk_tensor {
     Arg value;
     uint64_t birth; // the serial number of the capture that made the handle, or 0
 
+    atomic_int plan_references; // how many of its references are held by plans
+
     // Only core/autograd touches the rest. Elsewhere ask needs_grad() and tensor_grad().
     bool requires_grad;
     bool untracked_view; // made while gradients were off
@@ -65,6 +67,8 @@ Spec spec_of(const Tensor *tensor);
 static inline int64_t element_count(const Tensor *tensor) { return shape_product(tensor->shape, tensor->rank); }
 bool has_shape(const Tensor *tensor, int rank, const int64_t *shape);
 bool is_contiguous(const Tensor *tensor);
+bool covers_storage(const Tensor *tensor); // contiguous, and all of it
+void row_major_strides(int rank, const int64_t *shape, int64_t *strides);
 Order order_of(const Tensor *tensor); // how it lies in memory
 
 // Fails the scope on a bad rank, a negative extent, or a size that overflows.
@@ -75,6 +79,7 @@ int normal_axis(Scope *scope, int64_t axis, int rank);
 
 // Contiguous, with values not yet set. `order` is how it lies in memory, which users never see.
 Tensor *tensor_new(Scope *scope, const Spec *spec, Order order);
+Tensor *tensor_new_laid_out(Scope *scope, const Spec *spec, Layout layout);
 // The same for the shape, device and memory order of `model`.
 Tensor *tensor_new_like(Scope *scope, const Tensor *model, DType dtype);
 Tensor *tensor_full(Scope *scope, const Spec *spec, Order order, double value);
@@ -82,6 +87,12 @@ Tensor *tensor_full_like(Scope *scope, const Tensor *model, double value);
 Tensor *tensor_from_host(Scope *scope, const Spec *spec, const void *data);
 // Row-major. An error during a capture.
 void tensor_read(Scope *scope, Tensor *tensor, void *data);
+
+// A contiguous handle on all of `buffer`, in a storage of its own.
+Tensor *tensor_on_buffer(Scope *scope, const Spec *spec, Buffer *buffer);
+// The caller's memory. `strides` may be null.
+Tensor *tensor_wrap(Scope *scope, const Spec *spec, const int64_t *strides, void *data, bk_destructor destructor,
+                    void *user);
 
 Tensor *number(Scope *scope, double value);
 Tensor *integer(Scope *scope, int64_t value);
@@ -102,5 +113,6 @@ void tensor_set_data(Scope *scope, Tensor *tensor, Tensor *source);
 
 // The common type by PyTorch's rules, in which numbers and 0-d tensors count for less. Nulls are passed over.
 DType promoted_type(Tensors tensors);
+DType promote_types(DType a, DType b);
 // The one device of the tensors, passing over numbers, nulls, and 0-d tensors on the CPU. Null if there is none.
 Device *common_device(Scope *scope, Tensors tensors);

@@ -8,6 +8,8 @@ Tensor *reshape(Scope *scope, Tensor *x, int rank, const int64_t *shape);
 #define RESHAPE(scope, x, ...)                                                                                         \
     reshape(scope, x, COUNT_OF(((const int64_t[]){__VA_ARGS__})), (const int64_t[]){__VA_ARGS__})
 
+// Always a view: an error where the strides allow none.
+Tensor *view_as_shape(Scope *scope, Tensor *x, int rank, const int64_t *shape);
 Tensor *permute(Scope *scope, Tensor *x, const int64_t *axes);
 Tensor *transpose(Scope *scope, Tensor *x, int axis, int other);
 Tensor *expand(Scope *scope, Tensor *x, int rank, const int64_t *shape);

@@ -1,0 +1,31 @@
+#include "capi/check.h"
+
+bk_error *wrong_handle(const void *handle, const ObjectKind *kind, const char *function, const char *argument) {
+    if (!handle)
+        return fail(BK_ERROR_ARGUMENT, "%s: %s is null", function, argument);
+    return fail(BK_ERROR_ARGUMENT, "%s: %s is a handle of the kind '%s', not '%s'", function, argument,
+                ((const Object *)handle)->kind->name, kind->name);
+}
+
+bk_error *check_tensors(bk_tensor *const *tensors, int32_t count, bool may_be_null, const char *function,
+                        const char *argument) {
+    if (count < 0)
+        return fail(BK_ERROR_ARGUMENT, "%s: the count of %s is %d", function, argument, count);
+    if (count && !tensors)
+        return wrong_handle(NULL, &tensor_kind, function, argument);
+    for (int i = 0; i < count; i++) {
+        if (!tensors[i] && may_be_null)
+            continue;
+        if (!object_is(tensors[i], &tensor_kind))
+            return wrong_handle(tensors[i], &tensor_kind, function, argument);
+        if (!tensors[i]->storage && !may_be_null)
+            return fail(BK_ERROR_ARGUMENT, "%s: %s must be a tensor, not a plain number", function, argument);
+    }
+    return NULL;
+}
+
+bk_error *hand_over(Scope *scope, Tensor *const *tensors, int count, bk_tensor **to) {
+    for (int i = 0; i < count && !scope->error; i++)
+        to[i] = retain(tensors[i]);
+    return scope_close(scope);
+}

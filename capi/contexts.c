@@ -1,0 +1,52 @@
+// Contexts, their modes and their generator.
+#include "capi/check.h"
+
+bk_error *bk_context_new(const bk_context *sibling, bk_context **context) {
+    EXPECT_OR_NULL(sibling, context_kind);
+    EXPECT_POINTER(context);
+    return context_new(sibling, context);
+}
+
+static bool mode_takes(int32_t mode, int64_t value) {
+    if (mode == BK_MODE_AUTOCAST_CPU || mode == BK_MODE_AUTOCAST_CUDA)
+        return value == 0 || value == BK_BF16 || value == BK_F16;
+    if (mode == BK_MODE_WORKSPACE_LIMIT || mode == BK_MODE_FLOPS)
+        return value >= 0;
+    return mode >= 0 && mode < MODE_COUNT && mode != BK_MODE_CAPTURING && (value == 0 || value == 1);
+}
+
+bk_error *bk_context_set(bk_context *context, int32_t mode, int64_t value) {
+    EXPECT(context, context_kind);
+    if (!mode_takes(mode, value))
+        return fail(BK_ERROR_ARGUMENT, "%s: mode %d cannot be set to %" PRId64, __func__, mode, value);
+    context->modes[mode] = value;
+    return NULL;
+}
+
+bk_error *bk_context_get(const bk_context *context, int32_t mode, int64_t *value) {
+    EXPECT(context, context_kind);
+    EXPECT_POINTER(value);
+    if (mode < 0 || mode >= MODE_COUNT)
+        return fail(BK_ERROR_ARGUMENT, "%s: there is no mode %d", __func__, mode);
+    *value = mode == BK_MODE_CAPTURING ? context->capture != NULL : context->modes[mode];
+    return NULL;
+}
+
+bk_error *bk_random_set(bk_context *context, uint64_t seed, uint64_t draws) {
+    EXPECT(context, context_kind);
+    if (context->capture)
+        return fail(BK_ERROR_CAPTURE,
+                    "a compiled function set the random seed, which a replay cannot do. Set it outside");
+    context->generator->seed = seed;
+    context->generator->draws = draws;
+    return NULL;
+}
+
+bk_error *bk_random_get(const bk_context *context, uint64_t *seed, uint64_t *draws) {
+    EXPECT(context, context_kind);
+    EXPECT_POINTER(seed);
+    EXPECT_POINTER(draws);
+    *seed = context->generator->seed;
+    *draws = context->generator->draws;
+    return NULL;
+}

@@ -1,0 +1,96 @@
+// Gradients.
+#include "capi/check.h"
+#include "core/autograd/node.h"
+
+bk_error *bk_tensor_set_requires_grad(bk_tensor *tensor, int32_t requires_grad) {
+    EXPECT_TENSOR(tensor);
+    return tensor_set_requires_grad(tensor, requires_grad != 0);
+}
+
+bk_error *bk_tensor_history(bk_tensor *tensor, int32_t *requires_grad, const char **producer) {
+    EXPECT(tensor, tensor_kind);
+    if (requires_grad)
+        *requires_grad = needs_grad(tensor);
+    if (producer)
+        *producer = tensor_producer(tensor);
+    return NULL;
+}
+
+bk_error *bk_tensor_grad(bk_context *context, bk_tensor *tensor, bk_tensor **grad) {
+    EXPECT(context, context_kind);
+    EXPECT_TENSOR(tensor);
+    EXPECT_POINTER(grad);
+    Scope scope;
+    scope_open(&scope, context);
+    Tensor *held = tensor_grad(&scope, tensor);
+    return hand_over(&scope, &held, 1, grad);
+}
+
+bk_error *bk_tensor_set_grad(bk_context *context, bk_tensor *tensor, bk_tensor *grad) {
+    EXPECT(context, context_kind);
+    EXPECT_TENSOR(tensor);
+    if (grad)
+        EXPECT_TENSOR(grad);
+    Scope scope;
+    scope_open(&scope, context);
+    tensor_set_grad(&scope, tensor, grad);
+    return scope_close(&scope);
+}
+
+bk_error *bk_tensor_retain_grad(bk_tensor *tensor) {
+    EXPECT_TENSOR(tensor);
+    return tensor_retain_grad(tensor);
+}
+
+static bk_error *check_walk(const char *function, bk_tensor *const *seeds, int32_t count, int32_t flags) {
+    if (flags & ~(BK_RETAIN_GRAPH | BK_CREATE_GRAPH | BK_ALLOW_UNUSED))
+        return fail(BK_ERROR_ARGUMENT, "%s: the flags %d hold an unknown one", function, flags);
+    for (int i = 0; seeds && i < count; i++)
+        TRY(check_tensors(&seeds[i], seeds[i] != NULL, false, function, "seeds"));
+    return NULL;
+}
+
+bk_error *bk_backward(bk_context *context, bk_tensor *const *roots, bk_tensor *const *seeds, int32_t root_count,
+                      int32_t flags) {
+    EXPECT(context, context_kind);
+    EXPECT_TENSORS(roots, root_count);
+    TRY(check_walk(__func__, seeds, root_count, flags));
+    Scope scope;
+    scope_open(&scope, context);
+    backward(&scope, (Tensors){roots, root_count}, seeds, flags);
+    return scope_close(&scope);
+}
+
+bk_error *bk_gradients(bk_context *context, bk_tensor *const *roots, bk_tensor *const *seeds, int32_t root_count,
+                       bk_tensor *const *sources, int32_t source_count, int32_t flags, bk_tensor **grads) {
+    EXPECT(context, context_kind);
+    EXPECT_TENSORS(roots, root_count);
+    EXPECT_TENSORS(sources, source_count);
+    EXPECT_POINTER(grads);
+    TRY(check_walk(__func__, seeds, root_count, flags));
+    Scope scope;
+    scope_open(&scope, context);
+    Tensor **made = scope_allocate(&scope, (size_t)source_count, sizeof(Tensor *));
+    if (made)
+        gradients(&scope, (Tensors){roots, root_count}, seeds, (Tensors){sources, source_count}, flags, made);
+    return hand_over(&scope, made, source_count, grads);
+}
+
+bk_error *bk_custom_gradient(bk_context *context, bk_tensor *const *inputs, int32_t input_count,
+                             bk_tensor *const *saved, int32_t saved_count, bk_tensor *const *results,
+                             int32_t result_count, bk_gradient_rule rule, bk_destructor destructor, void *user,
+                             bk_tensor **outputs) {
+    EXPECT(context, context_kind);
+    EXPECT_INPUTS(inputs, input_count);
+    EXPECT_INPUTS(saved, saved_count);
+    EXPECT_TENSORS(results, result_count);
+    EXPECT_POINTER(rule);
+    EXPECT_POINTER(outputs);
+    Scope scope;
+    scope_open(&scope, context);
+    Tensor **made = scope_allocate(&scope, (size_t)result_count, sizeof(Tensor *));
+    if (made)
+        note_custom(&scope, (Tensors){inputs, input_count}, (Tensors){saved, saved_count},
+                    (Tensors){results, result_count}, rule, destructor, user, made);
+    return hand_over(&scope, made, result_count, outputs);
+}

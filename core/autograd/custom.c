@@ -1,0 +1,49 @@
+// Nodes whose rule is the caller's own function.
+#include "core/autograd/node.h"
+
+typedef struct {
+    bk_gradient_rule rule;
+    bk_destructor destructor;
+    void *user;
+} Custom;
+
+static void free_custom(void *payload) {
+    const Custom *custom = payload;
+    if (custom->destructor)
+        custom->destructor(custom->user);
+}
+
+static void custom_rule(Scope *scope, const Backward *step) {
+    const Custom *custom = step->payload;
+    scope_check(scope, custom->rule(custom->user, scope->context, step->saved, step->dy, step->grads));
+    for (int i = 0; i < step->node->input_count; i++) {
+        Tensor *grad = step->grads[i];
+        step->grads[i] = grad ? scope_own(scope, grad) : NULL;
+        if (step->grads[i] && step->wants[i])
+            REQUIRE(scope, object_is(grad, &tensor_kind) && grad->storage && grad->rank >= step->specs[i].rank,
+                    BK_ERROR_AUTOGRAD, "what it gave for input %d does not fit the shape %s", i,
+                    SHAPE_TEXT(&step->specs[i]));
+    }
+}
+
+void note_custom(Scope *scope, Tensors inputs, Tensors saved, Tensors results, bk_gradient_rule rule,
+                 bk_destructor destructor, void *user, Tensor **outputs) {
+    for (int i = 0; i < results.count; i++)
+        outputs[i] = detach(scope, results.items[i]);
+    const bool recording = is_recording(scope, inputs);
+    Node *node = node_new(scope, "a custom function", custom_rule, recording ? inputs : NO_TENSORS, results.count,
+                          saved.count, sizeof(Custom));
+    if (node && recording) {
+        node_attach(node, outputs);
+        for (int i = 0; i < saved.count; i++) {
+            Tensor *tensor = saved.items[i];
+            for (int j = 0; j < results.count; j++)
+                tensor = tensor == results.items[j] && !needs_grad(tensor) ? outputs[j] : tensor;
+            node_save(scope, node, i, tensor);
+        }
+    }
+    if (node && !scope->error) {
+        *(Custom *)node->payload = (Custom){rule, destructor, user};
+        node->free_payload = free_custom;
+    }
+}

@@ -1,0 +1,225 @@
+// In-place changes, and what they do to the history of a tensor and of its views.
+#include "core/autograd/node.h"
+#include "core/formula/formula.h"
+#include "core/formula/request.h"
+#include "core/plan/capture.h"
+#include "core/tensor/views.h"
+
+typedef struct {
+    int32_t rank;
+    int64_t shape[MAX_RANK], strides[MAX_RANK], offset;
+} Geometry;
+
+// A view and its base, with offsets counted from the base's lowest element.
+typedef struct {
+    Geometry base, view;
+    int64_t span;
+    bool base_is_contiguous;
+} Overlay;
+
+static bool has_base(const Tensor *tensor) { return tensor->base && tensor->base->storage == tensor->storage; }
+
+bool view_is_stale(const Tensor *tensor) { return has_base(tensor) && tensor->history != tensor->base->history; }
+
+void note_view(Scope *scope, Tensor *view, Tensor *source) {
+    if (scope->error || !view->storage)
+        return;
+    if (!scope->context->modes[BK_MODE_GRAD]) {
+        view->untracked_view = source->untracked_view || (needs_grad(source) && !scope->inside_op);
+        return;
+    }
+    view->untracked_view = source->untracked_view;
+    view->base = retain(has_base(source) ? source->base : source);
+    view->history = view->base->history;
+}
+
+static Geometry geometry_of(const Tensor *tensor, int64_t origin) {
+    Geometry geometry = {tensor->rank, .offset = tensor->offset - origin};
+    memcpy(geometry.shape, tensor->shape, sizeof geometry.shape);
+    memcpy(geometry.strides, tensor->strides, sizeof geometry.strides);
+    return geometry;
+}
+
+static Overlay overlay_of(const Tensor *view) {
+    const Tensor *base = view->base;
+    int64_t low = 0, high = -1;
+    if (element_count(base))
+        stride_reach(base->rank, base->shape, base->strides, &low, &high);
+    return (Overlay){geometry_of(base, base->offset + low), geometry_of(view, base->offset + low), high - low + 1,
+                     is_contiguous(base)};
+}
+
+// Zeros to lay both geometries over.
+static Tensor *blank_canvas(Scope *scope, const Overlay *overlay, const Spec *base, Order order) {
+    const Spec flat = {base->dtype, 1, {overlay->span}, base->device};
+    return tensor_full(scope, overlay->base_is_contiguous ? base : &flat, order, 0);
+}
+
+static Tensor *view_on(Scope *scope, Tensor *canvas, const Geometry *geometry) {
+    Tensor *view = tensor_alias(scope, canvas, geometry->rank, geometry->shape, geometry->strides, geometry->offset);
+    note_view(scope, view, canvas);
+    if (!scope->error && view->base && needs_grad(canvas))
+        refresh_view(scope, view);
+    return view;
+}
+
+static void stale_view_rule(Scope *scope, const Backward *step) {
+    const Overlay *overlay = step->payload;
+    Geometry distinct = overlay->view;
+    for (int axis = 0; axis < distinct.rank; axis++)
+        distinct.shape[axis] = distinct.strides[axis] ? distinct.shape[axis] : MIN(distinct.shape[axis], 1);
+    Tensor *canvas = blank_canvas(scope, overlay, &step->specs[0], order_of(step->dy[0]));
+    assign(scope, view_on(scope, canvas, &distinct), sum_to(scope, step->dy[0], distinct.rank, distinct.shape));
+    step->grads[0] = overlay->base_is_contiguous ? canvas : view_on(scope, canvas, &overlay->base);
+}
+
+void refresh_view(Scope *scope, Tensor *view) {
+    Node *node = node_new(scope, "view", stale_view_rule, TENSORS(view->base), 1, 0, sizeof(Overlay));
+    if (!node)
+        return;
+    *(Overlay *)node->payload = overlay_of(view);
+    node_attach(node, &view);
+    view->history = view->base->history;
+}
+
+// The inputs are the base as it was, and the value that went into the view.
+static void partial_write_rule(Scope *scope, const Backward *step) {
+    const Overlay *overlay = step->payload;
+    Tensor *canvas;
+    if (overlay->base_is_contiguous) {
+        canvas = clone_tensor(scope, step->dy[0]);
+    } else {
+        canvas = blank_canvas(scope, overlay, &step->specs[0], ROW_MAJOR);
+        assign(scope, view_on(scope, canvas, &overlay->base), step->dy[0]);
+    }
+    if (step->wants[1])
+        step->grads[1] = clone_tensor(scope, view_on(scope, canvas, &overlay->view));
+    if (step->wants[0]) {
+        assign(scope, view_on(scope, canvas, &overlay->view), number(scope, 0));
+        step->grads[0] = overlay->base_is_contiguous ? canvas : view_on(scope, canvas, &overlay->base);
+    }
+}
+
+static void whole_write_rule(Scope *scope, const Backward *step) {
+    if (step->wants[0])
+        step->grads[0] = tensor_full_like(scope, step->dy[0], 0);
+    step->grads[1] = step->dy[0];
+}
+
+// The node for a write, made before the write so that nothing can fail after it. `old` is null where the value's
+// own history already leads to the target's.
+static Node *write_node(Scope *scope, Tensor *target, Tensor *old, Tensor *value) {
+    if (!has_base(target))
+        return node_new(scope, "copy", whole_write_rule, TENSORS(old, value), 1, 0, 0);
+    Node *node = node_new(scope, "copy", partial_write_rule, TENSORS(target->base, value), 1, 0, sizeof(Overlay));
+    if (node)
+        *(Overlay *)node->payload = overlay_of(target);
+    return node;
+}
+
+static void rewrite_history(Scope *scope, Tensor *target, Node *node) {
+    if (!node || scope->error)
+        return;
+    Tensor *root = has_base(target) ? target->base : target;
+    node_attach(node, &root);
+    root->history++;
+}
+
+bool check_in_place(Scope *scope, const Tensor *target, bool recording) {
+    if (!REQUIRE(scope, target->storage, BK_ERROR_ARGUMENT, "a plain number cannot be changed in place"))
+        return false;
+    const Tensor *root = has_base(target) ? target->base : target;
+    if (recording) {
+        REQUIRE(scope, !root->requires_grad, BK_ERROR_AUTOGRAD,
+                "a leaf that requires a gradient, or a view of one, cannot take an in-place change. Make it under "
+                "no_grad()");
+        REQUIRE(scope, !target->untracked_view, BK_ERROR_AUTOGRAD,
+                "a view made under no_grad() cannot take an in-place change that is noted for gradients");
+        REQUIRE(scope, !scope->context->capture || root->birth == capture_serial(scope), BK_ERROR_CAPTURE,
+                "a compiled function made an in-place change, noted for gradients, to a tensor from outside it");
+    }
+    return check_no_overlap(scope, target);
+}
+
+static void copy_values(Scope *scope, Tensor *target, Tensor *value) {
+    const int64_t grad = mode_swap(scope, BK_MODE_GRAD, 0);
+    if (value->device)
+        value = to_device(scope, value, target->device);
+    formula_with(scope, "x: x", TENSORS(value), &(FormulaOptions){.compute = value->dtype, .into = {target}});
+    mode_swap(scope, BK_MODE_GRAD, grad);
+}
+
+void assign(Scope *scope, Tensor *target, Tensor *value) {
+    const bool recording = dtype_is_float(target->dtype) && is_recording(scope, TENSORS(target, value));
+    if (scope->error || target == value || !check_in_place(scope, target, recording))
+        return;
+    while (value->rank > target->rank && value->shape[0] == 1 && !scope->error)
+        value = drop_axes(scope, value, 1);
+    Node *node = recording ? write_node(scope, target, target, value) : NULL;
+    copy_values(scope, target, value);
+    rewrite_history(scope, target, node);
+}
+
+// Whether the two can simply trade buffers.
+static bool may_trade(Scope *scope, Tensor *target, Tensor *result, Tensors inputs) {
+    for (int i = 0; i < inputs.count; i++)
+        if (inputs.items[i] && inputs.items[i]->storage == result->storage)
+            return false;
+    if (!covers_storage(target) || !covers_storage(result) || target->dtype != result->dtype ||
+        target->device != result->device || storage_is_pinned(target->storage))
+        return false;
+    return scope->context->capture ? target->storage->buffer->pending : result->node != NULL;
+}
+
+static void point_saved_at(Saved *saved, Storage *storage) {
+    Storage *old = saved->value->storage;
+    saved->value->storage = retain(storage);
+    saved->version = storage->version;
+    release(old);
+}
+
+// What the call saved of the target keeps the old values, and what it saved of the result follows the target.
+static void trade_buffers(Tensor *target, Tensor *result, const Nodes *nodes) {
+    Storage *kept = target->storage, *spare = result->storage;
+    release(storage_exchange(spare, storage_exchange(kept, storage_buffer(spare))));
+    storage_note_write(kept);
+    for (int i = 0; i < nodes->count; i++)
+        for (int j = 0; j < nodes->items[i]->saved_count; j++) {
+            Saved *saved = &nodes->items[i]->saved[j];
+            if (saved->value && (saved->value->storage == kept || saved->value->storage == spare))
+                point_saved_at(saved, saved->value->storage == kept ? spare : kept);
+        }
+}
+
+static void rescue_saved(Scope *scope, const Tensor *target, const Nodes *nodes) {
+    for (int i = 0; i < nodes->count; i++)
+        for (int j = 0; j < nodes->items[i]->saved_count; j++) {
+            Saved *saved = &nodes->items[i]->saved[j];
+            if (!saved->value || saved->value->storage != target->storage)
+                continue;
+            Tensor *copy = clone_tensor(scope, saved->value);
+            if (scope->error)
+                return;
+            release(saved->value);
+            saved->value = retain(copy);
+            saved->version = copy->storage->version;
+        }
+}
+
+void store_result(Scope *scope, Tensor *target, Tensor *result, Tensors inputs, uint64_t first) {
+    if (scope->error || result == target)
+        return;
+    const bool recording = dtype_is_float(target->dtype) && is_recording(scope, TENSORS(target, result));
+    Node *node = recording ? write_node(scope, target, needs_grad(result) ? NULL : target, result) : NULL;
+    if (node && result->node)
+        node->name = result->node->name;
+    Nodes nodes = nodes_behind(scope, &result->node, 1, first);
+    if (!scope->error && may_trade(scope, target, result, inputs)) {
+        trade_buffers(target, result, &nodes);
+    } else {
+        rescue_saved(scope, target, &nodes);
+        copy_values(scope, target, result);
+    }
+    free(nodes.items);
+    rewrite_history(scope, target, node);
+}

@@ -1,0 +1,129 @@
+// Running a request, and the node that differentiates it.
+#include "core/autograd/node.h"
+#include "core/formula/request.h"
+#include "core/tensor/views.h"
+
+// The node's saved tensors are the program's inputs, then its outputs, where the derivative reads them.
+typedef struct {
+    const Program *program;
+    DerivativeKey key; // for gradients of all outputs
+    Spec space;
+    int64_t reduced_count;
+    Layout layouts[]; // of the inputs, which their gradients take too
+} Noted;
+
+// The axes along which `input` was broadcast.
+static uint32_t broadcast_axes(const Spec *space, const Spec *input) {
+    uint32_t axes = 0;
+    for (int axis = 0; axis < space->rank; axis++) {
+        const int own = axis + input->rank - space->rank;
+        axes |= (uint32_t)(space->shape[axis] != (own < 0 ? 1 : input->shape[own])) << axis;
+    }
+    return axes;
+}
+
+static Tensor *read_value(Scope *scope, const Backward *step, Reading reading) {
+    const Noted *noted = step->payload;
+    if (reading.kind == READS_REDUCED_COUNT)
+        return number(scope, (double)noted->reduced_count);
+    if (reading.kind == READS_OUTPUT_GRAD)
+        return step->dy[reading.index];
+    return step->saved[reading.index + (reading.kind == READS_OUTPUT ? noted->program->input_count : 0)];
+}
+
+// Gradients that sum over the same axes share a kernel, and those that sum over none join the first.
+static void formula_rule(Scope *scope, const Backward *step) {
+    const Noted *noted = step->payload;
+    const int input_count = noted->program->input_count;
+    DerivativeKey key = noted->key;
+    for (int i = 0; i < input_count; i++)
+        key.wanted_inputs &= ~((uint32_t)!step->wants[i] << i);
+    for (int i = 0; i < noted->program->output_count; i++)
+        key.outputs_with_grad &= ~((uint32_t)!step->dy[i] << i);
+    const Derivative *derivative = NULL;
+    if (!scope_check(scope, program_derive(noted->program, &key, &derivative)))
+        return;
+    const Program *program = &derivative->program;
+    Request request = {program, .space = noted->space};
+    for (int i = 0; i < program->input_count; i++)
+        request.inputs[i] = read_value(scope, step, derivative->readings[i]);
+
+    uint32_t remaining = 0, axes[PROGRAM_MAX_INPUTS];
+    for (int i = 0; i < input_count; i++) {
+        if (program->outputs[i] == NO_TERM)
+            continue;
+        const Term *term = &program->terms.items[program->outputs[i]];
+        axes[i] = broadcast_axes(&noted->space, &step->specs[i]);
+        if (!axes[i] && term->code == CODE_LOAD && request.inputs[term->args[0]]->storage)
+            step->grads[i] = request.inputs[term->args[0]];
+        else
+            remaining |= 1U << i;
+    }
+    while (remaining && !scope->error) {
+        request.axes = 0;
+        for (int i = 0; i < input_count; i++) {
+            const bool joins = remaining >> i & 1 && (!axes[i] || !request.axes || axes[i] == request.axes);
+            request.results[i] = (Result){0};
+            if (!joins)
+                continue;
+            request.axes |= axes[i];
+            request.results[i] =
+                (Result){true, axes[i] ? REDUCE_SUM : REDUCE_NONE, step->specs[i].dtype, noted->layouts[i]};
+            remaining &= ~(1U << i);
+        }
+        request_run(scope, &request, step->grads);
+    }
+}
+
+static void note(Scope *scope, const Request *request, Tensor **outputs) {
+    const Program *program = request->program;
+    DerivativeKey key = {0};
+    Tensor *differentiable[PROGRAM_MAX_OUTPUTS] = {0}, *sources[PROGRAM_MAX_INPUTS] = {0};
+    uint32_t needing = 0;
+    for (int i = 0; i < program->input_count; i++)
+        needing |= (uint32_t)needs_grad(request->inputs[i]) << i;
+    for (int i = 0; i < program->output_count; i++) {
+        const Result *result = &request->results[i];
+        if (result->wanted && result->into)
+            return;
+        if (!result->wanted || !dtype_is_float(result->dtype))
+            continue;
+        key.stored_outputs |= 1U << i;
+        key.reduces[i] = (uint8_t)result->reduce;
+        if (program->reaches[i] & needing) {
+            key.wanted_inputs |= program->reaches[i] & needing;
+            key.outputs_with_grad |= 1U << i;
+            differentiable[i] = outputs[i];
+        }
+    }
+    const Derivative *derivative = NULL;
+    if (!key.wanted_inputs || !scope_check(scope, program_derive(program, &key, &derivative)))
+        return;
+    for (int i = 0; i < program->input_count; i++)
+        sources[i] = key.wanted_inputs >> i & 1 ? request->inputs[i] : NULL;
+    Node *node = node_new(scope, "formula", formula_rule, (Tensors){sources, program->input_count},
+                          program->output_count, program->input_count + program->output_count,
+                          sizeof(Noted) + (size_t)program->input_count * sizeof(Layout));
+    if (!node)
+        return;
+    Noted *noted = node->payload;
+    *noted = (Noted){program, key, request->space, request_reduced_count(request)};
+    for (int i = 0; i < program->input_count; i++)
+        noted->layouts[i] = sources[i] ? layout_of(sources[i]) : (Layout){0};
+    node_attach(node, differentiable);
+    for (int i = 0; i < derivative->program.input_count; i++) {
+        const Reading reading = derivative->readings[i];
+        if (reading.kind == READS_INPUT)
+            node_save(scope, node, reading.index, request->inputs[reading.index]);
+        else if (reading.kind == READS_OUTPUT)
+            node_save(scope, node, program->input_count + reading.index, outputs[reading.index]);
+    }
+}
+
+void request_run(Scope *scope, const Request *request, Tensor **outputs) {
+    MapCall call;
+    if (request_lower(scope, request, outputs, &call))
+        submit_map(scope, request->space.device, &call);
+    if (!scope->error && is_recording(scope, (Tensors){request->inputs, request->program->input_count}))
+        note(scope, request, outputs);
+}

@@ -1,0 +1,313 @@
+#include "core/launch/jobs.h"
+
+#include "core/formula/formula.h"
+#include "core/launch/submit.h"
+
+typedef struct {
+    Job job;
+    Binding bindings[JOB_MAX_VIEWS + 3]; // with room for a bias epilogue
+    Storage *weights;
+} JobCall;
+
+static void add_view(JobCall *call, DType dtype, int rank, const int64_t *shape, Placement place) {
+    View *view = &call->job.views[call->job.view_count];
+    Binding *binding = &call->bindings[call->job.view_count++];
+    *binding = binding_of(&place, dtype);
+    view->dtype = (int16_t)dtype;
+    view->alignment = (int16_t)binding_alignment(binding);
+    view->rank = rank;
+    memcpy(view->shape, shape, (size_t)rank * sizeof *shape);
+    memcpy(view->strides, place.strides, (size_t)rank * sizeof *shape);
+}
+
+static void add_tensor(JobCall *call, const Tensor *tensor, Placement place) {
+    add_view(call, tensor->dtype, tensor->rank, tensor->shape, place);
+}
+
+// For a dense placement: axes of extent 1 get the strides that they would have, so that equal jobs look equal.
+static void add_channels_last(JobCall *call, const Tensor *tensor, Placement place) {
+    int64_t stride = tensor->shape[1];
+    place.strides[1] = 1;
+    for (int axis = tensor->rank - 1; axis >= 2; stride *= tensor->shape[axis--])
+        place.strides[axis] = stride;
+    place.strides[0] = stride;
+    add_tensor(call, tensor, place);
+}
+
+static void add_row_major(JobCall *call, DType dtype, int rank, const int64_t *shape, Placement place) {
+    row_major_strides(rank, shape, place.strides);
+    add_view(call, dtype, rank, shape, place);
+}
+
+static bool submit_call(Scope *scope, Device *device, JobCall *call) {
+    return submit(scope, &(Submission){device, call->bindings, job_arg_count(&call->job), &call->job, call->weights});
+}
+
+static Spec shaped_like(const Tensor *tensor, const int64_t *shape) {
+    Spec spec = spec_of(tensor);
+    memcpy(spec.shape, shape, (size_t)spec.rank * sizeof *shape);
+    return spec;
+}
+
+static void set_window(Job *job, const Window *window, int spatial) {
+    for (int axis = 0; axis < spatial; axis++) {
+        job->window.size[axis] = window->size[axis];
+        job->window.stride[axis] = window->stride[axis];
+        job->window.dilation[axis] = window->dilation[axis];
+        job->window.pad_before[axis] = window->pad_before[axis];
+    }
+    job->window.groups = MAX(window->groups, 1);
+}
+
+static void add_bias(Scope *scope, Tensor *y, int channel_axis, Tensor *bias) {
+    int64_t shape[MAX_RANK] = {bias->shape[0], 1, 1, 1, 1, 1, 1, 1}, strides[MAX_RANK] = {bias->strides[0]};
+    Tensor *column = tensor_alias(scope, bias, y->rank - channel_axis, shape, strides, bias->offset);
+    formula_with(scope, "y, bias: y + bias", TENSORS(y, column), &(FormulaOptions){.compute = y->dtype, .into = {y}});
+}
+
+// Offers the bias as an epilogue, and adds it afterwards if the backend declines.
+static void submit_with_bias(Scope *scope, JobCall *call, Tensor *y, int channel_axis, Tensor *bias) {
+    if (bias && !scope->error) {
+        const int64_t channels = y->shape[channel_axis];
+        const uint8_t lane = (uint8_t)dtype_lane(y->dtype);
+        MapCall offer = {.map = {2,
+                                 2,
+                                 1,
+                                 3,
+                                 {element_count(y) / channels, channels},
+                                 .code = {{CODE_LOAD, lane, 0}, {CODE_LOAD, lane, 1}, {CODE_ADD, lane, 0, 1}}}};
+        const Placement result = {call->bindings[2].buffer, 0, {channels, 1}},
+                        row = place_dense(scope, bias, ROW_MAJOR);
+        map_call_bind(&offer, 0, y->dtype, &result);
+        map_call_bind(&offer, 1, bias->dtype, &(Placement){row.buffer, row.offset, {0, 1}});
+        map_call_bind(&offer, 2, y->dtype, &result);
+        offer.map.operands[2].value = 2;
+        memcpy(call->bindings + JOB_MAX_VIEWS, offer.bindings, 3 * sizeof(Binding));
+        call->job.epilogue = &offer.map;
+        const bool taken = submit_call(scope, y->device, call);
+        call->job.epilogue = NULL;
+        if (taken)
+            return;
+    }
+    submit_call(scope, y->device, call);
+    if (bias)
+        add_bias(scope, y, channel_axis, bias);
+}
+
+// A sum over nothing is zero.
+static Tensor *empty_product(Scope *scope, const Spec *spec, int channel_axis, Tensor *bias) {
+    Tensor *y = tensor_full(scope, spec, ROW_MAJOR, 0);
+    if (bias && !scope->error)
+        add_bias(scope, y, channel_axis, bias);
+    return y;
+}
+
+static void note_weights(const Scope *scope, JobCall *call, Tensor *weights) {
+    call->job.constant_weights = !scope->trains;
+    // A packed form is filed under its place in the storage, so one made from a temporary copy is not kept.
+    Buffer *own = weights->storage ? storage_buffer(weights->storage) : NULL;
+    call->weights = own == call->bindings[1].buffer ? weights->storage : NULL;
+    release(own);
+}
+
+Tensor *launch_conv(Scope *scope, JobKind kind, Tensor *a, Tensor *b, Tensor *bias, const Window *window,
+                    const int64_t *result_shape) {
+    if (scope->error)
+        return failed_tensor();
+    const Spec spec = shaped_like(a, result_shape);
+    if (!check_shape(scope, spec.dtype, spec.rank, spec.shape) || !element_count(a) || !element_count(b) ||
+        !shape_product(spec.shape, spec.rank))
+        return empty_product(scope, &spec, 1, bias);
+    JobCall call = {{kind}};
+    if (kind != JOB_CONV_WEIGHT_GRAD)
+        prefer_channels_last(scope, b);
+    const Tensor *x = kind == JOB_CONV ? a : kind == JOB_CONV_WEIGHT_GRAD ? b : NULL;
+    for (int i = 0; i < 2; i++) {
+        Tensor *input = i ? b : a;
+        if (input == x && i == (kind != JOB_CONV) && input->shape[1] <= FEW_CHANNELS)
+            add_tensor(&call, input, place_for_reading(scope, input));
+        else
+            add_channels_last(&call, input, place_dense(scope, input, CHANNELS_LAST));
+    }
+    Tensor *y = tensor_new(scope, &spec, CHANNELS_LAST);
+    add_channels_last(&call, y, place_for_writing(scope, y, false));
+    set_window(&call.job, window, spec.rank - 2);
+    for (int axis = 2; axis < spec.rank; axis++)
+        call.job.window.size[axis - 2] = (kind == JOB_CONV_WEIGHT_GRAD ? y : b)->shape[axis];
+    if (kind != JOB_CONV_WEIGHT_GRAD)
+        note_weights(scope, &call, b);
+    submit_with_bias(scope, &call, y, 1, bias);
+    return scope->error ? failed_tensor() : y;
+}
+
+// Row-major or column-major, with any distance between rows or columns that keeps them apart.
+static void add_matrix(Scope *scope, JobCall *call, Tensor *matrix) {
+    Placement place = place_for_reading(scope, matrix);
+    int64_t *strides = place.strides;
+    const int64_t rows = matrix->shape[1], columns = matrix->shape[2];
+    if ((columns == 1 || strides[2] == 1) && (rows == 1 || strides[1] >= columns)) {
+        strides[1] = rows == 1 ? columns : strides[1];
+        strides[2] = 1;
+    } else if ((rows == 1 || strides[1] == 1) && strides[2] >= rows) {
+        strides[1] = 1;
+    } else {
+        strides[0] = -1;
+    }
+    if (strides[0] < 0) {
+        place = place_copy(scope, matrix, (Layout){0});
+        row_major_strides(3, matrix->shape, strides);
+    }
+    strides[0] = matrix->shape[0] == 1 ? 0 : strides[0];
+    add_tensor(call, matrix, place);
+}
+
+Tensor *launch_matmul(Scope *scope, Tensor *a, Tensor *b, Tensor *bias) {
+    if (scope->error)
+        return failed_tensor();
+    const Spec spec = {a->dtype, 3, {a->shape[0], a->shape[1], b->shape[2]}, a->device};
+    if (!element_count(a) || !element_count(b))
+        return empty_product(scope, &spec, 2, bias);
+    JobCall call = {{JOB_MATMUL}};
+    add_matrix(scope, &call, a);
+    add_matrix(scope, &call, b);
+    Tensor *y = tensor_new(scope, &spec, ROW_MAJOR);
+    add_tensor(&call, y, place_for_writing(scope, y, false));
+    if (call.job.views[1].strides[0] == 0)
+        note_weights(scope, &call, b);
+    submit_with_bias(scope, &call, y, 2, bias);
+    return scope->error ? failed_tensor() : y;
+}
+
+Tensor *launch_max_pool(Scope *scope, Tensor *x, const Window *window, const int64_t *result_shape, Tensor **taps) {
+    Spec spec = scope->error ? spec_of(x) : shaped_like(x, result_shape);
+    Tensor *y = tensor_new(scope, &spec, CHANNELS_LAST);
+    spec.dtype = !scope->error && shape_product(window->size, x->rank - 2) <= 256 ? BK_U8 : BK_I32;
+    if (taps)
+        *taps = tensor_new(scope, &spec, CHANNELS_LAST);
+    if (scope->error || !element_count(y))
+        return y;
+    JobCall call = {{JOB_MAX_POOL}};
+    add_channels_last(&call, x, place_dense(scope, x, CHANNELS_LAST));
+    add_channels_last(&call, y, place_for_writing(scope, y, false));
+    if (taps)
+        add_channels_last(&call, *taps, place_for_writing(scope, *taps, false));
+    set_window(&call.job, window, x->rank - 2);
+    submit_call(scope, x->device, &call);
+    return y;
+}
+
+Tensor *launch_max_pool_grad(Scope *scope, Tensor *dy, Tensor *taps, const Window *window, const int64_t *x_shape) {
+    if (scope->error)
+        return failed_tensor();
+    const Spec spec = shaped_like(dy, x_shape);
+    if (!element_count(dy))
+        return tensor_full(scope, &spec, ROW_MAJOR, 0);
+    Tensor *dx = tensor_new(scope, &spec, CHANNELS_LAST);
+    JobCall call = {{JOB_MAX_POOL_GRAD}};
+    add_channels_last(&call, dy, place_dense(scope, dy, CHANNELS_LAST));
+    add_channels_last(&call, taps, place_dense(scope, taps, CHANNELS_LAST));
+    add_channels_last(&call, dx, place_for_writing(scope, dx, false));
+    set_window(&call.job, window, dy->rank - 2);
+    submit_call(scope, dy->device, &call);
+    return dx;
+}
+
+Tensor *launch_resample(Scope *scope, Tensor *x, int axis, int64_t length, const Resample *resample) {
+    if (scope->error)
+        return failed_tensor();
+    Spec spec = spec_of(x);
+    spec.shape[axis] = length;
+    if (!element_count(x) || !length)
+        return tensor_full(scope, &spec, ROW_MAJOR, 0);
+    const Order order = axis >= 2 ? order_of(x) : ROW_MAJOR;
+    Tensor *y = tensor_new(scope, &spec, order);
+    const int64_t inner = shape_product(x->shape + axis + 1, x->rank - axis - 1) * (order ? x->shape[1] : 1);
+    const int64_t outer = element_count(x) / inner / x->shape[axis];
+    JobCall call = {{JOB_RESAMPLE}};
+    add_row_major(&call, x->dtype, 3, (int64_t[]){outer, x->shape[axis], inner}, place_dense(scope, x, order));
+    add_row_major(&call, x->dtype, 3, (int64_t[]){outer, length, inner}, place_for_writing(scope, y, false));
+    call.job.resample = *resample;
+    submit_call(scope, x->device, &call);
+    return y;
+}
+
+static bool can_index(Scope *scope, const Tensor *indexed, int axis) {
+    return REQUIRE(scope, element_count(indexed), BK_ERROR_INDEX, "cannot index axis %d of the empty shape %s", axis,
+                   SHAPE_TEXT(indexed));
+}
+
+// A 0-d tensor is indexed as one of shape [1].
+static void add_indexed(JobCall *call, const Tensor *tensor, Placement place) {
+    if (tensor->rank)
+        add_tensor(call, tensor, place);
+    else
+        add_row_major(call, tensor->dtype, 1, (int64_t[]){1}, place);
+}
+
+Tensor *launch_gather(Scope *scope, Tensor *x, int axis, Tensor *index) {
+    Spec spec = spec_of(index);
+    spec.dtype = x->dtype;
+    Tensor *y = tensor_new(scope, &spec, order_of(x));
+    if (scope->error || !element_count(y) || !can_index(scope, x, axis))
+        return y;
+    JobCall call = {{JOB_GATHER}};
+    add_indexed(&call, x, place_for_reading(scope, x));
+    add_indexed(&call, index, place_for_reading(scope, index));
+    add_indexed(&call, y, place_for_writing(scope, y, false));
+    call.job.axis = axis;
+    submit_call(scope, x->device, &call);
+    return y;
+}
+
+void launch_scatter(Scope *scope, Tensor *y, int axis, Tensor *index, Tensor *source, bool accumulate) {
+    if (scope->error || !element_count(source) || !can_index(scope, y, axis))
+        return;
+    JobCall call = {{JOB_SCATTER}};
+    for (int i = 0; i < 2; i++) {
+        Tensor *input = i ? index : source;
+        add_indexed(&call, input,
+                    input->storage == y->storage ? place_copy(scope, input, (Layout){0})
+                                                 : place_for_reading(scope, input));
+    }
+    add_indexed(&call, y, place_for_writing(scope, y, false));
+    call.job.axis = axis;
+    call.job.accumulate = accumulate;
+    submit_call(scope, y->device, &call);
+}
+
+void launch_top_k(Scope *scope, Tensor *x, int64_t k, bool largest, Tensor *results[2]) {
+    Spec spec = spec_of(x);
+    const int64_t length = x->rank ? x->shape[x->rank - 1] : 1;
+    if (x->rank)
+        spec.shape[x->rank - 1] = k;
+    results[0] = tensor_new(scope, &spec, ROW_MAJOR);
+    spec.dtype = BK_I64;
+    results[1] = tensor_new(scope, &spec, ROW_MAJOR);
+    if (scope->error || !element_count(results[0]))
+        return;
+    JobCall call = {{JOB_TOP_K}};
+    const int64_t rows = element_count(x) / length;
+    add_row_major(&call, x->dtype, 2, (int64_t[]){rows, length}, place_dense(scope, x, ROW_MAJOR));
+    for (int i = 0; i < 2; i++)
+        add_row_major(&call, results[i]->dtype, 2, (int64_t[]){rows, k}, place_for_writing(scope, results[i], false));
+    call.job.largest = largest;
+    submit_call(scope, x->device, &call);
+}
+
+void launch_external(Scope *scope, Kernel *kernel, bool recordable, Tensors reads, Tensors writes) {
+    const int count = reads.count + writes.count;
+    Binding *bindings = scope_allocate(scope, (size_t)count, sizeof *bindings);
+    Device *device = common_device(scope, writes.count ? writes : reads);
+    if (!REQUIRE(scope, device, BK_ERROR_ARGUMENT, "a kernel needs at least one tensor"))
+        return;
+    for (int i = 0; i < count && !scope->error; i++) {
+        Tensor *tensor = i < reads.count ? reads.items[i] : writes.items[i - reads.count];
+        if (!tensor)
+            continue;
+        const Placement place =
+            i < reads.count ? place_dense(scope, tensor, ROW_MAJOR) : place_row_major_for_writing(scope, tensor);
+        bindings[i] = binding_of(&place, tensor->dtype);
+    }
+    submit(scope, &(Submission){device, bindings, count, .external = kernel, .read_count = reads.count,
+                                .recordable = recordable});
+}

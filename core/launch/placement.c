@@ -1,0 +1,232 @@
+#include "core/launch/placement.h"
+
+#include "core/formula/request.h"
+#include "core/launch/submit.h"
+#include "core/plan/capture.h"
+
+Buffer *buffer_in_scope(Scope *scope, Device *device, size_t bytes, Layout layout) {
+    Buffer *buffer = NULL;
+    if (scope->error || !scope_check(scope, buffer_new(device, bytes, layout, scope->context->capture, &buffer)) ||
+        !scope_own(scope, buffer))
+        return NULL;
+    if (buffer->pending)
+        capture_adopt(scope, buffer);
+    return scope->error ? NULL : buffer;
+}
+
+static Layout layout_from(int64_t channels, int64_t pixels) {
+    return channels > 1 && pixels > 1 ? (Layout){channels, pixels} : (Layout){0};
+}
+
+Layout order_layout(Order order, int rank, const int64_t *shape) {
+    return order == CHANNELS_LAST && rank > 2 ? layout_from(shape[1], shape_product(shape + 2, rank - 2)) : (Layout){0};
+}
+
+// A logical offset has three digits: outer, channel and pixel. A view has strides in a channels-last buffer if
+// walking it never carries from one digit into the next.
+static bool translate(const Tensor *tensor, Layout layout, Placement *place) {
+    place->offset = tensor->offset;
+    memcpy(place->strides, tensor->strides, sizeof place->strides);
+    if (layout_is_plain(layout) || element_count(tensor) == 0)
+        return true;
+    const int64_t block = layout.channels * layout.pixels;
+    int64_t channel[2], pixel[2]; // the lowest and the highest reached
+    channel[0] = channel[1] = tensor->offset % block / layout.pixels;
+    pixel[0] = pixel[1] = tensor->offset % layout.pixels;
+    place->offset = tensor->offset / block * block + pixel[0] * layout.channels + channel[0];
+    for (int axis = 0; axis < tensor->rank; axis++) {
+        const int64_t stride = tensor->strides[axis], steps = tensor->shape[axis] - 1;
+        const int64_t channel_step = stride % block / layout.pixels, pixel_step = stride % layout.pixels;
+        channel[stride > 0] += channel_step * steps;
+        pixel[stride > 0] += pixel_step * steps;
+        place->strides[axis] = stride / block * block + pixel_step * layout.channels + channel_step;
+    }
+    return channel[0] >= 0 && channel[1] < layout.channels && pixel[0] >= 0 && pixel[1] < layout.pixels;
+}
+
+// False if the view has no strides in its buffer.
+static bool peek(const Tensor *tensor, Placement *place) {
+    if (!tensor->storage)
+        return false;
+    Buffer *buffer = storage_buffer(tensor->storage);
+    const Layout layout = buffer->layout;
+    release(buffer);
+    return translate(tensor, layout, place);
+}
+
+Layout layout_of(const Tensor *tensor) {
+    Placement place;
+    if (tensor->rank < 2 || !peek(tensor, &place))
+        return (Layout){0};
+    // From the last axis back: a run of pixel axes, then a run of channel axes that are all faster than those.
+    int64_t channels = 1, pixels = 1, fastest_pixel = 0, previous = 0;
+    for (int axis = tensor->rank - 1; axis >= 0; axis--) {
+        const int64_t stride = llabs(place.strides[axis]), extent = tensor->shape[axis];
+        if (extent == 1)
+            continue;
+        if (!stride)
+            break;
+        fastest_pixel = fastest_pixel ? fastest_pixel : stride;
+        if (stride < fastest_pixel)
+            channels *= extent;
+        else if (channels == 1 && stride >= previous)
+            pixels *= extent;
+        else
+            break;
+        previous = stride;
+    }
+    return layout_from(channels, pixels);
+}
+
+Order order_of(const Tensor *tensor) {
+    const Layout layout = layout_of(tensor);
+    const bool last = tensor->rank > 2 && !layout_is_plain(layout) && layout.channels == tensor->shape[1];
+    return last ? CHANNELS_LAST : ROW_MAJOR;
+}
+
+bool lies_dense(const Tensor *tensor, const Placement *place, Order order) {
+    int64_t stride = 1;
+    for (int position = tensor->rank - 1; position >= 0; position--) {
+        int axis = position;
+        if (order == CHANNELS_LAST && position > 0)
+            axis = position == tensor->rank - 1 ? 1 : position + 1;
+        if (tensor->shape[axis] != 1 && place->strides[axis] != stride)
+            return false;
+        stride *= tensor->shape[axis];
+    }
+    return true;
+}
+
+void stride_reach(int rank, const int64_t *shape, const int64_t *strides, int64_t *low, int64_t *high) {
+    *low = *high = 0;
+    for (int axis = 0; axis < rank; axis++)
+        *(strides[axis] < 0 ? low : high) += strides[axis] * (shape[axis] - 1);
+}
+
+// At most one of the two is channels-last, unless they are alike.
+static void copy_directly(Scope *scope, Buffer *to, Buffer *from, DType dtype) {
+    const Layout layout = layout_is_plain(to->layout) ? from->layout : to->layout;
+    const int64_t channels = MAX(layout.channels, 1), pixels = MAX(layout.pixels, 1);
+    MapCall call = {
+        .map = {3, 1, 1, 1, {(int64_t)to->bytes / dtype_size(dtype) / channels / pixels, channels, pixels}}};
+    call.map.code[0] = (Instruction){CODE_LOAD, (uint8_t)dtype_lane(dtype)};
+    for (int i = 0; i < 2; i++) {
+        Buffer *buffer = i ? to : from;
+        const bool plain = layout_is_plain(buffer->layout);
+        const Placement place = {buffer, 0, {channels * pixels, plain ? pixels : 1, plain ? 1 : channels}};
+        map_call_bind(&call, i, dtype, &place);
+    }
+    submit_map(scope, to->device, &call);
+}
+
+void copy_buffer(Scope *scope, Buffer *to, Buffer *from, DType dtype) {
+    if (!scope->error && !layout_is_plain(to->layout) && !layout_is_plain(from->layout) &&
+        !layout_equals(to->layout, from->layout)) {
+        Buffer *plain = buffer_in_scope(scope, from->device, from->bytes, (Layout){0});
+        if (plain)
+            copy_directly(scope, plain, from, dtype);
+        from = plain;
+    }
+    if (!scope->error && to->bytes)
+        copy_directly(scope, to, from, dtype);
+}
+
+static Buffer *laid_out_copy(Scope *scope, Buffer *buffer, DType dtype, Layout layout) {
+    Buffer *copy = buffer ? buffer_in_scope(scope, buffer->device, buffer->bytes, layout) : NULL;
+    if (copy)
+        copy_buffer(scope, copy, buffer, dtype);
+    return scope->error ? NULL : copy;
+}
+
+void storage_lay_out(Scope *scope, Storage *storage, DType dtype, Layout layout) {
+    Buffer *buffer = scope->error ? NULL : scope_own(scope, storage_buffer(storage));
+    if (!buffer || layout_equals(buffer->layout, layout))
+        return;
+    Buffer *copy = laid_out_copy(scope, buffer, dtype, layout);
+    if (copy)
+        release(storage_exchange(storage, retain(copy)));
+}
+
+static Buffer *current_buffer(Scope *scope, Tensor *tensor) {
+    capture_witness(scope, tensor);
+    Buffer *buffer = scope->error ? NULL : scope_own(scope, storage_buffer(tensor->storage));
+    if (buffer && buffer->pending)
+        REQUIRE(scope, capture_owns(scope, buffer), BK_ERROR_CAPTURE,
+                "a tensor of shape %s has no values: it was made by a compiled function that has not finished",
+                SHAPE_TEXT(tensor));
+    return scope->error ? NULL : buffer;
+}
+
+Placement place_for_reading(Scope *scope, Tensor *tensor) {
+    if (!tensor->storage)
+        tensor = copy_laid_out(scope, tensor, tensor->dtype, &(Layout){0});
+    Placement place = {scope->error ? NULL : current_buffer(scope, tensor)};
+    if (place.buffer && !translate(tensor, place.buffer->layout, &place)) {
+        // A capture leaves outside storage as it found it.
+        const bool may_change = !scope->context->capture || place.buffer->pending;
+        place.buffer = laid_out_copy(scope, place.buffer, tensor->dtype, (Layout){0});
+        if (place.buffer && may_change) {
+            tensor->storage->stays_plain = true;
+            release(storage_exchange(tensor->storage, retain(place.buffer)));
+        }
+        translate(tensor, (Layout){0}, &place);
+    }
+    return place;
+}
+
+Placement place_for_writing(Scope *scope, Tensor *tensor, bool replaces) {
+    Placement place = {scope->error ? NULL : current_buffer(scope, tensor)};
+    if (!place.buffer)
+        return place;
+    Buffer *other = NULL;
+    if (!translate(tensor, place.buffer->layout, &place)) {
+        tensor->storage->stays_plain = true;
+        other = laid_out_copy(scope, place.buffer, tensor->dtype, (Layout){0});
+        translate(tensor, (Layout){0}, &place);
+    } else if (replaces && place.buffer->pending && covers_storage(tensor) && tensor->storage->version) {
+        // A buffer that is written once is one that a plan can fuse away.
+        other = buffer_in_scope(scope, tensor->device, place.buffer->bytes, place.buffer->layout);
+    }
+    if (scope->error)
+        return (Placement){0};
+    if (other) {
+        release(storage_exchange(tensor->storage, retain(other)));
+        place.buffer = other;
+    }
+    storage_note_write(tensor->storage);
+    return place;
+}
+
+Placement place_copy(Scope *scope, Tensor *tensor, Layout layout) {
+    const int64_t grad = mode_swap(scope, BK_MODE_GRAD, 0);
+    Tensor *copy = copy_laid_out(scope, tensor, tensor->dtype, &layout);
+    mode_swap(scope, BK_MODE_GRAD, grad);
+    return place_for_reading(scope, copy);
+}
+
+Placement place_dense(Scope *scope, Tensor *tensor, Order order) {
+    const Placement place = place_for_reading(scope, tensor);
+    if (!place.buffer || lies_dense(tensor, &place, order))
+        return place;
+    return place_copy(scope, tensor, order_layout(order, tensor->rank, tensor->shape));
+}
+
+void prefer_channels_last(Scope *scope, Tensor *filters) {
+    if (scope->error || !covers_storage(filters) || filters->device == &meta_device ||
+        storage_is_pinned(filters->storage) || filters->storage->stays_plain ||
+        capture_has_used(scope, filters->storage))
+        return;
+    Capture *capture = capture_pause(scope);
+    storage_lay_out(scope, filters->storage, filters->dtype,
+                    order_layout(CHANNELS_LAST, filters->rank, filters->shape));
+    capture_resume(scope, capture);
+}
+
+Placement place_row_major_for_writing(Scope *scope, Tensor *tensor) {
+    if (!REQUIRE(scope, tensor->storage && is_contiguous(tensor), BK_ERROR_ARGUMENT,
+                 "a kernel's output of shape %s is not contiguous", SHAPE_TEXT(tensor)) ||
+        !current_buffer(scope, tensor))
+        return (Placement){0};
+    storage_lay_out(scope, tensor->storage, tensor->dtype, (Layout){0});
+    return place_for_writing(scope, tensor, false);
+}

@@ -1,0 +1,118 @@
+#include "core/launch/submit.h"
+
+#include "base/hash.h"
+#include "core/launch/kernel_cache.h"
+#include "core/plan/capture.h"
+
+Binding binding_of(const Placement *place, DType dtype) {
+    return (Binding){place->buffer, {.integer = place->offset * dtype_size(dtype)}};
+}
+
+int binding_alignment(const Binding *binding) {
+    const uintptr_t base = binding->buffer && binding->buffer->foreign ? (uintptr_t)binding->buffer->data : 0;
+    return 1 << __builtin_ctzll((base + (uintptr_t)binding->arg.integer) | 16);
+}
+
+void map_call_bind(MapCall *call, int position, DType dtype, const Placement *place) {
+    Operand *operand = &call->map.operands[position];
+    call->bindings[position] = binding_of(place, dtype);
+    operand->kind = OPERAND_MEMORY;
+    operand->dtype = (uint8_t)dtype;
+    operand->alignment = (uint8_t)binding_alignment(&call->bindings[position]);
+    memcpy(operand->strides, place->strides, sizeof operand->strides);
+}
+
+void submit_map(Scope *scope, Device *device, MapCall *call) {
+    map_normalize(&call->map);
+    Job job = {.kind = JOB_MAP, .map_count = 1, .maps = &call->map};
+    submit(scope, &(Submission){device, call->bindings, map_operand_count(&call->map), &job});
+}
+
+JobModes job_modes(const Context *context) {
+    return (JobModes){.workspace_limit = context->modes[BK_MODE_WORKSPACE_LIMIT],
+                      .threads = cpu_thread_count(),
+                      .tf32 = context->modes[BK_MODE_TF32] != 0,
+                      .deterministic = context->modes[BK_MODE_DETERMINISTIC] != 0,
+                      .winograd = context->modes[BK_MODE_WINOGRAD] != 0};
+}
+
+double job_flops(const Job *job) {
+    const View *views = job->views;
+    if (job->kind == JOB_MATMUL)
+        return 2.0 * (double)shape_product(views[2].shape, 3) * (double)views[0].shape[2];
+    if (job->kind != JOB_CONV && job->kind != JOB_CONV_DATA_GRAD && job->kind != JOB_CONV_WEIGHT_GRAD)
+        return 0;
+    const View *y = &views[job->kind == JOB_CONV ? 2 : 0], *w = &views[job->kind == JOB_CONV_WEIGHT_GRAD ? 2 : 1];
+    return 2.0 * (double)shape_product(y->shape, y->rank) * (double)shape_product(w->shape + 1, w->rank - 1);
+}
+
+static const void *packed_weights(Scope *scope, const Submission *submission, const Kernel *kernel,
+                                  const void *weights) {
+    const uint64_t key = hash_bytes(&submission->job->views[1], sizeof(View),
+                                    mix_bits(kernel->packing) ^ (uint64_t)submission->bindings[1].arg.integer);
+    const uint64_t revision = submission->weights ? submission->weights->revision : 0;
+    Buffer *packed = submission->weights ? storage_find_packed(submission->weights, key) : NULL;
+    if (packed)
+        return scope_own(scope, packed) ? packed->data : NULL;
+    packed = buffer_in_scope(scope, submission->device, kernel->packed_bytes, (Layout){0});
+    if (!packed || !scope_check(scope, kernel->pack(kernel, weights, packed->data)))
+        return NULL;
+    if (submission->weights)
+        storage_keep_packed(submission->weights, key, revision, packed);
+    return packed->data;
+}
+
+static void run(Scope *scope, const Submission *submission, const Kernel *kernel) {
+    Device *device = submission->device;
+    Arg few[2 * MAP_MAX_OPERANDS];
+    const int count = submission->binding_count;
+    Arg *args = count <= COUNT_OF(few) ? few : scope_allocate(scope, (size_t)count, sizeof *args);
+    if (!args)
+        return;
+    for (int i = 0; i < count; i++) {
+        const Binding *binding = &submission->bindings[i];
+        args[i] = binding->arg;
+        if (binding->buffer)
+            args[i].pointer = binding->buffer->data ? (char *)binding->buffer->data + binding->arg.integer : NULL;
+    }
+    Launch launch = {args};
+    if (kernel->packed_bytes && count > 1)
+        launch.packed = packed_weights(scope, submission, kernel, args[1].pointer);
+    if (submission->external && device->backend->stream)
+        scope_check(scope, device->backend->stream(device, &launch.stream));
+    if (scope->error ||
+        (kernel->workspace_bytes &&
+         !scope_check(scope, device->backend->allocate(device, kernel->workspace_bytes, &launch.workspace))))
+        return;
+    scope_check(scope, kernel->run(kernel, &launch));
+    if (launch.workspace)
+        device->backend->deallocate(device, launch.workspace, kernel->workspace_bytes);
+}
+
+bool submit(Scope *scope, const Submission *submission) {
+    if (scope->error)
+        return true;
+    Job *job = submission->job;
+    Kernel *kernel = NULL;
+    if (job)
+        job->modes = job_modes(scope->context);
+    if (submission->device == &meta_device) {
+        // a shape query
+    } else if (scope->context->capture) {
+        if (job && job_has_offer(job))
+            return false; // a plan makes its own offers
+        capture_record(scope, submission);
+    } else if (!job) {
+        run(scope, submission, submission->external);
+    } else if (scope_check(scope, kernel_for(submission->device, job, &kernel))) {
+        if (!kernel)
+            return false;
+        run(scope, submission, kernel);
+        release(kernel);
+    }
+    if (job) {
+        int64_t *flops = &scope->context->modes[BK_MODE_FLOPS];
+        *flops = (int64_t)((uint64_t)*flops + (uint64_t)float_to_int(job_flops(job)));
+    }
+    return true;
+}

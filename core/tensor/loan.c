@@ -1,0 +1,45 @@
+#include "core/tensor/loan.h"
+
+#include "core/launch/placement.h"
+
+struct bk_loan {
+    Object object;
+    Storage *storage;
+    Buffer *buffer;
+};
+
+static void end_loan(void *object) {
+    bk_loan *loan = object;
+    loan->storage->revision++; // the borrower may have written
+    loan->storage->loans--;
+    release(loan->buffer);
+    release(loan->storage);
+    free(loan);
+}
+
+static const ObjectKind loan_kind = {"loan", end_loan};
+
+bk_loan *tensor_lend(Scope *scope, Tensor *tensor, void **data) {
+    if (!REQUIRE(scope, !scope->context->capture, BK_ERROR_CAPTURE,
+                 "a compiled function asked for the memory of a tensor of shape %s on the host, which a replay cannot "
+                 "do. Return the tensor, and read it outside",
+                 SHAPE_TEXT(tensor)) ||
+        !REQUIRE(scope, tensor->device != &meta_device, BK_ERROR_DEVICE, "a tensor on 'meta' has no memory"))
+        return NULL;
+    bk_loan *loan = object_new(&loan_kind, sizeof *loan);
+    if (loan) {
+        loan->storage = retain(tensor->storage);
+        loan->storage->loans++;
+    }
+    if (!scope_own(scope, loan) || !loan)
+        return NULL;
+    const bool stays_plain = tensor->storage->stays_plain;
+    place_for_reading(scope, tensor);
+    tensor->storage->stays_plain = stays_plain;
+    storage_lay_out(scope, tensor->storage, tensor->dtype, (Layout){0});
+    if (scope->error)
+        return NULL;
+    loan->buffer = storage_buffer(tensor->storage);
+    *data = loan->buffer->data ? (char *)loan->buffer->data + tensor->offset * dtype_size(tensor->dtype) : NULL;
+    return loan;
+}

@@ -1,0 +1,144 @@
+#include "core/tensor/storage.h"
+
+#include <sched.h>
+
+#include "core/device.h"
+
+// One set of weights is packed for few kernels: the directions, and an algorithm or two for each.
+enum { PACKED_FORMS = 4 };
+
+struct Packed {
+    uint64_t revision, keys[PACKED_FORMS];
+    Buffer *forms[PACKED_FORMS];
+    int next;
+};
+
+static void destroy_buffer(void *object) {
+    Buffer *buffer = object;
+    if (buffer->destructor)
+        buffer->destructor(buffer->user);
+    if (buffer->data && !buffer->foreign)
+        buffer->device->backend->deallocate(buffer->device, buffer->data, buffer->bytes);
+    free(buffer);
+}
+
+static const ObjectKind buffer_kind = {"buffer", destroy_buffer};
+
+bk_error *buffer_new(Device *device, size_t bytes, Layout layout, bool pending, Buffer **buffer) {
+    Buffer *made = object_new(&buffer_kind, sizeof *made);
+    if (!made)
+        return out_of_memory();
+    made->device = device;
+    made->bytes = bytes;
+    made->layout = layout;
+    if (bytes && device != &meta_device) {
+        made->pending = pending;
+        bk_error *error = pending ? NULL : device->backend->allocate(device, bytes, &made->data);
+        if (error) {
+            free(made);
+            return error;
+        }
+    }
+    *buffer = made;
+    return NULL;
+}
+
+bk_error *buffer_wrap(Device *device, void *data, size_t bytes, bk_destructor destructor, void *user, Buffer **buffer) {
+    TRY(buffer_new(device, 0, (Layout){0}, false, buffer));
+    (*buffer)->data = data;
+    (*buffer)->bytes = bytes;
+    (*buffer)->foreign = true;
+    (*buffer)->destructor = destructor;
+    (*buffer)->user = user;
+    return NULL;
+}
+
+static void free_packed(Packed *packed) {
+    for (int i = 0; packed && i < PACKED_FORMS; i++)
+        release(packed->forms[i]);
+    free(packed);
+}
+
+static void destroy_storage(void *object) {
+    Storage *storage = object;
+    release(storage->buffer);
+    free_packed(storage->packed);
+    free(storage);
+}
+
+static const ObjectKind storage_kind = {"storage", destroy_storage};
+
+Storage *storage_new(Buffer *buffer, int64_t count) {
+    Storage *storage = object_new(&storage_kind, sizeof *storage);
+    if (!storage) {
+        release(buffer);
+        return NULL;
+    }
+    storage->buffer = buffer;
+    storage->count = count;
+    storage->foreign = buffer->foreign;
+    return storage;
+}
+
+static void lock(Storage *storage) {
+    while (atomic_flag_test_and_set_explicit(&storage->lock, memory_order_acquire))
+        sched_yield();
+}
+
+static void unlock(Storage *storage) { atomic_flag_clear_explicit(&storage->lock, memory_order_release); }
+
+Buffer *storage_buffer(Storage *storage) {
+    lock(storage);
+    Buffer *buffer = retain(storage->buffer);
+    unlock(storage);
+    return buffer;
+}
+
+Buffer *storage_exchange(Storage *storage, Buffer *buffer) {
+    lock(storage);
+    Buffer *old = storage->buffer;
+    storage->buffer = buffer;
+    unlock(storage);
+    return old;
+}
+
+void storage_note_write(Storage *storage) {
+    storage->version++;
+    storage->revision++;
+}
+
+bool storage_is_pinned(Storage *storage) { return storage->foreign || storage->loans; }
+
+Buffer *storage_find_packed(Storage *storage, uint64_t key) {
+    Buffer *found = NULL;
+    lock(storage);
+    const Packed *packed = storage->packed;
+    if (packed && packed->revision == storage->revision && !storage_is_pinned(storage))
+        for (int i = 0; i < PACKED_FORMS && !found; i++)
+            found = packed->keys[i] == key ? retain(packed->forms[i]) : NULL;
+    unlock(storage);
+    return found;
+}
+
+void storage_keep_packed(Storage *storage, uint64_t key, uint64_t revision, Buffer *form) {
+    if (storage_is_pinned(storage))
+        return;
+    Packed *stale = NULL;
+    Buffer *evicted = NULL;
+    lock(storage);
+    if (!storage->packed || storage->packed->revision != revision) {
+        stale = storage->packed;
+        storage->packed = calloc(1, sizeof(Packed)); // without one, the next call packs again
+    }
+    Packed *packed = storage->packed;
+    if (packed) {
+        packed->revision = revision;
+        evicted = packed->forms[packed->next];
+        packed->keys[packed->next] = key;
+        packed->forms[packed->next] = retain(form);
+        packed->next = (packed->next + 1) % PACKED_FORMS;
+    }
+    unlock(storage);
+    free_packed(stale);
+    release(evicted);
+}

@@ -1,0 +1,230 @@
+#include "core/tensor/tensor.h"
+
+#include "core/formula/formula.h"
+#include "core/launch/placement.h"
+#include "core/plan/capture.h"
+
+static void destroy_tensor(void *object) {
+    Tensor *tensor = object;
+    release(tensor->storage);
+    release(tensor->node);
+    release(tensor->grad);
+    release(tensor->hook);
+    release(tensor->base);
+    free(tensor);
+}
+
+const ObjectKind tensor_kind = {"tensor", destroy_tensor};
+
+Tensor *failed_tensor(void) {
+    // Ones everywhere, so that code which goes on with it neither divides by zero nor indexes before the shape.
+    static Tensor failed = {{&tensor_kind, IMMORTAL}, BK_F32, 3, {1, 1, 1, 1, 1, 1, 1, 1}, .device = &meta_device,
+                            .kind = TENSOR_INDEX};
+    return &failed;
+}
+
+// Contiguous, and without a storage. Null if the scope fails.
+static Tensor *handle_new(Scope *scope, const Spec *spec, TensorKind kind) {
+    Tensor *tensor = scope->error ? NULL : scope_own(scope, object_new(&tensor_kind, sizeof *tensor));
+    if (!tensor)
+        return NULL;
+    tensor->dtype = spec->dtype;
+    tensor->rank = spec->rank;
+    tensor->device = spec->device;
+    tensor->kind = kind;
+    tensor->birth = capture_serial(scope);
+    memcpy(tensor->shape, spec->shape, (size_t)spec->rank * sizeof(int64_t));
+    row_major_strides(spec->rank, spec->shape, tensor->strides);
+    return tensor;
+}
+
+Tensor *tensor_on_buffer(Scope *scope, const Spec *spec, Buffer *buffer) {
+    Tensor *tensor = handle_new(scope, spec, TENSOR_MEMORY);
+    if (tensor && !(tensor->storage = storage_new(retain(buffer), (int64_t)buffer->bytes / dtype_size(spec->dtype))))
+        scope_check(scope, out_of_memory());
+    return scope->error ? failed_tensor() : tensor;
+}
+
+Tensor *tensor_new_laid_out(Scope *scope, const Spec *spec, Layout layout) {
+    if (!check_shape(scope, spec->dtype, spec->rank, spec->shape) ||
+        !REQUIRE(scope, spec->device, BK_ERROR_ARGUMENT, "a tensor is needed where a plain number was given"))
+        return failed_tensor();
+    const size_t bytes = (size_t)(shape_product(spec->shape, spec->rank) * dtype_size(spec->dtype));
+    Buffer *buffer = buffer_in_scope(scope, spec->device, bytes, bytes ? layout : (Layout){0});
+    return buffer ? tensor_on_buffer(scope, spec, buffer) : failed_tensor();
+}
+
+Tensor *tensor_new(Scope *scope, const Spec *spec, Order order) {
+    if (!check_shape(scope, spec->dtype, spec->rank, spec->shape))
+        return failed_tensor();
+    return tensor_new_laid_out(scope, spec, order_layout(order, spec->rank, spec->shape));
+}
+
+Tensor *tensor_new_like(Scope *scope, const Tensor *model, DType dtype) {
+    Spec spec = spec_of(model);
+    spec.dtype = dtype;
+    return tensor_new_laid_out(scope, &spec, layout_of(model));
+}
+
+static Tensor *filled(Scope *scope, Tensor *tensor, double value) {
+    formula_with(scope, "value: value", TENSORS(number(scope, value)),
+                 &(FormulaOptions){.compute = tensor->dtype == BK_BOOL ? BK_F64 : tensor->dtype, .into = {tensor}});
+    return scope->error ? failed_tensor() : tensor;
+}
+
+Tensor *tensor_full(Scope *scope, const Spec *spec, Order order, double value) {
+    return filled(scope, tensor_new(scope, spec, order), value);
+}
+
+Tensor *tensor_full_like(Scope *scope, const Tensor *model, double value) {
+    return filled(scope, tensor_new_like(scope, model, model->dtype), value);
+}
+
+Tensor *tensor_from_host(Scope *scope, const Spec *spec, const void *data) {
+    Capture *capture = capture_pause(scope);
+    Tensor *tensor = tensor_new(scope, spec, ROW_MAJOR);
+    capture_resume(scope, capture);
+    const Buffer *buffer = scope->error ? NULL : tensor->storage->buffer;
+    if (!buffer || !buffer->data)
+        return tensor;
+    if (!REQUIRE(scope, data, BK_ERROR_ARGUMENT, "the data of a tensor of shape %s is null", SHAPE_TEXT(spec)) ||
+        !scope_check(scope, spec->device->backend->upload(spec->device, buffer->data, data, buffer->bytes)))
+        return failed_tensor();
+    if (!capture)
+        return tensor;
+    // The function may change its tensor in place, and each replay must start from these values.
+    capture_keep_constant(scope, tensor);
+    return FORMULA(scope, "x: x", tensor);
+}
+
+Tensor *tensor_wrap(Scope *scope, const Spec *spec, const int64_t *strides, void *data, bk_destructor destructor,
+                    void *user) {
+    if (!check_shape(scope, spec->dtype, spec->rank, spec->shape))
+        return failed_tensor();
+    const int64_t size = dtype_size(spec->dtype), limit = INT64_MAX / 16 / MAX_RANK;
+    const bool empty = shape_product(spec->shape, spec->rank) == 0;
+    int64_t steps[MAX_RANK], low = 0, high = 0;
+    row_major_strides(spec->rank, spec->shape, steps);
+    for (int axis = 0; axis < spec->rank && !empty; axis++) {
+        int64_t reach;
+        steps[axis] = strides && spec->shape[axis] > 1 ? strides[axis] : steps[axis];
+        const bool fits = !__builtin_mul_overflow(steps[axis], spec->shape[axis] - 1, &reach);
+        if (REQUIRE(scope, fits && reach > -limit && reach < limit, BK_ERROR_SHAPE,
+                    "the stride %" PRId64 " overflows with the shape %s", steps[axis], SHAPE_TEXT(spec)))
+            *(reach < 0 ? &low : &high) += reach;
+    }
+    Buffer *buffer = NULL;
+    if (!REQUIRE(scope, spec->device != &meta_device, BK_ERROR_DEVICE, "'meta' has no memory to wrap") ||
+        !REQUIRE(scope, data || empty, BK_ERROR_ARGUMENT, "the data of a tensor of shape %s is null",
+                 SHAPE_TEXT(spec)) ||
+        !REQUIRE(scope, (uintptr_t)data % (uintptr_t)size == 0, BK_ERROR_ARGUMENT,
+                 "the address %p is not aligned for %s. Copy the data instead", data, dtype_name(spec->dtype)) ||
+        !scope_check(scope, buffer_wrap(spec->device, empty ? NULL : (char *)data + low * size,
+                                        empty ? 0 : (size_t)((high - low + 1) * size), NULL, user, &buffer)) ||
+        !scope_own(scope, buffer))
+        return failed_tensor();
+    Tensor *tensor = tensor_on_buffer(scope, spec, buffer);
+    if (!scope->error) {
+        buffer->destructor = destructor;
+        tensor->offset = -low;
+        memcpy(tensor->strides, steps, (size_t)spec->rank * sizeof(int64_t));
+    }
+    return tensor;
+}
+
+void tensor_read(Scope *scope, Tensor *tensor, void *data) {
+    if (!REQUIRE(scope, !scope->context->capture, BK_ERROR_CAPTURE,
+                 "a compiled function read the values of a tensor of shape %s on the host, which a replay cannot do. "
+                 "Return the tensor, and read it outside",
+                 SHAPE_TEXT(tensor)) ||
+        !REQUIRE(scope, tensor->device != &meta_device, BK_ERROR_DEVICE, "a tensor on 'meta' has no values to read") ||
+        element_count(tensor) == 0)
+        return;
+    const Placement place = place_dense(scope, tensor, ROW_MAJOR);
+    const int64_t size = dtype_size(tensor->dtype);
+    if (!scope->error)
+        scope_check(scope, tensor->device->backend->download(tensor->device, data,
+                                                             (char *)place.buffer->data + place.offset * size,
+                                                             (size_t)(element_count(tensor) * size)));
+}
+
+static Tensor *number_of(Scope *scope, DType dtype, TensorKind kind, Arg value) {
+    Tensor *tensor = handle_new(scope, &(Spec){.dtype = dtype}, kind);
+    if (!tensor)
+        return failed_tensor();
+    tensor->value = value;
+    return tensor;
+}
+
+Tensor *number(Scope *scope, double value) { return number_of(scope, BK_F64, TENSOR_NUMBER, (Arg){.real = value}); }
+
+Tensor *integer(Scope *scope, int64_t value) {
+    return number_of(scope, BK_I64, TENSOR_NUMBER, (Arg){.integer = value});
+}
+
+Tensor *random_key(Scope *scope) {
+    if (scope->error)
+        return failed_tensor();
+    if (scope->context->capture)
+        return number_of(scope, BK_I64, TENSOR_RANDOM_KEY, (Arg){.integer = capture_draw(scope)});
+    return integer(scope, generator_draw(scope->context->generator));
+}
+
+Tensor *positions(Scope *scope, Device *device, int rank, const int64_t *shape) {
+    if (!check_shape(scope, BK_I64, rank, shape))
+        return failed_tensor();
+    Spec spec = {.dtype = BK_I64, .rank = rank, .device = device};
+    for (int axis = 0; axis < rank; axis++)
+        spec.shape[axis] = shape[axis];
+    Tensor *tensor = handle_new(scope, &spec, TENSOR_INDEX);
+    return tensor ? tensor : failed_tensor();
+}
+
+Tensor *positions_along(Scope *scope, Device *device, int rank, int axis, int64_t extent) {
+    int64_t shape[MAX_RANK] = {1, 1, 1, 1, 1, 1, 1, 1};
+    shape[axis] = extent;
+    return positions(scope, device, rank, shape);
+}
+
+static void set_geometry(Tensor *tensor, int rank, const int64_t *shape, const int64_t *strides, int64_t offset) {
+    tensor->rank = rank;
+    tensor->offset = offset;
+    for (int axis = 0; axis < MAX_RANK; axis++) {
+        tensor->shape[axis] = axis < rank ? shape[axis] : 0;
+        tensor->strides[axis] = axis < rank ? strides[axis] : 0;
+    }
+}
+
+Tensor *tensor_alias(Scope *scope, const Tensor *tensor, int rank, const int64_t *shape, const int64_t *strides,
+                     int64_t offset) {
+    capture_witness(scope, tensor);
+    Tensor *alias = handle_new(scope, &(Spec){.dtype = tensor->dtype, .device = tensor->device}, tensor->kind);
+    if (!alias)
+        return failed_tensor();
+    set_geometry(alias, rank, shape, strides, offset);
+    alias->storage = retain(tensor->storage);
+    alias->value = tensor->value;
+    return alias;
+}
+
+Tensor *detach(Scope *scope, const Tensor *tensor) {
+    return tensor_alias(scope, tensor, tensor->rank, tensor->shape, tensor->strides, tensor->offset);
+}
+
+void tensor_set_data(Scope *scope, Tensor *tensor, Tensor *source) {
+    const bool unchanged = tensor->storage == source->storage && tensor->offset == source->offset &&
+                           has_shape(tensor, source->rank, source->shape) &&
+                           memcmp(tensor->strides, source->strides, (size_t)source->rank * sizeof(int64_t)) == 0;
+    if (unchanged ||
+        !REQUIRE(scope, !scope->context->capture, BK_ERROR_CAPTURE,
+                 "a compiled function replaced a tensor's data, which a replay cannot do. Use copy_() instead") ||
+        !REQUIRE(scope, dtype_is_float(source->dtype) || !(tensor->requires_grad || tensor->node), BK_ERROR_TYPE,
+                 "a tensor that requires a gradient cannot take data of type %s", dtype_name(source->dtype)))
+        return;
+    Storage *old = tensor->storage;
+    tensor->storage = retain(source->storage);
+    tensor->dtype = source->dtype;
+    tensor->device = source->device;
+    set_geometry(tensor, source->rank, source->shape, source->strides, source->offset);
+    release(old);
+}

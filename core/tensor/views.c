@@ -1,0 +1,208 @@
+#include "core/tensor/views.h"
+
+#include "core/autograd/node.h"
+#include "core/formula/formula.h"
+#include "core/formula/request.h"
+
+typedef struct {
+    int rank;
+    int64_t shape[MAX_RANK], strides[MAX_RANK], offset;
+    int64_t notes[MAX_RANK]; // the rule's payload
+} Sight;
+
+static Sight sight_of(const Tensor *x) {
+    Sight sight = {x->rank, .offset = x->offset};
+    memcpy(sight.shape, x->shape, sizeof sight.shape);
+    memcpy(sight.strides, x->strides, sizeof sight.strides);
+    return sight;
+}
+
+static Tensor *make_view(Scope *scope, Tensor *x, const Sight *sight, const char *name, Rule rule) {
+    Tensor *view = tensor_alias(scope, x, sight->rank, sight->shape, sight->strides, sight->offset);
+    note_view(scope, view, x);
+    Node *node =
+        is_recording(scope, TENSORS(x)) ? node_new(scope, name, rule, TENSORS(x), 1, 0, sizeof sight->notes) : NULL;
+    if (node) {
+        memcpy(node->payload, sight->notes, sizeof sight->notes);
+        node_attach(node, &view);
+    }
+    return scope->error ? failed_tensor() : view;
+}
+
+static void reshape_rule(Scope *scope, const Backward *step) {
+    step->grads[0] = reshape(scope, step->dy[0], step->specs[0].rank, step->specs[0].shape);
+}
+
+static bool resolve_shape(Scope *scope, const Tensor *x, int rank, const int64_t *shape, Sight *sight) {
+    if (!REQUIRE(scope, rank <= MAX_RANK, BK_ERROR_SHAPE, "a tensor has at most %d axes, not %d", MAX_RANK, rank))
+        return false;
+    int open = -1;
+    *sight = (Sight){rank, .offset = x->offset};
+    for (int axis = 0; axis < rank; axis++) {
+        open = shape[axis] == -1 && open < 0 ? axis : open;
+        sight->shape[axis] = axis == open ? 1 : shape[axis];
+    }
+    if (!check_shape(scope, x->dtype, rank, sight->shape))
+        return false;
+    const int64_t known = shape_product(sight->shape, rank), count = element_count(x);
+    if (open >= 0 && known)
+        sight->shape[open] = count / known;
+    return REQUIRE(scope, shape_product(sight->shape, rank) == count && (open < 0 || known), BK_ERROR_SHAPE,
+                   "the shape %s does not fit a tensor of shape %s, which has %" PRId64 " elements",
+                   LIST_TEXT(shape, rank), SHAPE_TEXT(x), count);
+}
+
+// Each run of old axes that is evenly spaced in memory must be shared out among whole new axes.
+static bool find_strides(const Tensor *x, Sight *sight) {
+    row_major_strides(sight->rank, sight->shape, sight->strides);
+    if (is_contiguous(x))
+        return true;
+    int old = x->rank - 1;
+    int64_t stride = 1, room = 1; // of the run: the next stride, and the extent not yet given out
+    for (int axis = sight->rank - 1; axis >= 0; axis--) {
+        for (; room % sight->shape[axis]; old--) {
+            if (x->shape[old] == 1)
+                continue;
+            if (room > 1 && x->strides[old] != stride * room)
+                return false;
+            stride = room > 1 ? stride : x->strides[old];
+            room *= x->shape[old];
+        }
+        sight->strides[axis] = stride;
+        stride *= sight->shape[axis];
+        room /= sight->shape[axis];
+    }
+    return true;
+}
+
+Tensor *view_as_shape(Scope *scope, Tensor *x, int rank, const int64_t *shape) {
+    Sight sight;
+    if (!resolve_shape(scope, x, rank, shape, &sight) ||
+        !REQUIRE(scope, find_strides(x, &sight), BK_ERROR_SHAPE,
+                 "a tensor of shape %s with strides %s cannot be viewed as %s. Use reshape(), which may copy",
+                 SHAPE_TEXT(x), LIST_TEXT(x->strides, x->rank), SHAPE_TEXT(&sight)))
+        return failed_tensor();
+    return make_view(scope, x, &sight, "view", reshape_rule);
+}
+
+Tensor *reshape(Scope *scope, Tensor *x, int rank, const int64_t *shape) {
+    Sight sight;
+    if (!resolve_shape(scope, x, rank, shape, &sight))
+        return failed_tensor();
+    if (!find_strides(x, &sight))
+        return view_as_shape(scope, copy_laid_out(scope, x, x->dtype, &(Layout){0}), rank, sight.shape);
+    return make_view(scope, x, &sight, "view", reshape_rule);
+}
+
+static void permute_rule(Scope *scope, const Backward *step) {
+    step->grads[0] = permute(scope, step->dy[0], step->payload);
+}
+
+Tensor *permute(Scope *scope, Tensor *x, const int64_t *axes) {
+    Sight sight = sight_of(x);
+    for (int axis = 0; axis < x->rank && !scope->error; axis++) {
+        sight.shape[axis] = x->shape[axes[axis]];
+        sight.strides[axis] = x->strides[axes[axis]];
+        sight.notes[axes[axis]] = axis;
+    }
+    return make_view(scope, x, &sight, "permute", permute_rule);
+}
+
+Tensor *transpose(Scope *scope, Tensor *x, int axis, int other) {
+    int64_t axes[MAX_RANK] = {0, 1, 2, 3, 4, 5, 6, 7};
+    axes[axis] = other;
+    axes[other] = axis;
+    return permute(scope, x, axes);
+}
+
+Tensor *expand(Scope *scope, Tensor *x, int rank, const int64_t *shape) {
+    Sight sight = {rank, .offset = x->offset};
+    bool fits = rank >= x->rank && rank <= MAX_RANK;
+    for (int axis = 0; axis < rank && fits; axis++) {
+        const int own = axis + x->rank - rank;
+        const bool kept = own >= 0 && (shape[axis] == -1 || shape[axis] == x->shape[own]);
+        fits = kept || (shape[axis] >= 0 && (own < 0 || x->shape[own] == 1));
+        sight.shape[axis] = kept ? x->shape[own] : shape[axis];
+        sight.strides[axis] = kept ? x->strides[own] : 0;
+    }
+    if (!REQUIRE(scope, fits, BK_ERROR_SHAPE, "the shape %s cannot be expanded to %s", SHAPE_TEXT(x),
+                 LIST_TEXT(shape, rank)) ||
+        !check_shape(scope, x->dtype, rank, sight.shape))
+        return failed_tensor();
+    return make_view(scope, x, &sight, "expand", pass_rule);
+}
+
+static void slice_rule(Scope *scope, const Backward *step) {
+    const int64_t *notes = step->payload;
+    Tensor *dx = tensor_full(scope, &step->specs[0], order_of(step->dy[0]), 0);
+    assign(scope, slice(scope, dx, (int)notes[0], notes[1], notes[2], notes[3]), step->dy[0]);
+    step->grads[0] = dx;
+}
+
+static int64_t clamp_index(int64_t index, int64_t extent) {
+    return index < 0 ? MAX(index + extent, 0) : MIN(index, extent);
+}
+
+Tensor *slice(Scope *scope, Tensor *x, int axis, int64_t start, int64_t stop, int64_t step) {
+    if (scope->error)
+        return failed_tensor();
+    Sight sight = sight_of(x);
+    start = clamp_index(start, x->shape[axis]);
+    stop = MAX(clamp_index(stop, x->shape[axis]), start);
+    step = MIN(step, MAX(stop - start, 1));
+    sight.shape[axis] = divide_up(stop - start, step);
+    sight.strides[axis] *= step;
+    sight.offset += start < stop ? start * x->strides[axis] : 0;
+    memcpy(sight.notes, (int64_t[]){axis, start, stop, step}, 4 * sizeof(int64_t));
+    return make_view(scope, x, &sight, "slice", sight.shape[axis] == x->shape[axis] ? pass_rule : slice_rule);
+}
+
+Tensor *unsqueeze(Scope *scope, Tensor *x, int axis) {
+    int64_t shape[MAX_RANK + 1];
+    for (int i = 0; i <= x->rank; i++)
+        shape[i] = i == axis ? 1 : x->shape[i - (i > axis)];
+    return view_as_shape(scope, x, x->rank + 1, shape);
+}
+
+Tensor *drop_axes(Scope *scope, Tensor *x, uint32_t axes) {
+    int64_t shape[MAX_RANK];
+    int rank = 0;
+    for (int axis = 0; axis < x->rank; axis++)
+        if (!(axes >> axis & 1))
+            shape[rank++] = x->shape[axis];
+    return view_as_shape(scope, x, rank, shape);
+}
+
+Tensor *clone_tensor(Scope *scope, Tensor *x) { return copy_laid_out(scope, x, x->dtype, NULL); }
+
+Tensor *contiguous(Scope *scope, Tensor *x) { return x->storage && is_contiguous(x) ? x : clone_tensor(scope, x); }
+
+Tensor *cast(Scope *scope, Tensor *x, DType dtype) {
+    return x->dtype == dtype ? x : copy_laid_out(scope, x, dtype, NULL);
+}
+
+Tensor *to_device(Scope *scope, Tensor *x, Device *device) {
+    if (x->device == device || scope->error)
+        return x;
+    if (!x->device)
+        return formula_with(scope, "x: x", TENSORS(x), &(FormulaOptions){.space = &(Spec){.device = device}});
+    Tensor *moved = transfer(scope, x, device);
+    Node *node = is_recording(scope, TENSORS(x)) ? node_new(scope, "to", pass_rule, TENSORS(x), 1, 0, 0) : NULL;
+    if (node)
+        node_attach(node, &moved);
+    return moved;
+}
+
+Tensor *sum_to(Scope *scope, Tensor *x, int rank, const int64_t *shape) {
+    if (has_shape(x, rank, shape))
+        return x;
+    const int extra = MAX(x->rank - rank, 0);
+    uint32_t axes = 0;
+    for (int axis = 0; axis < x->rank; axis++)
+        axes |= (uint32_t)(x->shape[axis] != 1 && (axis < extra || shape[axis + rank - x->rank] == 1)) << axis;
+    if (axes)
+        x = formula_with(scope, "x: sum(x)", TENSORS(x), &(FormulaOptions){.axes = axes});
+    if (extra)
+        x = drop_axes(scope, x, (1U << extra) - 1);
+    return has_shape(x, rank, shape) ? x : expand(scope, x, rank, shape);
+}
