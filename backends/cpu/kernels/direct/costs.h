@@ -8,6 +8,7 @@ enum {
     CACHE_BUDGET = 384 << 10, // the bytes that stay in the second-level cache beside what streams through
     FAR_BYTES_PER_CYCLE = 16, // from beyond that cache
     PARALLEL_CYCLES = 4000,   // to start and join the threads
+    VISIT_CYCLES = 250,       // to find a block or a panel
     TASKS_PER_THREAD = 4,     // so that a thread that falls behind can be helped
 };
 
@@ -18,7 +19,7 @@ static inline bool fits_cache(int64_t count) { return count * (int64_t)sizeof(re
 // The factor by which products slow down as their working set outgrows the cache.
 static inline double crowding(int64_t count) {
     const double share = (double)count * sizeof(real) / CACHE_BUDGET;
-    return 1 + 0.01 * share + 0.04 * MAX(0, share - 1);
+    return 1 + 0.01 * share + 0.03 * MIN(2, MAX(0, share - 1));
 }
 
 static inline double bundle_cycles(const Problem *problem, int64_t rows, int64_t depth) {

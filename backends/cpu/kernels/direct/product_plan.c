@@ -45,12 +45,13 @@ static void try_spans(const Job *job, ProductPlan *plan, double multiplying, Pro
     const double waiting = plan->spans == 1 ? 0.5 : 1.5;
     const double staging =
         gather_cycles(gather, job->prologues[0]) + far_cycles(source) * (problem->groups > 1 ? waiting : 0.5);
-    const double each = multiplying * crowding(source * groups + target * span) + far_cycles(target) * waiting / 2;
-    const double turn = each * (double)span + staging * (double)groups + 100;
+    const double each = multiplying * crowding(source * groups + target * span) + far_cycles(target) * waiting / 2 +
+                        VISIT_CYCLES * (double)gather->phase_count;
+    const double turn = each * (double)span + staging * (double)groups + VISIT_CYCLES;
     const double start = plan->threads > 1 ? PARALLEL_CYCLES : 0,
-                 work = start + turn * (double)turns + far_cycles(source + target * span);
+                 work = start + turn * (double)turns + far_cycles(source + target * span) / 2;
     const double fetching = far_cycles(weights) * (double)fetches;
-    const double prefetched = MAX(work + fetching / 4, fetching);
+    const double prefetched = work + MAX(fetching / 3, fetching - turn * (double)fetches / 2);
     if (job->constant_weights) {
         consider(best, plan, PACK_ONCE, prefetched);
         return;
@@ -64,8 +65,9 @@ static void try_width(const Job *job, ProductPlan *plan, int64_t width, ProductP
     plan->width = width;
     plan->group_panels = divide_up(plan->gather.problem.target_channels, width);
     const int64_t panels = plan->gather.problem.groups * plan->group_panels;
-    // Narrow panels load more for each multiplication.
-    const double multiplying = panel_cycles(plan) * (1 + 0.05 * LANES / (double)packed_row(plan, width));
+    // Narrow panels and short blocks load more for each multiplication.
+    const double multiplying =
+        panel_cycles(plan) * (1 + 0.05 * LANES / (double)packed_row(plan, width) + 1 / (double)plan->gather.block_rows);
     const int threads = MAX(1, job->modes.threads);
     for (int64_t spans = 1;; spans = next_split(spans)) {
         plan->spans = MIN(spans, panels);

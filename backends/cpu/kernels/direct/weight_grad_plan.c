@@ -48,7 +48,7 @@ static void try_spans(const Job *job, WeightGradPlan *plan, WeightGradPlan *best
         plan->spans = MIN(spans, plan->panels);
         const double each =
             multiplying * crowding(source + panel * divide_up(plan->panels, plan->spans) + tile_size(plan)) + fetching;
-        const double block_cycles = staging + each * (double)divide_up(plan->panels, plan->spans) + 100;
+        const double block_cycles = staging + each * (double)divide_up(plan->panels, plan->spans) + VISIT_CYCLES;
         plan->threads = 1;
         plan->slices = 1;
         try_slices(plan, block_cycles, best);
