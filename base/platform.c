@@ -85,6 +85,14 @@ void *pages_map(size_t bytes) {
     return mapped + head;
 }
 
+void *pages_map_code(const void *code, size_t bytes) {
+    void *pages = pages_map(bytes);
+    if (!pages || mprotect(memcpy(pages, code, bytes), bytes, PROT_READ | PROT_EXEC) == 0)
+        return pages;
+    pages_unmap(pages, bytes);
+    return NULL;
+}
+
 void pages_unmap(void *pages, size_t bytes) { munmap(pages, bytes); }
 
 bool library_folder(char *path, size_t capacity) {

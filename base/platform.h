@@ -10,6 +10,8 @@ int allowed_cores(void);
 
 // Page-aligned memory straight from the system, on huge pages where it is large. Null when there is none.
 void *pages_map(size_t bytes);
+// A copy of machine code that can be run and not written. Null where the system forbids that.
+void *pages_map_code(const void *code, size_t bytes);
 void pages_unmap(void *pages, size_t bytes);
 
 // The folder of the shared object that holds this code. False if it is unknown or does not fit.

@@ -1,5 +1,6 @@
 // The CPU backend's table, and the route from a job to the code that prepares it.
 #include "backends/cpu/allocator.h"
+#include "backends/cpu/map/kernel.h"
 #include "backends/cpu/pool.h"
 #include "backends/cpu/variant.h"
 
@@ -51,9 +52,11 @@ bk_error *cpu_prepare(const Job *job, Kernel **kernel) {
     const InstructionSet *set;
     TRY(choose_instruction_set(&set));
     *kernel = NULL;
-    if (job->kind != JOB_MAP && job->views[0].dtype == BK_F32)
+    if (job->kind == JOB_MAP)
+        return prepare_maps(job, kernel);
+    if (job->views[0].dtype == BK_F32)
         TRY(set->f32->prepare(job, kernel));
-    else if (job->kind != JOB_MAP && job->views[0].dtype == BK_F64)
+    else if (job->views[0].dtype == BK_F64)
         TRY(set->f64->prepare(job, kernel));
     return *kernel || job_has_offer(job) ? NULL : prepare_untuned(job, kernel);
 }

@@ -21,10 +21,10 @@ static bool has_avx512(void) {
 // The best first.
 static const InstructionSet instruction_sets[] = {
 #ifdef HAVE_AVX512
-    {"avx512", has_avx512, VARIANTS_OF(avx512)},
+    {"avx512", has_avx512, VARIANTS_OF(avx512), 64},
 #endif
 #ifdef HAVE_AVX2
-    {"avx2", has_avx2, VARIANTS_OF(avx2)},
+    {"avx2", has_avx2, VARIANTS_OF(avx2), 32},
 #endif
 #ifdef HAVE_NEON
     {"neon", NULL, VARIANTS_OF(neon)},

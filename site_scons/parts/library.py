@@ -24,13 +24,16 @@ kernels = [
     env.Objects(
         ["backends/cpu/kernels/**/*.c"],
         suffix=f"_{isa}_f{bits}",
-        CFLAGS=[*env["CFLAGS"], *flags, "-ffp-contract=fast"],
+        CFLAGS=[*env["CFLAGS"], *flags, "-ffp-contract=fast", "-fopenmp-simd", "-fno-trapping-math"],
         CPPDEFINES=[*env["CPPDEFINES"], ("REAL_BITS", bits), ("VARIANT_SUFFIX", f"{isa}_f{bits}")],
     )
     for isa, flags in isas.items()
     for bits in (32, 64)
 ]
-cpu = env.Objects(["backends/cpu/*.c"], CPPDEFINES=[*env["CPPDEFINES"], *(f"HAVE_{isa.upper()}" for isa in isas)])
+cpu = env.Objects(
+    ["backends/cpu/*.c", "backends/cpu/map/*.c"],
+    CPPDEFINES=[*env["CPPDEFINES"], *(f"HAVE_{isa.upper()}" for isa in isas)],
+)
 
 # Plug-ins and the backends' tests link these too.
 env["BASE_OBJECTS"] = env.Objects(["base/*.c", "backends/common/*.c"])

@@ -1,5 +1,6 @@
 // Asks each algorithm for a job's kind in turn, until one takes the job.
 #include "backends/cpu/kernels/conv.h"
+#include "backends/cpu/kernels/map/map.h"
 #include "backends/cpu/variant.h"
 
 #define KIND(kind) (1U << (kind))
@@ -20,4 +21,13 @@ static bk_error *prepare(const Job *job, Kernel **kernel) {
     return NULL;
 }
 
-const Variant VARIANT(variant) = {.prepare = prepare};
+const Variant VARIANT(variant) = {
+    .prepare = prepare,
+    .reals = {&real_arithmetic, &real_reductions, move_reals},
+#if REAL_BITS == 64
+    .integers = {&integer_arithmetic, &integer_reductions, move_reals},
+    .positions = write_positions,
+    .move_bytes = move_1_byte,
+    .move_pairs = move_2_bytes,
+#endif
+};

@@ -1,19 +1,249 @@
 #include "backends/cpu/kernels/fusion.h"
 
-bk_error *fusion_new(const Job *job, int offer, int64_t slots, Fusion **fusion) {
-    (void)slots;
-    *fusion = NULL;
-    if (offer == EPILOGUE ? job->epilogue : job->prologues[offer])
-        return fail(BK_ERROR_UNSUPPORTED, "the CPU backend runs no prologues or epilogues yet");
+#include "backends/cpu/map/kernel.h"
+#include "backends/cpu/map/simple.h"
+
+enum { WHOLE, REST, PART_COUNT };
+
+// A program, and where its uniform values, channel tables and spans are kept in the workspace.
+typedef struct {
+    Program *program;
+    size_t uniforms_at, tables_at, spans_at;
+} Part;
+
+struct Fusion {
+    int first_arg, input_count, operand_count;
+    bool is_epilogue, is_simple, reduces_channels;
+    uint8_t kinds[MAP_MAX_OPERANDS];
+    Span steps[MAP_MAX_OPERANDS];
+    int64_t channels, fold, slots;
+    int64_t width; // of the tables and the tallies: room for the folded channels
+    Part parts[PART_COUNT];
+    Kernel *terms; // computes the arrays of a Simple
+    int8_t term_outputs[TERM_COUNT], source, residual;
+    size_t terms_at, tallies_at, bytes;
+};
+
+typedef struct {
+    FusionRun base;
+    const Fusion *fusion;
+} Running;
+
+static void describe_operands(const Map *map, Fusion *fusion, Access *access) {
+    memset(access, 0, sizeof *access);
+    access->generate = true;
+    bool folds = true;
+    for (int i = 0; i < fusion->operand_count; i++) {
+        const Operand *operand = &map->operands[i];
+        const bool is_tile = i == map->input_count || (i == 0 && fusion->is_epilogue);
+        const bool has_strides = operand->kind != OPERAND_SCALAR;
+        const int64_t down = is_tile ? fusion->channels : has_strides && map->shape[0] > 1 ? operand->strides[0] : 0;
+        // A lone channel's stride means nothing, so it is set to let the rows fold.
+        const int64_t along = is_tile ? 1 : fusion->channels == 1 ? down : has_strides ? operand->strides[1] : 0;
+        fusion->kinds[i] = operand->kind;
+        fusion->steps[i] = operand_span(operand, down, along);
+        fusion->reduces_channels |= operand->reduce && along == 0;
+        access->levels[i] = (down ? LEVEL_ROW : 0) | (along ? LEVEL_COLUMN : 0);
+        access->dense_columns[i] = along == 1;
+        folds &= down == 0 || down == along * fusion->channels;
+    }
+    fusion->fold = folds;
+}
+
+static bk_error *make_parts(const Map *map, Fusion *fusion) {
+    const InstructionSet *set;
+    TRY(choose_instruction_set(&set));
+    Access access;
+    describe_operands(map, fusion, &access);
+    TRY(program_new(map, &access, set, &fusion->parts[WHOLE].program));
+
+    SimpleForm form;
+    fusion->is_simple = find_simple_form(map, &access, fusion->is_epilogue, &form);
+    if (!fusion->is_simple)
+        return NULL;
+    memcpy(fusion->term_outputs, form.outputs, sizeof form.outputs);
+    fusion->source = form.source;
+    fusion->residual = form.residual;
+    if (form.terms.output_count)
+        TRY(prepare_maps(&(Job){.kind = JOB_MAP, .modes.threads = 1, .map_count = 1, .maps = &form.terms},
+                         &fusion->terms));
+    if (map->output_count > 1)
+        TRY(program_new(&form.rest, &access, set, &fusion->parts[REST].program));
     return NULL;
 }
 
-void fusion_free(Fusion *fusion) { (void)fusion; }
-size_t fusion_workspace_bytes(const Fusion *fusion) { return (void)fusion, 0; }
-bool fusion_is_simple(const Fusion *fusion) { return (void)fusion, false; }
-const FusionRun *fusion_begin(const Fusion *fusion, const Arg *args, void *workspace) {
-    return (void)fusion, (void)args, (void)workspace, NULL;
+static int64_t term_length(const Fusion *fusion) { return round_up(fusion->channels + SIMPLE_PADDING, WIDEST_VECTOR); }
+
+static void lay_out_workspace(const Map *map, Fusion *fusion) {
+    int64_t widest = INT64_MAX;
+    for (const Part *part = fusion->parts; part < fusion->parts + PART_COUNT && part->program; part++)
+        widest = MIN(widest, part->program->max_columns);
+    fusion->fold = fusion->fold ? best_fold(map->shape[0], fusion->channels, widest) : 1;
+    fusion->width = round_up(fusion->channels * fusion->fold, WIDEST_VECTOR);
+
+    reserve_bytes(&fusion->bytes, sizeof(Running));
+    for (Part *part = fusion->parts; part < fusion->parts + PART_COUNT && part->program; part++) {
+        const int *slots = part->program->slots, *sizes = part->program->slot_size;
+        part->uniforms_at = reserve_bytes(&fusion->bytes, (size_t)slots[LEVEL_UNIFORM] * (size_t)sizes[LEVEL_UNIFORM]);
+        part->tables_at =
+            reserve_bytes(&fusion->bytes, (size_t)(fusion->width * slots[LEVEL_COLUMN] * sizes[LEVEL_COLUMN]));
+        part->spans_at = reserve_bytes(&fusion->bytes, (size_t)part->program->span_count * sizeof(Span));
+    }
+    fusion->terms_at =
+        reserve_bytes(&fusion->bytes, fusion->terms ? TERM_COUNT * (size_t)term_length(fusion) * sizeof(real) : 0);
+    const int64_t cells = fusion->slots * fusion->parts[WHOLE].program->planes * fusion->width;
+    fusion->tallies_at = reserve_bytes(&fusion->bytes, (size_t)cells * sizeof(Cell));
 }
-void fusion_tile(const FusionRun *run, const Tile *tile) { (void)run, (void)tile; }
-void fusion_rest(const FusionRun *run, const Tile *tile) { (void)run, (void)tile; }
-void fusion_end(const FusionRun *run) { (void)run; }
+
+bk_error *fusion_new(const Job *job, int offer, int64_t slots, Fusion **fusion) {
+    const Map *map = offer == EPILOGUE ? job->epilogue : job->prologues[offer];
+    *fusion = NULL;
+    if (!map)
+        return NULL;
+    Fusion *made = malloc(sizeof *made);
+    if (!made)
+        return out_of_memory();
+    *made = (Fusion){.first_arg = job_offer_args(job, offer),
+                     .input_count = map->input_count,
+                     .operand_count = map_operand_count(map),
+                     .is_epilogue = offer == EPILOGUE,
+                     .channels = map->shape[1],
+                     .slots = MAX(slots, 1)};
+    bk_error *error = make_parts(map, made);
+    if (error) {
+        fusion_free(made);
+        return error;
+    }
+    lay_out_workspace(map, made);
+    *fusion = made;
+    return NULL;
+}
+
+void fusion_free(Fusion *fusion) {
+    if (!fusion)
+        return;
+    for (int part = 0; part < PART_COUNT; part++)
+        program_free(fusion->parts[part].program);
+    release(fusion->terms);
+    free(fusion);
+}
+
+size_t fusion_workspace_bytes(const Fusion *fusion) { return fusion ? fusion->bytes : 0; }
+bool fusion_is_simple(const Fusion *fusion) { return fusion && fusion->is_simple; }
+
+static Tally tally_of_slot(const Running *running, int64_t slot) {
+    const Fusion *fusion = running->fusion;
+    Cell *first = (Cell *)((char *)running + fusion->tallies_at);
+    return (Tally){first + slot * fusion->parts[WHOLE].program->planes * fusion->width, fusion->width};
+}
+
+static void hoist(const Fusion *fusion, const Part *part, const Arg *args, char *workspace) {
+    const size_t span_bytes = (size_t)part->program->span_count * sizeof(Span);
+    Frame frame;
+    frame_start(&frame, part->program, 1);
+    frame.areas[LEVEL_UNIFORM] = workspace + part->uniforms_at;
+    frame.areas[LEVEL_COLUMN] = workspace + part->tables_at;
+    frame.slot_bytes[LEVEL_COLUMN] = fusion->width * part->program->slot_size[LEVEL_COLUMN];
+    memset(frame.spans, 0, span_bytes);
+    for (int i = 0; i < fusion->operand_count; i++) {
+        frame.spans[i] = fusion->steps[i];
+        frame.spans[i].index = operand_origin(fusion->kinds[i], &args[i]);
+    }
+    run_level(&frame, LEVEL_UNIFORM, 1, 1);
+    run_level(&frame, LEVEL_COLUMN, fusion->fold, fusion->channels);
+    memcpy(workspace + part->spans_at, frame.spans, span_bytes);
+}
+
+static Simple make_simple(const Fusion *fusion, const Arg *args, char *workspace) {
+    real *terms[TERM_COUNT] = {0};
+    if (fusion->terms) {
+        Arg own[MAP_MAX_OPERANDS];
+        memcpy(own, args, (size_t)fusion->input_count * sizeof *args);
+        for (int term = 0; term < TERM_COUNT; term++) {
+            if (fusion->term_outputs[term] == ABSENT)
+                continue;
+            terms[term] = (real *)(workspace + fusion->terms_at) + term * term_length(fusion);
+            memset(terms[term] + fusion->channels, 0, SIMPLE_PADDING * sizeof(real));
+            own[fusion->term_outputs[term]].pointer = terms[term];
+        }
+        release(fusion->terms->run(fusion->terms, &(Launch){.args = own})); // an offer has no check that could fail
+    }
+    return (Simple){.shift = terms[TERM_SHIFT],
+                    .scale = terms[TERM_SCALE],
+                    .bias = terms[TERM_BIAS],
+                    .residual = fusion->residual == ABSENT ? NULL : args[fusion->residual].pointer,
+                    .slope = terms[TERM_SLOPE],
+                    .clips = terms[TERM_LOW] != NULL,
+                    .low = terms[TERM_LOW] ? *terms[TERM_LOW] : 0,
+                    .high = terms[TERM_HIGH] ? *terms[TERM_HIGH] : 0,
+                    .source = fusion->is_epilogue ? NULL : args[fusion->source].pointer,
+                    .channels = fusion->channels};
+}
+
+const FusionRun *fusion_begin(const Fusion *fusion, const Arg *args, void *workspace) {
+    if (!fusion)
+        return NULL;
+    args += fusion->first_arg;
+    Running *running = workspace;
+    *running = (Running){{.has_rest = fusion->parts[REST].program != NULL}, fusion};
+    if (fusion->is_simple)
+        running->base.simple = make_simple(fusion, args, workspace);
+    for (const Part *part = fusion->parts; part < fusion->parts + PART_COUNT && part->program; part++)
+        hoist(fusion, part, args, workspace);
+    const Program *program = fusion->parts[WHOLE].program;
+    for (int64_t slot = 0; program->planes && slot < fusion->slots; slot++)
+        tally_clear(program, tally_of_slot(running, slot), fusion->width);
+    return &running->base;
+}
+
+static void run_part(const Running *running, const Part *part, const Tile *tile) {
+    const Fusion *fusion = running->fusion;
+    const Program *program = part->program;
+    const Span *hoisted = (const Span *)((const char *)running + part->spans_at);
+    const int64_t row_step = MAX(tile->row_step, 1);
+    const bool is_dense = tile->channels == fusion->channels && tile->stride == fusion->channels && row_step == 1;
+    const int64_t fold = is_dense && tile->rows >= fusion->fold ? fusion->fold : 1;
+    Frame frame;
+    frame_start(&frame, program, tile->channels * fold);
+    for (int64_t done = 0; done < tile->channels; done += program->max_columns) {
+        for (int i = 0; i < program->span_count; i++) {
+            frame.spans[i] = span_from(hoisted[i], tile->row, tile->channel + done);
+            frame.spans[i].row_step *= row_step;
+        }
+        const Span data = {{(char *)(tile->data + done)}, tile->stride * (int64_t)sizeof(real), sizeof(real)};
+        frame.spans[fusion->input_count] = data;
+        if (fusion->is_epilogue)
+            frame.spans[0] = data;
+        if (program->planes) {
+            frame.tally = tally_of_slot(running, tile->slot);
+            frame.tally.cells += tile->channel + done;
+        }
+        run_rows(&frame, tile->rows, MIN(program->max_columns, tile->channels - done), fold);
+    }
+}
+
+void fusion_tile(const FusionRun *run, const Tile *tile) {
+    const Running *running = (const Running *)run;
+    if (run)
+        run_part(running, &running->fusion->parts[WHOLE], tile);
+}
+
+void fusion_rest(const FusionRun *run, const Tile *tile) {
+    const Running *running = (const Running *)run;
+    if (run && run->has_rest)
+        run_part(running, &running->fusion->parts[REST], tile);
+}
+
+void fusion_end(const FusionRun *run) {
+    const Running *running = (const Running *)run;
+    if (!run || !running->fusion->parts[WHOLE].program->planes)
+        return;
+    const Fusion *fusion = running->fusion;
+    const Part *whole = &fusion->parts[WHOLE];
+    const Tally total = tally_of_slot(running, 0);
+    const int64_t cells = fusion->channels * fusion->fold, results = fusion->reduces_channels ? 1 : fusion->channels;
+    for (int64_t slot = 1; slot < fusion->slots; slot++)
+        tally_merge(whole->program, total, tally_of_slot(running, slot), cells);
+    tally_unfold(whole->program, total, cells, results);
+    tally_store(whole->program, total, results, (const Span *)((const char *)running + whole->spans_at));
+}

@@ -43,6 +43,7 @@ typedef int32_t real_bits;
 #define LANES (VEC_BYTES * 8 / REAL_BITS)
 #define ALWAYS_INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 64")
+#define SIMD _Pragma("omp simd") // for a scalar loop whose iterations are independent
 
 typedef real vec __attribute__((vector_size(VEC_BYTES)));
 typedef real_bits vec_mask __attribute__((vector_size(VEC_BYTES))); // what comparing two vecs gives
@@ -99,3 +100,20 @@ ALWAYS_INLINE void vec_store_first(real *to, vec value, int count) {
 ALWAYS_INLINE vec vec_at_least(vec value, vec low) { return vec_select(value < low, low, value); }
 ALWAYS_INLINE vec vec_at_most(vec value, vec high) { return vec_select(value > high, high, value); }
 #endif
+
+ALWAYS_INLINE vec_mask lane_numbers(void) {
+    vec_mask numbers = {0};
+    UNROLLED for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+    return numbers;
+}
+
+// Lane i of the result is lane lanes[i] % LANES of `value`.
+ALWAYS_INLINE vec vec_permute(vec value, vec_mask lanes) {
+#ifdef __clang__
+    vec permuted = {0};
+    UNROLLED for (int lane = 0; lane < LANES; lane++) permuted[lane] = value[lanes[lane] & (LANES - 1)];
+    return permuted;
+#else
+    return __builtin_shuffle(value, lanes);
+#endif
+}

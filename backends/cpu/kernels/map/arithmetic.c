@@ -1,0 +1,112 @@
+// Instructions and conversions in a floating lane.
+#include <tgmath.h>
+
+#include "backends/common/scalar.h"
+#include "backends/cpu/kernels/map/elementary.h"
+#include "backends/cpu/kernels/map/map.h"
+
+// The compiler vectorises the plain rows of the table. The rest call the C library, unless they are replaced below.
+#pragma GCC diagnostic ignored "-Wunused-function"
+#pragma GCC diagnostic ignored "-Woverride-init"
+#define ROW(CODE, name, arity, floating, integer, gradients) COMPUTE(compute_##name, real, real, arity, floating)
+INSTRUCTIONS(ROW)
+#undef ROW
+
+#define ELEMENTARY(name)                                                                                               \
+    static void vector_##name(void *to, const void *from, const void *second, const void *third, int64_t count) {      \
+        (void)second, (void)third;                                                                                     \
+        int64_t i = 0;                                                                                                 \
+        for (; i + LANES <= count; i += LANES)                                                                         \
+            vec_store((real *)to + i, vec_##name(vec_load((const real *)from + i)));                                   \
+        if (i < count)                                                                                                 \
+            vec_store_first((real *)to + i, vec_##name(vec_load_first((const real *)from + i, (int)(count - i))),      \
+                            (int)(count - i));                                                                         \
+    }
+
+ELEMENTARY(exp)
+ELEMENTARY(expm1)
+ELEMENTARY(log)
+ELEMENTARY(log1p)
+ELEMENTARY(tanh)
+ELEMENTARY(sigmoid)
+
+COMPUTE(compute_square, real, real, 1, a *a)
+COMPUTE(compute_cube, real, real, 1, a *a *a)
+
+static void compute_power(void *to, const void *bases, const void *exponents, const void *third, int64_t count) {
+    const real *powers = exponents, first = powers[0];
+    real_bits differs = 0;
+    _Pragma("omp simd reduction(|:differs)") for (int64_t i = 0; i < count; i++) differs |= powers[i] != first;
+    const Compute compute = differs      ? compute_pow
+                            : first == 2 ? compute_square
+                            : first == 3 ? compute_cube
+                                         : compute_pow;
+    compute(to, bases, exponents, third, count);
+}
+
+#if REAL_BITS == 32
+ELEMENTARY(erf)
+COMPUTE(compute_uniform, real, int64_t, 2, random_uniform_f32(a, b))
+#else
+COMPUTE(compute_uniform, real, int64_t, 2, random_uniform_f64(a, b))
+#endif
+
+COMPUTE(load_f32, real, float, 1, a)
+COMPUTE(load_f64, real, double, 1, a)
+COMPUTE(load_bf16, real, uint16_t, 1, widen_bf16(a))
+COMPUTE(load_i64, real, int64_t, 1, (double)a)
+COMPUTE(load_i32, real, int32_t, 1, a)
+COMPUTE(load_u8, real, uint8_t, 1, a)
+COMPUTE(load_bool, real, uint8_t, 1, (real_bits)(a != 0))
+COMPUTE(load_f16_slowly, real, uint16_t, 1, f16_to_float(a))
+
+COMPUTE(store_f32, float, real, 1, a)
+COMPUTE(store_f64, double, real, 1, a)
+COMPUTE(store_bf16, uint16_t, real, 1, narrow_to_bf16((float)a))
+COMPUTE(store_i64, int64_t, real, 1, float_to_int(a))
+COMPUTE(store_i32, int32_t, real, 1, float_to_int(a))
+COMPUTE(store_u8, uint8_t, real, 1, float_to_int(a))
+COMPUTE(store_bool, uint8_t, real, 1, a != 0)
+COMPUTE(store_f16_slowly, uint16_t, real, 1, float_to_f16((float)a))
+
+static void load_f16(void *to, const void *from, const void *second, const void *third, int64_t count) {
+    int64_t done = 0;
+#if defined(__F16C__) && REAL_BITS == 32
+    for (; done + 8 <= count; done += 8)
+        _mm256_storeu_ps((real *)to + done,
+                         _mm256_cvtph_ps(_mm_loadu_si128((const void *)((const uint16_t *)from + done))));
+#endif
+    load_f16_slowly((real *)to + done, (const uint16_t *)from + done, second, third, count - done);
+}
+
+static void store_f16(void *to, const void *from, const void *second, const void *third, int64_t count) {
+    int64_t done = 0;
+#if defined(__F16C__) && REAL_BITS == 32
+    for (; done + 8 <= count; done += 8)
+        _mm_storeu_si128((void *)((uint16_t *)to + done),
+                         _mm256_cvtps_ph(_mm256_loadu_ps((const real *)from + done), _MM_FROUND_TO_NEAREST_INT));
+#endif
+    store_f16_slowly((uint16_t *)to + done, (const real *)from + done, second, third, count - done);
+}
+
+const Arithmetic real_arithmetic = {
+    .compute =
+        {
+#define ROW(CODE, name, arity, floating, integer, gradients) [CODE_##CODE] = compute_##name,
+            INSTRUCTIONS(ROW)
+#undef ROW
+                [CODE_UNIFORM] = compute_uniform,
+            [CODE_POW] = compute_power,
+            [CODE_EXP] = vector_exp,
+            [CODE_EXPM1] = vector_expm1,
+            [CODE_LOG] = vector_log,
+            [CODE_LOG1P] = vector_log1p,
+            [CODE_TANH] = vector_tanh,
+            [CODE_SIGMOID] = vector_sigmoid,
+#if REAL_BITS == 32
+            [CODE_ERF] = vector_erf,
+#endif
+        },
+    .load = {NULL, load_f32, load_f64, load_bf16, load_f16, load_i64, load_i32, load_u8, load_bool},
+    .store = {NULL, store_f32, store_f64, store_bf16, store_f16, store_i64, store_i32, store_u8, store_bool},
+};

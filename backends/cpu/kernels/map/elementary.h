@@ -1,0 +1,108 @@
+// Elementary functions on vectors, each within a few units in the last place. They keep NaN, infinities and
+// subnormal numbers as the C library does.
+#pragma once
+
+#include <float.h>
+#include <math.h>
+
+#include "backends/cpu/kernels/vec.h"
+
+#if REAL_BITS == 64
+enum { FRACTION_BITS = 52, EXPONENT_BIAS = 1023, EXP_TERMS = 13, LOG_TERMS = 11 };
+#define SMALLEST_NORMAL DBL_MIN
+#define EXP_LIMIT 760.0 // past it, exp is 0 or infinite
+#define LN2_HIGH 0x1.62e42feep-1
+#define LN2_LOW 0x1.a39ef35793c76p-33
+#else
+enum { FRACTION_BITS = 23, EXPONENT_BIAS = 127, EXP_TERMS = 7, LOG_TERMS = 5 };
+#define SMALLEST_NORMAL FLT_MIN
+#define EXP_LIMIT 110.0F
+#define LN2_HIGH 0x1.62e4p-1F
+#define LN2_LOW 0x1.7f7d1cp-20F
+#endif
+
+// Adding this rounds a small number to a whole one, which the sum's low bits then hold.
+#define ROUNDER ((real)((real_bits)3 << (FRACTION_BITS - 1)))
+
+ALWAYS_INLINE vec vec_abs(vec x) { return (vec)((vec_mask)x & ~(vec_mask)vec_splat((real)-0.0)); }
+
+ALWAYS_INLINE vec vec_with_sign_of(vec magnitude, vec x) {
+    return (vec)((vec_mask)vec_abs(magnitude) | ((vec_mask)x & (vec_mask)vec_splat((real)-0.0)));
+}
+
+// x * 2^n for a whole n, which may lie outside the range of normal numbers.
+ALWAYS_INLINE vec vec_scale(vec x, vec n) {
+#ifdef __AVX512F__
+    return INTRINSIC(_mm512_scalef)(x, n);
+#else
+    typedef __attribute__((vector_size(VEC_BYTES))) __typeof__(_Generic(x[0], float : 0U, double : 0ULL)) bits;
+    const vec half = n * (real)0.5 + ROUNDER, rest = n - (half - ROUNDER) + ROUNDER;
+    return x * (vec)(((bits)half + EXPONENT_BIAS) << FRACTION_BITS) *
+           (vec)(((bits)rest + EXPONENT_BIAS) << FRACTION_BITS);
+#endif
+}
+
+// Splits exp(x) into 2^n * (1 + result), by Taylor's series on the remainder.
+ALWAYS_INLINE vec exp_parts(vec x, vec *n) {
+    x = vec_at_most(vec_at_least(x, vec_splat(-EXP_LIMIT)), vec_splat(EXP_LIMIT));
+    *n = (x * (real)M_LOG2E + ROUNDER) - ROUNDER;
+    const vec remainder = x - *n * LN2_HIGH - *n * LN2_LOW;
+    double factorial = 1;
+    UNROLLED for (int term = 2; term <= EXP_TERMS; term++) factorial *= term;
+    vec sum = vec_splat((real)(1 / factorial));
+    UNROLLED for (int term = EXP_TERMS; term > 2; term--) sum = sum * remainder + (real)(1 / (factorial /= term));
+    return sum * (remainder * remainder) + remainder;
+}
+
+ALWAYS_INLINE vec vec_exp(vec x) {
+    vec n;
+    const vec fraction = exp_parts(x, &n);
+    return vec_scale(fraction + 1, n);
+}
+
+// Where 2^n cannot overflow.
+ALWAYS_INLINE vec expm1_of_modest(vec x) {
+    vec n;
+    const vec fraction = exp_parts(x, &n), power = vec_scale(vec_splat(1), n);
+    return power * fraction + (power - 1);
+}
+
+ALWAYS_INLINE vec vec_expm1(vec x) { return vec_select(x > 50, vec_exp(x), expm1_of_modest(x)); }
+ALWAYS_INLINE vec vec_sigmoid(vec x) { return 1 / (1 + vec_exp(-x)); }
+
+ALWAYS_INLINE vec vec_tanh(vec x) {
+    const vec grown = expm1_of_modest(2 * vec_at_most(vec_abs(x), vec_splat(25)));
+    return vec_with_sign_of(grown / (grown + 2), x);
+}
+
+// With x = 2^n * m and s = (m - 1) / (m + 1), log(m) is 2 * (s + s^3 / 3 + s^5 / 5 + ...).
+ALWAYS_INLINE vec vec_log(vec x) {
+    const vec_mask subnormal = x < SMALLEST_NORMAL;
+    const vec normal = vec_abs(vec_select(subnormal, x * (real)0x1p60, x));
+    const vec_mask exponent = ((vec_mask)normal - (vec_mask)vec_splat((real)M_SQRT1_2)) >> FRACTION_BITS;
+    const vec excess = (vec)((vec_mask)normal - exponent * ((real_bits)1 << FRACTION_BITS)) - 1;
+    const vec n = (vec)(exponent + (subnormal & -60) + (vec_mask)vec_splat(ROUNDER)) - ROUNDER;
+    const vec s = excess / (excess + 2), square = s * s;
+    vec sum = vec_splat((real)2 / (2 * LOG_TERMS - 1));
+    UNROLLED for (int term = LOG_TERMS - 1; term > 1; term--) sum = sum * square + (real)2 / (real)(2 * term - 1);
+    const vec result = n * LN2_HIGH + (excess - s * (excess - sum * square) + n * LN2_LOW);
+    const vec special = vec_select(x == 0, vec_splat(-INFINITY), vec_select(x < 0, vec_splat(NAN), x));
+    return vec_select((x > 0) & (x < INFINITY), result, special);
+}
+
+ALWAYS_INLINE vec vec_log1p(vec x) {
+    const vec sum = 1 + x, lost = (x - (sum - 1)) / sum;
+    return vec_log(sum) + vec_select((sum > 0) & (sum < INFINITY), lost, (vec){0});
+}
+
+#if REAL_BITS == 32
+// erf(x) = -expm1(-x * q(x)). The polynomial q is a minimax fit on [0, 4], weighted for erf's relative error (4e-8).
+ALWAYS_INLINE vec vec_erf(vec x) {
+    static const float terms[] = {4.07036611e-5F,  -3.80968577e-4F, 1.25165342e-3F, 2.05849085e-4F,
+                                  -1.93218137e-2F, 0.102814446F,    0.636616491F,   1.12837921F};
+    const vec size = vec_at_most(vec_abs(x), vec_splat(4));
+    vec q = vec_splat(terms[0]);
+    UNROLLED for (int i = 1; i < 8; i++) q = q * size + terms[i];
+    return vec_with_sign_of(expm1_of_modest(-size * q), x);
+}
+#endif

@@ -1,0 +1,145 @@
+// Reductions of a block in a floating lane. A block is reduced in registers, and then joins its tally in f64.
+#include <math.h>
+
+#include "backends/cpu/kernels/map/map.h"
+
+enum { STRIP = 4 }; // vectors at once: enough to hide an addition's latency
+
+typedef struct {
+    vec total; // the sum, the extreme, or the sum of distances from `shift`
+    vec shift, squares;
+} Partial;
+
+ALWAYS_INLINE vec combine(TallyKind kind, vec total, vec value) {
+    if (kind == TALLY_SUM || kind == TALLY_MOMENTS)
+        return total + value;
+    return vec_select(value != value, value,
+                      kind == TALLY_MAX ? vec_at_least(total, value) : vec_at_most(total, value));
+}
+
+// `first` is any of the values, which this does not count.
+ALWAYS_INLINE Partial partial_start(TallyKind kind, vec first) {
+    if (kind == TALLY_MAX || kind == TALLY_MIN)
+        return (Partial){.total = first};
+    return (Partial){.shift = vec_select(first - first == 0, first, (vec){0})};
+}
+
+ALWAYS_INLINE void partial_add(TallyKind kind, Partial *partial, vec value) {
+    if (kind == TALLY_MOMENTS) {
+        value -= partial->shift;
+        partial->squares += value * value;
+    }
+    partial->total = combine(kind, partial->total, value);
+}
+
+ALWAYS_INLINE void join_moments(Tally tally, int64_t cell, double count, double shift, double sum, double squares) {
+    double *counts = &tally.cells->real, *shifts = counts + PLANE_SHIFT * tally.plane;
+    double *sums = counts + PLANE_SUM * tally.plane, *all_squares = counts + PLANE_SQUARES * tally.plane;
+    const double old_count = counts[cell], old_shift = shifts[cell], old_sum = sums[cell];
+    const double old_squares = all_squares[cell], gap = shift - old_shift;
+    const double new_sum = old_sum + (sum + count * gap);
+    const double new_squares = old_squares + (squares + gap * (2 * sum + count * gap));
+    counts[cell] = old_count + count;
+    shifts[cell] = old_count == 0 ? shift : old_shift;
+    sums[cell] = old_count == 0 ? sum : count == 0 ? old_sum : new_sum;
+    all_squares[cell] = old_count == 0 ? squares : count == 0 ? old_squares : new_squares;
+}
+
+ALWAYS_INLINE void join(TallyKind kind, Tally tally, int64_t cell, double count, double shift, double total,
+                        double squares) {
+    double *cells = &tally.cells->real;
+    if (kind == TALLY_MOMENTS)
+        join_moments(tally, cell, count, shift, total, squares);
+    else if (kind == TALLY_SUM)
+        cells[cell] += total;
+    else
+        cells[cell] =
+            (total != total) | (kind == TALLY_MAX ? total > cells[cell] : total < cells[cell]) ? total : cells[cell];
+}
+
+static void merge_moments(Tally into, Tally from, int64_t count) {
+    const double *cells = &from.cells->real;
+    SIMD for (int64_t i = 0; i < count; i++)
+        join_moments(into, i, cells[i], cells[PLANE_SHIFT * from.plane + i], cells[PLANE_SUM * from.plane + i],
+                     cells[PLANE_SQUARES * from.plane + i]);
+}
+
+// `vectors` side by side, the last with `lanes`.
+ALWAYS_INLINE void down_strip(TallyKind kind, Tally tally, Span from, int64_t rows, int vectors, int lanes) {
+    Partial partials[STRIP];
+    const real *row = (const real *)from.at;
+#define PART(i)                                                                                                        \
+    ((i) < vectors - 1 || lanes == LANES ? vec_load(row + (i)*LANES) : vec_load_first(row + (i)*LANES, lanes))
+    UNROLLED for (int i = 0; i < vectors; i++) partials[i] = partial_start(kind, PART(i));
+    for (int64_t left = rows; left > 0; left--, row = (const real *)((const char *)row + from.row_step)) {
+        UNROLLED for (int i = 0; i < vectors; i++) partial_add(kind, &partials[i], PART(i));
+    }
+#undef PART
+    real totals[STRIP * LANES], shifts[STRIP * LANES], squares[STRIP * LANES];
+    UNROLLED for (int i = 0; i < vectors; i++) {
+        vec_store(totals + i * LANES, partials[i].total);
+        vec_store(shifts + i * LANES, partials[i].shift);
+        vec_store(squares + i * LANES, partials[i].squares);
+    }
+    const int count = (vectors - 1) * LANES + lanes;
+    SIMD for (int i = 0; i < count; i++) join(kind, tally, i, (double)rows, shifts[i], totals[i], squares[i]);
+}
+
+ALWAYS_INLINE void down(TallyKind kind, Tally tally, Span from, int64_t rows, int64_t columns) {
+    for (int64_t width; columns > 0; columns -= width, from.at += width * (int64_t)sizeof(real), tally.cells += width) {
+        if (columns >= (width = STRIP * LANES))
+            down_strip(kind, tally, from, rows, STRIP, LANES);
+        else if (columns >= (width = 2 * LANES))
+            down_strip(kind, tally, from, rows, 2, LANES);
+        else
+            down_strip(kind, tally, from, rows, 1, (int)(width = MIN(columns, LANES)));
+    }
+}
+
+ALWAYS_INLINE real combine_lanes(TallyKind kind, vec value) {
+    UNROLLED for (int half = LANES / 2; half > 0; half /= 2) value =
+        combine(kind, value, vec_permute(value, lane_numbers() ^ half));
+    return value[0];
+}
+
+ALWAYS_INLINE void across(TallyKind kind, Tally tally, Span from, int64_t rows, int64_t columns) {
+    for (int64_t row = 0; row < rows; row++) {
+        const real *values = (const real *)span_from(from, row, 0).at;
+        const Partial start = partial_start(kind, vec_splat(values[0]));
+        Partial all = start;
+        int64_t done = 0;
+        if (columns >= 2 * STRIP * LANES) {
+            Partial partials[STRIP];
+            UNROLLED for (int i = 0; i < STRIP; i++) partials[i] = start;
+            for (; done + STRIP * LANES <= columns; done += STRIP * LANES) {
+                UNROLLED for (int i = 0; i < STRIP; i++)
+                    partial_add(kind, &partials[i], vec_load(values + done + i * LANES));
+            }
+            UNROLLED for (int i = 0; i < STRIP; i++) {
+                all.total = combine(kind, all.total, partials[i].total);
+                all.squares += partials[i].squares;
+            }
+        }
+        for (; done + LANES <= columns; done += LANES)
+            partial_add(kind, &all, vec_load(values + done));
+        if (done < columns) {
+            const int lanes = (int)(columns - done);
+            const vec neutral = kind == TALLY_MOMENTS ? start.shift : start.total;
+            partial_add(kind, &all, vec_select(lane_numbers() < lanes, vec_load_first(values + done, lanes), neutral));
+        }
+        join(kind, tally, row, (double)columns, start.shift[0], combine_lanes(kind, all.total),
+             combine_lanes(kind, all.squares));
+    }
+}
+
+ACCUMULATE(down_sum, down, TALLY_SUM)
+ACCUMULATE(down_max, down, TALLY_MAX)
+ACCUMULATE(down_min, down, TALLY_MIN)
+ACCUMULATE(down_moments, down, TALLY_MOMENTS)
+ACCUMULATE(across_sum, across, TALLY_SUM)
+ACCUMULATE(across_max, across, TALLY_MAX)
+ACCUMULATE(across_min, across, TALLY_MIN)
+ACCUMULATE(across_moments, across, TALLY_MOMENTS)
+
+const Reductions real_reductions = {
+    {down_sum, down_max, down_min, down_moments}, {across_sum, across_max, across_min, across_moments}, merge_moments};

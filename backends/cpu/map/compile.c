@@ -1,0 +1,471 @@
+// From a map's instructions to a program's steps.
+#include "backends/cpu/map/generate.h"
+#include "base/platform.h"
+
+enum { NONE = 0, FOREVER = INT16_MAX };            // span 0 is an operand, and so never a result
+enum { SUMMED_ROWS = 256, SUMMED_COLUMNS = 4096 }; // how much is added in the lane before it joins a tally
+enum { CACHED_ELEMENTS = 8192 };                   // of a block that is passed over more than once
+
+typedef struct {
+    bool live, generated;
+    uint8_t level;
+    uint8_t stage;               // on the level of elements: loops run in even stages, generated code in odd ones
+    uint16_t home;               // the span that holds it
+    uint16_t dense[LEVEL_COUNT]; // a span that holds it as a dense block of that level, or NONE
+    uint16_t subtotal;
+} Value;
+
+typedef struct {
+    uint8_t level;
+    int16_t last_read; // the step of its level after which its slot is free
+} Life;
+
+typedef struct {
+    Program *program;
+    Map map; // a copy, simplified
+    Value values[MAP_MAX_CODE];
+    Life lives[MAX_SPANS];
+    bool stored[MAP_MAX_OPERANDS];
+    int store_count, last_stage;
+    Text machine_code;
+    bool out_of_memory, out_of_registers;
+} Compiler;
+
+static uint16_t *argument(Instruction *instruction, int number) {
+    return number == 0 ? &instruction->a : number == 1 ? &instruction->b : &instruction->c;
+}
+
+#define FOR_ARGUMENTS(name, instruction)                                                                               \
+    for (int number_ = 0, name;                                                                                        \
+         number_ < code_arity((instruction)->code) && (name = *argument(instruction, number_), true); number_++)
+
+#define FOR_OUTPUTS(i, map) for (int i = (map)->input_count; i < map_operand_count(map); i++)
+
+// ---- Analysis ----
+
+static void drop_idle_casts(Map *map) {
+    uint16_t same[MAP_MAX_CODE];
+    for (int i = 0; i < map->length; i++) {
+        Instruction *instruction = &map->code[i];
+        for (int number = 0; number < code_arity(instruction->code); number++)
+            *argument(instruction, number) = same[*argument(instruction, number)];
+        const bool idle = instruction->code == CODE_CAST && instruction->b == instruction->lane &&
+                          map->code[instruction->a].lane == instruction->lane;
+        same[i] = idle ? instruction->a : (uint16_t)i;
+    }
+    FOR_OUTPUTS(i, map) map->operands[i].value = same[map->operands[i].value];
+}
+
+static void find_live_values(Compiler *compiler) {
+    Map *map = &compiler->map;
+    FOR_OUTPUTS(i, map) {
+        compiler->values[map->operands[i].value].live = true;
+        compiler->store_count += !map->operands[i].reduce;
+    }
+    for (int i = map->length - 1; i >= 0; i--)
+        if ((compiler->values[i].live |= map->code[i].code == CODE_CHECK))
+            FOR_ARGUMENTS(read, &map->code[i]) compiler->values[read].live = true;
+}
+
+static void find_levels(Compiler *compiler) {
+    for (int i = 0; i < compiler->map.length; i++) {
+        Instruction *instruction = &compiler->map.code[i];
+        if (instruction->code == CODE_LOAD)
+            compiler->values[i].level = compiler->program->access.levels[instruction->a];
+        FOR_ARGUMENTS(read, instruction) compiler->values[i].level |= compiler->values[read].level;
+    }
+}
+
+static void find_stages(Compiler *compiler, bool generates) {
+    DType lane = 0; // generated code works in one
+    for (int i = 0; i < compiler->map.length; i++) {
+        Instruction *instruction = &compiler->map.code[i];
+        Value *value = &compiler->values[i];
+        if (!value->live || value->level != LEVEL_ELEMENT)
+            continue;
+        if (generates && can_generate(instruction->code) && instruction->lane != BK_I64) {
+            lane = lane ? lane : instruction->lane;
+            value->generated = instruction->lane == lane;
+        }
+        FOR_ARGUMENTS(read, instruction) value->stage = MAX(value->stage, compiler->values[read].stage);
+        value->stage += value->stage % 2 != value->generated;
+        compiler->last_stage = MAX(compiler->last_stage, value->stage);
+    }
+}
+
+// ---- Steps ----
+
+static const Lane *lane_of(const Compiler *compiler, DType lane) { return lane_loops(compiler->program->set, lane); }
+
+static void note_read(Compiler *compiler, Level level, int span) {
+    Life *life = &compiler->lives[span];
+    if (life->level != level)
+        life->last_read = FOREVER;
+    life->last_read = (int16_t)MAX(life->last_read, compiler->program->steps[level].count);
+}
+
+static void add_step(Compiler *compiler, Level level, Step step) {
+    note_read(compiler, level, step.a);
+    note_read(compiler, level, step.b);
+    note_read(compiler, level, step.c);
+    compiler->out_of_memory |= !ARRAY_PUSH(&compiler->program->steps[level], step);
+}
+
+static uint16_t add_result(Compiler *compiler, Level level, DType dtype, Step step) {
+    step.to = (uint16_t)compiler->program->span_count++;
+    step.size = (uint8_t)dtype_size(dtype);
+    compiler->lives[step.to] = (Life){level, (int16_t)compiler->program->steps[level].count};
+    add_step(compiler, level, step);
+    return step.to;
+}
+
+static uint16_t add_copy(Compiler *compiler, StepKind kind, Level level, DType dtype, uint16_t from) {
+    const Move move = mover_of(compiler->program->set, dtype_size(dtype));
+    return add_result(compiler, level, dtype, (Step){.kind = kind, .a = from, .move = move});
+}
+
+// One of the two types is a lane's.
+static uint16_t add_conversion(Compiler *compiler, Level level, uint16_t span, DType from, DType to) {
+    if (from == to)
+        return span;
+    const Compute compute = dtype_lane(to) == to ? lane_of(compiler, to)->arithmetic->load[from]
+                                                 : lane_of(compiler, from)->arithmetic->store[to];
+    return add_result(compiler, level, to, (Step){.kind = STEP_COMPUTE, .a = span, .compute = compute});
+}
+
+static uint16_t dense_span(Compiler *compiler, int position, Level level) {
+    Value *value = &compiler->values[position];
+    if (value->dense[level] == NONE)
+        value->dense[level] = add_copy(compiler, STEP_VIEW, level, compiler->map.code[position].lane, value->home);
+    return value->dense[level];
+}
+
+// A span with dense columns, and with rows as they come.
+static uint16_t columns_span(Compiler *compiler, int position) {
+    const Value *value = &compiler->values[position];
+    const bool scattered =
+        value->home < compiler->program->operand_count && !compiler->program->access.dense_columns[value->home];
+    return !(value->level & LEVEL_COLUMN) || scattered ? dense_span(compiler, position, LEVEL_ELEMENT) : value->home;
+}
+
+static bool is_stored(const Map *map, int position) {
+    FOR_OUTPUTS(i, map) {
+        if (map->operands[i].value == position && !map->operands[i].reduce)
+            return true;
+    }
+    return false;
+}
+
+// An operand's own span if it can be read where it lies.
+static uint16_t add_load(Compiler *compiler, int position) {
+    const Instruction *load = &compiler->map.code[position];
+    const Operand *operand = &compiler->map.operands[load->a];
+    const Level level = compiler->values[position].level;
+    uint16_t span = load->a;
+    if (operand->kind == OPERAND_INDEX) {
+        span = add_result(compiler, level, BK_I64, (Step){.kind = STEP_INDEX, .a = span});
+        return add_conversion(compiler, level, span, BK_I64, load->lane);
+    }
+    if (level == LEVEL_UNIFORM)
+        return add_result(compiler, level, load->lane,
+                          (Step){.kind = STEP_SCALAR, .a = span, .dtype = operand->dtype, .lane = load->lane});
+    if (operand->dtype != load->lane || level == LEVEL_COLUMN) {
+        span = add_copy(compiler, STEP_VIEW, level, operand->dtype, span);
+        return add_conversion(compiler, level, span, operand->dtype, load->lane);
+    }
+    // Another output may overwrite this input before it is stored.
+    if (level == LEVEL_ELEMENT && compiler->store_count > 1 && is_stored(&compiler->map, position))
+        return add_copy(compiler, STEP_COPY, level, load->lane, span);
+    return span;
+}
+
+static uint16_t add_instruction(Compiler *compiler, int position) {
+    Instruction *instruction = &compiler->map.code[position];
+    const Level level = compiler->values[position].level;
+    if (instruction->code == CODE_LOAD)
+        return add_load(compiler, position);
+    if (instruction->code == CODE_CONSTANT) {
+        Step step = {.kind = STEP_CONSTANT};
+        store_float(&step.constant, instruction->lane, 0, instruction->constant);
+        return add_result(compiler, level, instruction->lane, step);
+    }
+    uint16_t spans[3] = {NONE};
+    for (int number = 0; number < code_arity(instruction->code); number++)
+        spans[number] = dense_span(compiler, *argument(instruction, number), level);
+    if (instruction->code == CODE_CAST) {
+        const DType from = compiler->map.code[instruction->a].lane;
+        const uint16_t rounded = add_conversion(compiler, level, spans[0], from, instruction->b);
+        return add_conversion(compiler, level, rounded, instruction->b, instruction->lane);
+    }
+    const Step step = {.kind = instruction->code == CODE_CHECK ? STEP_CHECK : STEP_COMPUTE,
+                       .a = spans[0],
+                       .b = spans[1],
+                       .c = spans[2],
+                       .compute = lane_of(compiler, instruction->lane)->arithmetic->compute[instruction->code]};
+    return add_result(compiler, level, instruction->lane, step);
+}
+
+static void add_loops(Compiler *compiler, int stage) {
+    for (int i = 0; i < compiler->map.length; i++) {
+        Value *value = &compiler->values[i];
+        if (!value->live || value->stage != stage)
+            continue;
+        value->home = add_instruction(compiler, i);
+        if (value->home >= compiler->program->operand_count)
+            value->dense[value->level] = value->home;
+    }
+}
+
+static void add_sinks(Compiler *compiler, Run *run, int position, bool is_read_later) {
+    const Map *map = &compiler->map;
+    const Access *access = &compiler->program->access;
+    Value *value = &compiler->values[position];
+    FOR_OUTPUTS(i, map) {
+        const Operand *output = &map->operands[i];
+        if (output->value != position)
+            continue;
+        // An output may be an input, so only the last stage writes to one.
+        if (!output->reduce && value->stage == compiler->last_stage && output->dtype == run->lane &&
+            access->dense_columns[i]) {
+            compiler->stored[i] = true;
+            value->home = (uint16_t)i;
+            run->sinks[run->sink_count++] = (Sink){(uint16_t)position, value->home};
+        } else if (output->reduce == REDUCE_SUM && !access->across && value->subtotal == NONE) {
+            value->subtotal = add_result(compiler, LEVEL_ELEMENT, run->lane, (Step){.kind = STEP_SUBTOTAL});
+            run->sinks[run->sink_count++] = (Sink){(uint16_t)position, value->subtotal, true};
+        } else {
+            is_read_later = true;
+        }
+    }
+    if (is_read_later && value->home == NONE) {
+        value->home = add_result(compiler, LEVEL_ELEMENT, run->lane, (Step){.kind = STEP_RESERVE});
+        value->dense[LEVEL_ELEMENT] = value->home;
+        run->sinks[run->sink_count++] = (Sink){(uint16_t)position, value->home};
+    }
+}
+
+static void add_generated(Compiler *compiler, int stage) {
+    Map *map = &compiler->map;
+    Run run = {.code = map->code};
+    bool is_source[MAP_MAX_CODE] = {0}, is_read_later[MAP_MAX_CODE] = {0};
+    for (int i = 0; i < map->length; i++) {
+        if (!compiler->values[i].live)
+            continue;
+        run.is_member[i] = compiler->values[i].stage == stage;
+        run.lane = run.is_member[i] ? map->code[i].lane : run.lane;
+        FOR_ARGUMENTS(read, &map->code[i]) {
+            is_source[read] |= run.is_member[i] && !run.is_member[read];
+            is_read_later[read] |= compiler->values[i].stage > stage;
+        }
+    }
+    for (int i = 0; i < map->length; i++) {
+        run.levels[i] = compiler->values[i].level;
+        if (is_source[i])
+            run.spans[i] = run.levels[i] & LEVEL_COLUMN ? columns_span(compiler, i) : compiler->values[i].home;
+        else if (run.is_member[i])
+            add_sinks(compiler, &run, i, is_read_later[i]);
+    }
+    for (int i = 0; i < map->length; i++)
+        note_read(compiler, LEVEL_ELEMENT, run.spans[i]);
+    const Step step = {
+        .kind = STEP_GENERATED, .size = (uint8_t)dtype_size(run.lane), .entry = compiler->machine_code.length};
+    compiler->out_of_registers |= !generate(&run, compiler->program->set->generated_bytes, &compiler->machine_code);
+    add_step(compiler, LEVEL_ELEMENT, step);
+}
+
+static void list_reductions(Program *program, const Map *map) {
+    static const uint8_t kinds[] = {[REDUCE_SUM] = TALLY_SUM,
+                                    [REDUCE_MAX] = TALLY_MAX,
+                                    [REDUCE_MIN] = TALLY_MIN,
+                                    [REDUCE_MEAN] = TALLY_MOMENTS,
+                                    [REDUCE_VARIANCE] = TALLY_MOMENTS};
+    FOR_OUTPUTS(i, map) {
+        const Operand *output = &map->operands[i];
+        if (!output->reduce)
+            continue;
+        Reduced reduced = {(uint8_t)i, output->reduce, output->dtype, kinds[output->reduce],
+                           .plane = (uint16_t)program->planes};
+        reduced.integer = map->code[output->value].lane == BK_I64 && reduced.kind != TALLY_MOMENTS;
+        for (const Reduced *other = program->reduced; other < program->reduced + program->reduced_count; other++)
+            if (other->kind == reduced.kind && map->operands[other->operand].value == output->value) {
+                reduced.shares = true;
+                reduced.plane = other->plane;
+            }
+        program->planes += reduced.shares ? 0 : reduced.kind == TALLY_MOMENTS ? MOMENT_PLANES : 1;
+        program->reduced[program->reduced_count++] = reduced;
+    }
+}
+
+static void add_reductions(Compiler *compiler, int stage) {
+    const Program *program = compiler->program;
+    for (const Reduced *reduced = program->reduced; reduced < program->reduced + program->reduced_count; reduced++) {
+        const int position = compiler->map.operands[reduced->operand].value;
+        const Value *value = &compiler->values[position];
+        if (reduced->shares || value->stage != stage)
+            continue;
+        DType lane = compiler->map.code[position].lane;
+        Step step = {.kind = STEP_REDUCE, .plane = reduced->plane};
+        step.one_row = reduced->kind == TALLY_SUM && value->subtotal != NONE;
+        if (lane == BK_I64 && !reduced->integer) {
+            const uint16_t integers = dense_span(compiler, position, LEVEL_ELEMENT);
+            step.a = add_conversion(compiler, LEVEL_ELEMENT, integers, BK_I64, lane = BK_F64);
+        } else {
+            step.a = step.one_row ? value->subtotal : columns_span(compiler, position);
+        }
+        const Reductions *loops = lane_of(compiler, lane)->reductions;
+        step.accumulate = (program->access.across ? loops->across : loops->down)[reduced->kind];
+        add_step(compiler, LEVEL_ELEMENT, step);
+    }
+}
+
+static void add_store(Compiler *compiler, int operand, uint16_t from) {
+    const Move move = mover_of(compiler->program->set, dtype_size(compiler->map.operands[operand].dtype));
+    add_step(compiler, LEVEL_ELEMENT, (Step){.kind = STEP_STORE, .to = (uint16_t)operand, .a = from, .move = move});
+}
+
+static void add_stores(Compiler *compiler) {
+    const Map *map = &compiler->map;
+    FOR_OUTPUTS(i, map) {
+        const Operand *output = &map->operands[i];
+        if (output->reduce || compiler->stored[i])
+            continue;
+        const Value *value = &compiler->values[output->value];
+        const DType lane = map->code[output->value].lane;
+        if (output->dtype == lane) {
+            add_store(compiler, i, value->home);
+        } else {
+            const uint16_t dense = dense_span(compiler, output->value, value->level);
+            add_store(compiler, i, add_conversion(compiler, value->level, dense, lane, output->dtype));
+        }
+    }
+}
+
+// The input that the map only copies, bit for bit, or -1.
+static int copied_input(const Map *map) {
+    const Operand *output = &map->operands[map->input_count];
+    const Instruction *load = &map->code[output->value];
+    if (map->length != 1 || map->output_count != 1 || output->reduce || load->code != CODE_LOAD)
+        return -1;
+    const Operand *input = &map->operands[load->a];
+    const bool keeps_bits = input->dtype == output->dtype && dtype_lane(input->dtype) == load->lane;
+    return input->kind == OPERAND_MEMORY && keeps_bits ? load->a : -1;
+}
+
+// ---- Scratch memory ----
+
+static bool has_result(const Step *step) { return step->kind < STEP_GENERATED; }
+
+static void place_results(Compiler *compiler, Level level) {
+    Program *program = compiler->program;
+    int16_t busy_until[MAX_SPANS];
+    for (int i = 0; i < program->steps[level].count; i++) {
+        Step *step = &program->steps[level].items[i];
+        if (!has_result(step))
+            continue;
+        const int area = step->kind == STEP_SUBTOTAL ? AREA_SUBTOTALS : (int)level;
+        int slot = area == AREA_SUBTOTALS ? program->slots[area] : 0;
+        while (slot < program->slots[area] && busy_until[slot] >= i)
+            slot++;
+        if (area != AREA_SUBTOTALS)
+            busy_until[slot] = compiler->lives[step->to].last_read;
+        step->slot = (uint16_t)slot;
+        program->slots[area] = MAX(program->slots[area], slot + 1);
+        program->slot_size[area] = MAX(program->slot_size[area], step->size);
+    }
+}
+
+// How many elements each of an area's slots can have.
+static int64_t capacity(const Program *program, int area, int64_t bytes) {
+    if (!program->slots[area])
+        return INT64_MAX / 2;
+    const int64_t elements = bytes / program->slots[area] / program->slot_size[area];
+    return elements < WIDEST_VECTOR ? elements : elements / WIDEST_VECTOR * WIDEST_VECTOR;
+}
+
+static void set_limits(Program *program) {
+    int passes = 0;
+    for (int i = 0; i < program->steps[LEVEL_ELEMENT].count; i++) {
+        const Step *step = &program->steps[LEVEL_ELEMENT].items[i];
+        passes += step->kind != STEP_SUBTOTAL && !step->one_row;
+        passes += step->kind == STEP_REDUCE && !step->one_row && !program->access.across; // it takes strips
+    }
+    program->max_elements = capacity(program, LEVEL_ELEMENT, BLOCK_BYTES);
+    if (passes > 1)
+        program->max_elements = MIN(program->max_elements, CACHED_ELEMENTS);
+    program->max_rows = capacity(program, LEVEL_ROW, ROW_BYTES);
+    program->max_columns =
+        MIN(capacity(program, LEVEL_COLUMN, TABLE_BYTES), capacity(program, AREA_SUBTOTALS, SUBTOTAL_BYTES));
+    program->max_columns = MIN(program->max_columns, program->max_elements);
+    if (program->reduced_count && program->access.across) {
+        program->max_columns = MIN(program->max_columns, SUMMED_COLUMNS);
+    } else if (program->reduced_count) {
+        program->max_rows = MIN(program->max_rows, SUMMED_ROWS);
+        // Joining a tally costs as much as several rows.
+        program->max_columns = MIN(program->max_columns, round_up(divide_up(program->max_elements, 16), WIDEST_VECTOR));
+    }
+}
+
+static void compile(Compiler *compiler, bool generates) {
+    Program *program = compiler->program;
+    drop_idle_casts(&compiler->map);
+    find_live_values(compiler);
+    find_levels(compiler);
+    find_stages(compiler, generates);
+    list_reductions(program, &compiler->map);
+    const int copied = copied_input(&compiler->map);
+    if (copied >= 0 && program->access.levels[copied] != LEVEL_COLUMN) { // folded rows need a table
+        add_store(compiler, compiler->map.input_count, (uint16_t)copied);
+    } else {
+        for (int stage = 0; stage <= compiler->last_stage; stage++) {
+            (stage % 2 ? add_generated : add_loops)(compiler, stage);
+            add_reductions(compiler, stage);
+        }
+        add_stores(compiler);
+    }
+    for (Level level = 0; level < LEVEL_COUNT; level++)
+        place_results(compiler, level);
+    set_limits(program);
+}
+
+// Leaves `*made` null if machine code was asked for and cannot be had.
+static bk_error *try_program(const Map *map, const Access *access, const InstructionSet *set, bool generates,
+                             Program **made) {
+    Program *program = calloc(1, sizeof *program);
+    if (!program)
+        return out_of_memory();
+    *program = (Program){.set = set, .access = *access};
+    program->span_count = program->operand_count = map_operand_count(map);
+    Compiler compiler = {.program = program, .map = *map};
+    compile(&compiler, generates);
+
+    const Text *code = &compiler.machine_code;
+    const bool out_of_room = compiler.out_of_memory || code->failed;
+    bool usable = !out_of_room && !compiler.out_of_registers;
+    if (usable && code->length) {
+        program->machine_code_bytes = code->length;
+        usable = (program->machine_code = pages_map_code(code->chars, code->length));
+    }
+    text_free(&compiler.machine_code);
+    if (usable)
+        *made = program;
+    else
+        program_free(program);
+    return out_of_room ? out_of_memory() : NULL;
+}
+
+bk_error *program_new(const Map *map, const Access *access, const InstructionSet *set, Program **program) {
+    *program = NULL;
+    if (access->generate && set->generated_bytes)
+        TRY(try_program(map, access, set, true, program));
+    return *program ? NULL : try_program(map, access, set, false, program);
+}
+
+void program_free(Program *program) {
+    if (!program)
+        return;
+    for (Level level = 0; level < LEVEL_COUNT; level++)
+        free(program->steps[level].items);
+    if (program->machine_code)
+        pages_unmap(program->machine_code, program->machine_code_bytes);
+    free(program);
+}

@@ -1,0 +1,129 @@
+// A map's code, compiled for blocks of rows and columns.
+//
+// Each value has a level: which axes of the block it varies along. It is computed at that level, so a channel's
+// scale costs one row's work and a bias correction one element's. A level is a list of steps. Each step runs one
+// loop over the whole block and leaves its result in scratch memory that stays in the first cache. On x86-64, each
+// run of plain arithmetic on elements is one step of generated code instead, which keeps its values in registers.
+#pragma once
+
+#include <stdalign.h>
+
+#include "backends/cpu/variant.h"
+#include "base/array.h"
+
+typedef enum { LEVEL_UNIFORM, LEVEL_COLUMN, LEVEL_ROW, LEVEL_ELEMENT, LEVEL_COUNT } Level; // they combine by |
+
+// Scratch memory is parted into one area for each level, and one for the sums that generated code keeps.
+enum { AREA_SUBTOTALS = LEVEL_COUNT, AREA_COUNT };
+
+enum {
+    MAX_SPANS = 5 * MAP_MAX_CODE + 4 * MAP_MAX_OPERANDS, // a value may be loaded, converted, and spread to 3 levels
+    WIDEST_VECTOR = 16,                                  // in elements
+};
+
+// All that compiling needs to know of the shape and the strides. Zeroed before it is filled, to compare as bytes.
+typedef struct {
+    uint8_t levels[MAP_MAX_OPERANDS];
+    bool dense_columns[MAP_MAX_OPERANDS];
+    bool across;   // reductions run across the rows, not down the columns
+    bool generate; // the map is large enough to be worth machine code
+} Access;
+
+typedef enum {
+    STEP_CONSTANT,  // to = `constant`
+    STEP_SCALAR,    // to = the one element of `a`, converted from `dtype` to `lane`
+    STEP_INDEX,     // to = the positions that `a` stands for
+    STEP_VIEW,      // to = `a`, dense: a copy, unless it is dense already
+    STEP_COPY,      // to = a dense copy of `a`
+    STEP_COMPUTE,   // to = compute(a, b, c)
+    STEP_CHECK,     // to = `a`, or 0 and a fault
+    STEP_RESERVE,   // to = room for what the next generated step writes
+    STEP_SUBTOTAL,  // to = one row of zeros, which the next generated step adds to
+    STEP_GENERATED, // machine code, which finds its own spans
+    STEP_STORE,     // the operand `to` = `a`
+    STEP_REDUCE,    // adds `a` to the tally that starts at `plane`
+} StepKind;
+
+typedef struct {
+    uint8_t kind, size; // of an element of the result, in bytes
+    uint8_t dtype, lane;
+    bool one_row;         // `a` is a subtotal
+    uint16_t to, a, b, c; // spans: the map's operands, then the steps' results
+    uint16_t slot, plane; // the result's place in its area
+    union {
+        Compute compute;
+        Move move;
+        Accumulate accumulate;
+        Cell constant;
+        size_t entry; // in the machine code
+    };
+} Step;
+
+typedef struct {
+    uint8_t operand, reduce, dtype;
+    uint8_t kind; // of its tally, which means and variances of one value share
+    bool integer, shares;
+    uint16_t plane;
+} Reduced;
+
+typedef struct {
+    const InstructionSet *set;
+    Access access;
+    ARRAY(Step) steps[LEVEL_COUNT];
+    int operand_count, span_count;
+    int slots[AREA_COUNT], slot_size[AREA_COUNT]; // how many results an area holds at once, and their widest element
+    Reduced reduced[MAP_MAX_OPERANDS];
+    int reduced_count, planes;
+    int64_t max_rows, max_columns, max_elements; // of a block
+    char *machine_code;
+    size_t machine_code_bytes;
+} Program;
+
+bk_error *program_new(const Map *map, const Access *access, const InstructionSet *set, Program **program);
+void program_free(Program *program);
+
+// ---- Running ----
+
+enum { UNIFORM_BYTES = 8 * MAX_SPANS, ROW_BYTES = 6 << 10, TABLE_BYTES = 24 << 10, BLOCK_BYTES = 20 << 10 };
+enum { SUBTOTAL_BYTES = 8 << 10 };
+
+// The state of one thread's run. It lives on the stack, and a small map touches little of it.
+typedef struct {
+    const Program *program;
+    char *areas[AREA_COUNT];
+    int64_t slot_bytes[AREA_COUNT];
+    Tally tally; // of the first reduction; the others follow it
+    bool faulted;
+    int64_t bad_index, index_limit;
+    Span spans[MAX_SPANS];
+    alignas(CACHE_LINE) char scratch[UNIFORM_BYTES + ROW_BYTES + TABLE_BYTES + BLOCK_BYTES + SUBTOTAL_BYTES +
+                                     AREA_COUNT * CACHE_LINE];
+} Frame;
+
+// For blocks of up to `columns`, which is at most the program's limit.
+void frame_start(Frame *frame, const Program *program, int64_t columns);
+
+// The span of an operand that starts at `arg`, with strides in elements.
+Span operand_span(const Operand *operand, int64_t row_stride, int64_t column_stride);
+static inline uint64_t operand_origin(int kind, const Arg *arg) {
+    return kind == OPERAND_SCALAR ? (uintptr_t)arg : (uint64_t)arg->integer;
+}
+
+// Runs a level's steps on one block. LEVEL_COLUMN makes `rows` copies of its row, end to end.
+void run_level(Frame *frame, Level level, int64_t rows, int64_t columns);
+
+// Runs the levels of rows and elements, block by block, and leaves the operands' spans moved. With a `fold` above 1,
+// that many rows count as one, which the operands must be dense enough for.
+void run_rows(Frame *frame, int64_t rows, int64_t columns, int64_t fold);
+
+// How many short rows to take as one, so that they fill whole vectors. The result times `columns` is within `limit`.
+int64_t best_fold(int64_t rows, int64_t columns, int64_t limit);
+
+// ---- Tallies: all of a program's, one after the other ----
+
+void tally_clear(const Program *program, Tally tally, int64_t count);
+void tally_merge(const Program *program, Tally into, Tally from, int64_t count);
+// Merges each of `count` cells into the one of the first `period` that it repeats.
+void tally_unfold(const Program *program, Tally tally, int64_t count, int64_t period);
+// Finishes `count` cells and writes them along the columns of each reduced operand's span.
+void tally_store(const Program *program, Tally tally, int64_t count, const Span *operands);

@@ -1,0 +1,146 @@
+// Each instruction over its whole range, and reductions of awkward values.
+#include <float.h>
+#include <math.h>
+
+#include "tests/backend/harness/harness.h"
+
+enum { COUNT = 6000 };
+
+static const double special[] = {0,   -0.0,     1,         -1,  2,     3,      0.5,  -0.5,
+                                 2.5, INFINITY, -INFINITY, NAN, 1e-42, 1e-310, 88.7, -103};
+enum { SPECIALS = COUNT_OF(special) };
+
+// Every triple of special values, then magnitudes of all sizes.
+static double probe(int input, int i, DType dtype) {
+    if (i < SPECIALS * SPECIALS * SPECIALS)
+        return special[(input == 0 ? i : input == 1 ? i / SPECIALS : i / SPECIALS / SPECIALS) % SPECIALS];
+    const double reach = i % 3 ? 5 : dtype == BK_F32 ? 127 : i % 2 ? 1023 : 10;
+    return random_real(-1, 1) * exp2(random_real(-reach, reach));
+}
+
+// Relative to the value itself, in units of the last place.
+static double error_in_ulps(double got, double wanted, DType dtype) {
+    if (got == wanted || (isnan(got) && isnan(wanted)))
+        return 0;
+    const double unit = dtype == BK_F32 ? fmax(fabs(wanted) * FLT_EPSILON, FLT_TRUE_MIN)
+                                        : fmax(fabs(wanted) * DBL_EPSILON, DBL_TRUE_MIN);
+    return isfinite(got) && isfinite(wanted) ? fabs(got - wanted) / unit : INFINITY;
+}
+
+static double expected_value(int code, double a, double b, double c) {
+    switch (code) {
+#define ROW(CODE, name, arity, floating, integer, gradients)                                                           \
+    case CODE_##CODE:                                                                                                  \
+        return (floating);
+        INSTRUCTIONS(ROW) // NOLINT(bugprone-branch-clone)
+#undef ROW
+    default:
+        return NAN;
+    }
+}
+
+static void check_instruction(Code code, DType dtype) {
+    Map map = test_map(1, INTS(COUNT));
+    for (int i = 0; i < 3; i++)
+        test_input(&map, OPERAND_MEMORY, dtype, NULL);
+    test_output(&map, test_code(&map, code, 0, 1, 2), dtype, REDUCE_NONE, NULL);
+    const Job job = map_job(&map, 1);
+    Trial *trial = trial_new(&job);
+    for (int i = 0; i < 3 * COUNT; i++)
+        store_float(trial->buffers[i % 3].values, dtype, i / 3, probe(i % 3, i / 3, dtype));
+    must(trial_run(trial));
+    double worst = 0, worst_input = 0;
+    for (int i = 0; i < COUNT; i++) {
+        double in[3];
+        for (int j = 0; j < 3; j++)
+            in[j] = load_float(trial->buffers[j].values, dtype, i);
+        double wanted = expected_value(code, in[0], in[1], in[2]);
+        wanted = dtype == BK_F32 ? (float)wanted : wanted;
+        if (code == CODE_SIGMOID && wanted < (dtype == BK_F32 ? FLT_MIN : DBL_MIN))
+            continue; // its formula overflows there, and gives 0 for a subnormal number
+        const double error = error_in_ulps(load_float(trial->buffers[3].result, dtype, i), wanted, dtype);
+        worst_input = error > worst ? in[0] : worst_input;
+        worst = fmax(worst, error);
+    }
+    tap_ok(worst <= 4, "%s in %s is within 4 units of the last place (%.1f at %g)", code_name(code), dtype_name(dtype),
+           worst, worst_input);
+    trial_free(trial);
+}
+
+static void check_random_numbers(DType dtype) {
+    Map map = test_map(2, INTS(37, 53));
+    const int key = test_input(&map, OPERAND_SCALAR, BK_I64, NULL),
+              counter = test_input(&map, OPERAND_INDEX, BK_I64, INTS(1, 37));
+    const int value = test_code(&map, CODE_UNIFORM, key, counter, 0);
+    map.code[value].lane = (uint8_t)dtype;
+    test_output(&map, value, dtype, REDUCE_NONE, NULL);
+    const Job job = map_job(&map, 1);
+    Trial *trial = trial_new(&job);
+    trial->tolerance = DBL_MIN;
+    trial_check(trial, "random numbers in %s have the reference's bits", dtype_name(dtype));
+}
+
+static Trial *statistics_trial(Map *map, int64_t rows, int64_t columns, bool across) {
+    *map = test_map(2, INTS(rows, columns));
+    const int x = test_input(map, OPERAND_MEMORY, BK_F32, NULL);
+    for (Reduce reduce = REDUCE_SUM; reduce <= REDUCE_VARIANCE; reduce++)
+        test_output(map, x, BK_F32, reduce, across ? INTS(1, 0) : INTS(0, 1));
+    const Job job = map_job(map, 1);
+    return trial_new(&job);
+}
+
+static void check_statistics(int64_t rows, int64_t columns, bool across) {
+    Map map;
+    const char *way = across ? "across" : "down";
+    Trial *trial = statistics_trial(&map, rows, columns, across);
+    trial_fill(trial, 0, 1000.1, 1000.1);
+    must(trial_run(trial));
+    bool exact = true;
+    for (int64_t i = 0; i < (across ? rows : columns); i++)
+        exact &= ((float *)trial->buffers[REDUCE_MEAN].result)[i] == 1000.1F &&
+                 ((float *)trial->buffers[REDUCE_VARIANCE].result)[i] == 0;
+    tap_ok(exact, "equal values %s %s have that mean and no variance", way, SHAPE_TEXT(&map));
+
+    trial_fill(trial, 0, 4000, 4001);
+    tap_ok(trial_matches(trial), "statistics %s %s do not suffer from a large mean", way, SHAPE_TEXT(&map));
+
+    trial_fill(trial, 0, 0, 1);
+    float *x = trial->buffers[0].values;
+    x[0] = INFINITY;
+    x[rows / 2 * columns + columns / 2] = NAN;
+    x[rows * columns - 1] = -INFINITY;
+    trial_check(trial, "statistics %s %s keep NaN and infinities", way, SHAPE_TEXT(&map));
+}
+
+static void check_fault(void) {
+    Map map = test_map(1, INTS(200000));
+    const int index = test_input(&map, OPERAND_MEMORY, BK_I64, NULL);
+    test_output(&map, test_code(&map, CODE_CHECK, index, test_constant(&map, BK_I64, 10), 0), BK_I64, REDUCE_NONE,
+                NULL);
+    const Job job = map_job(&map, 1);
+    Trial *trial = trial_new(&job);
+    trial_fill(trial, 0, 0, 9);
+    tap_ok(trial_matches(trial), "indices in range pass their check");
+    store_int(trial->buffers[0].values, BK_I64, 60000, -7);
+    store_int(trial->buffers[0].values, BK_I64, 190000, 10);
+    bk_error *error = trial_run(trial);
+    tap_ok(error && error->code == BK_ERROR_INDEX && strstr(error->message, "-7"),
+           "the first bad index is the one named");
+    release(error);
+    trial_free(trial);
+}
+
+int main(void) {
+    require_backend("cpu");
+    for (DType dtype = BK_F32; dtype <= BK_F64; dtype++) {
+        for (Code code = CODE_NEG; code < CODE_COUNT; code++)
+            check_instruction(code, dtype);
+        check_random_numbers(dtype);
+    }
+    check_statistics(70000, 3, false);
+    check_statistics(3000, 72, false);
+    check_statistics(3, 70000, true);
+    check_statistics(300, 21, true);
+    check_fault();
+    return tap_done();
+}

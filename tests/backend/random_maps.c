@@ -1,0 +1,148 @@
+// Seeded random maps: programs, types, shapes, strides and reductions.
+#include "tests/backend/harness/programs.h"
+
+static int64_t random_extent(int64_t room) {
+    static const int64_t extents[] = {1, 2, 3, 4, 5, 7, 16, 17, 20, 24, 33, 50, 64, 130, 257, 1100, 5000, 70001};
+    int64_t extent = room + 1;
+    while (extent > room)
+        extent = extents[random_int(0, COUNT_OF(extents) - 1)];
+    return extent;
+}
+
+static Map random_space(int64_t most_elements) {
+    Map map = test_map((int)random_int(1, 4), INTS(0));
+    const int first = (int)random_int(0, map.rank - 1);
+    for (int i = 0; i < map.rank; i++)
+        most_elements /= map.shape[(first + i) % map.rank] = random_extent(most_elements);
+    return map;
+}
+
+// Mostly dense; sometimes in another order, with gaps, or backwards. Axes in `skipped` get stride 0.
+static void random_strides(const Map *map, uint32_t skipped, bool is_input, int64_t *strides) {
+    int order[MAX_RANK] = {0};
+    const bool shuffles = random_int(0, 3) == 0, has_gaps = random_int(0, 5) == 0;
+    for (int i = 0; i < map->rank; i++) {
+        const int other = shuffles ? (int)random_int(0, i) : i;
+        order[i] = order[other];
+        order[other] = i;
+    }
+    int64_t step = 1;
+    for (int i = map->rank - 1; i >= 0; i--) {
+        const int axis = order[i];
+        step *= has_gaps ? random_int(1, i == map->rank - 1 ? 4 : 2) : 1;
+        strides[axis] = skipped >> axis & 1 ? 0 : is_input && has_gaps && random_int(0, 2) == 0 ? -step : step;
+        step *= skipped >> axis & 1 ? 1 : map->shape[axis];
+    }
+}
+
+static uint32_t random_axes(const Map *map) { return (uint32_t)random_int(0, (1 << map->rank) - 1); }
+static DType random_type(DType usual) { return random_int(0, 4) ? usual : (DType)random_int(BK_F32, BK_BOOL); }
+
+static void add_inputs(Draft *draft, int count) {
+    for (int i = 0; i < count; i++) {
+        int64_t strides[MAX_RANK];
+        random_strides(draft->map, random_int(0, 1) ? random_axes(draft->map) : 0, true, strides);
+        const int64_t kind = random_int(0, 11);
+        if (kind == 0)
+            draft_input(draft, OPERAND_SCALAR, random_int(0, 1) ? BK_F64 : BK_I64, NULL);
+        else if (kind == 1)
+            draft_input(draft, OPERAND_INDEX, BK_I64, strides);
+        else
+            draft_input(draft, OPERAND_MEMORY, random_type(draft->lane), strides);
+    }
+}
+
+static void add_outputs(Draft *draft, int count, bool reduces) {
+    const uint32_t axes = random_axes(draft->map);
+    for (int i = 0; i < count; i++) {
+        const Reduce reduce =
+            reduces && (i == 0 || random_int(0, 2)) ? (Reduce)random_int(REDUCE_SUM, REDUCE_VARIANCE) : REDUCE_NONE;
+        int64_t strides[MAX_RANK];
+        random_strides(draft->map, reduce ? axes : 0, false, strides);
+        const DType exact = reduce >= REDUCE_MEAN && draft->lane == BK_I64 ? BK_F64 : draft->lane;
+        test_output(draft->map, draft_pick(draft), reduce ? exact : random_type(exact), reduce, strides);
+    }
+}
+
+// Lets each stored output overwrite an input of its type, where there is one with the same strides.
+static void run_in_place(Trial *trial, const Map *map) {
+    bool taken[MAP_MAX_OPERANDS] = {0};
+    for (int out = map->input_count; out < map_operand_count(map); out++)
+        for (int in = 0; in < map->input_count && trial->buffers[out].same_as < 0; in++) {
+            const Operand *output = &map->operands[out], *input = &map->operands[in];
+            if (!taken[in] && !output->reduce && input->kind == OPERAND_MEMORY && input->dtype == output->dtype &&
+                memcmp(input->strides, output->strides, sizeof input->strides) == 0) {
+                taken[in] = true;
+                trial->buffers[out].same_as = in;
+            }
+        }
+}
+
+static bool random_map_matches(DType lane, int64_t most_elements, int inputs, int instructions, bool reduces) {
+    Map map = random_space(most_elements);
+    Draft draft = {&map, lane};
+    add_inputs(&draft, (int)random_int(1, inputs));
+    draft_instructions(&draft, (int)random_int(0, instructions));
+    add_outputs(&draft, (int)random_int(1, MAX(inputs / 2, 1)), reduces);
+    const Job job = map_job(&map, 1);
+    Trial *trial = trial_new(&job);
+    fill_exactly(trial);
+    if (random_int(0, 1))
+        run_in_place(trial, &map);
+    const bool matches = trial_matches(trial);
+    if (!matches)
+        note_map(&map);
+    trial_free(trial);
+    return matches;
+}
+
+static void check_family(const char *name, int count, int64_t most_elements, int inputs, int instructions,
+                         bool reduces) {
+    static const DType lanes[] = {BK_F32, BK_F64, BK_I64};
+    for (int i = 0; i < COUNT_OF(lanes); i++) {
+        bool all_match = true;
+        for (int left = lanes[i] == BK_F32 ? count : count / 3; left > 0 && all_match; left--)
+            all_match = random_map_matches(lanes[i], most_elements, inputs, instructions, reduces);
+        tap_ok(all_match, "%s in %s", name, dtype_name(dtype_lane(lanes[i])));
+    }
+}
+
+// An optimizer's update: many sizes, some gradients in another layout, all in place.
+static void check_many_maps(void) {
+    enum { COUNT = 60 };
+    static Map maps[COUNT];
+    for (int i = 0; i < COUNT; i++) {
+        const int64_t rows = random_extent(64), columns = random_extent(i ? 1100 : 5000);
+        Map *map = &maps[i];
+        *map = i % 4 ? test_map(1, INTS(rows * columns)) : test_map(2, INTS(rows, columns));
+        const int weight = test_input(map, OPERAND_MEMORY, BK_F32, NULL);
+        const int momentum = test_input(map, OPERAND_MEMORY, BK_F32, NULL);
+        const int gradient = test_input(map, OPERAND_MEMORY, BK_F32, INTS(1, rows));
+        const int rate = test_input(map, OPERAND_MEMORY, BK_F32, INTS(0));
+        const int kept = test_code(map, CODE_MUL, momentum, test_constant(map, BK_F32, 0.9), 0);
+        const int velocity = test_code(map, CODE_ADD, kept, gradient, 0);
+        const int moved = test_code(map, CODE_SUB, weight, test_code(map, CODE_MUL, rate, velocity, 0), 0);
+        test_output(map, moved, BK_F32, REDUCE_NONE, NULL);
+        test_output(map, velocity, BK_F32, REDUCE_NONE, NULL);
+    }
+    const Job job = map_job(maps, COUNT);
+    Trial *trial = trial_new(&job);
+    for (int first = 0; first < trial->arg_count; first += 6) {
+        trial->buffers[first + 4].same_as = first;
+        trial->buffers[first + 5].same_as = first + 1;
+    }
+    trial_check(trial, "%d maps in one job", COUNT);
+}
+
+int main(void) {
+    require_backend("cpu"); // a GPU would compile each program
+    check_family("copies", 300, 12000, 1, 0, false);
+    check_family("short programs", 300, 3000, 4, 6, false);
+    check_family("long programs", 90, 2000, 18, 80, false);
+    check_family("short programs with reductions", 400, 6000, 4, 4, true);
+    check_family("long programs with reductions", 60, 2000, 16, 60, true);
+    check_family("maps for several threads", 18, 150000, 4, 4, false);
+    check_family("reductions for several threads", 36, 150000, 4, 3, true);
+    check_many_maps();
+    return tap_done();
+}
