@@ -26,14 +26,20 @@ _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
+def new_context(sibling: Handle | None) -> Handle:
+    """Shares the random generator of `sibling`, or has its own."""
+    handle = Handle()
+    with _lock:
+        _new(sibling, handle)
+        for mode, value in _process_modes.items():
+            _set(handle, mode, value)
+        _living[id(handle)] = handle
+    return handle
+
+
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.context = Handle()
-        with _lock:
-            _new(_first, self.context)
-            for mode, value in _process_modes.items():
-                _set(self.context, mode, value)
-            _living[id(self.context)] = self.context
+        self.context = new_context(_first)
 
 
 thread = _Thread()

@@ -1,0 +1,123 @@
+"""Normalisation with running statistics."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+from briki import _types
+from briki._functions.factories import empty
+from briki._tensor import Tensor
+from briki._types import DeviceLike
+from briki.errors import ShapeError
+from briki.nn import functional as F
+from briki.nn.modules.normalization import _Affine
+
+__all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "InstanceNorm1d", "InstanceNorm2d", "InstanceNorm3d"]
+
+
+class _NormBase(_Affine):
+    _ranks: ClassVar[tuple[int, ...]]  # of the input
+    _shown = "{num_features}, eps={eps}, momentum={momentum}, affine={affine}, track_running_stats={track_running_stats}"
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: DeviceLike | None = None,
+        dtype: _types.dtype | None = None,
+    ) -> None:
+        super().__init__((num_features,), affine, affine, device, dtype)
+        self.num_features, self.eps, self.momentum = num_features, eps, momentum
+        self.affine, self.track_running_stats = affine, track_running_stats
+        for name in ("running_mean", "running_var"):
+            self.register_buffer(name, empty(num_features, device=device, dtype=dtype) if track_running_stats else None)
+        count = empty((), device=device, dtype=_types.int64) if track_running_stats else None
+        self.register_buffer("num_batches_tracked", count)
+        self.reset_parameters()
+
+    def reset_running_stats(self) -> None:
+        if self.track_running_stats:
+            self.running_mean.zero_()
+            self.running_var.fill_(1)
+            self.num_batches_tracked.zero_()
+
+    def reset_parameters(self) -> None:
+        self.reset_running_stats()
+        super().reset_parameters()
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        if input.dim() not in self._ranks:
+            ranks = " or ".join(f"{rank}D" for rank in self._ranks)
+            raise ShapeError(f"{self._get_name()}: expected {ranks} input (got {input.dim()}D input {list(input.shape)})")
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        # Many published weights are older than this buffer.
+        if self.num_batches_tracked is not None:
+            state_dict.setdefault(prefix + "num_batches_tracked", self.num_batches_tracked)
+
+
+class _BatchNorm(_NormBase):
+    def forward(self, input: Tensor) -> Tensor:
+        self._check_input_dim(input)
+        mean, variance, count = self.running_mean, self.running_var, None
+        if self.training and self.track_running_stats:
+            count = self.num_batches_tracked
+        elif self.training:
+            mean = variance = None
+        momentum = self.momentum
+        if momentum is None:
+            momentum = 0.0 if count is None else 1 / (count.item() + 1)
+        training = self.training or mean is None
+        output = F.batch_norm(input, mean, variance, self.weight, self.bias, training, momentum, self.eps)
+        if count is not None:
+            count.add_(1)
+        return output
+
+
+class _InstanceNorm(_NormBase):
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        device: DeviceLike | None = None,
+        dtype: _types.dtype | None = None,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+
+    def forward(self, input: Tensor) -> Tensor:
+        self._check_input_dim(input)
+        if input.dim() == self._ranks[0]:
+            return _InstanceNorm.forward(self, input.unsqueeze(0)).squeeze(0)
+        tensors = self.running_mean, self.running_var, self.weight, self.bias
+        own_statistics = self.training or not self.track_running_stats
+        return F.instance_norm(input, *tensors, own_statistics, self.momentum or 0.0, self.eps)
+
+
+class BatchNorm1d(_BatchNorm):
+    _ranks = 2, 3
+
+
+class BatchNorm2d(_BatchNorm):
+    _ranks = (4,)
+
+
+class BatchNorm3d(_BatchNorm):
+    _ranks = (5,)
+
+
+class InstanceNorm1d(_InstanceNorm):
+    _ranks = 2, 3
+
+
+class InstanceNorm2d(_InstanceNorm):
+    _ranks = 3, 4
+
+
+class InstanceNorm3d(_InstanceNorm):
+    _ranks = 4, 5

@@ -1,0 +1,160 @@
+"""Convolutions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+from briki import _types
+from briki._functions.factories import empty
+from briki._tensor import Tensor
+from briki._types import DeviceLike, Ints
+from briki.errors import ArgumentError
+from briki.nn import functional as F
+from briki.nn._sizes import per_axis
+from briki.nn.modules.linear import reset_weight_and_bias
+from briki.nn.modules.module import Module
+from briki.nn.parameter import Parameter
+
+__all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"]
+
+
+class _ConvNd(Module):
+    _rank: ClassVar[int]
+    _function: ClassVar[Callable[..., Tensor]]
+    transposed = False
+    weight: Tensor
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Ints,
+        stride: Ints = 1,
+        padding: Ints | str = 0,
+        dilation: Ints = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: DeviceLike | None = None,
+        dtype: _types.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
+        self.kernel_size = per_axis(kernel_size, self._rank, "kernel_size")
+        self.stride = per_axis(stride, self._rank, "stride")
+        self.padding: Any = padding if isinstance(padding, str) else per_axis(padding, self._rank, "padding")
+        self.dilation = per_axis(dilation, self._rank, "dilation")
+        self.output_padding = (0,) * self._rank
+        self.padding_mode = padding_mode
+        self._check()
+        outer, inner = (in_channels, out_channels) if self.transposed else (out_channels, in_channels)
+        self.weight = Parameter(empty(outer, inner // groups, *self.kernel_size, device=device, dtype=dtype))
+        self.register_parameter("bias", Parameter(empty(out_channels, device=device, dtype=dtype)) if bias else None)
+        self.reset_parameters()
+
+    def _check(self) -> None:
+        name = self._get_name()
+        if self.groups <= 0 or self.in_channels % self.groups or self.out_channels % self.groups:
+            channels = f"in_channels={self.in_channels} and out_channels={self.out_channels}"
+            raise ArgumentError(f"{name}: {channels} must be divisible by groups={self.groups}")
+        if isinstance(self.padding, str) and (self.transposed or self.padding not in ("same", "valid")):
+            raise ArgumentError(f"{name}: padding cannot be {self.padding!r}")
+        if self.padding == "same" and set(self.stride) != {1}:
+            raise ArgumentError(f"{name}: padding='same' needs a stride of 1, not {self.stride}")
+        modes = ("zeros",) if self.transposed else ("zeros", "reflect", "replicate", "circular")
+        if self.padding_mode not in modes:
+            raise ArgumentError(f"{name}: padding_mode must be one of {modes}, not {self.padding_mode!r}")
+
+    def reset_parameters(self) -> None:
+        reset_weight_and_bias(self.weight, self.bias)
+
+    def _pads(self) -> tuple[int, ...]:
+        """The padding as `pad` takes it."""
+        if self.padding == "same":
+            totals = [dilation * (size - 1) for size, dilation in zip(self.kernel_size, self.dilation)]
+        else:
+            totals = [0] * self._rank if self.padding == "valid" else [2 * each for each in self.padding]
+        return tuple(side for total in reversed(totals) for side in (total // 2, total - total // 2))
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        padding = self.padding
+        if self.padding_mode != "zeros":
+            input, padding = F.pad(input, self._pads(), self.padding_mode), 0
+        return type(self)._function(input, weight, bias, self.stride, padding, self.dilation, self.groups)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._conv_forward(input, self.weight, self.bias)
+
+    def extra_repr(self) -> str:
+        text = f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, stride={self.stride}"
+        zeros, ones = (0,) * self._rank, (1,) * self._rank
+        for name, usual in (("padding", zeros), ("dilation", ones), ("output_padding", zeros), ("groups", 1)):
+            text += "" if getattr(self, name) == usual else f", {name}={getattr(self, name)}"
+        text += ", bias=False" if self.bias is None else ""
+        return text if self.padding_mode == "zeros" else f"{text}, padding_mode={self.padding_mode}"
+
+
+class _ConvTransposeNd(_ConvNd):
+    transposed = True
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Ints,
+        stride: Ints = 1,
+        padding: Ints = 0,
+        output_padding: Ints = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Ints = 1,
+        padding_mode: str = "zeros",
+        device: DeviceLike | None = None,
+        dtype: _types.dtype | None = None,
+    ) -> None:
+        geometry = kernel_size, stride, padding, dilation
+        super().__init__(in_channels, out_channels, *geometry, groups, bias, padding_mode, device, dtype)
+        self.output_padding = per_axis(output_padding, self._rank, "output_padding")
+
+    def _padding_for(self, input: Tensor, output_size: Sequence[int]) -> tuple[int, ...]:
+        axes = zip(input.shape[-self._rank :], self.stride, self.padding, self.dilation, self.kernel_size)
+        least = [(n - 1) * stride - 2 * pad + dilation * (size - 1) + 1 for n, stride, pad, dilation, size in axes]
+        extra = tuple(wanted - n for wanted, n in zip(output_size[-self._rank :], least))
+        fits = all(0 <= each < stride for each, stride in zip(extra, self.stride))
+        if len(output_size) not in (self._rank, input.dim()) or not fits:
+            raise ArgumentError(
+                f"{self._get_name()}: output_size {list(output_size)} does not fit input {list(input.shape)}, "
+                f"which gives from {least} up to less than {list(self.stride)} more"
+            )
+        return extra
+
+    def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
+        extra = self.output_padding if output_size is None else self._padding_for(input, output_size)
+        geometry = self.stride, self.padding, extra, self.groups, self.dilation
+        return type(self)._function(input, self.weight, self.bias, *geometry)
+
+
+class Conv1d(_ConvNd):
+    _rank, _function = 1, F.conv1d
+
+
+class Conv2d(_ConvNd):
+    _rank, _function = 2, F.conv2d
+
+
+class Conv3d(_ConvNd):
+    _rank, _function = 3, F.conv3d
+
+
+class ConvTranspose1d(_ConvTransposeNd):
+    _rank, _function = 1, F.conv_transpose1d
+
+
+class ConvTranspose2d(_ConvTransposeNd):
+    _rank, _function = 2, F.conv_transpose2d
+
+
+class ConvTranspose3d(_ConvTransposeNd):
+    _rank, _function = 3, F.conv_transpose3d

@@ -1,0 +1,331 @@
+"""The base of all layers and models."""
+
+from __future__ import annotations
+
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from briki import _types
+from briki._context import notify_plans
+from briki._functions.conversions import parse_destination
+from briki._tensor import Tensor
+from briki.errors import Unsupported
+from briki.nn.modules import _state
+from briki.nn.modules._registry import Registry, RemovableHandle
+from briki.nn.parameter import Parameter
+
+M = TypeVar("M", bound="Module")
+Hook = Callable[..., Any]
+
+_MEMBERS = ("_parameters", "_buffers", "_modules")
+_REGISTRIES = (*_MEMBERS, "_forward_pre_hooks", "_forward_hooks")
+_ABSENT = object()
+
+
+def _same(old: object, new: object) -> bool:
+    return old is new or (type(old) is type(new) and isinstance(new, (int, float, str)) and old == new)
+
+
+class Module:
+    """Holds parameters, buffers and other modules, which are registered by assigning them as attributes."""
+
+    training: bool
+    _parameters: Registry[str, Any]
+    _buffers: Registry[str, Any]
+    _modules: Registry[str, Any]
+    _forward_pre_hooks: Registry[int, tuple[Hook, bool]]  # the flag: the hook also takes keyword arguments
+    _forward_hooks: Registry[int, tuple[Hook, bool]]
+    _non_persistent_buffers_set: set[str]
+    _used = False  # from then on, a plan may depend on this module as it is
+
+    def __init__(self) -> None:
+        vars(self).update({name: Registry(self) for name in _REGISTRIES})
+        vars(self).update(training=True, _non_persistent_buffers_set=set())
+
+    # ---- Calls ----
+
+    if TYPE_CHECKING:
+        forward: Callable[..., Any]
+
+        def __getattr__(self, name: str) -> Any: ...
+    else:
+
+        def forward(self, *args, **kwargs):
+            raise NotImplementedError(f'Module [{type(self).__name__}] is missing the required "forward" function')
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._used:
+            self._mark_used()
+        if not (self._forward_pre_hooks or self._forward_hooks):
+            return self.forward(*args, **kwargs)
+        for hook, with_kwargs in tuple(self._forward_pre_hooks.values()):
+            if with_kwargs:
+                args, kwargs = hook(self, args, kwargs) or (args, kwargs)
+            elif (changed := hook(self, args)) is not None:
+                args = changed if isinstance(changed, tuple) else (changed,)
+        output = self.forward(*args, **kwargs)
+        for hook, with_kwargs in tuple(self._forward_hooks.values()):
+            changed = hook(self, args, kwargs, output) if with_kwargs else hook(self, args, output)
+            output = output if changed is None else changed
+        return output
+
+    def _add_hook(self, hooks: Registry[int, Any], hook: Hook, prepend: bool, with_kwargs: bool) -> RemovableHandle:
+        handle = RemovableHandle(hooks)
+        hooks[handle.id] = hook, with_kwargs
+        hooks.move_to_end(handle.id, last=not prepend)
+        return handle
+
+    def register_forward_pre_hook(
+        self, hook: Hook, *, prepend: bool = False, with_kwargs: bool = False
+    ) -> RemovableHandle:
+        return self._add_hook(self._forward_pre_hooks, hook, prepend, with_kwargs)
+
+    def register_forward_hook(self, hook: Hook, *, prepend: bool = False, with_kwargs: bool = False) -> RemovableHandle:
+        return self._add_hook(self._forward_hooks, hook, prepend, with_kwargs)
+
+    def register_full_backward_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
+        raise Unsupported("backward hooks: call retain_grad() on the output in a forward hook, or use autograd.grad")
+
+    # ---- What plans must hear of ----
+
+    def _mark_used(self) -> None:
+        for module in self.modules():
+            vars(module)["_used"] = True
+
+    def _changed(self) -> None:
+        if self._used:
+            notify_plans(0)
+            for child in self._modules.values():
+                if child is not None and not child._used:
+                    child._mark_used()
+
+    def _flipped(self) -> None:
+        if "_token" not in vars(self):
+            vars(self)["_token"] = int.from_bytes(os.urandom(8), "little") or 1
+        notify_plans(self._token)
+
+    # ---- Members ----
+
+    def _register(self, registry: str, name: str, value: object, kind: type) -> None:
+        if registry not in vars(self):
+            raise AttributeError(f"cannot assign '{name}' before Module.__init__() call")
+        if not isinstance(name, str):
+            raise TypeError(f"a name should be a string. Got {type(name).__name__}")
+        if not name or "." in name:
+            raise KeyError(f"a name can't be empty or contain \".\", got: {name!r}")
+        if value is not None and not isinstance(value, kind):
+            raise TypeError(f"cannot assign '{type(value).__name__}' to '{name}' ({kind.__name__} or None expected)")
+        if name not in vars(self)[registry] and hasattr(self, name):
+            raise KeyError(f"attribute '{name}' already exists")
+        vars(self)[registry][name] = value
+
+    def register_parameter(self, name: str, param: Tensor | None) -> None:
+        self._register("_parameters", name, param, Parameter)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        self._register("_buffers", name, tensor, Tensor)
+        (self._non_persistent_buffers_set.discard if persistent else self._non_persistent_buffers_set.add)(name)
+
+    def add_module(self, name: str, module: Module | None) -> None:
+        self._register("_modules", name, module, Module)
+
+    register_module = add_module
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        state = vars(self)
+        held_in = next((registry for registry in _MEMBERS if name in state.get(registry, ())), None)
+        registry = "_modules" if isinstance(value, Module) and held_in != "_parameters" else held_in
+        registry = "_parameters" if isinstance(value, Parameter) else registry
+        if registry:
+            if registry != held_in and name in state:
+                delattr(self, name)
+            self._register(registry, name, value, dict(zip(_MEMBERS, (Parameter, Tensor, Module)))[registry])
+        elif name in _REGISTRIES and name in state:
+            entries = list(value.items())
+            state[name].clear()
+            state[name].update(entries)
+        else:
+            old = state.get(name, _ABSENT)
+            object.__setattr__(self, name, value)
+            if name == "training":
+                if bool(old) != bool(value):
+                    self._flipped()
+            elif not _same(old, value):
+                self._changed()
+
+    def __delattr__(self, name: str) -> None:
+        for registry in _MEMBERS:
+            if name in vars(self)[registry]:
+                del vars(self)[registry][name]
+                self._non_persistent_buffers_set.discard(name)
+                return
+        object.__delattr__(self, name)
+        self._changed()
+
+    def __getstate__(self) -> dict[str, Any]:
+        derived = {"_used", "_token", *self._parameters, *self._buffers, *self._modules}
+        return {name: value for name, value in vars(self).items() if name not in derived}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        vars(self).update({name: Registry(self, state[name]) for name in _REGISTRIES})
+
+    # ---- Walks ----
+
+    def named_modules(
+        self, memo: set[Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Module]]:
+        memo = set() if memo is None else memo
+        if self not in memo:
+            if remove_duplicate:
+                memo.add(self)
+            yield prefix, self
+            for name, child in self._modules.items():
+                if child is not None:
+                    yield from child.named_modules(memo, f"{prefix}.{name}" if prefix else name, remove_duplicate)
+
+    def _named(self, registry: str, prefix: str, recurse: bool, unique: bool) -> Iterator[tuple[str, Any]]:
+        seen = set()
+        for path, module in self.named_modules(None, prefix, unique) if recurse else [(prefix, self)]:
+            for name, member in vars(module)[registry].items():
+                if member is not None and not (unique and id(member) in seen):
+                    seen.add(id(member))
+                    yield f"{path}.{name}" if path else name, member
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Parameter]]:
+        return self._named("_parameters", prefix, recurse, remove_duplicate)
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        return self._named("_buffers", prefix, recurse, remove_duplicate)
+
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        return self._named("_modules", "", False, True)
+
+    def modules(self) -> Iterator[Module]:
+        return (module for _, module in self.named_modules())
+
+    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        return (parameter for _, parameter in self.named_parameters(recurse=recurse))
+
+    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        return (buffer for _, buffer in self.named_buffers(recurse=recurse))
+
+    def children(self) -> Iterator[Module]:
+        return (child for _, child in self.named_children())
+
+    def _find(self, target: str, registry: str, noun: str) -> Any:
+        path, _, name = target.rpartition(".")
+        owner = self.get_submodule(path)
+        if (found := vars(owner)[registry].get(name)) is None:
+            raise AttributeError(f"{owner._get_name()} has no {noun} `{name}`")
+        return found
+
+    def get_submodule(self, target: str) -> Any:
+        return self._find(target, "_modules", "module") if target else self
+
+    def get_parameter(self, target: str) -> Any:
+        return self._find(target, "_parameters", "parameter")
+
+    def get_buffer(self, target: str) -> Any:
+        return self._find(target, "_buffers", "buffer")
+
+    def apply(self: M, fn: Callable[[Module], object]) -> M:
+        for child in self.children():
+            child.apply(fn)
+        fn(self)
+        return self
+
+    def train(self: M, mode: bool = True) -> M:
+        if not isinstance(mode, bool):
+            raise ValueError("training mode is expected to be boolean")
+        self.training = mode
+        for child in self.children():
+            child.train(mode)
+        return self
+
+    def eval(self: M) -> M:
+        return self.train(False)
+
+    def requires_grad_(self: M, requires_grad: bool = True) -> M:
+        for parameter in self.parameters():
+            parameter.requires_grad_(requires_grad)
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for parameter in self.parameters():
+            if set_to_none:
+                parameter.grad = None
+            elif (grad := parameter.grad) is not None:
+                parameter.grad = grad.detach().zero_()
+
+    # ---- State ----
+
+    def state_dict(
+        self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False
+    ) -> OrderedDict[str, Tensor]:
+        state: OrderedDict[str, Tensor] = OrderedDict() if destination is None else destination
+        for name, tensor in _state.own_state(self, prefix):
+            state[name] = tensor if keep_vars else tensor.detach()
+        for name, child in self._modules.items():
+            if child is not None:
+                child.state_dict(destination=state, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
+        return state
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> _state.IncompatibleKeys:
+        """Copies the values in. After an error, no tensor has changed."""
+        return _state.load(self, state_dict, strict)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """A subclass may edit `state_dict` here, before anything is checked or copied."""
+
+    def to(self: M, *args: Any, **kwargs: Any) -> M:
+        """Moves every tensor, and converts the floating ones."""
+        device, dtype, _ = parse_destination(*args, **kwargs)
+        if dtype and not dtype.is_floating_point:
+            raise TypeError(f"nn.Module.to only accepts floating point dtypes, but got {dtype}")
+        _state.convert(self, lambda tensor: tensor.to(device, dtype if tensor.is_floating_point() else None))
+        return self
+
+    def cpu(self: M) -> M:
+        return self.to("cpu")
+
+    def cuda(self: M, device: _types.DeviceLike | None = None) -> M:
+        return self.to("cuda" if device is None else device)
+
+    def float(self: M) -> M:
+        return self.to(_types.float32)
+
+    def double(self: M) -> M:
+        return self.to(_types.float64)
+
+    def half(self: M) -> M:
+        return self.to(_types.float16)
+
+    def bfloat16(self: M) -> M:
+        return self.to(_types.bfloat16)
+
+    # ---- Printing ----
+
+    _shown = ""  # a format for `extra_repr`, over the module's attributes
+
+    def _get_name(self) -> str:
+        return type(self).__name__
+
+    def extra_repr(self) -> str:
+        return self._shown.format_map(vars(self))
+
+    def _child_lines(self) -> list[str]:
+        return [f"({name}): {child!r}" for name, child in self._modules.items()]
+
+    def __repr__(self) -> str:
+        extra, children = self.extra_repr(), self._child_lines()
+        if not children and "\n" not in extra:
+            return f"{self._get_name()}({extra})"
+        body = "\n".join(filter(None, [extra, *children])).replace("\n", "\n  ")
+        return f"{self._get_name()}(\n  {body}\n)"
