@@ -48,6 +48,8 @@ def _set_attr(handle: Handle, name: str, value: object) -> None:
     values: Sequence[Any] = value if isinstance(value, (tuple, list)) else [value]
     if isinstance(value, dtype):
         values = [value._code]
+    elif isinstance(value, np.ndarray):
+        values = value.ravel().tolist()
     if all(isinstance(each, _INTEGERS) for each in values):
         _set_ints(handle, name.encode(), (c_int64 * len(values))(*map(int64_of, values)), len(values))
     elif all(isinstance(each, _INTEGERS + _FLOATS) for each in values):
@@ -70,7 +72,7 @@ def new_attrs(**values: object) -> Handle:
 def _prepared(op: str, /, **attrs: object) -> tuple[bytes, Handle | None]:
     # (2.0, 2.0) is the same key as (2, 2), so it must give the attributes that serve both.
     for name, value in attrs.items():
-        if isinstance(value, tuple) and all(isinstance(x, _FLOATS) and abs(x) < 2**53 and x == int(x) for x in value):
+        if isinstance(value, tuple) and all(is_number(x) and abs(x) < 2**53 and x == int(x) for x in value):
             attrs[name] = [int(each) for each in value]
     return op.encode(), new_attrs(**attrs) if attrs else None
 

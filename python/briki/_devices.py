@@ -21,4 +21,6 @@ def devices() -> list[DeviceInfo]:
 
     text = Handle()
     _describe(text)
-    return [DeviceInfo(each["name"], bool(each["available"]), each["description"]) for each in json.loads(text_of(text))]
+    return [
+        DeviceInfo(each["name"], bool(each["available"]), each["description"]) for each in json.loads(text_of(text))
+    ]

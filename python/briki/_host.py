@@ -42,7 +42,7 @@ def _dtype_of(array: NDArray[Any]) -> _types.dtype:
 def _copy(array: NDArray[Any], dtype: _types.dtype, device: DeviceLike | None) -> Tensor:
     if dtype._numpy is None:
         return _copy(array, _types.float32, device).to(dtype)
-    dense, handle = np.require(array, dtype._numpy, "CA"), Handle()
+    dense, handle = np.require(array, dtype._numpy, ("C", "A")), Handle()
     _new(context(), open_device(device), dtype._code, array.ndim, _int64s(array.shape), dense.ctypes.data, handle)
     return adopt(handle)
 

@@ -88,6 +88,8 @@ class Handle(c_void_p):
 
 OUT = POINTER(c_void_p)
 
+VERSION = declare("bk_version", c_char_p)().decode()
+
 retain = declare("bk_retain", None, c_void_p)
 _error_new = declare("bk_error_new", c_void_p, c_int32, c_char_p)
 _error_code = declare("bk_error_code", c_int32, c_void_p)

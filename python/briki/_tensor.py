@@ -1,46 +1,140 @@
-"""The tensor."""
+"""The tensor: its description, its history, and its ways to and from Python."""
 
 from __future__ import annotations
 
-from ctypes import POINTER, c_char_p, c_int32, c_int64, c_void_p
-from typing import Any
+import builtins
+import copy
+import importlib
+from collections.abc import Callable, Iterator
+from ctypes import POINTER, byref, c_char_p, c_int32, c_int64, c_void_p
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from briki import _host, _types
-from briki._call import adopt, call, call_in_place, call_or_keep, handle_of, tensor_array
+from briki._call import adopt, call, call_or_keep, handle_of, is_number
 from briki._context import context
+from briki._functions import conversions, factories, shapes
+from briki._functions.in_place import InPlace
+from briki._functions.methods import Methods
 from briki._library import OUT, Handle, checked
-from briki._types import DTYPES, Size, device_at, device_name
+from briki._printing import tensor_repr
+from briki._types import DTYPES, Size, check_memory_format, device_at, ints_of
+from briki.autograd._walk import backward
+from briki.errors import Error, OutOfRangeError, ShapeError, Unsupported, WrongTypeError
 
-_describe = checked("bk_tensor_describe", c_void_p, POINTER(c_int32), POINTER(c_int32), c_void_p, c_void_p)
+if TYPE_CHECKING:
+    from builtins import bool as Bool
+    from builtins import float as Float
+    from builtins import int as Int
+
+_describe = checked("bk_tensor_describe")
 _device = checked("bk_tensor_device", c_void_p, OUT)
+_set_data = checked("bk_tensor_set_data", c_void_p, c_void_p, c_void_p)
 _history = checked("bk_tensor_history", c_void_p, POINTER(c_int32), POINTER(c_char_p))
 _set_requires_grad = checked("bk_tensor_set_requires_grad", c_void_p, c_int32)
 _grad = checked("bk_tensor_grad", c_void_p, c_void_p, OUT)
 _set_grad = checked("bk_tensor_set_grad", c_void_p, c_void_p, c_void_p)
-_backward = checked("bk_backward", c_void_p, c_void_p, c_void_p, c_int32, c_int32)
+_retain_grad = checked("bk_tensor_retain_grad", c_void_p)
+
+_Extents = c_int64 * 8  # BK_MAX_RANK
+
+# A key for the memo of `copy.deepcopy`: the copies of tensors then have shapes but no values.
+COPY_TO_META: Any = object()
 
 
-class Tensor:
+class GradFn(NamedTuple):
+    op: str
+
+    def __repr__(self) -> str:
+        return f"<{self.op}>"
+
+
+def _converter(dtype: _types.dtype) -> Callable[[Tensor], Tensor]:
+    return lambda self: call_or_keep("to", self, dtype=dtype)
+
+
+def _restore(kind: type[Tensor], values: Tensor, requires_grad: bool) -> Tensor:
+    tensor = object.__new__(kind)
+    tensor._handle = values._handle
+    return tensor.requires_grad_(requires_grad)
+
+
+def _unpickle(kind: type[Tensor], values: Any, dtype: _types.dtype, device: str, requires_grad: bool) -> Tensor:
+    make = factories.empty if device == "meta" else _host.tensor
+    return _restore(kind, make(values, dtype=dtype, device=device), requires_grad)
+
+
+class Tensor(Methods, InPlace):
+    """A strided view of memory on one device."""
+
+    __module__ = "briki"
+    __array_priority__ = 1000  # NumPy's scalars leave their operators to this class
+
     _handle: Handle
+    _described: tuple[_types.dtype, Size] | None = None  # asked for on first use
 
-    def _describe(self) -> tuple[_types.dtype, Size, tuple[int, ...]]:
-        code, rank, shape, strides = c_int32(), c_int32(), (c_int64 * 8)(), (c_int64 * 8)()
-        _describe(self._handle, code, rank, shape, strides)
-        return DTYPES[code.value], Size(shape[: rank.value]), tuple(strides[: rank.value])
+    def __init__(self, *args: Any) -> None:
+        """PyTorch's old constructor: from sizes, or from values, in the default type."""
+        self._handle = construct(_types.get_default_dtype(), *args)._handle
+
+    # ---- Description ----
+
+    def _describe(self) -> tuple[_types.dtype, Size]:
+        code, rank, shape = c_int32(), c_int32(), _Extents()
+        _describe(self._handle, byref(code), byref(rank), shape, None)
+        self._described = described = DTYPES[code.value], Size(shape[: rank.value])
+        return described
 
     @property
     def dtype(self) -> _types.dtype:
-        return self._describe()[0]
+        return (self._described or self._describe())[0]
 
     @property
     def shape(self) -> Size:
-        return self._describe()[1]
+        return (self._described or self._describe())[1]
 
-    def stride(self) -> tuple[int, ...]:
-        return self._describe()[2]
+    def dim(self) -> Int:
+        return len((self._described or self._describe())[1])
 
-    def numel(self) -> int:
+    ndimension = dim
+
+    @property
+    def ndim(self) -> Int:
+        return self.dim()
+
+    def _at_axis(self, values: tuple[Int, ...], dim: Int | None) -> Any:
+        if dim is not None and not -len(values) <= dim < len(values):
+            raise OutOfRangeError(f"dim {dim} is out of range for shape {list(self.shape)}")
+        return values if dim is None else values[dim]
+
+    def size(self, dim: Int | None = None) -> Any:
+        return self._at_axis(self.shape, dim)
+
+    def stride(self, dim: Int | None = None) -> Any:
+        strides = _Extents()
+        _describe(self._handle, None, None, None, strides)
+        return self._at_axis(tuple(strides[: self.dim()]), dim)
+
+    def numel(self) -> Int:
         return self.shape.numel()
+
+    nelement = numel
+
+    def element_size(self) -> Int:
+        return self.dtype.itemsize
+
+    def is_floating_point(self) -> Bool:
+        return self.dtype.is_floating_point
+
+    def is_contiguous(self, memory_format: _types.memory_format = _types.contiguous_format) -> Bool:
+        check_memory_format(memory_format)
+        axes, step = list(zip(self.shape, self.stride())), 1
+        if memory_format in (_types.channels_last, _types.channels_last_3d):
+            axes = axes[:1] + axes[2:] + axes[1:2]
+        for extent, stride in reversed(axes):
+            if extent > 1 and stride != step:
+                return not self.numel()
+            step *= extent
+        return True
 
     @property
     def device(self) -> _types.device:
@@ -49,14 +143,41 @@ class Tensor:
         return device_at(place.value)
 
     @property
-    def requires_grad(self) -> bool:
+    def is_cuda(self) -> Bool:
+        return self.device.type == "cuda"
+
+    @property
+    def is_meta(self) -> Bool:
+        return self.device.type == "meta"
+
+    def data_ptr(self) -> Int:
+        return _host.borrow(self)[0]
+
+    # ---- History ----
+
+    @property
+    def requires_grad(self) -> Bool:
         flag = c_int32()
         _history(self._handle, flag, None)
-        return bool(flag.value)
+        return flag.value != 0
 
-    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
-        _set_requires_grad(self._handle, requires_grad)
+    @requires_grad.setter
+    def requires_grad(self, value: Bool) -> None:
+        _set_requires_grad(self._handle, 1 if value else 0)
+
+    def requires_grad_(self, requires_grad: Bool = True) -> Tensor:
+        self.requires_grad = requires_grad
         return self
+
+    @property
+    def grad_fn(self) -> GradFn | None:
+        producer = c_char_p()
+        _history(self._handle, None, producer)
+        return None if producer.value is None else GradFn(producer.value.decode())
+
+    @property
+    def is_leaf(self) -> Bool:
+        return self.grad_fn is None
 
     @property
     def grad(self) -> Tensor | None:
@@ -68,23 +189,215 @@ class Tensor:
     def grad(self, value: Tensor | None) -> None:
         _set_grad(context(), self._handle, None if value is None else handle_of(value, "grad"))
 
-    def backward(self, gradient: Tensor | None = None) -> None:
-        _backward(context(), tensor_array([self], "root"), tensor_array([gradient], "gradient"), 1, 0)
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    @property
+    def data(self) -> Tensor:
+        return call("detach", self)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        _set_data(context(), self._handle, handle_of(value, "data"))
+        self._described = None
 
     def detach(self) -> Tensor:
         return call("detach", self)
 
-    def to(self, dtype: Any = None, device: Any = None, copy: bool = False) -> Tensor:
-        result = call_or_keep("to", self, dtype=dtype, device=device and device_name(device))
-        return call("clone", self) if copy and result is self else result
+    def retain_grad(self) -> None:
+        _retain_grad(self._handle)
+
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> None:
+        raise Unsupported("register_hook: use retain_grad() to see a gradient, or autograd.Function to change it")
+
+    def backward(
+        self,
+        gradient: Tensor | None = None,
+        retain_graph: Bool | None = None,
+        create_graph: Bool = False,
+        inputs: Any = None,
+    ) -> None:
+        backward([self], [gradient], retain_graph, create_graph, inputs=inputs)
+
+    # ---- Methods whose arguments differ from their functions' ----
+
+    def view(self, *shape: Any) -> Tensor:
+        return call("view", self, shape=ints_of(shape))
+
+    def reshape(self, *shape: Any) -> Tensor:
+        return call("reshape", self, shape=ints_of(shape))
+
+    def expand(self, *size: Any) -> Tensor:
+        return call("expand", self, shape=ints_of(size))
+
+    def permute(self, *dims: Any) -> Tensor:
+        return call("permute", self, dims=ints_of(dims))
+
+    def repeat(self, *repeats: Any) -> Tensor:
+        return call("repeat", self, repeats=ints_of(repeats))
+
+    def flip(self, *axes: Any, dims: _types.Ints = ()) -> Tensor:
+        return shapes.flip(self, ints_of(axes or (dims,)))
+
+    def view_as(self, other: Tensor) -> Tensor:
+        return self.view(other.shape)
+
+    def reshape_as(self, other: Tensor) -> Tensor:
+        return self.reshape(other.shape)
+
+    def expand_as(self, other: Tensor) -> Tensor:
+        return self.expand(other.shape)
+
+    def where(self, condition: Tensor, other: Tensor | _types.Number) -> Tensor:
+        return call("where", condition, self, other)
+
+    @property
+    def T(self) -> Tensor:
+        return self.permute(*reversed(range(self.dim())))
+
+    @property
+    def mT(self) -> Tensor:
+        return shapes.transpose(self, -2, -1)
+
+    new_empty = factories._new(factories.empty)
+    new_zeros = factories._new(factories.zeros)
+    new_ones = factories._new(factories.ones)
+    new_full = factories._new(factories.full)
+    new_tensor = factories._new(_host.tensor)
+
+    # ---- Types and devices ----
+
+    to = conversions.to
+    float = _converter(_types.float32)
+    double = _converter(_types.float64)
+    half = _converter(_types.float16)
+    bfloat16 = _converter(_types.bfloat16)
+    long = _converter(_types.int64)
+    int = _converter(_types.int32)
+    byte = _converter(_types.uint8)
+    bool = _converter(_types.boolean)
+
+    def type(self, dtype: _types.dtype) -> Tensor:
+        return self.to(dtype=dtype)
+
+    def type_as(self, other: Tensor) -> Tensor:
+        return self.to(other)
 
     def cpu(self) -> Tensor:
-        return self.to(device="cpu")
+        return call_or_keep("to", self, device="cpu")
 
-    def copy_(self, src: Tensor) -> Tensor:
-        return call_in_place("copy", self, src)
+    def cuda(self, device: _types.DeviceLike | None = None, non_blocking: Bool = False) -> Tensor:
+        return self if device is None and self.is_cuda else self.to("cuda" if device is None else device)
 
-    def item(self) -> Any:
-        return _host.read(self).item()
+    def pin_memory(self) -> Tensor:
+        """A hint: the backend stages uploads by itself."""
+        return self
+
+    def contiguous(self, memory_format: _types.memory_format = _types.contiguous_format) -> Tensor:
+        check_memory_format(memory_format)
+        return call_or_keep("contiguous", self)
+
+    # ---- Values on the host ----
 
     numpy = _host.to_numpy
+
+    def tolist(self) -> Any:
+        return _host.read(self).tolist()
+
+    def item(self) -> Any:
+        if self.numel() != 1:
+            raise ShapeError(f"a tensor with {self.numel()} elements cannot be converted to one value")
+        return _host.read(self).item()
+
+    def __array__(self, dtype: Any = None, copy: Bool | None = None) -> Any:
+        array = self.numpy()
+        if copy is False and dtype is not None and array.dtype != dtype:
+            raise ValueError(f"converting {self.dtype} to {dtype} needs a copy")
+        return array.astype(array.dtype if dtype is None else dtype, copy=builtins.bool(copy))
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return importlib.import_module("briki._dlpack").to_dlpack(self, **options)
+
+    def __dlpack_device__(self) -> Any:
+        return importlib.import_module("briki._dlpack").dlpack_device(self)
+
+    def __bool__(self) -> Bool:
+        return builtins.bool(self.item())
+
+    def __float__(self) -> Float:
+        return builtins.float(self.item())
+
+    def __int__(self) -> Int:
+        return builtins.int(self.item())
+
+    def __index__(self) -> Int:
+        if self.is_floating_point() or self.numel() != 1:
+            raise WrongTypeError("only an integer tensor of one element can be converted to an index")
+        return builtins.int(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if not self.dim() and not self.is_meta else object.__format__(self, spec)
+
+    def __repr__(self) -> str:
+        return tensor_repr(self)
+
+    # ---- Python's other protocols ----
+
+    def __len__(self) -> Int:
+        if not self.dim():
+            raise WrongTypeError("a 0-d tensor has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[index] for index in range(len(self)))
+
+    def __contains__(self, element: Tensor | _types.Number) -> Bool:
+        return builtins.bool(call("eq", self, element).any())
+
+    def __pos__(self) -> Tensor:
+        return self
+
+    def __eq__(self, other: object) -> Any:
+        return call("eq", self, other) if isinstance(other, Tensor) or is_number(other) else NotImplemented
+
+    def __ne__(self, other: object) -> Any:
+        return call("ne", self, other) if isinstance(other, Tensor) or is_number(other) else NotImplemented
+
+    __hash__ = object.__hash__
+
+    def _extras(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_handle", "_described")}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        values = tuple(self.shape) if self.is_meta else _host.read(self)
+        return _unpickle, (self.__class__, values, self.dtype, str(self.device), self.requires_grad), self._extras()
+
+    def __copy__(self) -> Tensor:
+        twin = _restore(self.__class__, self.detach(), self.requires_grad)
+        vars(twin).update(self._extras())
+        return twin
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Tensor:
+        if COPY_TO_META in memo:
+            twin = _restore(self.__class__, factories.empty_like(self, device="meta"), self.requires_grad)
+        elif self.is_leaf:
+            twin = _restore(self.__class__, conversions.clone(self.detach()), self.requires_grad)
+            if self.__class__ is Tensor and (grad := self.grad) is not None:
+                twin.grad = conversions.clone(grad.detach())
+        else:
+            raise Error("deepcopy: only a leaf can be copied. Use tensor.detach().clone()")
+        memo[id(self)] = twin
+        vars(twin).update(copy.deepcopy(self._extras(), memo))
+        return twin
+
+
+def construct(dtype: _types.dtype, *args: Any) -> Tensor:
+    if all(isinstance(each, int) for each in args) or isinstance(args[0], Size):
+        return factories.empty(*args or [0], dtype=dtype)
+    (data,) = args
+    return _host.tensor(data, dtype=dtype)
+
+
+def is_tensor(obj: object) -> bool:
+    return isinstance(obj, Tensor)

@@ -76,6 +76,23 @@ def checked_dtype(value: object) -> dtype:
     return value
 
 
+class finfo:
+    """The limits of a floating type."""
+
+    __module__ = "briki"
+
+    def __init__(self, type: dtype | None = None) -> None:
+        type = checked_dtype(type or _default_dtype)
+        if not type.is_floating_point:
+            raise WrongTypeError(f"finfo: {type} is not a floating type")
+        limits = np.finfo(type._numpy or np.float32)
+        self.bits = 8 * type.itemsize
+        self.eps = 2.0**-7 if type is bfloat16 else float(limits.eps)
+        self.tiny = self.smallest_normal = float(limits.tiny)
+        self.max = (2 - self.eps) * 2.0 ** (limits.maxexp - 1)
+        self.min = -self.max
+
+
 class memory_format(_Constant):
     """A hint that changes nothing: Briki picks each tensor's layout, and hides it."""
 

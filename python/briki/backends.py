@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from briki import _context, cuda as _cuda
+from briki import _context
+from briki import cuda as _cuda
 from briki._call import int64_of
 
 __all__ = ["cpu", "cuda", "cudnn"]

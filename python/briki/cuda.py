@@ -11,19 +11,10 @@ from briki.errors import Error, OutOfMemoryError
 from briki.random import manual_seed
 
 __all__ = [
-    "OutOfMemoryError",
-    "device_count",
-    "empty_cache",
-    "get_device_name",
-    "is_available",
-    "manual_seed",
-    "manual_seed_all",
-    "max_memory_allocated",
-    "memory_allocated",
-    "memory_reserved",
-    "reset_peak_memory_stats",
+    "OutOfMemoryError", "device_count", "empty_cache", "get_device_name", "is_available", "manual_seed",
+    "manual_seed_all", "max_memory_allocated", "memory_allocated", "memory_reserved", "reset_peak_memory_stats",
     "synchronize",
-]
+]  # fmt: skip
 
 _synchronize = checked("bk_device_synchronize", c_void_p)
 _memory = checked("bk_device_memory", c_void_p, *[POINTER(c_int64)] * 3)

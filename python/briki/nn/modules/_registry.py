@@ -40,7 +40,7 @@ class Registry(OrderedDict[K, V]):
                 vars(owner).pop(key, None)
             owner._changed()
 
-    def pop(self, key: K, *default: Any) -> Any:  # type: ignore[override]
+    def pop(self, key: K, *default: Any) -> Any:
         if key not in self and default:
             return default[0]
         value = self[key]

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from briki import _types
+from briki._call import call
 from briki._functions.factories import empty
 from briki._tensor import Tensor
 from briki._types import DeviceLike
 from briki.errors import ShapeError
-from briki.nn import functional as F
 from briki.nn.modules.normalization import _Affine
 
 __all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "InstanceNorm1d", "InstanceNorm2d", "InstanceNorm3d"]
@@ -17,7 +17,9 @@ __all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "InstanceNorm1d", "Insta
 
 class _NormBase(_Affine):
     _ranks: ClassVar[tuple[int, ...]]  # of the input
-    _shown = "{num_features}, eps={eps}, momentum={momentum}, affine={affine}, track_running_stats={track_running_stats}"
+    _shown = (
+        "{num_features}, eps={eps}, momentum={momentum}, affine={affine}, track_running_stats={track_running_stats}"
+    )
 
     def __init__(
         self,
@@ -51,7 +53,9 @@ class _NormBase(_Affine):
     def _check_input_dim(self, input: Tensor) -> None:
         if input.dim() not in self._ranks:
             ranks = " or ".join(f"{rank}D" for rank in self._ranks)
-            raise ShapeError(f"{self._get_name()}: expected {ranks} input (got {input.dim()}D input {list(input.shape)})")
+            raise ShapeError(
+                f"{self._get_name()}: expected {ranks} input (got {input.dim()}D input {list(input.shape)})"
+            )
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         # Many published weights are older than this buffer.
@@ -62,19 +66,20 @@ class _NormBase(_Affine):
 class _BatchNorm(_NormBase):
     def forward(self, input: Tensor) -> Tensor:
         self._check_input_dim(input)
-        mean, variance, count = self.running_mean, self.running_var, None
-        if self.training and self.track_running_stats:
-            count = self.num_batches_tracked
-        elif self.training:
-            mean = variance = None
-        momentum = self.momentum
-        if momentum is None:
-            momentum = 0.0 if count is None else 1 / (count.item() + 1)
-        training = self.training or mean is None
-        output = F.batch_norm(input, mean, variance, self.weight, self.bias, training, momentum, self.eps)
-        if count is not None:
-            count.add_(1)
-        return output
+        mean, variance, count = self.running_mean, self.running_var, self.num_batches_tracked
+        if self.training and not self.track_running_stats:
+            mean = variance = count = None
+        training, momentum = self.training or mean is None, self.momentum
+        tensors = mean, variance, self.weight, self.bias, count
+        return call(
+            "batch_norm",
+            input,
+            *tensors,
+            training=training,
+            momentum=momentum,
+            eps=self.eps,
+            cumulative=momentum is None,
+        )
 
 
 class _InstanceNorm(_NormBase):
@@ -92,11 +97,9 @@ class _InstanceNorm(_NormBase):
 
     def forward(self, input: Tensor) -> Tensor:
         self._check_input_dim(input)
-        if input.dim() == self._ranks[0]:
-            return _InstanceNorm.forward(self, input.unsqueeze(0)).squeeze(0)
         tensors = self.running_mean, self.running_var, self.weight, self.bias
-        own_statistics = self.training or not self.track_running_stats
-        return F.instance_norm(input, *tensors, own_statistics, self.momentum or 0.0, self.eps)
+        options = {"use_input_stats": self.training or not self.track_running_stats, "momentum": self.momentum or 0.0}
+        return call("instance_norm", input, *tensors, **options, eps=self.eps, dims=self._ranks[0] - 1)
 
 
 class BatchNorm1d(_BatchNorm):

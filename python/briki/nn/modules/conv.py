@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from briki import _types
@@ -10,8 +10,8 @@ from briki._functions.factories import empty
 from briki._tensor import Tensor
 from briki._types import DeviceLike, Ints
 from briki.errors import ArgumentError
-from briki.nn import functional as F
 from briki.nn._sizes import per_axis
+from briki.nn.functional.convolution import _conv, _conv_transpose
 from briki.nn.modules.linear import reset_weight_and_bias
 from briki.nn.modules.module import Module
 from briki.nn.parameter import Parameter
@@ -21,7 +21,6 @@ __all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "
 
 class _ConvNd(Module):
     _rank: ClassVar[int]
-    _function: ClassVar[Callable[..., Tensor]]
     transposed = False
     weight: Tensor
     bias: Tensor | None
@@ -70,19 +69,9 @@ class _ConvNd(Module):
     def reset_parameters(self) -> None:
         reset_weight_and_bias(self.weight, self.bias)
 
-    def _pads(self) -> tuple[int, ...]:
-        """The padding as `pad` takes it."""
-        if self.padding == "same":
-            totals = [dilation * (size - 1) for size, dilation in zip(self.kernel_size, self.dilation)]
-        else:
-            totals = [0] * self._rank if self.padding == "valid" else [2 * each for each in self.padding]
-        return tuple(side for total in reversed(totals) for side in (total // 2, total - total // 2))
-
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        padding = self.padding
-        if self.padding_mode != "zeros":
-            input, padding = F.pad(input, self._pads(), self.padding_mode), 0
-        return type(self)._function(input, weight, bias, self.stride, padding, self.dilation, self.groups)
+        geometry = self.stride, self.padding, self.dilation, self.groups
+        return _conv(self._rank, input, weight, bias, *geometry, self.padding_mode)
 
     def forward(self, input: Tensor) -> Tensor:
         return self._conv_forward(input, self.weight, self.bias)
@@ -118,43 +107,31 @@ class _ConvTransposeNd(_ConvNd):
         super().__init__(in_channels, out_channels, *geometry, groups, bias, padding_mode, device, dtype)
         self.output_padding = per_axis(output_padding, self._rank, "output_padding")
 
-    def _padding_for(self, input: Tensor, output_size: Sequence[int]) -> tuple[int, ...]:
-        axes = zip(input.shape[-self._rank :], self.stride, self.padding, self.dilation, self.kernel_size)
-        least = [(n - 1) * stride - 2 * pad + dilation * (size - 1) + 1 for n, stride, pad, dilation, size in axes]
-        extra = tuple(wanted - n for wanted, n in zip(output_size[-self._rank :], least))
-        fits = all(0 <= each < stride for each, stride in zip(extra, self.stride))
-        if len(output_size) not in (self._rank, input.dim()) or not fits:
-            raise ArgumentError(
-                f"{self._get_name()}: output_size {list(output_size)} does not fit input {list(input.shape)}, "
-                f"which gives from {least} up to less than {list(self.stride)} more"
-            )
-        return extra
-
     def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
-        extra = self.output_padding if output_size is None else self._padding_for(input, output_size)
+        extra = self.output_padding if output_size is None else None
         geometry = self.stride, self.padding, extra, self.groups, self.dilation
-        return type(self)._function(input, self.weight, self.bias, *geometry)
+        return _conv_transpose(self._rank, input, self.weight, self.bias, *geometry, output_size)
 
 
 class Conv1d(_ConvNd):
-    _rank, _function = 1, F.conv1d
+    _rank = 1
 
 
 class Conv2d(_ConvNd):
-    _rank, _function = 2, F.conv2d
+    _rank = 2
 
 
 class Conv3d(_ConvNd):
-    _rank, _function = 3, F.conv3d
+    _rank = 3
 
 
 class ConvTranspose1d(_ConvTransposeNd):
-    _rank, _function = 1, F.conv_transpose1d
+    _rank = 1
 
 
 class ConvTranspose2d(_ConvTransposeNd):
-    _rank, _function = 2, F.conv_transpose2d
+    _rank = 2
 
 
 class ConvTranspose3d(_ConvTransposeNd):
-    _rank, _function = 3, F.conv_transpose3d
+    _rank = 3

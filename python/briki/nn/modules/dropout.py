@@ -10,7 +10,7 @@ from briki.errors import ArgumentError
 from briki.nn import functional as F
 from briki.nn.modules.module import Module
 
-__all__ = ['Dropout', 'Dropout1d', 'Dropout2d', 'Dropout3d']
+__all__ = ["Dropout", "Dropout1d", "Dropout2d", "Dropout3d"]
 
 
 class _DropoutNd(Module):

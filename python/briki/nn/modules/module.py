@@ -114,7 +114,7 @@ class Module:
         if not isinstance(name, str):
             raise TypeError(f"a name should be a string. Got {type(name).__name__}")
         if not name or "." in name:
-            raise KeyError(f"a name can't be empty or contain \".\", got: {name!r}")
+            raise KeyError(f'a name can\'t be empty or contain ".", got: {name!r}')
         if value is not None and not isinstance(value, kind):
             raise TypeError(f"cannot assign '{type(value).__name__}' to '{name}' ({kind.__name__} or None expected)")
         if name not in vars(self)[registry] and hasattr(self, name):
@@ -166,7 +166,9 @@ class Module:
 
     def __getstate__(self) -> dict[str, Any]:
         derived = {"_used", "_token", *self._parameters, *self._buffers, *self._modules}
-        return {name: value for name, value in vars(self).items() if name not in derived}
+        state = {name: value for name, value in vars(self).items() if name not in derived}
+        # A result of the last call, such as a normalised weight, is copied without its history.
+        return state | {name: x.detach() for name, x in state.items() if isinstance(x, Tensor) and not x.is_leaf}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

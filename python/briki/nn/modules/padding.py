@@ -10,7 +10,11 @@ from briki.nn import functional as F
 from briki.nn._sizes import per_axis
 from briki.nn.modules.module import Module
 
-__all__ = ['CircularPad1d', 'CircularPad2d', 'CircularPad3d', 'ConstantPad1d', 'ConstantPad2d', 'ConstantPad3d', 'ReflectionPad1d', 'ReflectionPad2d', 'ReflectionPad3d', 'ReplicationPad1d', 'ReplicationPad2d', 'ReplicationPad3d', 'ZeroPad1d', 'ZeroPad2d', 'ZeroPad3d']
+__all__ = [
+    "CircularPad1d", "CircularPad2d", "CircularPad3d", "ConstantPad1d", "ConstantPad2d", "ConstantPad3d",
+    "ReflectionPad1d", "ReflectionPad2d", "ReflectionPad3d", "ReplicationPad1d", "ReplicationPad2d", "ReplicationPad3d",
+    "ZeroPad1d", "ZeroPad2d", "ZeroPad3d",
+]  # fmt: skip
 
 
 class _PadNd(Module):
@@ -21,7 +25,9 @@ class _PadNd(Module):
 
     def __init__(self, padding: Ints) -> None:
         super().__init__()
-        self.padding = tuple(padding) if isinstance(padding, (tuple, list)) else per_axis(padding, 2 * self._rank, "padding")
+        self.padding = (
+            tuple(padding) if isinstance(padding, (tuple, list)) else per_axis(padding, 2 * self._rank, "padding")
+        )
 
     def forward(self, input: Tensor) -> Tensor:
         return F.pad(input, self.padding, self._mode, self.value)

@@ -10,14 +10,8 @@ from briki.nn import functional as F
 from briki.nn.modules.module import Module
 
 __all__ = [
-    "Flatten",
-    "PixelShuffle",
-    "PixelUnshuffle",
-    "Unflatten",
-    "Upsample",
-    "UpsamplingBilinear2d",
-    "UpsamplingNearest2d",
-]
+    "Flatten", "PixelShuffle", "PixelUnshuffle", "Unflatten", "Upsample", "UpsamplingBilinear2d", "UpsamplingNearest2d",
+]  # fmt: skip
 
 Scale = float | Sequence[float] | None
 

@@ -11,7 +11,7 @@ from briki._functions.factories import randint
 from briki.errors import ArgumentError
 from briki.random import Generator, drawing_from
 from briki.utils.data.collate import default_collate
-from briki.utils.data.dataset import Dataset, IterableDataset, Subset, TensorDataset
+from briki.utils.data.dataset import IterableDataset, Subset, TensorDataset
 from briki.utils.data.sampler import BatchSampler, RandomSampler, SequentialSampler
 
 T_co = TypeVar("T_co", covariant=True)
@@ -32,7 +32,7 @@ class DataLoader(Generic[T_co]):
 
     def __init__(
         self,
-        dataset: Dataset[T_co] | Any,
+        dataset: Any,
         batch_size: int | None = 1,
         shuffle: bool | None = None,
         sampler: Iterable[Any] | None = None,
@@ -60,10 +60,10 @@ class DataLoader(Generic[T_co]):
         ):
             if conflict:
                 raise ArgumentError(f"DataLoader: {reason}")
-        self.dataset: Any = dataset
         if sampler is None and not streams:
-            sampler = RandomSampler(self.dataset, generator=generator) if shuffle else SequentialSampler(self.dataset)
-        self.sampler: Any = dataset if streams else sampler
+            sampler = RandomSampler(dataset, generator=generator) if shuffle else SequentialSampler(dataset)
+        self.dataset = dataset
+        self.sampler = dataset if sampler is None else sampler
         self.batch_size = batch_size if batch_sampler is None else None
         if self.batch_size is not None:
             batch_sampler = BatchSampler(self.sampler, self.batch_size, drop_last)

@@ -1,0 +1,156 @@
+"""New tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from briki import _types
+from briki._call import call, call_in_place
+from briki._functions import named
+from briki._types import DeviceLike, Number, check_memory_format, checked_dtype, device_name, get_default_dtype, ints_of
+from briki.errors import WrongTypeError
+from briki.random import Generator, drawing_from
+
+if TYPE_CHECKING:
+    from briki._tensor import Tensor
+
+__all__ = [
+    "arange", "bernoulli", "empty", "empty_like", "eye", "full", "full_like", "linspace", "normal", "ones", "ones_like",
+    "rand", "rand_like", "randint", "randn", "randn_like", "randperm", "zeros", "zeros_like",
+]  # fmt: skip
+
+
+def _make(
+    op: str,
+    usual: _types.dtype | None,
+    attrs: dict[str, Any],
+    /,
+    *,
+    dtype: _types.dtype | None = None,
+    device: DeviceLike | None = None,
+    requires_grad: bool = False,
+    pin_memory: bool = False,
+    memory_format: _types.memory_format | None = None,
+) -> Tensor:
+    """Takes the options that every factory has. `pin_memory` and `memory_format` are hints."""
+    check_memory_format(memory_format)
+    dtype = (usual or get_default_dtype()) if dtype is None else checked_dtype(dtype)
+    result = call(op, dtype=dtype, device=device_name(device), **attrs)
+    return result.requires_grad_() if requires_grad else result
+
+
+def _type_of(*values: Number) -> _types.dtype:
+    if any(isinstance(value, (float, np.floating)) for value in values):
+        return get_default_dtype()
+    return _types.boolean if all(isinstance(value, (bool, np.bool_)) for value in values) else _types.int64
+
+
+def _size(op: str, given: tuple[Any, ...], size: Sequence[int] | None) -> dict[str, Any]:
+    if bool(given) == (size is not None):
+        raise WrongTypeError(f"{op}: give the size once. That of a single number is ()")
+    return {"size": ints_of(given or (size,))}
+
+
+def _constant(op: str) -> Callable[..., Tensor]:
+    def function(*extents: Any, size: Sequence[int] | None = None, **options: Any) -> Tensor:
+        return _make(op, None, _size(op, extents, size), **options)
+
+    return named(op, function)
+
+
+def _random(op: str) -> Callable[..., Tensor]:
+    def function(
+        *extents: Any, size: Sequence[int] | None = None, generator: Generator | None = None, **options: Any
+    ) -> Tensor:
+        with drawing_from(generator):
+            return _make(op, None, _size(op, extents, size), **options)
+
+    return named(op, function)
+
+
+empty = _constant("empty")
+zeros = _constant("zeros")
+ones = _constant("ones")
+rand = _random("rand")
+randn = _random("randn")
+
+
+def full(size: Sequence[int], fill_value: Number, **options: Any) -> Tensor:
+    return _make("full", _type_of(fill_value), {"size": ints_of((size,)), "fill_value": fill_value}, **options)
+
+
+def randint(
+    low: int = 0, high: Any = None, size: Any = None, *, generator: Generator | None = None, **options: Any
+) -> Tensor:
+    """Also `randint(high, size)`."""
+    if size is None or high is None:
+        low, high, size = 0, low, high if size is None else size
+    with drawing_from(generator):
+        return _make("randint", _types.int64, {"size": ints_of((size,)), "low": low, "high": high}, **options)
+
+
+def randperm(n: int, *, generator: Generator | None = None, **options: Any) -> Tensor:
+    with drawing_from(generator):
+        return _make("randperm", _types.int64, {"n": n}, **options)
+
+
+def arange(start: Number = 0, end: Number | None = None, step: Number = 1, **options: Any) -> Tensor:
+    """Also `arange(end)`."""
+    start, end = (0, start) if end is None else (start, end)
+    return _make("arange", _type_of(start, end, step), {"start": start, "end": end, "step": step}, **options)
+
+
+def linspace(start: Number, end: Number, steps: int, **options: Any) -> Tensor:
+    return _make("linspace", None, {"start": start, "end": end, "steps": steps}, **options)
+
+
+def eye(n: int, m: int | None = None, **options: Any) -> Tensor:
+    return _make("eye", None, {"n": n, "m": m}, **options)
+
+
+def _placed_like(input: Tensor, options: dict[str, Any]) -> dict[str, Any]:
+    return {"dtype": input.dtype, "device": input.device} | {k: v for k, v in options.items() if v is not None}
+
+
+def _like(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def function(input: Tensor, *args: Any, **options: Any) -> Tensor:
+        return factory(input.shape, *args, **_placed_like(input, options))
+
+    return named(f"{factory.__name__}_like", function)
+
+
+def _new(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A method such as `new_zeros`."""
+
+    def method(self: Tensor, *args: Any, **options: Any) -> Tensor:
+        return factory(*args, **_placed_like(self, options))
+
+    return named(f"new_{factory.__name__}", method)
+
+
+empty_like = _like(empty)
+zeros_like = _like(zeros)
+ones_like = _like(ones)
+full_like = _like(full)
+rand_like = _like(rand)
+randn_like = _like(randn)
+
+
+def bernoulli(input: Tensor, *, generator: Generator | None = None) -> Tensor:
+    with drawing_from(generator):
+        return call("bernoulli", input.detach())
+
+
+def normal(
+    mean: float, std: float, size: Sequence[int], *, generator: Generator | None = None, **options: Any
+) -> Tensor:
+    requires_grad = options.pop("requires_grad", False)
+    return empty(size, **options).normal_(mean, std, generator=generator).requires_grad_(requires_grad)
+
+
+def _draw_into(op: str, target: Tensor, generator: Generator | None, **attrs: Any) -> Tensor:
+    with drawing_from(generator):
+        return call_in_place(op, target, **attrs)

@@ -1,0 +1,132 @@
+"""The methods of Tensor that change it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from briki._call import call_in_place
+from briki._functions import factories, named
+from briki._types import Number
+
+if TYPE_CHECKING:
+    from briki._tensor import Tensor
+    from briki.random import Generator
+
+
+def _unary(op: str) -> Callable[[Any], Tensor]:
+    def method(self: Any) -> Tensor:
+        return call_in_place(op, self)
+
+    return named(op + "_", method)
+
+
+def _binary(op: str) -> Callable[[Any, Tensor | Number], Tensor]:
+    def method(self: Any, other: Tensor | Number) -> Tensor:
+        return call_in_place(op, self, other)
+
+    return named(op + "_", method)
+
+
+class InPlace:
+    neg_ = _unary("neg")
+    abs_ = _unary("abs")
+    sign_ = _unary("sign")
+    floor_ = _unary("floor")
+    ceil_ = _unary("ceil")
+    round_ = _unary("round")
+    trunc_ = _unary("trunc")
+    square_ = _unary("square")
+    reciprocal_ = _unary("reciprocal")
+    sqrt_ = _unary("sqrt")
+    rsqrt_ = _unary("rsqrt")
+    exp_ = _unary("exp")
+    expm1_ = _unary("expm1")
+    log_ = _unary("log")
+    log2_ = _unary("log2")
+    log10_ = _unary("log10")
+    log1p_ = _unary("log1p")
+    sin_ = _unary("sin")
+    cos_ = _unary("cos")
+    tanh_ = _unary("tanh")
+    erf_ = _unary("erf")
+    sigmoid_ = _unary("sigmoid")
+    relu_ = _unary("relu")
+    logical_not_ = _unary("logical_not")
+    bitwise_not_ = _unary("bitwise_not")
+
+    mul_ = _binary("mul")
+    floor_divide_ = _binary("floor_divide")
+    remainder_ = _binary("remainder")
+    fmod_ = _binary("fmod")
+    pow_ = _binary("pow")
+    logical_and_ = _binary("logical_and")
+    logical_or_ = _binary("logical_or")
+    bitwise_and_ = _binary("bitwise_and")
+    bitwise_or_ = _binary("bitwise_or")
+    bitwise_xor_ = _binary("bitwise_xor")
+
+    def add_(self: Any, other: Tensor | Number, *, alpha: Number = 1) -> Tensor:
+        return call_in_place("add", self, other, alpha=None if alpha == 1 else alpha)
+
+    def sub_(self: Any, other: Tensor | Number, *, alpha: Number = 1) -> Tensor:
+        return call_in_place("sub", self, other, alpha=None if alpha == 1 else alpha)
+
+    def div_(self: Any, other: Tensor | Number, *, rounding_mode: str | None = None) -> Tensor:
+        return call_in_place("div", self, other, rounding_mode=rounding_mode)
+
+    def clamp_(self: Any, min: Tensor | Number | None = None, max: Tensor | Number | None = None) -> Tensor:
+        return call_in_place("clamp", self, min, max)
+
+    clip_ = clamp_
+
+    def clamp_min_(self: Any, min: Tensor | Number) -> Tensor:
+        return call_in_place("clamp", self, min)
+
+    def clamp_max_(self: Any, max: Tensor | Number) -> Tensor:
+        return call_in_place("clamp", self, None, max)
+
+    def lerp_(self: Any, end: Tensor, weight: Tensor | Number) -> Tensor:
+        return call_in_place("lerp", self, end, weight)
+
+    def addcmul_(self: Any, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
+        return call_in_place("addcmul", self, tensor1, tensor2, value=value)
+
+    def addcdiv_(self: Any, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
+        return call_in_place("addcdiv", self, tensor1, tensor2, value=value)
+
+    def masked_fill_(self: Any, mask: Tensor, value: Tensor | Number) -> Tensor:
+        return call_in_place("masked_fill", self, mask, value)
+
+    def scatter_(
+        self: Any, dim: int, index: Tensor, src: Tensor | None = None, *, value: Number | None = None
+    ) -> Tensor:
+        return call_in_place("scatter", self, index, value if src is None else src, dim=dim)
+
+    def scatter_add_(self: Any, dim: int, index: Tensor, src: Tensor) -> Tensor:
+        return call_in_place("scatter_add", self, index, src, dim=dim)
+
+    def index_add_(self: Any, dim: int, index: Tensor, source: Tensor) -> Tensor:
+        return call_in_place("index_add", self, index, source, dim=dim)
+
+    def copy_(self: Any, src: Tensor, non_blocking: bool = False) -> Tensor:
+        return call_in_place("copy", self, src)
+
+    def fill_(self: Any, value: Tensor | Number) -> Tensor:
+        return call_in_place("fill", self, value)
+
+    def zero_(self: Any) -> Tensor:
+        return call_in_place("fill", self, 0)
+
+    def uniform_(self: Any, a: float = 0.0, b: float = 1.0, *, generator: Generator | None = None) -> Tensor:
+        return factories._draw_into("uniform", self, generator, a=a, b=b)
+
+    def normal_(self: Any, mean: float = 0.0, std: float = 1.0, *, generator: Generator | None = None) -> Tensor:
+        return factories._draw_into("normal", self, generator, mean=mean, std=std)
+
+    def bernoulli_(self: Any, p: float = 0.5, *, generator: Generator | None = None) -> Tensor:
+        return factories._draw_into("bernoulli", self, generator, p=p)
+
+    __iadd__, __isub__, __imul__, __itruediv__ = add_, sub_, mul_, div_
+    __ifloordiv__, __imod__, __ipow__ = floor_divide_, remainder_, pow_
+    __iand__, __ior__, __ixor__ = bitwise_and_, bitwise_or_, bitwise_xor_

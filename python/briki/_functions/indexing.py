@@ -1,0 +1,139 @@
+"""Reading and writing by index."""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from briki import _host, _tensor, _types
+from briki._call import call, call_in_place, is_number
+from briki._types import Number
+from briki.errors import OutOfRangeError, WrongTypeError
+
+if TYPE_CHECKING:
+    from briki._tensor import Tensor
+
+__all__ = ["gather", "index_add", "index_select", "masked_select", "nonzero", "scatter", "scatter_add"]
+
+_WHOLE = slice(None)
+
+
+def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    return call("gather", input, index, dim=dim)
+
+
+def scatter(
+    input: Tensor, dim: int, index: Tensor, src: Tensor | None = None, *, value: Number | None = None
+) -> Tensor:
+    return call("scatter", input, index, value if src is None else src, dim=dim)
+
+
+def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    return call("scatter_add", input, index, src, dim=dim)
+
+
+def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    return call("index_select", input, index, dim=dim)
+
+
+def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    return call("index_add", input, index, source, dim=dim)
+
+
+def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
+    """The result's size depends on the values, so this waits for the device, and cannot be compiled."""
+    positions = _host.tensor(np.argwhere(_host.read(input)), device=input.device)
+    return positions.unbind(1) if as_tuple else positions
+
+
+def masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    shape = np.broadcast_shapes(input.shape, mask.shape)
+    return input.broadcast_to(shape).reshape(-1)[mask.broadcast_to(shape).reshape(-1).nonzero(as_tuple=True)]
+
+
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, _tensor.Tensor) and item.dtype in (_types.boolean, _types.uint8)
+
+
+def _item(input: Tensor, item: Any) -> Any:
+    """None, an ellipsis, a slice, an int, or a tensor on the input's device."""
+    if item is None or item is ... or isinstance(item, slice):
+        return item
+    if isinstance(item, (int, np.integer)) and not isinstance(item, bool):
+        return int(item)
+    if isinstance(item, (list, tuple, range)):
+        item = _host.tensor(item, dtype=None if item else _types.int64)
+    if not isinstance(item, (_tensor.Tensor, np.ndarray, bool, np.bool_)):
+        raise WrongTypeError(f"cannot index with a {type(item).__name__}: use integers, slices, None, ... or tensors")
+    return _host.as_tensor(item, device=input.device)
+
+
+def _sliced(input: Tensor, dim: int, part: slice) -> Tensor:
+    ends = (0, part.start), (2**62, part.stop), (1, part.step)
+    start, stop, step = (usual if n is None else max(-(2**62), min(operator.index(n), 2**62)) for usual, n in ends)
+    return call("slice", input, dim=dim, start=start, stop=stop, step=step)
+
+
+def _resolve(input: Tensor, key: Any) -> tuple[Tensor, list[Tensor | None]]:
+    """The view that the integers and slices give, and for each of its leading axes an index, a mask or None."""
+    items = [_item(input, item) for item in (key if isinstance(key, tuple) else (key,))]
+    if sum(isinstance(item, _tensor.Tensor) for item in items) > 1:
+        items = [int(x) if isinstance(x, _tensor.Tensor) and not (x.dim() or _is_mask(x)) else x for x in items]
+    spare = input.dim() - sum(x.dim() if _is_mask(x) else x is not None and x is not ... for x in items)
+    if spare < 0:
+        raise OutOfRangeError(f"too many indices for a tensor of shape {list(input.shape)}")
+    indices: list[Tensor | None] = []
+    dim = 0
+    for item in items:
+        width = 1
+        if item is ...:
+            width, spare = spare, 0
+        elif item is None:
+            input = input.unsqueeze(dim)
+        elif isinstance(item, int):
+            input, width = input.select(dim, item), 0
+        elif isinstance(item, slice):
+            input = input if item == _WHOLE else _sliced(input, dim, item)
+        elif _is_mask(item):
+            if not item.dim():
+                input, item = input.unsqueeze(dim), item.unsqueeze(0)
+            width = item.dim()
+            if item.shape != input.shape[dim : dim + width]:
+                raise OutOfRangeError(f"mask {list(item.shape)} does not fit {list(input.shape)} at axis {dim}")
+        indices += [item] if isinstance(item, _tensor.Tensor) else [None] * width
+        dim += width
+    while indices and indices[-1] is None:
+        indices.pop()
+    return input, indices
+
+
+def _positions(indices: list[Any]) -> list[Tensor | None]:
+    return [each for index in indices for each in (nonzero(index, as_tuple=True) if _is_mask(index) else [index])]
+
+
+def _get(input: Tensor, key: Any) -> Tensor:
+    if type(key) is int:
+        return call("select", input, dim=0, index=key)
+    view, indices = _resolve(input, key)
+    if indices:
+        return call("index", view, *_positions(indices))
+    return view.broadcast_to(view.shape) if view is input else view
+
+
+def _put(input: Tensor, key: Any, value: Any) -> None:
+    view, indices = _resolve(input, key)
+    if not is_number(value):
+        value = _host.as_tensor(value, view.dtype, view.device)
+    single = is_number(value) or not value.dim()
+    if not indices:
+        while not single and value.dim() > view.dim() and value.shape[0] == 1:
+            value = value.squeeze(0)
+        call_in_place("fill" if is_number(value) else "copy", view, value)
+    elif single and _is_mask(mask := indices[-1]) and all(index is None for index in indices[:-1]):
+        assert mask is not None  # this form needs no positions, so it can be compiled
+        trailing = view.dim() - mask.dim() - (len(indices) - 1)
+        view.masked_fill_(mask.bool().reshape(*mask.shape, *[1] * trailing), value)
+    else:
+        call_in_place("index_put", view, value, *_positions(indices))

@@ -1,0 +1,170 @@
+"""The functions that are also methods of Tensor, and its operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from briki._call import call
+from briki._functions import conversions, factories, indexing, pointwise, products, reductions, shapes
+from briki._types import Number
+
+if TYPE_CHECKING:
+    from briki._tensor import Tensor
+
+
+def _operators(op: str) -> tuple[Callable[[Any, Tensor | Number], Tensor], Callable[[Any, Tensor | Number], Tensor]]:
+    return lambda self, other: call(op, self, other), lambda self, other: call(op, other, self)
+
+
+class Methods:
+    neg = pointwise.neg
+    abs = pointwise.abs
+    sign = pointwise.sign
+    floor = pointwise.floor
+    ceil = pointwise.ceil
+    round = pointwise.round
+    trunc = pointwise.trunc
+    frac = pointwise.frac
+    square = pointwise.square
+    reciprocal = pointwise.reciprocal
+    sqrt = pointwise.sqrt
+    rsqrt = pointwise.rsqrt
+    exp = pointwise.exp
+    exp2 = pointwise.exp2
+    expm1 = pointwise.expm1
+    log = pointwise.log
+    log2 = pointwise.log2
+    log10 = pointwise.log10
+    log1p = pointwise.log1p
+    logit = pointwise.logit
+    sin = pointwise.sin
+    cos = pointwise.cos
+    tan = pointwise.tan
+    asin = pointwise.asin
+    acos = pointwise.acos
+    atan = pointwise.atan
+    sinh = pointwise.sinh
+    cosh = pointwise.cosh
+    tanh = pointwise.tanh
+    atanh = pointwise.atanh
+    erf = pointwise.erf
+    sigmoid = pointwise.sigmoid
+    relu = pointwise.relu
+    logical_not = pointwise.logical_not
+    bitwise_not = pointwise.bitwise_not
+    isnan = pointwise.isnan
+    isinf = pointwise.isinf
+    isfinite = pointwise.isfinite
+    mul = pointwise.mul
+    floor_divide = pointwise.floor_divide
+    remainder = pointwise.remainder
+    fmod = pointwise.fmod
+    atan2 = pointwise.atan2
+    xlogy = pointwise.xlogy
+    eq = pointwise.eq
+    ne = pointwise.ne
+    lt = pointwise.lt
+    le = pointwise.le
+    gt = pointwise.gt
+    ge = pointwise.ge
+    logical_and = pointwise.logical_and
+    logical_or = pointwise.logical_or
+    logical_xor = pointwise.logical_xor
+    bitwise_and = pointwise.bitwise_and
+    bitwise_or = pointwise.bitwise_or
+    bitwise_xor = pointwise.bitwise_xor
+    maximum = pointwise.maximum
+    minimum = pointwise.minimum
+    add = pointwise.add
+    sub = pointwise.sub
+    div = pointwise.div
+    pow = pointwise.pow
+    clamp = pointwise.clamp
+    clip = pointwise.clip
+    clamp_min = pointwise.clamp_min
+    clamp_max = pointwise.clamp_max
+    masked_fill = pointwise.masked_fill
+    lerp = pointwise.lerp
+    addcmul = pointwise.addcmul
+    addcdiv = pointwise.addcdiv
+    nan_to_num = pointwise.nan_to_num
+    isclose = pointwise.isclose
+    allclose = pointwise.allclose
+    equal = pointwise.equal
+
+    sum = reductions.sum
+    mean = reductions.mean
+    prod = reductions.prod
+    var = reductions.var
+    std = reductions.std
+    norm = reductions.norm
+    amax = reductions.amax
+    amin = reductions.amin
+    logsumexp = reductions.logsumexp
+    any = reductions.any
+    all = reductions.all
+    max = reductions.max
+    min = reductions.min
+    argmax = reductions.argmax
+    argmin = reductions.argmin
+    topk = reductions.topk
+    sort = reductions.sort
+    argsort = reductions.argsort
+    cumsum = reductions.cumsum
+    cumprod = reductions.cumprod
+    softmax = reductions.softmax
+    log_softmax = reductions.log_softmax
+
+    matmul = products.matmul
+    mm = products.mm
+    bmm = products.bmm
+    mv = products.mv
+    dot = products.dot
+    outer = products.outer
+    addmm = products.addmm
+
+    flatten = shapes.flatten
+    unflatten = shapes.unflatten
+    squeeze = shapes.squeeze
+    unsqueeze = shapes.unsqueeze
+    transpose = shapes.transpose
+    swapaxes = shapes.swapaxes
+    t = shapes.t
+    movedim = shapes.movedim
+    broadcast_to = shapes.broadcast_to
+    narrow = shapes.narrow
+    select = shapes.select
+    split = shapes.split
+    chunk = shapes.chunk
+    unbind = shapes.unbind
+    roll = shapes.roll
+    repeat_interleave = shapes.repeat_interleave
+    tril = shapes.tril
+    triu = shapes.triu
+
+    gather = indexing.gather
+    scatter = indexing.scatter
+    scatter_add = indexing.scatter_add
+    index_select = indexing.index_select
+    index_add = indexing.index_add
+    masked_select = indexing.masked_select
+    nonzero = indexing.nonzero
+
+    clone = conversions.clone
+    bernoulli = factories.bernoulli
+
+    __add__, __radd__ = _operators("add")
+    __sub__, __rsub__ = _operators("sub")
+    __mul__, __rmul__ = _operators("mul")
+    __truediv__, __rtruediv__ = _operators("div")
+    __floordiv__, __rfloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__ = _operators("remainder")
+    __pow__, __rpow__ = _operators("pow")
+    __matmul__, __rmatmul__ = _operators("matmul")
+    __and__, __rand__ = _operators("bitwise_and")
+    __or__, __ror__ = _operators("bitwise_or")
+    __xor__, __rxor__ = _operators("bitwise_xor")
+    __lt__, __le__, __gt__, __ge__ = lt, le, gt, ge
+    __neg__, __abs__, __invert__ = neg, abs, bitwise_not
+    __getitem__, __setitem__ = indexing._get, indexing._put

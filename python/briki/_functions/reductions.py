@@ -1,0 +1,140 @@
+"""Reductions, scans and orderings along axes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from briki import _tensor, _types
+from briki._call import call, call_outputs
+from briki._functions import named
+from briki._types import Ints
+from briki.errors import ArgumentError, Unsupported
+
+if TYPE_CHECKING:
+    from briki._tensor import Tensor
+
+__all__ = [
+    "all", "amax", "amin", "any", "argmax", "argmin", "argsort", "cumprod", "cumsum", "log_softmax", "logsumexp", "max",
+    "mean", "min", "norm", "prod", "softmax", "sort", "std", "std_mean", "sum", "topk", "var", "var_mean",
+]  # fmt: skip
+
+
+class _Selection(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+def sum(input: Tensor, dim: Ints | None = None, keepdim: bool = False, *, dtype: _types.dtype | None = None) -> Tensor:
+    return call("sum", input, dim=dim, keepdim=keepdim, dtype=dtype)
+
+
+def mean(input: Tensor, dim: Ints | None = None, keepdim: bool = False, *, dtype: _types.dtype | None = None) -> Tensor:
+    return call("mean", input, dim=dim, keepdim=keepdim, dtype=dtype)
+
+
+def prod(input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: _types.dtype | None = None) -> Tensor:
+    return call("prod", input, dim=dim, keepdim=keepdim, dtype=dtype)
+
+
+def _plain(op: str) -> Callable[..., Tensor]:
+    def function(input: Tensor, dim: Ints | None = None, keepdim: bool = False) -> Tensor:
+        return call(op, input, dim=dim, keepdim=keepdim)
+
+    return named(op, function)
+
+
+amax = _plain("amax")
+amin = _plain("amin")
+logsumexp = _plain("logsumexp")
+any = _plain("any")
+all = _plain("all")
+argmax = _plain("argmax")
+argmin = _plain("argmin")
+
+
+def _spread(op: str, count: int) -> Callable[..., Any]:
+    def function(
+        input: Tensor,
+        dim: Ints | None = None,
+        unbiased: bool | None = None,
+        keepdim: bool = False,
+        *,
+        correction: float | None = None,
+    ) -> Any:
+        if isinstance(dim, bool):
+            dim, unbiased = None, dim
+        if unbiased is not None and correction is not None:
+            raise ArgumentError(f"{op}: give unbiased or correction, not both")
+        correction = correction if unbiased is None else int(unbiased)
+        outputs = call_outputs(op, count, input, dim=dim, keepdim=keepdim, correction=correction)
+        return outputs[0] if count == 1 else tuple(outputs)
+
+    return named(op, function)
+
+
+var: Callable[..., Tensor] = _spread("var", 1)
+std: Callable[..., Tensor] = _spread("std", 1)
+var_mean: Callable[..., tuple[Tensor, Tensor]] = _spread("var_mean", 2)
+std_mean: Callable[..., tuple[Tensor, Tensor]] = _spread("std_mean", 2)
+
+
+def norm(
+    input: Tensor,
+    p: float | str | None = "fro",
+    dim: Ints | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: _types.dtype | None = None,
+) -> Tensor:
+    if isinstance(p, str) and p != "fro":
+        raise Unsupported(f"norm: p must be a number or 'fro', not {p!r}")
+    return call(
+        "norm", input if dtype is None else input.to(dtype), p=None if p == "fro" else p, dim=dim, keepdim=keepdim
+    )
+
+
+def _extreme(op: str, pairwise: str) -> Callable[..., Any]:
+    def function(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
+        """Of all elements; along an axis, with indices; or of two tensors."""
+        if isinstance(dim, _tensor.Tensor):
+            return call(pairwise, input, dim)
+        if dim is None:
+            return call("a" + op, input, keepdim=keepdim)
+        return _Selection(*call_outputs(op, 2, input, dim=dim, keepdim=keepdim))
+
+    return named(op, function)
+
+
+max = _extreme("max", "maximum")
+min = _extreme("min", "minimum")
+
+
+def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> _Selection:
+    """The values come sorted, which `sorted=False` allows too."""
+    return _Selection(*call_outputs("topk", 2, input, k=k, dim=dim, largest=largest))
+
+
+def sort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False) -> _Selection:
+    """Always stable."""
+    return _Selection(*call_outputs("sort", 2, input, dim=dim, descending=descending))
+
+
+def argsort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Tensor:
+    return call("argsort", input, dim=dim, descending=descending)
+
+
+def cumsum(input: Tensor, dim: int, *, dtype: _types.dtype | None = None) -> Tensor:
+    return call("cumsum", input if dtype is None else input.to(dtype), dim=dim)
+
+
+def cumprod(input: Tensor, dim: int, *, dtype: _types.dtype | None = None) -> Tensor:
+    return call("cumprod", input if dtype is None else input.to(dtype), dim=dim)
+
+
+def softmax(input: Tensor, dim: int, dtype: _types.dtype | None = None) -> Tensor:
+    return call("softmax", input, dim=dim, dtype=dtype)
+
+
+def log_softmax(input: Tensor, dim: int, dtype: _types.dtype | None = None) -> Tensor:
+    return call("log_softmax", input, dim=dim, dtype=dtype)

@@ -1,0 +1,148 @@
+"""Views, and joining, splitting and rearranging."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from briki._call import call
+from briki._types import Ints, ints_of
+from briki.errors import ArgumentError, OutOfRangeError, ShapeError, WrongTypeError
+
+if TYPE_CHECKING:
+    from briki._tensor import Tensor
+
+__all__ = [
+    "broadcast_to", "cat", "chunk", "concat", "concatenate", "flatten", "flip", "movedim", "narrow", "permute",
+    "repeat_interleave", "reshape", "roll", "select", "split", "squeeze", "stack", "swapaxes", "t", "transpose", "tril",
+    "triu", "unbind", "unflatten", "unsqueeze",
+]  # fmt: skip
+
+
+def _axis(op: str, input: Tensor, dim: int) -> int:
+    if not -input.dim() <= operator.index(dim) < input.dim():
+        raise OutOfRangeError(f"{op}: dim {dim} is out of range for shape {list(input.shape)}")
+    return dim % input.dim()
+
+
+def reshape(input: Tensor, shape: Sequence[int]) -> Tensor:
+    return call("reshape", input, shape=ints_of((shape,)))
+
+
+def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    return call("flatten", input, start_dim=start_dim, end_dim=end_dim)
+
+
+def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    axis, shape = _axis("unflatten", input, dim), input.shape
+    return reshape(input, (*shape[:axis], *sizes, *shape[axis + 1 :]))
+
+
+def squeeze(input: Tensor, dim: Ints | None = None) -> Tensor:
+    return call("squeeze", input, dim=dim)
+
+
+def unsqueeze(input: Tensor, dim: int) -> Tensor:
+    return call("unsqueeze", input, dim=dim)
+
+
+def permute(input: Tensor, dims: Sequence[int]) -> Tensor:
+    return call("permute", input, dims=ints_of((dims,)))
+
+
+def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
+    return call("transpose", input, dim0=dim0, dim1=dim1)
+
+
+swapaxes = transpose
+
+
+def t(input: Tensor) -> Tensor:
+    if input.dim() > 2:
+        raise ShapeError(f"t: expected at most 2 axes, not shape {list(input.shape)}. Use transpose or permute")
+    return transpose(input, 0, -1)
+
+
+def movedim(input: Tensor, source: Ints, destination: Ints) -> Tensor:
+    sources, places = ([_axis("movedim", input, dim) for dim in ints_of((dims,))] for dims in (source, destination))
+    if not len(sources) == len(places) == len(set(places)):
+        raise ArgumentError(f"movedim: cannot move axes {source} to {destination}")
+    order = [axis for axis in range(input.dim()) if axis not in sources]
+    for place, axis in sorted(zip(places, sources)):
+        order.insert(place, axis)
+    return permute(input, order)
+
+
+def broadcast_to(input: Tensor, size: Sequence[int]) -> Tensor:
+    return call("expand", input, shape=ints_of((size,)))
+
+
+def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
+    return call("narrow", input, dim=dim, start=start, length=length)
+
+
+def select(input: Tensor, dim: int, index: int) -> Tensor:
+    return call("select", input, dim=dim, index=index)
+
+
+def _several(op: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    if not isinstance(tensors, (tuple, list)):
+        raise WrongTypeError(f"{op}: expected a list or tuple of tensors, not {type(tensors).__name__}")
+    return tensors
+
+
+def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return call("cat", *_several("cat", tensors), dim=dim)
+
+
+concat = concatenate = cat
+
+
+def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return call("stack", *_several("stack", tensors), dim=dim)
+
+
+def split(tensor: Tensor, split_size_or_sections: Ints, dim: int = 0) -> tuple[Tensor, ...]:
+    extent = tensor.shape[_axis("split", tensor, dim)]
+    if isinstance(split_size_or_sections, Sequence):
+        sections = ints_of((split_size_or_sections,))
+    elif (size := operator.index(split_size_or_sections)) > 0 or size == extent:
+        sections = tuple(min(size, extent - start) for start in range(0, extent or 1, size or 1))
+    else:
+        raise ArgumentError(f"split: the size must be positive, not {size}")
+    if sum(sections) != extent:
+        raise ShapeError(f"split: sections {list(sections)} do not add up to axis {dim} of {list(tensor.shape)}")
+    return tuple(narrow(tensor, dim, end - size, size) for size, end in zip(sections, itertools.accumulate(sections)))
+
+
+def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    if chunks <= 0:
+        raise ArgumentError(f"chunk: chunks must be positive, not {chunks}")
+    extent = input.shape[_axis("chunk", input, dim)]
+    return split(input, -(-extent // chunks) or [0] * chunks, dim)
+
+
+def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    return tuple(select(input, dim, index) for index in range(input.shape[_axis("unbind", input, dim)]))
+
+
+def flip(input: Tensor, dims: Ints) -> Tensor:
+    return call("flip", input, dims=dims)
+
+
+def roll(input: Tensor, shifts: Ints, dims: Ints | None = None) -> Tensor:
+    return call("roll", input, shifts=shifts, dims=dims)
+
+
+def repeat_interleave(input: Tensor, repeats: int, dim: int | None = None) -> Tensor:
+    return call("repeat_interleave", input, repeats=repeats, dim=dim)
+
+
+def tril(input: Tensor, diagonal: int = 0) -> Tensor:
+    return call("tril", input, diagonal=diagonal)
+
+
+def triu(input: Tensor, diagonal: int = 0) -> Tensor:
+    return call("triu", input, diagonal=diagonal)
