@@ -77,5 +77,15 @@ bk_error *prepare_matmul(const Job *job, Kernel **kernel) {
         return NULL;
     const Problem problem = describe_matmul(job);
     const ProductPlan plan = plan_product(job, &problem);
+    const View *a = &job->views[0], *b = &job->views[1];
+    if (!job->epilogue && a->shape[0] == 1 && a->strides[1] == 1 && b->strides[2] == 1 &&
+        b->strides[1] >= b->shape[2]) {
+        // Only this form can share a long depth among threads.
+        const Problem as_weights = describe_matmul_as_weights(job);
+        WeightGradPlan rival = {0};
+        plan_weight_grad(job, &as_weights, 0, &rival);
+        if (rival.cycles < plan.cycles)
+            return weight_grad_new(job, &rival, kernel);
+    }
     return product_new(job, &plan, kernel);
 }

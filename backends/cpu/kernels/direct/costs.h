@@ -12,6 +12,8 @@ enum {
     TASKS_PER_THREAD = 4,     // so that a thread that falls behind can be helped
 };
 
+static inline double in_vectors(double count) { return count * sizeof(real) / VEC_BYTES; }
+
 static inline double far_cycles(int64_t count) { return (double)count * sizeof(real) / FAR_BYTES_PER_CYCLE; }
 
 static inline bool fits_cache(int64_t count) { return count * (int64_t)sizeof(real) <= CACHE_BUDGET; }

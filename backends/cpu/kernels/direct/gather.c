@@ -3,6 +3,8 @@
 
 #include <stdlib.h>
 
+#include "backends/cpu/kernels/direct/costs.h"
+
 enum { MIN_BLOCK_ROWS = 6, MAX_BLOCK_ROWS = 1024 };
 
 static int64_t grid_extent(const Problem *problem, int axis) {
@@ -102,8 +104,8 @@ double gather_cycles(const Gather *gather, bool prologue) {
     const double channels = (double)gather->options.channels, positions = (double)gather->box_positions;
     const double lines = positions / (double)last->length;
     if (gather->planar)
-        return channels * (25 * lines + 2 * positions / LANES);
-    return lines * (prologue ? 100 : 25) + positions * (1 + channels / LANES * (prologue ? 4 : 2));
+        return channels * (25 * lines + 2 * in_vectors(positions));
+    return lines * (prologue ? 100 : 25) + positions * (1 + in_vectors(channels) * (prologue ? 4 : 2));
 }
 
 // The phase that a tap belongs to, or -1 if the target is too small to have it. Adds its place in the box to `offset`.

@@ -80,3 +80,14 @@ Problem describe_matmul(const Job *job) {
     problem.weight_strides.target_channel = b->strides[2];
     return problem;
 }
+
+Problem describe_matmul_as_weights(const Job *job) {
+    const View *a = &job->views[0], *b = &job->views[1];
+    Problem problem = {.groups = 1, .taps = 1, .positions = 1, .source_channel_stride = 1};
+    add_axis(&problem, plain_axis(a->shape[2], a->strides[2]));
+    problem.source_channels = a->shape[1];
+    problem.target_channels = problem.weight_strides.source_channel = b->shape[2];
+    problem.target_stride = b->strides[1];
+    problem.weight_strides.target_channel = 1;
+    return problem;
+}

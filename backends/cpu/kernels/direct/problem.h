@@ -5,6 +5,7 @@
 #include "backends/cpu/kernels/gemm.h"
 
 #define describe_conv VARIANT(describe_conv)
+#define describe_matmul_as_weights VARIANT(describe_matmul_as_weights)
 #define describe_matmul VARIANT(describe_matmul)
 
 enum { MAX_AXES = MAX_SPATIAL + 1 };
@@ -33,6 +34,9 @@ typedef struct {
 // From x to y, or from dy to dx if `transposed`, whichever of the three convolution jobs this is.
 Problem describe_conv(const Job *job, bool transposed);
 Problem describe_matmul(const Job *job);
+
+// A product of one transposed and one row-major matrix, as a weight gradient whose positions are the depth.
+Problem describe_matmul_as_weights(const Job *job);
 
 // A run of a depth that counts through `channels` source channels for each tap, with evenly spaced weights.
 typedef struct {

@@ -6,7 +6,7 @@ static double packing_cycles(const ProductPlan *plan, int64_t count) {
     if (plan->gather.problem.bundled)
         return 3 * (double)count;
     const bool transposes = !is_lanewise(plan) && plan->gather.problem.weight_strides.target_channel != 1;
-    return (double)count / LANES * (transposes ? 4 : 2);
+    return in_vectors((double)count) * (transposes ? 4 : 2);
 }
 
 // One block against the average panel.
@@ -66,8 +66,8 @@ static void try_width(const Job *job, ProductPlan *plan, int64_t width, ProductP
     plan->group_panels = divide_up(plan->gather.problem.target_channels, width);
     const int64_t panels = plan->gather.problem.groups * plan->group_panels;
     // Narrow panels and short blocks load more for each multiplication.
-    const double multiplying =
-        panel_cycles(plan) * (1 + 0.05 * LANES / (double)packed_row(plan, width) + 1 / (double)plan->gather.block_rows);
+    const double multiplying = panel_cycles(plan) * (1 + 0.05 / in_vectors((double)packed_row(plan, width)) +
+                                                     1 / (double)plan->gather.block_rows);
     const int threads = MAX(1, job->modes.threads);
     for (int64_t spans = 1;; spans = next_split(spans)) {
         plan->spans = MIN(spans, panels);

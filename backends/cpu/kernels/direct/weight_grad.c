@@ -90,13 +90,15 @@ static void find_target(const Run *run, int64_t row, int64_t channel, real *pane
     const Problem *problem = &run->grad->plan.gather.problem;
     const int64_t width = round_up(gemm->columns, LANES), offset = row * problem->target_stride + channel;
     const int64_t read_end = offset + (gemm->depth - 1) * problem->target_stride + width;
+    const int64_t target_end =
+        (problem->positions - 1) * problem->target_stride + problem->groups * problem->target_channels;
     gemm->b = panel;
     gemm->b_stride = width;
     if (run->target.prologue) {
         for (int64_t k = 0; k < gemm->depth && width > gemm->columns; k++)
             vec_store(panel + (k + 1) * width - LANES, (vec){0});
         fusion_tile(run->target.prologue, &(Tile){panel, width, row, gemm->depth, 1, channel, gemm->columns});
-    } else if (packs_target(problem) || read_end > problem->positions * problem->target_stride) {
+    } else if (packs_target(problem) || read_end > target_end) {
         gemm_pack_panel(panel, run->target.data + offset, gemm->depth, gemm->columns, problem->target_stride, 1);
     } else {
         gemm->b = run->target.data + offset;

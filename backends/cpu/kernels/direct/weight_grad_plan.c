@@ -16,7 +16,7 @@ static void try_slices(WeightGradPlan *plan, double block_cycles, WeightGradPlan
     const int64_t tiles = tile_count(plan), size = tile_size(plan);
     const int64_t turns = divide_up(tiles * plan->slices, plan->threads);
     const double start = plan->threads > 1 ? PARALLEL_CYCLES : 0;
-    const double storing = (double)size / LANES * (problem->weight_strides.target_channel == 1 ? 2 : 5);
+    const double storing = in_vectors((double)size) * (problem->weight_strides.target_channel == 1 ? 2 : 5);
     plan->slices_stay =
         plan->slices == plan->gather.blocks && plan->slices >= plan->threads && fits_cache(block_size(plan));
     if (tiles > 1 && !plan->slices_stay) // each tile waits for its own part of every row
@@ -42,7 +42,7 @@ static void try_spans(const Job *job, WeightGradPlan *plan, WeightGradPlan *best
                          : gemm_cycles(tile_rows(plan), problem->target_channels, depth) / (double)plan->panels;
     const double staging = gather_cycles(gather, job->prologues[plan->source_input]) + far_cycles(source) / 2;
     const int copying = job->prologues[!plan->source_input] ? 5 : packs_target(problem) ? 2 : 0;
-    const double fetching = (double)panel / LANES * copying + far_cycles(panel) / 2;
+    const double fetching = in_vectors((double)panel) * copying + far_cycles(panel) / 2;
     const int threads = MAX(1, job->modes.threads);
     for (int64_t spans = 1; spans < 2 * plan->panels; spans = next_split(spans)) {
         plan->spans = MIN(spans, plan->panels);
