@@ -1,0 +1,184 @@
+// Functions of several elements, with broadcasting and type promotion.
+#include "core/ops/common.h"
+
+// `data` holds the formula without a factor and the one with.
+static void run_scaled(Scope *scope, Call *call) {
+    const char *const *texts = call->op->data;
+    const double alpha = attr_float(call->attrs, "alpha");
+    if (alpha == 1) {
+        call->out[0] = formula(scope, texts[0], inputs_of(call));
+        return;
+    }
+    const DType dtype = promoted_type(inputs_of(call));
+    if (REQUIRE(scope, dtype_is_float(dtype) || alpha == trunc(alpha), BK_ERROR_TYPE,
+                "alpha is %g, but must be whole for %s inputs.", alpha, dtype_name(dtype)))
+        call->out[0] = formula_with(scope, texts[1], TENSORS(call->in[0], call->in[1], narrowest_number(scope, alpha)),
+                                    OPTIONS(.compute = dtype));
+}
+
+static void run_sub(Scope *scope, Call *call) {
+    if (REQUIRE(scope, promoted_type(inputs_of(call)) != BK_BOOL, BK_ERROR_TYPE,
+                "both inputs are bool. Use logical_xor, or convert one of them."))
+        run_scaled(scope, call);
+}
+
+// Whether the remainder that fmod leaves has the wrong sign for a division that rounds down.
+#define REMAINDER "x, other: rest = fmod(x, other); wraps = rest != 0 && (rest < 0) != (other < 0); "
+#define FLOOR_DIVIDE REMAINDER "floor(other == 0 ? x / other : round((x - rest) / other) - wraps)"
+
+static void run_div(Scope *scope, Call *call) {
+    static const char *const texts[] = {"x, other: x / other", "x, other: trunc(x / other)", FLOOR_DIVIDE};
+    const int64_t rounding = attr_int(call->attrs, "rounding_mode");
+    call->out[0] = formula_with(scope, texts[rounding], inputs_of(call), OPTIONS(.floating = rounding == 0));
+}
+
+static void run_pow(Scope *scope, Call *call) {
+    static const struct {
+        double exponent;
+        const char *text;
+    } cheap[] = {{1, "x: x"},         {2, "x: x * x"},       {3, "x: x * x * x"}, {4, "x: s = x * x; s * s"},
+                 {0.5, "x: sqrt(x)"}, {-0.5, "x: rsqrt(x)"}, {-1, "x: 1 / x"},    {-2, "x: 1 / (x * x)"}};
+    const Tensor *exponent = call->in[1];
+    const DType dtype = promoted_type(inputs_of(call));
+    if (exponent->kind == TENSOR_NUMBER && call->in[0]->kind != TENSOR_NUMBER) {
+        const double value = dtype_is_float(exponent->dtype) ? exponent->value.real : (double)exponent->value.integer;
+        if (!REQUIRE(scope, dtype_is_float(dtype) || value >= 0, BK_ERROR_TYPE,
+                     "an %s tensor has no negative powers. Convert it to a floating type.", dtype_name(dtype)))
+            return;
+        for (int row = 0; row < COUNT_OF(cheap); row++)
+            if (cheap[row].exponent == value) {
+                call->out[0] = formula_with(scope, cheap[row].text, TENSORS(call->in[0]), OPTIONS(.compute = dtype));
+                return;
+            }
+    }
+    call->out[0] = formula(scope, "x, exponent: pow(x, exponent)", inputs_of(call));
+}
+
+static void run_bitwise(Scope *scope, Call *call) {
+    const DType dtype = promoted_type(inputs_of(call));
+    if (REQUIRE(scope, !dtype_is_float(dtype), BK_ERROR_TYPE, "takes integers and bools, but got %s.",
+                dtype_name(dtype)))
+        call->out[0] = formula(scope, call->op->data, inputs_of(call));
+}
+
+// Unlike hardtanh, it passes the gradient of an element that is exactly on a bound.
+static void run_clamp(Scope *scope, Call *call) {
+#define RAISED "x, low, high: raised = x < low || low != low ? low : x; "
+    Tensor *low = call->in[1], *high = call->in[2];
+    if (!REQUIRE(scope, low || high, BK_ERROR_ARGUMENT, "needs min or max."))
+        return;
+    const char *text = !high  ? RAISED "raised"
+                       : !low ? "x, low, high: x > high || high != high ? high : x"
+                              : RAISED "raised > high || high != high ? high : raised";
+    call->out[0] = FORMULA(scope, text, call->in[0], low, high);
+}
+
+static bool require_mask(Scope *scope, const Tensor *mask, const char *name) {
+    return REQUIRE(scope, mask->dtype == BK_BOOL, BK_ERROR_TYPE, "%s %s is %s, but must be bool.", name,
+                   SHAPE_TEXT(mask), dtype_name(mask->dtype));
+}
+
+static void run_where(Scope *scope, Call *call) {
+    if (require_mask(scope, call->in[0], "condition"))
+        call->out[0] = formula_with(scope, "condition, x, other: condition ? x : other", inputs_of(call),
+                                    OPTIONS(.compute = promoted_type(TENSORS(call->in[1], call->in[2]))));
+}
+
+static bool require_one_value(Scope *scope, const Tensor *value) {
+    return REQUIRE(scope, value->rank == 0, BK_ERROR_SHAPE, "value has shape %s, but must be a number or 0-d.",
+                   SHAPE_TEXT(value));
+}
+
+// A number is not cut to an integer before it becomes a bool.
+static FormulaOptions filling(const Tensor *x) {
+    return (FormulaOptions){.compute = x->dtype == BK_BOOL ? BK_F32 : x->dtype, .dtypes = {x->dtype}};
+}
+
+static void run_masked_fill(Scope *scope, Call *call) {
+    const FormulaOptions options = filling(call->in[0]);
+    if (require_mask(scope, call->in[1], "mask") && require_one_value(scope, call->in[2]))
+        call->out[0] = formula_with(scope, "x, mask, value: mask ? value : x", inputs_of(call), &options);
+}
+
+static void run_fill(Scope *scope, Call *call) {
+    const Spec space = spec_of(call->in[0]);
+    FormulaOptions options = filling(call->in[0]);
+    options.space = &space;
+    if (require_one_value(scope, call->in[1]))
+        call->out[0] = formula_with(scope, "value: value", TENSORS(call->in[1]), &options);
+}
+
+static void run_addcmul(Scope *scope, Call *call) {
+    Tensor *value = narrowest_number(scope, attr_float(call->attrs, "value"));
+    call->out[0] = FORMULA(scope, "x, a, b, value: x + value * a * b", call->in[0], call->in[1], call->in[2], value);
+}
+
+#define PAIR(op, text, ...)                                                                                            \
+    { .name = op, .summary = text, .inputs = "x~, other~", __VA_ARGS__ }
+#define BINARY(op, text, value) PAIR(op, text, .formula = "x, other: " value)
+#define TEST(op, text, value) PAIR(op, text, .formula = "x, other: " value, .result = BK_BOOL)
+#define BITWISE(op, text, value) PAIR(op, text, .run = run_bitwise, .data = "x, other: " value)
+#define SCALED(sign) ((const char *const[]){"x, other: x " sign " other", "x, other, alpha: x " sign " alpha * other"})
+
+static const AttrSchema alpha_schema[] = {{"alpha", ATTR_FLOAT, .fallback = 1}, {0}};
+static const AttrSchema value_schema[] = {{"value", ATTR_FLOAT, .fallback = 1}, {0}};
+
+static const Op arithmetic_ops[] = {
+    PAIR("add", "x + alpha * other.", .attrs = alpha_schema, .run = run_scaled, .data = SCALED("+")),
+    PAIR("sub", "x - alpha * other.", .attrs = alpha_schema, .run = run_sub, .data = SCALED("-")),
+    BINARY("mul", "x * other.", "x * other"),
+    PAIR("div", "x / other, perhaps rounded.", .run = run_div,
+         .attrs = SCHEMA({"rounding_mode", ATTR_CHOICE, .choices = "none|trunc|floor"})),
+    PAIR("floor_divide", "x / other, rounded down.", .formula = FLOOR_DIVIDE),
+    PAIR("remainder", "The remainder with the sign of other.", .formula = REMAINDER "wraps ? rest + other : rest"),
+    BINARY("fmod", "The remainder with the sign of x.", "fmod(x, other)"),
+    {.name = "pow", .summary = "x to a power.", .inputs = "x~, exponent~", .run = run_pow},
+    PAIR("atan2", "The angle of the point (other, x).", .formula = "x, other: atan2(x, other)", .floating = true),
+    PAIR("xlogy", "x * log(other), and 0 where x is 0.", .floating = true,
+         .formula = "x, other: x * log(x == 0 && other <= 0 ? 1 : other)"),
+    BINARY("maximum", "The larger of two, or NaN.", "maximum(x, other)"),
+    BINARY("minimum", "The smaller of two, or NaN.", "minimum(x, other)"),
+    TEST("eq", "x == other.", "x == other"),
+    TEST("ne", "x != other.", "x != other"),
+    TEST("lt", "x < other.", "x < other"),
+    TEST("le", "x <= other.", "x <= other"),
+    TEST("gt", "x > other.", "x > other"),
+    TEST("ge", "x >= other.", "x >= other"),
+    TEST("logical_and", "Whether both are non-zero.", "x && other"),
+    TEST("logical_or", "Whether either is non-zero.", "x || other"),
+    TEST("logical_xor", "Whether just one is non-zero.", "(x != 0) != (other != 0)"),
+    PAIR("isclose", "Whether x is within atol + rtol * abs(other) of other.", .result = BK_BOOL,
+         .attrs = SCHEMA({"rtol", ATTR_FLOAT, ATTR_NOT_NEGATIVE, 1e-5}, {"atol", ATTR_FLOAT, ATTR_NOT_NEGATIVE, 1e-8}),
+         .formula = "x, other, rtol, atol: gap = abs(x - other); "
+                    "x == other || gap < inf && gap <= atol + rtol * abs(other)"),
+    BITWISE("bitwise_and", "The bits that both have.", "bit_and(x, other)"),
+    BITWISE("bitwise_or", "The bits that either has.", "bit_or(x, other)"),
+    BITWISE("bitwise_xor", "The bits that just one has.", "bit_xor(x, other)"),
+    {.name = "clamp", .summary = "Limits x to a range.", .inputs = "x, min~?, max~?", .run = run_clamp},
+    {.name = "where",
+     .summary = "x where the condition holds, and other elsewhere.",
+     .inputs = "condition, x~, other~",
+     .run = run_where},
+    {.name = "masked_fill",
+     .summary = "x, with one value wherever the mask is true.",
+     .inputs = "x, mask, value~",
+     .run = run_masked_fill},
+    {.name = "fill", .summary = "One value in the shape and type of x.", .inputs = "x, value~", .run = run_fill},
+    {.name = "lerp",
+     .summary = "x + weight * (end - x), exact at both ends.",
+     .inputs = "x, end, weight~",
+     .types = FLOAT_TYPES,
+     .formula = "x, end, weight: gap = end - x; abs(weight) < 0.5 ? x + weight * gap : end - gap * (1 - weight)"},
+    {.name = "addcmul",
+     .summary = "x + value * tensor1 * tensor2.",
+     .inputs = "x, tensor1, tensor2",
+     .attrs = value_schema,
+     .run = run_addcmul},
+    {.name = "addcdiv",
+     .summary = "x + value * tensor1 / tensor2.",
+     .inputs = "x, tensor1, tensor2",
+     .attrs = value_schema,
+     .types = FLOAT_TYPES,
+     .formula = "x, a, b, value: x + value * a / b"},
+};
+REGISTER_OP_TABLE(arithmetic_ops)

@@ -1,0 +1,77 @@
+#include "core/ops/common.h"
+
+Tensor *narrowest_number(Scope *scope, double value) {
+    return value == trunc(value) && fabs(value) < 0x1p63 ? integer(scope, (int64_t)value) : number(scope, value);
+}
+
+int64_t count_over(const int64_t *shape, int rank, uint32_t axes) {
+    int64_t count = 1;
+    for (int axis = 0; axis < rank; axis++)
+        count *= axes & AXIS(axis) ? shape[axis] : 1;
+    return count;
+}
+
+Tensor *broadcast_zeros(Scope *scope, const Spec *spec) {
+    Tensor *zero = tensor_full(scope, &(Spec){.dtype = spec->dtype, .device = spec->device}, ROW_MAJOR, 0);
+    return expand(scope, zero, spec->rank, spec->shape);
+}
+
+Tensor *along_axis(Scope *scope, Tensor *vector, int axis, int rank) {
+    if (!vector)
+        return NULL;
+    int64_t shape[MAX_RANK];
+    for (int i = 0; i < rank; i++)
+        shape[i] = i == axis ? element_count(vector) : 1;
+    return reshape(scope, vector, rank, shape);
+}
+
+Tensor *move_axis(Scope *scope, Tensor *x, int from, int to) {
+    if (from == to || scope->error)
+        return x;
+    int64_t axes[MAX_RANK];
+    for (int axis = 0, next = 0; axis < x->rank; axis++) {
+        next += next == from;
+        axes[axis] = axis == to ? from : next++;
+    }
+    return permute(scope, x, axes);
+}
+
+Tensor *merge_from(Scope *scope, Tensor *x, int first) {
+    if (scope->error)
+        return x;
+    Spec merged = spec_of(x);
+    merged.shape[first] = shape_product(x->shape + first, x->rank - first);
+    return reshape(scope, x, first + 1, merged.shape);
+}
+
+void store_into(Scope *scope, Tensor *target, Tensor *source) {
+    const Spec space = spec_of(target);
+    formula_with(scope, "x: x", TENSORS(source), OPTIONS(.compute = target->dtype, .space = &space, .into = {target}));
+}
+
+bool require_same_type(Scope *scope, const Tensor *x, const Tensor *other, const char *name) {
+    return REQUIRE(scope, !other || other->dtype == x->dtype, BK_ERROR_TYPE,
+                   "input %s is %s, but %s %s is %s. Convert one of them.", SHAPE_TEXT(x), dtype_name(x->dtype), name,
+                   SHAPE_TEXT(other), dtype_name(other->dtype));
+}
+
+bool require_vector(Scope *scope, const Tensor *x, const Tensor *vector, const char *name, int64_t length) {
+    return REQUIRE(scope, !vector || has_shape(vector, 1, &length), BK_ERROR_SHAPE,
+                   "%s has shape %s, but must be [%" PRId64 "] for input %s.", name, SHAPE_TEXT(vector), length,
+                   SHAPE_TEXT(x));
+}
+
+bool require_indices(Scope *scope, const Tensor *index, const char *name) {
+    return REQUIRE(scope, !index || index->dtype == BK_I64 || index->dtype == BK_I32, BK_ERROR_TYPE,
+                   "%s %s is %s, but must be i64 or i32.", name, SHAPE_TEXT(index), dtype_name(index->dtype));
+}
+
+bool require_broadcasts_to(Scope *scope, const Tensor *tensor, const char *name, const Spec *target) {
+    bool fits = !tensor || tensor->rank <= target->rank;
+    for (int back = 1; tensor && fits && back <= tensor->rank; back++) {
+        const int64_t extent = tensor->shape[tensor->rank - back];
+        fits = extent == 1 || extent == target->shape[target->rank - back];
+    }
+    return REQUIRE(scope, fits, BK_ERROR_SHAPE, "%s %s does not broadcast to %s.", name, SHAPE_TEXT(tensor),
+                   SHAPE_TEXT(target));
+}
