@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "backends/cpu/kernels/direct/costs.h"
-#include "backends/cpu/kernels/direct/lookahead.h"
+
 #include "base/hash.h"
 
 enum { MAX_DEPTH = 512 }; // of one call of the microkernel, so that its weights and the next ones share the cache
@@ -15,7 +15,6 @@ typedef struct {
     ProductPlan plan;
     void (*microkernel)(const Gemm *gemm);
     Fusion *prologue, *epilogue;
-    ViewMemory source_memory, target_memory;
     size_t prologue_at, epilogue_at, packed_at, workers_at; // in the workspace
     size_t worker_bytes, late_panel_at;                     // each worker's box, then a piece of a panel
 } Product;
@@ -164,9 +163,9 @@ static void run_task(void *context, int64_t index, int worker) {
         visit.block = gather_block(gather, block);
         streams.count = 0;
         if (plan->spans == 1 || gather->problem.groups == 1)
-            look_at_source(gather, block + 1, &product->source_memory, run->args, &streams);
+            look_at_source(gather, block + 1, &plan->source_memory, run->args, &streams);
         if (plan->spans == 1)
-            look_at_target(gather, block + 1, &product->target_memory, run->args, &streams);
+            look_at_target(gather, block + 1, &plan->target_memory, run->args, &streams);
         for (int64_t panel = first; panel < end; panel++) {
             visit.panel = panel_at(plan, panel);
             if (panel == first || visit.panel.column == 0)
@@ -258,8 +257,6 @@ static bk_error *build_product(const Job *job, Product *product) {
     TRY(fusion_new(job, EPILOGUE, plan->runs * (plan->gather.problem.stacked_groups ? plan->spans : 1),
                    &product->epilogue));
     lay_out(product);
-    product->source_memory = memory_behind(job, 0);
-    product->target_memory = memory_behind(job, 2);
     product->kernel.run = run_product;
     const int form = plan->gather.problem.bundled ? 2 : is_lanewise(plan);
     product->microkernel = forms[form].microkernel;

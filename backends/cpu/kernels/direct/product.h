@@ -1,7 +1,7 @@
 // The kernel for problems whose weights are given: convolutions, data gradients and matrix products.
 #pragma once
 
-#include "backends/cpu/kernels/direct/gather.h"
+#include "backends/cpu/kernels/direct/lookahead.h"
 
 #define plan_product VARIANT(plan_product)
 #define product_new VARIANT(product_new)
@@ -17,6 +17,7 @@ typedef enum {
 // The weights are cut into panels, which count through all groups. A task is a run of blocks and a span of panels.
 typedef struct {
     Gather gather;
+    ViewMemory source_memory, target_memory;
     int64_t width, group_panels; // in target channels; panels in each group
     int64_t runs, spans;
     int threads;

@@ -45,8 +45,9 @@ static void try_spans(const Job *job, ProductPlan *plan, double multiplying, Pro
     const double waiting = plan->spans == 1 ? 0.5 : 1.5;
     const double staging =
         gather_cycles(gather, job->prologues[0]) + far_cycles(source) * (problem->groups > 1 ? waiting : 0.5);
-    const double each = multiplying * crowding(source * groups + target * span) + far_cycles(target) * waiting / 2 +
-                        VISIT_CYCLES * (double)gather->phase_count;
+    const double each = multiplying * crowding(source * groups * plan->source_memory.count +
+                                               target * span * plan->target_memory.count) +
+                        far_cycles(target) * waiting / 2 + VISIT_CYCLES * (double)gather->phase_count;
     const double turn = each * (double)span + staging * (double)groups + VISIT_CYCLES;
     const double start = plan->threads > 1 ? PARALLEL_CYCLES : 0,
                  work = start + turn * (double)turns + far_cycles(source + target * span) / 2;
@@ -84,6 +85,8 @@ static void try_width(const Job *job, ProductPlan *plan, int64_t width, ProductP
 
 static void try_cuts(const Job *job, const Problem *problem, int64_t lanes, ProductPlan *best) {
     ProductPlan plan = {.gather = {*problem, .options = {problem->source_channels, lanes, job->prologues[0]}}};
+    plan.source_memory = memory_behind(job, 0);
+    plan.target_memory = memory_behind(job, EPILOGUE);
     const int64_t columns = problem->target_channels;
     const int64_t width =
         lanes > 1 && !problem->bundled ? gemm_panel_width(columns * LANES) / LANES : gemm_panel_width(columns);

@@ -4,14 +4,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "backends/cpu/kernels/direct/lookahead.h"
 #include "backends/cpu/kernels/shuffles.h"
 
 typedef struct {
     Kernel kernel;
     WeightGradPlan plan;
     Fusion *prologues[2];
-    ViewMemory memories[2];
     size_t prologues_at[2], slices_at, workers_at; // in the workspace
     size_t worker_bytes, panel_at, sums_at;        // each worker's box, a panel, and a tile if there is one slice
 } WeightGrad;
@@ -114,9 +112,9 @@ static void add_block(const Run *run, const WeightTile *tile, int64_t index, boo
     Streams streams = {0};
     const bool shares = plan->slices_stay;
     if (shares || (plan->chunks == 1 && gather->problem.groups == 1))
-        look_at_source(gather, index + 1, &run->grad->memories[plan->source_input], run->args, &streams);
+        look_at_source(gather, index + 1, &plan->source_memory, run->args, &streams);
     if (shares || (plan->spans == 1 && gather->problem.groups == 1))
-        look_at_target(gather, index + 1, &run->grad->memories[!plan->source_input], run->args, &streams);
+        look_at_target(gather, index + 1, &plan->target_memory, run->args, &streams);
     for (int i = 0; shares && i < streams.count; i++) { // the tiles take turns
         streams.ranges[i].bytes /= tile_count(plan);
         streams.ranges[i].at += streams.ranges[i].bytes * tile->index;
@@ -213,7 +211,6 @@ static bk_error *build_weight_grad(const Job *job, WeightGrad *grad) {
     TRY(gather_build(&plan->gather));
     for (int i = 0; i < 2; i++) {
         TRY(fusion_new(job, i, 1, &grad->prologues[i]));
-        grad->memories[i] = memory_behind(job, i);
         grad->prologues_at[i] = reserve_bytes(total, fusion_workspace_bytes(grad->prologues[i]));
     }
     const size_t tile_bytes = (size_t)tile_size(plan) * sizeof(real);

@@ -4,7 +4,7 @@
 // positions are the depth, and the target's channels are the vectors. Either x or dy can be the source.
 #pragma once
 
-#include "backends/cpu/kernels/direct/gather.h"
+#include "backends/cpu/kernels/direct/lookahead.h"
 
 #define plan_weight_grad VARIANT(plan_weight_grad)
 #define weight_grad_new VARIANT(weight_grad_new)
@@ -12,7 +12,8 @@
 // The weights are cut into tiles: all taps, a chunk of source channels, and a span of panels in one group. The
 // blocks are dealt into slices. A task sums one slice for one tile, and the slices are added in order.
 typedef struct {
-    Gather gather;    // stages one chunk
+    Gather gather; // stages one chunk
+    ViewMemory source_memory, target_memory;
     int source_input; // the job's other input is the target
     int64_t width, panels, chunks, spans, slices;
     bool slices_stay; // each is one block, and stays in the cache from one tile to the next

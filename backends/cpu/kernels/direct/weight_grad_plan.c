@@ -46,8 +46,10 @@ static void try_spans(const Job *job, WeightGradPlan *plan, WeightGradPlan *best
     const int threads = MAX(1, job->modes.threads);
     for (int64_t spans = 1; spans < 2 * plan->panels; spans = next_split(spans)) {
         plan->spans = MIN(spans, plan->panels);
-        const double each =
-            multiplying * crowding(source + panel * divide_up(plan->panels, plan->spans) + tile_size(plan)) + fetching;
+        const int64_t target = panel * divide_up(plan->panels, plan->spans);
+        const double each = multiplying * crowding(source * plan->source_memory.count +
+                                                   target * plan->target_memory.count + tile_size(plan)) +
+                            fetching;
         const double block_cycles = staging + each * (double)divide_up(plan->panels, plan->spans) + VISIT_CYCLES;
         plan->threads = 1;
         plan->slices = 1;
@@ -82,7 +84,10 @@ static void try_chunk(const Job *job, WeightGradPlan *plan, int64_t chunk, Weigh
 }
 
 void plan_weight_grad(const Job *job, const Problem *problem, int source_input, WeightGradPlan *best) {
-    WeightGradPlan plan = {.gather = {*problem}, .source_input = source_input};
+    WeightGradPlan plan = {.gather = {*problem},
+                           .source_memory = memory_behind(job, source_input),
+                           .target_memory = memory_behind(job, !source_input),
+                           .source_input = source_input};
     plan.width = problem->bundled ? problem->bundled * LANES : gemm_panel_width(problem->target_channels);
     plan.panels = divide_up(problem->target_channels, plan.width);
     const int64_t channels = problem->source_channels;
