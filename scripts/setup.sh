@@ -40,7 +40,7 @@ need_requirements() {
     local list=$root/scripts/requirements/$2.txt stamp=$1/$2.installed
     cmp -s "$list" "$stamp" && return
     say "installing the Python packages for $2 in $1"
-    "$1/bin/python" -m pip install -q --disable-pip-version-check -r "$list" >&2
+    PIP_ROOT_USER_ACTION=ignore "$1/bin/python" -m pip install -q --disable-pip-version-check -r "$list" >&2
     cp "$list" "$stamp"
 }
 

@@ -21,7 +21,7 @@ def programs(pattern, folder, group, linked, **overrides):
 def finding_library(path, *libraries):
     """Links against libbriki, which is at `path` from the program."""
     origin = env.Literal(f"\\$$ORIGIN/{path}")
-    return {"LIBS": ["briki", *libraries, *env["LIBS"]], "LIBPATH": ["$BUILD/lib"], "RPATH": [origin]}
+    return {"LIBS": [env["LIBRARY"], *libraries, *env["LIBS"]], "RPATH": [origin]}
 
 
 # These reach below the C API, so they link the backends themselves.

@@ -20,7 +20,7 @@ def test_a_changed_input_of_a_convolution(change):
     x, w = ones(1, 2, 4), ones(2, 2, 2, requires_grad=True)
     y = F.conv1d(x, w).sum()
     change(x)
-    with tap.raises(briki.Error, "conv", "in place"):
+    with tap.raises(briki.Error, "conv", "in-place"):
         y.backward()
     assert w.grad is None
 
@@ -39,7 +39,7 @@ def test_an_optimizer_step_before_backward():
     (w * w).sum().backward()
     stale = (w * w).sum()
     briki.optim.SGD([w], lr=0.1).step()
-    with tap.raises(briki.Error, "in place"):
+    with tap.raises(briki.Error, "in-place"):
         stale.backward()
     tap.equal(w.grad, [2, 4])
 

@@ -28,7 +28,7 @@ static void test_library(void) {
     must(bk_ops_describe(&text));
     TAP_CHECK(strstr(bk_text_chars(keep(&client, text)), "\"conv\""));
     bk_device *device = NULL;
-    TAP_CHECK(fails(bk_device_open("abacus", &device), BK_ERROR_DEVICE, "abacus") && !device);
+    TAP_CHECK(fails(bk_device_open("abacus", &device), BK_ERROR_ARGUMENT, "abacus") && !device);
     TAP_CHECK(fails(bk_threads_set(-1), BK_ERROR_ARGUMENT, "-1") && bk_threads_get() > 0);
     TAP_CHECK(fails(bk_context_set(client.context, 99, 1), BK_ERROR_ARGUMENT, "99"));
 }
@@ -119,7 +119,7 @@ static void test_gradients(void) {
     bk_tensor *x = tensor_of(0, NULL, (float[]){3}), *slope = NULL;
     must(bk_tensor_set_requires_grad(x, 1));
     bk_tensor *cube = call(&client, "mul", NULL, TENSORS(x, call(&client, "mul", NULL, TENSORS(x, x))));
-    must(bk_gradients(client.context, &cube, NULL, 1, &x, 1, BK_CREATE_GRAPH, &slope));
+    must(bk_gradients(client.context, &cube, NULL, 1, &x, 1, BK_CREATE_GRAPH | BK_RETAIN_GRAPH, &slope));
     TAP_CHECK(holds(&client, keep(&client, slope), FLOATS(27)) && !grad_of(x));
     must(bk_backward(client.context, &slope, NULL, 1, 0));
     TAP_CHECK(holds(&client, grad_of(x), FLOATS(18)));

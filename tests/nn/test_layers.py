@@ -23,7 +23,7 @@ IN_EVERY_RANK = [
     "nn.Dropout{n}d(0.0)",
 ]
 ON_IMAGES = [
-    *(f"nn.{name}()" for name in "ReLU ReLU6 LeakyReLU PReLU ELU GELU SiLU Hardswish Hardsigmoid Hardtanh".split()),
+    *(f"nn.{name}()" for name in "ReLU ReLU6 LeakyReLU PReLU ELU GELU SiLU Hardswish Hardtanh".split()),
     *(f"nn.{name}()" for name in "Sigmoid Tanh Softplus Identity Flatten".split()),
     "nn.PReLU(4)",
     "nn.Softmax(dim=1)",
@@ -79,6 +79,10 @@ def train_then_infer(bk, expression, shape):
 @tap.each(LAYERS)
 def test_layer(case):
     compare_with_pytorch(train_then_infer, *case)
+
+
+def test_hardsigmoid():
+    compare_with_pytorch(lambda bk: [bk.nn.Hardsigmoid()(bk.data(9) * 3)])  # PyTorch's slope is 1/6 in float32
 
 
 @tap.each(list(LOSSES))

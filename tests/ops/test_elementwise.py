@@ -28,7 +28,7 @@ SPECIALS = exactly([NAN, -INF, INF, 0.0, -100.0, 100.0, 1.0])
 
 ROWS = [
     *(Row(expression, x=between(-7, 7, *SHAPE)) for expression in ACTIVATIONS),
-    Row("F.hardsigmoid(x)", x=between(-7, 7, *SHAPE), peer_order=1),
+    Row("F.hardsigmoid(x)", x=between(-7, 7, *SHAPE), peer_order=0),  # PyTorch's slope is 1/6 in float32
     Row("F.prelu(x, a)", x=(2, 3, 4, 5), a=(3,)),
     Row("F.prelu(x, a)", x=(7,), a=(1,)),
     *(Row(f"bk.{name}(x)", x=SHAPE) for name in ON_ANY_VALUE),

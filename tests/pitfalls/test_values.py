@@ -141,7 +141,7 @@ def test_a_saved_output_changed_through_a_view():
     x = values([[1, 2]], grad=True)
     y = x.sigmoid()
     y.view(-1).mul_(2)
-    with tap.raises(briki.Error, "in place"):
+    with tap.raises(briki.Error, "in-place"):
         y.sum().backward()
     assert x.grad is None
 

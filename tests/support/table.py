@@ -195,8 +195,6 @@ def check_device(row, dtype, layout, order):
 
 def check_compiled(row):
     """Captures on one set of values, and replays on another."""
-    if not hasattr(briki, "compile"):
-        tap.skip("there is no briki.compile")
     setting, captures = Setting(dtype="float32"), []
     seeds = setting.seeds(row, row.call(briki, setting.tensors(row, row.draw())))
 

@@ -11,6 +11,7 @@ import os
 import signal
 import sys
 import traceback
+import warnings
 
 import numpy as np
 
@@ -27,6 +28,7 @@ def skip(reason):
 
 def peer(name):
     """Imports a library that Briki is compared with. Without it the test is skipped, unless peers are required."""
+    warnings.filterwarnings("ignore", module=r"torch|<string>")
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
