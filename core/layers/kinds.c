@@ -1,0 +1,265 @@
+// The built-in layers. Each calls the op of its own name, with its tensors after its input.
+#include <math.h>
+
+#include "core/autograd/autograd.h"
+#include "core/layers/layer.h"
+#include "core/ops/op.h"
+
+enum { MAX_OPERANDS = 6 };
+
+typedef struct {
+    const Op *op;
+    Attr attrs[MAX_ATTRS];
+    int attr_count;
+    int mode_attr;                  // the flag that follows the train/eval mode, or -1
+    Tensor *operands[MAX_OPERANDS]; // from position 1, borrowed from the layer's dictionaries
+    int operand_count;              // 0 if the caller gives all inputs
+} OpLayer;
+
+static void run_op_layer(Scope *scope, Layer *layer, Tensors inputs, Tensor **outputs, int output_count) {
+    OpLayer call = *(const OpLayer *)layer->data;
+    if (call.mode_attr >= 0)
+        call.attrs[call.mode_attr].ints[0] = layer->training;
+    if (call.operand_count) {
+        if (!REQUIRE(scope, inputs.count == 1, BK_ERROR_ARGUMENT, "%s: the layer takes one input, not %d",
+                     call.op->name, inputs.count))
+            return;
+        call.operands[0] = inputs.items[0];
+        inputs = (Tensors){call.operands, call.operand_count};
+    }
+    call_op_outputs(scope, call.op, inputs, (Attrs){call.attrs, call.attr_count}, outputs, output_count);
+}
+
+static const LayerType op_layer = {run_op_layer, free};
+
+typedef struct {
+    Scope *scope;
+    Layer *layer;
+    OpLayer *call;
+    Attrs own, passed; // the layer's attributes, and the op's
+    Device *device;
+    DType dtype;
+} Maker;
+
+static int find_passed(const OpLayer *call, const char *name) {
+    for (int i = 0; i < call->attr_count; i++)
+        if (strcmp(call->attrs[i].name, name) == 0)
+            return i;
+    return -1;
+}
+
+static void set_passed(Maker *maker, const char *name, int64_t value) {
+    maker->call->attrs[find_passed(maker->call, name)] = int_attr(name, value);
+}
+
+static Tensor *filled(Maker *maker, int rank, const int64_t *shape, double value) {
+    Spec spec = {maker->dtype, rank, .device = maker->device};
+    memcpy(spec.shape, shape, (size_t)rank * sizeof *shape);
+    return tensor_full(maker->scope, &spec, ROW_MAJOR, value);
+}
+
+static Tensor *drawn(Maker *maker, int rank, const int64_t *shape, const char *distribution, Attrs attrs) {
+    Tensor *tensor = filled(maker, rank, shape, 0);
+    call_op_in_place(maker->scope, op_find(distribution), TENSORS(tensor), attrs);
+    return tensor;
+}
+
+// `position` is among the op's inputs, or 0 for a tensor that the op does not take.
+static void hold(Maker *maker, Dict *dict, const char *name, int position, Tensor *tensor) {
+    dict_put(maker->scope, dict, tensor, "%s", name);
+    maker->call->operands[position] = tensor;
+    maker->call->operand_count = MAX(maker->call->operand_count, position + 1);
+}
+
+static void add_parameter(Maker *maker, const char *name, int position, Tensor *tensor) {
+    if (!maker->scope->error)
+        scope_check(maker->scope, tensor_set_requires_grad(tensor, true));
+    hold(maker, maker->layer->parameters, name, position, tensor);
+}
+
+// Both uniform within one over the root of the fan-in.
+static void add_weight_and_bias(Maker *maker, int rank, const int64_t *shape, int64_t bias_length) {
+    if (!check_shape(maker->scope, maker->dtype, rank, shape))
+        return;
+    const int64_t fan_in = shape_product(shape + 1, rank - 1);
+    const double bound = fan_in ? 1 / sqrt((double)fan_in) : 0;
+    const Attrs range = ATTRS(float_attr("a", -bound), float_attr("b", bound));
+    add_parameter(maker, "weight", 1, drawn(maker, rank, shape, "uniform", range));
+    if (attr_int(maker->own, "bias"))
+        add_parameter(maker, "bias", 2, drawn(maker, 1, &bias_length, "uniform", range));
+}
+
+static void make_linear(Maker *maker) {
+    const int64_t shape[] = {attr_int(maker->own, "out_features"), attr_int(maker->own, "in_features")};
+    add_weight_and_bias(maker, 2, shape, shape[0]);
+}
+
+static void make_conv(Maker *maker) {
+    const int64_t in = attr_int(maker->own, "in_channels"), out = attr_int(maker->own, "out_channels");
+    const int64_t groups = attr_int(maker->passed, "groups");
+    const int sizes = attr_find(maker->own, "kernel_size")->count;
+    const int64_t dims = attr_given(maker->passed, "dims") ? attr_int(maker->passed, "dims") : sizes > 1 ? sizes : 2;
+    if (!REQUIRE(maker->scope, dims <= MAX_SPATIAL, BK_ERROR_ARGUMENT, "it can have at most %d spatial axes",
+                 MAX_SPATIAL) ||
+        !REQUIRE(maker->scope, in % groups == 0 && out % groups == 0, BK_ERROR_ARGUMENT,
+                 "in_channels=%" PRId64 " and out_channels=%" PRId64 " must be multiples of groups=%" PRId64, in, out,
+                 groups))
+        return;
+    set_passed(maker, "dims", dims);
+    const bool transposed = strcmp(maker->call->op->name, "conv_transpose") == 0;
+    int64_t shape[MAX_RANK] = {transposed ? in : out, (transposed ? out : in) / groups};
+    attr_ints(maker->scope, maker->own, "kernel_size", (int)dims, shape + 2);
+    add_weight_and_bias(maker, 2 + (int)dims, shape, out);
+}
+
+static void add_scale_and_shift(Maker *maker, int position, int rank, const int64_t *shape, bool shifts) {
+    add_parameter(maker, "weight", position, filled(maker, rank, shape, 1));
+    if (shifts)
+        add_parameter(maker, "bias", position + 1, filled(maker, rank, shape, 0));
+}
+
+static void make_channel_norm(Maker *maker, const char *mode, int count_position) {
+    const int64_t channels = attr_int(maker->own, "num_features");
+    if (attr_int(maker->own, "affine"))
+        add_scale_and_shift(maker, 3, 1, &channels, true);
+    set_passed(maker, mode, 1);
+    maker->call->mode_attr = -1;
+    if (!attr_int(maker->own, "track_running_stats"))
+        return;
+    maker->call->mode_attr = find_passed(maker->call, mode);
+    Dict *buffers = maker->layer->buffers;
+    hold(maker, buffers, "running_mean", 1, filled(maker, 1, &channels, 0));
+    hold(maker, buffers, "running_var", 2, filled(maker, 1, &channels, 1));
+    hold(maker, buffers, "num_batches_tracked", count_position,
+         tensor_full(maker->scope, &(Spec){BK_I64, .device = maker->device}, ROW_MAJOR, 0));
+}
+
+static void make_batch_norm(Maker *maker) { make_channel_norm(maker, "training", 5); }
+static void make_instance_norm(Maker *maker) { make_channel_norm(maker, "use_input_stats", 0); }
+
+static void make_group_norm(Maker *maker) {
+    const int64_t channels = attr_int(maker->own, "num_channels"), groups = attr_int(maker->passed, "num_groups");
+    if (REQUIRE(maker->scope, channels % groups == 0, BK_ERROR_ARGUMENT,
+                "num_channels=%" PRId64 " must be a multiple of num_groups=%" PRId64, channels, groups) &&
+        attr_int(maker->own, "affine"))
+        add_scale_and_shift(maker, 1, 1, &channels, true);
+}
+
+static void make_layer_norm(Maker *maker) {
+    const Attr *shape = attr_find(maker->passed, "normalized_shape");
+    if (check_shape(maker->scope, maker->dtype, shape->count, shape->ints) &&
+        attr_int(maker->own, "elementwise_affine"))
+        add_scale_and_shift(maker, 1, shape->count, shape->ints, attr_int(maker->own, "bias"));
+}
+
+static void make_prelu(Maker *maker) {
+    const int64_t count = attr_int(maker->own, "num_parameters");
+    add_parameter(maker, "weight", 1, filled(maker, 1, &count, attr_float(maker->own, "init")));
+}
+
+static void make_embedding(Maker *maker) {
+    const int64_t shape[] = {attr_int(maker->own, "num_embeddings"), attr_int(maker->own, "embedding_dim")};
+    Tensor *weight = drawn(maker, 2, shape, "normal", NO_ATTRS);
+    const int64_t padding = attr_int(maker->passed, "padding_idx"), row = padding < 0 ? padding + shape[0] : padding;
+    if (attr_given(maker->passed, "padding_idx") &&
+        REQUIRE(maker->scope, row >= 0 && row < shape[0], BK_ERROR_INDEX,
+                "padding_idx=%" PRId64 " is outside the %" PRId64 " rows", padding, shape[0]))
+        assign(maker->scope, slice(maker->scope, weight, 0, row, row + 1, 1), number(maker->scope, 0));
+    add_parameter(maker, "weight", 1, weight);
+}
+
+typedef struct {
+    const char *name;
+    void (*make)(Maker *maker);
+    const AttrSchema *schema; // beyond the op's
+} Kind;
+
+// clang-format off
+#define SIZE(name) {name, ATTR_INT, ATTR_REQUIRED | ATTR_POSITIVE}
+#define FLAG(name, fallback) {name, ATTR_FLAG, 0, fallback}
+#define OWN(...) SCHEMA(__VA_ARGS__, {"device", ATTR_DEVICE}, {"dtype", ATTR_DTYPE})
+#define CONV OWN(SIZE("in_channels"), SIZE("out_channels"), {"kernel_size", ATTR_INTS, ATTR_REQUIRED | ATTR_POSITIVE}, \
+                 FLAG("bias", 1))
+
+static const Kind kinds[] = {
+    {"linear",         make_linear,        OWN(SIZE("in_features"), SIZE("out_features"), FLAG("bias", 1))},
+    {"conv",           make_conv,          CONV},
+    {"conv_transpose", make_conv,          CONV},
+    {"batch_norm",     make_batch_norm,    OWN(SIZE("num_features"), FLAG("affine", 1), FLAG("track_running_stats", 1))},
+    {"instance_norm",  make_instance_norm, OWN(SIZE("num_features"), FLAG("affine", 0), FLAG("track_running_stats", 0))},
+    {"group_norm",     make_group_norm,    OWN(SIZE("num_channels"), FLAG("affine", 1))},
+    {"layer_norm",     make_layer_norm,    OWN(FLAG("elementwise_affine", 1), FLAG("bias", 1))},
+    {"prelu",          make_prelu,         OWN({"num_parameters", ATTR_INT, ATTR_POSITIVE, 1}, {"init", ATTR_FLOAT, 0, 0.25})},
+    {"embedding",      make_embedding,     OWN(SIZE("num_embeddings"), SIZE("embedding_dim"))},
+};
+// clang-format on
+
+static const Kind *find_kind(const char *name) {
+    static const Kind plain_op = {0};
+    for (int i = 0; i < COUNT_OF(kinds); i++)
+        if (strcmp(kinds[i].name, name) == 0)
+            return &kinds[i];
+    return &plain_op;
+}
+
+// Those of `given` that the schema names, or else those that it does not.
+static Attrs select_attrs(Scope *scope, const AttrSchema *schema, Attrs given, bool named) {
+    Attr *selected = scope_allocate(scope, (size_t)given.count + 1, sizeof *selected);
+    int count = 0;
+    for (int i = 0; selected && i < given.count; i++) {
+        const char *name = given.items[i].name;
+        if (strcmp(name, "training") == 0 || strcmp(name, "use_input_stats") == 0)
+            refuse(scope, BK_ERROR_ARGUMENT, "%s follows the layer's mode: set that with bk_layer_set_training", name);
+        bool found = false;
+        for (const AttrSchema *row = schema; row && row->name; row++)
+            found |= strcmp(row->name, name) == 0;
+        if (found == named)
+            selected[count++] = given.items[i];
+    }
+    return (Attrs){selected, count};
+}
+
+static Layer *make_op_layer(Scope *scope, const Op *op, Attrs attrs) {
+    OpLayer *call = calloc(1, sizeof *call);
+    Layer *layer = layer_make(scope, &op_layer, call);
+    if (!layer || !scope_check(scope, call ? NULL : out_of_memory()))
+        return NULL;
+    const Kind *kind = find_kind(op->name);
+    Attr own[MAX_ATTRS];
+    Maker maker = {scope, layer, call};
+    maker.own = attrs_resolve(scope, kind->schema, select_attrs(scope, kind->schema, attrs, true), own);
+    maker.passed = attrs_resolve(scope, op->attrs, select_attrs(scope, kind->schema, attrs, false), call->attrs);
+    call->op = op;
+    call->attr_count = maker.passed.count;
+    if (scope->error)
+        return NULL;
+    call->mode_attr = find_passed(call, "training");
+    if (!kind->make)
+        return layer;
+
+    call->operand_count = 1;
+    maker.dtype = attr_given(maker.own, "dtype") ? (DType)attr_int(maker.own, "dtype") : BK_F32;
+    maker.device = attr_device(maker.own, "device");
+    if (REQUIRE(scope, dtype_is_float(maker.dtype), BK_ERROR_TYPE, "parameters cannot be %s",
+                dtype_name(maker.dtype)) &&
+        REQUIRE(scope, !scope->context->capture, BK_ERROR_CAPTURE,
+                "its parameters would be drawn afresh by every replay. Make the layer outside the compiled function") &&
+        (maker.device || scope_check(scope, device_open("cpu", &maker.device))))
+        kind->make(&maker);
+    return layer;
+}
+
+Layer *layer_new(Scope *scope, const char *kind, Attrs attrs) {
+    const bool sequential = strcmp(kind, "sequential") == 0;
+    if (sequential || strcmp(kind, "residual") == 0) {
+        Attr none[MAX_ATTRS];
+        attrs_resolve(scope, NULL, attrs, none);
+        return layer_make(scope, sequential ? &sequential_layer : &residual_layer, NULL);
+    }
+    const Op *op = op_find(kind);
+    if (!op || op->internal) {
+        refuse(scope, BK_ERROR_ARGUMENT, "there is no such layer or op. bk_ops_describe lists the ops");
+        return NULL;
+    }
+    return make_op_layer(scope, op, attrs);
+}

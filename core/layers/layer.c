@@ -1,0 +1,165 @@
+#include "core/layers/layer.h"
+
+#include <stdio.h>
+
+#include "base/hash.h"
+#include "core/autograd/autograd.h"
+#include "core/tensor/views.h"
+
+static void destroy_layer(void *object) {
+    Layer *layer = object;
+    if (layer->type->destroy)
+        layer->type->destroy(layer->data);
+    for (int i = 0; i < layer->children.count; i++) {
+        free(layer->children.items[i].name);
+        release(layer->children.items[i].layer);
+    }
+    free(layer->children.items);
+    release(layer->parameters);
+    release(layer->buffers);
+    free(layer);
+}
+
+const ObjectKind layer_kind = {"layer", destroy_layer};
+
+Layer *layer_make(Scope *scope, const LayerType *type, void *data) {
+    static _Atomic uint64_t made;
+    Layer *layer = object_new(&layer_kind, sizeof *layer);
+    if (!layer) {
+        if (type->destroy)
+            type->destroy(data);
+        scope_check(scope, out_of_memory());
+        return NULL;
+    }
+    layer->type = type;
+    layer->data = data;
+    layer->training = true;
+    layer->token = mix_bits((uintptr_t)&made + ++made) | 1;
+    layer->parameters = dict_new();
+    layer->buffers = dict_new();
+    if (!layer->parameters || !layer->buffers)
+        scope_check(scope, out_of_memory());
+    scope_own(scope, layer);
+    return scope->error ? NULL : layer;
+}
+
+static bool contains(const Layer *layer, const Layer *wanted) {
+    for (int i = 0; i < layer->children.count; i++)
+        if (contains(layer->children.items[i].layer, wanted))
+            return true;
+    return layer == wanted;
+}
+
+bk_error *layer_add(Layer *container, const char *name, Layer *child) {
+    char position[16];
+    snprintf(position, sizeof position, "%d", container->children.count);
+    name = name ? name : position;
+    if (!container->type->is_container)
+        return fail(BK_ERROR_ARGUMENT, "only \"sequential\" and \"residual\" layers take children");
+    if (!*name || strchr(name, '.'))
+        return fail(BK_ERROR_ARGUMENT, "a child's name must not be empty or hold a dot, as \"%s\" does", name);
+    for (int i = 0; i < container->children.count; i++)
+        if (strcmp(container->children.items[i].name, name) == 0)
+            return fail(BK_ERROR_ARGUMENT, "the container already has a child named \"%s\"", name);
+    if (contains(child, container))
+        return fail(BK_ERROR_ARGUMENT, "a layer cannot contain itself");
+    char *copy = strdup(name);
+    if (!copy || !ARRAY_PUSH(&container->children, (Child){copy, child})) {
+        free(copy);
+        return out_of_memory();
+    }
+    retain(child);
+    if (container->captured)
+        bk_plans_notify(0);
+    return NULL;
+}
+
+void layer_forward(Scope *scope, Layer *layer, Tensors inputs, Tensor **outputs, int output_count) {
+    for (int i = 0; i < output_count; i++)
+        outputs[i] = failed_tensor();
+    if (scope->context->capture)
+        layer->captured = true;
+    if (!scope->error)
+        layer->type->forward(scope, layer, inputs, outputs, output_count);
+}
+
+void layer_set_training(Layer *layer, bool training) {
+    if (atomic_exchange(&layer->training, training) != training)
+        bk_plans_notify(layer->token);
+    for (int i = 0; i < layer->children.count; i++)
+        layer_set_training(layer->children.items[i].layer, training);
+}
+
+typedef struct {
+    Scope *scope;
+    int which;
+    Dict *state, *seen; // `seen` is keyed by address
+    Text prefix;
+} Collector;
+
+static bool is_first_sight(Collector *collector, Tensor *tensor) {
+    char key[24];
+    snprintf(key, sizeof key, "%p", (void *)tensor);
+    return !dict_get(collector->seen, key) && scope_check(collector->scope, dict_set(collector->seen, key, tensor));
+}
+
+static void collect_own(Collector *collector, const Dict *own) {
+    for (int i = 0; i < own->tensors.count && !collector->scope->error; i++) {
+        const DictEntry *entry = &own->tensors.items[i];
+        if (!(collector->which & BK_UNIQUE) || is_first_sight(collector, entry->tensor))
+            dict_put(collector->scope, collector->state, entry->tensor, "%.*s%s", (int)collector->prefix.length,
+                     text_chars(&collector->prefix), entry->name);
+    }
+}
+
+static void collect(Collector *collector, const Layer *layer) {
+    if (collector->which & BK_PARAMETERS)
+        collect_own(collector, layer->parameters);
+    if (collector->which & BK_BUFFERS)
+        collect_own(collector, layer->buffers);
+    const size_t length = collector->prefix.length;
+    for (int i = 0; i < layer->children.count; i++) {
+        text_add(&collector->prefix, "%s.", layer->children.items[i].name);
+        collect(collector, layer->children.items[i].layer);
+        collector->prefix.length = length;
+    }
+}
+
+Dict *layer_state(Scope *scope, const Layer *layer, int which) {
+    Collector collector = {scope, which, scope_own(scope, dict_new()), scope_own(scope, dict_new())};
+    collect(&collector, layer);
+    if (collector.prefix.failed)
+        scope_check(scope, out_of_memory());
+    text_free(&collector.prefix);
+    return collector.state;
+}
+
+static Tensor *converted(Scope *scope, Tensor *tensor, Device *device, DType dtype) {
+    if (dtype && dtype_is_float(tensor->dtype))
+        tensor = cast(scope, tensor, dtype);
+    return device ? to_device(scope, tensor, device) : tensor;
+}
+
+void layer_to(Scope *scope, Layer *layer, Device *device, DType dtype) {
+    const Dict *state = layer_state(scope, layer, BK_PARAMETERS | BK_BUFFERS | BK_UNIQUE);
+    if (scope->error)
+        return;
+    // Every copy is made before any tensor changes, so a failure leaves the layer whole.
+    struct {
+        Tensor *values, *grad;
+    } *copies = scope_allocate(scope, (size_t)state->tensors.count + 1, sizeof *copies);
+    const int64_t grad_mode = mode_swap(scope, BK_MODE_GRAD, 0);
+    for (int i = 0; i < state->tensors.count && !scope->error; i++) {
+        Tensor *tensor = state->tensors.items[i].tensor, *grad = tensor_grad(scope, tensor);
+        copies[i].values = converted(scope, tensor, device, dtype);
+        copies[i].grad = grad ? converted(scope, grad, device, dtype) : NULL;
+    }
+    for (int i = 0; i < state->tensors.count && !scope->error; i++) {
+        Tensor *tensor = state->tensors.items[i].tensor;
+        if (copies[i].values == tensor)
+            continue;
+        tensor_set_data(scope, tensor, copies[i].values);
+        tensor_set_grad(scope, tensor, copies[i].grad);
+    }
+    mode_swap(scope, BK_MODE_GRAD, grad_mode);
+}
