@@ -28,6 +28,5 @@ if mpi := find_mpi():
         LIBPATH=mpi["LIBPATH"],
         LINKFLAGS=[*env["LINKFLAGS"], *mpi["LINKFLAGS"], "-Wl,-z,nodelete"],
     )
-    env.Append(PLUGINS=plugin)
     env.Alias("mpi", plugin)
     env.Default("mpi")
