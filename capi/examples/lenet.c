@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <zlib.h> // only to read the data, gzipped or not
 
-#include "capi/briki.h"
+#include <briki.h>
 
 enum { BATCH = 100, PIXELS = 28 * 28, TRAIN = 60000, TEST = 10000 };
 

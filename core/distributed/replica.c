@@ -5,6 +5,7 @@
 #include "base/hash.h"
 #include "core/autograd/autograd.h"
 #include "core/distributed/buckets.h"
+#include "core/plan/plan.h"
 #include "core/tensor/views.h"
 
 // The parameters hold it and it holds them, until the replica lets go.
@@ -52,7 +53,7 @@ static void destroy_replica(void *object) {
         for (int i = 0; i < parameters->count; i++)
             if (parameters->items[i].tensor->hook == &averager->hook)
                 tensor_set_hook(parameters->items[i].tensor, NULL);
-        bk_plans_notify(0);
+        plans_notify(0);
     }
     release(averager);
     free(object);
@@ -267,11 +268,11 @@ Replica *replica_new(Scope *scope, const Communicator *communicator, const Dict 
     replica->averager = retain(averager);
     for (int i = 0; i < parameters->tensors.count; i++)
         tensor_set_hook(parameters->tensors.items[i].tensor, &averager->hook);
-    bk_plans_notify(0);
+    plans_notify(0);
     return replica;
 }
 
 void replica_set_sync(Replica *replica, bool sync) {
     if (replica->averager && atomic_exchange(&replica->averager->sync, sync) != sync)
-        bk_plans_notify(mix_bits((uintptr_t)replica) | 1);
+        plans_notify(mix_bits((uintptr_t)replica) | 1);
 }

@@ -4,6 +4,7 @@
 
 #include "base/hash.h"
 #include "core/autograd/autograd.h"
+#include "core/plan/plan.h"
 #include "core/tensor/views.h"
 
 static void destroy_layer(void *object) {
@@ -70,7 +71,7 @@ bk_error *layer_add(Layer *container, const char *name, Layer *child) {
     }
     retain(child);
     if (container->captured)
-        bk_plans_notify(0);
+        plans_notify(0);
     return NULL;
 }
 
@@ -85,7 +86,7 @@ void layer_forward(Scope *scope, Layer *layer, Tensors inputs, Tensor **outputs,
 
 void layer_set_training(Layer *layer, bool training) {
     if (atomic_exchange(&layer->training, training) != training)
-        bk_plans_notify(layer->token);
+        plans_notify(layer->token);
     for (int i = 0; i < layer->children.count; i++)
         layer_set_training(layer->children.items[i].layer, training);
 }

@@ -2,6 +2,7 @@
 #include "core/optim/optimizer.h"
 
 #include "core/autograd/autograd.h"
+#include "core/plan/plan.h"
 #include "core/tensor/views.h"
 
 void state_release(State *state) {
@@ -117,7 +118,7 @@ void optimizer_add_group(Scope *scope, Optimizer *optimizer, Tensors parameters,
         optimizer->parameters.items[optimizer->parameters.count++] =
             (Parameter){retain(parameters.items[i]), optimizer->groups.count};
     if (optimizer->groups.count)
-        bk_plans_notify(0);
+        plans_notify(0);
     optimizer->groups.items[optimizer->groups.count++] = group;
 }
 
@@ -160,7 +161,7 @@ static void adopt_settings(Scope *scope, const Rule *rule, Group *group, Setting
         return;
     const Settings old = group->settings;
     if (strcmp(text_chars(&old.update.statements), text_chars(&settings->update.statements)) != 0)
-        bk_plans_notify(0);
+        plans_notify(0);
     group->settings = *settings;
     *settings = old;
 }

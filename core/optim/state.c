@@ -1,5 +1,6 @@
 // An optimizer's state as a dictionary, and back.
 #include "core/optim/optimizer.h"
+#include "core/plan/plan.h"
 #include "core/tensor/views.h"
 
 // How many parameters the group has, and where they start.
@@ -156,5 +157,5 @@ void optimizer_load_state(Scope *scope, Optimizer *optimizer, const Dict *state)
             *own = states[i];
     }
     if (!scope->error)
-        bk_plans_notify(0);
+        plans_notify(0);
 }

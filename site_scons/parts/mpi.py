@@ -13,7 +13,9 @@ def find_mpi():
     if not shutil.which("pkg-config") or env["cc"].count("-linux-"):  # a cross compiler cannot use the host's MPI
         return None
     for package in ("mpi-c", "ompi-c", "mpich"):
-        found = subprocess.run(["pkg-config", "--cflags", "--libs", package], capture_output=True, text=True, check=False)
+        found = subprocess.run(
+            ["pkg-config", "--cflags", "--libs", package], capture_output=True, text=True, check=False
+        )
         if found.returncode == 0:
             return env.ParseFlags(found.stdout)
     return None

@@ -9,12 +9,11 @@ Import("env")
 root = Path(env.Dir("#").abspath)
 
 
-def programs(pattern, folder, group, linked, **overrides):
+def programs(pattern, folder, group, linked, includes=(), **overrides):
     """Builds each source that matches `pattern` into a program of its own, in `folder`."""
     for source in sorted(root.glob(pattern)):
-        program = env.Program(
-            f"$BUILD/{folder}/{source.stem}", [env.Objects([str(source.relative_to(root))]), linked], **overrides
-        )
+        objects = env.Objects([str(source.relative_to(root))], CPPPATH=[*env["CPPPATH"], *includes])
+        program = env.Program(f"$BUILD/{folder}/{source.stem}", [objects, linked], **overrides)
         env.Alias([group, f"{Path(folder).name}/{source.stem}"], program)
 
 
@@ -31,4 +30,4 @@ programs("tests/bench/*.c", "tests/bench", "benchmarks", backends)
 
 for subject in sorted({source.parent.name for source in root.glob("tests/*/*.c")} - {"backend", "bench", "fixtures"}):
     programs(f"tests/{subject}/*.c", f"tests/{subject}", "tests", [], **finding_library("../../lib"))
-programs("capi/examples/*.c", "examples", "examples", [], **finding_library("../lib", "z"))
+programs("capi/examples/*.c", "examples", "examples", [], ["#capi"], **finding_library("../lib", "z"))

@@ -2,6 +2,6 @@
 
 # ruff: noqa: F401, F403
 
-from briki.nn import functional, init, utils
+from briki.nn import functional, init, parallel, utils
 from briki.nn.modules import *
 from briki.nn.parameter import Parameter

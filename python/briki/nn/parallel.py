@@ -12,7 +12,7 @@ from briki._context import context
 from briki._dict import new_dict
 from briki._library import OUT, Handle, checked
 from briki._tensor import Tensor
-from briki._types import DeviceLike, open_device, device_at
+from briki._types import DeviceLike, device_at, open_device
 from briki.distributed import _communicator, _whole_world
 from briki.errors import ArgumentError, Unsupported
 from briki.nn.modules.module import Module
@@ -48,7 +48,7 @@ class DistributedDataParallel(Module):
             raise ArgumentError(f"device_ids and output_device must name the one device of the module, not {named}")
         self.module = module
         self.device_ids = list(places) if device_ids else None
-        self._sync = True
+        self._pauses: list[None] = []  # setting an attribute in no_sync would end every plan
         self._replica = Handle()
         attrs = new_attrs(
             bucket_cap_mb=bucket_cap_mb,
@@ -66,13 +66,13 @@ class DistributedDataParallel(Module):
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """In here gradients only accumulate. The first `backward` after it averages the sums."""
-        before, self._sync = self._sync, False
+        self._pauses.append(None)
         _set_sync(self._replica, False)
         try:
             yield
         finally:
-            self._sync = before
-            _set_sync(self._replica, before)
+            self._pauses.pop()
+            _set_sync(self._replica, not self._pauses)
 
     def __getstate__(self) -> Any:
         raise Unsupported("DistributedDataParallel cannot be copied or pickled. Use its .module")

@@ -9,10 +9,19 @@ from briki._call import call
 from briki._functions.factories import empty
 from briki._tensor import Tensor
 from briki._types import DeviceLike
-from briki.errors import ShapeError
+from briki.errors import ShapeError, Unsupported
+from briki.nn.modules.module import Module
 from briki.nn.modules.normalization import _Affine
 
-__all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "InstanceNorm1d", "InstanceNorm2d", "InstanceNorm3d"]
+__all__ = [
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
+    "SyncBatchNorm",
+]
 
 
 class _NormBase(_Affine):
@@ -64,6 +73,8 @@ class _NormBase(_Affine):
 
 
 class _BatchNorm(_NormBase):
+    _op = "batch_norm"
+
     def forward(self, input: Tensor) -> Tensor:
         self._check_input_dim(input)
         mean, variance, count = self.running_mean, self.running_var, self.num_batches_tracked
@@ -72,7 +83,7 @@ class _BatchNorm(_NormBase):
         training, momentum = self.training or mean is None, self.momentum
         tensors = mean, variance, self.weight, self.bias, count
         return call(
-            "batch_norm",
+            self._op,
             input,
             *tensors,
             training=training,
@@ -112,6 +123,42 @@ class BatchNorm2d(_BatchNorm):
 
 class BatchNorm3d(_BatchNorm):
     _ranks = (5,)
+
+
+class SyncBatchNorm(_BatchNorm):
+    """Batch norm that trains on the statistics of all ranks' batches together, on any device."""
+
+    _op = "sync_batch_norm"
+    _ranks = 2, 3, 4, 5
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: None = None,
+        device: DeviceLike | None = None,
+        dtype: _types.dtype | None = None,
+    ) -> None:
+        if process_group is not None:
+            raise Unsupported("there is only one process group, the whole world")
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+
+    @classmethod
+    def convert_sync_batchnorm(cls, module: Module, process_group: None = None) -> Module:
+        """Replaces each batch norm in `module`, or `module` itself, by one that holds the very same tensors."""
+        result = module
+        if isinstance(module, _BatchNorm):
+            options = module.eps, module.momentum, module.affine, module.track_running_stats
+            result = cls(module.num_features, *options, process_group).train(module.training)
+            for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked"):
+                setattr(result, name, getattr(module, name))
+        for name, child in list(module._modules.items()):
+            if child is not None:
+                result.add_module(name, cls.convert_sync_batchnorm(child, process_group))
+        return result
 
 
 class InstanceNorm1d(_InstanceNorm):
