@@ -65,7 +65,20 @@ FloatTensor, DoubleTensor, LongTensor = (_functools.partial(_tensor.construct, e
 numel, detach, is_floating_point = Tensor.numel, Tensor.detach, Tensor.is_floating_point
 
 # These load on first use, which keeps the import quick.
-_SUBMODULES = ("amp", "backends", "cuda", "distributed", "foreign", "fx", "jit", "nn", "onnx", "optim", "utils")
+_SUBMODULES = (
+    "amp",
+    "backends",
+    "cuda",
+    "distributed",
+    "foreign",
+    "fx",
+    "jit",
+    "linalg",
+    "nn",
+    "onnx",
+    "optim",
+    "utils",
+)
 _HOMES = {
     "compile": "_compile",
     "from_dlpack": "_dlpack",
@@ -76,7 +89,7 @@ _HOMES = {
 }
 
 if _typing.TYPE_CHECKING:
-    from briki import backends, cuda, nn, utils
+    from briki import backends, cuda, linalg, nn, utils
     from briki._summary import summary
 
 

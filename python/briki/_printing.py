@@ -26,9 +26,10 @@ def _values(array: Any) -> str:
         style = "{:.4e}" if wide else "{:#.0f}" if (sizes == np.ceil(sizes)).all() else "{:.4f}"
     width = max(len(style.format(value)) for value in shown.flat)
     formatter: Any = {"all": lambda value: style.format(value).rjust(width)}
-    return np.array2string(
+    text = np.array2string(
         array, _WIDTH + 1, separator=", ", prefix=_PREFIX, formatter=formatter, threshold=_MOST, edgeitems=_EDGE
     )
+    return text.replace(", ...,", ",  ...,")
 
 
 def tensor_repr(tensor: Tensor) -> str:

@@ -237,6 +237,9 @@ class Tensor(Methods, InPlace):
     def repeat(self, *repeats: Any) -> Tensor:
         return call("repeat", self, repeats=ints_of(repeats))
 
+    def tile(self, *dims: Any) -> Tensor:
+        return shapes.tile(self, ints_of(dims))
+
     def flip(self, *axes: Any, dims: _types.Ints = ()) -> Tensor:
         return shapes.flip(self, ints_of(axes or (dims,)))
 

@@ -101,7 +101,7 @@ def kind(tensor):
 
 @like_pytorch
 def test_construction(bk):
-    datas = [1, 1.5, True, [], [1, 2.5], [[True], [False]], range(3), np.float64(2), [np.ones(2)], np.ones(2, "i4")]
+    datas = [1, 1.5, True, [], [1, 2.5], [[True], [False]], range(3), np.float64(2), [np.float64(1)], np.ones(2, "i4")]
     yield [kind(bk.tensor(data)) for data in datas]
     yield [kind(x) for x in (bk.tensor([bk.tensor(1.0)] * 2), bk.Tensor([1, 2]), bk.LongTensor([3]), bk.Tensor())]
     yield tuple(bk.Tensor(2, 3).shape), kind(bk.tensor([1.7], dtype=bk.int32)), kind(bk.tensor([3], dtype=bk.bfloat16))
@@ -109,6 +109,27 @@ def test_construction(bk):
     yield [kind(x) for x in (bk.zeros(()), bk.ones([1, 2]), bk.ones(size=(2,)), bk.arange(3), bk.arange(1, 2, 0.5))]
     x = bk.arange(2)
     yield [kind(y) for y in (x.new_full((1,), 3), x.new_tensor([4.5]), bk.ones_like(x, dtype=bk.float32))]
+
+
+@like_pytorch
+def test_conveniences(bk):
+    x, i = bk.data(3, 4), bk.labels(3, 1)
+    yield from (*bk.meshgrid(x[0], x[:, 0], indexing="xy"), *bk.meshgrid([x[0], x[1], x[:, 0]], indexing="ij"))
+    yield from (x.tile(2), x.relu().count_nonzero(0), x.relu().nonzero(), x.masked_select(x[0] > 0), x.mT)
+    yield from (x.index_add(0, i, x[:1], alpha=2), x.index_copy(0, i, x[:1]), bk.addmm(x[0, :3], x, x.T, beta=2))
+    yield from (bk.linalg.norm(x), bk.linalg.norm(x, 1, 0), bk.linalg.vector_norm(x, 3), *bk.std_mean(x, 0))
+    yield from (
+        *x.sort(0, True),
+        x.argsort(),
+        x.cumsum(1),
+        x.tril(1),
+        x.triu(),
+        x.view(3, 2, 2).movedim((0, 1), (2, 0)),
+    )
+    yield from (bk.F.cosine_similarity(x, x.flip(0)), bk.F.one_hot(i), x.where(x > 0, 2), x.log().nan_to_num(3.0))
+    yield from (bk.nn.GLU()(x), bk.nn.SELU()(x), bk.nn.CELU(0.5)(x), bk.nn.ChannelShuffle(2)(x[..., None]))
+    yield [len(parts) for parts in (x.chunk(3, 1), x[:0].chunk(2), x[:0].split(2), x.split([1] * 4, -1))]
+    yield bk.allclose(x.log(), x.log()), bk.allclose(x.log(), x.log(), equal_nan=True), bk.equal(x, x[:1])
 
 
 KEYS = [

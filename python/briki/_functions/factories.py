@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "arange", "bernoulli", "empty", "empty_like", "eye", "full", "full_like", "linspace", "normal", "ones", "ones_like",
-    "rand", "rand_like", "randint", "randn", "randn_like", "randperm", "zeros", "zeros_like",
+    "rand", "rand_like", "randint", "randint_like", "randn", "randn_like", "randperm", "zeros", "zeros_like",
 ]  # fmt: skip
 
 
@@ -27,6 +27,7 @@ def _make(
     op: str,
     usual: _types.dtype | None,
     attrs: dict[str, Any],
+    like: Tensor | None = None,
     /,
     *,
     dtype: _types.dtype | None = None,
@@ -37,8 +38,11 @@ def _make(
 ) -> Tensor:
     """Takes the options that every factory has. `pin_memory` and `memory_format` are hints."""
     check_memory_format(memory_format)
-    dtype = (usual or get_default_dtype()) if dtype is None else checked_dtype(dtype)
-    result = call(op, dtype=dtype, device=device_name(device), **attrs)
+    dtype = usual if dtype is None else checked_dtype(dtype)
+    if like is None:
+        result = call(op, dtype=dtype or get_default_dtype(), device=device_name(device), **attrs)
+    else:
+        result = call(op, like, dtype=dtype, device=None if device is None else device_name(device), **attrs)
     return result.requires_grad_() if requires_grad else result
 
 
@@ -78,8 +82,14 @@ rand = _random("rand")
 randn = _random("randn")
 
 
+def _filled(tensor: Tensor, value: Number) -> Tensor:
+    """An input, unlike an attribute, holds any 64-bit integer exactly."""
+    tensor.detach().fill_(value)
+    return tensor
+
+
 def full(size: Sequence[int], fill_value: Number, **options: Any) -> Tensor:
-    return _make("full", _type_of(fill_value), {"size": ints_of((size,)), "fill_value": fill_value}, **options)
+    return _filled(_make("empty", _type_of(fill_value), {"size": ints_of((size,))}, **options), fill_value)
 
 
 def randint(
@@ -111,32 +121,37 @@ def eye(n: int, m: int | None = None, **options: Any) -> Tensor:
     return _make("eye", None, {"n": n, "m": m}, **options)
 
 
-def _placed_like(input: Tensor, options: dict[str, Any]) -> dict[str, Any]:
-    return {"dtype": input.dtype, "device": input.device} | {k: v for k, v in options.items() if v is not None}
+def _like(op: str) -> Callable[..., Tensor]:
+    def function(input: Tensor, **options: Any) -> Tensor:
+        return _make(op, None, {}, input, **options)
+
+    return named(op, function)
 
 
-def _like(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def function(input: Tensor, *args: Any, **options: Any) -> Tensor:
-        return factory(input.shape, *args, **_placed_like(input, options))
+empty_like = _like("empty_like")
+zeros_like = _like("zeros_like")
+ones_like = _like("ones_like")
+rand_like = _like("rand_like")
+randn_like = _like("randn_like")
 
-    return named(f"{factory.__name__}_like", function)
+
+def full_like(input: Tensor, fill_value: Number, **options: Any) -> Tensor:
+    return _filled(empty_like(input, **options), fill_value)
+
+
+def randint_like(input: Tensor, low: int = 0, high: int | None = None, **options: Any) -> Tensor:
+    """Also `randint_like(input, high)`."""
+    bounds = {"low": 0, "high": low} if high is None else {"low": low, "high": high}
+    return _make("randint_like", None, bounds, input, **options)
 
 
 def _new(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """A method such as `new_zeros`."""
 
-    def method(self: Tensor, *args: Any, **options: Any) -> Tensor:
-        return factory(*args, **_placed_like(self, options))
+    def method(self: Tensor, *args: Any, dtype: Any = None, device: Any = None, **options: Any) -> Tensor:
+        return factory(*args, dtype=dtype or self.dtype, device=self.device if device is None else device, **options)
 
     return named(f"new_{factory.__name__}", method)
-
-
-empty_like = _like(empty)
-zeros_like = _like(zeros)
-ones_like = _like(ones)
-full_like = _like(full)
-rand_like = _like(rand)
-randn_like = _like(randn)
 
 
 def bernoulli(input: Tensor, *, generator: Generator | None = None) -> Tensor:

@@ -106,8 +106,11 @@ class InPlace:
     def scatter_add_(self: Any, dim: int, index: Tensor, src: Tensor) -> Tensor:
         return call_in_place("scatter_add", self, index, src, dim=dim)
 
-    def index_add_(self: Any, dim: int, index: Tensor, source: Tensor) -> Tensor:
-        return call_in_place("index_add", self, index, source, dim=dim)
+    def index_add_(self: Any, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1) -> Tensor:
+        return call_in_place("index_add", self, index, source, dim=dim, alpha=alpha)
+
+    def index_copy_(self: Any, dim: int, index: Tensor, source: Tensor) -> Tensor:
+        return call_in_place("index_copy", self, index, source, dim=dim)
 
     def copy_(self: Any, src: Tensor, non_blocking: bool = False) -> Tensor:
         return call_in_place("copy", self, src)

@@ -15,7 +15,7 @@ from briki.errors import OutOfRangeError, WrongTypeError
 if TYPE_CHECKING:
     from briki._tensor import Tensor
 
-__all__ = ["gather", "index_add", "index_select", "masked_select", "nonzero", "scatter", "scatter_add"]
+__all__ = ["gather", "index_add", "index_copy", "index_select", "masked_select", "nonzero", "scatter", "scatter_add"]
 
 _WHOLE = slice(None)
 
@@ -38,8 +38,12 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     return call("index_select", input, index, dim=dim)
 
 
-def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    return call("index_add", input, index, source, dim=dim)
+def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1) -> Tensor:
+    return call("index_add", input, index, source, dim=dim, alpha=alpha)
+
+
+def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    return call("index_copy", input, index, source, dim=dim)
 
 
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:

@@ -111,6 +111,7 @@ class Methods:
     topk = reductions.topk
     sort = reductions.sort
     argsort = reductions.argsort
+    count_nonzero = reductions.count_nonzero
     cumsum = reductions.cumsum
     cumprod = reductions.cumprod
     softmax = reductions.softmax
@@ -148,6 +149,7 @@ class Methods:
     scatter_add = indexing.scatter_add
     index_select = indexing.index_select
     index_add = indexing.index_add
+    index_copy = indexing.index_copy
     masked_select = indexing.masked_select
     nonzero = indexing.nonzero
 

@@ -15,8 +15,9 @@ if TYPE_CHECKING:
     from briki._tensor import Tensor
 
 __all__ = [
-    "all", "amax", "amin", "any", "argmax", "argmin", "argsort", "cumprod", "cumsum", "log_softmax", "logsumexp", "max",
-    "mean", "min", "norm", "prod", "softmax", "sort", "std", "std_mean", "sum", "topk", "var", "var_mean",
+    "all", "amax", "amin", "any", "argmax", "argmin", "argsort", "count_nonzero", "cumprod", "cumsum", "log_softmax",
+    "logsumexp", "max", "mean", "min", "norm", "prod", "softmax", "sort", "std", "std_mean", "sum", "topk", "var",
+    "var_mean",
 ]  # fmt: skip
 
 
@@ -138,3 +139,7 @@ def softmax(input: Tensor, dim: int, dtype: _types.dtype | None = None) -> Tenso
 
 def log_softmax(input: Tensor, dim: int, dtype: _types.dtype | None = None) -> Tensor:
     return call("log_softmax", input, dim=dim, dtype=dtype)
+
+
+def count_nonzero(input: Tensor, dim: Ints | None = None) -> Tensor:
+    return call("count_nonzero", input, dim=dim)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from briki._call import call
 from briki._types import Ints, ints_of
@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from briki._tensor import Tensor
 
 __all__ = [
-    "broadcast_to", "cat", "chunk", "concat", "concatenate", "flatten", "flip", "movedim", "narrow", "permute",
-    "repeat_interleave", "reshape", "roll", "select", "split", "squeeze", "stack", "swapaxes", "t", "transpose", "tril",
-    "triu", "unbind", "unflatten", "unsqueeze",
+    "broadcast_to", "cat", "chunk", "concat", "concatenate", "flatten", "flip", "meshgrid", "movedim", "narrow",
+    "permute", "repeat_interleave", "reshape", "roll", "select", "split", "squeeze", "stack", "swapaxes", "t", "tile",
+    "transpose", "tril", "triu", "unbind", "unflatten", "unsqueeze",
 ]  # fmt: skip
 
 
@@ -146,3 +146,16 @@ def tril(input: Tensor, diagonal: int = 0) -> Tensor:
 
 def triu(input: Tensor, diagonal: int = 0) -> Tensor:
     return call("triu", input, diagonal=diagonal)
+
+
+def tile(input: Tensor, dims: Sequence[int]) -> Tensor:
+    return call("tile", input, dims=dims)
+
+
+def meshgrid(*tensors: Any, indexing: str = "ij") -> tuple[Tensor, ...]:
+    vectors = tensors[0] if isinstance(tensors[0], (tuple, list)) else tensors
+    if indexing not in ("ij", "xy") or any(vector.dim() > 1 for vector in vectors):
+        raise ArgumentError("meshgrid: expected vectors, and 'ij' or 'xy' as the indexing")
+    shape = [vector.numel() for vector in vectors]
+    grids = [vector.reshape(-1, *[1] * (len(shape) - axis - 1)).expand(shape) for axis, vector in enumerate(vectors)]
+    return tuple(transpose(grid, 0, 1) if indexing == "xy" and len(shape) > 1 else grid for grid in grids)

@@ -6,7 +6,9 @@ from briki._call import call
 from briki._tensor import Tensor
 from briki._types import Ints
 
-__all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "local_response_norm", "normalize"]
+__all__ = [
+    "batch_norm", "cosine_similarity", "group_norm", "instance_norm", "layer_norm", "local_response_norm", "normalize",
+]  # fmt: skip
 
 
 def batch_norm(
@@ -55,3 +57,7 @@ def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: flo
 
 def normalize(input: Tensor, p: float = 2.0, dim: Ints = 1, eps: float = 1e-12) -> Tensor:
     return call("normalize", input, p=p, dim=dim, eps=eps)
+
+
+def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    return call("cosine_similarity", x1, x2, dim=dim, eps=eps)

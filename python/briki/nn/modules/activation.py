@@ -14,8 +14,27 @@ from briki.nn.modules.module import Module
 from briki.nn.parameter import Parameter
 
 __all__ = [
-    "ELU", "GELU", "Hardsigmoid", "Hardswish", "Hardtanh", "LeakyReLU", "LogSigmoid", "LogSoftmax", "Mish", "PReLU",
-    "ReLU", "ReLU6", "SiLU", "Sigmoid", "Softmax", "Softplus", "Tanh",
+    "CELU",
+    "ELU",
+    "GELU",
+    "GLU",
+    "SELU",
+    "Hardsigmoid",
+    "Hardswish",
+    "Hardtanh",
+    "LeakyReLU",
+    "LogSigmoid",
+    "LogSoftmax",
+    "Mish",
+    "PReLU",
+    "ReLU",
+    "ReLU6",
+    "SiLU",
+    "Sigmoid",
+    "Softmax",
+    "Softplus",
+    "Softsign",
+    "Tanh",
 ]  # fmt: skip
 
 
@@ -35,6 +54,10 @@ class _InPlace(Module):
 
 class ReLU(_InPlace):
     _function = F.relu
+
+
+class SELU(_InPlace):
+    _function = F.selu
 
 
 class SiLU(_InPlace):
@@ -95,6 +118,17 @@ class ELU(_InPlace):
         return F.elu(input, self.alpha, self.inplace)
 
 
+class CELU(_InPlace):
+    _shown = "alpha={alpha}"
+
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        super().__init__(inplace)
+        self.alpha = alpha
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.celu(input, self.alpha, self.inplace)
+
+
 class PReLU(Module):
     _shown = "num_parameters={num_parameters}"
 
@@ -148,6 +182,11 @@ class LogSigmoid(Module):
         return F.logsigmoid(input)
 
 
+class Softsign(Module):
+    def forward(self, input: Tensor) -> Tensor:
+        return F.softsign(input)
+
+
 class Tanh(Module):
     def forward(self, input: Tensor) -> Tensor:
         return F.tanh(input)
@@ -171,3 +210,10 @@ class Softmax(_AlongAxis):
 
 class LogSoftmax(_AlongAxis):
     _function = F.log_softmax
+
+
+class GLU(_AlongAxis):
+    _function = F.glu
+
+    def __init__(self, dim: int = -1) -> None:
+        super().__init__(dim)

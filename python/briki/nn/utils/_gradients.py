@@ -23,7 +23,7 @@ def clip_grad_norm_(
     """Gives the norm of all the gradients together, as it was before."""
     if not (grads := _gradients(parameters)):
         return zeros(())
-    if error_if_nonfinite and not parameters_to_vector(grads).norm(float(norm_type)).isfinite():
+    if error_if_nonfinite and not call("total_norm", *grads, norm_type=float(norm_type)).isfinite():
         raise Error(f"clip_grad_norm_: the gradients' norm of order {norm_type} is non-finite")
     return call("clip_grad_norm", *grads, max_norm=float(max_norm), norm_type=float(norm_type))
 
