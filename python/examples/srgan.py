@@ -240,9 +240,8 @@ def main() -> None:
         generator.eval()
         with briki.no_grad():
             columns[title] = [generator(shrink(original)) for original in originals]
-        print(
-            f"{title}: PSNR {psnr(columns[title], originals):.2f} dB, bicubic {psnr(columns['bicubic'], originals):.2f} dB"
-        )
+        ours, baseline = psnr(columns[title], originals), psnr(columns["bicubic"], originals)
+        print(f"{title}: PSNR {ours:.2f} dB, bicubic {baseline:.2f} dB")
 
     if args.warm_up_steps > 0:
         optimizer = briki.optim.Adam(generator.parameters(), lr=5e-4)
