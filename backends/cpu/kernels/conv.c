@@ -28,19 +28,14 @@ static bool takes_prologue(const Job *job, int input, const Problem *problem) {
            (is_channels_last(&job->views[input]) && (problem->taps == 1 || !has_unit_strides(job)));
 }
 
-static WeightGradPlan best_weight_grad(const Job *job, const Problem *from_x) {
+static bk_error *prepare_weight_grad(const Job *job, Kernel **kernel) {
+    const Problem from_x = describe_conv(job, false);
     WeightGradPlan plan = {0};
-    plan_weight_grad(job, from_x, 1, &plan);
+    plan_weight_grad(job, &from_x, 1, &plan);
     if (has_unit_strides(job) && is_channels_last(&job->views[1])) {
         const Problem from_dy = describe_conv(job, true);
         plan_weight_grad(job, &from_dy, 0, &plan);
     }
-    return plan;
-}
-
-static bk_error *prepare_weight_grad(const Job *job, Kernel **kernel) {
-    const Problem from_x = describe_conv(job, false);
-    const WeightGradPlan plan = best_weight_grad(job, &from_x);
     if (job->epilogue)
         return NULL;
     TRY(prepare_winograd(job, plan.cycles, kernel));
@@ -65,7 +60,8 @@ bk_error *prepare_conv(const Job *job, Kernel **kernel) {
 bk_error *prepare_direct_conv(const Job *job, Kernel **kernel) {
     const Problem problem = describe_conv(job, job->kind == JOB_CONV_DATA_GRAD);
     if (job->kind == JOB_CONV_WEIGHT_GRAD) {
-        const WeightGradPlan plan = best_weight_grad(job, &problem);
+        WeightGradPlan plan = {0};
+        plan_weight_grad(job, &problem, 1, &plan); // from x, because padding dy would spread a NaN in x
         return weight_grad_new(job, &plan, kernel);
     }
     const ProductPlan plan = plan_product(job, &problem);

@@ -1,7 +1,6 @@
 // The cost model, which picks tiles, blocks and tasks from the shapes and the thread count alone.
 #include <math.h>
 
-#include "backends/cpu/kernels/gemm.h"
 #include "backends/cpu/kernels/winograd/scheme.h"
 
 // What a task may count on in its second-level cache.
@@ -58,7 +57,7 @@ static double convolution_cycles(const Search *search) {
 
     const double transforms = rows * padded(inputs->count) * search->window;
     double product = search->points * blocks * depth / (double)inputs->block *
-                     gemm_cycles((int64_t)ceil(rows), outputs->block, inputs->block) * rows / ceil(rows);
+                     product_cycles(rows, outputs->block, (double)inputs->block);
     double each = rows * columns * search->output, once = 0;
     if (scheme->shared_inputs) {
         once += BARRIER_CYCLES +
@@ -102,7 +101,7 @@ static double weight_grad_cycles(const Search *search) {
     const double input_bytes = point_bytes * depth * (double)inputs->block, output_bytes = point_bytes * depth * rows;
     const double sum_bytes = point_bytes * (rounds > 1 ? rows * columns : (double)(inputs->block * outputs->block));
     const double product = search->points * part_blocks(inputs) * part_blocks(outputs) *
-                           gemm_cycles(MIN(outputs->block, outputs->count), inputs->block, (int64_t)ceil(depth));
+                           product_cycles((double)MIN(outputs->block, outputs->count), inputs->block, depth);
     const double near =
         input_bytes + output_bytes / part_blocks(outputs) + point_bytes * (double)(inputs->block * outputs->block);
     const double spilt = overflow(input_bytes + output_bytes + sum_bytes) *

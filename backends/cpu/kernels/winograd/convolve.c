@@ -5,9 +5,10 @@
 enum { STAGED_VECTORS = 512 };
 
 // Sizes and offsets in elements. Inputs, filters and products are each a run of blocks, and a block has a matrix
-// for each point. Those of the filters are packed for the product.
+// for each point.
 typedef struct {
     Grid input_grid, output_grid;
+    Transform filter_transform;
     int64_t points, taps, tiles, input_blocks, output_blocks;
     int64_t input_point, filter_point, product_point; // from one point's matrix to the next
     int64_t shared_inputs, shared_filters, shared;
@@ -24,8 +25,9 @@ typedef struct {
 
 static Layout layout_of(const Scheme *scheme, bool has_prologue) {
     Layout layout = {
-        .input_grid = grid_of(GRID_INPUT, scheme->axes, scheme->inputs.count),
-        .output_grid = grid_of(GRID_OUTPUT, scheme->axes, scheme->outputs.count),
+        .input_grid = grid_of(WINDOW, scheme->axes, scheme->inputs.count),
+        .output_grid = grid_of(COMBINATION, scheme->axes, scheme->outputs.count),
+        .filter_transform = filter_transform(scheme, EVALUATION),
         .points = scheme_points(scheme),
         .taps = scheme_taps(scheme),
         .tiles = scheme_tiles(scheme),
@@ -104,10 +106,13 @@ static Filters copy_filters(const Scheme *scheme, const real *weights, Patch pat
     return (Filters){to, patch.rows, width, width, patch.rows * width};
 }
 
-static void transform_patch(const Scheme *scheme, const real *weights, Patch patch, Points to) {
+static void transform_patch(const Run *run, Patch patch, Points to) {
+    const Scheme *scheme = run->scheme;
+    const real *weights = run->operands->weights;
+    const Transform *transform = &run->layout.filter_transform;
     if (scheme->kind == JOB_CONV_DATA_GRAD) {
         int64_t column_stride;
-        filters_to_points(scheme->axes, filters_in_place(scheme, weights, patch, &column_stride), to);
+        transform_filters(transform, filters_in_place(scheme, weights, patch, &column_stride), to, NULL);
         return;
     }
     vec staged[STAGED_VECTORS];
@@ -116,26 +121,20 @@ static void transform_patch(const Scheme *scheme, const real *weights, Patch pat
         for (int64_t row = 0; row < patch.rows; row += rows) {
             const Patch square = {patch.row + row, MIN(rows, patch.rows - row), patch.column + column,
                                   MIN(LANES, patch.columns - column)};
-            filters_to_points(scheme->axes, copy_filters(scheme, weights, square, (real *)staged),
-                              (Points){to.data + row * to.row_stride + column, to.row_stride, to.point_stride});
+            transform_filters(transform, copy_filters(scheme, weights, square, (real *)staged),
+                              (Points){to.data + row * to.row_stride + column, to.row_stride, to.point_stride}, NULL);
         }
 }
 
-// Transforms the rows `some` of a block, from its packed taps if there are any.
-static void transform_block(const Scheme *scheme, const real *weights, const real *packed, Patch block, Range some,
-                            Points to) {
-    const int64_t padded = round_up(block.columns, LANES), width = gemm_panel_width(padded);
-    for (int64_t column = 0; column < block.columns; column += width) {
-        const Patch patch = {block.row + some.first, some.end - some.first, block.column + column,
-                             MIN(width, block.columns - column)};
-        const int64_t row = round_up(patch.columns, LANES);
-        const Points panel = {to.data + column * block.rows + some.first * row, row, to.point_stride};
-        if (packed)
-            filters_to_points(scheme->axes,
-                              (Filters){(real *)packed + column, block.rows, row, padded, block.rows * padded}, panel);
-        else
-            transform_patch(scheme, weights, patch, panel);
-    }
+static void fetch_patch(const Run *run, Patch patch, Fetch *fetch) {
+    const Scheme *scheme = run->scheme;
+    const int64_t taps = run->layout.taps, inputs = scheme->inputs.count, outputs = scheme->outputs.count;
+    const real *weights = run->operands->weights;
+    if (scheme->kind == JOB_CONV)
+        fetch_add(fetch, weights + patch.column * taps * inputs + patch.row, patch.columns * taps, patch.rows, inputs);
+    else
+        fetch_add(fetch, weights + patch.row * taps * outputs + patch.column, patch.rows * taps, patch.columns,
+                  outputs);
 }
 
 static int64_t filter_tasks(const Scheme *scheme) {
@@ -155,10 +154,11 @@ static void prepare_filters_task(void *context, int64_t index, int worker) {
                      to + index * packed_block(scheme));
         return;
     }
-    const int64_t first = index % each * LANES;
-    transform_block(scheme, run->operands->weights, NULL, patch_at(scheme, 0, output_block),
-                    (Range){first, MIN(first + LANES, scheme->inputs.count)},
-                    (Points){to + output_block * layout->points * layout->filter_point, 0, layout->filter_point});
+    Patch patch = patch_at(scheme, 0, output_block);
+    patch.row = index % each * LANES;
+    patch.rows = MIN(LANES, patch.rows - patch.row);
+    to += output_block * layout->points * layout->filter_point + patch.row * scheme->outputs.block;
+    transform_patch(run, patch, (Points){to, scheme->outputs.block, layout->filter_point});
 }
 
 void pack_filters(const Scheme *scheme, const real *weights, real *packed) {
@@ -181,90 +181,122 @@ static Points inputs_of(const Run *run, int worker, int64_t tile_block, int64_t 
     return (Points){first + input_block * size, round_up(run->scheme->inputs.block, LANES), layout->input_point};
 }
 
-// Transforms one of `shares` parts of a block of tiles.
-static void transform_inputs(const Run *run, int worker, int64_t tile_block, int64_t shares, int64_t share) {
+// A block of tiles in the hands of a worker.
+typedef struct {
+    int worker;
+    int64_t index;
+    Range tiles;
+    TileOrder order;
+} Work;
+
+static Work work_at(const Run *run, int worker, int64_t index) {
+    Work work = {worker, index, part_range(run->layout.tiles, run->scheme->tile_blocks, index)};
+    order_tiles(run->scheme->axes, work.tiles, &work.order);
+    return work;
+}
+
+// Transforms one of `shares` parts of the tiles.
+static void transform_inputs(const Run *run, const Work *work, int64_t shares, int64_t share) {
     const Layout *layout = &run->layout;
-    const Range all = part_range(layout->tiles, run->scheme->tile_blocks, tile_block);
-    const Range some = part_range(all.end - all.first, shares, share);
+    const Range some = part_range(work->tiles.end - work->tiles.first, shares, share);
+    const Range tiles = {work->tiles.first + some.first, work->tiles.first + some.end};
     Source source = run->operands->input;
-    source.staging = scratch_of(run, worker) + layout->staging;
-    for (int64_t i = 0; i < layout->input_blocks; i++) {
-        Points to = inputs_of(run, worker, tile_block, i);
-        to.data += some.first * to.row_stride;
-        const Range tiles = {all.first + some.first, all.first + some.end};
-        image_to_points(&layout->input_grid, &source, block_at(tiles, &run->scheme->inputs, i), to);
-    }
+    source.staging = scratch_of(run, work->worker) + layout->staging;
+    for (int64_t i = 0; i < layout->input_blocks; i++)
+        image_to_points(&layout->input_grid, &source, block_at(tiles, &run->scheme->inputs, i),
+                        work->order.rows + some.first, inputs_of(run, work->worker, work->index, i));
 }
 
 static void shared_inputs_task(void *context, int64_t index, int worker) {
     const Run *run = context;
     const int64_t shares = run->scheme->outputs.parts;
-    transform_inputs(run, worker, index / shares, shares, index % shares);
+    const Work work = work_at(run, worker, index / shares);
+    transform_inputs(run, &work, shares, index % shares);
 }
 
-static void multiply(const Run *run, int worker, int64_t tile_block, Block block, int64_t output_block,
-                     Points products) {
+// Gives a product its filters, and has it fetch the next.
+static void supply_filters(const Run *run, int worker, int64_t input_block, int64_t output_block, Products *products,
+                           Fetch *fetch) {
     const Scheme *scheme = run->scheme;
     const Layout *layout = &run->layout;
-    for (int64_t i = 0; i < layout->input_blocks; i++) {
-        const Patch patch = patch_at(scheme, i, output_block);
-        const Points inputs = inputs_of(run, worker, tile_block, i);
-        Gemm gemm = {.rows = block.tiles,
-                     .columns = round_up(block.channels, LANES),
-                     .depth = patch.rows,
-                     .a = inputs.data,
-                     .a_rows = {inputs.row_stride},
-                     .a_depth = {1},
-                     .c = products.data,
-                     .c_rows = {products.row_stride},
-                     .accumulate = i > 0};
-        const real *upcoming = NULL;
-        int64_t upcoming_step = 0;
-        if (scheme->whole_filters) {
-            gemm.b = run->whole_filters + output_block * layout->points * layout->filter_point;
-            upcoming = gemm.b + layout->filter_point;
-            upcoming_step = layout->filter_point;
-        } else {
-            const real *packed = run->operands->packed;
-            real *filters = scratch_of(run, worker) + layout->filters;
-            if (packed) {
-                packed += (output_block * layout->input_blocks + i) * packed_block(scheme);
-                upcoming = packed + packed_block(scheme);
-                upcoming_step = divide_up(packed_block(scheme), layout->points);
-            }
-            transform_block(scheme, run->operands->weights, packed, patch, (Range){0, patch.rows},
-                            (Points){filters, 0, layout->filter_point});
-            gemm.b = filters;
-        }
-        gemm.upcoming_bytes = upcoming_step * (int64_t)sizeof(real);
-        for (int64_t point = 0; point < layout->points; point++) {
-            gemm.upcoming = upcoming ? upcoming + point * upcoming_step : NULL;
-            gemm_packed(&gemm);
-            gemm.a += inputs.point_stride;
-            gemm.b += layout->filter_point;
-            gemm.c += products.point_stride;
-        }
+    products->b = (Points){scratch_of(run, worker) + layout->filters, scheme->outputs.block, layout->filter_point};
+    if (scheme->whole_filters) {
+        products->b.data = (real *)run->whole_filters + output_block * layout->points * layout->filter_point;
+        products->ahead = products->b.data + layout->filter_point;
+        products->ahead_step = layout->filter_point;
+        return;
     }
+    const Patch patch = patch_at(scheme, input_block, output_block);
+    const int64_t index = output_block * layout->input_blocks + input_block;
+    if (scheme->constant_weights) {
+        real *packed = (real *)run->operands->packed + index * packed_block(scheme);
+        const int64_t width = round_up(patch.columns, LANES);
+        transform_filters(&layout->filter_transform, (Filters){packed, patch.rows, width, width, patch.rows * width},
+                          products->b, NULL);
+        products->ahead = packed + packed_block(scheme);
+        products->ahead_step = divide_up(packed_block(scheme), layout->points);
+        return;
+    }
+    transform_patch(run, patch, products->b);
+    products->ahead = products->a.data + products->a.point_stride;
+    products->ahead_step = products->a.point_stride;
+    if (index + 1 < layout->output_blocks * layout->input_blocks)
+        fetch_patch(run, patch_at(scheme, (index + 1) % layout->input_blocks, (index + 1) / layout->input_blocks),
+                    fetch);
+}
+
+// What the transforms after a block's last product touch: its output, and the next input if this one is done with.
+static void fetch_images(const Run *run, const Work *work, Block block, bool is_last, Fetch *fetch) {
+    const Scheme *scheme = run->scheme;
+    const Sink *sink = &run->operands->output;
+    if (is_last && !scheme->shared_inputs && work->index + 1 < scheme->tile_blocks)
+        fetch_image(
+            &run->layout.input_grid, source_memory(&run->operands->input),
+            (Block){part_range(run->layout.tiles, scheme->tile_blocks, work->index + 1), 0, scheme->inputs.count},
+            fetch);
+    fetch_image(&run->layout.output_grid, sink->simple ? sink->epilogue->simple.residual : NULL, block, fetch);
+    fetch_image(&run->layout.output_grid, sink->view, block, fetch);
+}
+
+static void make_outputs(Run *run, const Work *work, int64_t output_block, bool is_last, const Sink *sink) {
+    const Scheme *scheme = run->scheme;
+    const Layout *layout = &run->layout;
+    const Block block = block_at(work->tiles, &scheme->outputs, output_block);
+    Fetch fetch;
+    Products products = {
+        .c = {scratch_of(run, work->worker) + layout->products, scheme->outputs.block, layout->product_point},
+        .b_columns = block.channels,
+        .points = layout->filter_transform.points,
+        .order = &work->order,
+        .fetch = &fetch};
+    for (int64_t i = 0; i < layout->input_blocks; i++) {
+        products.a = inputs_of(run, work->worker, work->index, i);
+        products.a_columns = block_at(work->tiles, &scheme->inputs, i).channels;
+        products.accumulate = i > 0;
+        fetch.lines = fetch.count = 0;
+        supply_filters(run, work->worker, i, output_block, &products, &fetch);
+        if (i == layout->input_blocks - 1)
+            fetch_images(run, work, block, is_last, &fetch);
+        multiply_points(&products);
+    }
+    if (!points_to_image(&layout->output_grid, products.c, work->order.rows, block, sink))
+        atomic_store(&run->spoilt, true);
 }
 
 static void convolve_task(void *context, int64_t index, int worker) {
     Run *run = context;
     const Scheme *scheme = run->scheme;
-    const Layout *layout = &run->layout;
     Sink sink = run->operands->output;
     sink.slot = index % scheme->tile_parts;
     const Range tile_blocks = part_range(scheme->tile_blocks, scheme->tile_parts, sink.slot);
-    const Range output_blocks = part_range(layout->output_blocks, scheme->outputs.parts, index / scheme->tile_parts);
-    const Points products = {scratch_of(run, worker) + layout->products, scheme->outputs.block, layout->product_point};
+    const Range output_blocks =
+        part_range(run->layout.output_blocks, scheme->outputs.parts, index / scheme->tile_parts);
     for (int64_t t = tile_blocks.first; t < tile_blocks.end; t++) {
+        const Work work = work_at(run, worker, t);
         if (!scheme->shared_inputs)
-            transform_inputs(run, worker, t, 1, 0);
-        for (int64_t o = output_blocks.first; o < output_blocks.end; o++) {
-            const Block block = block_at(part_range(layout->tiles, scheme->tile_blocks, t), &scheme->outputs, o);
-            multiply(run, worker, t, block, o, products);
-            if (!points_to_image(&layout->output_grid, products, block, &sink))
-                atomic_store(&run->spoilt, true);
-        }
+            transform_inputs(run, &work, 1, 0);
+        for (int64_t o = output_blocks.first; o < output_blocks.end; o++)
+            make_outputs(run, &work, o, o == output_blocks.end - 1, &sink);
     }
 }
 

@@ -1,51 +1,66 @@
-// Images are transformed in strips of tiles along the width, so that neighbours share the passes along the other axes.
-#include "backends/cpu/kernels/winograd/tiles.h"
+#include "backends/cpu/kernels/winograd/images.h"
 
-// A run aims at the first size. One vector of one tile always fits in the second.
-enum { RUN_VECTORS = 12288 / VEC_BYTES, SCRATCH_VECTORS = RUN_VECTORS + MAX_TILE_POINTS + MAX_POINTS * MAX_POINTS };
+enum { STAGED_BYTES = 96 << 10 };
 
+// Adjacent tiles along the width.
 typedef struct {
     int64_t tiles;
     int64_t pixel;                  // of the first tile's first value, which may be padding
     int64_t first[AXES], end[AXES]; // the values that lie in the image, counted from there
 } Strip;
 
-// Where a strip's first value lies, and the elements from there to its neighbours.
-typedef struct {
-    real *data;
-    int64_t strides[AXES];
-} Place;
-
 static int64_t columns_of(const struct GridAxis *axis, int64_t tiles) { return (tiles - 1) * axis->step + axis->span; }
 
-Grid grid_of(GridKind kind, const Axis *axes, int64_t channels) {
+Grid grid_of(Matrix matrix, const Axis *axes, int64_t channels) {
     Grid grid = {.channels = channels};
+    int points[AXES], spans[AXES];
     int64_t pixels = 1;
     for (int i = AXES - 1; i >= 0; i--) {
         const Axis *axis = &axes[i];
-        const int points = axis_points(axis);
+        points[i] = axis_points(axis);
+        spans[i] = matrix == WINDOW ? points[i] : axis->tile;
         grid.axes[i] = (struct GridAxis){
-            .transform = kind == GRID_INPUT    ? window_transform(points)
-                         : kind == GRID_OUTPUT ? combination_transform(points, axis->tile)
-                                               : evaluation_transform(points, axis->tile),
-            .points = points,
-            .span = kind == GRID_INPUT ? points : axis->tile,
+            .span = spans[i],
             .step = axis->tile,
-            .extent = kind == GRID_INPUT ? axis->in : axis->out,
-            .pad = kind == GRID_INPUT ? axis->pad : 0,
+            .extent = matrix == WINDOW ? axis->in : axis->out,
+            .pad = matrix == WINDOW ? axis->pad : 0,
             .dilation = axis->dilation,
-            .phase_tiles = axis_tiles(axis) / axis->dilation,
+            .phase_tiles = phase_tiles(axis),
             .pitch = pixels * axis->dilation,
         };
         pixels *= grid.axes[i].extent;
     }
-    const struct GridAxis *depth = &grid.axes[DEPTH], *height = &grid.axes[HEIGHT], *width = &grid.axes[WIDTH];
-    const int64_t column = height->points + (depth->points > 1 ? depth->points * height->span : 0);
-    const int64_t room = RUN_VECTORS / column, vectors = divide_up(channels, LANES);
-    const int64_t wanted = MIN(vectors, 256 / VEC_BYTES);
-    grid.run_tiles = MAX(1, MIN(width->phase_tiles, (room / wanted - width->span) / width->step + 1));
-    grid.run_channels = MAX(1, room / columns_of(width, grid.run_tiles)) * LANES;
+    grid.transform = transform_of(matrix, points, spans);
+    const int64_t tile_bytes = channels * (int64_t)sizeof(real) * spans[DEPTH] * spans[HEIGHT] * axes[WIDTH].tile;
+    grid.staged_tiles = MIN(grid.axes[WIDTH].phase_tiles, MAX(2, STAGED_BYTES / tile_bytes));
     return grid;
+}
+
+void order_tiles(const Axis *axes, Range tiles, TileOrder *order) {
+    enum { SHORT_WIDTH, WHOLE, SHORT_HEIGHT, SHORT_BOTH, KINDS };
+    const bool skips_row = skips_infinity(&axes[HEIGHT]), skips_column = skips_infinity(&axes[WIDTH]);
+    const int64_t rows = phase_tiles(&axes[HEIGHT]), columns = phase_tiles(&axes[WIDTH]);
+    const int64_t count = tiles.end - tiles.first;
+    int64_t column = tiles.first % columns, phase = tiles.first / columns % axes[WIDTH].dilation;
+    int64_t row = tiles.first / axis_tiles(&axes[WIDTH]) % rows, starts[KINDS + 1] = {0};
+    for (int64_t i = 0; i < count; i++) {
+        const bool short_height = skips_row && row == rows - 1, short_width = skips_column && column == columns - 1;
+        order->rows[i] = short_height ? (short_width ? SHORT_BOTH : SHORT_HEIGHT) : short_width ? SHORT_WIDTH : WHOLE;
+        starts[order->rows[i] + 1]++;
+        column = column + 1 < columns ? column + 1 : 0;
+        if (!column && ++phase == axes[WIDTH].dilation) {
+            phase = 0;
+            row = row + 1 < rows ? row + 1 : 0;
+        }
+    }
+    for (int kind = 0; kind < KINDS; kind++)
+        starts[kind + 1] += starts[kind];
+    order->needed[false][false] = (Range){0, count};
+    order->needed[false][true] = (Range){starts[WHOLE], starts[SHORT_BOTH]};
+    order->needed[true][false] = (Range){0, starts[SHORT_HEIGHT]};
+    order->needed[true][true] = (Range){starts[WHOLE], starts[SHORT_HEIGHT]};
+    for (int64_t i = 0; i < count; i++)
+        order->rows[i] = (uint8_t)starts[order->rows[i]]++;
 }
 
 static Strip strip_at(const Grid *grid, int64_t tile, int64_t most) {
@@ -81,9 +96,10 @@ static Place place_in_view(const Grid *grid, const real *view, const Strip *stri
     return place;
 }
 
-// Calls `visit` on the part of a strip that lies in the image, in as few tiles as the layouts allow.
-static void visit_rows(const Grid *grid, const Strip *strip, Place place, Tile tile, const FusionRun *run,
-                       void (*visit)(const FusionRun *, const Tile *)) {
+typedef void (*Visit)(void *context, const Tile *tile);
+
+// Calls `visit` on the part of a strip that lies in the image, in as few pieces as the layouts allow.
+static void visit_rows(const Grid *grid, const Strip *strip, Place place, Tile tile, Visit visit, const void *context) {
     const int64_t *first = strip->first, *end = strip->end, columns = end[WIDTH] - first[WIDTH];
     const int64_t step = grid->axes[WIDTH].pitch, pitch = grid->axes[HEIGHT].pitch;
     const bool joined = columns * step == pitch && columns * place.strides[WIDTH] == place.strides[HEIGHT];
@@ -95,135 +111,79 @@ static void visit_rows(const Grid *grid, const Strip *strip, Place place, Tile t
         for (int64_t h = first[HEIGHT]; h < end[HEIGHT]; h += together) {
             tile.data = place.data + d * place.strides[DEPTH] + h * place.strides[HEIGHT] + first[WIDTH] * tile.stride;
             tile.row = strip->pixel + d * grid->axes[DEPTH].pitch + h * pitch + first[WIDTH] * step;
-            visit(run, &tile);
+            visit((void *)context, &tile);
         }
+}
+
+static void run_offer(void *run, const Tile *tile) { fusion_tile(run, tile); }
+static void run_rest(void *run, const Tile *tile) { fusion_rest(run, tile); }
+static void fetch_rows(void *fetch, const Tile *tile) {
+    fetch_add(fetch, tile->data, tile->rows, tile->channels, tile->stride);
 }
 
 static Place stage(const Grid *grid, const Source *source, const Strip *strip, Block block) {
     const int64_t pixel = round_up(block.channels, LANES), row = (strip->end[WIDTH] - strip->first[WIDTH]) * pixel;
     const Place place = {source->staging - strip->first[WIDTH] * pixel, {grid->axes[HEIGHT].span * row, row, pixel}};
     const Tile tile = {.channel = block.channel, .channels = block.channels};
-    visit_rows(grid, strip, place, tile, source->prologue, fusion_tile);
+    visit_rows(grid, strip, place, tile, run_offer, source->prologue);
     return place;
 }
 
-static void clear_columns(real *rows, int count, int64_t row_stride, int64_t elements) {
-    for (int64_t i = 0; i < elements; i += LANES)
-        for (int row = 0; row < count; row++)
-            vec_store(rows + row * row_stride + i, (vec){0});
-}
-
-static void run_to_points(const Grid *grid, const Strip *strip, Place place, int64_t channels, Points points) {
-    const struct GridAxis *depth = &grid->axes[DEPTH], *height = &grid->axes[HEIGHT], *width = &grid->axes[WIDTH];
-    const int64_t *first = strip->first, *end = strip->end, columns = end[WIDTH] - first[WIDTH];
-    const int64_t pixel = round_up(channels, LANES), row = columns_of(width, strip->tiles) * pixel;
-    vec scratch[SCRATCH_VECTORS];
-    real *rows = (real *)scratch, *planes = rows + height->points * row;
-    clear_columns(rows, height->points, row, first[WIDTH] * pixel);
-    clear_columns(rows + end[WIDTH] * pixel, height->points, row, row - end[WIDTH] * pixel);
-    place.data += first[WIDTH] * place.strides[WIDTH];
-
-    unsigned rows_inside = bit_range(first[HEIGHT], end[HEIGHT]);
-    if (depth->points > 1) {
-        depth->transform(&(Lines){place.data + first[HEIGHT] * place.strides[HEIGHT], planes + first[HEIGHT] * row,
-                                  place.strides[DEPTH], height->span * row,
-                                  (Loop){end[HEIGHT] - first[HEIGHT], place.strides[HEIGHT], row},
-                                  (Loop){columns, place.strides[WIDTH], pixel}, channels,
-                                  bit_range(first[DEPTH], end[DEPTH]), bit_range(0, depth->points)});
-        place = (Place){planes, {height->span * row, row, pixel}};
-    } else if (first[DEPTH] == end[DEPTH]) {
-        rows_inside = 0;
-    }
-    const int64_t line = width->points * points.point_stride;
-    for (int64_t d = 0; d < depth->points; d++) {
-        height->transform(&(Lines){place.data + d * place.strides[DEPTH], rows + first[WIDTH] * pixel,
-                                   place.strides[HEIGHT], row, (Loop){1}, (Loop){columns, place.strides[WIDTH], pixel},
-                                   channels, rows_inside, bit_range(0, height->points)});
-        width->transform(&(Lines){rows, points.data + d * height->points * line, pixel, points.point_stride,
-                                  (Loop){height->points, row, line},
-                                  (Loop){strip->tiles, width->step * pixel, points.row_stride}, pixel,
-                                  bit_range(0, width->span), bit_range(0, width->points)});
-    }
-}
-
-static void run_to_image(const Grid *grid, const Strip *strip, Points points, int64_t channels, Place place,
-                         Finish *finish) {
-    const struct GridAxis *depth = &grid->axes[DEPTH], *height = &grid->axes[HEIGHT], *width = &grid->axes[WIDTH];
-    const int64_t *end = strip->end, pixel = round_up(channels, LANES), row = columns_of(width, strip->tiles) * pixel;
-    const int64_t line = width->points * points.point_stride;
-    if (!end[DEPTH])
-        return;
-    vec scratch[SCRATCH_VECTORS];
-    real *rows = (real *)scratch, *planes = rows + height->points * row;
-    const bool flat = depth->points == 1;
-    const Place next = flat ? place : (Place){planes, {height->span * row, row, pixel}};
-    for (int64_t d = 0; d < depth->points; d++) {
-        width->transform(&(Lines){points.data + d * height->points * line, rows, points.point_stride, pixel,
-                                  (Loop){height->points, line, row},
-                                  (Loop){strip->tiles, points.row_stride, width->step * pixel}, pixel,
-                                  bit_range(0, width->points), bit_range(0, width->span)});
-        height->transform(&(Lines){rows, next.data + d * next.strides[DEPTH], row, next.strides[HEIGHT], (Loop){1},
-                                   (Loop){end[WIDTH], pixel, next.strides[WIDTH]}, channels,
-                                   bit_range(0, height->points), bit_range(0, end[HEIGHT]), flat ? finish : NULL});
-    }
-    if (!flat)
-        depth->transform(&(Lines){planes, place.data, next.strides[DEPTH], place.strides[DEPTH],
-                                  (Loop){end[HEIGHT], row, place.strides[HEIGHT]},
-                                  (Loop){end[WIDTH], pixel, place.strides[WIDTH]}, channels,
-                                  bit_range(0, depth->points), bit_range(0, end[DEPTH]), finish});
-}
-
-// The tiles of `strip` from `skipped` on, as many as make a run.
-static Strip run_of(const Grid *grid, Strip strip, int64_t skipped) {
+// Either way, by the grid's matrix. Neighbours go together where they are alike and have adjacent rows.
+static void transform_strip(const Grid *grid, const Strip *strip, Place image, Points points, const uint8_t *rows,
+                            int64_t channels, Finish *finish) {
     const struct GridAxis *width = &grid->axes[WIDTH];
-    strip.tiles = MIN(grid->run_tiles, strip.tiles - skipped);
-    const int64_t shift = skipped * width->step, count = columns_of(width, strip.tiles);
-    strip.pixel += shift * width->pitch;
-    strip.first[WIDTH] = MIN(count, MAX(0, strip.first[WIDTH] - shift));
-    strip.end[WIDTH] = MAX(strip.first[WIDTH], MIN(count, strip.end[WIDTH] - shift));
-    return strip;
-}
-
-void image_to_points(const Grid *grid, const Source *source, Block block, Points points) {
-    for (int64_t done = 0; done < block.tiles;) {
-        const Strip strip = strip_at(grid, block.tile + done, block.tiles - done);
-        for (int64_t skipped = 0; skipped < strip.tiles; skipped += grid->run_tiles) {
-            const Strip run = run_of(grid, strip, skipped);
-            Place place = source->prologue ? stage(grid, source, &run, block)
-                                           : place_in_view(grid, source->view, &run, block.channel);
-            Points to = points;
-            to.data += (done + skipped) * points.row_stride;
-            for (int64_t left = block.channels; left > 0; left -= grid->run_channels) {
-                run_to_points(grid, &run, place, MIN(left, grid->run_channels), to);
-                place.data += grid->run_channels;
-                to.data += grid->run_channels;
-            }
-        }
-        done += strip.tiles;
+    Tiles tiles = {.channels = channels,
+                   .inside = {bit_range(strip->first[DEPTH], strip->end[DEPTH]),
+                              bit_range(strip->first[HEIGHT], strip->end[HEIGHT])},
+                   .finish = finish};
+    image.next = width->step * image.strides[WIDTH];
+    for (int64_t i = 0; i < strip->tiles; i += tiles.count, image.data += tiles.count * image.next) {
+        const int64_t first = strip->first[WIDTH] - i * width->step, end = strip->end[WIDTH] - i * width->step;
+        tiles.inside[WIDTH] = bit_range(MAX(first, 0), MIN(end, width->span));
+        tiles.count = 1;
+        while (first <= 0 && i + tiles.count < strip->tiles && columns_of(width, tiles.count + 1) <= end &&
+               rows[i + tiles.count] == rows[i] + tiles.count)
+            tiles.count++;
+        *(finish ? &tiles.to : &tiles.from) = image;
+        *(finish ? &tiles.from : &tiles.to) = place_of_points(&grid->transform, points, rows[i]);
+        transform_tiles(&grid->transform, &tiles);
     }
 }
 
-bool points_to_image(const Grid *grid, Points points, Block block, const Sink *sink) {
-    Finish finish = {.view = sink->view};
-    if (sink->epilogue)
-        finish.simple = sink->epilogue->simple;
-    for (int64_t done = 0; done < block.tiles;) {
-        const Strip strip = strip_at(grid, block.tile + done, block.tiles - done);
-        for (int64_t skipped = 0; skipped < strip.tiles; skipped += grid->run_tiles) {
-            const Strip run = run_of(grid, strip, skipped);
-            for (int64_t channel = 0; channel < block.channels; channel += grid->run_channels) {
-                Points from = points;
-                from.data += (done + skipped) * points.row_stride + channel;
-                finish.channel = block.channel + channel;
-                run_to_image(grid, &run, from, MIN(block.channels - channel, grid->run_channels),
-                             place_in_view(grid, sink->view, &run, finish.channel), &finish);
-            }
-        }
+void image_to_points(const Grid *grid, const Source *source, Block block, const uint8_t *rows, Points points) {
+    for (int64_t tile = block.tiles.first; tile < block.tiles.end;) {
+        const int64_t left = block.tiles.end - tile;
+        const Strip strip = strip_at(grid, tile, source->prologue ? MIN(left, grid->staged_tiles) : left);
+        const Place place = source->prologue ? stage(grid, source, &strip, block)
+                                             : place_in_view(grid, source->view, &strip, block.channel);
+        transform_strip(grid, &strip, place, points, rows, block.channels, NULL);
+        tile += strip.tiles;
+        rows += strip.tiles;
+    }
+}
+
+bool points_to_image(const Grid *grid, Points points, const uint8_t *rows, Block block, const Sink *sink) {
+    Finish finish = {sink->simple ? &sink->epilogue->simple : NULL, sink->view, block.channel};
+    for (int64_t tile = block.tiles.first; tile < block.tiles.end;) {
+        const Strip strip = strip_at(grid, tile, block.tiles.end - tile);
+        const Place place = place_in_view(grid, sink->view, &strip, block.channel);
+        transform_strip(grid, &strip, place, points, rows, block.channels, &finish);
         if (sink->epilogue && (!sink->simple || sink->epilogue->has_rest))
-            visit_rows(grid, &strip, place_in_view(grid, sink->view, &strip, block.channel),
-                       (Tile){.channel = block.channel, .channels = block.channels, .slot = sink->slot}, sink->epilogue,
-                       sink->simple ? fusion_rest : fusion_tile);
-        done += strip.tiles;
+            visit_rows(grid, &strip, place,
+                       (Tile){.channel = block.channel, .channels = block.channels, .slot = sink->slot},
+                       sink->simple ? run_rest : run_offer, sink->epilogue);
+        tile += strip.tiles;
+        rows += strip.tiles;
     }
     return finish_is_finite(&finish);
+}
+
+void fetch_image(const Grid *grid, const real *view, Block block, Fetch *fetch) {
+    for (int64_t tile = block.tiles.first; view && tile < block.tiles.end && fetch->count < MAX_FETCHES;) {
+        const Strip strip = strip_at(grid, tile, block.tiles.end - tile);
+        visit_rows(grid, &strip, place_in_view(grid, view, &strip, block.channel), (Tile){.channels = block.channels},
+                   fetch_rows, fetch);
+        tile += strip.tiles;
+    }
 }

@@ -1,7 +1,7 @@
 // A scheme: a correlation with stride 1, and how it is cut into tiles, blocks and tasks.
 #pragma once
 
-#include "backends/cpu/kernels/winograd/tiles.h"
+#include "backends/cpu/kernels/winograd/images.h"
 
 #define choose_scheme VARIANT(choose_scheme)
 #define convolution_memory VARIANT(convolution_memory)
@@ -43,10 +43,6 @@ static inline int64_t scheme_tiles(const Scheme *scheme) {
     return scheme->batch * axis_tiles(&axes[DEPTH]) * axis_tiles(&axes[HEIGHT]) * axis_tiles(&axes[WIDTH]);
 }
 
-typedef struct {
-    int64_t first, end;
-} Range;
-
 static inline Range part_range(int64_t total, int64_t parts, int64_t index) {
     return (Range){part_start(total, parts, index), part_start(total, parts, index + 1)};
 }
@@ -55,7 +51,35 @@ static inline int64_t channel_blocks(const Channels *channels) { return divide_u
 
 static inline Block block_at(Range tiles, const Channels *channels, int64_t index) {
     const int64_t first = index * channels->block;
-    return (Block){tiles.first, tiles.end - tiles.first, first, MIN(channels->block, channels->count - first)};
+    return (Block){tiles, first, MIN(channels->block, channels->count - first)};
+}
+
+static inline Transform filter_transform(const Scheme *scheme, Matrix matrix) {
+    const Axis *axes = scheme->axes;
+    return transform_of(matrix,
+                        (int[]){axis_points(&axes[DEPTH]), axis_points(&axes[HEIGHT]), axis_points(&axes[WIDTH])},
+                        (int[]){axes[DEPTH].taps, axes[HEIGHT].taps, axes[WIDTH].taps});
+}
+
+// Tap t of row i starts at data[i * row_stride + t * tap_stride].
+typedef struct {
+    real *data;
+    int64_t rows, channels, row_stride, tap_stride;
+} Filters;
+
+// To the points, or back if there is a finish.
+static inline void transform_filters(const Transform *transform, Filters filters, Points points, Finish *finish) {
+    const int *taps = transform->values;
+    const int64_t line = taps[WIDTH] * filters.tap_stride;
+    const Place here = {filters.data, {taps[HEIGHT] * line, line, filters.tap_stride}, filters.row_stride};
+    const Place there = place_of_points(transform, points, 0);
+    transform_tiles(transform,
+                    &(Tiles){finish ? there : here,
+                             finish ? here : there,
+                             filters.rows,
+                             filters.channels,
+                             {bit_range(0, taps[DEPTH]), bit_range(0, taps[HEIGHT]), bit_range(0, taps[WIDTH])},
+                             finish});
 }
 
 // Where inputs are read only once, each point's products take the place of the previous point's inputs.

@@ -1,12 +1,12 @@
 // The weight gradient: at each point, the transformed dy times the transformed x, summed over the tiles.
 // Each part of the tiles makes a gradient of its own, and those are added in order.
-#include "backends/cpu/kernels/gemm.h"
 #include "backends/cpu/kernels/winograd/scheme.h"
 
 // Sizes and offsets in elements. A task holds one block of inputs and all its blocks of dy. It holds all its blocks
 // of sums if it has several blocks of tiles, and else turns each into filters at once.
 typedef struct {
     Grid input_grid, output_grid;
+    Transform filter_transform;
     int64_t points, tiles, filter_count;
     int64_t input_point, output_point, sum_point; // from one point's matrix to the next
     int64_t shared, inputs, outputs, sums, staging, worker;
@@ -26,8 +26,9 @@ static bool keeps_sums(const Scheme *scheme) { return scheme->tile_blocks > sche
 static Layout layout_of(const Scheme *scheme, bool has_prologue) {
     const Channels *inputs = &scheme->inputs, *outputs = &scheme->outputs;
     Layout layout = {
-        .input_grid = grid_of(GRID_INPUT, scheme->axes, inputs->count),
-        .output_grid = grid_of(GRID_OUTPUT_GRAD, scheme->axes, outputs->count),
+        .input_grid = grid_of(WINDOW, scheme->axes, inputs->count),
+        .output_grid = grid_of(EVALUATION, scheme->axes, outputs->count),
+        .filter_transform = filter_transform(scheme, COMBINATION),
         .points = scheme_points(scheme),
         .tiles = scheme_tiles(scheme),
         .filter_count = outputs->count * scheme_taps(scheme) * inputs->count,
@@ -40,7 +41,8 @@ static Layout layout_of(const Scheme *scheme, bool has_prologue) {
     layout.sum_point = point_stride_for(outputs->block * inputs->block);
     reserve_elements(&layout.shared, (scheme->tile_parts - 1) * layout.filter_count);
     layout.inputs = reserve_elements(&layout.worker, points * layout.input_point);
-    layout.outputs = reserve_elements(&layout.worker, blocks_in_part(outputs) * points * layout.output_point);
+    layout.outputs = reserve_elements(&layout.worker, (blocks_in_part(inputs) > 1 ? blocks_in_part(outputs) : 1) *
+                                                          points * layout.output_point);
     layout.sums = reserve_elements(&layout.worker, kept * points * layout.sum_point);
     layout.staging = reserve_elements(&layout.worker, has_prologue ? staging : 0);
     return layout;
@@ -56,67 +58,109 @@ static real *gradient_of_part(const Run *run, int64_t part) {
     return part ? run->operands->workspace + (part - 1) * run->layout.filter_count : run->operands->weights;
 }
 
-static void multiply(int64_t points, Points outputs, Block rows, Points inputs, Block columns, Points sums, bool add) {
-    const int64_t padded = round_up(columns.channels, LANES), width = gemm_panel_width(padded);
-    Gemm gemm = {.rows = rows.channels,
-                 .depth = rows.tiles,
-                 .a_rows = {1},
-                 .a_depth = {outputs.row_stride},
-                 .b_stride = inputs.row_stride,
-                 .c_rows = {sums.row_stride},
-                 .accumulate = add};
-    const Points *streamed = add ? &sums : &outputs;
-    gemm.upcoming_bytes = streamed->point_stride * (int64_t)sizeof(real) / divide_up(padded, width);
-    for (int64_t point = 0; point < points; point++) {
-        gemm.a = outputs.data + point * outputs.point_stride;
-        gemm.upcoming = streamed->data + (point + 1) * streamed->point_stride;
-        for (int64_t column = 0; column < padded; column += width) {
-            gemm.columns = MIN(width, padded - column);
-            gemm.b = inputs.data + point * inputs.point_stride + column;
-            gemm.c = sums.data + point * sums.point_stride + column;
-            gemm_panel(&gemm);
-            gemm.upcoming = (const char *)gemm.upcoming + gemm.upcoming_bytes;
-        }
-    }
+// A task's blocks, and the one of each that it has reached.
+typedef struct {
+    Range tile_blocks, input_blocks, output_blocks;
+    int64_t t, i, o;
+    real *scratch, *gradient;
+} Progress;
+
+// Moves on, dy's channels fastest. False at the end.
+static bool advance(Progress *at) {
+    if (++at->o < at->output_blocks.end)
+        return true;
+    at->o = at->output_blocks.first;
+    if (++at->i < at->input_blocks.end)
+        return true;
+    at->i = at->input_blocks.first;
+    return ++at->t < at->tile_blocks.end;
+}
+
+static Range tiles_at(const Run *run, const Progress *at) {
+    return part_range(run->layout.tiles, run->scheme->tile_blocks, at->t);
+}
+
+static void fetch_next_images(const Run *run, Progress next, Fetch *fetch) {
+    if (!advance(&next))
+        return;
+    const Range tiles = tiles_at(run, &next);
+    if (next.o == next.output_blocks.first)
+        fetch_image(&run->layout.input_grid, source_memory(&run->operands->input),
+                    block_at(tiles, &run->scheme->inputs, next.i), fetch);
+    if (next.i == next.input_blocks.first)
+        fetch_image(&run->layout.output_grid, source_memory(&run->operands->other),
+                    block_at(tiles, &run->scheme->outputs, next.o), fetch);
+}
+
+static void take_step(Run *run, const Progress *at, const TileOrder *order) {
+    const Scheme *scheme = run->scheme;
+    const Layout *layout = &run->layout;
+    const Channels *inputs = &scheme->inputs, *outputs = &scheme->outputs;
+    const int64_t i = at->i - at->input_blocks.first, o = at->o - at->output_blocks.first;
+    const int64_t kept = keeps_sums(scheme) ? i * blocks_in_part(outputs) + o : 0;
+    const Block columns = block_at(tiles_at(run, at), inputs, at->i), rows = block_at(columns.tiles, outputs, at->o);
+    Fetch fetch;
+    Products products = {
+        .a = {at->scratch + layout->outputs +
+                  (blocks_in_part(inputs) > 1 ? o : 0) * layout->points * layout->output_point,
+              outputs->block, layout->output_point},
+        .b = {at->scratch + layout->inputs, inputs->block, layout->input_point},
+        .c = {at->scratch + layout->sums + kept * layout->points * layout->sum_point, inputs->block, layout->sum_point},
+        .sums_tiles = true,
+        .accumulate = at->t > at->tile_blocks.first,
+        .a_columns = rows.channels,
+        .b_columns = columns.channels,
+        .points = layout->filter_transform.points,
+        .order = order,
+        .fetch = &fetch};
+    const Points *farthest = keeps_sums(scheme) ? &products.c : i ? &products.a : &products.b;
+    products.ahead = farthest->data + farthest->point_stride;
+    products.ahead_step = farthest->point_stride;
+
+    Source x = run->operands->input, dy = run->operands->other;
+    x.staging = dy.staging = at->scratch + layout->staging;
+    if (o == 0)
+        image_to_points(&layout->input_grid, &x, columns, order->rows, products.b);
+    if (i == 0)
+        image_to_points(&layout->output_grid, &dy, rows, order->rows, products.a);
+
+    const int64_t taps = scheme_taps(scheme);
+    const Filters filters = {at->gradient + rows.channel * taps * inputs->count + columns.channel, rows.channels,
+                             columns.channels, taps * inputs->count, inputs->count};
+    const bool is_complete = at->t == at->tile_blocks.end - 1;
+    fetch.lines = fetch.count = 0;
+    fetch_next_images(run, *at, &fetch);
+    if (is_complete)
+        fetch_add(&fetch, filters.data, filters.rows * taps, filters.channels, filters.tap_stride);
+    multiply_points(&products);
+    if (!is_complete)
+        return;
+    Finish finish = {0};
+    transform_filters(&layout->filter_transform, filters, products.c, &finish);
+    if (!finish_is_finite(&finish))
+        atomic_store(&run->spoilt, true);
 }
 
 static void gradient_task(void *context, int64_t index, int worker) {
     Run *run = context;
     const Scheme *scheme = run->scheme;
-    const Layout *layout = &run->layout;
     const Channels *inputs = &scheme->inputs, *outputs = &scheme->outputs;
-    const int64_t part = index / (inputs->parts * outputs->parts), taps = scheme_taps(scheme);
-    const Range tile_blocks = part_range(scheme->tile_blocks, scheme->tile_parts, part);
-    const Range input_blocks = part_range(channel_blocks(inputs), inputs->parts, index % inputs->parts);
-    const Range output_blocks =
-        part_range(channel_blocks(outputs), outputs->parts, index / inputs->parts % outputs->parts);
-    real *scratch = run->operands->workspace + layout->shared + worker * layout->worker;
-    Source x = run->operands->input, dy = run->operands->other;
-    x.staging = dy.staging = scratch + layout->staging;
-
-    for (int64_t t = tile_blocks.first; t < tile_blocks.end; t++) {
-        const Range tiles = part_range(layout->tiles, scheme->tile_blocks, t);
-        const Points x_points = {scratch + layout->inputs, inputs->block, layout->input_point};
-        Points sums = {scratch + layout->sums, inputs->block, layout->sum_point};
-        for (int64_t i = input_blocks.first; i < input_blocks.end; i++) {
-            const Block columns = block_at(tiles, inputs, i);
-            image_to_points(&layout->input_grid, &x, columns, x_points);
-            Points dy_points = {scratch + layout->outputs, outputs->block, layout->output_point};
-            for (int64_t o = output_blocks.first; o < output_blocks.end; o++) {
-                const Block rows = block_at(tiles, outputs, o);
-                if (i == input_blocks.first)
-                    image_to_points(&layout->output_grid, &dy, rows, dy_points);
-                multiply(layout->points, dy_points, rows, x_points, columns, sums, t > tile_blocks.first);
-                const Filters filters = {gradient_of_part(run, part) + rows.channel * taps * inputs->count +
-                                             columns.channel,
-                                         rows.channels, columns.channels, taps * inputs->count, inputs->count};
-                if (t == tile_blocks.end - 1 && !points_to_filters(scheme->axes, sums, filters))
-                    atomic_store(&run->spoilt, true);
-                dy_points.data += layout->points * layout->output_point;
-                sums.data += keeps_sums(scheme) ? layout->points * layout->sum_point : 0;
-            }
-        }
-    }
+    const int64_t part = index / (inputs->parts * outputs->parts);
+    Progress at = {.tile_blocks = part_range(scheme->tile_blocks, scheme->tile_parts, part),
+                   .input_blocks = part_range(channel_blocks(inputs), inputs->parts, index % inputs->parts),
+                   .output_blocks =
+                       part_range(channel_blocks(outputs), outputs->parts, index / inputs->parts % outputs->parts),
+                   .scratch = run->operands->workspace + run->layout.shared + worker * run->layout.worker,
+                   .gradient = gradient_of_part(run, part)};
+    at.t = at.tile_blocks.first;
+    at.i = at.input_blocks.first;
+    at.o = at.output_blocks.first;
+    TileOrder order;
+    do {
+        if (at.i == at.input_blocks.first && at.o == at.output_blocks.first)
+            order_tiles(scheme->axes, tiles_at(run, &at), &order);
+        take_step(run, &at, &order);
+    } while (advance(&at));
 }
 
 static void add_parts_task(void *context, int64_t index, int worker) {

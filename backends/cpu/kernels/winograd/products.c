@@ -1,0 +1,190 @@
+#include "backends/cpu/kernels/winograd/products.h"
+
+#include <math.h>
+
+#include "backends/cpu/kernels/gemm.h"
+
+// Steps of the depth between two bursts of fetches.
+enum { STRETCH = VEC_BYTES == 64 ? 16 : 32 };
+
+#define EACH(i, count) UNROLLED for (int64_t i = 0; (i) < (count); (i)++)
+
+void fetch_add(Fetch *fetch, const real *data, int64_t rows, int64_t length, int64_t stride) {
+    struct Pieces pieces = {(const char *)data, length * (int64_t)sizeof(real), stride * (int64_t)sizeof(real), rows};
+    if (length == stride)
+        pieces = (struct Pieces){pieces.at, pieces.bytes * rows, 0, 1};
+    for (int i = fetch->count - 1; i >= MAX(0, fetch->count - MAX_POINTS) && pieces.count == 1; i--) {
+        const struct Pieces *earlier = &fetch->pieces[i];
+        const int64_t shared = (intptr_t)earlier->at + earlier->bytes - (intptr_t)pieces.at;
+        if (earlier->count == 1 && shared > 0 && shared <= earlier->bytes) {
+            pieces.at += shared;
+            pieces.bytes -= shared;
+        }
+    }
+    if (pieces.bytes <= 0 || pieces.count <= 0 || fetch->count == MAX_FETCHES)
+        return;
+    fetch->pieces[fetch->count++] = pieces;
+    fetch->lines += pieces.count * divide_up(pieces.bytes, CACHE_LINE);
+}
+
+typedef struct {
+    const struct Pieces *next, *end;
+    struct Pieces current;
+    int64_t offset;
+    int64_t burst; // in bytes
+} Cursor;
+
+ALWAYS_INLINE void fetch_burst(Cursor *cursor) {
+    for (int64_t left = cursor->burst; left > 0;) {
+        if (cursor->offset >= cursor->current.bytes) {
+            cursor->offset = 0;
+            cursor->current.at += cursor->current.stride;
+            if (--cursor->current.count <= 0 && cursor->next == cursor->end) {
+                cursor->burst = 0;
+                return;
+            }
+            if (cursor->current.count <= 0)
+                cursor->current = *cursor->next++;
+        }
+        const int64_t bytes = MIN(left, cursor->current.bytes - cursor->offset);
+        for (int64_t i = 0; i < bytes; i += CACHE_LINE)
+            __builtin_prefetch(cursor->current.at + cursor->offset + i, 0, 2);
+        cursor->offset += bytes;
+        left -= bytes;
+    }
+}
+
+// Register tiles of one height, down one panel.
+typedef struct {
+    const real *a, *b;
+    real *c;
+    int64_t a_row, a_step, b_step, c_row, depth;
+    bool accumulate;
+    const char *ahead;
+    int64_t ahead_step; // in bytes, for each step of the depth
+    Cursor cursor;
+} Panel;
+
+ALWAYS_INLINE void multiply_tiles(int height, int vectors, Panel *panel, int64_t count) {
+    for (; count > 0; count--, panel->a += height * panel->a_row, panel->c += height * panel->c_row) {
+        vec sums[GEMM_MAX_HEIGHT][GEMM_MAX_VECTORS];
+        const real *a[GEMM_MAX_HEIGHT], *b = panel->b;
+        EACH(i, height) {
+            a[i] = panel->a + i * panel->a_row;
+            EACH(j, vectors) sums[i][j] = (vec){0};
+        }
+        const char *ahead = panel->ahead;
+        const int64_t a_step = panel->a_step, b_step = panel->b_step, ahead_step = panel->ahead_step;
+        for (int64_t offset = 0, last = panel->depth * a_step; offset < last;) {
+            fetch_burst(&panel->cursor);
+            const int64_t end = MIN(last, offset + STRETCH * a_step);
+            do {
+                vec row[GEMM_MAX_VECTORS];
+                __builtin_prefetch(ahead, 0, 2);
+                EACH(j, vectors) row[j] = vec_load(b + j * LANES);
+                EACH(i, height) {
+                    const vec factor = vec_splat(a[i][offset]);
+                    EACH(j, vectors) sums[i][j] += factor * row[j];
+                }
+                ahead += ahead_step;
+                b += b_step;
+                offset += a_step;
+            } while (offset != end);
+        }
+        panel->ahead = ahead;
+        real *c = panel->c;
+        const int64_t c_row = panel->c_row;
+        if (panel->accumulate)
+            EACH(i, height) EACH(j, vectors) sums[i][j] += vec_load(c + i * c_row + j * LANES);
+        EACH(i, height) EACH(j, vectors) vec_store(c + i * c_row + j * LANES, sums[i][j]);
+    }
+}
+
+typedef void (*Microkernel)(Panel *panel, int64_t count);
+
+// clang-format off
+#define UP_TO_4(TILE, vectors) TILE(1, vectors) TILE(2, vectors) TILE(3, vectors) TILE(4, vectors)
+#define UP_TO_6(TILE, vectors) UP_TO_4(TILE, vectors) TILE(5, vectors) TILE(6, vectors)
+#define UP_TO_8(TILE, vectors) UP_TO_6(TILE, vectors) TILE(7, vectors) TILE(8, vectors)
+#if VEC_REGISTERS == 32
+#define TILES(TILE) UP_TO_8(TILE, 1) UP_TO_8(TILE, 2) UP_TO_8(TILE, 3) UP_TO_6(TILE, 4)
+#else
+#define TILES(TILE) UP_TO_8(TILE, 1) UP_TO_6(TILE, 2) UP_TO_4(TILE, 3)
+#endif
+
+#define DEFINE(height, vectors) \
+    static void points_##height##x##vectors(Panel *panel, int64_t count) { multiply_tiles(height, vectors, panel, count); }
+TILES(DEFINE)
+
+#define ENTRY(height, vectors) [vectors][height] = points_##height##x##vectors,
+static const Microkernel microkernels[GEMM_MAX_VECTORS + 1][GEMM_MAX_HEIGHT + 1] = {TILES(ENTRY)};
+// clang-format on
+
+// How one kind of point is multiplied: in tiles of nearly equal height, because a short one cannot hide latency.
+typedef struct {
+    int64_t a, b, c, depth; // the offsets skip the tiles that do not need the point
+    int64_t height, tall, others, ahead_step;
+} Split;
+
+static Split split_of(const Products *products, Range tiles, int64_t width, int64_t panels) {
+    const int64_t count = tiles.end - tiles.first, rows = products->sums_tiles ? products->a_columns : count;
+    Split split = {tiles.first * products->a.row_stride, .depth = products->sums_tiles ? count : products->a_columns};
+    *(products->sums_tiles ? &split.b : &split.c) =
+        tiles.first * (products->sums_tiles ? products->b : products->c).row_stride;
+    if (!rows)
+        return split;
+    const int64_t parts = divide_up(rows, gemm_height((int)(width / LANES)));
+    split.height = rows / parts;
+    split.tall = rows % parts;
+    split.others = parts - split.tall;
+    const int64_t steps = MAX(1, panels * parts * split.depth);
+    split.ahead_step = MIN(CACHE_LINE, divide_up(products->ahead_step * (int64_t)sizeof(real), steps));
+    return split;
+}
+
+void multiply_points(const Products *products) {
+    const int64_t columns = round_up(products->b_columns, LANES), width = gemm_panel_width(columns);
+    const int64_t panels = divide_up(columns, width);
+    const int *points = products->points;
+    Split splits[2][2];
+    for (int i = 0; i < 4; i++)
+        splits[i / 2][i % 2] = split_of(products, products->order->needed[i / 2][i % 2], width, panels);
+    const Split *usual = &splits[0][0];
+    const int64_t bursts = panels * (usual->tall + usual->others) * divide_up(usual->depth, STRETCH) * points[DEPTH] *
+                           points[HEIGHT] * points[WIDTH];
+    const Fetch *fetch = products->fetch;
+    Panel panel = {.a_row = products->sums_tiles ? 1 : products->a.row_stride,
+                   .a_step = products->sums_tiles ? products->a.row_stride : 1,
+                   .b_step = products->b.row_stride,
+                   .c_row = products->c.row_stride,
+                   .accumulate = products->accumulate,
+                   .cursor = {fetch->pieces, fetch->pieces + fetch->count,
+                              .burst = divide_up(fetch->lines + fetch->lines / 8, bursts) * CACHE_LINE}};
+    int64_t point = 0;
+    for (int d = 0; d < points[DEPTH]; d++)
+        for (int h = 1; h <= points[HEIGHT]; h++)
+            for (int w = 1; w <= points[WIDTH]; w++, point++) {
+                const Split *split = &splits[h == points[HEIGHT]][w == points[WIDTH]];
+                panel.depth = split->depth;
+                panel.ahead = (const char *)(products->ahead + point * products->ahead_step);
+                panel.ahead_step = split->ahead_step;
+                for (int64_t column = 0; column < columns && split->others; column += width) {
+                    const Microkernel *kernels = microkernels[MIN(width, columns - column) / LANES];
+                    panel.a = products->a.data + point * products->a.point_stride + split->a;
+                    panel.b = products->b.data + point * products->b.point_stride + split->b + column;
+                    panel.c = products->c.data + point * products->c.point_stride + split->c + column;
+                    if (split->tall)
+                        kernels[split->height + 1](&panel, split->tall);
+                    kernels[split->height](&panel, split->others);
+                }
+            }
+}
+
+double product_cycles(double rows, int64_t columns, double depth) {
+    enum { FMA_LATENCY = 4, TILE_OVERHEAD = 12, CALL_OVERHEAD = 15 };
+    const int64_t width = gemm_panel_width(columns);
+    const double panels = (double)divide_up(columns, width), vectors = (double)divide_up(columns, LANES) / panels;
+    const double tiles = ceil(rows / gemm_height((int)(width / LANES))), height = rows / tiles;
+    const double step = MAX(FMA_LATENCY, MAX(height * vectors, height + vectors + 1) / 2);
+    return panels * (CALL_OVERHEAD + tiles * (step * depth + TILE_OVERHEAD));
+}

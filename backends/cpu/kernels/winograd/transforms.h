@@ -1,0 +1,95 @@
+// Winograd's transforms of whole tiles, with channels in the lanes.
+#pragma once
+
+#include "backends/cpu/kernels/fusion.h"
+
+#define line_transform VARIANT(line_transform)
+#define plane_transform VARIANT(plane_transform)
+#define transform_of VARIANT(transform_of)
+#define transform_tiles VARIANT(transform_tiles)
+
+// Fewer axes are padded in front with axes of one element, tap and point.
+enum { DEPTH, HEIGHT, WIDTH, AXES };
+
+enum { MAX_POINTS = 8, MAX_TILE_POINTS = 288 };
+
+typedef enum {
+    WINDOW,      // B^T: a window of inputs to the points. It holds the interpolation's divisors
+    EVALUATION,  // G and A: filter taps or output gradients, as the terms of a polynomial, to its values at the points
+    COMBINATION, // their transposes: the products at the points to outputs or filter gradients
+} Matrix;
+
+// What a combination does to its results on their way out.
+typedef struct {
+    const Simple *simple; // may be null
+    const real *view;     // the start of the output, which places the residual
+    int64_t channel;      // that of the first lane
+    vec poison;           // zeros, until a result is not finite
+} Finish;
+
+// Elements from one value of a tile to the next along each axis, and from one tile to the next.
+typedef struct {
+    real *data;
+    int64_t strides[AXES], next;
+} Place;
+
+// `count` tiles alike. At the points every value exists, and channels are padded to whole vectors.
+typedef struct {
+    Place from, to;
+    int64_t count, channels;
+    unsigned inside[AXES]; // on the other side, a bit for each value that exists. The rest are read as 0
+    Finish *finish;        // for a combination
+} Tiles;
+
+// `count` repeats, and how far each moves the source and the target, in elements.
+typedef struct {
+    int64_t count, from, to;
+} Loop;
+
+typedef struct {
+    const real *from;
+    real *to;
+    int64_t from_step, to_step; // from one value of a line to the next
+    Loop outer, inner;
+    int64_t channels; // stores are padded to whole vectors, unless there is a finish
+    unsigned read, written;
+    Finish *finish;
+} Lines;
+
+typedef void (*LineTransform)(const Lines *lines);
+typedef void (*PlaneTransform)(const Tiles *tiles); // along the height and the width at once
+
+LineTransform line_transform(Matrix matrix, int points, int terms);
+PlaneTransform plane_transform(Matrix matrix, int points, int terms); // null but for the commonest sizes
+
+typedef struct {
+    Matrix matrix;
+    int points[AXES], values[AXES]; // the latter on the side away from the points
+    LineTransform lines[AXES];
+    PlaneTransform plane;
+} Transform;
+
+Transform transform_of(Matrix matrix, const int *points, const int *values);
+void transform_tiles(const Transform *transform, const Tiles *tiles);
+
+// vec_load_first and vec_store_first, for counts that are mostly LANES.
+ALWAYS_INLINE vec vec_load_some(const real *from, int count) {
+    const bool whole = (VEC_BYTES < 64 || __builtin_constant_p(count)) && count == LANES;
+    return whole ? vec_load(from) : vec_load_first(from, count);
+}
+
+ALWAYS_INLINE void vec_store_some(real *to, vec value, int count) {
+    if ((VEC_BYTES < 64 || __builtin_constant_p(count)) && count == LANES)
+        vec_store(to, value);
+    else
+        vec_store_first(to, value, count);
+}
+
+static inline unsigned bit_range(int64_t first, int64_t end) { return first < end ? (1U << end) - (1U << first) : 0; }
+
+static inline bool finish_is_finite(const Finish *finish) {
+    for (int lane = 0; lane < LANES; lane++)
+        if (finish->poison[lane] != 0)
+            return false;
+    return true;
+}

@@ -1,0 +1,242 @@
+// The CPU's Winograd kernels against the reference: geometry, offers, values that are not finite, and the error bound.
+#include <math.h>
+
+#include "tests/backend/harness/harness.h"
+
+enum { WHEREVER_POSSIBLE = 2 };
+
+static const JobKind kinds[] = {JOB_CONV, JOB_CONV_DATA_GRAD, JOB_CONV_WEIGHT_GRAD};
+static const char *const kind_names[] = {"convolution", "data gradient", "weight gradient"};
+
+// The bounds of docs/winograd.md: for any one element, and for the root mean square.
+static double largest_error(DType dtype) { return dtype == BK_F64 ? 2e-13 : 1e-4; }
+static double mean_error(DType dtype) { return dtype == BK_F64 ? 2e-14 : 1e-5; }
+
+static Job winograd_job(JobKind kind, DType dtype, const Geometry *geometry) {
+    Job job = window_job(kind, dtype, geometry);
+    job.modes.winograd = WHEREVER_POSSIBLE;
+    job.modes.threads = (int32_t)(random_int(0, 1) ? random_int(1, 3) : random_int(4, 16));
+    job.constant_weights = kind != JOB_CONV_WEIGHT_GRAD && random_int(0, 1);
+    return job;
+}
+
+static bool is_winograd(const Trial *trial) {
+    return trial->kernel && strstr(trial->kernel->algorithm, "winograd") == trial->kernel->algorithm;
+}
+
+static bool passes(Trial *trial, const Geometry *geometry) {
+    const Job *job = &trial->job;
+    trial->tolerance = largest_error(job->views[0].dtype);
+    const bool passed = is_winograd(trial) && trial_matches(trial);
+    if (!passed) {
+        TAP_NOTE("%s: kind %d, %d threads, constant %d, batch %" PRId64 ", %" PRId64 " to %" PRId64 " channels",
+                 trial->kernel ? trial->kernel->algorithm : "declined", job->kind, job->modes.threads,
+                 job->constant_weights, geometry->batch, geometry->inputs, geometry->outputs);
+        const int rank = geometry->rank;
+        TAP_NOTE("extent %s, size %s, stride %s, dilation %s, padding %s", LIST_TEXT(geometry->extent, rank),
+                 LIST_TEXT(geometry->size, rank), LIST_TEXT(geometry->stride, rank),
+                 LIST_TEXT(geometry->dilation, rank), LIST_TEXT(geometry->pad, rank));
+    }
+    trial_free(trial);
+    return passed;
+}
+
+// ---- Geometry ----
+
+typedef enum { PLAIN, DILATED, STRIDED, LARGE_FILTER, MANY_CHANNELS, MANY_TILES, STYLES } Style;
+static const char *const style_names[] = {"small filters", "dilation",      "strides",
+                                          "large filters", "many channels", "many tiles"};
+
+static void draw_axis(Geometry *geometry, int axis, Style style) {
+    const int rank = geometry->rank;
+    int64_t size = random_int(0, 2) || style >= MANY_CHANNELS ? 3 : random_int(axis ? 1 : 2, rank == 3 ? 4 : 6);
+    if (style == LARGE_FILTER)
+        size = random_int(5, rank == 3 ? 6 : 11);
+    const int64_t stride = style == STRIDED ? random_int(axis ? 1 : 2, 3) : 1;
+    const int64_t dilation = style == DILATED ? random_int(1, 3) : 1;
+    if (style == STRIDED)
+        size = random_int(stride + 1, rank == 3 ? 4 : 7);
+    const int64_t longest = (rank == 1   ? 70
+                             : rank == 2 ? 18
+                                         : 7) *
+                            (style == MANY_TILES ? 3 : 1) / (style == MANY_CHANNELS ? 2 : 1);
+    const int64_t reach = (size - 1) * dilation + 1;
+    geometry->size[axis] = size;
+    geometry->stride[axis] = stride;
+    geometry->dilation[axis] = dilation;
+    geometry->pad[axis] = random_int(0, 3) ? reach / 2 : random_int(0, reach);
+    geometry->more_pad_after[axis] = random_int(0, 4) == 0;
+    const int64_t shortest = MAX(1, reach - 2 * geometry->pad[axis]);
+    geometry->extent[axis] = random_int(shortest, MAX(shortest, longest));
+}
+
+static Geometry draw_geometry(Style style) {
+    for (;;) {
+        const int64_t most = style == MANY_CHANNELS ? 200 : style == MANY_TILES ? 20 : 50;
+        Geometry geometry = {(int)random_int(1, 3), random_int(1, 3), random_int(1, most), random_int(1, most)};
+        if (random_int(0, 3) == 0)
+            geometry.inputs = round_up(geometry.inputs, 16), geometry.outputs = round_up(geometry.outputs, 16);
+        if (style == LARGE_FILTER)
+            *(random_int(0, 1) ? &geometry.inputs : &geometry.outputs) = random_int(1, 4);
+        for (int axis = 0; axis < geometry.rank; axis++)
+            draw_axis(&geometry, axis, style);
+        const Job job = window_job(JOB_CONV, BK_F32, &geometry);
+        const int64_t products = shape_product(job.views[2].shape, job.views[2].rank) * geometry.inputs *
+                                 shape_product(geometry.size, geometry.rank);
+        if (products < (style >= MANY_CHANNELS ? 6000000 : 1500000)) // the reference is slow
+            return geometry;
+    }
+}
+
+static void check_geometry(int direction, Style style, int count) {
+    bool passed = true;
+    for (int i = 0; i < count; i++) {
+        const Geometry geometry = draw_geometry(style);
+        Job job = winograd_job(kinds[direction], i % 3 == 2 ? BK_F64 : BK_F32, &geometry);
+        View *x = &job.views[job.kind == JOB_CONV ? 0 : 1];
+        if (job.kind != JOB_CONV_DATA_GRAD && geometry.inputs <= FEW_CHANNELS && random_int(0, 1))
+            *x = dense_view(x->dtype, x->rank, x->shape);
+        passed &= passes(trial_new(&job), &geometry);
+    }
+    tap_ok(passed, "%s with %s", kind_names[direction], style_names[style]);
+}
+
+// ---- Offers ----
+
+typedef enum { CLIPPED, SLOPED, GENERAL, FORMS } Form;
+
+// relu(x * scale + bias + residual), prelu(x + bias), or x * other + bias, which is not simple.
+static Map make_offer(const View *view, Form form, bool is_epilogue) {
+    Map map = test_offer(view);
+    const DType dtype = view->dtype;
+    const int x = test_input(&map, OPERAND_MEMORY, dtype, NULL), other = test_input(&map, OPERAND_MEMORY, dtype, NULL);
+    const int bias = test_input(&map, OPERAND_MEMORY, dtype, INTS(0, 1));
+    const int factor = test_input(&map, OPERAND_MEMORY, dtype, INTS(0, 1));
+    int value = form == SLOPED ? x : test_code(&map, CODE_MUL, x, form == CLIPPED ? factor : other, 0);
+    value = test_code(&map, CODE_ADD, value, bias, 0);
+    if (form == CLIPPED)
+        value = test_code(&map, CODE_RELU, is_epilogue ? test_code(&map, CODE_ADD, value, other, 0) : value, 0, 0);
+    if (form == SLOPED)
+        value = test_code(&map, CODE_SELECT, test_code(&map, CODE_LT, value, test_constant(&map, dtype, 0), 0),
+                          test_code(&map, CODE_MUL, value, factor, 0), value);
+    test_output(&map, value, dtype, REDUCE_NONE, NULL);
+    if (is_epilogue && random_int(0, 1)) {
+        test_output(&map, value, dtype, REDUCE_MEAN, INTS(0, 1));
+        test_output(&map, value, dtype, REDUCE_VARIANCE, INTS(0, 1));
+    }
+    return map;
+}
+
+static void check_offers(int direction, int count) {
+    bool passed = true;
+    for (int i = 0; i < count; i++) {
+        const Geometry geometry = draw_geometry((Style)(i % STYLES));
+        Job job = winograd_job(kinds[direction], i % 5 == 4 ? BK_F64 : BK_F32, &geometry);
+        Map maps[3];
+        const Map **offers[] = {&job.prologues[0], &job.prologues[1], &job.epilogue};
+        for (int view = 0; view < 3; view++) {
+            maps[view] = make_offer(&job.views[view], (Form)random_int(0, FORMS - 1), view == 2);
+            if (random_int(0, 2) && view != (job.kind == JOB_CONV_WEIGHT_GRAD ? 2 : 1))
+                *offers[view] = &maps[view];
+        }
+        passed &= passes(trial_new(&job), &geometry);
+    }
+    tap_ok(passed, "%s with prologues and epilogues", kind_names[direction]);
+}
+
+// ---- Values ----
+
+static void check_spoilt_inputs(int direction, int count) {
+    static const double spoilers[] = {NAN, INFINITY, -INFINITY};
+    bool passed = true;
+    for (int i = 0; i < count; i++) {
+        const Geometry geometry = draw_geometry((Style)(i % MANY_CHANNELS));
+        Job job = winograd_job(kinds[direction], BK_F32, &geometry);
+        const Map activation = make_offer(&job.views[2], CLIPPED, true); // which would turn -infinity into 0
+        job.epilogue = i % 2 && job.kind != JOB_CONV_WEIGHT_GRAD ? &activation : NULL;
+        Trial *trial = trial_new(&job);
+        const Buffer *buffer = &trial->buffers[job.kind == JOB_CONV_WEIGHT_GRAD];
+        store_float(buffer->values, BK_F32, random_int(0, buffer->count - 1), spoilers[i % 3]);
+        passed &= passes(trial, &geometry);
+    }
+    tap_ok(passed, "%s neither spreads nor hides NaN and infinity", kind_names[direction]);
+}
+
+static void check_one_spoilt_pixel(double spoiler) {
+    const Geometry geometry = {2, 1, 64, 64, .extent = {16, 16}, .size = {3, 3}, .pad = {1, 1}};
+    const Job job = winograd_job(JOB_CONV, BK_F32, &geometry);
+    Trial *trial = trial_new(&job);
+    trial_fill(trial, 0, 1, 1);
+    trial_fill(trial, 1, 1, 1);
+    store_float(trial->buffers[0].values, BK_F32, (7 * 16 + 8) * INT64_C(64), spoiler);
+    must(trial_run(trial));
+    int spoilt = 0, finite = 0;
+    for (int64_t i = 0; i < trial->buffers[2].count; i++) {
+        const double value = load_float(trial->buffers[2].result, BK_F32, i);
+        spoilt += isnan(spoiler) ? isnan(value) != 0 : value == spoiler;
+        finite += isfinite(value) != 0;
+    }
+    tap_ok(is_winograd(trial) && spoilt == 9 * 64 && finite == (256 - 9) * 64, "one %g reaches nine pixels", spoiler);
+    trial_free(trial);
+}
+
+// Compared with direct convolution in f64, on the same values.
+static void check_mean_error(int direction, DType dtype, const Geometry *geometry) {
+    Job job = winograd_job(kinds[direction], dtype, geometry), exact_job = window_job(job.kind, BK_F64, geometry);
+    job.modes.threads = 1;
+    exact_job.modes.winograd = 0;
+    Trial *trial = trial_new(&job), *exact = trial_new(&exact_job);
+    for (int arg = 0; arg < 2; arg++)
+        for (int64_t i = 0; i < trial->buffers[arg].count; i++)
+            store_float(exact->buffers[arg].values, BK_F64, i, load_float(trial->buffers[arg].values, dtype, i));
+    must(trial_run(trial));
+    must(trial_run(exact));
+    double difference = 0, size = 0;
+    for (int64_t i = 0; i < trial->buffers[2].count; i++) {
+        const double wanted = load_float(exact->buffers[2].result, BK_F64, i);
+        difference += pow(load_float(trial->buffers[2].result, dtype, i) - wanted, 2);
+        size += wanted * wanted;
+    }
+    const double error = sqrt(difference / size);
+    tap_ok(is_winograd(trial) && !is_winograd(exact) && error < mean_error(dtype),
+           "%s in %s, %" PRId64 " to %" PRId64 " channels, %s: error %.1e", kind_names[direction], dtype_name(dtype),
+           geometry->inputs, geometry->outputs, trial->kernel->algorithm, error);
+    trial_free(trial);
+    trial_free(exact);
+}
+
+static void check_modes(void) {
+    const Geometry geometry = {2, 2, 64, 64, .extent = {24, 24}, .size = {3, 3}, .pad = {1, 1}};
+    for (int direction = 0; direction < COUNT_OF(kinds); direction++)
+        for (uint8_t allowed = 0; allowed < 2; allowed++) {
+            Job job = window_job(kinds[direction], BK_F32, &geometry);
+            job.modes.winograd = allowed;
+            Trial *trial = trial_new(&job);
+            tap_ok(is_winograd(trial) == allowed, "%s with Winograd %s", kind_names[direction], allowed ? "on" : "off");
+            trial_free(trial);
+        }
+}
+
+int main(int count, char **arguments) {
+    static const Geometry layers[] = {
+        {2, 2, 64, 64, .extent = {48, 48}, .size = {3, 3}, .pad = {1, 1}},
+        {2, 1, 512, 64, .extent = {48, 48}, .size = {3, 3}, .pad = {1, 1}},
+        {2, 32, 20, 50, .extent = {12, 12}, .size = {5, 5}},
+        {3, 1, 32, 64, .extent = {16, 16, 24}, .size = {3, 3, 3}, .pad = {1, 1, 1}},
+    };
+    require_backend("cpu");
+    const int draws = count > 1 ? (int)strtol(arguments[1], NULL, 10) : 12;
+    for (int direction = 0; direction < COUNT_OF(kinds); direction++) {
+        for (Style style = 0; style < STYLES; style++)
+            check_geometry(direction, style, draws);
+        check_offers(direction, 2 * draws);
+        check_spoilt_inputs(direction, draws);
+        for (int i = 0; i < COUNT_OF(layers); i++)
+            check_mean_error(direction, BK_F32, &layers[i]);
+        check_mean_error(direction, BK_F64, &layers[0]);
+    }
+    check_one_spoilt_pixel(NAN);
+    check_one_spoilt_pixel(INFINITY);
+    check_modes();
+    return tap_done();
+}
