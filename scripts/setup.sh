@@ -78,7 +78,7 @@ need_python() {
 
 build() {
     need_packages gcc libc6-dev scons pkg-config libffi-dev zlib1g-dev
-    scons -Q -C "$root" --no-print-directory -j "$cores" "$@"
+    (cd "$root" && scons -Q -j "$cores" "$@")
 }
 
 # For builds in which the kernels of one instruction set stand for all.

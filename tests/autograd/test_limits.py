@@ -1,8 +1,7 @@
 """What autograd refuses, and what it must survive."""
 
-import briki.nn.functional as F
-
 import briki
+import briki.nn.functional as F
 from tests.support import tap
 from tests.support.device import labels, ones, values
 

@@ -1,8 +1,7 @@
 """Bad input gets an error that names the op, the shapes and the cause, and changes nothing."""
 
-import briki.nn.functional as F
-
 import briki
+import briki.nn.functional as F
 from briki import nn
 from tests.support import tap
 from tests.support.device import labels, ones

@@ -46,7 +46,7 @@ def test_a_cpu_without_avx512():
 
     chosen, forced = train(""), train("avx512")
     assert chosen.returncode == 0, chosen.stderr
-    assert forced.returncode == 1 and "BRIKI_CPU_ISA=avx512" in forced.stderr, forced.stderr
+    assert forced.returncode == 1 and 'BRIKI_CPU_ISA is "avx512"' in forced.stderr, forced.stderr
 
 
 def test_an_unknown_instruction_set():

@@ -2,10 +2,10 @@
 
 from math import inf, nan
 
-import briki.nn.functional as F
 import numpy as np
 
 import briki
+import briki.nn.functional as F
 from briki import nn
 from tests.support import tap
 from tests.support.device import labels, line, ones, values

@@ -1,15 +1,13 @@
 """Seeded random convolutions, poolings, views and broadcasts. BRIKI_TEST_SEEDS=1000 runs more of each."""
 
-import os
 import random
 
 import numpy as np
 
 import briki
 from tests.support import inputs, table, tap
-from tests.support.table import Row
+from tests.support.table import SEEDS, Row
 
-SEEDS = range(int(os.environ.get("BRIKI_TEST_SEEDS", "60")))
 CHANNELS = [1, 2, 3, 4, 5, 8, 15, 16, 17, 20, 33]
 
 

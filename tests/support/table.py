@@ -7,6 +7,7 @@ checked against PyTorch and finite differences, and the device under test is che
 
 import functools
 import math
+import os
 import zlib
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ import briki
 from tests.support import inputs, tap
 
 REFERENCE = "reference"
+SEEDS = range(int(os.environ.get("BRIKI_TEST_SEEDS", "60")))  # of the property tests
 TOLERANCES = {"float64": 1e-11, "float32": 2e-5, "float16": 2**-7, "bfloat16": 2**-4}
 SMALLEST_SCALE = 0.1  # errors in results that cancel to nothing are judged against this
 
@@ -130,34 +132,34 @@ def evaluate(row, setting, arrays, order=2):
     return results
 
 
-def _draw(row, half=False, number=0):
+def draw(row, half=False, number=0):
     arrays = row.draw(number)
     return {name: inputs.to_half_precision(array) for name, array in arrays.items()} if half else arrays
 
 
 @functools.lru_cache(maxsize=4)
 def _expected(row, half=False, number=0):
-    return evaluate(row, Setting(device=REFERENCE), _draw(row, half, number))
+    return evaluate(row, Setting(device=REFERENCE), draw(row, half, number))
 
 
 def _type_name(tensor):
     return str(tensor.dtype).rpartition(".")[2]
 
 
-def _compare(results, expected, dtype):
+def compare(results, expected, dtype, slack=1):
     for name, result in results.items():
         wanted = _type_name(expected[name])
         allowed = {wanted} if wanted != "float64" else {wanted, dtype}
         assert _type_name(result) in allowed, f"{name}: type {result.dtype}, expected {allowed}"
         tolerance = max(TOLERANCES[dtype], TOLERANCES[wanted]) if wanted in TOLERANCES else 0
         tolerance *= 4 if name.startswith("change") else 1  # three passes, each of which rounds
-        tap.close(result, expected[name], tolerance, name, SMALLEST_SCALE)
+        tap.close(result, expected[name], tolerance * slack, name, SMALLEST_SCALE)
 
 
 def check_against_pytorch(row):
     torch = tap.peer("torch")
     ours, theirs = _expected(row), evaluate(row, Setting(torch, "cpu"), row.draw(), row.peer_order)
-    _compare({name: ours[name] for name in theirs}, theirs, "float64")
+    compare({name: ours[name] for name in theirs}, theirs, "float64")
     for name in (name for name in theirs if name.startswith("output")):
         assert ours[name].requires_grad == theirs[name].requires_grad, f"{name}: requires_grad differs"
         assert ours[name].is_contiguous() or not theirs[name].is_contiguous(), f"{name} is not contiguous"
@@ -189,13 +191,13 @@ def check_finite_differences(row, step=1e-6):
 
 def check_device(row, dtype, layout, order):
     half = dtype.endswith("16")
-    results = evaluate(row, Setting(dtype=dtype, layout=layout), _draw(row, half), order)
-    _compare(results, _expected(row, half), dtype)
+    results = evaluate(row, Setting(dtype=dtype, layout=layout), draw(row, half), order)
+    compare(results, _expected(row, half), dtype)
 
 
-def check_compiled(row):
-    """Captures on one set of values, and replays on another."""
-    setting, captures = Setting(dtype="float32"), []
+def check_compiled(row, dtype="float32", layout=inputs.contiguous, slack=1):
+    """Captures on one set of values, and replays on another. `slack` widens the tolerance for a chain of many ops."""
+    setting, captures = Setting(dtype=dtype, layout=layout), []
     seeds = setting.seeds(row, row.call(briki, setting.tensors(row, row.draw())))
 
     def step(*tensors):
@@ -206,7 +208,7 @@ def check_compiled(row):
     runs = [compiled(*setting.tensors(row, row.draw(number)).values()) for number in (0, 1)]
     for number, results in enumerate(runs):
         expected = _expected(row, False, number)
-        _compare(dict(zip(expected, results)), expected, "float32")
+        compare(dict(zip(expected, results)), expected, dtype, slack)
     assert len(captures) == 1, "the second call did not replay"
 
 
