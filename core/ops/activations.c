@@ -10,8 +10,9 @@ static void run_gelu(Scope *scope, Call *call) {
 static void run_hardtanh(Scope *scope, Call *call) {
     const double low = attr_float(call->attrs, "min_val"), high = attr_float(call->attrs, "max_val");
     if (REQUIRE(scope, low <= high, BK_ERROR_ARGUMENT, "min_val %g is above max_val %g.", low, high))
-        call->out[0] = FORMULA(scope, "x, low, high: clip(x, low, high)", call->in[0], narrowest_number(scope, low),
-                               narrowest_number(scope, high));
+        give_formula(scope, call, "x, low, high: clip(x, low, high)",
+                     TENSORS(call->in[0], narrowest_number(scope, low), narrowest_number(scope, high)),
+                     (FormulaOptions){0});
 }
 
 static void run_prelu(Scope *scope, Call *call) {

@@ -6,14 +6,14 @@ static void run_scaled(Scope *scope, Call *call) {
     const char *const *texts = call->op->data;
     const double alpha = attr_float(call->attrs, "alpha");
     if (alpha == 1) {
-        call->out[0] = formula(scope, texts[0], inputs_of(call));
+        give_formula(scope, call, texts[0], inputs_of(call), (FormulaOptions){0});
         return;
     }
     const DType dtype = promoted_type(inputs_of(call));
     if (REQUIRE(scope, dtype_is_float(dtype) || alpha == trunc(alpha), BK_ERROR_TYPE,
                 "alpha is %g, but must be whole for %s inputs.", alpha, dtype_name(dtype)))
-        call->out[0] = formula_with(scope, texts[1], TENSORS(call->in[0], call->in[1], narrowest_number(scope, alpha)),
-                                    OPTIONS(.compute = dtype));
+        give_formula(scope, call, texts[1], TENSORS(call->in[0], call->in[1], narrowest_number(scope, alpha)),
+                     (FormulaOptions){.compute = dtype});
 }
 
 static void run_sub(Scope *scope, Call *call) {
@@ -26,10 +26,21 @@ static void run_sub(Scope *scope, Call *call) {
 #define REMAINDER "x, other: rest = fmod(x, other); wraps = rest != 0 && (rest < 0) != (other < 0); "
 #define FLOOR_DIVIDE REMAINDER "floor(other == 0 ? x / other : round((x - rest) / other) - wraps)"
 
+static void divide_whole(Scope *scope, Call *call, const char *text) {
+    if (dtype_is_float(promoted_type(inputs_of(call))) ||
+        require_values(scope, call->in[1], FAULT_IF("x == 0"), "integer division by zero."))
+        give_formula(scope, call, text, inputs_of(call), (FormulaOptions){0});
+}
+
+static void run_divide_whole(Scope *scope, Call *call) { divide_whole(scope, call, call->op->data); }
+
 static void run_div(Scope *scope, Call *call) {
     static const char *const texts[] = {"x, other: x / other", "x, other: trunc(x / other)", FLOOR_DIVIDE};
     const int64_t rounding = attr_int(call->attrs, "rounding_mode");
-    call->out[0] = formula_with(scope, texts[rounding], inputs_of(call), OPTIONS(.floating = rounding == 0));
+    if (rounding)
+        divide_whole(scope, call, texts[rounding]);
+    else
+        give_formula(scope, call, texts[0], inputs_of(call), (FormulaOptions){.floating = true});
 }
 
 static void run_pow(Scope *scope, Call *call) {
@@ -47,18 +58,18 @@ static void run_pow(Scope *scope, Call *call) {
             return;
         for (int row = 0; row < COUNT_OF(cheap); row++)
             if (cheap[row].exponent == value) {
-                call->out[0] = formula_with(scope, cheap[row].text, TENSORS(call->in[0]), OPTIONS(.compute = dtype));
+                give_formula(scope, call, cheap[row].text, TENSORS(call->in[0]), (FormulaOptions){.compute = dtype});
                 return;
             }
     }
-    call->out[0] = formula(scope, "x, exponent: pow(x, exponent)", inputs_of(call));
+    give_formula(scope, call, "x, exponent: pow(x, exponent)", inputs_of(call), (FormulaOptions){0});
 }
 
 static void run_bitwise(Scope *scope, Call *call) {
     const DType dtype = promoted_type(inputs_of(call));
     if (REQUIRE(scope, !dtype_is_float(dtype), BK_ERROR_TYPE, "takes integers and bools, but got %s.",
                 dtype_name(dtype)))
-        call->out[0] = formula(scope, call->op->data, inputs_of(call));
+        give_formula(scope, call, call->op->data, inputs_of(call), (FormulaOptions){0});
 }
 
 // Unlike hardtanh, it passes the gradient of an element that is exactly on a bound.
@@ -70,7 +81,7 @@ static void run_clamp(Scope *scope, Call *call) {
     const char *text = !high  ? RAISED "raised"
                        : !low ? "x, low, high: x > high || high != high ? high : x"
                               : RAISED "raised > high || high != high ? high : raised";
-    call->out[0] = FORMULA(scope, text, call->in[0], low, high);
+    give_formula(scope, call, text, inputs_of(call), (FormulaOptions){0});
 }
 
 static bool require_mask(Scope *scope, const Tensor *mask, const char *name) {
@@ -95,9 +106,8 @@ static FormulaOptions filling(const Tensor *x) {
 }
 
 static void run_masked_fill(Scope *scope, Call *call) {
-    const FormulaOptions options = filling(call->in[0]);
     if (require_mask(scope, call->in[1], "mask") && require_one_value(scope, call->in[2]))
-        call->out[0] = formula_with(scope, "x, mask, value: mask ? value : x", inputs_of(call), &options);
+        give_formula(scope, call, "x, mask, value: mask ? value : x", inputs_of(call), filling(call->in[0]));
 }
 
 static void run_fill(Scope *scope, Call *call) {
@@ -105,12 +115,13 @@ static void run_fill(Scope *scope, Call *call) {
     FormulaOptions options = filling(call->in[0]);
     options.space = &space;
     if (require_one_value(scope, call->in[1]))
-        call->out[0] = formula_with(scope, "value: value", TENSORS(call->in[1]), &options);
+        give_formula(scope, call, "value: value", TENSORS(call->in[1]), options);
 }
 
 static void run_addcmul(Scope *scope, Call *call) {
     Tensor *value = narrowest_number(scope, attr_float(call->attrs, "value"));
-    call->out[0] = FORMULA(scope, "x, a, b, value: x + value * a * b", call->in[0], call->in[1], call->in[2], value);
+    give_formula(scope, call, "x, a, b, value: x + value * a * b",
+                 TENSORS(call->in[0], call->in[1], call->in[2], value), (FormulaOptions){0});
 }
 
 #define PAIR(op, text, ...)                                                                                            \
@@ -129,9 +140,10 @@ static const Op arithmetic_ops[] = {
     BINARY("mul", "x * other.", "x * other"),
     PAIR("div", "x / other, perhaps rounded.", .run = run_div,
          .attrs = SCHEMA({"rounding_mode", ATTR_CHOICE, .choices = "none|trunc|floor"})),
-    PAIR("floor_divide", "x / other, rounded down.", .formula = FLOOR_DIVIDE),
-    PAIR("remainder", "The remainder with the sign of other.", .formula = REMAINDER "wraps ? rest + other : rest"),
-    BINARY("fmod", "The remainder with the sign of x.", "fmod(x, other)"),
+    PAIR("floor_divide", "x / other, rounded down.", .run = run_divide_whole, .data = FLOOR_DIVIDE),
+    PAIR("remainder", "The remainder with the sign of other.", .run = run_divide_whole,
+         .data = REMAINDER "wraps ? rest + other : rest"),
+    PAIR("fmod", "The remainder with the sign of x.", .run = run_divide_whole, .data = "x, other: fmod(x, other)"),
     {.name = "pow", .summary = "x to a power.", .inputs = "x~, exponent~", .run = run_pow},
     PAIR("atan2", "The angle of the point (other, x).", .formula = "x, other: atan2(x, other)", .floating = true),
     PAIR("xlogy", "x * log(other), and 0 where x is 0.", .floating = true,

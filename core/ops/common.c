@@ -1,5 +1,15 @@
 #include "core/ops/common.h"
 
+void give_formula(Scope *scope, Call *call, const char *text, Tensors inputs, FormulaOptions options) {
+    if (!options.compute)
+        options.compute = promoted_type(inputs);
+    if (options.floating && !dtype_is_float(options.compute))
+        options.compute = BK_F32;
+    if (call->target && call->target->dtype == (options.dtypes[0] ? options.dtypes[0] : options.compute))
+        options.into[0] = call->target;
+    call->out[0] = formula_with(scope, text, inputs, &options);
+}
+
 Tensor *narrowest_number(Scope *scope, double value) {
     return value == trunc(value) && fabs(value) < 0x1p63 ? integer(scope, (int64_t)value) : number(scope, value);
 }
@@ -74,4 +84,15 @@ bool require_broadcasts_to(Scope *scope, const Tensor *tensor, const char *name,
     }
     return REQUIRE(scope, fits, BK_ERROR_SHAPE, "%s %s does not broadcast to %s.", name, SHAPE_TEXT(tensor),
                    SHAPE_TEXT(target));
+}
+
+bool require_values(Scope *scope, Tensor *x, const char *fault, const char *message) {
+    if (scope->error || scope->context->capture || element_count(x) == 0 || (x->device && x->device->backend->stream))
+        return !scope->error;
+    formula_with(scope, fault, TENSORS(x), OPTIONS(.compute = BK_I64, .axes = all_axes(x->rank)));
+    if (scope->error && scope->error->code == BK_ERROR_INDEX) {
+        release(scope->error);
+        scope->error = fail(BK_ERROR_ARGUMENT, "%s", message);
+    }
+    return !scope->error;
 }

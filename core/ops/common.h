@@ -28,6 +28,9 @@ static inline int axis_attr(Scope *scope, const Call *call, int rank) {
 
 // ---- common.c ----
 
+// Makes a formula without reductions the op's result, stored straight into the target of an in-place call.
+void give_formula(Scope *scope, Call *call, const char *text, Tensors inputs, FormulaOptions options);
+
 // An integer where `value` is whole, so that it leaves integer arithmetic as it is.
 Tensor *narrowest_number(Scope *scope, double value);
 // The number of elements over the axes in the bit mask.
@@ -47,6 +50,11 @@ bool require_same_type(Scope *scope, const Tensor *x, const Tensor *other, const
 bool require_vector(Scope *scope, const Tensor *x, const Tensor *vector, const char *name, int64_t length);
 bool require_indices(Scope *scope, const Tensor *index, const char *name);
 bool require_broadcasts_to(Scope *scope, const Tensor *tensor, const char *name, const Spec *target);
+
+// Fails the scope with `message` if the formula `fault` finds a bad element in `x`. That takes an answer at once, so
+// like PyTorch's checks of values it is for the CPU, and plans leave it out.
+#define FAULT_IF(condition) "x: max(checked(f64(" condition ") ? 1 : 0, 1))"
+bool require_values(Scope *scope, Tensor *x, const char *fault, const char *message);
 
 // ---- One op's work that others build on ----
 

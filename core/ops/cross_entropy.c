@@ -28,8 +28,12 @@ static Labelled labelled(Scope *scope, const Call *call, Tensor *const *inputs, 
 }
 
 static void sum_classes(Scope *scope, const Labelled *loss, const char *text, Tensor **sums) {
+    const bool sound = !scope->error;
     formula_outputs(scope, text, (Tensors){loss->terms, TERM_COUNT},
                     OPTIONS(.compute = dtype_lane(loss->terms[X]->dtype), .axes = AXIS(loss->axis)), sums);
+    if (sound && scope->error && scope->error->code == BK_ERROR_INDEX)
+        scope->error =
+            error_prefix(scope->error, "the target holds a class that input %s lacks", SHAPE_TEXT(loss->terms[X]));
 }
 
 // The texts take one value for each sample, the last being its weight. `divisor` gets the weights' sum for a mean.

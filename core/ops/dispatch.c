@@ -260,6 +260,7 @@ static void run_in_place(Scope *scope, Frame *frame, Tensor *target) {
             formula_with(scope, call->op->formula, formula_inputs(scope, call, all), &options);
     } else {
         const uint64_t first = node_sequence_now();
+        call->target = !recording && call->in[0] == target ? target : NULL;
         run_frame(scope, frame);
         Tensor *result = call->out[0];
         if (REQUIRE(scope, result, BK_ERROR_ARGUMENT, "it has no result to store") &&

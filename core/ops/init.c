@@ -68,10 +68,10 @@ static void run_trunc_normal(Scope *scope, Call *call) {
 }
 
 // Gram-Schmidt on one row, twice over to shed rounding errors. The later rows of `basis` are still zero.
-static bk_error *add_basis_row(Context *context, Tensor *basis, Tensor *noise, int64_t row) {
+static bk_error *add_basis_row(Scope *outer, Tensor *basis, Tensor *noise, int64_t row) {
     enum { ROWS_PER_SHAPE = 64 }; // keeps the kernels few
     Scope scope;
-    scope_open(&scope, context);
+    scope_nest(&scope, outer);
     Tensor *earlier = slice(&scope, basis, 0, 0, round_up(row, ROWS_PER_SHAPE), 1);
     Tensor *v = slice(&scope, noise, 0, row, row + 1, 1);
     for (int pass = 0; pass < 2 && row > 0; pass++) {
@@ -92,7 +92,7 @@ static void run_orthogonal(Scope *scope, Call *call) {
     const Spec wide = {dtype_lane(x->dtype), 2, {MIN(rows, columns), MAX(rows, columns)}, x->device};
     Tensor *noise = draw_normal(scope, &wide, 0, 1), *basis = tensor_full(scope, &wide, ROW_MAJOR, 0);
     for (int64_t row = 0; row < wide.shape[0] && !scope->error; row++)
-        scope_check(scope, add_basis_row(scope->context, basis, noise, row));
+        scope_check(scope, add_basis_row(scope, basis, noise, row));
     Tensor *matrix = rows > columns ? transpose(scope, basis, 0, 1) : basis;
     Tensor *y = formula_with(scope, "q, gain: q * gain", TENSORS(matrix, float_input(scope, call, "gain")),
                              OPTIONS(.dtypes = {x->dtype}));

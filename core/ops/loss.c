@@ -39,7 +39,10 @@ static bool check_binary(Scope *scope, const Call *call) {
 static void run_bce(Scope *scope, Call *call) {
     static const char *const texts[] =
         TEXTS("x, target, weight: " CLAMPED_LOGS, "weight * ((target - 1) * no - target * yes)");
-    if (!check_binary(scope, call))
+    if (!check_binary(scope, call) ||
+        !require_values(
+            scope, call->in[0], FAULT_IF("x < 0 || x > 1"),
+            "the input must hold probabilities, between 0 and 1. For logits, use binary_cross_entropy_with_logits."))
         return;
     call->out[0] = reduce_loss(scope, reduction_of(call), texts,
                                TENSORS(call->in[0], call->in[1], or_number(scope, call->in[2], 1)));
@@ -97,8 +100,8 @@ static const Op loss_ops[] = {
          .data = smooth_l1_texts),
     LOSS("huber_loss", "Half the squared error, continued as a line beyond delta.", "x, target",
          SCHEMA(REDUCTION_ATTR, {"delta", ATTR_FLOAT, ATTR_POSITIVE, 1}), .run = run_distance, .data = huber_texts),
-    LOSS("binary_cross_entropy", "Cross-entropy of probabilities. One outside [0, 1] gives NaN.", "x, target, weight?",
-         plain_schema, .run = run_bce, .grad = grad_bce),
+    LOSS("binary_cross_entropy", "Cross-entropy of probabilities. ", "x, target, weight?", plain_schema, .run = run_bce,
+         .grad = grad_bce),
     LOSS("binary_cross_entropy_with_logits", "Binary cross-entropy of sigmoid(x), without overflow.",
          "x, target, weight?, pos_weight?", plain_schema, .run = run_bce_with_logits),
     LOSS("kl_div", "The Kullback-Leibler divergence of the log-probabilities x from the target.", "x, target",

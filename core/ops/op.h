@@ -36,6 +36,9 @@ typedef struct {
 
     // For `grad`: the inputs as they were, with a zero dtype for a null one.
     const Spec *specs;
+
+    // For `run`: the first input of an in-place call that is not noted. An op may store its result there itself.
+    Tensor *target;
 } Call;
 
 struct Op {

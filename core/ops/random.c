@@ -77,7 +77,9 @@ static bool require_probability(Scope *scope, double p) {
 static void run_bernoulli(Scope *scope, Call *call) {
     const Spec spec = spec_of(call->in[0]);
     Tensor *p = attr_given(call->attrs, "p") ? float_input(scope, call, "p") : detach(scope, call->in[0]);
-    if (require_probability(scope, attr_float(call->attrs, "p")))
+    if (attr_given(call->attrs, "p") ? require_probability(scope, attr_float(call->attrs, "p"))
+                                     : require_values(scope, p, FAULT_IF("!(x >= 0 && x <= 1)"),
+                                                      "the input must hold probabilities, between 0 and 1."))
         call->out[0] = draw(scope, "key, i, p, unused: uniform(key, i) < p", &spec,
                             spec.dtype == BK_F64 ? BK_F64 : BK_F32, p, NULL);
 }

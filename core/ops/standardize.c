@@ -100,7 +100,7 @@ static void grad_standardize(Scope *scope, const Call *call, Tensor *const *dy, 
         return;
     }
     Tensor *x = framed(scope, &frame, call->saved[SAVED_X]);
-    Tensor *statistics[2] = {call->saved[SAVED_MEAN], call->saved[SAVED_VARIANCE]};
+    Tensor *statistics[2] = {detach(scope, call->saved[SAVED_MEAN]), detach(scope, call->saved[SAVED_VARIANCE])};
     if (is_recording(scope, TENSORS(x)))
         find_statistics(scope, &frame, x, statistics);
     Tensor *weight = framed_parameter(scope, &frame, call->saved[SAVED_WEIGHT], 1), *sums[2] = {NULL, NULL};

@@ -15,7 +15,17 @@ from briki.errors import OutOfRangeError, WrongTypeError
 if TYPE_CHECKING:
     from briki._tensor import Tensor
 
-__all__ = ["gather", "index_add", "index_copy", "index_select", "masked_select", "nonzero", "scatter", "scatter_add"]
+__all__ = [
+    "gather",
+    "index_add",
+    "index_copy",
+    "index_put",
+    "index_select",
+    "masked_select",
+    "nonzero",
+    "scatter",
+    "scatter_add",
+]
 
 _WHOLE = slice(None)
 
@@ -44,6 +54,10 @@ def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: 
 
 def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     return call("index_copy", input, index, source, dim=dim)
+
+
+def index_put(input: Tensor, indices: tuple[Tensor, ...], values: Tensor, accumulate: bool = False) -> Tensor:
+    return call("index_put", input, values, *_positions(list(indices)), accumulate=accumulate)
 
 
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:

@@ -149,6 +149,7 @@ class Methods:
     scatter_add = indexing.scatter_add
     index_select = indexing.index_select
     index_add = indexing.index_add
+    index_put = indexing.index_put
     index_copy = indexing.index_copy
     masked_select = indexing.masked_select
     nonzero = indexing.nonzero

@@ -1,0 +1,94 @@
+"""Rewrites the table in docs/ops.md from the library: `PYTHONPATH=python python3 scripts/list_ops.py`.
+
+The records give the names. The types are found by calling each op, on arguments that a small search finds.
+"""
+
+import itertools
+import json
+from pathlib import Path
+
+import briki
+from briki._call import call_outputs
+from briki._library import OUT, Handle, checked, text_of
+
+PAGE = Path(__file__).resolve().parents[1] / "docs/ops.md"
+HEADER = "| op | inputs | attributes | types on `cpu`, `cuda` and `reference` | result |\n"
+FLOATS = {"f64": briki.float64, "f32": briki.float32, "bf16": briki.bfloat16, "f16": briki.float16}
+INTEGERS = {"i64": briki.int64, "i32": briki.int32, "u8": briki.uint8}
+TYPES = {**FLOATS, **INTEGERS, "bool": briki.bool}
+FIXED_TYPES = {"index": briki.int64, "indices": briki.int64, "mask": briki.bool, "condition": briki.bool}
+SHAPES = [(2, 2, 2, 2), (2, 2, 2), (2, 2), (2,), (2, 1, 1, 1), ()]
+VALUES = [1, 2, 0, (1, 1), -1]
+
+
+def records():
+    text = Handle()
+    checked("bk_ops_describe", OUT)(text)
+    return json.loads(text_of(text))
+
+
+def works(op, sample, dtype, device):
+    inputs, attrs = sample
+    if not inputs and any(attr["name"] == "dtype" for attr in op["attrs"]):
+        attrs = {**attrs, "dtype": dtype, "device": device}
+    tensors = [briki.ones(shape, dtype=fixed or dtype, device=device) for shape, fixed in inputs]
+    try:
+        results = call_outputs(op["name"], int(bool(op["outputs"])), *tensors, **attrs)
+    except briki.Error:
+        return False
+    return bool(inputs) or results[0].dtype == dtype
+
+
+def samples(op):
+    """Yields shapes and attributes to try: first only what is required, and then with each optional part."""
+    ports = [port for port in op["inputs"].split(", ") if port]
+    required = [attr for attr in op["attrs"] if attr["required"]]
+    for port_count, extra in itertools.product(
+        (sum("?" not in port for port in ports), len(ports)), ([], *([attr] for attr in op["attrs"]))
+    ):
+        names = [port.rstrip("~?.") for port in ports[:port_count]]
+        types = [[None, briki.int64] if name == "target" else [FIXED_TYPES.get(name)] for name in names]
+        choices = {a["name"]: a["choices"].split("|") if "choices" in a else VALUES for a in required + extra}
+        for shapes, fixed, values in itertools.product(
+            itertools.product(SHAPES, repeat=port_count),
+            itertools.product(*types),
+            itertools.product(*choices.values()),
+        ):
+            yield list(zip(shapes, fixed)), dict(zip(choices, values))
+
+
+def types_of(op, device):
+    trials = briki.float64, briki.int64, briki.float32, briki.int32
+    sample = next((s for s in samples(op) if any(works(op, s, dtype, "reference") for dtype in trials)), None)
+    if sample is None:
+        raise SystemExit(f"found no way to call {op['name']}: extend SHAPES or VALUES in {__file__}")
+    names = ", ".join(name for name, dtype in TYPES.items() if works(op, sample, dtype, device))
+    for group, title in ((TYPES, "all"), (FLOATS, "floats"), (INTEGERS, "integers")):
+        names = names.replace(", ".join(group), title)
+    return names
+
+
+def describe(attr):
+    if "choices" in attr:
+        return f"{attr['name']}={'/'.join(attr['choices'].split('|'))}"
+    name = attr["name"] + ("[]" if attr["type"] in ("ints", "floats") else "")
+    return f"{name}={attr['default']}" if "default" in attr else name + ("" if attr["required"] else "?")
+
+
+def row(op, device):
+    def code(text):
+        return f"`{text}`" if text else ""
+
+    summary = op["summary"].replace("*", r"\*")
+    outputs = "" if op["outputs"] in ("y", "") else f" Gives `{op['outputs']}`."
+    attrs = " ".join(describe(attr) for attr in op["attrs"])
+    return f"| `{op['name']}` | {code(op['inputs'])} | {code(attrs)} | {types_of(op, device)} | {summary}{outputs} |\n"
+
+
+def page(device):
+    introduction = PAGE.read_text().partition(HEADER)[0]
+    return introduction + HEADER + "|---|---|---|---|---|\n" + "".join(row(op, device) for op in records())
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page("reference"))

@@ -1,0 +1,44 @@
+"""The op table: the less common functions of elements, and values at which formulas tend to break."""
+
+from tests.support.inputs import between, constant, exactly, mask, positive, typed
+from tests.support.table import Row, main
+
+SHAPE = (2, 3, 7)
+NAN, INF = float("nan"), float("inf")
+SPECIALS = exactly([NAN, -INF, INF, 0.0, -100.0, 100.0, 1.0])
+EXTREMES = exactly([-1000.0, -40, 40, 1000], grad=True)
+ZERO = exactly([0.0], grad=True)
+ACTIVATIONS = "celu selu mish softsign logsigmoid tanhshrink hardshrink softshrink".split()
+SATURATING = "elu celu selu gelu silu mish softplus logsigmoid hardswish".split()
+IN_PLACE = [
+    "add_(y, alpha=2)",
+    "div_(y)",
+    "pow_(2)",
+    "clamp_(min=y)",
+    "addcmul_(y, y, value=0.5)",
+    "masked_fill_(y > 1, 3)",
+    "fill_(2)",
+    "remainder_(y)",
+]
+
+ROWS = [
+    *(Row(f"F.{name}(x)", x=between(-4, 4, *SHAPE)) for name in ACTIVATIONS),
+    *(Row(f"F.{name}(x)", x=EXTREMES, smooth=False, half=False, order=1) for name in SATURATING),
+    Row("F.softshrink(x, 0.75)", x=(2, 3, 7)),
+    Row("(F.celu(x, 0.5), F.threshold(x, 0.25, -3), F.glu(x, 0))", x=SHAPE),
+    Row("(F.logsigmoid(x), F.softplus(x), F.binary_cross_entropy_with_logits(x, bk.ones_like(x)))", x=ZERO),
+    *(Row(f"bk.{name}(x)", x=SHAPE) for name in "atan sinh cosh exp2 frac".split()),
+    *(Row(f"bk.{name}(x)", x=between(0.1, 0.8, *SHAPE)) for name in "asin acos atanh logit".split()),
+    Row("bk.xlogy(x, y)", x=SHAPE, y=positive(7)),
+    Row("bk.xlogy(x, y)", x=exactly([0.0, 0, 0, 2]), y=exactly([0.0, -1, NAN, 0])),
+    Row("(x.nan_to_num(1, 2, 3), bk.isclose(x, x + 0.5, 0.1), bk.logical_xor(x, x.flip(0)))", x=SPECIALS),
+    Row("x.nan_to_num().isfinite()", x=SPECIALS),
+    Row("(x // y, x % y)", x=exactly([[-7.5], [7.5], [0.0]]), y=exactly([2.0, -2, 0, INF])),
+    Row("(a.isinf(), a.isfinite(), a.isnan(), F.hardtanh(a, 2, 4))", a=typed("int64", 5)),
+    Row("(a.masked_fill(b, True), a.clone().fill_(0.5), a.count_nonzero())", a=mask(3, 5), b=mask(5)),
+    *(Row(f"x.clone().{call}", x=constant(*SHAPE), y=positive(7, grad=False), half=False) for call in IN_PLACE),
+    Row("F.hardtanh(x.clone(), 0, 1, inplace=True)", x=constant(*SHAPE)),
+]
+
+if __name__ == "__main__":
+    main(ROWS)
