@@ -89,7 +89,7 @@ _HOMES = {
 }
 
 if _typing.TYPE_CHECKING:
-    from briki import backends, cuda, linalg, nn, utils
+    from briki import amp, backends, cuda, linalg, nn, optim, utils
     from briki._summary import summary
 
 

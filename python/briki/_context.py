@@ -23,7 +23,7 @@ _new(None, _first)
 _process_modes: dict[int, int] = {}
 _living: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
 _lock = threading.RLock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def new_context(sibling: Handle | None) -> Handle:

@@ -146,9 +146,21 @@ class device:
 DeviceLike = device | str | int
 
 
+_current_gpu = "cuda"
+
+
 @functools.lru_cache(maxsize=64)
 def device_name(place: DeviceLike | None) -> str:
-    return "cpu" if place is None else str(device(place))
+    name = "cpu" if place is None else str(device(place))
+    return _current_gpu if name == "cuda" else name
+
+
+def set_current_gpu(gpu: device) -> None:
+    global _current_gpu
+    if gpu.type != "cuda":
+        raise ArgumentError(f"set_device: expected a GPU, not {gpu}")
+    _current_gpu = str(gpu)
+    device_name.cache_clear()
 
 
 def open_device(place: DeviceLike | None) -> Handle:

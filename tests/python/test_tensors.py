@@ -128,6 +128,7 @@ def test_conveniences(bk):
     )
     yield from (bk.F.cosine_similarity(x, x.flip(0)), bk.F.one_hot(i), x.where(x > 0, 2), x.log().nan_to_num(3.0))
     yield from (bk.nn.GLU()(x), bk.nn.SELU()(x), bk.nn.CELU(0.5)(x), bk.nn.ChannelShuffle(2)(x[..., None]))
+    yield from (x.clone().unsqueeze_(1), x[:1].clone().squeeze_())
     yield [len(parts) for parts in (x.chunk(3, 1), x[:0].chunk(2), x[:0].split(2), x.split([1] * 4, -1))]
     yield bk.allclose(x.log(), x.log()), bk.allclose(x.log(), x.log(), equal_nan=True), bk.equal(x, x[:1])
 

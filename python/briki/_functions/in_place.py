@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from briki._call import call_in_place
 from briki._functions import factories, named
-from briki._types import Number
+from briki._types import Ints, Number
+from briki.errors import Unsupported
 
 if TYPE_CHECKING:
     from briki._tensor import Tensor
@@ -111,6 +112,18 @@ class InPlace:
 
     def index_copy_(self: Any, dim: int, index: Tensor, source: Tensor) -> Tensor:
         return call_in_place("index_copy", self, index, source, dim=dim)
+
+    def _reshape_(self: Any, view: Tensor) -> Tensor:
+        if self.requires_grad:
+            raise Unsupported("a tensor that requires grad cannot change shape in place. Drop the trailing underscore")
+        self.data = view
+        return cast("Tensor", self)
+
+    def squeeze_(self: Any, dim: Ints | None = None) -> Tensor:
+        return InPlace._reshape_(self, self.squeeze(dim))
+
+    def unsqueeze_(self: Any, dim: int) -> Tensor:
+        return InPlace._reshape_(self, self.unsqueeze(dim))
 
     def copy_(self: Any, src: Tensor, non_blocking: bool = False) -> Tensor:
         return call_in_place("copy", self, src)

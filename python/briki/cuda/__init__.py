@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from ctypes import POINTER, c_int64, c_void_p
 
+from briki import _types
 from briki._devices import devices
 from briki._library import Handle, checked
 from briki._types import DeviceLike, open_device
+from briki.cuda import amp
 from briki.errors import Error, OutOfMemoryError
 from briki.random import manual_seed
 
 __all__ = [
-    "OutOfMemoryError", "device_count", "empty_cache", "get_device_name", "is_available", "manual_seed",
-    "manual_seed_all", "max_memory_allocated", "memory_allocated", "memory_reserved", "reset_peak_memory_stats",
-    "synchronize",
+    "OutOfMemoryError", "amp", "current_device", "device_count", "empty_cache", "get_device_name", "is_available",
+    "manual_seed", "manual_seed_all", "max_memory_allocated", "memory_allocated", "memory_reserved",
+    "reset_peak_memory_stats", "set_device", "synchronize",
 ]  # fmt: skip
 
 _synchronize = checked("bk_device_synchronize", c_void_p)
@@ -42,6 +44,15 @@ def is_available() -> bool:
 
 def device_count() -> int:
     return len(_gpus())
+
+
+def current_device() -> int:
+    return _types.device_at(_open(None).value).index or 0
+
+
+def set_device(device: DeviceLike) -> None:
+    """Chooses the GPU that "cuda" stands for, in every thread."""
+    _types.set_current_gpu(_types.device_at(_open(device).value))
 
 
 def get_device_name(device: DeviceLike | None = None) -> str:
