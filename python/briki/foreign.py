@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-import json
 import re
 from ctypes import c_char_p, c_int32, c_void_p
 from typing import Any
 
 from briki._call import call_outputs
-from briki._library import OUT, Handle, checked, immortal, text_of
+from briki._library import checked, immortal
 from briki._tensor import Tensor
 from briki.errors import ArgumentError, WrongTypeError
 
@@ -17,7 +16,6 @@ __all__ = ["Op"]
 
 _declare = checked("bk_op_declare", c_char_p)
 _add_kernel = checked("bk_op_add_kernel", c_char_p, c_char_p, c_char_p, c_void_p, c_int32)
-_describe = checked("bk_ops_describe", OUT)
 
 
 class Op:
@@ -29,10 +27,7 @@ class Op:
     def __init__(self, declaration: str) -> None:
         _declare(declaration.encode())
         self.name = declaration.partition("(")[0].strip()
-        text = Handle()
-        _describe(text)
-        (record,) = (op for op in json.loads(text_of(text)) if op["name"] == self.name)
-        self._output_count = len(record["outputs"])
+        self._output_count = declaration.partition("->")[2].count("[")
 
     def add_kernel(self, source: Any, prototype: str, *, backend: str = "cpu", recordable: bool = False) -> Op:
         """Adds a forward or backward function, described by its C prototype.
