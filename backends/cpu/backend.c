@@ -1,5 +1,6 @@
 // The CPU backend's table, and the route from a job to the code that prepares it.
 #include "backends/cpu/allocator.h"
+#include "backends/cpu/jobs.h"
 #include "backends/cpu/map/kernel.h"
 #include "backends/cpu/pool.h"
 #include "backends/cpu/variant.h"
@@ -54,10 +55,15 @@ bk_error *cpu_prepare(const Job *job, Kernel **kernel) {
     *kernel = NULL;
     if (job->kind == JOB_MAP)
         return prepare_maps(job, kernel);
-    if (job->views[0].dtype == BK_F32)
-        TRY(set->f32->prepare(job, kernel));
-    else if (job->views[0].dtype == BK_F64)
-        TRY(set->f64->prepare(job, kernel));
+    const DType dtype = job->views[0].dtype;
+    if (job->kind == JOB_GATHER || job->kind == JOB_SCATTER)
+        return job_has_offer(job) ? NULL : prepare_indexing(job, kernel);
+    if (job->kind == JOB_TOP_K)
+        return job_has_offer(job) ? NULL : prepare_top_k(job, kernel);
+    if (dtype == BK_BF16 || dtype == BK_F16)
+        return job_has_offer(job) ? NULL : prepare_widened(job, kernel);
+    if (dtype_is_float(dtype))
+        TRY((dtype == BK_F32 ? set->f32 : set->f64)->prepare(job, kernel));
     return *kernel || job_has_offer(job) ? NULL : prepare_untuned(job, kernel);
 }
 
@@ -81,4 +87,5 @@ const Backend cpu_backend = {
     .download = copy_bytes,
     .synchronize = synchronize,
     .prepare = prepare,
+    .measure_peaks = cpu_measure_peaks,
 };

@@ -20,6 +20,19 @@ static inline int64_t part_start(int64_t total, int64_t parts, int64_t index) {
     return total / parts * index + total % parts * index / parts;
 }
 
+// How to spread `work` over at most `threads`, where a task of less than `least` would not repay its start. The tasks
+// come in a multiple of the threads, a few for each, so that one slow thread does not hold up the rest.
+typedef struct {
+    int threads;
+    int64_t tasks;
+} Spread;
+
+static inline Spread spread_work(int threads, int64_t work, int64_t least) {
+    enum { TASKS_PER_THREAD = 4 };
+    const int64_t worthwhile = MAX(work / least, 1), used = MIN(MAX(threads, 1), worthwhile);
+    return (Spread){(int)used, used == 1 ? 1 : MIN(worthwhile / used, TASKS_PER_THREAD) * used};
+}
+
 // Sets `bytes` aside at the end of a workspace of `*total` bytes, on a cache line of their own. Gives their offset.
 static inline size_t reserve_bytes(size_t *total, size_t bytes) {
     const size_t offset = (size_t)round_up((int64_t)*total, CACHE_LINE);

@@ -5,7 +5,7 @@
 
 typedef struct {
     Prepare prepare;
-    void (*measure_peaks)(int threads, void *memory, size_t bytes, Peaks *peaks);
+    double (*spin_arithmetic)(int64_t rounds); // for measuring the peak: gives the flops that it did
     Lane reals;
     // The f64 variant also has what does not depend on a floating type.
     Lane integers;

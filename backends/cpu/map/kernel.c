@@ -4,7 +4,7 @@
 #include "backends/cpu/map/layout.h"
 
 // Work is counted in plain operations on one element.
-enum { LEAST_TASK_WORK = 64 << 10, TASKS_PER_THREAD = 4 };
+enum { LEAST_TASK_WORK = 64 << 10 };
 
 typedef struct {
     Kernel base;
@@ -218,19 +218,17 @@ static bk_error *lay_out(MapKernel *kernel, const Job *job) {
     int64_t elements = 0;
     for (int i = 0; i < job->map_count; i++)
         elements += shape_product(job->maps[i].shape, job->maps[i].rank);
-    const int64_t least = LEAST_TASK_WORK / work_per_element(job->maps);
-    const int64_t worthwhile = MAX(elements / MAX(least, 1), 1), threads = MAX(job->modes.threads, 1);
-    kernel->threads = (int)MIN(threads, worthwhile);
-    const int64_t tasks =
-        kernel->threads == 1 ? 1 : MIN(worthwhile / kernel->threads, TASKS_PER_THREAD) * kernel->threads;
+    const Spread spread =
+        spread_work(job->modes.threads, elements, MAX(LEAST_TASK_WORK / work_per_element(job->maps), 1));
+    kernel->threads = spread.threads;
     for (int i = 0; i < job->map_count; i++) {
         Layout *layout = &kernel->layouts[i];
         Access access;
         const Program *program = NULL;
         layout_choose(&job->maps[i], layout, &access);
-        access.generate |= job->map_count > 1 && elements >= least;
+        access.generate |= job->map_count > 1;
         TRY(find_program(kernel, &job->maps[i], &access, &program));
-        layout_cut(&job->maps[i], program, round_up(divide_up(elements, tasks), WIDEST_VECTOR), layout);
+        layout_cut(&job->maps[i], program, round_up(divide_up(elements, spread.tasks), WIDEST_VECTOR), layout);
         layout->first_task = kernel->tasks;
         kernel->tasks += layout->tasks;
     }

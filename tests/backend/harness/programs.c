@@ -56,6 +56,54 @@ void draft_instructions(Draft *draft, int count) {
         add_instruction(draft);
 }
 
+// Of the inputs x, a residual, and three by channel.
+static int simple_value(Map *map, DType dtype) {
+    int value = 0;
+    static const Code steps[] = {CODE_SUB, CODE_MUL, CODE_ADD, CODE_ADD};
+    for (int i = 0; i < COUNT_OF(steps); i++)
+        if (random_int(0, 1)) {
+            const int term = i == 3 ? 1 : 2 + i;
+            const bool swaps = i > 0 && random_int(0, 1);
+            value = test_code(map, steps[i], swaps ? term : value, swaps ? value : term, 0);
+        }
+    const int zero = test_constant(map, dtype, 0);
+    switch (random_int(0, 3)) {
+    case 0:
+        return test_code(map, CODE_RELU, value, 0, 0);
+    case 1:
+        return test_code(map, CODE_CLIP, value, zero, test_constant(map, dtype, 6));
+    case 2: {
+        const int positive = test_code(map, CODE_LT, zero, value, 0);
+        return test_code(map, CODE_SELECT, positive, value, test_code(map, CODE_MUL, value, 3, 0));
+    }
+    default:
+        return value;
+    }
+}
+
+Map random_offer(const View *view, bool is_epilogue, bool is_simple) {
+    Map map = test_offer(view);
+    const DType dtype = view->dtype;
+    Draft draft = {&map, dtype};
+    for (int i = 0; i < 5; i++)
+        draft_input(&draft, OPERAND_MEMORY, dtype, i < 2 ? NULL : INTS(0, 1));
+    if (!is_simple) {
+        draft.whole_bits[0] = 6; // an epilogue's input is a sum of products
+        draft_input(&draft, OPERAND_MEMORY, BK_BOOL, INTS(1, 0));
+        draft_input(&draft, OPERAND_SCALAR, BK_F64, NULL);
+        draft_instructions(&draft, (int)random_int(1, 12));
+    }
+    const int result = is_simple ? simple_value(&map, dtype) : test_code(&map, CODE_ADD, 0, draft_pick(&draft), 0);
+    test_output(&map, result, dtype, REDUCE_NONE, NULL);
+    for (int64_t more = is_epilogue ? random_int(0, 3) : 0; more > 0; more--) {
+        const Reduce reduce = (Reduce)random_int(REDUCE_NONE, REDUCE_VARIANCE);
+        const int value =
+            is_simple ? (random_int(0, 1) ? result : test_code(&map, CODE_MUL, result, 1, 0)) : draft_pick(&draft);
+        test_output(&map, value, dtype, reduce, reduce ? INTS(0, 1) : NULL);
+    }
+    return map;
+}
+
 void fill_exactly(Trial *trial) {
     for (int arg = 0; arg < trial->arg_count; arg++) {
         const Buffer *buffer = &trial->buffers[arg];

@@ -18,3 +18,6 @@ int draft_pick(const Draft *draft); // mostly a late value
 void fill_exactly(Trial *trial);
 
 void note_map(const Map *map);
+
+// A prologue or an epilogue over a view: any program, or one of the forms that kernels apply in registers.
+Map random_offer(const View *view, bool is_epilogue, bool is_simple);

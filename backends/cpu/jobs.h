@@ -1,0 +1,10 @@
+// The parts of the CPU backend that do not depend on the instruction set, other than maps.
+#pragma once
+
+#include "backends/cpu/cpu.h"
+
+bk_error *prepare_indexing(const Job *job, Kernel **kernel); // gather and scatter
+bk_error *prepare_top_k(const Job *job, Kernel **kernel);
+bk_error *prepare_widened(const Job *job, Kernel **kernel); // bf16 and f16, by way of f32
+
+bk_error *cpu_measure_peaks(Device *device, DType dtype, const JobModes *modes, Peaks *peaks);

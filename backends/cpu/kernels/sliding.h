@@ -1,0 +1,13 @@
+// Windows that slide over each channel by itself. These leave other jobs, and over three spatial axes, to others.
+#pragma once
+
+#include "backends/cpu/cpu.h"
+#include "backends/cpu/kernels/vec.h"
+
+#define is_depthwise VARIANT(is_depthwise)
+#define prepare_depthwise VARIANT(prepare_depthwise)
+#define prepare_max_pool VARIANT(prepare_max_pool)
+
+bool is_depthwise(const Job *job);                            // of a convolution
+bk_error *prepare_depthwise(const Job *job, Kernel **kernel); // in all three directions
+bk_error *prepare_max_pool(const Job *job, Kernel **kernel);  // and its gradient

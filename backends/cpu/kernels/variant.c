@@ -1,0 +1,53 @@
+// What this variant gives the rest of the backend.
+#include "backends/cpu/variant.h"
+#include "backends/cpu/kernels/conv.h"
+#include "backends/cpu/kernels/map/map.h"
+#include "backends/cpu/kernels/resample.h"
+#include "backends/cpu/kernels/sliding.h"
+
+static bk_error *prepare_any_conv(const Job *job, Kernel **kernel) {
+    if (!is_depthwise(job))
+        return prepare_conv(job, kernel);
+    TRY(prepare_depthwise(job, kernel));
+    // Declining an offer costs less than running a depthwise job as many small dense ones.
+    return *kernel || job_has_offer(job) ? NULL : prepare_conv(job, kernel);
+}
+
+static bk_error *prepare(const Job *job, Kernel **kernel) {
+    static const Prepare by_kind[JOB_TOP_K + 1] = {
+        [JOB_CONV] = prepare_any_conv,
+        [JOB_CONV_DATA_GRAD] = prepare_any_conv,
+        [JOB_CONV_WEIGHT_GRAD] = prepare_any_conv,
+        [JOB_MATMUL] = prepare_matmul,
+        [JOB_MAX_POOL] = prepare_max_pool,
+        [JOB_MAX_POOL_GRAD] = prepare_max_pool,
+        [JOB_RESAMPLE] = prepare_resample,
+    };
+    return by_kind[job->kind] ? by_kind[job->kind](job, kernel) : NULL;
+}
+
+// Independent chains of multiply-adds, enough to fill every unit. Gives how many flops that was.
+static double spin_arithmetic(int64_t rounds) {
+    enum { CHAINS = VEC_REGISTERS * 3 / 4 };
+    volatile real seed = (real)0.5;
+    const vec factor = vec_splat(seed);
+    vec chains[CHAINS];
+    UNROLLED for (int i = 0; i < CHAINS; i++) chains[i] = factor * (real)i;
+    for (int64_t round = 0; round < rounds; round++) {
+        UNROLLED for (int i = 0; i < CHAINS; i++) chains[i] = chains[i] * factor + factor;
+    }
+    UNROLLED for (int i = 0; i < CHAINS; i++) seed = chains[i][0] + chains[i][LANES - 1];
+    return 2.0 * CHAINS * LANES * (double)rounds;
+}
+
+const Variant VARIANT(variant) = {
+    .prepare = prepare,
+    .spin_arithmetic = spin_arithmetic,
+    .reals = {&real_arithmetic, &real_reductions, move_reals},
+#if REAL_BITS == 64
+    .integers = {&integer_arithmetic, &integer_reductions, move_reals},
+    .positions = write_positions,
+    .move_bytes = move_1_byte,
+    .move_pairs = move_2_bytes,
+#endif
+};
