@@ -4,6 +4,7 @@ import builtins
 import importlib
 import inspect
 import types
+from unittest import mock
 
 import briki
 from tests.support import tap
@@ -23,11 +24,13 @@ NETWORKS = {
     ),
     "EfficientNet": ("efficientnet", "EfficientNet([MBConvConfig(4, 5, 2, 8, 8, 2)], 0.0, 0.0, 7)", 20),
     "DenseNet": ("densenet", "DenseNet(4, (2, 2), 8, num_classes=7)", 24),
+    "DenseNet, checkpointed": ("densenet", "DenseNet(4, (2, 2), 8, num_classes=7, memory_efficient=True)", 24),
     "SqueezeNet": ("squeezenet", "SqueezeNet('1_1', 7, dropout=0.0)", 37),
     "VGG": ("vgg", "Sequential(make_layers([8, 'M', 16, 16, 'M'], batch_norm=True), Flatten(), Linear(144, 7))", 12),
     "ConvNeXt": ("convnext", "ConvNeXt([CNBlockConfig(8, 16, 1), CNBlockConfig(16, None, 2)], num_classes=7)", 24),
 }
-PORTED = {"torchvision.ops.misc"}  # the files of torchvision's that hold layers; the rest is only about weights
+# The files of torchvision's that hold layers; the rest is only about weights.
+PORTED = {"torchvision.ops.misc", "torchvision.ops.stochastic_depth"}
 
 
 def port(name):
@@ -38,8 +41,8 @@ def port(name):
         absolute = importlib.util.resolve_name("." * level + wanted, original.__package__)
         if absolute in PORTED:
             return port(absolute)
-        if absolute == "torchvision.ops.stochastic_depth":  # built on torch.fx, and the identity at the rate used here
-            return types.SimpleNamespace(StochasticDepth=briki.nn.Identity)
+        if absolute == "torchvision.ops" and names == ("StochasticDepth",):
+            return port("torchvision.ops.stochastic_depth")
         if absolute == "torchvision.models._api":  # its registry refuses a name that it has seen
             return types.SimpleNamespace(**{**vars(importlib.import_module(absolute)), "register_model": unregistered})
         if absolute.partition(".")[0] == "torch":
@@ -71,6 +74,34 @@ def train_then_infer(bk, file, call, size):
 def test_network(case):
     tap.peer("torchvision")
     compare_with_pytorch(train_then_infer, *case, tolerance=1e-8)
+
+
+WHOLE = {
+    "resnet": "resnet50",
+    "mobilenetv2": "mobilenet_v2",
+    "densenet": "densenet121",
+    "squeezenet": "squeezenet1_0",
+    "vgg": "vgg11_bn",
+    "efficientnet": "efficientnet_b0",
+    "convnext": "convnext_tiny",
+    "shufflenetv2": "shufflenet_v2_x0_5",
+    "mnasnet": "mnasnet0_5",
+}
+
+
+@tap.each({name: (file, name) for file, name in WHOLE.items()})
+def test_a_whole_network_on_meta(case):
+    """It prints as PyTorch's does, has the published size, and has every op that a training step needs."""
+    torch, models, (file, name) = tap.peer("torch"), tap.peer("torchvision.models"), case
+    source = port(f"torchvision.models.{file}")
+    with mock.patch("briki._functions.factories.device_name", lambda _: "meta"):
+        model = getattr(source, name)()
+    with torch.device("meta"):
+        assert repr(model) == repr(models.get_model(name))
+    published, summary = models.get_model_weights(name).DEFAULT.meta, briki.summary(model, (None, 3, 224, 224))
+    assert summary.parameters == published["num_params"] and abs(summary.flops / 2e9 - published["_ops"]) < 1e-3
+    model(briki.empty(2, 3, 64, 64, device="meta")).sum().backward()
+    assert all(parameter.grad.shape == parameter.shape for parameter in model.parameters())
 
 
 if __name__ == "__main__":
