@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from briki import _host, _types
 from briki._call import adopt, call, call_or_keep, handle_of, is_number
 from briki._context import context
-from briki._functions import conversions, factories, shapes
+from briki._functions import conversions, factories
 from briki._functions.in_place import InPlace
 from briki._functions.methods import Methods
 from briki._library import OUT, Handle, checked
 from briki._printing import tensor_repr
-from briki._types import DTYPES, Size, check_memory_format, device_at, ints_of
+from briki._types import DTYPES, Size, check_memory_format, device_at
 from briki.autograd._walk import backward
 from briki.errors import Error, OutOfRangeError, ShapeError, Unsupported, WrongTypeError
 
@@ -219,55 +219,6 @@ class Tensor(Methods, InPlace):
         inputs: Any = None,
     ) -> None:
         backward([self], [gradient], retain_graph, create_graph, inputs=inputs)
-
-    # ---- Methods whose arguments differ from their functions' ----
-
-    def view(self, *shape: Any) -> Tensor:
-        return call("view", self, shape=ints_of(shape))
-
-    def reshape(self, *shape: Any) -> Tensor:
-        return call("reshape", self, shape=ints_of(shape))
-
-    def expand(self, *size: Any) -> Tensor:
-        return call("expand", self, shape=ints_of(size))
-
-    def permute(self, *dims: Any) -> Tensor:
-        return call("permute", self, dims=ints_of(dims))
-
-    def repeat(self, *repeats: Any) -> Tensor:
-        return call("repeat", self, repeats=ints_of(repeats))
-
-    def tile(self, *dims: Any) -> Tensor:
-        return shapes.tile(self, ints_of(dims))
-
-    def flip(self, *axes: Any, dims: _types.Ints = ()) -> Tensor:
-        return shapes.flip(self, ints_of(axes or (dims,)))
-
-    def view_as(self, other: Tensor) -> Tensor:
-        return self.view(other.shape)
-
-    def reshape_as(self, other: Tensor) -> Tensor:
-        return self.reshape(other.shape)
-
-    def expand_as(self, other: Tensor) -> Tensor:
-        return self.expand(other.shape)
-
-    def where(self, condition: Tensor, other: Tensor | _types.Number) -> Tensor:
-        return call("where", condition, self, other)
-
-    @property
-    def T(self) -> Tensor:
-        return self.permute(*reversed(range(self.dim())))
-
-    @property
-    def mT(self) -> Tensor:
-        return shapes.transpose(self, -2, -1)
-
-    new_empty = factories._new(factories.empty)
-    new_zeros = factories._new(factories.zeros)
-    new_ones = factories._new(factories.ones)
-    new_full = factories._new(factories.full)
-    new_tensor = factories._new(_host.tensor)
 
     # ---- Types and devices ----
 

@@ -75,9 +75,9 @@ def _random(op: str) -> Callable[..., Tensor]:
     return named(op, function)
 
 
-empty = _constant("empty")
-zeros = _constant("zeros")
-ones = _constant("ones")
+empty: Callable[..., Tensor] = _constant("empty")
+zeros: Callable[..., Tensor] = _constant("zeros")
+ones: Callable[..., Tensor] = _constant("ones")
 rand = _random("rand")
 randn = _random("randn")
 

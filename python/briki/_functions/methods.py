@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from briki import _host
 from briki._call import call
 from briki._functions import conversions, factories, indexing, pointwise, products, reductions, shapes
-from briki._types import Number
+from briki._types import Ints, Number, ints_of
 
 if TYPE_CHECKING:
     from briki._tensor import Tensor
@@ -171,3 +172,52 @@ class Methods:
     __lt__, __le__, __gt__, __ge__ = lt, le, gt, ge
     __neg__, __abs__, __invert__ = neg, abs, bitwise_not
     __getitem__, __setitem__ = indexing._get, indexing._put
+
+    # These take other arguments than their functions do.
+
+    def view(self: Any, *shape: Any) -> Tensor:
+        return call("view", self, shape=ints_of(shape))
+
+    def reshape(self: Any, *shape: Any) -> Tensor:
+        return call("reshape", self, shape=ints_of(shape))
+
+    def expand(self: Any, *size: Any) -> Tensor:
+        return call("expand", self, shape=ints_of(size))
+
+    def permute(self: Any, *dims: Any) -> Tensor:
+        return call("permute", self, dims=ints_of(dims))
+
+    def repeat(self: Any, *repeats: Any) -> Tensor:
+        return call("repeat", self, repeats=ints_of(repeats))
+
+    def tile(self: Any, *dims: Any) -> Tensor:
+        return shapes.tile(self, ints_of(dims))
+
+    def flip(self: Any, *axes: Any, dims: Ints = ()) -> Tensor:
+        return shapes.flip(self, ints_of(axes or (dims,)))
+
+    def view_as(self: Any, other: Tensor) -> Tensor:
+        return call("view", self, shape=other.shape)
+
+    def reshape_as(self: Any, other: Tensor) -> Tensor:
+        return shapes.reshape(self, other.shape)
+
+    def expand_as(self: Any, other: Tensor) -> Tensor:
+        return shapes.broadcast_to(self, other.shape)
+
+    def where(self: Any, condition: Tensor, other: Tensor | Number) -> Tensor:
+        return call("where", condition, self, other)
+
+    @property
+    def T(self: Any) -> Tensor:
+        return shapes.permute(self, list(reversed(range(self.dim()))))
+
+    @property
+    def mT(self: Any) -> Tensor:
+        return shapes.transpose(self, -2, -1)
+
+    new_empty = factories._new(factories.empty)
+    new_zeros = factories._new(factories.zeros)
+    new_ones = factories._new(factories.ones)
+    new_full = factories._new(factories.full)
+    new_tensor = factories._new(_host.tensor)
