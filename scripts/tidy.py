@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 def tidy(source: str, command: str) -> bool:
     flags = [word for word in shlex.split(command) if word.startswith(("-std", "-D", "-I", "-isystem", "-m", "/usr"))]
+    flags = [flag for flag in flags if not flag.startswith("-mtune-ctrl")]  # only GCC knows it
     done = subprocess.run(["clang-tidy", "--quiet", source, "--", *flags], capture_output=True, text=True, check=False)
     if done.returncode:
         print(done.stdout or done.stderr, end="", flush=True)

@@ -20,6 +20,11 @@ isas = ISA_FLAGS.get(machine.replace("arm64", "aarch64"), {"portable": []})
 if env["isas"]:
     isas = {name: isas[name] for name in env["isas"].split(",")}
 
+# GCC would spill pointers into vector registers, and reloading one then waits behind every queued multiply-add.
+if machine == "x86_64" and "clang" not in subprocess.check_output([*env["cc"].split(), "--version"], text=True):
+    no_vector_spills = "-mtune-ctrl=^inter_unit_moves_to_vec,^inter_unit_moves_from_vec"
+    isas = {name: [*flags, no_vector_spills] for name, flags in isas.items()}
+
 kernels = [
     env.Objects(
         ["backends/cpu/kernels/**/*.c"],

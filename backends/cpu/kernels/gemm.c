@@ -9,6 +9,32 @@ typedef struct {
     int height, vectors, tail;
 } TileShape;
 
+// Where a tile's rows start. A stride becomes a table of one tile with a moving base, so that no tile has to branch.
+typedef struct {
+    int64_t base, base_step;
+    const int64_t *table;
+    int64_t table_step;
+} Rows;
+
+// Keeps the compiler from spreading a sum over every row, for which it has too few registers.
+ALWAYS_INLINE void *opaque(const void *address) {
+    void *same;
+    __asm__("" : "=r"(same) : "0"(address));
+    return same;
+}
+
+ALWAYS_INLINE Rows rows_from(Offsets offsets, int64_t row, int height, int64_t *spare) {
+    if (offsets.table)
+        return (Rows){0, 0, offsets.table + row, height};
+    UNROLLED for (int i = 0; i < height; i++) spare[i] = i * offsets.stride;
+    return (Rows){row * offsets.stride, height * offsets.stride, spare, 0};
+}
+
+ALWAYS_INLINE void next_tile(Rows *rows) {
+    rows->base += rows->base_step;
+    rows->table += rows->table_step;
+}
+
 #define EACH_ROW(i) UNROLLED for (int i = 0; (i) < shape.height; (i)++)
 #define EACH_VECTOR(j) UNROLLED for (int64_t j = 0; (j) < shape.vectors; (j)++)
 
@@ -37,10 +63,10 @@ ALWAYS_INLINE void add_outer_product(TileShape shape, Sums sums, const real *con
     }
 }
 
-ALWAYS_INLINE void multiply_tile(TileShape shape, Sums sums, const Gemm *gemm, int64_t row, Prefetch *prefetch) {
-    const real *a[GEMM_MAX_HEIGHT], *b = gemm->b;
+ALWAYS_INLINE void multiply_tile(TileShape shape, Sums sums, const Gemm *gemm, const Rows *rows, Prefetch *prefetch) {
+    const real *first = opaque(gemm->a + rows->base), *a[GEMM_MAX_HEIGHT], *b = gemm->b;
     EACH_ROW(i) {
-        a[i] = gemm->a + offset_at(gemm->a_rows, row + i);
+        a[i] = first + rows->table[i];
         EACH_VECTOR(j) sums[i][j] = (vec){0};
     }
     const int64_t b_stride = gemm->b_stride;
@@ -67,23 +93,22 @@ ALWAYS_INLINE void multiply_tile(TileShape shape, Sums sums, const Gemm *gemm, i
 }
 
 ALWAYS_INLINE void add_rows(TileShape shape, Sums sums, const real *matrix, const int64_t *rows) {
+    rows = opaque(rows);
     EACH_ROW(i) EACH_VECTOR(j) sums[i][j] += load_columns(shape, matrix + rows[i], j);
 }
 
-ALWAYS_INLINE void finish_tile(TileShape shape, Sums sums, const Gemm *gemm, int64_t row) {
+ALWAYS_INLINE void finish_tile(TileShape shape, Sums sums, const Gemm *gemm, const Rows *rows) {
     const GemmFinish *finish = &gemm->finish;
-    int64_t rows[GEMM_MAX_HEIGHT];
-    EACH_ROW(i) rows[i] = offset_at(gemm->c_rows, row + i);
-    real *c = gemm->c;
+    real *c = opaque(gemm->c + rows->base);
     if (gemm->accumulate)
-        add_rows(shape, sums, c, rows);
+        add_rows(shape, sums, c, rows->table);
     if (finish->bias)
         EACH_VECTOR(j) {
             const vec bias = load_columns(shape, finish->bias, j);
             EACH_ROW(i) sums[i][j] += bias;
         }
     if (finish->addend)
-        add_rows(shape, sums, finish->addend, rows);
+        add_rows(shape, sums, opaque(finish->addend + rows->base), rows->table);
     if (finish->slope)
         EACH_VECTOR(j) {
             const vec slope = load_columns(shape, finish->slope, j);
@@ -93,15 +118,20 @@ ALWAYS_INLINE void finish_tile(TileShape shape, Sums sums, const Gemm *gemm, int
         const vec low = vec_splat(finish->low), high = vec_splat(finish->high);
         EACH_ROW(i) EACH_VECTOR(j) sums[i][j] = vec_at_most(vec_at_least(sums[i][j], low), high);
     }
-    EACH_ROW(i) EACH_VECTOR(j) store_columns(shape, c + rows[i], j, sums[i][j]);
+    EACH_ROW(i) {
+        real *to = c + rows->table[i];
+        EACH_VECTOR(j) store_columns(shape, to, j, sums[i][j]);
+    }
 }
 
 ALWAYS_INLINE void run_tiles(int height, int vectors, const Gemm *gemm, int64_t row, int64_t end, Prefetch *prefetch) {
     const TileShape shape = {height, vectors, (int)gemm->columns - (vectors - 1) * LANES};
-    for (; row < end; row += height) {
+    int64_t spare[2][GEMM_MAX_HEIGHT];
+    Rows a = rows_from(gemm->a_rows, row, height, spare[0]), c = rows_from(gemm->c_rows, row, height, spare[1]);
+    for (; row < end; row += height, next_tile(&a), next_tile(&c)) {
         Sums sums;
-        multiply_tile(shape, sums, gemm, row, prefetch);
-        finish_tile(shape, sums, gemm, row);
+        multiply_tile(shape, sums, gemm, &a, prefetch);
+        finish_tile(shape, sums, gemm, &c);
     }
 }
 
