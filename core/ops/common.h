@@ -26,6 +26,9 @@ static inline int axis_attr(Scope *scope, const Call *call, int rank) {
     return normal_axis(scope, attr_int(call->attrs, "dim"), rank);
 }
 
+// A floating type for arithmetic on `dtype` that also holds `count` positions exactly. Integers are far slower.
+static inline DType counting_lane(DType dtype, int64_t count) { return count > 1 << 24 ? BK_F64 : dtype_lane(dtype); }
+
 // ---- common.c ----
 
 // Makes a formula without reductions the op's result, stored straight into the target of an in-place call.

@@ -1,18 +1,21 @@
 // Losses over classes. Labels are compared with positions, so nothing is gathered or scattered.
 #include "core/ops/loss.h"
 
-// `wanted` is the weighted, smoothed distribution that a label stands for.
 #define LABELLED                                                                                                       \
     "x, label, weight, class, classes, ignored, smoothing, top, total, mass, dy, divisor: "                            \
-    "hit = i64(class == checked(label == ignored ? 0 : label, classes) && label != ignored); "                         \
-    "wanted = weight * (hit ? 1 - smoothing + smoothing / classes : i64(label != ignored) ? smoothing / classes : "    \
-    "0); "
+    "counts = i64(label != ignored); hit = class == (counts ? checked(counts ? label : 0, classes) : -1); "
+
+// `wanted` is the weighted distribution that a label stands for.
+#define SHARP LABELLED "wanted = hit ? weight : 0; "
+#define SMOOTH                                                                                                         \
+    LABELLED "spread = counts ? smoothing / classes : 0; wanted = weight * (hit ? 1 - smoothing + spread : spread); "
 
 enum { X, LABEL, WEIGHT, CLASS, CLASSES, IGNORED, SMOOTHING, TOP, TOTAL, MASS, DY, DIVISOR, TERM_COUNT };
 
 typedef struct {
     Tensor *terms[TERM_COUNT];
     int axis;
+    DType lane;
 } Labelled;
 
 static int class_axis(const Tensor *x) { return x->rank > 1; }
@@ -24,13 +27,14 @@ static Labelled labelled(Scope *scope, const Call *call, Tensor *const *inputs, 
                        or_number(scope, along_axis(scope, inputs[2], axis, x->rank), 1),
                        positions_along(scope, x->device, x->rank, axis, x->shape[axis]), integer(scope, x->shape[axis]),
                        integer(scope, attr_int(call->attrs, "ignore_index")), number(scope, smoothing)},
-                      axis};
+                      axis,
+                      counting_lane(x->dtype, x->shape[axis])};
 }
 
 static void sum_classes(Scope *scope, const Labelled *loss, const char *text, Tensor **sums) {
     const bool sound = !scope->error;
     formula_outputs(scope, text, (Tensors){loss->terms, TERM_COUNT},
-                    OPTIONS(.compute = dtype_lane(loss->terms[X]->dtype), .axes = AXIS(loss->axis)), sums);
+                    OPTIONS(.compute = loss->lane, .axes = AXIS(loss->axis)), sums);
     if (sound && scope->error && scope->error->code == BK_ERROR_INDEX)
         scope->error =
             error_prefix(scope->error, "the target holds a class that input %s lacks", SHAPE_TEXT(loss->terms[X]));
@@ -61,15 +65,16 @@ static Tensor *reduce_samples(Scope *scope, const Call *call, const SampleTexts 
 }
 
 static void run_labelled(Scope *scope, Call *call) {
+#define SUMS "sum(exp(x - top)); sum(wanted); sum(wanted == 0 ? 0 : wanted * (top - x))"
     static const SampleTexts texts =
         SAMPLE_TEXTS("total, mass, gap, weight: ", "mass == 0 ? 0 : mass * log(total) + gap");
-    Labelled loss = labelled(scope, call, call->in, attr_float(call->attrs, "label_smoothing"));
-    Tensor *sums[4], *divisor = NULL;
+    const double smoothing = attr_float(call->attrs, "label_smoothing");
+    Labelled loss = labelled(scope, call, call->in, smoothing);
+    Tensor *sums[4] = {NULL}, *divisor = NULL;
     sum_classes(scope, &loss, LABELLED "max(x)", &loss.terms[TOP]);
-    sum_classes(scope, &loss,
-                LABELLED
-                "sum(exp(x - top)); sum(wanted); sum(wanted == 0 ? 0 : wanted * (top - x)); sum(hit ? weight : 0)",
-                sums);
+    sum_classes(scope, &loss, smoothing > 0 ? SMOOTH SUMS "; sum(hit ? weight : 0)" : SHARP SUMS, sums);
+    if (smoothing == 0)
+        sums[3] = sums[1];
     call->out[0] = reduce_samples(scope, call, &texts, (Tensors){sums, 4}, &divisor);
     Tensor *const kept[] = {call->in[0], call->in[1], call->in[2], loss.terms[TOP], sums[0], sums[1], divisor};
     if (call->wants_grad[0])
@@ -77,7 +82,9 @@ static void run_labelled(Scope *scope, Call *call) {
 }
 
 static void grad_labelled(Scope *scope, const Call *call, Tensor *const *dy, Tensor **grads) {
-    Labelled loss = labelled(scope, call, call->saved, attr_float(call->attrs, "label_smoothing"));
+#define SLOPE "(exp(x - top) * (mass / total) - wanted) * (mass == 0 ? 0 : dy / divisor)"
+    const double smoothing = attr_float(call->attrs, "label_smoothing");
+    Labelled loss = labelled(scope, call, call->saved, smoothing);
     Tensor **terms = loss.terms;
     terms[TOP] = call->saved[3];
     terms[TOTAL] = call->saved[4];
@@ -87,8 +94,8 @@ static void grad_labelled(Scope *scope, const Call *call, Tensor *const *dy, Ten
     if (is_recording(scope, TENSORS(terms[X])))
         terms[TOTAL] = formula_with(scope, "x, top: sum(exp(x - top))", TENSORS(terms[X], terms[TOP]),
                                     OPTIONS(.axes = AXIS(loss.axis)));
-    grads[0] = formula_with(scope, LABELLED "(exp(x - top) * (mass / total) - wanted) * (mass == 0 ? 0 : dy / divisor)",
-                            (Tensors){terms, TERM_COUNT}, OPTIONS(.compute = terms[X]->dtype));
+    grads[0] = formula_with(scope, smoothing > 0 ? SMOOTH SLOPE : SHARP SLOPE, (Tensors){terms, TERM_COUNT},
+                            OPTIONS(.compute = loss.lane, .dtypes = {terms[X]->dtype}));
 }
 
 #define LABEL_ATTRS {"ignore_index", ATTR_INT, .fallback = -100}, REDUCTION_ATTR

@@ -35,16 +35,15 @@ Tensor *extreme_over(Scope *scope, Tensor *x, uint32_t axes, bool largest) {
 
 // The first place of `top`, counted row-major over the axes.
 static Tensor *position_of(Scope *scope, Tensor *x, Tensor *top, uint32_t axes) {
-#define FIRST(lane) "x, top, position, count: min(" lane "(" IS_TOP ") ? position : count)"
-    const DType lane = dtype_lane(x->dtype);
-    const char *text = lane == BK_F32 ? FIRST("f32") : lane == BK_F64 ? FIRST("f64") : FIRST("i64");
     int64_t shape[MAX_RANK];
     for (int axis = 0; axis < x->rank; axis++)
         shape[axis] = axes & AXIS(axis) ? x->shape[axis] : 1;
-    return formula_with(scope, text,
-                        TENSORS(detach(scope, x), top, positions(scope, x->device, x->rank, shape),
-                                integer(scope, shape_product(shape, x->rank))),
-                        OPTIONS(.compute = BK_I64, .axes = axes));
+    const int64_t count = shape_product(shape, x->rank);
+    const DType lane = dtype_is_float(x->dtype) ? counting_lane(x->dtype, count) : BK_I64;
+    return formula_with(
+        scope, "x, top, position, count: min(" IS_TOP " ? position : count)",
+        TENSORS(detach(scope, x), top, positions(scope, x->device, x->rank, shape), integer(scope, count)),
+        OPTIONS(.compute = lane, .dtypes = {BK_I64}, .axes = axes));
 }
 
 static bool wants_largest(const Call *call) { return *(const bool *)call->op->data; }

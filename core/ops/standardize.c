@@ -1,12 +1,11 @@
 #include "core/ops/standardize.h"
 
-static const char scaled_text[] =
-    "x, mean, variance, weight, bias, eps: (x - mean) * (rsqrt(variance + eps) * weight) + bias";
-
-// The shape in which every kind is a reduction over some axes, with parameters along some axes.
+// Every kind reduces over some axes, and has its parameters along some. A group norm then pools the small results of
+// each group's channels, so that its large passes see whole rows of channels.
 typedef struct {
-    Spec space;
+    Spec x;
     uint32_t reduced, parameter_axes;
+    int64_t groups;
 } Frame;
 
 static Frame frame_of(const Call *call, Spec x) {
@@ -15,67 +14,62 @@ static Frame frame_of(const Call *call, Spec x) {
     switch (attr_int(call->attrs, "kind")) {
     case NORM_BATCH:
         return (Frame){x, all & ~AXIS(1), AXIS(1)};
-    case NORM_INSTANCE:
-        return (Frame){x, all & ~all_axes(2), AXIS(1)};
-    case NORM_GROUP: {
-        const int64_t pixels = shape_product(x.shape + 2, x.rank - 2);
-        const Spec groups = {x.dtype, 4, {x.shape[0], count, x.shape[1] / count, pixels}, x.device};
-        return (Frame){groups, AXIS(2) | AXIS(3), AXIS(1) | AXIS(2)};
-    }
-    default: {
+    case NORM_LAYER: {
         const uint32_t trailing = all & ~all_axes(x.rank - (int)count);
         return (Frame){x, trailing, trailing};
     }
+    default:
+        return (Frame){x, all & ~all_axes(2), AXIS(1), count};
     }
-}
-
-static Tensor *framed(Scope *scope, const Frame *frame, Tensor *x) {
-    const Spec *space = &frame->space;
-    return has_shape(x, space->rank, space->shape) ? x : reshape(scope, x, space->rank, space->shape);
 }
 
 static Tensor *framed_parameter(Scope *scope, const Frame *frame, Tensor *parameter, double fallback) {
     if (!parameter)
         return number(scope, fallback);
-    int64_t shape[MAX_RANK];
-    for (int axis = 0; axis < frame->space.rank; axis++)
-        shape[axis] = frame->parameter_axes & AXIS(axis) ? frame->space.shape[axis] : 1;
-    return reshape(scope, parameter, frame->space.rank, shape);
+    return frame->parameter_axes == AXIS(1) ? along_axis(scope, parameter, 1, frame->x.rank) : parameter;
 }
 
-// A formula in the frame, with a result like `model` in shape, type and order.
-static Tensor *formula_like(Scope *scope, const Frame *frame, const char *text, Tensors inputs, const Tensor *model) {
-    FormulaOptions options = {.compute = dtype_lane(model->dtype), .dtypes = {model->dtype}};
-    if (has_shape(model, frame->space.rank, frame->space.shape))
-        return formula_with(scope, text, inputs, &options);
-    if (is_recording(scope, inputs))
-        return reshape(scope, formula_with(scope, text, inputs, &options), model->rank, model->shape);
-    Tensor *result = tensor_new_like(scope, model, model->dtype);
-    options.into[0] = framed(scope, frame, result);
-    formula_with(scope, text, inputs, &options);
-    return result;
+static Tensor *scale_and_shift(Scope *scope, Tensor *x, Tensor *mean, Tensor *variance, Tensor *weight, Tensor *bias,
+                               double eps) {
+    return formula_with(scope,
+                        "x, mean, variance, weight, bias, eps: (x - mean) * (rsqrt(variance + eps) * weight) + bias",
+                        TENSORS(x, mean, variance, weight, bias, number(scope, eps)),
+                        OPTIONS(.compute = dtype_lane(x->dtype), .dtypes = {x->dtype}));
+}
+
+// Pools a pair of values over each group's channels by the text `pool`, and gives every channel the pair that `spread`
+// makes of the three results.
+static void pool_groups(Scope *scope, const Frame *frame, const char *pool, const char *spread, Tensor *pair[2]) {
+    const Spec channels = spec_of(pair[0]);
+    const Spec grouped = {channels.dtype, 3, {frame->x.shape[0], frame->groups, frame->x.shape[1] / frame->groups}};
+    Tensor *pooled[3] = {NULL, NULL, NULL};
+    formula_outputs(scope, pool,
+                    TENSORS(reshape(scope, pair[0], 3, grouped.shape), reshape(scope, pair[1], 3, grouped.shape)),
+                    OPTIONS(.axes = AXIS(2)), pooled);
+    formula_outputs(scope, spread, (Tensors){pooled, 3}, OPTIONS(.space = &grouped), pair);
+    for (int i = 0; i < 2; i++)
+        pair[i] = reshape(scope, pair[i], channels.rank, channels.shape);
 }
 
 static void find_statistics(Scope *scope, const Frame *frame, Tensor *x, Tensor *statistics[2]) {
     formula_outputs(scope, "x: mean(x); variance(x)", TENSORS(x),
                     OPTIONS(.compute = dtype_lane(x->dtype), .axes = frame->reduced), statistics);
+    if (frame->groups)
+        pool_groups(scope, frame, "means, variances: mean(means); variance(means); mean(variances)",
+                    "mean, between, within: mean; between + within", statistics);
 }
 
 enum { SAVED_X, SAVED_WEIGHT, SAVED_MEAN, SAVED_VARIANCE };
 
 static void run_standardize(Scope *scope, Call *call) {
-    const Frame frame = frame_of(call, spec_of(call->in[0]));
-    Tensor *x = framed(scope, &frame, call->in[0]), *statistics[2];
+    Tensor *x = call->in[0], **statistics = call->out + 1;
+    const Frame frame = frame_of(call, spec_of(x));
     find_statistics(scope, &frame, x, statistics);
-    Tensor *weight = framed_parameter(scope, &frame, call->in[1], 1);
-    Tensor *bias = framed_parameter(scope, &frame, call->in[2], 0);
-    call->out[0] = formula_like(scope, &frame, scaled_text,
-                                TENSORS(x, statistics[0], statistics[1], weight, bias, float_input(scope, call, "eps")),
-                                call->in[0]);
-    call->out[1] = statistics[0];
-    call->out[2] = statistics[1];
+    call->out[0] =
+        scale_and_shift(scope, x, statistics[0], statistics[1], framed_parameter(scope, &frame, call->in[1], 1),
+                        framed_parameter(scope, &frame, call->in[2], 0), attr_float(call->attrs, "eps"));
     if (call->wants_grad[0] || call->wants_grad[1]) {
-        call->saved[SAVED_X] = call->in[0];
+        call->saved[SAVED_X] = x;
         call->saved[SAVED_MEAN] = statistics[0];
         call->saved[SAVED_VARIANCE] = statistics[1];
     }
@@ -85,33 +79,37 @@ static void run_standardize(Scope *scope, Call *call) {
 
 // Finishes a sum that has run over the axes `done`.
 static Tensor *parameter_gradient(Scope *scope, const Frame *frame, Tensor *sums, uint32_t done, const Spec *spec) {
-    const uint32_t rest = all_axes(frame->space.rank) & ~frame->parameter_axes & ~done;
+    const uint32_t rest = all_axes(frame->x.rank) & ~frame->parameter_axes & ~done;
     return reshape(scope, rest ? sum_over(scope, sums, rest) : sums, spec->rank, spec->shape);
 }
 
-#define BACKWARD_INPUTS "dy, x, mean, variance, eps, weight, total, moment, share: scale = rsqrt(variance + eps); "
+#define BACKWARD "dy, x, mean, variance, eps, weight, total, moment, share: scale = rsqrt(variance + eps); "
+#define LESS_MEANS " - total * share - (x - mean) * (scale * moment * share))"
 
 static void grad_standardize(Scope *scope, const Call *call, Tensor *const *dy, Tensor **grads) {
     const Frame frame = frame_of(call, call->specs[0]);
-    const DType lane = dtype_lane(frame.space.dtype);
-    Tensor *g = framed(scope, &frame, dy[0]);
     if (!call->wants_grad[0] && !call->wants_grad[1]) {
-        grads[2] = parameter_gradient(scope, &frame, g, 0, &call->specs[2]);
+        grads[2] = parameter_gradient(scope, &frame, dy[0], 0, &call->specs[2]);
         return;
     }
-    Tensor *x = framed(scope, &frame, call->saved[SAVED_X]);
-    Tensor *statistics[2] = {detach(scope, call->saved[SAVED_MEAN]), detach(scope, call->saved[SAVED_VARIANCE])};
+    Tensor *x = call->saved[SAVED_X],
+           *statistics[2] = {detach(scope, call->saved[SAVED_MEAN]), detach(scope, call->saved[SAVED_VARIANCE])};
     if (is_recording(scope, TENSORS(x)))
         find_statistics(scope, &frame, x, statistics);
-    Tensor *weight = framed_parameter(scope, &frame, call->saved[SAVED_WEIGHT], 1), *sums[2] = {NULL, NULL};
-    Tensor *eps = float_input(scope, call, "eps");
-    const Tensors terms = TENSORS(g, x, statistics[0], statistics[1], eps, weight, NULL, NULL, NULL);
+    Tensor *weight = framed_parameter(scope, &frame, call->saved[SAVED_WEIGHT], 1);
+    const int64_t members = frame.groups ? x->shape[1] / frame.groups : 1;
+    Tensor *share = number(scope, 1 / (double)(count_over(x->shape, x->rank, frame.reduced) * members));
+    Tensor *inputs[] = {dy[0],  x,    statistics[0], statistics[1], float_input(scope, call, "eps"),
+                        weight, NULL, NULL,          share};
+    Tensor **sums = &inputs[6];
+    const Tensors terms = {inputs, COUNT_OF(inputs)};
+    const DType lane = dtype_lane(x->dtype);
 
-    // Sums along the axes on which the weight is constant serve all three gradients. A layer norm has no such axes.
-    const uint32_t shared = frame.reduced & ~frame.parameter_axes;
-    const uint32_t first = shared ? shared : all_axes(frame.space.rank) & ~frame.parameter_axes;
+    // Where the weight is constant along the reduced axes, one pair of sums serves all three gradients.
+    const bool shared = !(frame.reduced & frame.parameter_axes);
+    const uint32_t first = shared ? frame.reduced : all_axes(x->rank) & ~frame.parameter_axes;
     if (shared || call->wants_grad[1] || call->wants_grad[2])
-        formula_outputs(scope, BACKWARD_INPUTS "sum(dy); sum(dy * (x - mean) * scale)", terms,
+        formula_outputs(scope, BACKWARD "sum(dy); sum(dy * (x - mean) * scale)", terms,
                         OPTIONS(.compute = lane, .axes = first), sums);
     if (call->wants_grad[1])
         grads[1] = parameter_gradient(scope, &frame, sums[1], first, &call->specs[1]);
@@ -120,25 +118,19 @@ static void grad_standardize(Scope *scope, const Call *call, Tensor *const *dy, 
     if (!call->wants_grad[0])
         return;
 
-    const char *text =
-        BACKWARD_INPUTS "(dy - total * share - (x - mean) * (scale * moment * share)) * (scale * weight)";
-    if (shared != frame.reduced) {
-        const FormulaOptions rest = {.compute = lane, .axes = frame.reduced & ~shared};
-        if (shared)
-            formula_outputs(scope, "total, moment, weight: sum(total * weight); sum(moment * weight)",
-                            TENSORS(sums[0], sums[1], weight), &rest, sums);
-        else
-            formula_outputs(scope, BACKWARD_INPUTS "sum(dy * weight); sum(dy * weight * (x - mean) * scale)", terms,
-                            &rest, sums);
-        text = BACKWARD_INPUTS "(dy * weight - total * share - (x - mean) * (scale * moment * share)) * scale";
+    if (!shared) {
+        formula_outputs(scope, BACKWARD "sum(dy * weight); sum(dy * weight * (x - mean) * scale)", terms,
+                        OPTIONS(.compute = lane, .axes = frame.reduced), sums);
+    } else if (frame.groups) {
+        formula_outputs(scope, "a, b, weight: a * weight; b * weight", TENSORS(sums[0], sums[1], weight), NULL, sums);
+        pool_groups(scope, &frame, "a, b: sum(a); sum(b)", "a, b, unused: a; b", sums);
     }
-    Tensor *share = number(scope, 1 / (double)count_over(frame.space.shape, frame.space.rank, frame.reduced));
-    grads[0] = formula_like(scope, &frame, text,
-                            TENSORS(g, x, statistics[0], statistics[1], eps, weight, sums[0], sums[1], share),
-                            call->saved[SAVED_X]);
+    const char *text = shared && !frame.groups ? BACKWARD "(dy" LESS_MEANS " * (scale * weight)"
+                                               : BACKWARD "(dy * weight" LESS_MEANS " * scale";
+    grads[0] = formula_with(scope, text, terms, OPTIONS(.compute = lane, .dtypes = {x->dtype}));
 }
 
-// No gradient flows through the statistics that it gives.
+// No gradient may flow through the statistics that it gives.
 static const Op op_standardize = {
     .name = "standardize",
     .inputs = "x, weight?, bias?",
@@ -151,13 +143,10 @@ static const Op op_standardize = {
 
 Tensor *standardize_with(Scope *scope, Tensor *x, Tensor *mean, Tensor *variance, Tensor *weight, Tensor *bias,
                          double eps) {
-    const Frame frame = {.space = spec_of(x), .parameter_axes = AXIS(1)};
-    return formula_like(scope, &frame, scaled_text,
-                        TENSORS(x, framed_parameter(scope, &frame, mean, 0),
-                                framed_parameter(scope, &frame, variance, 1),
-                                framed_parameter(scope, &frame, weight, 1), framed_parameter(scope, &frame, bias, 0),
-                                number(scope, eps)),
-                        x);
+    const Frame frame = {spec_of(x), .parameter_axes = AXIS(1)};
+    return scale_and_shift(scope, x, framed_parameter(scope, &frame, mean, 0),
+                           framed_parameter(scope, &frame, variance, 1), framed_parameter(scope, &frame, weight, 1),
+                           framed_parameter(scope, &frame, bias, 0), eps);
 }
 
 void standardize(Scope *scope, Tensor *x, Tensor *weight, Tensor *bias, Norm norm, Tensor *outputs[3]) {

@@ -7,6 +7,12 @@
 #define EXACT(op, text, value) UNARY(op, text, value, .floating = false)
 #define TEST(op, text, value) UNARY(op, text, value, .result = BK_BOOL)
 
+static void run_neg(Scope *scope, Call *call) {
+    if (REQUIRE(scope, call->in[0]->dtype != BK_BOOL, BK_ERROR_TYPE,
+                "the input is bool. Use logical_not, or convert it."))
+        give_formula(scope, call, "x: -x", inputs_of(call), (FormulaOptions){0});
+}
+
 static void run_bitwise_not(Scope *scope, Call *call) {
     Tensor *x = call->in[0];
     call->out[0] = FORMULA(scope, x->dtype == BK_BOOL ? "x: !x" : "x: -1 - x", x);
@@ -27,7 +33,7 @@ static void run_nan_to_num(Scope *scope, Call *call) {
 }
 
 static const Op unary_ops[] = {
-    EXACT("neg", "-x.", "-x"),
+    {.name = "neg", .summary = "-x.", .inputs = "x", .run = run_neg},
     EXACT("abs", "The absolute value.", "abs(x)"),
     EXACT("sign", "-1, 0 or 1.", "sign(x)"),
     EXACT("floor", "Rounds down.", "floor(x)"),
