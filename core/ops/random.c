@@ -25,12 +25,16 @@ Tensor *draw_uniform(Scope *scope, const Spec *spec, double shift, double scale)
     return draw(scope, text, spec, spec->dtype, number(scope, shift), number(scope, scale));
 }
 
+// Box and Muller's method, over half a turn: there a short series gives the sine to f32's precision, at vector speed.
 Tensor *draw_normal(Scope *scope, const Spec *spec, double shift, double scale) {
+#define POLAR                                                                                                          \
+    "key, i, shift, scale: t = 3.141592653589793 * (uniform(key, 2 * i + 1) - 0.5); s = t * t; "                       \
+    "shift + scale * sqrt(-2 * log(1 - uniform(key, 2 * i))) * "
+    const char *text = spec->dtype == BK_F64 ? POLAR "sin(t)"
+                                             : POLAR "t * (1 + s * (-0.16666666667 + s * (8.3333333e-3 + s * "
+                                                     "(-1.9841270e-4 + s * (2.7557319e-6 - s * 2.5052e-8)))))";
     require_floating(scope, spec);
-    return draw(scope,
-                "key, i, shift, scale: radius = sqrt(-2 * log(1 - uniform(key, i64(2 * i)))); "
-                "shift + scale * radius * cos(6.283185307179586 * uniform(key, i64(2 * i + 1)))",
-                spec, spec->dtype, number(scope, shift), number(scope, scale));
+    return draw(scope, text, spec, spec->dtype, number(scope, shift), number(scope, scale));
 }
 
 static void run_rand(Scope *scope, Call *call) {
