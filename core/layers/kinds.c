@@ -180,12 +180,14 @@ typedef struct {
 #define OWN(...) SCHEMA(__VA_ARGS__, {"device", ATTR_DEVICE}, {"dtype", ATTR_DTYPE})
 #define CONV OWN(SIZE("in_channels"), SIZE("out_channels"), {"kernel_size", ATTR_INTS, ATTR_REQUIRED | ATTR_POSITIVE}, \
                  FLAG("bias", 1))
+#define BATCH_NORM OWN(SIZE("num_features"), FLAG("affine", 1), FLAG("track_running_stats", 1))
 
 static const Kind kinds[] = {
     {"linear",         make_linear,        OWN(SIZE("in_features"), SIZE("out_features"), FLAG("bias", 1))},
     {"conv",           make_conv,          CONV},
     {"conv_transpose", make_conv,          CONV},
-    {"batch_norm",     make_batch_norm,    OWN(SIZE("num_features"), FLAG("affine", 1), FLAG("track_running_stats", 1))},
+    {"batch_norm",     make_batch_norm,    BATCH_NORM},
+    {"sync_batch_norm", make_batch_norm,   BATCH_NORM},
     {"instance_norm",  make_instance_norm, OWN(SIZE("num_features"), FLAG("affine", 0), FLAG("track_running_stats", 0))},
     {"group_norm",     make_group_norm,    OWN(SIZE("num_channels"), FLAG("affine", 1))},
     {"layer_norm",     make_layer_norm,    OWN(FLAG("elementwise_affine", 1), FLAG("bias", 1))},

@@ -1,4 +1,7 @@
-"""Trains a convolutional network on Fashion-MNIST, and draws its learning curve and some predictions."""
+"""Trains a convolutional network on Fashion-MNIST, and draws its learning curve and some predictions.
+
+Under mpirun, the processes share each batch.
+"""
 
 import argparse
 import gzip
@@ -14,8 +17,8 @@ from progress import Progress
 
 import briki
 import briki.nn.functional as F
-from briki import Tensor, nn
-from briki.utils.data import DataLoader, TensorDataset
+from briki import Tensor, distributed, nn
+from briki.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 CLASSES = ["T-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle boot"]
 
@@ -54,8 +57,11 @@ def network(height: int, width: int) -> nn.Module:
     return nn.Sequential(*stage(1, 32), *stage(32, 64), *head)
 
 
-def train(model: nn.Module, batches: DataLoader, epochs: int, eager: bool) -> list[float]:
+def train(model: nn.Module, data: TensorDataset, batch_size: int, epochs: int, eager: bool) -> list[float]:
     """Gives the loss of each step."""
+    ranks, sampler = distributed.get_world_size(), DistributedSampler(data)
+    batches = DataLoader(data, math.ceil(batch_size / ranks), sampler=sampler)
+    model = nn.parallel.DistributedDataParallel(model)
     optimizer = briki.optim.Adam(model.parameters(), lr=2e-3)
     schedule = briki.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs * len(batches))
 
@@ -68,11 +74,13 @@ def train(model: nn.Module, batches: DataLoader, epochs: int, eager: bool) -> li
 
     run = step if eager else briki.compile(step)
     progress, losses = Progress("training", epochs * len(batches)), []
-    for _ in range(epochs):
+    for epoch in range(epochs):
+        sampler.set_epoch(epoch)
         for images, labels in batches:
             losses.append(run(images, labels))
             schedule.step()
-            progress.advance(len(images), losses[-1])
+            if distributed.get_rank() == 0:
+                progress.advance(ranks * len(images), losses[-1])
     return briki.stack(losses).tolist()
 
 
@@ -125,13 +133,16 @@ def main() -> None:
     if args.epochs < 1:
         parser.error("--epochs must be at least 1")
 
-    briki.manual_seed(0)
-    device = briki.device(args.device)
+    rank, device = distributed.get_rank(), distributed.local_device(args.device)
+    briki.manual_seed(rank)
     training, test = (load(args.folder, part, args.limit, device) for part in ("train", "t10k"))
     images, labels = test.tensors
     model = network(*images.shape[2:]).to(device)
-    print(f"{len(training):,} images on {device}, {sum(each.numel() for each in model.parameters()):,} parameters")
-    losses = train(model, DataLoader(training, args.batch_size, shuffle=True), args.epochs, args.eager)
+    if rank == 0:
+        print(f"{len(training):,} images on {device}, {sum(each.numel() for each in model.parameters()):,} parameters")
+    losses = train(model, training, args.batch_size, args.epochs, args.eager)
+    if rank != 0:
+        return
     guesses = predict(model, images)
     draw(args.output, losses, test, guesses)
     print(f"wrote {args.output}")

@@ -17,7 +17,7 @@ SETTINGS = {
     "OMPI_MCA_btl_tcp_if_include": "lo",
     "OMPI_MCA_oob_tcp_if_include": "lo",
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
-    "PYTHONPATH": f"{ROOT / 'python'}:{ROOT}",
+    "PYTHONPATH": os.pathsep.join([str(ROOT / "python"), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]),
 }
 
 

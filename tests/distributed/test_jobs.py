@@ -86,6 +86,19 @@ def test_mpi4py_comes(order):
     passes(2, "beside_mpi4py", order)
 
 
+@tap.each(MODES)
+def test_the_demo_runs_unchanged(mode):
+    tap.peer("PIL")
+    if not Path("/usr/share/datasets/fashion-mnist").is_dir():
+        tap.skip("dataset-fashion-mnist is not installed")
+    with tempfile.TemporaryDirectory() as folder:
+        options = ["--device=cpu", "--limit=2001", "--epochs=2", f"--output={folder}/curve.png"]
+        options += ["--eager"] * (mode == "eager")
+        status, output = mpirun(2, sys.executable, ROOT / "python/examples/fashion_mnist.py", *options)
+    assert status == 0 and output.count("test accuracy") == 1, output
+    assert float(output.split()[-1].rstrip("%")) > 65, output
+
+
 def test_ranks_share_the_cores():
     cores = int(run_python("import briki; print(briki.get_num_threads())", BRIKI_NUM_THREADS=""))
     passes(1, "threads", cores, BRIKI_NUM_THREADS=None)

@@ -54,6 +54,7 @@ CASES = [
     ("conv_transpose", "ConvTranspose2d", {**CHANNELS, "kernel_size": (2, 3), "groups": 2, "stride": 2}, (2, 4, 3, 3)),
     ("batch_norm", "BatchNorm2d", {"num_features": 3, "momentum": 0.3}, (2, 3, 4, 4)),
     ("batch_norm", "BatchNorm1d", {"num_features": 3, "affine": False, "track_running_stats": False}, (5, 3)),
+    ("sync_batch_norm", "BatchNorm1d", {"num_features": 3}, (5, 3)),
     ("instance_norm", "InstanceNorm2d", {"num_features": 3}, (2, 3, 4, 4)),
     ("instance_norm", "InstanceNorm1d", {"num_features": 3, "affine": True, "track_running_stats": True}, (2, 3, 4)),
     ("group_norm", "GroupNorm", {"num_groups": 2, "num_channels": 4}, (2, 4, 3)),
