@@ -39,7 +39,7 @@ static bk_error *prepare_weight_grad(const Job *job, Kernel **kernel) {
         WeightGradPlan rival = {0};
         plan_weight_grad(job, &from_dy, 0, &rival);
         if (rival.cycles * (from_dy.taps > 1 ? 1.5 : 1) < plan.cycles)
-            return rival;
+            plan = rival;
     }
     if (job->epilogue)
         return NULL;
