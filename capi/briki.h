@@ -319,16 +319,19 @@ BK_CHECKED bk_error *bk_replica_set_sync(bk_replica *replica, int32_t sync);
 
 BK_CHECKED bk_error *bk_plan_new(bk_plan **plan);
 /* Runs the capture that fits the inputs, the modes and `key`, which stands for the function's other arguments.
- * `*tag` is what bk_plan_end was given for that capture, or -1 if none fits and nothing ran. */
+ * `*tag` is what bk_plan_end was given for that capture, or -1 if none fits and nothing ran. Outputs beyond
+ * that capture's results are set to null. */
 BK_CHECKED bk_error *bk_plan_replay(bk_context *context, bk_plan *plan, uint64_t key, bk_tensor *const *inputs,
                                     int32_t input_count, bk_tensor **outputs, int32_t output_capacity, int64_t *tag);
 /* From here the context records calls instead of running them, so reading a value is an error. */
 BK_CHECKED bk_error *bk_plan_begin(bk_context *context, bk_plan *plan, uint64_t key, bk_tensor *const *inputs,
                                    int32_t input_count, bk_tensor **stand_ins);
-/* Optimises what was recorded, keeps it, and runs it. `outputs` get the values of `results`. */
+/* Optimises what was recorded, keeps it, and runs it. `outputs` get the values of `results`. Release the
+ * function's other tensors first: each one that is still held has to be stored by every replay. The capture is
+ * over even if this fails. */
 BK_CHECKED bk_error *bk_plan_end(bk_context *context, int64_t tag, bk_tensor *const *results, int32_t result_count,
                                  bk_tensor **outputs);
-/* Runs what was recorded, as eager calls would have, and keeps nothing. */
+/* Drops what was recorded. None of it has run, and the tensors that it made have no values. */
 BK_CHECKED bk_error *bk_plan_cancel(bk_context *context);
 /* A table of each capture's kernels, with algorithm, time, share of the machine's peak, and memory. */
 BK_CHECKED bk_error *bk_plan_explain(bk_context *context, bk_plan *plan, bk_text **text);

@@ -35,8 +35,9 @@ int64_t generator_draw(Generator *generator);
 typedef struct {
     Context *context;
     bk_error *error;
-    bool inside_op; // an op or a gradient rule is running, and has seen to autocast and to naming errors
-    bool trains;    // gradients are being noted or computed, so weights are about to change
+    bool inside_op;     // an op or a gradient rule is running, and has seen to autocast and to naming errors
+    bool trains;        // gradients are being noted or computed, so weights are about to change
+    const char *origin; // the name of that op, for a plan to tell its kernels by
     int near_count;
     void *near[24];
     ARRAY(void *) far;
@@ -46,6 +47,7 @@ static inline void scope_open(Scope *scope, Context *context) {
     scope->context = context;
     scope->error = NULL;
     scope->inside_op = scope->trains = false;
+    scope->origin = NULL;
     scope->near_count = 0;
     scope->far.items = NULL;
     scope->far.count = scope->far.capacity = 0;
@@ -56,6 +58,7 @@ static inline void scope_nest(Scope *inner, const Scope *outer) {
     scope_open(inner, outer->context);
     inner->inside_op = outer->inside_op;
     inner->trains = outer->trains;
+    inner->origin = outer->origin;
 }
 
 // Releases what the scope owns, and hands its error over.

@@ -212,6 +212,7 @@ static void pass_node(Scope *scope, Walk *walk, int position, int flags) {
     const Visit *visit = &walk->visits[position];
     Scope stage;
     scope_nest(&stage, scope);
+    stage.origin = node->name;
     if (visit->runs)
         run_rule(&stage, walk, node, visit->outputs);
     if (!scope_check(scope, scope_close(&stage)))

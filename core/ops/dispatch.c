@@ -110,6 +110,7 @@ static bool open_frame(Scope *scope, Frame *frame, const Op *op, Tensors inputs,
     if (op->autocast && !scope->inside_op)
         apply_autocast(scope, op, frame->in, count);
     scope->inside_op = true;
+    scope->origin = scope->origin ? scope->origin : op->name;
     scope->trains |= is_recording(scope, inputs);
     return !scope->error;
 }

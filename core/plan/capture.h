@@ -3,12 +3,11 @@
 
 #include "core/launch/submit.h"
 
-uint64_t capture_serial(const Scope *scope); // 0 without a capture
+// The stamp of a new handle, which tells whether a capture made it, or else which captures had begun by then.
+uint64_t capture_birth(const Scope *scope);
 
 // The function used this handle. If it is older than the capture, replays look it up and check it.
 void capture_witness(Scope *scope, const Tensor *tensor);
-// A tensor made from host data, which only the plan will hold.
-void capture_keep_constant(Scope *scope, Tensor *tensor);
 
 void capture_adopt(Scope *scope, Buffer *pending);
 bool capture_owns(const Scope *scope, const Buffer *pending);

@@ -59,9 +59,19 @@ static void free_packed(Packed *packed) {
     free(packed);
 }
 
+static void hold(Storage *storage, Buffer *buffer) {
+    if (storage->buffer && storage->buffer->pending && storage->buffer->holder == storage)
+        storage->buffer->holder = NULL;
+    if (buffer && buffer->pending)
+        buffer->holder = storage;
+    storage->buffer = buffer;
+}
+
 static void destroy_storage(void *object) {
     Storage *storage = object;
-    release(storage->buffer);
+    Buffer *buffer = storage->buffer;
+    hold(storage, NULL);
+    release(buffer);
     free_packed(storage->packed);
     free(storage);
 }
@@ -74,7 +84,7 @@ Storage *storage_new(Buffer *buffer, int64_t count) {
         release(buffer);
         return NULL;
     }
-    storage->buffer = buffer;
+    hold(storage, buffer);
     storage->count = count;
     storage->foreign = buffer->foreign;
     return storage;
@@ -97,7 +107,7 @@ Buffer *storage_buffer(Storage *storage) {
 Buffer *storage_exchange(Storage *storage, Buffer *buffer) {
     lock(storage);
     Buffer *old = storage->buffer;
-    storage->buffer = buffer;
+    hold(storage, buffer);
     unlock(storage);
     return old;
 }

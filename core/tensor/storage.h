@@ -5,6 +5,7 @@
 #include "core/context.h"
 
 typedef struct Packed Packed;
+typedef struct Storage Storage;
 
 // Logical (outer, channels, pixels) lies in memory as (outer, pixels, channels). All zero for plain order.
 typedef struct {
@@ -20,10 +21,11 @@ typedef struct {
     bool foreign; // the caller's memory, given back through `destructor`
     bk_destructor destructor;
     void *user;
-    bool pending; // it has no memory yet, because a capture has only recorded how to compute it
+    bool pending;    // it has no memory yet, because a capture has only recorded how to compute it
+    Storage *holder; // while it is pending: the storage that still shows it, if any
 } Buffer;
 
-typedef struct {
+struct Storage {
     Object object;
     atomic_flag lock; // guards `buffer` and `packed`
     Buffer *buffer;
@@ -34,7 +36,7 @@ typedef struct {
     bool foreign;              // its buffer is the caller's memory
     atomic_bool stays_plain;   // it has been viewed in a way that only plain order allows
     Packed *packed;
-} Storage;
+};
 
 // Allocates at once unless `pending`. The caller owns the reference.
 bk_error *buffer_new(Device *device, size_t bytes, Layout layout, bool pending, Buffer **buffer);

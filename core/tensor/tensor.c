@@ -32,7 +32,7 @@ static Tensor *handle_new(Scope *scope, const Spec *spec, TensorKind kind) {
     tensor->rank = spec->rank;
     tensor->device = spec->device;
     tensor->kind = kind;
-    tensor->birth = capture_serial(scope);
+    tensor->birth = capture_birth(scope);
     memcpy(tensor->shape, spec->shape, (size_t)spec->rank * sizeof(int64_t));
     row_major_strides(spec->rank, spec->shape, tensor->strides);
     return tensor;
@@ -93,7 +93,6 @@ Tensor *tensor_from_host(Scope *scope, const Spec *spec, const void *data) {
     if (!capture)
         return tensor;
     // The function may change its tensor in place, and each replay must start from these values.
-    capture_keep_constant(scope, tensor);
     return FORMULA(scope, "x: x", tensor);
 }
 

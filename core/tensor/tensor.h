@@ -25,7 +25,7 @@ struct bk_tensor {
     Storage *storage;
     TensorKind kind;
     Arg value;
-    uint64_t birth; // the serial number of the capture that made the handle, or 0
+    uint64_t birth; // see capture_birth()
 
     atomic_int plan_references; // how many of its references are held by plans
 

@@ -1,0 +1,83 @@
+// Plans.
+#include "capi/check.h"
+#include "core/plan/plan.h"
+
+bk_error *bk_plan_new(bk_plan **plan) {
+    EXPECT_POINTER(plan);
+    return plan_new(plan);
+}
+
+bk_error *bk_plan_replay(bk_context *context, bk_plan *plan, uint64_t key, bk_tensor *const *inputs,
+                         int32_t input_count, bk_tensor **outputs, int32_t output_capacity, int64_t *tag) {
+    EXPECT(context, context_kind);
+    EXPECT(plan, plan_kind);
+    EXPECT_TENSORS(inputs, input_count);
+    EXPECT_POINTER(tag);
+    if (output_capacity < 0)
+        return fail(BK_ERROR_ARGUMENT, "%s: output_capacity is %d", __func__, output_capacity);
+    if (output_capacity)
+        EXPECT_POINTER(outputs);
+    Scope scope;
+    scope_open(&scope, context);
+    Tensor **made = scope_allocate(&scope, (size_t)output_capacity, sizeof(Tensor *));
+    const int64_t found = plan_replay(&scope, plan, key, (Tensors){inputs, input_count}, made, output_capacity);
+    if (!scope.error)
+        *tag = found;
+    return hand_over(&scope, made, found < 0 ? 0 : output_capacity, outputs);
+}
+
+bk_error *bk_plan_begin(bk_context *context, bk_plan *plan, uint64_t key, bk_tensor *const *inputs, int32_t input_count,
+                        bk_tensor **stand_ins) {
+    EXPECT(context, context_kind);
+    EXPECT(plan, plan_kind);
+    EXPECT_TENSORS(inputs, input_count);
+    if (input_count)
+        EXPECT_POINTER(stand_ins);
+    Scope scope;
+    scope_open(&scope, context);
+    Tensor **made = scope_allocate(&scope, (size_t)input_count, sizeof(Tensor *));
+    plan_begin(&scope, plan, key, (Tensors){inputs, input_count}, made);
+    return hand_over(&scope, made, input_count, stand_ins);
+}
+
+static bk_error *check_capturing(const bk_context *context, const char *function) {
+    if (!object_is(context, &context_kind))
+        return wrong_handle(context, &context_kind, function, "context");
+    return context->capture ? NULL : fail(BK_ERROR_CAPTURE, "%s: the context is not capturing", function);
+}
+
+bk_error *bk_plan_end(bk_context *context, int64_t tag, bk_tensor *const *results, int32_t result_count,
+                      bk_tensor **outputs) {
+    TRY(check_capturing(context, __func__));
+    bk_error *error = check_tensors(results, result_count, false, __func__, "results");
+    if (!error && (tag < 0 || (result_count && !outputs)))
+        error = fail(BK_ERROR_ARGUMENT, "%s: %s", __func__, tag < 0 ? "the tag is negative" : "outputs is null");
+    if (error) {
+        plan_cancel(context);
+        return error;
+    }
+    Scope scope;
+    scope_open(&scope, context);
+    Tensor **made = scope_allocate(&scope, (size_t)result_count, sizeof(Tensor *));
+    plan_end(&scope, tag, (Tensors){results, result_count}, made);
+    return hand_over(&scope, made, result_count, outputs);
+}
+
+bk_error *bk_plan_cancel(bk_context *context) {
+    TRY(check_capturing(context, __func__));
+    plan_cancel(context);
+    return NULL;
+}
+
+bk_error *bk_plan_explain(bk_context *context, bk_plan *plan, bk_text **text) {
+    EXPECT(context, context_kind);
+    EXPECT(plan, plan_kind);
+    EXPECT_POINTER(text);
+    Text table = {0};
+    bk_error *error = plan_explain(plan, &table);
+    if (error)
+        text_free(&table);
+    return error ? error : hand_over_text(&table, text);
+}
+
+void bk_plans_notify(uint64_t token) { plans_notify(token); }

@@ -1,0 +1,141 @@
+// Laying temporaries out in one block, where those that are never alive together share memory.
+#include "core/plan/executable.h"
+
+enum {
+    ALIGNMENT = 256,
+    SKEW = 3 * ALIGNMENT, // keeps equal sizes from landing in the same cache sets
+    SIDE_DELAY = 6,       // on a GPU, how many actions a side branch may overlap before its memory is taken
+};
+
+typedef struct {
+    int first, last; // actions; `first` is -1 for a value that is never used
+    int root;        // the value whose memory it took over in place, or itself
+    size_t bytes, offset;
+} Life;
+
+static void note_use(Life *life, int action, int until) {
+    life->first = life->first < 0 ? action : life->first;
+    life->last = MAX(life->last, until);
+}
+
+static void find_lives(Executable *executable, Life *lives) {
+    for (int i = 0; i < executable->values.count; i++)
+        lives[i] = (Life){-1, -1, i, (size_t)round_up((int64_t)executable->values.items[i].bytes, ALIGNMENT)};
+    for (Part part = 0; part < PART_COUNT; part++)
+        for (int i = executable->parts[part]; i < executable->parts[part + 1]; i++) {
+            const Action *action = &executable->actions.items[i];
+            const int delay = action->on_the_side && action->recordable ? SIDE_DELAY : 0;
+            const int until = MIN(i + delay, executable->parts[part + 1] - 1);
+            for (int j = action->first_use; j < action->first_use + action->use_count; j++)
+                if (executable->uses.items[j].use.value >= 0)
+                    note_use(&lives[executable->uses.items[j].use.value], i, until);
+            if (action->workspace >= 0)
+                note_use(&lives[action->workspace], i, until);
+            if (action->packed >= 0)
+                note_use(&lives[action->packed], i, until);
+        }
+    const int boundary = executable->parts[PART_BACKWARD];
+    for (int i = 0; i < executable->values.count; i++) {
+        Value *value = &executable->values.items[i];
+        if (lives[i].first < 0 && (value->role == ROLE_TEMPORARY || value->role == ROLE_DERIVED))
+            value->bytes = 0; // fused away
+        else if (value->role == ROLE_TEMPORARY && lives[i].first < boundary && lives[i].last >= boundary)
+            value->role = ROLE_SAVED;
+        else if (value->role == ROLE_TEMPORARY && value->device != executable->device)
+            value->role = ROLE_REMOTE;
+    }
+}
+
+// Whether the map reads `input`'s value only where `output` is about to be stored.
+static bool overwrites_cleanly(const Piece *piece, int input, int output) {
+    const Map *map = &piece->map;
+    for (int i = 0; i < map_operand_count(map); i++) {
+        if (i != input && piece->uses[i].value == piece->uses[input].value)
+            return false;
+        if (i != output && piece->uses[i].value == piece->uses[output].value)
+            return false;
+    }
+    const Operand *read = &map->operands[input], *written = &map->operands[output];
+    return !written->reduce && read->dtype == written->dtype &&
+           piece->uses[input].arg.integer == piece->uses[output].arg.integer &&
+           !memcmp(read->strides, written->strides, (size_t)map->rank * sizeof(int64_t));
+}
+
+// A map's output takes the place of an input that dies there, which is in cache already.
+static void reuse_in_place(const Executable *executable, const Piece *piece, int action, Life *lives) {
+    const Value *values = executable->values.items;
+    for (int output = piece->map.input_count; output < map_operand_count(&piece->map); output++) {
+        const int born = piece->uses[output].value;
+        for (int input = 0; input < piece->map.input_count && lives[born].first == action; input++) {
+            const int dying = piece->uses[input].value;
+            if (dying < 0 || values[dying].role != ROLE_TEMPORARY || values[born].role != ROLE_TEMPORARY)
+                continue;
+            Life *root = &lives[lives[dying].root];
+            if (root->last == action && lives[born].last > action && values[dying].bytes == values[born].bytes &&
+                overwrites_cleanly(piece, input, output)) {
+                lives[born].root = lives[dying].root;
+                root->last = lives[born].last;
+                break;
+            }
+        }
+    }
+}
+
+static int larger_first(const void *a, const void *b) {
+    const Life *left = *(Life *const *)a, *right = *(Life *const *)b;
+    if (left->bytes != right->bytes)
+        return left->bytes < right->bytes ? 1 : -1;
+    return left->root - right->root;
+}
+
+// Largest first, each at the lowest offset that is free for its whole life. The placed ones, at the front of
+// `order`, are kept sorted by offset.
+static size_t place_all(Life **order, int count) {
+    size_t total = 0;
+    qsort(order, (size_t)count, sizeof(Life *), larger_first);
+    for (int placed = 0; placed < count; placed++) {
+        Life *life = order[placed];
+        life->bytes += life->bytes % 4096 == 0 ? SKEW : 0;
+        for (int i = 0; i < placed && order[i]->offset < life->offset + life->bytes; i++)
+            if (order[i]->first <= life->last && life->first <= order[i]->last)
+                life->offset = MAX(life->offset, order[i]->offset + order[i]->bytes);
+        total = MAX(total, life->offset + life->bytes);
+        int at = placed;
+        for (; at && order[at - 1]->offset > life->offset; at--)
+            order[at] = order[at - 1];
+        order[at] = life;
+    }
+    return total;
+}
+
+bk_error *lay_out_arena(Executable *executable, const Trace *trace, const int *step_of_action) {
+    const size_t count = (size_t)executable->values.count + 1;
+    Life *lives = calloc(count, sizeof(Life) + sizeof(Life *));
+    if (!lives)
+        return out_of_memory();
+    Life **order = (Life **)(lives + count);
+    find_lives(executable, lives);
+    for (int i = 0; i < executable->actions.count; i++)
+        if (step_is_map(&trace->steps.items[step_of_action[i]]))
+            reuse_in_place(executable, trace->steps.items[step_of_action[i]].pieces, i, lives);
+    int roots = 0;
+    bool saves_remotely = false;
+    for (int i = 0; i < executable->values.count; i++) {
+        const Value *value = &executable->values.items[i];
+        if (value->role == ROLE_TEMPORARY && value->bytes && lives[i].root == i)
+            order[roots++] = &lives[i];
+        if (value->role == ROLE_SAVED) {
+            lives[i].offset = executable->saved_bytes;
+            executable->saved_bytes += lives[i].bytes;
+            saves_remotely |= value->device != executable->device;
+        }
+    }
+    executable->arena_bytes = place_all(order, roots);
+    for (int i = 0; i < executable->values.count; i++)
+        executable->values.items[i].offset = lives[lives[i].root].offset;
+    free(lives);
+    if (saves_remotely)
+        return fail(BK_ERROR_CAPTURE, "the gradient of a compiled function needs values from two devices. Compile the "
+                                      "whole step, or each device's part");
+    return NULL;
+}

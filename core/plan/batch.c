@@ -1,0 +1,92 @@
+// Gathering the small maps that each parameter has, such as casts and updates, into one launch for each kind.
+#include "core/plan/trace.h"
+
+static bool works_on_parameter(const Trace *trace, const Step *step) {
+    for (int i = 0; step_is_map(step) && !step->hoisted && i < map_operand_count(&step->pieces->map); i++) {
+        const int value = step->pieces->uses[i].value;
+        if (value >= 0 && trace->values.items[value].role == ROLE_SLOT && operand_is_full(&step->pieces->map, i))
+            return !map_reduces(&step->pieces->map);
+    }
+    return false;
+}
+
+static bool conflicts(const Trace *trace, int member, int host) {
+    const Piece *piece = trace->steps.items[member].pieces;
+    for (int i = 0; i < map_operand_count(&piece->map); i++) {
+        const Value *value = piece->uses[i].value >= 0 ? &trace->values.items[piece->uses[i].value] : NULL;
+        for (int j = 0; value && j < value->accesses.count; j++)
+            if (value->accesses.items[j].step == host &&
+                (value->accesses.items[j].writes || i >= piece->map.input_count))
+                return true;
+    }
+    return false;
+}
+
+static bool join(Trace *trace, int member, int host) {
+    if (trace->error || !may_move(trace, member, host) || conflicts(trace, member, host))
+        return false;
+    Step *step = &trace->steps.items[host];
+    // Doubles whenever the count reaches a power of two.
+    if ((step->piece_count & (step->piece_count - 1)) == 0) {
+        Piece *pieces = realloc(step->pieces, 2 * (size_t)step->piece_count * sizeof *pieces);
+        if (!pieces) {
+            trace_check(trace, out_of_memory());
+            return false;
+        }
+        step->pieces = pieces;
+    }
+    const Piece *piece = memcpy(&step->pieces[step->piece_count++], trace->steps.items[member].pieces, sizeof(Piece));
+    for (int i = 0; i < map_operand_count(&piece->map); i++) {
+        Value *value = piece->uses[i].value >= 0 ? &trace->values.items[piece->uses[i].value] : NULL;
+        for (int j = 0; value && j < value->accesses.count; j++)
+            if (value->accesses.items[j].step == member)
+                value->accesses.items[j].step = host;
+    }
+    step_kill(trace, member);
+    return true;
+}
+
+// Updates sink to the last of their kind; what cannot, such as a cast that is read at once, rises to the first.
+static void gather(Trace *trace, int *members, int count) {
+    for (int turn = 0; count > 1; turn++) {
+        const bool sinks = turn % 2 == 0;
+        const int host = members[sinks ? count - 1 : 0];
+        for (int i = 1; i < count; i++) {
+            int *member = &members[sinks ? count - 1 - i : i];
+            *member = join(trace, *member, host) ? -1 : *member;
+        }
+        const bool done = !sinks || trace->steps.items[host].piece_count > 1;
+        int left = 0;
+        for (int i = 0; i < count; i++)
+            if (members[i] >= 0 && !(done && members[i] == host))
+                members[left++] = members[i];
+        count = left;
+    }
+}
+
+// Kinds are taken from the last step back, since an update that has sunk makes room for what feeds it.
+void batch_parameter_work(Trace *trace) {
+    int *waiting = malloc(2 * ((size_t)trace->steps.count + 1) * sizeof(int)), count = 0;
+    if (!waiting) {
+        trace_check(trace, out_of_memory());
+        return;
+    }
+    int *members = waiting + trace->steps.count;
+    for (int position = 0; position < trace->steps.count; position++)
+        if (works_on_parameter(trace, &trace->steps.items[position]))
+            waiting[count++] = position;
+    while (count && !trace->error) {
+        const int last = waiting[count - 1];
+        int found = 0, left = 0;
+        for (int i = 0; i < count; i++) {
+            if (same_part(trace, waiting[i], last) &&
+                maps_are_alike(&trace->steps.items[waiting[i]].pieces->map, &trace->steps.items[last].pieces->map))
+                members[found++] = waiting[i];
+            else
+                waiting[left++] = waiting[i];
+        }
+        count = left;
+        gather(trace, members, found);
+    }
+    free(waiting);
+}

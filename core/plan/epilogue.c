@@ -1,0 +1,76 @@
+// Putting epilogues in the form that backends are offered, and taking back those that they decline.
+#include "core/plan/trace.h"
+
+// The output that can lie where the job puts its raw result, or -1.
+static int find_carrier(const Piece *epilogue) {
+    const Map *map = &epilogue->map;
+    const Operand *raw = &map->operands[0];
+    int found = -1;
+    for (int i = map_operand_count(map) - 1; i >= map->input_count; i--) {
+        const Operand *output = &map->operands[i];
+        const bool fits = !output->reduce && output->dtype == raw->dtype && output->alignment == 16 &&
+                          (map->shape[0] == 1 || output->strides[0] == raw->strides[0]);
+        // If the raw result is stored anyway, that costs nothing.
+        const bool is_raw = map->code[output->value].code == CODE_LOAD && map->code[output->value].a == 0;
+        if (fits && (found < 0 || is_raw))
+            found = i;
+    }
+    return found;
+}
+
+static int add_carrier(Trace *trace, const Step *step, Piece *epilogue) {
+    const Map *map = &epilogue->map;
+    const DType dtype = map->operands[0].dtype;
+    const size_t bytes = (size_t)(map->shape[0] * map->shape[1] * dtype_size(dtype));
+    const Use room = {trace_add_value(trace, (Value){ROLE_TEMPORARY, step->device, bytes})};
+    const Piece store = piece_of_matrix(map->shape[0], map->shape[1], dtype, 16, epilogue->uses[0], room);
+    Piece woven;
+    step->uses[step->read_count] = room;
+    if (!piece_weave(&woven, &store, ALL_OUTPUTS, epilogue, ALL_OUTPUTS, true))
+        return -1;
+    *epilogue = woven;
+    return woven.map.input_count;
+}
+
+static bool only_copies(const Map *map) { return map->output_count == 1 && map->length == 1 && map->input_count == 1; }
+
+static void settle(Trace *trace, int position) {
+    Step *step = &trace->steps.items[position];
+    Piece *epilogue = step->epilogue;
+    Map *map = &epilogue->map;
+    step_unlink(trace, position);
+    int carrier = find_carrier(epilogue);
+    carrier = carrier < 0 ? add_carrier(trace, step, epilogue) : carrier;
+    const int first = map->input_count;
+    if (carrier >= 0) {
+        const Operand operand = map->operands[carrier];
+        const Use use = epilogue->uses[carrier];
+        map->operands[carrier] = map->operands[first];
+        epilogue->uses[carrier] = epilogue->uses[first];
+        map->operands[first] = operand;
+        map->operands[first].strides[0] = map->shape[1];
+        step->uses[step->read_count] = epilogue->uses[first] = use;
+    }
+    epilogue->uses[0] = step->uses[step->read_count];
+    const bool stores_raw = carrier >= 0 && map->code[map->operands[first].value].code == CODE_LOAD &&
+                            map->code[map->operands[first].value].a == 0;
+    const bool idle = stores_raw && only_copies(map);
+    Kernel *kernel = carrier >= 0 && !idle ? step_prepare(trace, step) : NULL;
+    release(kernel);
+    if (!kernel)
+        step->epilogue = NULL;
+    step_link(trace, position);
+    if (kernel)
+        return;
+    if (!idle) {
+        piece_prune(epilogue, ALL_OUTPUTS << stores_raw);
+        step_set_map(trace, position + 1, position, epilogue);
+    }
+    free(epilogue);
+}
+
+void settle_epilogues(Trace *trace) {
+    for (int position = 0; position < trace->steps.count && !trace->error; position++)
+        if (trace->steps.items[position].epilogue)
+            settle(trace, position);
+}

@@ -1,0 +1,182 @@
+// Work on values that rarely change, which is done only when they do.
+#include "core/plan/trace.h"
+
+static bool is_steady(const Trace *trace, const Use *use) {
+    return use->value == NO_VALUE ? !use->random : use->value >= 0 && trace->values.items[use->value].steady;
+}
+
+// Only maps that make nothing larger than what they read: a whole network whose input happens to be steady would
+// otherwise lose its arena.
+static bool may_hoist(const Trace *trace, const Piece *piece, int position) {
+    const Map *map = &piece->map;
+    int64_t largest = 0;
+    for (int i = 0; i < map->input_count; i++) {
+        if (!is_steady(trace, &piece->uses[i]))
+            return false;
+        if (piece->uses[i].value >= 0)
+            largest = MAX(largest, operand_elements(map, i));
+    }
+    for (int i = map->input_count; i < map_operand_count(map); i++)
+        if (trace->values.items[piece->uses[i].value].role != ROLE_TEMPORARY ||
+            sole_writer(trace, piece->uses[i].value) != position || operand_elements(map, i) > largest)
+            return false;
+    return !piece_has_code(piece, CODE_CHECK);
+}
+
+void hoist_steady_work(Trace *trace) {
+    for (int position = 0; position < trace->steps.count; position++) {
+        Step *step = &trace->steps.items[position];
+        const JobKind kind = step->job.kind;
+        if (step_is_job(step)) {
+            const bool has_weights = kind == JOB_CONV || kind == JOB_CONV_DATA_GRAD ||
+                                     (kind == JOB_MATMUL && step->job.views[1].strides[0] == 0);
+            step->job.constant_weights = has_weights && is_steady(trace, &step->uses[1]);
+        }
+        step->hoisted = step_is_map(step) && may_hoist(trace, step->pieces, position);
+        for (int i = 0; step->hoisted && i < step->pieces->map.output_count; i++) {
+            Value *value = &trace->values.items[step->pieces->uses[step->pieces->map.input_count + i].value];
+            value->role = ROLE_DERIVED;
+            value->steady = true;
+        }
+    }
+}
+
+// The instructions that take the raw result, one after the other, through steady scales and shifts for each channel.
+typedef struct {
+    int links[MAP_MAX_CODE], count; // the first is the load
+    bool scales;
+} Chain;
+
+// The one instruction that uses the value at `position`, or -1.
+static int sole_user(const Map *map, int position) {
+    int user = -1, count = 0;
+    for (int i = position + 1; i < map->length; i++) {
+        const int args[] = {map->code[i].a, map->code[i].b, map->code[i].c};
+        for (int arg = 0; arg < code_arity(map->code[i].code); arg++)
+            if (args[arg] == position) {
+                user = i;
+                count++;
+            }
+    }
+    for (int i = map->input_count; i < map_operand_count(map); i++)
+        count += 2 * (map->operands[i].value == position);
+    return count == 1 ? user : -1;
+}
+
+static Chain find_chain(const Trace *trace, const Piece *epilogue) {
+    const Map *map = &epilogue->map;
+    Chain chain = {0};
+    bool fixed[MAP_MAX_CODE] = {0}; // steady, and the same in every row
+    for (int i = 0; i < map->length; i++) {
+        const Instruction *instruction = &map->code[i];
+        const int args[] = {instruction->a, instruction->b, instruction->c};
+        fixed[i] = instruction->code != CODE_LOAD ||
+                   (is_steady(trace, &epilogue->uses[args[0]]) && !map->operands[args[0]].strides[0]);
+        for (int arg = 0; arg < code_arity(instruction->code); arg++)
+            fixed[i] &= fixed[args[arg]];
+        if (instruction->code == CODE_LOAD && args[0] == 0)
+            chain.links[chain.count++] = i;
+    }
+    if (chain.count != 1)
+        return (Chain){0};
+    for (int last = chain.links[0], next; (next = sole_user(map, last)) >= 0; last = next) {
+        const Instruction *link = &map->code[next];
+        const bool commutes = link->code == CODE_ADD || link->code == CODE_MUL;
+        const bool ordered = link->code == CODE_SUB || link->code == CODE_DIV;
+        if (!(link->a == last ? (commutes || ordered) && fixed[link->b] : commutes && fixed[link->a]))
+            break;
+        chain.scales |= link->code == CODE_MUL || link->code == CODE_DIV;
+        chain.links[chain.count++] = next;
+    }
+    return chain;
+}
+
+// Adds a hoisted step that stores the chain's last value, laid out as `output`, in a new value.
+static Use derive(Trace *trace, int position, Piece *piece, const Chain *chain, Operand output) {
+    Map *map = &piece->map;
+    Device *device = trace->steps.items[position].device;
+    const size_t bytes = (size_t)(map->shape[0] * map->shape[1] * dtype_size(output.dtype));
+    const Use use = {trace_add_value(trace, (Value){ROLE_DERIVED, device, bytes, .steady = true})};
+    output.value = chain->links[chain->count - 1];
+    output.alignment = 16;
+    map->output_count = 1;
+    map->operands[map->input_count] = output;
+    piece->uses[map->input_count] = use;
+    piece_prune(piece, ALL_OUTPUTS);
+    const int added = trace_add_step(trace, (Step){.hoisted = true});
+    if (added >= 0) {
+        step_set_map(trace, added, position, piece);
+        trace->steps.items[added].hoisted = true;
+    }
+    return use;
+}
+
+// The weights as a (rows, output channels) matrix. False unless they lie densely.
+static bool describe_weights(const Step *step, Operand *weights, int64_t *rows) {
+    const View *view = &step->job.views[1];
+    const int64_t channels = step->epilogue->map.shape[1];
+    *rows = shape_product(view->shape, view->rank) / channels;
+    *weights = (Operand){OPERAND_MEMORY, (uint8_t)view->dtype, (uint8_t)view->alignment, .strides = {1, *rows}};
+    if (step->job.kind != JOB_MATMUL)
+        return step->job.kind == JOB_CONV;
+    memcpy(weights->strides, view->strides + 1, 2 * sizeof(int64_t));
+    return view->shape[0] == 1 && view->strides[1] * view->strides[2] == (view->strides[2] == 1 ? channels : *rows);
+}
+
+// The chain is affine, so the weights go through its scales, and zero goes through all of it to give a bias.
+static void fold(Trace *trace, int position) {
+    const Piece whole = *trace->steps.items[position].epilogue;
+    const Chain chain = find_chain(trace, &whole);
+    Operand weights;
+    int64_t rows;
+    if (!chain.scales || !describe_weights(&trace->steps.items[position], &weights, &rows) ||
+        map_operand_count(&whole.map) == MAP_MAX_OPERANDS)
+        return;
+    const int load = chain.links[0], end = chain.links[chain.count - 1];
+    const uint8_t lane = whole.map.code[load].lane;
+
+    Piece piece = whole;
+    piece.map.shape[0] = rows;
+    piece.map.operands[0] = weights;
+    piece.uses[0] = trace->steps.items[position].uses[1];
+    for (int i = 1; i < chain.count; i++) {
+        Instruction *link = &piece.map.code[chain.links[i]];
+        if (link->code == CODE_ADD || link->code == CODE_SUB)
+            *link = (Instruction){CODE_CAST, lane, (uint16_t)chain.links[i - 1], lane};
+    }
+    const Use scaled = derive(trace, position, &piece, &chain, weights);
+
+    piece = whole;
+    piece.map.shape[0] = 1;
+    piece.uses[0].value = NO_VALUE;
+    piece.map.code[load] = (Instruction){CODE_CONSTANT, lane};
+    const Operand row = {OPERAND_MEMORY, lane, 16, .strides = {0, 1}};
+    const Use bias = derive(trace, position, &piece, &chain, row);
+    if (trace->error)
+        return;
+
+    // The bias is loaded at the end of the code, which pruning puts in order again.
+    Step *step = &trace->steps.items[position];
+    Piece *epilogue = step->epilogue;
+    Map *map = &epilogue->map;
+    step_unlink(trace, position);
+    const int operand = map->input_count++;
+    memmove(map->operands + operand + 1, map->operands + operand, (size_t)map->output_count * sizeof(Operand));
+    memmove(epilogue->uses + operand + 1, epilogue->uses + operand, (size_t)map->output_count * sizeof(Use));
+    map->operands[operand] = row;
+    epilogue->uses[operand] = bias;
+    map->code[map->length] = (Instruction){CODE_LOAD, lane, (uint16_t)operand};
+    map->code[end] = (Instruction){CODE_ADD, lane, (uint16_t)load, (uint16_t)map->length++};
+    piece_prune(epilogue, ALL_OUTPUTS);
+    step->uses[1] = scaled;
+    step->job.views[1].alignment = 16;
+    step_link(trace, position);
+}
+
+void fold_scales_into_weights(Trace *trace) {
+    for (int position = 0, count = trace->steps.count; position < count && !trace->error; position++) {
+        const Step *step = &trace->steps.items[position];
+        if (step->epilogue && step->job.constant_weights && step->epilogue->map.length < MAP_MAX_CODE)
+            fold(trace, position);
+    }
+}

@@ -1,0 +1,243 @@
+#include "core/plan/trace.h"
+
+#include "core/launch/kernel_cache.h"
+
+static void free_step(Step *step) {
+    free(step->uses);
+    free(step->pieces);
+    free(step->prologues[0]);
+    free(step->prologues[1]);
+    free(step->epilogue);
+    release(step->external);
+    *step = (Step){0};
+}
+
+void trace_free(Trace *trace) {
+    for (int i = 0; i < trace->steps.count; i++)
+        free_step(&trace->steps.items[i]);
+    for (int i = 0; i < trace->values.count; i++)
+        free(trace->values.items[i].accesses.items);
+    free(trace->steps.items);
+    free(trace->values.items);
+    release(trace->error);
+    *trace = (Trace){0};
+}
+
+void trace_check(Trace *trace, bk_error *error) {
+    if (trace->error)
+        release(error);
+    else
+        trace->error = error;
+}
+
+int trace_add_value(Trace *trace, Value value) {
+    if (ARRAY_PUSH(&trace->values, value))
+        return trace->values.count - 1;
+    trace_check(trace, out_of_memory());
+    return NO_VALUE;
+}
+
+int trace_add_step(Trace *trace, Step step) {
+    if (trace->error || !ARRAY_PUSH(&trace->steps, step)) {
+        free_step(&step);
+        trace_check(trace, out_of_memory());
+        return -1;
+    }
+    step_link(trace, trace->steps.count - 1);
+    return trace->steps.count - 1;
+}
+
+Piece *trace_copy_piece(Trace *trace, const Piece *piece) {
+    Piece *copy = malloc(sizeof *copy);
+    if (copy)
+        *copy = *piece;
+    else
+        trace_check(trace, out_of_memory());
+    return copy;
+}
+
+static int operand_count(const Piece *piece) { return piece ? map_operand_count(&piece->map) : 0; }
+
+int step_use_count(const Step *step) {
+    return step->use_count + step->piece_count * operand_count(step->pieces) + operand_count(step->prologues[0]) +
+           operand_count(step->prologues[1]) + operand_count(step->epilogue);
+}
+
+Use *step_use(const Step *step, int position, bool *writes) {
+    if (position < step->use_count) {
+        *writes = position >= step->read_count;
+        return &step->uses[position];
+    }
+    position -= step->use_count;
+    Piece *piece = step->epilogue;
+    if (step->piece_count) {
+        piece = &step->pieces[position / operand_count(step->pieces)];
+        position %= operand_count(step->pieces);
+    }
+    for (int i = 0; i < 2 && !step->piece_count; i++) {
+        if (position < operand_count(step->prologues[i])) {
+            piece = step->prologues[i];
+            break;
+        }
+        position -= operand_count(step->prologues[i]);
+    }
+    *writes = position >= piece->map.input_count;
+    return &piece->uses[position];
+}
+
+bool step_touches(const Step *step, int value, bool writes) {
+    for (int i = 0, count = step_use_count(step); i < count; i++) {
+        bool written;
+        if (step_use(step, i, &written)->value == value && written == writes)
+            return true;
+    }
+    return false;
+}
+
+void step_link(Trace *trace, int position) {
+    const Step *step = &trace->steps.items[position];
+    for (int i = 0, count = step_use_count(step); i < count; i++) {
+        bool writes;
+        const int value = step_use(step, i, &writes)->value;
+        if (value >= 0 && !ARRAY_PUSH(&trace->values.items[value].accesses, (Access){position, writes}))
+            trace_check(trace, out_of_memory());
+    }
+}
+
+void step_unlink(Trace *trace, int position) {
+    const Step *step = &trace->steps.items[position];
+    for (int i = 0, count = step_use_count(step); i < count; i++) {
+        bool writes;
+        const int number = step_use(step, i, &writes)->value;
+        Value *value = number >= 0 ? &trace->values.items[number] : NULL;
+        for (int j = value ? value->accesses.count - 1 : -1; j >= 0; j--)
+            if (value->accesses.items[j].step == position)
+                value->accesses.items[j] = value->accesses.items[--value->accesses.count];
+    }
+}
+
+void step_kill(Trace *trace, int position) {
+    step_unlink(trace, position);
+    free_step(&trace->steps.items[position]);
+}
+
+void step_set_map(Trace *trace, int position, int model, const Piece *piece) {
+    Piece *copy = trace_copy_piece(trace, piece);
+    if (!copy)
+        return;
+    const Step like = trace->steps.items[model];
+    map_normalize(&copy->map);
+    step_kill(trace, position);
+    trace->steps.items[position] =
+        (Step){true,           like.hoisted,    like.device, like.origin, {JOB_MAP, .modes = like.job.modes},
+               .pieces = copy, .piece_count = 1};
+    step_link(trace, position);
+}
+
+Kernel *step_prepare(Trace *trace, const Step *step) {
+    Job job = step->job;
+    Map *maps = step->piece_count ? malloc((size_t)step->piece_count * sizeof *maps) : NULL;
+    if (step->piece_count && !maps)
+        trace_check(trace, out_of_memory());
+    for (int i = 0; maps && i < step->piece_count; i++)
+        maps[i] = step->pieces[i].map;
+    job.modes.tune = !step->hoisted;
+    job.maps = maps;
+    job.map_count = step->piece_count;
+    for (int i = 0; i < 2; i++)
+        job.prologues[i] = step->prologues[i] ? &step->prologues[i]->map : NULL;
+    job.epilogue = step->epilogue ? &step->epilogue->map : NULL;
+    Kernel *kernel = NULL;
+    if (!trace->error)
+        trace_check(trace, error_prefix(kernel_for(step->device, &job, &kernel), "%s", step->origin));
+    free(maps);
+    return kernel;
+}
+
+bool same_part(const Trace *trace, int step, int other) {
+    const Step *a = &trace->steps.items[step], *b = &trace->steps.items[other];
+    return a->device == b->device && a->hoisted == b->hoisted && (step < trace->boundary) == (other < trace->boundary);
+}
+
+static bool is_accessed(const Trace *trace, int number, int first, int last, bool reads_count) {
+    const Value *value = &trace->values.items[number];
+    for (int i = 0; i < value->accesses.count; i++) {
+        const Access access = value->accesses.items[i];
+        if (access.step >= first && access.step < last && (access.writes || reads_count))
+            return true;
+    }
+    return false;
+}
+
+bool may_move(const Trace *trace, int position, int target) {
+    const Step *step = &trace->steps.items[position];
+    for (int i = 0, count = step_use_count(step); i < count; i++) {
+        bool writes;
+        const int value = step_use(step, i, &writes)->value;
+        if (value >= 0 && is_accessed(trace, value, MIN(position, target) + 1, MAX(position, target), writes))
+            return false;
+    }
+    return same_part(trace, position, target);
+}
+
+bool inputs_change(const Trace *trace, const Piece *piece, int first, int last) {
+    for (int i = 0; i < piece->map.input_count; i++)
+        if (piece->uses[i].value >= 0 && is_accessed(trace, piece->uses[i].value, first, last, false))
+            return true;
+    return false;
+}
+
+int sole_writer(const Trace *trace, int number) {
+    const Value *value = &trace->values.items[number];
+    int writer = -1, count = 0;
+    for (int i = 0; i < value->accesses.count; i++)
+        if (value->accesses.items[i].writes) {
+            writer = value->accesses.items[i].step;
+            count++;
+        }
+    return count == 1 ? writer : -1;
+}
+
+bool is_needed(const Trace *trace, int number, int writer, int except) {
+    const Value *value = &trace->values.items[number];
+    if (value->role != ROLE_TEMPORARY && value->role != ROLE_DERIVED)
+        return true;
+    for (int i = 0; i < value->accesses.count; i++) {
+        const Access access = value->accesses.items[i];
+        const bool reads = !access.writes || trace->steps.items[access.step].external;
+        if (reads && access.step != except && (access.step > writer || value->role == ROLE_DERIVED))
+            return true;
+    }
+    return false;
+}
+
+bool view_as_matrix(const Job *job, int number, int64_t *rows, int64_t *channels) {
+    const View *view = &job->views[number];
+    const bool windowed = job->kind != JOB_MATMUL;
+    if (job->kind < JOB_CONV || job->kind > JOB_MAX_POOL_GRAD || !dtype_is_float(view->dtype))
+        return false;
+    *channels = view->shape[windowed ? 1 : 2];
+    *rows = shape_product(view->shape, view->rank) / *channels;
+    int64_t stride = *channels;
+    for (int axis = view->rank - 1; axis >= 0; axis--) {
+        const bool is_channel = axis == (windowed ? 1 : 2);
+        if (view->shape[axis] > 1 && view->strides[axis] != (is_channel ? 1 : stride))
+            return false;
+        stride *= is_channel ? 1 : view->shape[axis];
+    }
+    return true;
+}
+
+void optimise_trace(Trace *trace) {
+    drop_dead_work(trace);
+    hoist_steady_work(trace);
+    merge_neighbours(trace, false);
+    inline_producers(trace);
+    merge_neighbours(trace, true);
+    recompute_cheap_values(trace);
+    drop_dead_work(trace);
+    fold_scales_into_weights(trace);
+    settle_epilogues(trace);
+    offer_prologues(trace);
+    batch_parameter_work(trace);
+}
