@@ -81,8 +81,26 @@ ALWAYS_INLINE __m256i first_lanes(int count) {
 ALWAYS_INLINE vec vec_load_first(const real *from, int count) {
     return INTRINSIC(_mm256_maskload)(from, first_lanes(count));
 }
+// In pieces of 16, 8 and 4 bytes, because a masked store takes a dozen cycles or more on AMD's cores.
 ALWAYS_INLINE void vec_store_first(real *to, vec value, int count) {
-    INTRINSIC(_mm256_maskstore)(to, first_lanes(count), value);
+    const int bytes = count * (int)sizeof(real);
+    if (bytes == VEC_BYTES) {
+        vec_store(to, value);
+        return;
+    }
+    __m128 rest = _mm256_castps256_ps128((__m256)value);
+    if (bytes & 16) {
+        _mm_storeu_ps((float *)to, rest);
+        rest = _mm256_extractf128_ps((__m256)value, 1);
+        to += 16 / sizeof(real);
+    }
+    if (bytes & 8) {
+        _mm_storel_epi64((__m128i *)to, (__m128i)rest);
+        rest = _mm_movehl_ps(rest, rest);
+        to += 8 / sizeof(real);
+    }
+    if (bytes & 4)
+        _mm_store_ss((float *)to, rest);
 }
 ALWAYS_INLINE vec vec_at_least(vec value, vec low) { return INTRINSIC(_mm256_max)(low, value); }
 ALWAYS_INLINE vec vec_at_most(vec value, vec high) { return INTRINSIC(_mm256_min)(high, value); }
