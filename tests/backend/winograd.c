@@ -43,8 +43,8 @@ static bool passes(Trial *trial, const Geometry *geometry) {
 
 // ---- Geometry ----
 
-typedef enum { PLAIN, DILATED, STRIDED, LARGE_FILTER, MANY_CHANNELS, MANY_TILES, STYLES } Style;
-static const char *const style_names[] = {"small filters", "dilation",      "strides",
+typedef enum { PLAIN, UNPADDED, DILATED, STRIDED, LARGE_FILTER, MANY_CHANNELS, MANY_TILES, STYLES } Style;
+static const char *const style_names[] = {"small filters", "no padding",    "dilation",  "strides",
                                           "large filters", "many channels", "many tiles"};
 
 static void draw_axis(Geometry *geometry, int axis, Style style) {
@@ -64,7 +64,7 @@ static void draw_axis(Geometry *geometry, int axis, Style style) {
     geometry->size[axis] = size;
     geometry->stride[axis] = stride;
     geometry->dilation[axis] = dilation;
-    geometry->pad[axis] = random_int(0, 3) ? reach / 2 : random_int(0, reach);
+    geometry->pad[axis] = style == UNPADDED ? 0 : random_int(0, 3) ? reach / 2 : random_int(0, reach);
     geometry->more_pad_after[axis] = random_int(0, 4) == 0;
     const int64_t shortest = MAX(1, reach - 2 * geometry->pad[axis]);
     geometry->extent[axis] = random_int(shortest, MAX(shortest, longest));

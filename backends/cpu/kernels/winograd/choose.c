@@ -1,139 +1,39 @@
-// The cost model, which picks tiles, blocks and tasks from the shapes and the thread count alone.
-#include <math.h>
-
-#include "backends/cpu/kernels/winograd/scheme.h"
-
-// What a task may count on in its second-level cache.
-#define CACHE_BYTES (VEC_BYTES == 64 ? 800e3 : 450e3)
-
-// Bytes a cycle, for one core and for all together.
-#define SHARED_CACHE_RATE 20.0
-#define MEMORY_RATE 8.0
-#define MEMORY_RATE_IN_ALL 40.0
-
-#define BARRIER_CYCLES 3000.0
+// Searches the tiles, blocks and tasks for the scheme that the cost model likes best. Nothing is timed.
+#include "backends/cpu/kernels/winograd/costs.h"
 
 // The most by which the transforms together may amplify rounding errors.
 #define MAX_ERROR_GROWTH 23.0
 
 enum { WIDE_BLOCK = 256 / sizeof(real), NARROW_BLOCK = WIDE_BLOCK / 2, TASKS_PER_THREAD = 8 };
 
-// A scheme whose tiles are chosen, and the cycles that each transform takes for one channel of one tile or filter.
 typedef struct {
     Scheme scheme, *best;
-    double points, taps, tiles;
-    double window, output, filter;
+    TileCosts tiles;
 } Search;
-
-static double padded(int64_t channels) { return (double)round_up(channels, LANES); }
 
 // Blocks of whole vectors, as even as they can be.
 static int64_t even_block(int64_t count, int64_t most) {
     return round_up(divide_up(count, divide_up(count, most)), LANES);
 }
 
-static double part_blocks(const Channels *channels) {
-    return (double)divide_up(channel_blocks(channels), channels->parts);
-}
-
-// The share of `bytes` that a task cannot keep in its cache.
-static double overflow(double bytes) { return fmin(1, fmax(0, bytes / CACHE_BYTES - 1) * 1.5); }
-
-static double memory_rate(const Scheme *scheme) { return fmin(MEMORY_RATE, MEMORY_RATE_IN_ALL / scheme->threads); }
-
-// Fetching overlaps arithmetic, though not entirely.
-static double overlapped(double work, double fetch) { return fmax(work, fetch) + 0.2 * fmin(work, fetch); }
-
-static double convolution_cycles(const Search *search) {
-    const Scheme *scheme = &search->scheme;
-    const Channels *inputs = &scheme->inputs, *outputs = &scheme->outputs;
-    const double rows = search->tiles / (double)scheme->tile_blocks, point_bytes = search->points * sizeof(real);
-    const double depth = (double)inputs->count, blocks = part_blocks(outputs),
-                 columns = blocks * (double)outputs->block;
-    const double tasks = (double)(scheme->tile_blocks * outputs->parts), turns = ceil(tasks / scheme->threads);
-    const double input_bytes = point_bytes * rows * depth, filter_bytes = point_bytes * depth * columns;
-    const double held = (scheme_overwrites_inputs(scheme) ? point_bytes * rows * fmax(depth, columns)
-                                                          : input_bytes + point_bytes * rows * (double)outputs->block);
-
-    const double transforms = rows * padded(inputs->count) * search->window;
-    double product = search->points * blocks * depth / (double)inputs->block *
-                     product_cycles(rows, outputs->block, (double)inputs->block);
-    double each = rows * columns * search->output, once = 0;
-    if (scheme->shared_inputs) {
-        once += BARRIER_CYCLES +
-                (transforms + input_bytes / SHARED_CACHE_RATE) * (double)scheme->tile_blocks / scheme->threads;
-        each += 0.5 * input_bytes / SHARED_CACHE_RATE;
-    } else {
-        each += transforms;
-    }
-    if (scheme->whole_filters) {
-        const double first = filter_bytes / (scheme->constant_weights ? memory_rate(scheme) : SHARED_CACHE_RATE);
-        const double later = overflow(held + filter_bytes) * filter_bytes /
-                             (filter_bytes * (double)outputs->parts > 16e6 ? memory_rate(scheme) : SHARED_CACHE_RATE);
-        once += overlapped(product, first) - overlapped(product, later);
-        each += overlapped(product, later) + overflow(held + 0.5 * fmin(filter_bytes, held)) *
-                                                 (held + 0.3 * blocks * input_bytes) / SHARED_CACHE_RATE;
-        if (!scheme->constant_weights)
-            once += BARRIER_CYCLES + depth * padded(outputs->count) *
-                                         (search->filter + point_bytes / (filter_bytes * (double)outputs->parts > 16e6
-                                                                              ? memory_rate(scheme)
-                                                                              : SHARED_CACHE_RATE)) /
-                                         scheme->threads;
-    } else {
-        const double block_bytes = point_bytes * (double)(inputs->block * outputs->block);
-        const double spilt = overflow(held + block_bytes) * input_bytes * (1 + 0.3 * blocks) +
-                             overflow(held - input_bytes + 2 * block_bytes) * (held - input_bytes + block_bytes) *
-                                 blocks * (double)channel_blocks(inputs);
-        each += overlapped(product + depth * columns * search->filter,
-                           filter_bytes * search->taps / search->points / memory_rate(scheme)) +
-                spilt / SHARED_CACHE_RATE;
-    }
-    return once + turns * each;
-}
-
-static double weight_grad_cycles(const Search *search) {
-    const Scheme *scheme = &search->scheme;
-    const Channels *inputs = &scheme->inputs, *outputs = &scheme->outputs;
-    const double depth = search->tiles / (double)scheme->tile_blocks, point_bytes = search->points * sizeof(real);
-    const double rounds = (double)scheme->tile_blocks / (double)scheme->tile_parts;
-    const double rows = part_blocks(outputs) * (double)outputs->block,
-                 columns = part_blocks(inputs) * (double)inputs->block;
-    const double input_bytes = point_bytes * depth * (double)inputs->block, output_bytes = point_bytes * depth * rows;
-    const double sum_bytes = point_bytes * (rounds > 1 ? rows * columns : (double)(inputs->block * outputs->block));
-    const double product = search->points * part_blocks(inputs) * part_blocks(outputs) *
-                           product_cycles((double)MIN(outputs->block, outputs->count), inputs->block, depth);
-    const double near =
-        input_bytes + output_bytes / part_blocks(outputs) + point_bytes * (double)(inputs->block * outputs->block);
-    const double spilt = overflow(input_bytes + output_bytes + sum_bytes) *
-                             (output_bytes * (1 + 0.3 * part_blocks(inputs)) + (rounds > 1 ? sum_bytes : 0)) +
-                         overflow(near) * input_bytes * part_blocks(inputs) * (1 + 0.5 * part_blocks(outputs));
-    const double each =
-        rounds * (product + depth * (columns * search->window + rows * search->output) + spilt / SHARED_CACHE_RATE) +
-        rows * columns * search->filter;
-    const double tasks = (double)(scheme->tile_parts * inputs->parts * outputs->parts);
-    const double gradient_bytes = search->taps * (double)(inputs->count * outputs->count) * sizeof(real);
-    const double adding = scheme->tile_parts > 1 ? BARRIER_CYCLES + 2 * (double)scheme->tile_parts * gradient_bytes /
-                                                                        SHARED_CACHE_RATE / scheme->threads
-                                                 : 0;
-    return ceil(tasks / scheme->threads) * each + adding;
-}
-
 static void consider(Search *search) {
     Scheme *scheme = &search->scheme;
-    scheme->cycles = (scheme->kind == JOB_CONV_WEIGHT_GRAD ? weight_grad_cycles : convolution_cycles)(search);
+    scheme->cycles = scheme_cycles(scheme, &search->tiles);
     if (scheme->cycles < search->best->cycles)
         *search->best = *scheme;
 }
 
-static const int block_tiles[] = {12, 18, 24, 36, 48, 72, 96, 144};
+static const int block_tiles[] = {12, 18, 24, 36, 48, 72, 96, MAX_BLOCK_TILES};
 
 // Tries the sizes of a block of tiles, for `teams` tasks that each take some of the blocks.
 static void try_tile_blocks(Search *search, int64_t teams) {
     Scheme *scheme = &search->scheme;
-    const int64_t tiles = (int64_t)search->tiles;
+    const int64_t unit = tile_unit(scheme), units = (int64_t)search->tiles.tiles / unit;
     scheme->tile_blocks = 0;
     for (int i = 0; i < COUNT_OF(block_tiles); i++) {
-        const int64_t blocks = MIN(tiles, round_up(divide_up(tiles, block_tiles[i]), teams));
+        if (block_tiles[i] < unit)
+            continue;
+        const int64_t blocks = MIN(units, round_up(divide_up(units, block_tiles[i] / unit), teams));
         if (blocks == scheme->tile_blocks)
             continue;
         scheme->tile_blocks = blocks;
@@ -179,32 +79,10 @@ static void try_weight_grads(Search *search) {
     }
 }
 
-// The cycles to take one vector of `values` along each axis to the points, or back.
-static double transform_cycles(const Axis *axes, const int *values) {
-    double cycles = 0, lines = values[DEPTH] * values[HEIGHT] * values[WIDTH];
-    for (int i = 0; i < AXES; i++) {
-        const int points = axis_points(&axes[i]);
-        lines /= values[i];
-        if (points > 1 || i > DEPTH)
-            cycles += lines * (3 + points * (points > 6 ? 1.5 : 1.2));
-        lines *= points;
-    }
-    return (cycles + lines * 0.7 * VEC_BYTES / CACHE_LINE) / LANES;
-}
-
 static void try_tiles(Search *search) {
     Scheme *scheme = &search->scheme;
-    const Axis *axes = scheme->axes;
-    search->points = (double)scheme_points(scheme);
-    search->tiles = (double)scheme_tiles(scheme);
-    search->window =
-        transform_cycles(axes, (int[]){axis_points(&axes[DEPTH]), axis_points(&axes[HEIGHT]), axes[WIDTH].tile});
-    search->output = transform_cycles(axes, (int[]){axes[DEPTH].tile, axes[HEIGHT].tile, axes[WIDTH].tile});
-    search->filter = transform_cycles(axes, (int[]){axes[DEPTH].taps, axes[HEIGHT].taps, axes[WIDTH].taps});
-    const double inputs = (double)scheme->inputs.count, outputs = (double)scheme->outputs.count;
-    const double least = search->tiles * (search->points * inputs * outputs / (2 * LANES) + inputs * search->window +
-                                          outputs * search->output);
-    if (least / scheme->threads >= search->best->cycles)
+    search->tiles = tile_costs_of(scheme);
+    if (search->tiles.least >= search->best->cycles)
         return;
     for (int most = WIDE_BLOCK; most >= NARROW_BLOCK; most /= 2) {
         scheme->outputs.block = even_block(scheme->outputs.count, most);
@@ -231,8 +109,21 @@ static void try_axes(Search *search, int from, double growth) {
 
 bool choose_scheme(Scheme *scheme) {
     const double rival = scheme->cycles;
-    Search search = {.scheme = *scheme, .best = scheme, .taps = (double)scheme_taps(scheme)};
-    if (search.taps > 1)
-        try_axes(&search, DEPTH, 1);
+    Search search = {.scheme = *scheme, .best = scheme};
+    if (scheme_taps(scheme) == 1)
+        return false;
+    Axis *axes = search.scheme.axes;
+    if (scheme->kind == JOB_CONV_DATA_GRAD) {
+        search.scheme.spreads = true;
+        for (int i = 0; i < AXES; i++)
+            search.scheme.spreads &= axes[i].pad == 0 && axes[i].dilation == 1;
+        if (search.scheme.spreads)
+            try_axes(&search, DEPTH, 1);
+        search.scheme.spreads = false;
+        for (Axis *axis = axes; axis < axes + AXES; axis++)
+            *axis =
+                (Axis){axis->out, axis->in, (axis->taps - 1) * axis->dilation - axis->pad, axis->dilation, axis->taps};
+    }
+    try_axes(&search, DEPTH, 1);
     return scheme->cycles < rival;
 }

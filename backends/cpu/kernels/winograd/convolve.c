@@ -9,7 +9,7 @@ enum { STAGED_VECTORS = 512 };
 typedef struct {
     Grid input_grid, output_grid;
     Transform filter_transform;
-    int64_t points, taps, tiles, input_blocks, output_blocks;
+    int64_t points, taps, unit, units, input_blocks, output_blocks;
     int64_t input_point, filter_point, product_point; // from one point's matrix to the next
     int64_t shared_inputs, shared_filters, shared;
     int64_t inputs, filters, products, staging, worker;
@@ -25,16 +25,17 @@ typedef struct {
 
 static Layout layout_of(const Scheme *scheme, bool has_prologue) {
     Layout layout = {
-        .input_grid = grid_of(WINDOW, scheme->axes, scheme->inputs.count),
-        .output_grid = grid_of(COMBINATION, scheme->axes, scheme->outputs.count),
+        .input_grid = grid_of(scheme->spreads ? EVALUATION : WINDOW, scheme->axes, scheme->inputs.count),
+        .output_grid = grid_of(scheme->spreads ? SPREAD : COMBINATION, scheme->axes, scheme->outputs.count),
         .filter_transform = filter_transform(scheme, EVALUATION),
         .points = scheme_points(scheme),
         .taps = scheme_taps(scheme),
-        .tiles = scheme_tiles(scheme),
+        .unit = tile_unit(scheme),
+        .units = scheme_tiles(scheme) / tile_unit(scheme),
         .input_blocks = channel_blocks(&scheme->inputs),
         .output_blocks = channel_blocks(&scheme->outputs),
     };
-    const int64_t rows = divide_up(layout.tiles, scheme->tile_blocks), points = layout.points;
+    const int64_t rows = divide_up(layout.units, scheme->tile_blocks) * layout.unit, points = layout.points;
     layout.input_point = point_stride_for(rows * round_up(scheme->inputs.block, LANES));
     layout.product_point = point_stride_for(rows * scheme->outputs.block);
     layout.filter_point = point_stride_for(scheme->inputs.block * scheme->outputs.block);
@@ -92,8 +93,9 @@ static Filters filters_in_place(const Scheme *scheme, const real *weights, Patch
     if (scheme->kind == JOB_CONV)
         return (Filters){(real *)weights + patch.column * taps * inputs + patch.row, patch.rows, patch.columns, 1,
                          inputs};
-    return (Filters){(real *)weights + ((patch.row + 1) * taps - 1) * outputs + patch.column, patch.rows, patch.columns,
-                     taps * outputs, -outputs};
+    real *first = (real *)weights + patch.row * taps * outputs + patch.column;
+    return (Filters){scheme->spreads ? first : first + (taps - 1) * outputs, patch.rows, patch.columns, taps * outputs,
+                     scheme->spreads ? outputs : -outputs};
 }
 
 static Filters copy_filters(const Scheme *scheme, const real *weights, Patch patch, real *to) {
@@ -157,6 +159,10 @@ static void prepare_filters_task(void *context, int64_t index, int worker) {
     Patch patch = patch_at(scheme, 0, output_block);
     patch.row = index % each * LANES;
     patch.rows = MIN(LANES, patch.rows - patch.row);
+    Fetch fetch;
+    fetch_clear(&fetch);
+    fetch_patch(run, patch, &fetch);
+    fetch_now(&fetch);
     to += output_block * layout->points * layout->filter_point + patch.row * scheme->outputs.block;
     transform_patch(run, patch, (Points){to, scheme->outputs.block, layout->filter_point});
 }
@@ -189,9 +195,14 @@ typedef struct {
     TileOrder order;
 } Work;
 
+static Range tiles_at(const Run *run, int64_t tile_block) {
+    const Range units = part_range(run->layout.units, run->scheme->tile_blocks, tile_block);
+    return (Range){units.first * run->layout.unit, units.end * run->layout.unit};
+}
+
 static Work work_at(const Run *run, int worker, int64_t index) {
-    Work work = {worker, index, part_range(run->layout.tiles, run->scheme->tile_blocks, index)};
-    order_tiles(run->scheme->axes, work.tiles, &work.order);
+    Work work = {worker, index, tiles_at(run, index)};
+    order_tiles(run->scheme->axes, work.tiles, !run->scheme->spreads, &work.order);
     return work;
 }
 
@@ -245,15 +256,17 @@ static void supply_filters(const Run *run, int worker, int64_t input_block, int6
                     fetch);
 }
 
+static void fetch_inputs(const Run *run, Range tiles, Fetch *fetch) {
+    fetch_image(&run->layout.input_grid, source_memory(&run->operands->input),
+                (Block){tiles, 0, run->scheme->inputs.count}, fetch);
+}
+
 // What the transforms after a block's last product touch: its output, and the next input if this one is done with.
 static void fetch_images(const Run *run, const Work *work, Block block, bool is_last, Fetch *fetch) {
     const Scheme *scheme = run->scheme;
     const Sink *sink = &run->operands->output;
     if (is_last && !scheme->shared_inputs && work->index + 1 < scheme->tile_blocks)
-        fetch_image(
-            &run->layout.input_grid, source_memory(&run->operands->input),
-            (Block){part_range(run->layout.tiles, scheme->tile_blocks, work->index + 1), 0, scheme->inputs.count},
-            fetch);
+        fetch_inputs(run, tiles_at(run, work->index + 1), fetch);
     fetch_image(&run->layout.output_grid, sink->simple ? sink->epilogue->simple.residual : NULL, block, fetch);
     fetch_image(&run->layout.output_grid, sink->view, block, fetch);
 }
@@ -273,7 +286,7 @@ static void make_outputs(Run *run, const Work *work, int64_t output_block, bool 
         products.a = inputs_of(run, work->worker, work->index, i);
         products.a_columns = block_at(work->tiles, &scheme->inputs, i).channels;
         products.accumulate = i > 0;
-        fetch.lines = fetch.count = 0;
+        fetch_clear(&fetch);
         supply_filters(run, work->worker, i, output_block, &products, &fetch);
         if (i == layout->input_blocks - 1)
             fetch_images(run, work, block, is_last, &fetch);
@@ -291,6 +304,15 @@ static void convolve_task(void *context, int64_t index, int worker) {
     const Range tile_blocks = part_range(scheme->tile_blocks, scheme->tile_parts, sink.slot);
     const Range output_blocks =
         part_range(run->layout.output_blocks, scheme->outputs.parts, index / scheme->tile_parts);
+    if (is_first_task(scheme, scheme->tile_parts * scheme->outputs.parts, index, worker)) {
+        Fetch fetch;
+        fetch_clear(&fetch);
+        if (!scheme->shared_inputs)
+            fetch_inputs(run, tiles_at(run, tile_blocks.first), &fetch);
+        if (!scheme->whole_filters && !scheme->constant_weights)
+            fetch_patch(run, patch_at(scheme, 0, output_blocks.first), &fetch);
+        fetch_now(&fetch);
+    }
     for (int64_t t = tile_blocks.first; t < tile_blocks.end; t++) {
         const Work work = work_at(run, worker, t);
         if (!scheme->shared_inputs)

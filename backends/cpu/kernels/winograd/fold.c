@@ -47,14 +47,6 @@ static FoldAxis fold_axis(Axis *axis, int64_t taps, int64_t stride, FoldSide sid
     return fold;
 }
 
-static void turn_round(Scheme *scheme) {
-    for (Axis *axis = scheme->axes; axis < scheme->axes + AXES; axis++)
-        *axis = (Axis){axis->out, axis->in, (axis->taps - 1) * axis->dilation - axis->pad, axis->dilation, axis->taps};
-    const Channels inputs = scheme->inputs;
-    scheme->inputs = scheme->outputs;
-    scheme->outputs = inputs;
-}
-
 bool plan_fold(const Job *job, FoldSide side, int64_t most_taps, Fold *fold, Scheme *scheme) {
     const View *x = &job->views[job->kind == JOB_CONV ? 0 : job->kind == JOB_CONV_DATA_GRAD ? 2 : 1];
     const View *y = &job->views[job->kind == JOB_CONV ? 2 : 0], *image = side == FOLD_Y ? y : x;
@@ -98,8 +90,11 @@ bool plan_fold(const Job *job, FoldSide side, int64_t most_taps, Fold *fold, Sch
         fold->image_count = pixels * fold->pieces * fold->channels;
         fold->filter_count = scheme->inputs.count * scheme_taps(scheme) * scheme->outputs.count;
     }
-    if (job->kind == JOB_CONV_DATA_GRAD)
-        turn_round(scheme);
+    if (job->kind == JOB_CONV_DATA_GRAD) {
+        const Channels inputs = scheme->inputs;
+        scheme->inputs = scheme->outputs;
+        scheme->outputs = inputs;
+    }
     return side == FOLD_NOTHING || fold->pieces > 1 || !is_channels_last(image);
 }
 
@@ -131,12 +126,6 @@ static void copy_pixels(real *to, int64_t to_stride, const real *from, int64_t f
             const int lanes = (int)MIN(LANES, channels - channel);
             vec_store_some(to + channel, vec_load_some(from + channel, lanes), lanes);
         }
-}
-
-static void clear_pixels(real *to, int64_t stride, int64_t count, int64_t channels) {
-    for (; count > 0; count--, to += stride)
-        for (int64_t channel = 0; channel < channels; channel += LANES)
-            vec_store_some(to + channel, (vec){0}, (int)MIN(LANES, channels - channel));
 }
 
 // Fills the pieces along the width from one row of the image, or with zeros if there is none.
@@ -196,15 +185,51 @@ static bool find_piece(const FoldAxis *axis, int64_t piece, int64_t position, in
     return distance % axis->stride == 0;
 }
 
+// One piece's share of a row: `from` holds that of position 0, though only those that are `kept` exist.
+typedef struct {
+    const real *from;
+    Range kept;
+} Term;
+
+static void add_terms(const Term *terms, const Term *end, int64_t from_stride, int64_t count, int64_t channels,
+                      real *to, int64_t to_stride) {
+    for (int64_t i = 0; i < count; i++)
+        for (int64_t channel = 0; channel < channels; channel += LANES) {
+            const int lanes = (int)MIN(LANES, channels - channel);
+            vec sum = {0};
+            for (const Term *term = terms; term < end; term++)
+                if (i >= term->kept.first && i < term->kept.end)
+                    sum += vec_load_some(term->from + i * from_stride + channel, lanes);
+            vec_store_some(to + i * to_stride + channel, sum, lanes);
+        }
+}
+
+// The same for few channels, in short vectors that seldom cross a cache line. Reads a little past the last.
+static void add_narrow_terms(const Term *terms, const Term *end, int64_t from_stride, int64_t count, int64_t channels,
+                             real *to, int64_t to_stride) {
+    typedef real narrow __attribute__((vector_size(FEW_CHANNELS * sizeof(real)), aligned(sizeof(real))));
+    enum { CHUNK = 128 };
+    for (int64_t first = 0; first < count; first += CHUNK) {
+        const int64_t last = MIN(count, first + CHUNK);
+        narrow sums[CHUNK];
+        memset(sums, 0, (size_t)(last - first) * sizeof *sums);
+        for (const Term *term = terms; term < end; term++) {
+            const real *from = term->from;
+            for (int64_t i = MAX(first, term->kept.first), stop = MIN(last, term->kept.end); i < stop; i++)
+                sums[i - first] += *(const narrow *)(from + i * from_stride);
+        }
+        for (int64_t channel = 0; channel < channels; channel++)
+            for (int64_t i = first; i < last; i++)
+                to[i * to_stride + channel] = sums[i - first][channel];
+    }
+}
+
 // Makes one phase of one row of the image, whose position is `at`.
 static void unfold_phase(const Fold *fold, const real *folded, const int64_t *at, real *to) {
     const FoldAxis *axes = fold->axes, *width = &axes[WIDTH];
     const int64_t channels = fold->channels, pixel = fold->pieces * channels;
     const int64_t count = divide_up(width->extent - at[WIDTH], width->stride);
-    struct {
-        const real *from;
-        Range kept;
-    } terms[MAX_PIECES], *end = terms;
+    Term terms[MAX_PIECES], *end = terms;
     for (int64_t line = 0, d, h, w; line < axes[DEPTH].pieces * axes[HEIGHT].pieces; line++) {
         if (!find_piece(&axes[DEPTH], line / axes[HEIGHT].pieces, at[DEPTH], &d) || d < 0 ||
             d >= axes[DEPTH].folded_extent || !find_piece(&axes[HEIGHT], line % axes[HEIGHT].pieces, at[HEIGHT], &h) ||
@@ -217,15 +242,10 @@ static void unfold_phase(const Fold *fold, const real *folded, const int64_t *at
                 end++->kept = inside(w, 1, count, width->folded_extent);
             }
     }
-    for (int64_t i = 0; i < count; i++, to += width->stride * channels)
-        for (int64_t channel = 0; channel < channels; channel += LANES) {
-            const int lanes = (int)MIN(LANES, channels - channel);
-            vec sum = {0};
-            for (int term = 0; term < end - terms; term++)
-                if (i >= terms[term].kept.first && i < terms[term].kept.end)
-                    sum += vec_load_some(terms[term].from + i * pixel + channel, lanes);
-            vec_store_some(to + channel, sum, lanes);
-        }
+    if (channels <= FEW_CHANNELS)
+        add_narrow_terms(terms, end, pixel, count, channels, to, width->stride * channels);
+    else
+        add_terms(terms, end, pixel, count, channels, to, width->stride * channels);
 }
 
 static void unfold_task(void *context, int64_t index, int worker) {

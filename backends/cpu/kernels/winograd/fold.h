@@ -45,6 +45,7 @@ static inline int64_t fold_staging_count(const Fold *fold) {
 
 static inline int64_t fold_slots(const Fold *fold) { return 2 * (int64_t)fold->threads; }
 
+// The folded image needs FEW_CHANNELS elements to spare after it.
 // A prologue needs `fold_staging_count` elements for each thread, and an epilogue `fold_slots` slots.
 void fold_image(const Fold *fold, const Source *image, real *folded);
 void unfold_image(const Fold *fold, const real *folded, const Sink *image);

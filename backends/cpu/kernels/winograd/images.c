@@ -18,12 +18,12 @@ Grid grid_of(Matrix matrix, const Axis *axes, int64_t channels) {
     for (int i = AXES - 1; i >= 0; i--) {
         const Axis *axis = &axes[i];
         points[i] = axis_points(axis);
-        spans[i] = matrix == WINDOW ? points[i] : axis->tile;
+        spans[i] = has_terms(matrix) ? axis->tile : points[i];
         grid.axes[i] = (struct GridAxis){
             .span = spans[i],
             .step = axis->tile,
-            .extent = matrix == WINDOW ? axis->in : axis->out,
-            .pad = matrix == WINDOW ? axis->pad : 0,
+            .extent = has_terms(matrix) ? axis->out : axis->in,
+            .pad = has_terms(matrix) ? 0 : axis->pad,
             .dilation = axis->dilation,
             .phase_tiles = phase_tiles(axis),
             .pitch = pixels * axis->dilation,
@@ -36,9 +36,10 @@ Grid grid_of(Matrix matrix, const Axis *axes, int64_t channels) {
     return grid;
 }
 
-void order_tiles(const Axis *axes, Range tiles, TileOrder *order) {
+void order_tiles(const Axis *axes, Range tiles, bool may_skip, TileOrder *order) {
     enum { SHORT_WIDTH, WHOLE, SHORT_HEIGHT, SHORT_BOTH, KINDS };
-    const bool skips_row = skips_infinity(&axes[HEIGHT]), skips_column = skips_infinity(&axes[WIDTH]);
+    const bool skips_row = may_skip && skips_infinity(&axes[HEIGHT]),
+               skips_column = may_skip && skips_infinity(&axes[WIDTH]);
     const int64_t rows = phase_tiles(&axes[HEIGHT]), columns = phase_tiles(&axes[WIDTH]);
     const int64_t count = tiles.end - tiles.first;
     int64_t column = tiles.first % columns, phase = tiles.first / columns % axes[WIDTH].dilation;
@@ -63,17 +64,24 @@ void order_tiles(const Axis *axes, Range tiles, TileOrder *order) {
         order->rows[i] = (uint8_t)starts[order->rows[i]]++;
 }
 
+static int64_t take_digit(int64_t *number, int64_t base) {
+    if (base == 1) // common, and a division is slow
+        return 0;
+    const int64_t digit = *number % base;
+    *number /= base;
+    return digit;
+}
+
 static Strip strip_at(const Grid *grid, int64_t tile, int64_t most) {
     Strip strip = {0};
     int64_t pixels = 1;
     for (int i = AXES - 1; i >= 0; i--) {
         const struct GridAxis *axis = &grid->axes[i];
-        const int64_t index = tile % axis->phase_tiles, dilation = axis->dilation;
+        const int64_t index = take_digit(&tile, axis->phase_tiles), dilation = axis->dilation;
         int64_t start = index * axis->step * dilation - axis->pad, before = -start, inside = axis->extent - start;
-        tile /= axis->phase_tiles;
+
         if (dilation > 1) {
-            start += tile % dilation;
-            tile /= dilation;
+            start += take_digit(&tile, dilation);
             before = divide_up(-start, dilation);
             inside = divide_up(axis->extent - start, dilation);
         }
@@ -163,7 +171,36 @@ void image_to_points(const Grid *grid, const Source *source, Block block, const 
     }
 }
 
+static bool spread_to_images(const Grid *grid, Points points, const uint8_t *rows, Block block, const Sink *sink) {
+    int64_t tiles = 1, pixels = 1;
+    for (int i = 0; i < AXES; i++) {
+        tiles *= grid->axes[i].phase_tiles;
+        pixels *= grid->axes[i].extent;
+    }
+    Finish finish = {&(Simple){.residual = sink->view}, sink->view, block.channel};
+    for (int64_t image = block.tiles.first / tiles; image < block.tiles.end / tiles; image++) {
+        const Tile whole = {sink->view + image * pixels * grid->channels + block.channel,
+                            grid->channels,
+                            image * pixels,
+                            pixels,
+                            .channel = block.channel,
+                            .channels = block.channels,
+                            .slot = sink->slot};
+        clear_pixels(whole.data, whole.stride, whole.rows, whole.channels);
+        for (int64_t tile = image * tiles; tile < (image + 1) * tiles; tile += grid->axes[WIDTH].phase_tiles) {
+            const Strip strip = strip_at(grid, tile, tiles);
+            transform_strip(grid, &strip, place_in_view(grid, sink->view, &strip, block.channel), points, rows,
+                            block.channels, &finish);
+            rows += strip.tiles;
+        }
+        fusion_tile(sink->epilogue, &whole);
+    }
+    return finish_is_finite(&finish);
+}
+
 bool points_to_image(const Grid *grid, Points points, const uint8_t *rows, Block block, const Sink *sink) {
+    if (grid->transform.matrix == SPREAD)
+        return spread_to_images(grid, points, rows, block, sink);
     Finish finish = {sink->simple ? &sink->epilogue->simple : NULL, sink->view, block.channel};
     for (int64_t tile = block.tiles.first; tile < block.tiles.end;) {
         const Strip strip = strip_at(grid, tile, block.tiles.end - tile);

@@ -36,10 +36,10 @@ typedef struct {
     int64_t staged_tiles; // how many a prologue makes at a time
 } Grid;
 
-// A window's grid is the input's, and the others' the output's.
+// A matrix with terms has the output's grid, and the others the input's.
 Grid grid_of(Matrix matrix, const Axis *axes, int64_t channels);
 
-void order_tiles(const Axis *axes, Range tiles, TileOrder *order);
+void order_tiles(const Axis *axes, Range tiles, bool may_skip, TileOrder *order);
 
 // Some tiles and channels of an operand.
 typedef struct {
@@ -75,7 +75,7 @@ typedef struct {
 // Tile i of the block has row `rows[i]` of each point's matrix.
 void image_to_points(const Grid *grid, const Source *source, Block block, const uint8_t *rows, Points points);
 
-// False if a result was not finite before the epilogue.
+// False if a result was not finite before the epilogue. Tiles that spread overlap, so their block is whole images.
 bool points_to_image(const Grid *grid, Points points, const uint8_t *rows, Block block, const Sink *sink);
 
 // Ignores a null view.
@@ -87,4 +87,14 @@ static inline Place place_of_points(const Transform *transform, Points points, i
     return (Place){points.data + row * points.row_stride,
                    {transform->points[HEIGHT] * line, line, points.point_stride},
                    points.row_stride};
+}
+
+static inline void clear_pixels(real *to, int64_t stride, int64_t count, int64_t channels) {
+    if (stride == channels) {
+        memset(to, 0, (size_t)(count * channels) * sizeof *to);
+        return;
+    }
+    for (; count > 0; count--, to += stride)
+        for (int64_t channel = 0; channel < channels; channel += LANES)
+            vec_store_some(to + channel, (vec){0}, (int)MIN(LANES, channels - channel));
 }

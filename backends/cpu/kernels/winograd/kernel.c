@@ -103,12 +103,11 @@ static bk_error *run(const Kernel *kernel, const Launch *launch) {
 static double fold_cycles(const Fold *fold, const Scheme *scheme) {
     if (fold->side == FOLD_NOTHING)
         return 0;
-    const double piece =
-        fold->channel_stride == 1 ? 1 + 3 * (double)fold->channels / LANES : 1.2 * (double)fold->channels;
-    const double image = (double)fold->image_count / (double)fold->channels * piece;
-    const double filters = scheme->constant_weights ? 0
-                                                    : (double)fold->filter_count / (double)fold->inputs *
-                                                          (2 + 4 * (double)fold->inputs / LANES);
+    const double channels = (double)fold->channels, inputs = (double)fold->inputs, lanes = LANES;
+    const double piece = fold->channel_stride == 1 ? 2 + 6 * channels / lanes : 2 * channels;
+    const double image = (double)fold->image_count / channels * piece;
+    const double filters =
+        scheme->constant_weights ? 0 : (double)fold->filter_count / inputs * (2 + 8 * inputs / lanes);
     return 8000 + (image + filters) / fold->threads;
 }
 
@@ -161,15 +160,15 @@ static void name_algorithm(Winograd *self, int rank) {
         taps[2 * i] = (char)('0' + axis->taps);
         tiles[2 * i + 1] = taps[2 * i + 1] = i + 1 < (size_t)rank ? 'x' : '\0';
     }
-    snprintf(self->kernel.algorithm, sizeof self->kernel.algorithm, "winograd F(%s, %s)%s", tiles, taps,
-             self->folded_view >= 0 ? " folded" : "");
+    snprintf(self->kernel.algorithm, sizeof self->kernel.algorithm, "winograd F(%s, %s)%s%s", tiles, taps,
+             self->scheme.spreads ? " spread" : "", self->folded_view >= 0 ? " folded" : "");
 }
 
 // What decides the packed form, beside the view of the weights.
 static uint64_t packing_of(const Winograd *self) {
     const Scheme *scheme = &self->scheme;
-    int64_t facts[5 + 4 * AXES] = {scheme->kind, self->fold.side, scheme->inputs.block, scheme->outputs.block,
-                                   scheme->whole_filters};
+    int64_t facts[5 + 4 * AXES] = {2 * scheme->kind + scheme->spreads, self->fold.side, scheme->inputs.block,
+                                   scheme->outputs.block, scheme->whole_filters};
     for (int64_t i = 0; i < AXES; i++) {
         const FoldAxis *fold = &self->fold.axes[i];
         const int64_t axis[] = {scheme->whole_filters ? scheme->axes[i].tile : 0, fold->pieces, fold->stride,
@@ -193,7 +192,7 @@ static bk_error *complete(Winograd *self, const Job *job) {
     }
     const int64_t staging = has_prologue && self->folded_view >= 0 ? fold->threads * fold_staging_count(fold) : 0;
     self->staging_offset = reserve_bytes(&bytes, staging * sizeof(real));
-    self->image_offset = reserve_bytes(&bytes, fold->image_count * sizeof(real));
+    self->image_offset = reserve_bytes(&bytes, (fold->image_count + FEW_CHANNELS) * sizeof(real));
     self->filters_offset = reserve_bytes(&bytes, memory.packed ? 0 : fold->filter_count * sizeof(real));
     self->scheme_offset = reserve_bytes(&bytes, memory.workspace * sizeof(real));
     self->kernel.workspace_bytes = MAX(bytes, self->direct->workspace_bytes);

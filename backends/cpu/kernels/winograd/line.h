@@ -38,6 +38,13 @@ ALWAYS_INLINE double coefficient(int pairs, int skipped, int degree) {
     return degree == 0 ? c0 : degree == 1 ? c1 : degree == 2 ? c2 : c3;
 }
 
+// What the interpolation divides the products at a pair of points by.
+ALWAYS_INLINE double divisor(int pairs, int pair) {
+    double sum = 0;
+    EACH(i, pairs) sum += 2 * coefficient(pairs, pair, i) * point_power(pairs, pair, 2 * i + 2);
+    return sum;
+}
+
 ALWAYS_INLINE void window(int pairs, const vec *in, vec *out) {
     const int last = 2 * pairs + 1;
     out[0] = in[0];
@@ -52,12 +59,28 @@ ALWAYS_INLINE void window(int pairs, const vec *in, vec *out) {
             even += (real)coefficient(pairs, pair, i) * in[2 * i + 2];
             odd += (real)coefficient(pairs, pair, i) * in[2 * i + 1];
         }
-        double divisor = 0;
-        EACH(i, pairs) divisor += 2 * coefficient(pairs, pair, i) * point_power(pairs, pair, 2 * i + 2);
-        const real factor = (real)(positive_point(pairs, pair) / divisor);
-        even *= (real)(1 / divisor);
+        const real factor = (real)(positive_point(pairs, pair) / divisor(pairs, pair));
+        even *= (real)(1 / divisor(pairs, pair));
         out[2 * pair + 1] = factor * odd + even;
         out[2 * pair + 2] = -factor * odd + even;
+    }
+}
+
+ALWAYS_INLINE void spread(int pairs, const vec *in, vec *out) {
+    const int last = 2 * pairs + 1;
+    out[0] = in[0];
+    out[last] = in[last];
+    EACH(i, pairs) {
+        out[2 * i + 2] = (real)(coefficient(pairs, -1, i + 1) / coefficient(pairs, -1, 0)) * in[0];
+        out[2 * i + 1] = (real)coefficient(pairs, -1, i) * in[last];
+    }
+    EACH(pair, pairs) {
+        const vec sum = in[2 * pair + 1] + in[2 * pair + 2], difference = in[2 * pair + 1] - in[2 * pair + 2];
+        EACH(i, pairs) {
+            const double factor = coefficient(pairs, pair, i) / divisor(pairs, pair);
+            out[2 * i + 2] += (real)factor * sum;
+            out[2 * i + 1] += (real)(factor * positive_point(pairs, pair)) * difference;
+        }
     }
 }
 
@@ -93,8 +116,10 @@ ALWAYS_INLINE void transform_line(Matrix matrix, int points, int terms, vec *in,
         window(pairs, in, out);
     else if (matrix == EVALUATION)
         evaluate(pairs, terms, in, out);
-    else
+    else if (matrix == COMBINATION)
         combine(pairs, terms, in, out);
+    else
+        spread(pairs, in, out);
 }
 
 // Masked moves are free only with AVX-512.

@@ -17,7 +17,7 @@ typedef struct {
 ALWAYS_INLINE void transform_column(Pass pass, const real *from, int column, Plane plane) {
     const int ins = values_in(pass.matrix, pass.points, pass.terms);
     vec in[MAX_POINTS], out[MAX_POINTS];
-    if (pass.matrix == COMBINATION)
+    if (leaves_points(pass.matrix))
         load_line(ins, in, from, pass.from_step, bit_range(0, ins), LANES);
     else
         load_line(ins, in, from, pass.from_step, pass.columns >> column & 1 ? pass.rows : 0, pass.lanes);
@@ -29,7 +29,7 @@ ALWAYS_INLINE void transform_row(Pass pass, vec *row, real *to, vec *poison) {
     const int outs = values_out(pass.matrix, pass.points, pass.terms);
     vec out[MAX_POINTS];
     transform_line(pass.matrix, pass.points, pass.terms, row, out);
-    if (pass.matrix == COMBINATION && pass.finish)
+    if (leaves_points(pass.matrix) && pass.finish)
         *poison += finish_line(outs, out, to, pass.to_step, pass.columns, pass.lanes, pass.finish, pass.channel);
     else
         store_line(outs, out, to, pass.to_step, bit_range(0, outs), LANES);
@@ -37,7 +37,7 @@ ALWAYS_INLINE void transform_row(Pass pass, vec *row, real *to, vec *poison) {
 
 ALWAYS_INLINE void transform(Matrix matrix, int points, int terms, const Tiles *tiles) {
     const int ins = values_in(matrix, points, terms), outs = values_out(matrix, points, terms);
-    const bool fits = matrix != COMBINATION && ins * outs <= VEC_REGISTERS + 4; // worth unrolling
+    const bool fits = !leaves_points(matrix) && ins * outs <= VEC_REGISTERS + 4; // worth unrolling
     const int64_t from_column = tiles->from.strides[WIDTH], to_row = tiles->to.strides[HEIGHT];
     Pass pass = {matrix,
                  points,
@@ -67,10 +67,10 @@ ALWAYS_INLINE void transform(Matrix matrix, int points, int terms, const Tiles *
             }
             for (int column = 0; column < ins; column++, from += from_column)
                 transform_column(pass, from, column, plane);
-            for (int row = 0; row < outs && (matrix != COMBINATION || pass.rows >> row); row++, to += to_row)
+            for (int row = 0; row < outs && (!leaves_points(matrix) || pass.rows >> row); row++, to += to_row)
                 transform_row(pass, plane[row], to, &poison);
         }
-    if (matrix == COMBINATION && pass.finish)
+    if (leaves_points(matrix) && pass.finish)
         pass.finish->poison += poison;
 }
 
@@ -80,7 +80,7 @@ ALWAYS_INLINE void transform(Matrix matrix, int points, int terms, const Tiles *
     SIZE(matrix, 8, 3) SIZE(matrix, 8, 4) SIZE(matrix, 8, 5) SIZE(matrix, 8, 6)
 #if REAL_BITS == 32
 #define SIZES(SIZE) \
-    SIZE(WINDOW, 4, 0) SIZE(WINDOW, 6, 0) SIZE(WINDOW, 7, 0) SIZE(WINDOW, 8, 0) \
+    SIZE(WINDOW, 4, 0) SIZE(WINDOW, 6, 0) SIZE(WINDOW, 7, 0) SIZE(WINDOW, 8, 0) SIZE(SPREAD, 8, 0) \
     POLYNOMIALS(SIZE, EVALUATION) POLYNOMIALS(SIZE, COMBINATION)
 #else
 #define SIZES(SIZE) SIZE(WINDOW, 6, 0) SIZE(EVALUATION, 6, 3) SIZE(COMBINATION, 6, 4)
@@ -91,9 +91,9 @@ ALWAYS_INLINE void transform(Matrix matrix, int points, int terms, const Tiles *
 SIZES(DEFINE)
 
 #define ENTRY(matrix, points, terms) [matrix][points][terms] = planes_##matrix##_##points##_##terms,
-static const PlaneTransform transforms[COMBINATION + 1][MAX_POINTS + 1][MAX_POINTS] = {SIZES(ENTRY)};
+static const PlaneTransform transforms[SPREAD + 1][MAX_POINTS + 1][MAX_POINTS] = {SIZES(ENTRY)};
 // clang-format on
 
 PlaneTransform plane_transform(Matrix matrix, int points, int terms) {
-    return transforms[matrix][points][matrix == WINDOW ? 0 : terms];
+    return transforms[matrix][points][has_terms(matrix) ? terms : 0];
 }

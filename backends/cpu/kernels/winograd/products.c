@@ -54,6 +54,10 @@ ALWAYS_INLINE void fetch_burst(Cursor *cursor) {
     }
 }
 
+void fetch_now(const Fetch *fetch) {
+    fetch_burst(&(Cursor){fetch->pieces, fetch->pieces + fetch->count, .burst = INT64_MAX});
+}
+
 // Register tiles of one height, down one panel.
 typedef struct {
     const real *a, *b;

@@ -7,6 +7,7 @@
 #define multiply_points VARIANT(multiply_points)
 #define product_cycles VARIANT(product_cycles)
 #define fetch_add VARIANT(fetch_add)
+#define fetch_now VARIANT(fetch_now)
 
 enum { MAX_BLOCK_TILES = 144, MAX_FETCHES = 96 };
 
@@ -33,7 +34,7 @@ typedef struct {
     Range needed[2][2];            // by whether the point is at infinity along the height, and along the width
 } TileOrder;
 
-// Memory to bring into the second-level cache. Start it with `count` and `lines` 0.
+// Memory to bring into the second-level cache.
 typedef struct {
     int count;
     int64_t lines;
@@ -43,8 +44,13 @@ typedef struct {
     } pieces[MAX_FETCHES];
 } Fetch;
 
+static inline void fetch_clear(Fetch *fetch) { fetch->lines = fetch->count = 0; }
+
 // `rows` runs of `length` elements. What does not fit in the list is dropped.
 void fetch_add(Fetch *fetch, const real *data, int64_t rows, int64_t length, int64_t stride);
+
+//  For what no product can fetch: loads alone would wait for far fewer lines at a time.
+void fetch_now(const Fetch *fetch);
 
 // c = a * b with a row of `a` and `c` for each tile, or else c = a^T * b with a row of `a` and `b` for each.
 typedef struct {

@@ -15,11 +15,12 @@ typedef struct {
     int64_t count, block, parts;
 } Channels;
 
-// A data gradient is a correlation from dy to dx, with the filters turned round.
+// A data gradient is a correlation from dy to dx, with the filters turned round. Or else it `spreads`: it runs the
+// convolution's own tiles backwards and adds up their windows, which takes fewer tiles where dy is smaller than dx.
 typedef struct {
     JobKind kind;
     int threads;
-    bool constant_weights;
+    bool constant_weights, spreads;
     Axis axes[AXES];
     int64_t batch;
     Channels inputs, outputs;
@@ -45,6 +46,16 @@ static inline int64_t scheme_tiles(const Scheme *scheme) {
 
 static inline Range part_range(int64_t total, int64_t parts, int64_t index) {
     return (Range){part_start(total, parts, index), part_start(total, parts, index + 1)};
+}
+
+// Blocks of tiles are made of whole units.
+static inline int64_t tile_unit(const Scheme *scheme) {
+    return scheme->spreads ? scheme_tiles(scheme) / scheme->batch : 1;
+}
+
+// The first task of each worker is the only one that nothing has been fetched for.
+static inline bool is_first_task(const Scheme *scheme, int64_t tasks, int64_t index, int worker) {
+    return index == part_start(tasks, MIN(tasks, scheme->threads), worker);
 }
 
 static inline int64_t channel_blocks(const Channels *channels) { return divide_up(channels->count, channels->block); }
@@ -87,7 +98,8 @@ static inline bool scheme_overwrites_inputs(const Scheme *scheme) {
     return scheme->whole_filters && !scheme->shared_inputs && scheme->outputs.parts == channel_blocks(&scheme->outputs);
 }
 
-// Given the kind, the threads and the shapes, fills in the rest. False if nothing beats `scheme->cycles`.
+// Given the kind, the threads, the channels and the axes of the convolution itself, fills in the rest.
+// False if nothing beats `scheme->cycles`.
 bool choose_scheme(Scheme *scheme);
 
 // In elements, each a whole number of cache lines.

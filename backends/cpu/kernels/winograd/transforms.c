@@ -29,7 +29,7 @@ static void transform_by_lines(const Transform *transform, const Tiles *tiles, c
                    all_columns = bit_range(0, transform->points[WIDTH]);
     const int heights = transform->points[HEIGHT], first = columns ? __builtin_ctz(columns) : 0;
     real *middle = (real *)scratch;
-    if (transform->matrix == COMBINATION) {
+    if (leaves_points(transform->matrix)) {
         transform->lines[WIDTH](&(Lines){from,
                                          middle,
                                          in[WIDTH],
@@ -101,7 +101,7 @@ static void transform_volume(const Transform *transform, const Tiles *tiles, con
     const int rows = bits_set(inside[HEIGHT]), columns = bits_set(inside[WIDTH]);
     const Place middle = {(real *)scratch, {0, row, pixel}, plane};
     Tiles planes = {middle, middle, transform->points[DEPTH], tiles->channels, {1, inside[HEIGHT], inside[WIDTH]}};
-    if (transform->matrix == COMBINATION) {
+    if (leaves_points(transform->matrix)) {
         planes.from = (Place){(real *)from, {0, in[HEIGHT], in[WIDTH]}, in[DEPTH]};
         transform_planes(transform, &planes);
         transform->lines[DEPTH](&(Lines){middle.data,
@@ -133,7 +133,7 @@ static void transform_volume(const Transform *transform, const Tiles *tiles, con
 }
 
 void transform_tiles(const Transform *transform, const Tiles *tiles) {
-    if (transform->matrix == COMBINATION && !(tiles->inside[DEPTH] && tiles->inside[HEIGHT] && tiles->inside[WIDTH]))
+    if (leaves_points(transform->matrix) && !(tiles->inside[DEPTH] && tiles->inside[HEIGHT] && tiles->inside[WIDTH]))
         return;
     if (transform->points[DEPTH] > 1 || !tiles->inside[DEPTH])
         in_pieces(transform, tiles, VOLUME_CHANNELS, transform_volume);

@@ -17,9 +17,13 @@ typedef enum {
     WINDOW,      // B^T: a window of inputs to the points. It holds the interpolation's divisors
     EVALUATION,  // G and A: filter taps or output gradients, as the terms of a polynomial, to its values at the points
     COMBINATION, // their transposes: the products at the points to outputs or filter gradients
+    SPREAD,      // B: the products at the points to what a tile adds to its window's gradient
 } Matrix;
 
-// What a combination does to its results on their way out.
+ALWAYS_INLINE bool leaves_points(Matrix matrix) { return matrix == COMBINATION || matrix == SPREAD; }
+ALWAYS_INLINE bool has_terms(Matrix matrix) { return matrix == EVALUATION || matrix == COMBINATION; }
+
+// What happens to results on their way out.
 typedef struct {
     const Simple *simple; // may be null
     const real *view;     // the start of the output, which places the residual
@@ -38,7 +42,7 @@ typedef struct {
     Place from, to;
     int64_t count, channels;
     unsigned inside[AXES]; // on the other side, a bit for each value that exists. The rest are read as 0
-    Finish *finish;        // for a combination
+    Finish *finish;        // for what leaves the points
 } Tiles;
 
 // `count` repeats, and how far each moves the source and the target, in elements.

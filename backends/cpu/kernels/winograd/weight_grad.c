@@ -80,9 +80,7 @@ static Range tiles_at(const Run *run, const Progress *at) {
     return part_range(run->layout.tiles, run->scheme->tile_blocks, at->t);
 }
 
-static void fetch_next_images(const Run *run, Progress next, Fetch *fetch) {
-    if (!advance(&next))
-        return;
+static void fetch_images(const Run *run, Progress next, Fetch *fetch) {
     const Range tiles = tiles_at(run, &next);
     if (next.o == next.output_blocks.first)
         fetch_image(&run->layout.input_grid, source_memory(&run->operands->input),
@@ -128,8 +126,10 @@ static void take_step(Run *run, const Progress *at, const TileOrder *order) {
     const Filters filters = {at->gradient + rows.channel * taps * inputs->count + columns.channel, rows.channels,
                              columns.channels, taps * inputs->count, inputs->count};
     const bool is_complete = at->t == at->tile_blocks.end - 1;
-    fetch.lines = fetch.count = 0;
-    fetch_next_images(run, *at, &fetch);
+    fetch_clear(&fetch);
+    Progress next = *at;
+    if (advance(&next))
+        fetch_images(run, next, &fetch);
     if (is_complete)
         fetch_add(&fetch, filters.data, filters.rows * taps, filters.channels, filters.tap_stride);
     multiply_points(&products);
@@ -155,10 +155,14 @@ static void gradient_task(void *context, int64_t index, int worker) {
     at.t = at.tile_blocks.first;
     at.i = at.input_blocks.first;
     at.o = at.output_blocks.first;
+    Fetch fetch;
+    fetch_clear(&fetch);
+    fetch_images(run, at, &fetch);
+    fetch_now(&fetch);
     TileOrder order;
     do {
         if (at.i == at.input_blocks.first && at.o == at.output_blocks.first)
-            order_tiles(scheme->axes, tiles_at(run, &at), &order);
+            order_tiles(scheme->axes, tiles_at(run, &at), true, &order);
         take_step(run, &at, &order);
     } while (advance(&at));
 }
