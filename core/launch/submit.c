@@ -46,6 +46,11 @@ double job_flops(const Job *job) {
     return 2.0 * (double)shape_product(y->shape, y->rank) * (double)shape_product(w->shape + 1, w->rank - 1);
 }
 
+void count_flops(Context *context, double flops) {
+    int64_t *count = &context->modes[BK_MODE_FLOPS];
+    *count = (int64_t)((uint64_t)*count + (uint64_t)float_to_int(flops));
+}
+
 static const void *packed_weights(Scope *scope, const Submission *submission, const Kernel *kernel,
                                   const void *weights) {
     const uint64_t key = hash_bytes(&submission->job->views[1], sizeof(View),
@@ -110,9 +115,7 @@ bool submit(Scope *scope, const Submission *submission) {
         run(scope, submission, kernel);
         release(kernel);
     }
-    if (job) {
-        int64_t *flops = &scope->context->modes[BK_MODE_FLOPS];
-        *flops = (int64_t)((uint64_t)*flops + (uint64_t)float_to_int(job_flops(job)));
-    }
+    if (job && !scope->context->capture)
+        count_flops(scope->context, job_flops(job));
     return true;
 }

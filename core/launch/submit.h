@@ -42,7 +42,8 @@ void map_call_bind(MapCall *call, int position, DType dtype, const Placement *pl
 void submit_map(Scope *scope, Device *device, MapCall *call);
 
 JobModes job_modes(const Context *context);
-double job_flops(const Job *job); // of a convolution or a matrix product, done directly
+double job_flops(const Job *job);
+void count_flops(Context *context, double flops); // of a convolution or a matrix product, done directly
 
 // A copy of `tensor` on another device. Nothing is noted for gradients.
 Tensor *transfer(Scope *scope, Tensor *tensor, Device *device);

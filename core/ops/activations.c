@@ -24,9 +24,12 @@ static void run_prelu(Scope *scope, Call *call) {
         return;
     if (weight->dtype != dtype_lane(x->dtype) && !require_same_type(scope, x, weight, "weight"))
         return;
-    Tensor *slope = slopes == 1 && x->rank > 0 ? weight : along_axis(scope, weight, 1, x->rank);
+    // A single slope's gradient is then summed for each channel first, in one pass with a batch norm's sums.
+    if (slopes < channels)
+        weight = expand(scope, weight, 1, &channels);
+    Tensor *slope = x->rank == 1 ? weight : along_axis(scope, weight, 1, x->rank);
     call->out[0] =
-        formula_with(scope, "x, slope: x > 0 ? x : x * slope", TENSORS(x, slope), OPTIONS(.dtypes = {x->dtype}));
+        formula_with(scope, "x, slope: x * (x > 0 ? 1 : slope)", TENSORS(x, slope), OPTIONS(.dtypes = {x->dtype}));
 }
 
 static void run_glu(Scope *scope, Call *call) {

@@ -1,6 +1,6 @@
 // A compiled function whose results need gradients is one node, with a backward part of its own.
 #include "core/autograd/node.h"
-#include "core/launch/placement.h"
+#include "core/launch/submit.h"
 #include "core/plan/variant.h"
 #include "core/tensor/views.h"
 
@@ -128,6 +128,7 @@ static void run_backward(Scope *scope, const Backward *step) {
         step->grads[i] = variant_show(scope, variant, &variant->source_grads.items[i]);
     if (!scope->error)
         scope_check(scope, executable_run(&variant->executable, PART_BACKWARD, variant->addresses, replayed->keys));
+    count_flops(scope->context, variant->executable.flops[PART_BACKWARD]);
 }
 
 static void replay_rule(Scope *scope, const Backward *step) {

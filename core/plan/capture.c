@@ -71,6 +71,7 @@ static int follow_slot(Scope *scope, Capture *capture, Storage *storage, bool ma
         return slot;
     release(capture->origins[slot].buffer);
     capture->origins[slot].buffer = retain(buffer);
+    capture->origins[slot].laid_out = true;
     capture->trace.values.items[slot].layout = buffer->layout;
     enough_memory(scope, table_put(&capture->values, buffer, slot));
     return slot;

@@ -1,6 +1,7 @@
 #include "core/plan/executable.h"
 
 #include "base/platform.h"
+#include "core/launch/submit.h"
 
 static Part part_of(const Trace *trace, int position) {
     if (trace->steps.items[position].hoisted)
@@ -56,6 +57,7 @@ bk_error *executable_build(Trace *trace, Executable *executable) {
         for (int position = 0; position < trace->steps.count && !trace->error; position++)
             if (trace->steps.items[position].alive && part_of(trace, position) == part) {
                 step_of_action[executable->actions.count] = position;
+                executable->flops[part] += job_flops(&trace->steps.items[position].job);
                 add_action(trace, executable, &trace->steps.items[position]);
             }
         executable->parts[part + 1] = executable->actions.count;

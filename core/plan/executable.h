@@ -36,6 +36,7 @@ typedef struct {
     ARRAY(ActionUse) uses;
     int parts[PART_COUNT + 1]; // where the actions of each start
     size_t arena_bytes, saved_bytes;
+    double flops[PART_COUNT];
 
     GraphStep *launches; // one for each action
     Arg *args;           // one for each use

@@ -77,7 +77,7 @@ static void describe_slots(Capture *capture, Cell *cells) {
             cells[i].written |= values[i].accesses.items[j].writes;
         cells[i].alignment = (int)((uintptr_t)capture->origins[i].buffer->data % 16);
         cells[i].lent = capture->origins[i].storage->loans > 0;
-        cells[i].movable = true;
+        cells[i].movable = values[i].resident = true;
         values[i].steady = !cells[i].written;
     }
     for (int i = 0; i < capture->variant->witnesses.count; i++) {
@@ -86,7 +86,8 @@ static void describe_slots(Capture *capture, Cell *cells) {
         if (slot < 0)
             continue;
         cells[slot].dtype = witness->seen.spec.dtype;
-        cells[slot].movable &= witness->found != BY_ARGUMENT;
+        cells[slot].movable &= witness->found != BY_ARGUMENT || capture->origins[slot].laid_out;
+        values[slot].resident &= witness->found == BY_HANDLE;
         values[slot].steady &= witness->found == BY_HANDLE && !(capture->trains && witness->needs_grad);
     }
 }

@@ -1,6 +1,6 @@
 // Running a variant whose tensors have been found.
 #include "core/autograd/autograd.h"
-#include "core/launch/placement.h"
+#include "core/launch/submit.h"
 #include "core/plan/variant.h"
 
 void variant_place_temporaries(Scope *scope, Plan *plan, Variant *variant, const Buffer *saved) {
@@ -115,10 +115,16 @@ static void run_forward(Scope *scope, Variant *variant, bool stale) {
             scope_check(scope, executable_run(&variant->executable, PART_STEADY, variant->addresses, variant->keys));
     if (scope->error)
         return;
-    scope_check(scope, executable_run(&variant->executable, PART_FORWARD, variant->addresses, variant->keys));
-    for (int i = 0; i < variant->slots.count; i++)
-        if (variant->cells[variant->slots.items[i]].written)
-            storage_note_write(variant->cells[variant->slots.items[i]].storage);
+    variant->derived =
+        scope_check(scope, executable_run(&variant->executable, PART_FORWARD, variant->addresses, variant->keys));
+    for (int i = 0; i < variant->slots.count; i++) {
+        Cell *cell = &variant->cells[variant->slots.items[i]];
+        if (!cell->written)
+            continue;
+        storage_note_write(cell->storage);
+        cell->revision = cell->storage->revision; // what is derived from it was written along with it
+    }
+    count_flops(scope->context, variant->executable.flops[PART_FORWARD]);
     variant->replays++;
 }
 

@@ -239,5 +239,6 @@ void optimise_trace(Trace *trace) {
     fold_scales_into_weights(trace);
     settle_epilogues(trace);
     offer_prologues(trace);
+    carry_casts_over(trace);
     batch_parameter_work(trace);
 }

@@ -26,6 +26,7 @@ typedef struct {
     size_t bytes;
     Layout layout;
     bool steady; // rarely changes between replays: a weight in inference, or what is derived from such
+    bool resident; // a slot that every replay finds by the same handles
     ARRAY(Access) accesses;
     size_t offset; // in the arena or the saved block
 } Value;
@@ -98,6 +99,7 @@ void recompute_cheap_values(Trace *trace);
 void fold_scales_into_weights(Trace *trace);
 void settle_epilogues(Trace *trace);
 void offer_prologues(Trace *trace);
+void carry_casts_over(Trace *trace);
 void batch_parameter_work(Trace *trace);
 void optimise_trace(Trace *trace);
 

@@ -37,7 +37,7 @@ typedef struct {
 
     // Of a slot:
     int alignment;
-    bool written, movable, lent; // `movable` is for storage that is not an argument's, whose layout may be changed
+    bool written, movable, lent; // a replay may change the layout of a `movable` one
     const Storage *checked;      // the storage that was last found distinct from the others
     Storage *derived_from;       // for a steady one, with the revision
     uint64_t revision;
@@ -95,6 +95,7 @@ struct Capture {
         Buffer *buffer;
         Storage *storage; // of a slot
         DType dtype;      // of a result
+        bool laid_out;    // an op has given the slot another layout, as a convolution does its filters
     } * origins;          // for each value
     int recorded_values, origin_capacity;
     Table values, witnesses; // by buffer or storage, and by handle

@@ -1,0 +1,280 @@
+"""Scripts that change things between calls give the same values compiled as eagerly."""
+
+import copy
+import functools
+
+import briki
+from briki import nn
+from briki.nn import functional as F
+from tests.support import tap
+from tests.support.scripts import Library
+
+
+def like_eager(script=None, *, dtype="float64", tolerance=1e-9):
+    """Makes a test of a generator that takes a Library and `briki.compile`, or a stand-in that changes nothing."""
+    if script is None:
+        return functools.partial(like_eager, dtype=dtype, tolerance=tolerance)
+
+    @functools.wraps(script)
+    def test():
+        runs = []
+        for wrap in (lambda function: function, briki.compile):
+            briki.manual_seed(0)
+            runs.append([tap.as_array(item) for item in script(Library(briki, tap.DEVICE, dtype), wrap)])
+        assert len(runs[0]) == len(runs[1]) > 0
+        for number, (expected, got) in enumerate(zip(*runs)):
+            tap.close(got, expected, tolerance, f"result {number}", floor=1e-2)
+
+    return test
+
+
+def network(bk):
+    layers = [nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.PReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 8, 3)]
+    return bk.seeded(nn.Sequential(*layers, nn.ReLU(), nn.Flatten(), nn.Dropout(0.2), nn.Linear(32, 5)))
+
+
+def batch(bk, size=4):
+    return bk.data(size, 3, 8, 8), bk.labels(5, size)
+
+
+def step_of(model, optimizer, clip=None):
+    def step(x, y):
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(x), y)
+        loss.backward()
+        if clip:
+            nn.utils.clip_grad_norm_(model.parameters(), clip)
+        optimizer.step()
+        return loss
+
+    return step
+
+
+def state(model):
+    return [*model.state_dict().values(), *(p.grad for p in model.parameters() if p.grad is not None)]
+
+
+def changes(bk, model, optimizer):
+    """Each makes one change."""
+    yield model.eval()
+    yield model.train()
+    yield model[0].requires_grad_(False)
+    yield model[0].requires_grad_(True)
+    yield model[4].weight.data.mul_(0.5)
+    yield setattr(model[4].weight, "data", bk.data(8, 8, 3, 3) / 8)
+    yield model.load_state_dict(network(bk).state_dict())
+    yield setattr(model[1], "running_mean", bk.data(8))
+    yield setattr(model[7], "p", 0.5)
+    yield model.__setitem__(5, nn.Tanh())
+    yield (hook := model[2].register_forward_hook(lambda module, inputs, output: 2 * output))
+    yield hook.remove()
+    yield setattr(model[8], "bias", nn.Parameter(bk.data(5)))
+    yield optimizer.add_param_group({"params": [model[8].bias], "lr": 0.2})
+    yield optimizer.param_groups[0].update(weight_decay=0.1)
+    yield optimizer.param_groups[0].update(weight_decay=0.2, lr=0.001)
+    saved = copy.deepcopy(optimizer.state_dict())
+    yield model[1].eval()
+    yield optimizer.load_state_dict(saved)
+    yield step_of(model, optimizer)(*batch(bk))
+
+
+def training_through_changes(bk, wrap, make_optimizer):
+    model = network(bk)
+    optimizer = make_optimizer(model.parameters())
+    step = wrap(step_of(model, optimizer, clip=1.0))
+    yield step(*batch(bk))
+    for _ in changes(bk, model, optimizer):
+        yield from (step(*batch(bk)) for _ in range(2))
+        yield from state(model)
+
+
+@like_eager
+def test_sgd_through_changes(bk, wrap):
+    return training_through_changes(bk, wrap, lambda p: briki.optim.SGD(p, 0.05, 0.9, dampening=0.1))
+
+
+@like_eager(tolerance=1e-7)  # a bias before a batch norm has only rounding errors for a gradient, which Adam scales up
+def test_adam_through_changes(bk, wrap):
+    return training_through_changes(bk, wrap, lambda p: briki.optim.Adam(p, 0.01, eps=1e-6))
+
+
+@like_eager
+def test_inference_through_changes(bk, wrap):
+    model = network(bk)
+    compiled = wrap(model)
+    for _ in changes(bk, model, briki.optim.SGD(model.parameters(), 0.1)):
+        training = model.training
+        model.eval()
+        with briki.no_grad():
+            results = [compiled(batch(bk)[0]) for _ in range(2)]
+        yield from results
+        model.train(training)
+
+
+@like_eager
+def test_a_compiled_module_trains_with_several_calls_in_flight(bk, wrap):
+    model = network(bk)
+    compiled, optimizer = wrap(model), briki.optim.SGD(model.parameters(), 0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        x = bk.variable(4, 3, 8, 8)
+        loss = (compiled(x * 2) * compiled(x.flip(0))).tanh().mean() + compiled(batch(bk, 2)[0]).sin().mean()
+        loss.backward(retain_graph=True)
+        loss.backward()
+        optimizer.step()
+        yield from (loss, x.grad, *state(model))
+
+
+@like_eager
+def test_gradients_accumulate_over_calls(bk, wrap):
+    model = network(bk)
+    optimizer = briki.optim.SGD(model.parameters(), 0.1)
+    accumulate, update = wrap(lambda x, y: F.cross_entropy(model(x), y).backward()), wrap(optimizer.step)
+    for turn in range(4):
+        for _ in range(3):
+            accumulate(*batch(bk))
+        update()
+        yield from state(model)
+        optimizer.zero_grad(set_to_none=turn != 1)
+
+
+@like_eager
+def test_kept_gradients_are_not_overwritten(bk, wrap):
+    model = network(bk)
+    step = wrap(step_of(model, briki.optim.SGD(model.parameters(), 0.1)))
+    kept = []
+    for _ in range(4):
+        step(*batch(bk))
+        kept += [model[0].weight.grad, model[8].bias.grad[1:]]
+    yield from kept
+
+
+@like_eager
+def test_a_schedule_steps_between_calls(bk, wrap):
+    model = network(bk)
+    optimizer = briki.optim.RMSprop(model.parameters(), 0.01, eps=1e-3)
+    step, schedule = wrap(step_of(model, optimizer)), briki.optim.lr_scheduler.CosineAnnealingLR(optimizer, 5)
+    for _ in range(5):
+        yield step(*batch(bk))
+        schedule.step()
+
+
+@like_eager
+def test_arguments_that_alias_or_lie_otherwise(bk, wrap):
+    @wrap
+    def function(a, b):
+        a.mul_(2)
+        return a + b, b[1:]
+
+    x, y, data = bk.data(4, 4), bk.data(4, 4), bk.data(20, 4)
+    for a, b in [(x, y), (x, x), (y, x.t()), (data[:4], data[2:6]), (data[1:5], data[9:13]), (data[5:9], y), (x, y)]:
+        total, tail = function(a, b)
+        tail.add_(1)
+        yield from (total, x, y, data)
+
+
+@like_eager
+def test_other_arguments_and_variables(bk, wrap):
+    scale, offset = 1.0, bk.data(3)
+    others = [offset, bk.data(3)]
+
+    @wrap
+    def function(x, power=1, *, extra=None):
+        return {"y": [x**power * scale + offset + (0 if extra is None else extra["bias"])], "power": power}
+
+    x = bk.data(3).abs()
+    for scale, offset in [(1.0, others[0]), (2.0, others[0]), (2.0, others[1])]:  # noqa: B007
+        for options in ({}, {"power": 2}, {"power": 0.5}, {"extra": {"bias": x}}, {"extra": {"bias": 3}}):
+            result = function(x, **options)
+            yield from (*result["y"], result["power"])
+
+
+@like_eager
+def test_state_that_the_function_rebinds(bk, wrap):
+    class Smoother(nn.Module):
+        def forward(self, x):
+            self.average = x if self.average is None else 0.5 * self.average + x
+            self.last = x * 3
+            return self.average
+
+    module, total = Smoother(), bk.data(3)
+    module.average = None
+
+    def function(x):
+        nonlocal total
+        total = total + x
+        return total * 2
+
+    compiled, function = wrap(module), wrap(function)
+    for _ in range(5):
+        yield from (compiled(bk.data(3)), module.last, function(bk.data(3)), total)
+
+
+@like_eager
+def test_spectral_norm_and_a_gradient_penalty(bk, wrap):
+    critic = nn.Sequential(nn.Conv2d(3, 4, 3), nn.LeakyReLU(0.2), nn.Flatten(), nn.Linear(144, 1)).to(**bk.placement)
+    nn.utils.spectral_norm(critic[0])
+    nn.utils.parametrizations.spectral_norm(critic[3])
+    optimizer = briki.optim.SGD(critic.parameters(), 0.01)
+
+    @wrap
+    def step(x):
+        optimizer.zero_grad()
+        score = critic(x.requires_grad_())
+        (slope,) = briki.autograd.grad(score.sum(), x, create_graph=True)
+        (score.mean() + (slope.flatten(1).norm(dim=1) - 1).square().mean()).backward()
+        optimizer.step()
+        return score.detach()
+
+    for _ in range(5):
+        yield from (step(batch(bk)[0]), *state(critic))
+
+
+@like_eager
+def test_one_compiled_function_calls_another(bk, wrap):
+    model = network(bk)
+    inner = wrap(model)
+    step = wrap(step_of(inner, briki.optim.SGD(inner.parameters(), 0.1)))
+    for _ in range(3):
+        yield from (inner(batch(bk)[0]), step(*batch(bk)))
+
+
+@like_eager
+def test_more_shapes_than_the_cache_holds(bk, wrap):
+    model = network(bk)
+    step = wrap(step_of(model, briki.optim.SGD(model.parameters(), 0.02, 0.9)))
+    for size in [*range(2, 18), *range(17, 1, -1)]:
+        yield step(*batch(bk, size))
+
+
+@like_eager(dtype="float32", tolerance=2**-6)
+def test_half_precision_copies_follow_their_weights(bk, wrap):
+    model = bk.seeded(nn.Sequential(nn.Conv2d(3, 8, 3), nn.Flatten(), nn.Linear(288, 5)))
+    step = briki.autocast(tap.DEVICE.partition(":")[0], dtype=briki.bfloat16)(
+        step_of(model, briki.optim.SGD(model.parameters(), 0.02))
+    )
+    step, data = wrap(step), batch(bk)
+    for size in (4, 4, 4, 2, 4, 2):
+        yield step(data[0][:size], data[1][:size])
+    model[0].weight.data.neg_()
+    yield step(*data)
+
+
+@like_eager(dtype="float32", tolerance=1e-5)
+def test_weights_written_through_numpy(bk, wrap):
+    if tap.DEVICE.startswith("cuda"):
+        tap.skip("NumPy cannot share a GPU's memory")
+    model = network(bk).eval().requires_grad_(False)
+    compiled, x = wrap(model), batch(bk)[0]
+    yield compiled(x)
+    filters = model[4].weight.numpy()
+    for _ in range(3):
+        filters[0] += 0.5
+        yield compiled(x)
+    filters[1] = 0
+    del filters
+    yield compiled(x)
+
+
+if __name__ == "__main__":
+    tap.main()
