@@ -25,7 +25,7 @@ typedef struct {
     Device *device;
     size_t bytes;
     Layout layout;
-    bool steady; // rarely changes between replays: a weight in inference, or what is derived from such
+    bool steady;   // rarely changes between replays: a weight in inference, or what is derived from such
     bool resident; // a slot that every replay finds by the same handles
     ARRAY(Access) accesses;
     size_t offset; // in the arena or the saved block
