@@ -107,10 +107,10 @@ static bool open_frame(Scope *scope, Frame *frame, const Op *op, Tensors inputs,
     for (int i = 0; i < count && device; i++)
         if (frame->in[i] && frame->in[i]->device)
             frame->in[i] = to_device(scope, frame->in[i], device);
+    scope->origin = scope->origin ? scope->origin : op->name;
     if (op->autocast && !scope->inside_op)
         apply_autocast(scope, op, frame->in, count);
     scope->inside_op = true;
-    scope->origin = scope->origin ? scope->origin : op->name;
     scope->trains |= is_recording(scope, inputs);
     return !scope->error;
 }

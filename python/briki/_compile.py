@@ -143,7 +143,7 @@ class CompiledFunction:
             captures.keys[outline, after] = key
         tag = next((tag for tag, known in list(captures.outlines.items()) if known == shape), next(captures.serials))
         captures.outlines[tag] = shape
-        captures.room = c_void_p * max(len(results), captures.room._length_)
+        captures.room = c_void_p * max(len(results), len(captures.room()))
         outputs = (c_void_p * len(results))()
         _end(thread.context, tag, tensor_array(results, "a result"), len(results), outputs)
         return _results(shape, outputs)

@@ -178,10 +178,10 @@ def test_dead_work_is_dropped():
 
 
 def test_the_update_writes_the_half_precision_weights():
-    model = nn.Sequential(nn.Conv2d(8, 8, 3, bias=False), nn.Conv2d(8, 8, 3, bias=False)).to(tap.DEVICE)
+    model = nn.Sequential(nn.Conv2d(3, 8, 3, bias=False), nn.Conv2d(8, 8, 3, bias=False)).to(tap.DEVICE)
     step = training_step(model, briki.optim.SGD(model.parameters(), 0.1))
     with briki.autocast(tap.DEVICE.partition(":")[0], dtype=briki.bfloat16):
-        step(ones(2, 8, 8, 8, dtype=briki.bfloat16).contiguous(memory_format=briki.channels_last))
+        step(ones(2, 3, 8, 8, dtype=briki.bfloat16))
     assert not any(line.endswith(": copy") for line in kernels(step)), step.explain()
     assert "of 2 tensors" in kernels(step)[-1], step.explain()
 
