@@ -1,6 +1,8 @@
 #include "base/platform.h"
 
 #include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
 #include <limits.h>
 #include <locale.h>
 #include <pthread.h>
@@ -116,6 +118,32 @@ bk_error *plugin_open(const char *name, const char *symbol, void **address) {
         return fail(BK_ERROR_DEVICE, "the %s plug-in did not load (%s)", name, dlerror());
     *address = found;
     return NULL;
+}
+
+int unnamed_file_open(int folder) {
+#ifdef O_TMPFILE
+    if (access("/proc/self/fd", X_OK) == 0) // linking needs it
+        return openat(folder, ".", O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666);
+#endif
+    (void)folder;
+    return -1;
+}
+
+bool unnamed_file_link(int descriptor, int folder, const char *name) {
+    char path[40];
+    snprintf(path, sizeof path, "/proc/self/fd/%d", descriptor);
+    return linkat(AT_FDCWD, path, folder, name, AT_SYMLINK_FOLLOW) == 0;
+}
+
+bool sync_to_disk(int descriptor) {
+#ifdef __APPLE__
+    if (fcntl(descriptor, F_FULLFSYNC) == 0) // there, fsync stops at the drive's cache
+        return true;
+#endif
+    while (fsync(descriptor) != 0)
+        if (errno != EINTR)
+            return errno == EINVAL || errno == ENOTSUP; // the file system has nothing to sync with
+    return true;
 }
 
 static locale_t c_locale;

@@ -20,5 +20,11 @@ bool library_folder(char *path, size_t capacity);
 // Opens the plug-in "libbriki_<name>" beside the library and finds `symbol` in it.
 bk_error *plugin_open(const char *name, const char *symbol, void **address);
 
+// A file to write that has no name in the open `folder` until it is linked. -1 where there are no such files.
+int unnamed_file_open(int folder);
+// These two set errno when they fail.
+bool unnamed_file_link(int descriptor, int folder, const char *name);
+bool sync_to_disk(int descriptor);
+
 // strtod, whatever the process's locale.
 double parse_double(const char *text, char **end);
