@@ -10,6 +10,6 @@ source scripts/variant.sh "$variant"
 case $suite in
 unavailable) echo "1..0 # SKIP $(why_unavailable)" ;;
 *.c) exec "${launcher[@]}" "$folder/${suite%.c}" ;;
-*.py) exec "${BRIKI_PYTHON:-python3}" "$suite" ;;
+*.py) exec "${python_launcher[@]}" "${BRIKI_PYTHON:-python3}" "$suite" ;;
 *) exec "$suite" ;;
 esac

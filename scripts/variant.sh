@@ -4,6 +4,7 @@
 suites=(tests/*/test_*.py tests/*/*.t tests/*/*.c)
 folder=build # where its C programs are
 launcher=()  # what they are run through
+python_launcher=()
 
 # Installs what it needs, and builds the C programs that it is given.
 prepare() { build library examples "$@"; }

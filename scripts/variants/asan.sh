@@ -1,7 +1,18 @@
-# The C suites under AddressSanitizer and UndefinedBehaviorSanitizer.
-suites=(tests/*/*.c)
+# The C suites, and those in Python that reach most of the core, under ASan and UBSan.
+suites=(tests/*/*.c tests/{autograd,errors,ops,properties}/test_*.py tests/capi/test_handles.py)
 folder=build/asan
 launcher=(setarch -R) # older sanitizers cannot start under a newer kernel's address randomisation
 export BRIKI_DEVICE=cpu ASAN_OPTIONS=allocator_may_return_null=1 UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1
+export BRIKI_LIBRARY=$PWD/$folder/lib/libbriki.so
 
-prepare() { build sanitize=address,undefined isas="$(one_isa)" build="$folder" "$@"; }
+cxx_library() {
+    local own
+    own=$(dirname "${BRIKI_PYTHON:-}")/../lib/libstdc++.so.6
+    if [[ -f $own ]]; then echo "$own"; else cc -print-file-name=libstdc++.so.6; fi
+}
+
+# Python frees little at exit, and PyTorch's exceptions need the C++ library loaded before the sanitizer starts.
+python_launcher=("${launcher[@]}" env ASAN_OPTIONS="$ASAN_OPTIONS:detect_leaks=0"
+    LD_PRELOAD="$(cc -print-file-name=libasan.so) $(cxx_library)")
+
+prepare() { build sanitize=address,undefined isas="$(one_isa)" build="$folder" library "$@"; }

@@ -1,6 +1,7 @@
 """Gives every function of briki.h nulls, and handles of the wrong kind. The list is read from the header."""
 
 import ctypes
+import os
 import re
 from pathlib import Path
 
@@ -14,7 +15,7 @@ FUNCTIONS = {
     for name, parameters in re.findall(r"BK_CHECKED bk_error \*(\w+)\(([^)]*)\)", HEADER)
 }
 BK_ERROR_ARGUMENT = 1
-library = ctypes.CDLL(str(ROOT / "build/lib/libbriki.so"))
+library = ctypes.CDLL(os.environ.get("BRIKI_LIBRARY") or str(ROOT / "build/lib/libbriki.so"))
 library.bk_error_message.restype = ctypes.c_char_p
 
 
