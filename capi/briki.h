@@ -136,9 +136,9 @@ BK_CHECKED bk_error *bk_tensor_wrap(bk_device *device, int32_t dtype, int32_t ra
                                     const int64_t *strides, void *data, bk_destructor destructor, void *user,
                                     bk_tensor **tensor);
 /* A plain number, for any input that broadcasts. It belongs to no device and does not widen a tensor's type. */
-BK_CHECKED bk_error *bk_tensor_float(double value, bk_tensor **number);
-BK_CHECKED bk_error *bk_tensor_int(int64_t value, bk_tensor **number);
-BK_CHECKED bk_error *bk_tensor_bool(int32_t value, bk_tensor **number);
+BK_CHECKED bk_error *bk_number_float(double value, bk_tensor **number);
+BK_CHECKED bk_error *bk_number_int(int64_t value, bk_tensor **number);
+BK_CHECKED bk_error *bk_number_bool(int32_t value, bk_tensor **number);
 
 /* Any out-parameter may be null. `shape` and `strides` need room for BK_MAX_RANK values. */
 BK_CHECKED bk_error *bk_tensor_describe(const bk_tensor *tensor, int32_t *dtype, int32_t *rank, int64_t *shape,
@@ -209,9 +209,11 @@ BK_CHECKED bk_error *bk_custom_gradient(bk_context *context, bk_tensor *const *i
 /* ---- Dictionaries: named tensors in order, and named strings beside them ---- */
 
 BK_CHECKED bk_error *bk_dict_new(bk_dict **dict);
+/* Holds the tensor itself, not a copy. A name that is set again keeps its place. */
 BK_CHECKED bk_error *bk_dict_set(bk_dict *dict, const char *name, bk_tensor *tensor);
 /* `*tensor` is null if the name is absent. */
 BK_CHECKED bk_error *bk_dict_get(const bk_dict *dict, const char *name, bk_tensor **tensor);
+/* Here and in the two calls that take an index, any out-parameter may be null. */
 BK_CHECKED bk_error *bk_dict_count(const bk_dict *dict, int64_t *tensors, int64_t *strings);
 /* The name lives as long as the dictionary. */
 BK_CHECKED bk_error *bk_dict_at(const bk_dict *dict, int64_t index, const char **name, bk_tensor **tensor);

@@ -51,17 +51,17 @@ static bk_error *make_number(DType dtype, Arg value, bk_tensor **to) {
     return hand_over(&scope, &made, 1, to);
 }
 
-bk_error *bk_tensor_float(double value, bk_tensor **number) {
+bk_error *bk_number_float(double value, bk_tensor **number) {
     EXPECT_POINTER(number);
     return make_number(BK_F64, (Arg){.real = value}, number);
 }
 
-bk_error *bk_tensor_int(int64_t value, bk_tensor **number) {
+bk_error *bk_number_int(int64_t value, bk_tensor **number) {
     EXPECT_POINTER(number);
     return make_number(BK_I64, (Arg){.integer = value}, number);
 }
 
-bk_error *bk_tensor_bool(int32_t value, bk_tensor **number) {
+bk_error *bk_number_bool(int32_t value, bk_tensor **number) {
     EXPECT_POINTER(number);
     return make_number(BK_BOOL, (Arg){.integer = value != 0}, number);
 }

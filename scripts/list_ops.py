@@ -5,7 +5,9 @@ The records give the names. The types are found by calling each op, on arguments
 
 import itertools
 import json
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import briki
 from briki._call import call_outputs
@@ -20,14 +22,17 @@ FIXED_TYPES = {"index": briki.int64, "indices": briki.int64, "mask": briki.bool,
 SHAPES = [(2, 2, 2, 2), (2, 2, 2), (2, 2), (2,), (2, 1, 1, 1), ()]
 VALUES = [1, 2, 0, (1, 1), -1]
 
+Record = dict[str, Any]
+Sample = tuple[list[tuple[tuple[int, ...], Any]], dict[str, Any]]  # the inputs' shapes and types, and the attributes
 
-def records():
+
+def records() -> list[Record]:
     text = Handle()
     checked("bk_ops_describe", OUT)(text)
     return json.loads(text_of(text))
 
 
-def works(op, sample, dtype, device):
+def works(op: Record, sample: Sample, dtype: briki.dtype, device: str) -> bool:
     inputs, attrs = sample
     if not inputs and any(attr["name"] == "dtype" for attr in op["attrs"]):
         attrs = {**attrs, "dtype": dtype, "device": device}
@@ -39,7 +44,7 @@ def works(op, sample, dtype, device):
     return bool(inputs) or results[0].dtype == dtype
 
 
-def samples(op):
+def samples(op: Record) -> Iterator[Sample]:
     """Yields shapes and attributes to try: first only what is required, and then with each optional part."""
     ports = [port for port in op["inputs"].split(", ") if port]
     required = [attr for attr in op["attrs"] if attr["required"]]
@@ -57,7 +62,7 @@ def samples(op):
             yield list(zip(shapes, fixed)), dict(zip(choices, values))
 
 
-def types_of(op, device):
+def types_of(op: Record, device: str) -> str:
     trials = briki.float64, briki.int64, briki.float32, briki.int32
     sample = next((s for s in samples(op) if any(works(op, s, dtype, "reference") for dtype in trials)), None)
     if sample is None:
@@ -68,15 +73,15 @@ def types_of(op, device):
     return names
 
 
-def describe(attr):
+def describe(attr: Record) -> str:
     if "choices" in attr:
         return f"{attr['name']}={'/'.join(attr['choices'].split('|'))}"
     name = attr["name"] + ("[]" if attr["type"] in ("ints", "floats") else "")
     return f"{name}={attr['default']}" if "default" in attr else name + ("" if attr["required"] else "?")
 
 
-def row(op, device):
-    def code(text):
+def row(op: Record, device: str) -> str:
+    def code(text: str) -> str:
         return f"`{text}`" if text else ""
 
     summary = op["summary"].replace("*", r"\*")
@@ -85,7 +90,7 @@ def row(op, device):
     return f"| `{op['name']}` | {code(op['inputs'])} | {code(attrs)} | {types_of(op, device)} | {summary}{outputs} |\n"
 
 
-def page(device):
+def page(device: str) -> str:
     introduction = PAGE.read_text().partition(HEADER)[0]
     return introduction + HEADER + "|---|---|---|---|---|\n" + "".join(row(op, device) for op in records())
 

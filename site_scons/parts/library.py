@@ -43,7 +43,8 @@ cpu = env.Objects(
 # Plug-ins and the backends' tests link these too.
 env["BASE_OBJECTS"] = env.Objects(["base/*.c", "backends/common/*.c"])
 env["BACKEND_OBJECTS"] = [*env.Objects(["backends/reference/*.c"]), *cpu, *kernels]
-env["CORE_OBJECTS"] = env.Objects(["core/**/*.c", "capi/*.c"])
+# abidiff reads the public functions' types from their debug information.
+env["CORE_OBJECTS"] = [*env.Objects(["core/**/*.c"]), *env.Objects(["capi/*.c"], CFLAGS=[*env["CFLAGS"], "-g2"])]
 
 exports = env.File("#capi/exports.map")
 env["LIBRARY"] = env.SharedLibrary(

@@ -10,6 +10,7 @@ import re
 import sys
 import tempfile
 import time
+from itertools import pairwise
 
 import numpy as np
 
@@ -32,7 +33,7 @@ def resnet18(nn):
             return (self.body(x) + self.shortcut(x)).relu_()
 
     widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
-    blocks = [Block(inputs, outputs, outputs // inputs) for inputs, outputs in zip(widths, widths[1:], strict=False)]
+    blocks = [Block(inputs, outputs, outputs // inputs) for inputs, outputs in pairwise(widths)]
     stem = [*unit(3, 64, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)]
     return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1000))
 

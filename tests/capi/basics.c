@@ -86,7 +86,7 @@ static bk_error *try_call(const char *op, const char *attrs, bk_tensor *const *i
 static void test_ops(void) {
     bk_tensor *x = tensor_of(SHAPE(1, 1, 4), (float[]){1, 2, 3, 4}), *w = tensor_of(SHAPE(1, 1, 2), (float[]){1, 10});
     bk_tensor *half = NULL;
-    must(bk_tensor_float(0.5, &half));
+    must(bk_number_float(0.5, &half));
     TAP_CHECK(holds(&client, call(&client, "sub", NULL, TENSORS(keep(&client, half), w)), FLOATS(-0.5F, -9.5F)));
     TAP_CHECK(holds(&client, call(&client, "conv", "stride=2", TENSORS(x, w, NULL)), FLOATS(21, 43)));
     TAP_CHECK(holds(&client, call(&client, "conv", "padding=1,0", TENSORS(x, w)), FLOATS(10, 21, 32, 43)));
