@@ -224,6 +224,17 @@ BK_CHECKED bk_error *bk_dict_string_at(const bk_dict *dict, int64_t index, const
 /* Copies each tensor of `source` into its namesake in `target`. Shapes, and if `strict` the two sets of names,
  * are checked first: the error lists every difference, and nothing has changed. */
 BK_CHECKED bk_error *bk_dict_assign(bk_context *context, bk_dict *target, const bk_dict *source, int32_t strict);
+/* Sets each tensor and string of `source` in `target`, with `prefix`, such as "model.", before its name. */
+BK_CHECKED bk_error *bk_dict_merge(bk_dict *target, const char *prefix, const bk_dict *source);
+/* The tensors and strings whose names start with `prefix`, under the rest of their names. */
+BK_CHECKED bk_error *bk_dict_select(const bk_dict *dict, const char *prefix, bk_dict **part);
+
+/* ---- Checkpoints: a dictionary as a safetensors file, with its strings as the metadata ---- */
+
+/* The path keeps what it held until the new file is whole and on the disk. */
+BK_CHECKED bk_error *bk_dict_save(bk_context *context, const bk_dict *dict, const char *path);
+/* Opens any safetensors file. On "meta" only its header is read. */
+BK_CHECKED bk_error *bk_dict_load(bk_context *context, bk_device *device, const char *path, bk_dict **dict);
 
 /* ---- Layers ---- */
 

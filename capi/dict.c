@@ -84,3 +84,17 @@ bk_error *bk_dict_assign(bk_context *context, bk_dict *target, const bk_dict *so
     dict_assign(&scope, target, source, strict);
     return scope_close(&scope);
 }
+
+bk_error *bk_dict_merge(bk_dict *target, const char *prefix, const bk_dict *source) {
+    EXPECT(target, dict_kind);
+    EXPECT_POINTER(prefix);
+    EXPECT(source, dict_kind);
+    return dict_merge(target, prefix, source);
+}
+
+bk_error *bk_dict_select(const bk_dict *dict, const char *prefix, bk_dict **part) {
+    EXPECT(dict, dict_kind);
+    EXPECT_POINTER(prefix);
+    EXPECT_POINTER(part);
+    return dict_select(dict, prefix, part);
+}

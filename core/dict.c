@@ -19,12 +19,14 @@ static DictEntry *find_entry(const DictTable *table, const char *name) {
     return slot ? &table->items[slot - 1] : NULL;
 }
 
-static bool make_room(DictTable *table) {
-    if (!ARRAY_RESERVE(table, table->count + 1))
+static bool make_room(DictTable *table, int count) {
+    if (!ARRAY_RESERVE(table, count))
         return false;
-    if (2 * (size_t)table->count < table->slot_count)
+    if (2 * (size_t)count <= table->slot_count)
         return true;
-    const size_t slot_count = MAX(4 * table->slot_count, 16);
+    size_t slot_count = 16;
+    while (slot_count < 2 * (size_t)count)
+        slot_count *= 4;
     int *slots = calloc(slot_count, sizeof *slots);
     if (!slots)
         return false;
@@ -39,7 +41,7 @@ static bool make_room(DictTable *table) {
 // A new entry has a null value. Null when out of memory.
 static DictEntry *find_or_add(DictTable *table, const char *name) {
     DictEntry *entry = find_entry(table, name);
-    if (entry || !make_room(table))
+    if (entry || !make_room(table, table->count + 1))
         return entry;
     char *copy = strdup(name);
     if (!copy)
@@ -116,6 +118,76 @@ Tensor *dict_get(const Dict *dict, const char *name) {
 const char *dict_get_string(const Dict *dict, const char *name) {
     const DictEntry *entry = find_entry(&dict->strings, name);
     return entry ? entry->string : NULL;
+}
+
+// Sets the entries of `source` whose names start with `dropped`, with `added` in its place.
+static bk_error *copy_entries(Dict *target, const Dict *source, const char *dropped, const char *added) {
+    const size_t length = strlen(dropped);
+    const int tensors = source->tensors.count;
+    Text name = {0};
+    bk_error *error = NULL;
+    for (int i = 0; i < tensors + source->strings.count && !error; i++) {
+        const DictEntry *entry = i < tensors ? &source->tensors.items[i] : &source->strings.items[i - tensors];
+        if (strncmp(entry->name, dropped, length) != 0)
+            continue;
+        name.length = 0;
+        text_add(&name, "%s%s", added, entry->name + length);
+        if (name.failed)
+            error = out_of_memory();
+        else if (i < tensors)
+            error = dict_set(target, text_chars(&name), entry->tensor);
+        else
+            error = dict_set_string(target, text_chars(&name), entry->string);
+    }
+    text_free(&name);
+    return error;
+}
+
+// Makes room for the entries of `source`, so that move_entries cannot fail.
+static bool reserve_for(DictTable *table, const DictTable *source) {
+    return make_room(table, table->count + source->count);
+}
+
+// Leaves in `source` only what the entries have displaced, for it to free.
+static void move_entries(DictTable *table, DictTable *source) {
+    for (int i = 0; i < source->count; i++) {
+        DictEntry *entry = &source->items[i];
+        int *slot = find_slot(table, entry->name);
+        if (!*slot) {
+            table->items[table->count] = (DictEntry){.name = entry->name};
+            entry->name = NULL;
+            *slot = ++table->count;
+        }
+        void *displaced = table->items[*slot - 1].value;
+        table->items[*slot - 1].value = entry->value;
+        entry->value = displaced;
+    }
+}
+
+bk_error *dict_merge(Dict *target, const char *prefix, const Dict *source) {
+    Dict *renamed = dict_new();
+    if (!renamed)
+        return out_of_memory();
+    bk_error *error = copy_entries(renamed, source, "", prefix);
+    if (!error && reserve_for(&target->tensors, &renamed->tensors) &&
+        reserve_for(&target->strings, &renamed->strings)) {
+        move_entries(&target->tensors, &renamed->tensors);
+        move_entries(&target->strings, &renamed->strings);
+    } else if (!error) {
+        error = out_of_memory();
+    }
+    release(renamed);
+    return error;
+}
+
+bk_error *dict_select(const Dict *dict, const char *prefix, Dict **part) {
+    Dict *selected = dict_new();
+    bk_error *error = selected ? copy_entries(selected, dict, prefix, "") : out_of_memory();
+    if (error)
+        release(selected);
+    else
+        *part = selected;
+    return error;
 }
 
 static void list_absent(Text *report, const char *heading, const Dict *dict, const Dict *other) {

@@ -41,5 +41,7 @@ void dict_put(Scope *scope, Dict *dict, Tensor *tensor, const char *format, ...)
 Tensor *dict_get(const Dict *dict, const char *name);
 const char *dict_get_string(const Dict *dict, const char *name);
 
-// See bk_dict_assign.
+// See bk_dict_merge, bk_dict_select and bk_dict_assign.
+bk_error *dict_merge(Dict *target, const char *prefix, const Dict *source);
+bk_error *dict_select(const Dict *dict, const char *prefix, Dict **part);
 void dict_assign(Scope *scope, const Dict *target, const Dict *source, bool strict);

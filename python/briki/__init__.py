@@ -91,6 +91,7 @@ _HOMES = {
 if _typing.TYPE_CHECKING:
     from briki import amp, backends, cuda, linalg, nn, optim, utils
     from briki._summary import summary
+    from briki.serialization import load, save
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -25,7 +25,7 @@ _wrap = checked("bk_tensor_wrap", c_void_p, c_int32, c_int32, c_void_p, c_void_p
 _read = checked("bk_tensor_read", c_void_p, c_void_p, c_void_p, c_int64)
 _borrow = checked("bk_tensor_borrow", c_void_p, c_void_p, OUT, OUT)
 
-_FROM_NUMPY = {each._numpy: each for each in _types.DTYPES.values() if each._numpy is not None}
+FROM_NUMPY = {each._numpy: each for each in _types.DTYPES.values() if each._numpy is not None}
 
 
 def _int64s(values: Sequence[int]) -> Any:
@@ -33,18 +33,23 @@ def _int64s(values: Sequence[int]) -> Any:
 
 
 def _dtype_of(array: NDArray[Any]) -> _types.dtype:
-    if (found := _FROM_NUMPY.get(array.dtype.newbyteorder("="))) is None:
-        known = ", ".join(map(str, _FROM_NUMPY))
+    if (found := FROM_NUMPY.get(array.dtype.newbyteorder("="))) is None:
+        known = ", ".join(map(str, FROM_NUMPY))
         raise WrongTypeError(f"cannot make a tensor of NumPy's {array.dtype}. Convert it to one of {known}")
     return found
+
+
+def from_bits(array: NDArray[Any], dtype: _types.dtype, device: DeviceLike | None) -> Tensor:
+    """A copy of an array whose elements have the size of `dtype`, and its bits."""
+    dense, handle = np.require(array, None, ("C", "A")), Handle()
+    _new(context(), open_device(device), dtype._code, array.ndim, _int64s(array.shape), dense.ctypes.data, handle)
+    return adopt(handle)
 
 
 def _copy(array: NDArray[Any], dtype: _types.dtype, device: DeviceLike | None) -> Tensor:
     if dtype._numpy is None:
         return _copy(array, _types.float32, device).to(dtype)
-    dense, handle = np.require(array, dtype._numpy, ("C", "A")), Handle()
-    _new(context(), open_device(device), dtype._code, array.ndim, _int64s(array.shape), dense.ctypes.data, handle)
-    return adopt(handle)
+    return from_bits(np.require(array, dtype._numpy, ("C", "A")), dtype, device)
 
 
 def from_numpy(ndarray: NDArray[Any], /) -> Tensor:
@@ -96,7 +101,7 @@ def tensor(
 
 def as_tensor(data: Any, dtype: _types.dtype | None = None, device: DeviceLike | None = None) -> Tensor:
     """Like `tensor`, but copies only where it must."""
-    if isinstance(data, np.ndarray) and data.dtype in _FROM_NUMPY:
+    if isinstance(data, np.ndarray) and data.dtype in FROM_NUMPY:
         data = from_numpy(data)
     if isinstance(data, _tensor.Tensor):
         return data.to(device=device, dtype=dtype)

@@ -33,5 +33,9 @@ class FileError(Error, OSError):
     """The system refused a file or a message."""
 
 
+class MissingFileError(FileError, FileNotFoundError):
+    """There is no file at the path."""
+
+
 class FormatError(Error, ValueError):
     """A damaged or foreign file."""

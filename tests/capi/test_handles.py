@@ -70,7 +70,7 @@ def plausible(parameter):
     if kind := handle_kind(parameter):
         return passed(parameter, sample(kind))
     if parameter.startswith("char *") and "**" not in parameter:
-        return b"relu"
+        return b"missing/file" if "path" in parameter else b"relu"
     if "*" in parameter:
         return ctypes.create_string_buffer(256)
     if parameter.startswith("bk_"):
