@@ -154,5 +154,6 @@ def rebuild(tensors: Mapping[str, Tensor], text: str | None) -> Any:
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError, SyntaxError) as error:
         raise FormatError(f"the checkpoint's structure is damaged: {error}") from None
     if isinstance(value, dict):
-        dict.update(value, reader.unused)  # added since, by a program that does not know the structure
+        for name, tensor in reader.unused.items():  # added since, by a program that does not know the structure
+            value.setdefault(name, tensor)
     return value

@@ -90,7 +90,9 @@ class _Machine:
         return self.stack[-1]
 
     def set_items(self, items: list[Any]) -> None:
-        dict.update(self.top(dict), zip(checked_keys(items[::2]), items[1::2], strict=True))
+        target = self.top(dict)
+        for key, value in zip(checked_keys(items[::2]), items[1::2], strict=True):
+            target[key] = value
 
     def make(self, operation: str, argument: Any) -> Any:
         match operation:

@@ -1,0 +1,52 @@
+"""What the suites of this folder share."""
+
+import contextlib
+import json
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import briki
+from tests.support import tap
+
+ROOT = Path(__file__).resolve().parents[2]
+DTYPES = "float32 float64 bfloat16 float16 int64 int32 uint8 bool".split()
+
+
+@contextlib.contextmanager
+def scratch(name="weights.safetensors"):
+    """A path in a folder of its own."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder, name)
+
+
+def safetensors_bytes(header, data=b""):
+    text = header if isinstance(header, bytes) else json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text + data
+
+
+def same(got, expected, where="the value"):
+    """Equal in kind, order and every value. `expected` may hold PyTorch's tensors in place of Briki's."""
+    assert type(got).__name__ == type(expected).__name__, f"{where}: {type(got)}, expected {type(expected)}"
+    if isinstance(got, (briki.Tensor, np.ndarray)):
+        assert str(got.dtype).split(".")[-1] == str(expected.dtype).split(".")[-1], f"{where}: {got.dtype}"
+        assert getattr(got, "requires_grad", None) == getattr(expected, "requires_grad", None), where
+        tap.equal(got, expected, where)
+    elif isinstance(got, dict):
+        assert list(got) == list(expected), f"{where}: {list(got)}, expected {list(expected)}"
+        for key in got:
+            same(got[key], expected[key], f"{where}[{key!r}]")
+    elif isinstance(got, (list, tuple)):
+        assert len(got) == len(expected), where
+        for index, pair in enumerate(zip(got, expected)):
+            same(*pair, f"{where}[{index}]")
+    else:
+        assert repr(got).replace("briki", "torch") == repr(expected).replace("briki", "torch"), f"{where}: {got!r}"
+
+
+def refused(content, *words, kind=briki.errors.FormatError):
+    with scratch("model.bin") as path:
+        path.write_bytes(content)
+        with tap.raises(kind, str(path), *words):
+            briki.load(path)

@@ -1,0 +1,185 @@
+"""Files that PyTorch wrote, and files that only pretend to be."""
+
+import argparse
+import collections
+import io
+import os
+import pickle
+import zipfile
+from pathlib import Path
+
+import numpy as np
+
+import briki
+from tests.io.files import DTYPES, refused, same, scratch
+from tests.support import tap
+from tests.support.device import run_python
+
+FORMATS = {"zip": {}, "legacy": {"_use_new_zipfile_serialization": False}}
+
+
+def saved(value, **options):
+    stream = io.BytesIO()
+    tap.peer("torch").save(value, stream, **options)
+    return stream.getvalue()
+
+
+def opened(content):
+    return briki.load(io.BytesIO(content), tap.DEVICE)
+
+
+def archive(members, compression=zipfile.ZIP_STORED):
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w", compression) as file:
+        for name, content in members.items():
+            file.writestr(f"archive/{name}", content)
+    return stream.getvalue()
+
+
+def members_of(content):
+    with zipfile.ZipFile(io.BytesIO(content)) as file:
+        return {name.partition("/")[2]: file.read(name) for name in file.namelist()}
+
+
+def tensor_pickle(count, offset, shape, strides, module=b"torch"):
+    """One float tensor on the storage "0", as Python 2 wrote it."""
+
+    def value(item):
+        return pickle.dumps(item, 2)[2:-1]
+
+    stored = b"(U\7storagec%s\nFloatStorage\nU\1%sU\6cuda:0%sNtQ" % (module, b"0", value(count))
+    return b"ctorch._utils\n_rebuild_tensor\n(" + stored + value(offset) + value(shape) + value(strides) + b"tR"
+
+
+def legacy(body, *storages):
+    start = b"".join(pickle.dumps(item, 2) for item in (0x1950A86A20F9469CFC6C, 1001, {"little_endian": True}))
+    keys = pickle.dumps([str(key) for key in range(len(storages))], 2)
+    data = b"".join(len(each).to_bytes(8, "little") + np.array(each, "<f4").tobytes() for each in storages)
+    return start + b"\x80\2" + body + b"." + keys + data
+
+
+@tap.each({f"{name}, protocol {n}": {**FORMATS[name], "pickle_protocol": n} for name in FORMATS for n in (2, 4, 5)})
+def test_a_training_checkpoint(options):
+    torch = tap.peer("torch")
+    model = torch.nn.DataParallel(torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4)))
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.randn(2, 3, 5, 5)).square().sum().backward()
+    optimizer.step()
+    x = torch.arange(24.0).reshape(2, 3, 4)
+    value = {
+        "params_ema": model.to(memory_format=torch.channels_last).state_dict(),
+        "optimizer": optimizer.state_dict(),
+        "schedule": torch.optim.lr_scheduler.MultiStepLR(optimizer, [3, 5]).state_dict(),
+        "types": [x.to(getattr(torch, name)) for name in DTYPES],
+        "views": [x.permute(2, 0, 1), x[1, 1:, ::2], x[0, 0].expand(3, 4), x[1, 2, 3], x[:0], torch.empty(0, 2)],
+        "leaves": [torch.nn.Parameter(x), torch.ones(1, requires_grad=True)],
+        "numpy": [np.float64(31.5), np.arange(6, dtype=np.uint32).reshape(2, 3).T, np.zeros(0), np.bool_(True)],
+        "plain": [None, True, 2**70, -0.5, "é", b"\xff", b"", {1}, frozenset([2]), (1, 2, 3, 4), Path("runs/1")],
+        "torch": [x.shape, torch.float16, torch.device("cuda:1")],
+        "args": argparse.Namespace(lr=0.1),
+    }
+    same(opened(saved(value, **options)), value)
+
+
+@tap.each(FORMATS)
+def test_ties_survive(options):
+    torch = tap.peer("torch")
+    layer = torch.nn.Linear(2, 2)
+    loaded = opened(saved(torch.nn.Sequential(layer, layer).state_dict(), **options))
+    assert loaded["0.weight"].data_ptr() == loaded["1.weight"].data_ptr() != loaded["0.bias"].data_ptr()
+
+
+def test_a_tensor_with_attributes_and_a_defaultdict():
+    tensor = tap.peer("torch").ones(2)
+    tensor.note = "scale"
+    same(opened(saved(collections.defaultdict(list, a=tensor))), {"a": tensor})
+
+
+def test_a_file_from_python_2_and_a_gpu_opens_without_pytorch():
+    tensor = tensor_pickle(5, 1, (2, 2), (1, 2), b"torch.cuda")
+    with scratch("old.pth") as path:
+        path.write_bytes(legacy(b"ccollections\nOrderedDict\n]](U\6weight" + tensor + b"ea\x85R", [9, 1, 2, 3, 4]))
+        script = f"import sys, briki; print(briki.load({str(path)!r})['weight'].tolist(), 'torch' in sys.modules)"
+        assert run_python(script) == "[[1.0, 3.0], [2.0, 4.0]] False\n"
+
+
+def test_a_big_endian_archive_that_was_compressed():
+    members = {"data.pkl": tensor_pickle(2, 0, (2,), (1,)) + b".", "data/0": np.array([1, 2], ">f4").tobytes()}
+    assert opened(archive({**members, "byteorder": b"big"}, zipfile.ZIP_DEFLATED)).tolist() == [1, 2]
+
+
+def test_checksums():
+    torch = tap.peer("torch")
+    tensor = torch.full((100,), 7, dtype=torch.uint8)
+    refused(saved(tensor).replace(bytes([7] * 100), bytes([8] * 100)), "CRC")
+    torch.serialization.set_crc32_options(False)
+    try:
+        same(opened(saved(tensor)), tensor)
+    finally:
+        torch.serialization.set_crc32_options(True)
+
+
+@tap.each(FORMATS)
+def test_a_file_cut_anywhere(options):
+    whole = saved({"weight": tap.peer("torch").ones(10, 10)}, **options)
+    for length in range(4, len(whole), 11):
+        refused(whole[:length], "truncated")
+
+
+def test_what_briki_cannot_hold():
+    torch = tap.peer("torch")
+    script = io.BytesIO()
+    torch.jit.save(torch.jit.trace(torch.nn.ReLU(), torch.ones(1)), script)
+    for options in FORMATS.values():
+        refused(saved(torch.nn.Linear(1, 1), **options), "Linear", "state_dict()", kind=briki.Unsupported)
+    refused(script.getvalue(), "TorchScript", kind=briki.Unsupported)
+    refused(saved(torch.ones(1, dtype=torch.int8)), "CharStorage", kind=briki.Unsupported)
+    refused(saved(torch.eye(2).to_sparse()), "dense", kind=briki.Unsupported)
+    refused(saved(torch.ones(1)._neg_view()), "negated", kind=briki.Unsupported)
+    refused(saved(np.array([None])), "only numbers", kind=briki.Unsupported)
+
+
+def test_other_archives_and_pickles():
+    refused(archive({"a.npy": b""}), "zip archive", "not one that torch.save wrote")
+    refused(pickle.dumps({"a": 1}), "pickle", "not one that torch.save wrote")
+
+
+def test_no_code_runs():
+    with scratch("made") as mark:
+
+        class MakesAFolder:
+            def __reduce__(self):
+                return os.mkdir, (str(mark),)
+
+        pickles = [pickle.dumps(MakesAFolder(), protocol) for protocol in (2, 4)]
+        for content in (*pickles, *(archive({"data.pkl": each}) for each in pickles)):
+            refused(content, "mkdir", "runs no code", kind=briki.Unsupported)
+        refused(legacy(b"(S'%s'\nios\nmkdir\n" % bytes(mark)), "mkdir", kind=briki.Unsupported)
+        assert not mark.exists()
+
+
+MALFORMED = {
+    "outside its storage": legacy(tensor_pickle(2, 1, (2,), (1,)), [1, 2]),
+    "negative": legacy(tensor_pickle(2, 1, (2,), (-1,)), [1, 2]),
+    "truncated": legacy(tensor_pickle(2**40, 0, (2**40,), (1,)), [1]),
+    "another size": legacy(tensor_pickle(1, 0, (1,), (1,)), [1, 2]),
+    "list of storages": legacy(tensor_pickle(1, 0, (1,), (1,))),
+    "its tensors need 8": archive({"data.pkl": tensor_pickle(2, 0, (2,), (1,)) + b".", "data/0": bytes(4)}),
+    "data/0": archive({"data.pkl": tensor_pickle(2, 0, (2,), (1,)) + b"."}),
+    "bytes for a file of its size": legacy(tensor_pickle(1, 0, (2**20, 2**20), (0, 0)), [1]),
+    "limit of 100": legacy(b")" + b"\x85" * 100_000),
+    "holds itself": legacy(b"]q\0h\0a"),
+    "nested or long tuple": legacy(b"})" + b"\x85" * 100_000 + b"Ns"),
+    "sets the state": legacy(b"ccollections\nOrderedDict\n}b"),
+    "calls a": legacy(b"N)R"),
+    "EXT1": legacy(b"\x82\1"),
+}
+
+
+@tap.each(list(MALFORMED))
+def test_malformed(words):
+    refused(MALFORMED[words], words)
+
+
+if __name__ == "__main__":
+    tap.main()
