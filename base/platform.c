@@ -7,6 +7,7 @@
 #include <locale.h>
 #include <pthread.h>
 #include <sched.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -64,6 +65,19 @@ int allowed_cores(void) {
     cores = MIN(cores, quota);
 #endif
     return (int)MAX(cores, 1);
+}
+
+int64_t core_cache_bytes(void) {
+    static atomic_long known;
+    long kibibytes[2] = {atomic_load(&known)};
+#ifdef __linux__
+    // Not sysconf, whose answer depends on the calling core where cores differ.
+    if (!kibibytes[0])
+        read_numbers("/sys/devices/system/cpu/cpu0/cache/index2/size", kibibytes);
+#endif
+    kibibytes[0] = kibibytes[0] > 0 ? kibibytes[0] : 1024;
+    atomic_store(&known, kibibytes[0]);
+    return (int64_t)kibibytes[0] << 10;
 }
 
 void *pages_map(size_t bytes) {

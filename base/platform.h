@@ -8,6 +8,9 @@ double seconds_now(void); // monotonic
 // The cores that this process may use, by affinity and cgroup quota. At least 1.
 int allowed_cores(void);
 
+// The size of the first core's second-level cache, or 1 MiB if the system does not tell.
+int64_t core_cache_bytes(void);
+
 // Page-aligned memory straight from the system, on huge pages where it is large. Null when there is none.
 void *pages_map(size_t bytes);
 // A copy of machine code that can be run and not written. Null where the system forbids that.
