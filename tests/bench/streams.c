@@ -49,7 +49,7 @@ static Map make_map(Map map, Formula formula, bool is_epilogue) {
     }
     if (formula == NORM_GRADIENT) {
         const int pull = test_code(&map, CODE_ADD, test_code(&map, CODE_MUL, centred, terms[3], 0), terms[4], 0);
-        result = test_code(&map, CODE_MUL, test_code(&map, CODE_SUB, masked, pull, 0), terms[1], 0);
+        result = test_code(&map, CODE_MUL, test_code(&map, CODE_SUB, first, pull, 0), terms[1], 0);
     } else if (formula == SILU) {
         result = test_code(&map, CODE_MUL, x, test_code(&map, CODE_SIGMOID, x, 0, 0), 0);
     }
@@ -69,8 +69,8 @@ static Map make_map(Map map, Formula formula, bool is_epilogue) {
 }
 
 static void time_maps(void) {
-    static const int64_t shapes[][2] = {{2, 10},    {1024, 64},   {8192, 3},   {3200, 20},
-                                        {392, 960}, {25088, 144}, {100352, 96}};
+    static const int64_t shapes[][2] = {{2, 10},    {160, 128}, {1024, 64},   {8192, 3},
+                                        {3200, 20}, {392, 960}, {25088, 144}, {100352, 96}};
     for (Formula formula = COPY; formula < FORMULA_COUNT; formula++)
         for (int i = 0; i < COUNT_OF(shapes); i++) {
             const Map map = make_map(test_map(2, shapes[i]), formula, false);
@@ -110,6 +110,9 @@ static void time_window(JobKind kind, const char *name, const Geometry *g) {
     const Map epilogue = make_map(test_offer(&job.views[2]), last, true);
     if (!is_gradient && g->batch > 1)
         job.prologues[kind == JOB_CONV_WEIGHT_GRAD] = &normalise;
+    const Map gradient = make_map(test_offer(&job.views[0]), NORM_GRADIENT, false);
+    if (kind == JOB_CONV_DATA_GRAD || kind == JOB_CONV_WEIGHT_GRAD)
+        job.prologues[0] = &gradient;
     if (kind != JOB_CONV_WEIGHT_GRAD && kind != JOB_MAX_POOL)
         job.epilogue = &epilogue;
     report(&job, "%s fused %s k%d s%d", name, shape.chars, (int)g->size[0], (int)g->stride[0]);

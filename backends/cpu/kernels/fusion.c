@@ -16,6 +16,7 @@ struct Fusion {
     bool is_epilogue, is_simple, reduces_channels;
     uint8_t kinds[MAP_MAX_OPERANDS];
     Span steps[MAP_MAX_OPERANDS];
+    int streams[MAX_OFFER_STREAMS], stream_count;
     int64_t channels, fold, slots;
     int64_t width; // of the tables and the tallies: room for the folded channels
     Part parts[PART_COUNT];
@@ -45,6 +46,10 @@ static void describe_operands(const Map *map, Fusion *fusion, Access *access) {
         fusion->reduces_channels |= operand->reduce && along == 0;
         access->levels[i] = (down ? LEVEL_ROW : 0) | (along ? LEVEL_COLUMN : 0);
         access->dense_columns[i] = along == 1;
+        const bool streams =
+            operand->kind == OPERAND_MEMORY && operand->dtype == REAL_DTYPE && along == 1 && down == fusion->channels;
+        if (streams && !is_tile && fusion->stream_count < MAX_OFFER_STREAMS)
+            fusion->streams[fusion->stream_count++] = i;
         folds &= down == 0 || down == along * fusion->channels;
     }
     fusion->fold = folds;
@@ -185,7 +190,10 @@ const FusionRun *fusion_begin(const Fusion *fusion, const Arg *args, void *works
         return NULL;
     args += fusion->first_arg;
     Running *running = workspace;
-    *running = (Running){{.has_rest = fusion->parts[REST].program != NULL}, fusion};
+    *running =
+        (Running){{.has_rest = fusion->parts[REST].program != NULL, .stream_count = fusion->stream_count}, fusion};
+    for (int i = 0; i < fusion->stream_count; i++)
+        running->base.streams[i] = args[fusion->streams[i]].pointer;
     if (fusion->is_simple)
         running->base.simple = make_simple(fusion, args, workspace);
     for (const Part *part = fusion->parts; part < fusion->parts + PART_COUNT && part->program; part++)

@@ -20,7 +20,8 @@
 #define fusion_rest VARIANT(fusion_rest)
 #define fusion_end VARIANT(fusion_end)
 
-enum { EPILOGUE = 2 };        // offers 0 and 1 are the prologues
+enum { EPILOGUE = 2 }; // offers 0 and 1 are the prologues
+enum { MAX_OFFER_STREAMS = 4 };
 enum { SIMPLE_PADDING = 64 }; // how far past the last channel the arrays of a Simple may be read
 
 // y = activation((x - shift) * scale + bias + residual), where a null array leaves its term out.
@@ -71,8 +72,10 @@ typedef struct {
 typedef struct Fusion Fusion;
 
 typedef struct {
-    Simple simple; // all null, which is y = x, unless the offer is simple
-    bool has_rest; // false when fusion_rest would do nothing
+    Simple simple;                          // all null, which is y = x, unless the offer is simple
+    bool has_rest;                          // false when fusion_rest would do nothing
+    const real *streams[MAX_OFFER_STREAMS]; // the other operands that lie like the view, for a kernel to prefetch
+    int stream_count;
 } FusionRun;
 
 // Leaves `*fusion` null only if the job has no such offer. Each slot costs up to 32 bytes for each channel and

@@ -1,3 +1,5 @@
+#include <math.h>
+
 #include "backends/cpu/map/micro.h"
 
 // The immediates of x86's compare and round instructions.
@@ -66,6 +68,31 @@ static int16_t value_of(Lowering *lowering, int position);
 
 static bool gives_truth(int code) { return code >= CODE_EQ && code <= CODE_OR; }
 
+static bool is_number(const Instruction *instruction) {
+    return instruction->code == CODE_CONSTANT && instruction->constant == instruction->constant;
+}
+
+static bool is_exactly(const Instruction *instruction, double number) {
+    return instruction->code == CODE_CONSTANT && instruction->constant == number;
+}
+
+static bool is_positive_zero(const Instruction *instruction) {
+    return is_exactly(instruction, 0) && !signbit(instruction->constant);
+}
+
+// Gradients ask whether a clipped value is at most its lower bound, or at least its upper one. The value before the
+// clip has the same answer.
+static int unclipped(const Lowering *lowering, int position, int bound, bool is_upper) {
+    const Instruction *code = lowering->run->code, *clip = &code[position];
+    if (!lowering->run->is_member[position])
+        return position;
+    if (clip->code == CODE_RELU)
+        return !is_upper && is_exactly(&code[bound], 0) ? clip->a : position;
+    const bool has_room = clip->code == CODE_CLIP && is_number(&code[clip->b]) && is_number(&code[clip->c]) &&
+                          (float)code[clip->b].constant < (float)code[clip->c].constant;
+    return has_room && is_exactly(&code[bound], code[is_upper ? clip->c : clip->b].constant) ? clip->a : position;
+}
+
 // A mask of where the value is not 0.
 static int16_t truth_of(Lowering *lowering, int position) {
     static const uint8_t predicates[] = {
@@ -82,7 +109,11 @@ static int16_t truth_of(Lowering *lowering, int position) {
         const int16_t a = truth_of(lowering, instruction->a), b = truth_of(lowering, instruction->b);
         return *truth = two(lowering, instruction->code == CODE_AND ? MICRO_BOTH : MICRO_EITHER, a, b);
     }
-    const int16_t a = value_of(lowering, instruction->a), b = value_of(lowering, instruction->b);
+    const bool may_unclip = instruction->code == CODE_LE;
+    const int16_t a =
+        value_of(lowering, may_unclip ? unclipped(lowering, instruction->a, instruction->b, false) : instruction->a);
+    const int16_t b =
+        value_of(lowering, may_unclip ? unclipped(lowering, instruction->b, instruction->a, true) : instruction->b);
     return *truth = compare(lowering, a, predicates[instruction->code], b);
 }
 
@@ -95,10 +126,6 @@ static int16_t contract(Lowering *lowering, MicroCode code, int product, int ter
     const Instruction *factors = &lowering->run->code[product];
     const int16_t a = value_of(lowering, factors->a), b = value_of(lowering, factors->b);
     return three(lowering, code, a, b, value_of(lowering, term));
-}
-
-static bool is_number(const Instruction *instruction) {
-    return instruction->code == CODE_CONSTANT && instruction->constant == instruction->constant;
 }
 
 // MICRO_MIN and MICRO_MAX give their second argument if either is NaN.
@@ -167,8 +194,14 @@ static int16_t lower_member(Lowering *lowering, int position) {
     const Instruction *instruction = &lowering->run->code[position];
     const int code = instruction->code;
     if (gives_truth(code)) {
-        const int16_t zero = constant(lowering, ZERO), one = constant(lowering, ONE);
-        return choose(lowering, truth_of(lowering, position), one, zero);
+        const int16_t mask = truth_of(lowering, position);
+        return two(lowering, MICRO_KEEP, mask, constant(lowering, ONE));
+    }
+    const bool drops = code == CODE_SELECT && is_positive_zero(&lowering->run->code[instruction->b]);
+    if (drops || (code == CODE_SELECT && is_positive_zero(&lowering->run->code[instruction->c]))) {
+        const int16_t mask = truth_of(lowering, instruction->a);
+        return two(lowering, drops ? MICRO_DROP : MICRO_KEEP, mask,
+                   value_of(lowering, drops ? instruction->c : instruction->b));
     }
     if (code == CODE_SELECT) {
         const int16_t yes = value_of(lowering, instruction->b), no = value_of(lowering, instruction->c);

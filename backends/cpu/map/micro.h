@@ -21,6 +21,8 @@ typedef enum {
     MICRO_MUL_SUB,     // a * b - c
     MICRO_NEG_MUL_ADD, // c - a * b
     MICRO_BLEND,       // c ? b : a
+    MICRO_KEEP,        // a ? b : 0
+    MICRO_DROP,        // a ? 0 : b
     // These give masks.
     MICRO_COMPARE, // by the predicate `immediate`
     MICRO_BOTH,

@@ -10,7 +10,7 @@ typedef void (*Generated)(const Span *spans, int64_t rows, int64_t whole_bytes, 
 enum { RAX, RCX, RDX, RBX, RSP, RBP, RSI, RDI, R8, R9, R10, R11, R12, R13, R14, R15 };
 enum { SPANS = RDI, ROWS = RSI, WHOLE_BYTES = RDX, TAIL_BYTES = RCX, MASK_ADDRESS = R8, COLUMN = R10, ROW = R11 };
 enum { NO_INDEX = RSP, NO_REGISTER = -1 };
-enum { TAIL_MASK_K = 1, TAIL_MASK_YMM = 15 };
+enum { TAIL_MASK_K = 1, SPARE_MASK_K = 2, TAIL_MASK_YMM = 15 };
 enum { MAP_0F = 1, MAP_0F38, MAP_0F3A };
 enum { IF_BELOW = 0x82, IF_ZERO = 0x84 };
 
@@ -26,6 +26,8 @@ typedef struct {
     int8_t registers[MAX_MICROS];
     int16_t last_read[MAX_MICROS];
     bool pinned[MAX_MICROS]; // loaded once, before the loops
+    bool folded[MAX_MICROS]; // loaded by the one instruction that reads it, except in the tail
+    bool in_tail;
     uint32_t free_vectors, free_masks;
     bool out_of_registers;
 } Encoder;
@@ -128,9 +130,9 @@ static Source locate(Encoder *encoder, const Micro *micro) {
 }
 
 // The tail's mask has a bit for each 4 bytes, so these are the ps forms in either lane.
-static void emit_access(Encoder *encoder, const Micro *micro, int reg, bool in_tail) {
+static void emit_access(Encoder *encoder, const Micro *micro, int reg) {
     const Source memory = locate(encoder, micro);
-    const bool stores = micro->code == MICRO_STORE, masked = in_tail && !micro->padded;
+    const bool stores = micro->code == MICRO_STORE, masked = encoder->in_tail && !micro->padded;
     if (!(micro->level & LEVEL_COLUMN)) {
         const Opcode broadcast = {MAP_0F38, 1, encoder->wide && encoder->doubles, 0x18 + encoder->doubles};
         emit_vector(encoder, broadcast, reg, 0, memory, 0);
@@ -157,8 +159,13 @@ static int take_register(Encoder *encoder, int micro) {
     return encoder->registers[micro];
 }
 
+static bool is_in_memory(const Encoder *encoder, int micro) {
+    return micro != NO_MICRO && encoder->folded[micro] && !encoder->in_tail;
+}
+
 static bool dies_at(const Encoder *encoder, int micro, int position) {
-    return micro != NO_MICRO && !encoder->pinned[micro] && encoder->last_read[micro] == position;
+    return micro != NO_MICRO && !encoder->pinned[micro] && !is_in_memory(encoder, micro) &&
+           encoder->last_read[micro] == position;
 }
 
 static void free_if_dead(Encoder *encoder, int micro, int position) {
@@ -168,44 +175,74 @@ static void free_if_dead(Encoder *encoder, int micro, int position) {
 
 static int register_of(const Encoder *encoder, int micro) { return micro == NO_MICRO ? 0 : encoder->registers[micro]; }
 
+static Source source_of(Encoder *encoder, int micro) {
+    return is_in_memory(encoder, micro) ? locate(encoder, &encoder->micros->items[micro])
+                                        : in_register(register_of(encoder, micro));
+}
+
 // ---- Operations ----
 
-// These overwrite their third argument.
+static bool is_multiply_add(int code) { return code >= MICRO_MUL_ADD && code <= MICRO_NEG_MUL_ADD; }
+
+// The three forms differ in which argument they overwrite, and in which may be in memory.
 static void emit_multiply_add(Encoder *encoder, int position) {
+    enum { FORM_132 = 0x98, FORM_213 = 0xa8, FORM_231 = 0xb8 };
     const Micro *micro = &encoder->micros->items[position];
-    int result = register_of(encoder, micro->c);
-    if (!dies_at(encoder, micro->c, position)) {
-        const Source term = in_register(result);
-        emit_vector(encoder, packed(encoder, 0x28), result = take_register(encoder, position), 0, term, 0); // vmovaps
+    const bool swaps = is_in_memory(encoder, micro->a) ||
+                       (dies_at(encoder, micro->b, position) && !dies_at(encoder, micro->a, position));
+    const int a = swaps ? micro->b : micro->a, b = swaps ? micro->a : micro->b, c = micro->c;
+    const int form = is_in_memory(encoder, c) ? FORM_213 : dies_at(encoder, c, position) ? FORM_231 : FORM_132;
+    const int overwritten = form == FORM_231 ? c : a, second = form == FORM_213 ? b : form == FORM_231 ? a : c;
+    int result = register_of(encoder, overwritten);
+    if (!dies_at(encoder, overwritten, position)) {
+        const Source kept = in_register(result);
+        emit_vector(encoder, packed(encoder, 0x28), result = take_register(encoder, position), 0, kept, 0); // vmovaps
     }
-    const Opcode opcode = {MAP_0F38, 1, encoder->doubles, (uint8_t)(0xb8 + 2 * (micro->code - MICRO_MUL_ADD))};
-    emit_vector(encoder, opcode, result, register_of(encoder, micro->a), in_register(register_of(encoder, micro->b)),
-                0);
-    free_if_dead(encoder, micro->a, position);
-    free_if_dead(encoder, micro->b, position);
+    const Opcode opcode = {MAP_0F38, 1, encoder->doubles, (uint8_t)(form + 2 * (micro->code - MICRO_MUL_ADD))};
+    emit_vector(encoder, opcode, result, register_of(encoder, second), source_of(encoder, form == FORM_213 ? c : b), 0);
+    free_if_dead(encoder, a, position);
+    free_if_dead(encoder, b, position);
+    free_if_dead(encoder, c, position);
     encoder->registers[position] = (int8_t)result;
     encoder->free_vectors &= ~(1U << result);
 }
 
-static void emit_operation(Encoder *encoder, int position, bool in_tail) {
+static void emit_masking(Encoder *encoder, const Micro *micro, int result, Source value) {
+    const int mask = register_of(encoder, micro->a);
+    if (!encoder->wide) {
+        emit_vector(encoder, packed(encoder, micro->code == MICRO_KEEP ? 0x54 : 0x55), result, mask, value,
+                    0); // vand(n)
+        return;
+    }
+    if (micro->code == MICRO_DROP)
+        emit_vex(encoder, (Opcode){MAP_0F, 0, 0, 0x44}, 0, SPARE_MASK_K, 0, in_register(mask)); // knotw
+    const int kept = micro->code == MICRO_DROP ? SPARE_MASK_K : mask;
+    emit_vector(encoder, packed(encoder, 0x10), result, 0, value, kept | 0x80); // vmovups
+}
+
+static void emit_operation(Encoder *encoder, int position) {
     static const uint8_t opcodes[] = {
         [MICRO_ADD] = 0x58,  [MICRO_SUB] = 0x5c,     [MICRO_MUL] = 0x59,  [MICRO_DIV] = 0x5e,
         [MICRO_MIN] = 0x5d,  [MICRO_MAX] = 0x5f,     [MICRO_XOR] = 0x57,  [MICRO_AND_NOT] = 0x55,
         [MICRO_SQRT] = 0x51, [MICRO_COMPARE] = 0xc2, [MICRO_BOTH] = 0x54, [MICRO_EITHER] = 0x56};
     const Micro *micro = &encoder->micros->items[position];
-    const int code = micro->code, a = register_of(encoder, micro->a), c = register_of(encoder, micro->c);
-    const Source b = in_register(register_of(encoder, micro->b));
+    const bool swaps = is_in_memory(encoder, micro->a);
+    const int code = micro->code, a = register_of(encoder, swaps ? micro->b : micro->a),
+              c = register_of(encoder, micro->c);
+    const Source b = source_of(encoder, swaps ? micro->a : micro->b);
     const bool wide = encoder->wide, doubles = encoder->doubles;
     free_if_dead(encoder, micro->a, position);
     free_if_dead(encoder, micro->b, position);
     free_if_dead(encoder, micro->c, position);
     const int result = code == MICRO_STORE ? a : take_register(encoder, position);
     if (code <= MICRO_STORE) {
-        emit_access(encoder, micro, result, in_tail);
+        emit_access(encoder, micro, result);
     } else if (code == MICRO_SQRT) {
         emit_vector(encoder, packed(encoder, opcodes[code]), result, 0, in_register(a), 0);
     } else if (code == MICRO_ROUND) {
         emit_vector(encoder, (Opcode){MAP_0F3A, 1, wide && doubles, 0x08 + doubles}, result, 0, in_register(a), 0);
+    } else if (code == MICRO_KEEP || code == MICRO_DROP) {
+        emit_masking(encoder, micro, result, b);
     } else if (code == MICRO_BLEND && wide) {
         emit_vector(encoder, (Opcode){MAP_0F38, 1, doubles, 0x65}, result, a, b, c);
     } else if (code == MICRO_BLEND) {
@@ -221,13 +258,39 @@ static void emit_operation(Encoder *encoder, int position, bool in_tail) {
 }
 
 static void emit_body(Encoder *encoder, bool in_tail) {
+    encoder->in_tail = in_tail;
     for (int i = 0; i < encoder->micros->count; i++) {
-        const int code = encoder->micros->items[i].code;
-        if (code >= MICRO_MUL_ADD && code <= MICRO_NEG_MUL_ADD)
+        if (is_multiply_add(encoder->micros->items[i].code))
             emit_multiply_add(encoder, i);
-        else if (!encoder->pinned[i])
-            emit_operation(encoder, i, in_tail);
+        else if (!encoder->pinned[i] && !is_in_memory(encoder, i))
+            emit_operation(encoder, i);
     }
+}
+
+static bool may_be_in_memory(int code, int argument) {
+    return is_multiply_add(code) || (argument == 1 && code > MICRO_STORE) || code == MICRO_ADD || code == MICRO_MUL;
+}
+
+static void find_readers(Encoder *encoder) {
+    const Micros *micros = encoder->micros;
+    uint16_t reads[MAX_MICROS] = {0};
+    for (int pass = 0; pass < 2; pass++)
+        for (int i = 0; i < micros->count; i++) {
+            const int16_t arguments[] = {micros->items[i].a, micros->items[i].b, micros->items[i].c};
+            bool may_fold = pass == 1;
+            for (int number = COUNT_OF(arguments) - 1; number >= 0; number--) {
+                const int read = arguments[number];
+                if (read == NO_MICRO)
+                    continue;
+                reads[read] += pass == 0;
+                encoder->last_read[read] = (int16_t)i;
+                if (may_fold && reads[read] == 1 && micros->items[read].code == MICRO_LOAD &&
+                    micros->items[read].level & LEVEL_COLUMN && may_be_in_memory(micros->items[i].code, number)) {
+                    encoder->folded[read] = true;
+                    may_fold = false;
+                }
+            }
+        }
 }
 
 // ---- The function ----
@@ -245,7 +308,7 @@ static void emit_entry(Encoder *encoder, int most_pinned) {
     const Micros *micros = encoder->micros;
     for (int i = 0; i < micros->count && most_pinned > 0; i++)
         if (micros->items[i].code < MICRO_STORE && micros->items[i].level == LEVEL_UNIFORM) {
-            emit_access(encoder, &micros->items[i], take_register(encoder, i), false);
+            emit_access(encoder, &micros->items[i], take_register(encoder, i));
             encoder->pinned[i] = true;
             most_pinned--;
         }
@@ -302,14 +365,9 @@ bool generate(const Run *run, int vector_bytes, Text *machine_code) {
     for (int most_pinned = wide ? 24 : 12; most_pinned >= 0; most_pinned -= 4) {
         Encoder encoder = {machine_code, &micros, wide, run->lane == BK_F64};
         encoder.free_vectors = wide ? UINT32_MAX : (1U << TAIL_MASK_YMM) - 1;
-        encoder.free_masks = 0xff & ~((2U << TAIL_MASK_K) - 1);
+        encoder.free_masks = 0xff & ~((2U << SPARE_MASK_K) - 1);
         memset(encoder.pointers, NO_REGISTER, sizeof encoder.pointers);
-        for (int16_t i = 0; i < micros.count; i++) {
-            const int16_t arguments[] = {micros.items[i].a, micros.items[i].b, micros.items[i].c};
-            for (int number = 0; number < COUNT_OF(arguments); number++)
-                if (arguments[number] != NO_MICRO)
-                    encoder.last_read[arguments[number]] = i;
-        }
+        find_readers(&encoder);
         emit_entry(&encoder, most_pinned);
         emit_loops(&encoder);
         emit_exit(&encoder);

@@ -108,6 +108,7 @@ ALWAYS_INLINE void run_tiles(Shape shape, bool forwards, const Line *shared, con
     for (int64_t vector = 0; vector < vectors; vector++, filters += depthwise->taps) {
         const int64_t channel = vector_start(line.channels, vector);
         const real *target = line.target + first * line.target_stride + channel;
+        fetch_ahead(&line, first * line.channels + vector * shape.targets * LANES, shape.targets * LANES);
         vec tile[MAX_TILE];
         FOR_TARGETS(i) {
             tile[i] = !forwards && IS_TARGET(i) ? load(shape, target, lanes) : (vec){0};

@@ -3,9 +3,12 @@
 
 #include "backends/cpu/kernels/sliding/walk.h"
 
-enum { WINDOW_BYTES = 32 << 10 }; // for the rows under the window and the line that is written
+// For the rows under the window and the line that is written. Whole rows of all channels stream best, but a high window
+// reads each row so often that it must stay in the first cache.
+enum { WINDOW_BYTES = 256 << 10, CLOSE_WINDOW_BYTES = 32 << 10, HIGH_WINDOW = 6 };
+enum { AHEAD_BYTES = 4 << 10, PREFETCHED_FROM_BYTES = 4 << 20 };
 enum { LEAST_PATCH = 14, LEAST_BLOCK_BYTES = 256, MAX_RING_BYTES = 512 << 10, FINISHED_BYTES = 24 << 10 };
-enum { LEAST_TASK_CYCLES = 6000 };
+enum { LEAST_TASK_CYCLES = 6000, LEAST_LINES = 4 };
 
 static bool is_channels_last(const View *view) {
     int64_t stride = view->shape[1];
@@ -71,13 +74,20 @@ static int64_t reach(const Axis *axis) {
     return low > high ? 1 : high - low + 1;
 }
 
-static void cut_patches(Walk *walk) {
+static void cut_patches(Walk *walk, int threads) {
     const Axis *across = &walk->axes[WIDTH];
     const int64_t targets = divide_up(across->targets, across->phase_count), step = across->phases->step;
     const int64_t rows = MIN(reach(&walk->axes[HEIGHT]), walk->axes[HEIGHT].size) * walk->axes[DEPTH].size;
     const int64_t pixels_per_target = rows * step + across->phase_count;
-    const int64_t room = WINDOW_BYTES / (int64_t)sizeof(real) / pixels_per_target; // for targets times channels
-    const int64_t widest = MAX(room / MIN(targets, LEAST_PATCH), LEAST_BLOCK_BYTES / (int64_t)sizeof(real));
+    const bool is_close = walk->axes[HEIGHT].size >= HIGH_WINDOW || walk->axes[HEIGHT].targets == 1;
+    const int64_t target_bytes = pixels_per_target * (int64_t)sizeof(real);             // in each channel
+    const int64_t room = (is_close ? CLOSE_WINDOW_BYTES : WINDOW_BYTES) / target_bytes; // for targets times channels
+    // Where there are too few lines to go round, the threads share the channels.
+    const int64_t lines =
+        walk->images * walk->axes[DEPTH].targets * walk->axes[HEIGHT].targets * divide_up(targets, 4 * LEAST_PATCH);
+    const int64_t share = walk->channels / divide_up(LEAST_LINES * (int64_t)(threads - 1) + 1, lines);
+    const int64_t widest = MAX(MIN(WINDOW_BYTES / target_bytes / MIN(targets, LEAST_PATCH), share),
+                               LEAST_BLOCK_BYTES / (int64_t)sizeof(real));
     const int64_t vectors = MAX(walk->channels / LANES, 1);
     const int64_t block_vectors = divide_up(vectors, divide_up(vectors, (widest + widest / 4) / LANES));
     walk->block_channels = block_vectors * LANES;
@@ -96,6 +106,17 @@ static void cut_patches(Walk *walk) {
     // Whole lines follow each other in the view, so an epilogue can take several at once.
     const int64_t line_bytes = across->targets * walk->ring_stride * (int64_t)sizeof(real);
     walk->finished_lines = walk->patches == 1 ? MAX(FINISHED_BYTES / line_bytes, 1) : 1;
+}
+
+static int64_t view_bytes(const View *view) { return shape_product(view->shape, view->rank) * (int64_t)sizeof(real); }
+
+static void plan_prefetching(Walk *walk, const Job *job) {
+    const int64_t bytes = view_bytes(&job->views[walk->request.source]) + view_bytes(&job->views[walk->request.target]);
+    const int64_t patch_bytes =
+        walk->patch_targets * walk->axes[WIDTH].phase_count * walk->channels * (int64_t)sizeof(real);
+    // Short lines follow each other closely enough for the processor.
+    if (walk->blocks == 1 && bytes >= PREFETCHED_FROM_BYTES && 2 * patch_bytes >= AHEAD_BYTES)
+        walk->lines_ahead = divide_up(AHEAD_BYTES, patch_bytes);
 }
 
 static void cut_tasks(Walk *walk, int threads) {
@@ -166,8 +187,9 @@ static bk_error *plan(Walk *walk, const Job *job, bool *suits) {
             return out_of_memory();
         walk->taps *= walk->axes[i].size;
     }
-    cut_patches(walk);
+    cut_patches(walk, MAX(job->modes.threads, 1));
     cut_tasks(walk, job->modes.threads);
+    plan_prefetching(walk, job);
     *suits = takes_offers(walk, job);
     return *suits ? lay_out_workspace(walk, job) : NULL;
 }

@@ -2,22 +2,44 @@
 #include <math.h>
 #include <stdio.h>
 
+#include "backends/cpu/kernels/shuffles.h"
 #include "backends/cpu/kernels/sliding.h"
 #include "backends/cpu/kernels/sliding/walk.h"
 
-enum { STRIP = 4 }; // vectors of channels at once
+enum { ANY = 0, MOST_KNOWN_TAPS = 9 };
 
 typedef struct {
     Walk walk;
-    DType tap_type; // 0 without taps
+    DType tap_type;             // 0 without taps
+    size_t taps_at, taps_bytes; // each worker's list of Taps
 } PoolKernel;
 
 typedef struct {
     WalkRun run;
     DType tap_type;
-    char *taps;
-    LineOperation operation;
+    char *winners; // the job's taps
 } Call;
+
+// Taps come in the order of their numbers, so the later of two winners has the larger.
+ALWAYS_INLINE vec_mask raise_tap(vec_mask tap, vec_mask wins, vec_mask number) {
+#if VEC_BYTES == 32
+    return (vec_mask)_mm256_max_epi32((__m256i)tap, (__m256i)(wins & number));
+#else
+    return (wins & number) | (~wins & tap);
+#endif
+}
+
+ALWAYS_INLINE bool any_lane(vec_mask mask) {
+#if defined(__AVX512F__)
+    return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
+#elif defined(__AVX2__)
+    return _mm256_movemask_ps((__m256)mask);
+#else
+    real_bits any = 0;
+    UNROLLED for (int lane = 0; lane < LANES; lane++) any |= mask[lane];
+    return any;
+#endif
+}
 
 ALWAYS_INLINE vec_mask load_taps(const char *from, DType type, int lanes) {
     vec_mask taps = {0};
@@ -55,136 +77,195 @@ ALWAYS_INLINE void store_taps(char *to, vec_mask taps, DType type, int lanes) {
     }
 }
 
-// The taps of one target that are not padding, in each row.
+// One tap of a run of targets, at the first of them.
 typedef struct {
-    int64_t source, number, count;
-} Reach;
+    const real *source;
+    const char *winners; // of that source, in a gradient
+    real_bits number;
+} Tap;
 
-ALWAYS_INLINE Reach reach_of(const Line *line, int64_t target) {
-    const Phase *phase = &line->phase;
-    Reach reach = {phase->first + target * phase->step, phase->number, phase->taps};
-    for (; reach.count > 0 && reach.source < 0; reach.count--, reach.number += phase->number_step)
-        reach.source += phase->tap_step;
-    while (reach.count > 0 && reach.source + (reach.count - 1) * phase->tap_step >= line->width)
-        reach.count--;
-    return reach;
-}
-
-// Some vectors of one target's channels. Only a lone vector may have fewer lanes.
 typedef struct {
-    int vectors, lanes;
-    int64_t channels[STRIP];
-} Strip;
+    const Call *call;
+    Tap *taps;
+} Worker;
 
-#define FOR_VECTORS(v) UNROLLED for (int v = 0; v < strip.vectors; v++)
+// Neighbouring targets whose windows meet the same padding. Each tap moves by `source_step` from one to the next.
+typedef struct {
+    const Line *line;
+    const Tap *taps;
+    int64_t tap_count, first, end;
+    int64_t source_step, winner_step; // in elements
+    char *winners;                    // of the first target, going forwards
+} Stretch;
+
+// What is known at compile time.
+typedef struct {
+    bool gradient, is_narrow;
+    DType tap_type;
+    int tap_count; // or ANY
+} Manner;
+
+#define FOR_TAPS(t) _Pragma("GCC unroll 9") for (int64_t t = 0; t < count; t++)
 
 ALWAYS_INLINE vec load(const real *from, int lanes) {
     return lanes == LANES ? vec_load(from) : vec_load_first(from, lanes);
 }
 
-ALWAYS_INLINE void store(real *to, vec value, int lanes) {
-    if (lanes == LANES)
-        vec_store(to, value);
+ALWAYS_INLINE vec_mask splat_bits(real_bits bits) { return (vec_mask){0} + bits; }
+
+typedef struct {
+    vec value;
+    vec_mask tap;
+} Maximum;
+
+static __attribute__((noinline, cold)) Maximum find_with_nan(const Tap *taps, int64_t count, int64_t offset,
+                                                             int lanes) {
+    Maximum best = {load(taps->source + offset, lanes), splat_bits(taps->number)};
+    for (const Tap *tap = taps + 1; tap < taps + count; tap++) {
+        const vec value = load(tap->source + offset, lanes);
+        const vec_mask wins = (value > best.value) | (value != value);
+        best.value = vec_select(wins, value, best.value);
+        best.tap = (wins & tap->number) | (~wins & best.tap);
+    }
+    return best;
+}
+
+// The sum is the cheapest way to notice a NaN.
+ALWAYS_INLINE Maximum find_maximum(const Tap *taps, const vec_mask *numbers, int64_t count, int64_t offset, int lanes,
+                                   const Tap *all) {
+    Maximum best = {load(taps->source + offset, lanes), numbers ? numbers[0] : splat_bits(taps->number)};
+    vec sum = best.value;
+    FOR_TAPS(t) {
+        if (t == 0)
+            continue;
+        const vec value = in_register(load(taps[t].source + offset, lanes));
+        best.tap = raise_tap(best.tap, value > best.value, numbers ? numbers[t] : splat_bits(taps[t].number));
+        best.value = vec_at_least(best.value, value);
+        sum += value;
+    }
+    return any_lane(sum != sum) ? find_with_nan(all, count, offset, lanes) : best;
+}
+
+ALWAYS_INLINE void run_stretch(const Stretch *shared, Manner manner) {
+    const Stretch stretch = *shared; // copies, which no store can change
+    const Line *line = stretch.line;
+    const int64_t count = manner.tap_count ? manner.tap_count : stretch.tap_count, channels = line->channels;
+    const int64_t size = manner.tap_type ? dtype_size(manner.tap_type) : 0, target_stride = line->target_stride;
+    const int lanes = manner.is_narrow ? (int)channels : LANES;
+    const int64_t last = channels - lanes;
+    Tap own[MOST_KNOWN_TAPS];
+    vec_mask numbers[MOST_KNOWN_TAPS];
+    UNROLLED for (int t = 0; t < manner.tap_count; t++) {
+        own[t] = stretch.taps[t];
+        numbers[t] = splat_bits(own[t].number);
+    }
+    const Tap *taps = manner.tap_count ? own : stretch.taps;
+    real *target = line->target + stretch.first * target_stride;
+    for (int64_t i = 0; i < stretch.end - stretch.first; i++, target += target_stride) {
+        fetch_ahead(line, (stretch.first + i) * channels, channels);
+        for (int64_t next = 0; next < channels; next += LANES) {
+            const int64_t channel = MIN(next, last), offset = i * stretch.source_step + channel;
+            const int64_t winner = (i * stretch.winner_step + channel) * size;
+            vec result = {0};
+            if (manner.gradient) {
+                FOR_TAPS(t) {
+                    const vec_mask won = load_taps(taps[t].winners + winner, manner.tap_type, lanes) ==
+                                         (manner.tap_count ? numbers[t] : splat_bits(taps[t].number));
+                    const vec share = (vec)(won & (vec_mask)load(taps[t].source + offset, lanes));
+                    result = t ? result + share : share;
+                }
+            } else {
+                const Maximum best =
+                    count ? find_maximum(taps, manner.tap_count ? numbers : NULL, count, offset, lanes, stretch.taps)
+                          : (Maximum){vec_splat(-INFINITY)};
+                result = best.value;
+                if (manner.tap_type)
+                    store_taps(stretch.winners + winner, best.tap, manner.tap_type, lanes);
+            }
+            if (manner.is_narrow)
+                vec_store_first(target + channel, result, lanes);
+            else
+                vec_store(target + channel, result);
+        }
+    }
+}
+
+#define KNOWN(gradient, tap_type, count)                                                                               \
+    case count:                                                                                                        \
+        run_stretch(stretch, (Manner){gradient, false, tap_type, count});                                              \
+        return
+
+ALWAYS_INLINE void pool_stretch(const Stretch *stretch, DType tap_type) {
+    switch (stretch->tap_count) {
+        KNOWN(false, tap_type, 2);
+        KNOWN(false, tap_type, 4);
+        KNOWN(false, tap_type, 8);
+        KNOWN(false, tap_type, 9);
+    default:
+        run_stretch(stretch, (Manner){false, false, tap_type, ANY});
+    }
+}
+
+static void gradient_stretch(const Stretch *stretch) {
+    switch (stretch->tap_count) {
+        KNOWN(true, BK_U8, 1);
+        KNOWN(true, BK_U8, 2);
+        KNOWN(true, BK_U8, 4);
+    default:
+        run_stretch(stretch, (Manner){true, false, BK_U8, ANY});
+    }
+}
+
+static void dispatch(const Stretch *stretch, bool gradient, DType tap_type) {
+    const bool is_narrow = stretch->line->channels < LANES;
+    if (is_narrow || tap_type == BK_I32)
+        run_stretch(stretch, (Manner){gradient, is_narrow, tap_type, ANY});
+    else if (gradient)
+        gradient_stretch(stretch);
+    else if (tap_type)
+        pool_stretch(stretch, BK_U8);
     else
-        vec_store_first(to, value, lanes);
+        pool_stretch(stretch, 0);
 }
 
-ALWAYS_INLINE void find_maxima(const Line *line, const Call *call, DType tap_type, int64_t target, Strip strip) {
-    const Reach reach = reach_of(line, target);
-    const int64_t tap_stride = line->phase.tap_step * line->source_stride;
-    vec best[STRIP];
-    vec_mask taps[STRIP];
-    FOR_VECTORS(v) {
-        best[v] = vec_splat(-INFINITY);
-        taps[v] = (vec_mask){0} + (real_bits)(line->row_count && reach.count ? line->rows->number + reach.number : 0);
-    }
-    for (const SourceRow *row = line->rows; row < line->rows + line->row_count; row++) {
-        const real *source = row->at + reach.source * line->source_stride;
-        for (int64_t t = 0; t < reach.count; t++, source += tap_stride) {
-            const vec_mask number = (vec_mask){0} + (real_bits)(row->number + reach.number + t);
-            FOR_VECTORS(v) {
-                const vec value = load(source + strip.channels[v], strip.lanes);
-                const vec_mask wins = (value > best[v]) | (value != value);
-                best[v] = vec_select(wins, value, best[v]);
-                taps[v] = (vec_mask)vec_select(wins, (vec)number, (vec)taps[v]);
-            }
-        }
-    }
-    const int64_t element = (line->pixel + target) * call->run.walk->channels + line->channel;
-    FOR_VECTORS(v) {
-        store(line->target + target * line->target_stride + strip.channels[v], best[v], strip.lanes);
-        if (tap_type)
-            store_taps(call->taps + (element + strip.channels[v]) * dtype_size(tap_type), taps[v], tap_type,
-                       strip.lanes);
+static void run_line(const Line *line, void *context) {
+    const Worker *worker = context;
+    const Call *call = worker->call;
+    const Phase *phase = &line->phase;
+    const bool gradient = call->run.walk->request.transposed;
+    const int64_t channels = call->run.walk->channels, size = call->tap_type ? dtype_size(call->tap_type) : 0;
+    Stretch stretch = {line, worker->taps, .source_step = phase->step * line->source_stride, .winner_step = channels};
+    const int64_t room = line->width - (phase->taps - 1) * phase->tap_step - phase->first;
+    const int64_t inner_end = MIN(phase->step == 1 ? room : divide_up(MAX(room, 0), phase->step), line->count);
+    for (; stretch.first < line->count; stretch.first = stretch.end) {
+        const int64_t start = phase->first + stretch.first * phase->step;
+        stretch.end = MAX(start < 0 ? 0 : inner_end, stretch.first + 1);
+        stretch.tap_count = 0;
+        for (const SourceRow *row = line->rows; row < line->rows + line->row_count; row++)
+            for (int64_t t = 0, at = start; t < phase->taps; t++, at += phase->tap_step)
+                if (at >= 0 && at < line->width)
+                    worker->taps[stretch.tap_count++] =
+                        (Tap){row->at + at * line->source_stride,
+                              gradient ? call->winners + ((row->pixel + at) * channels + line->channel) * size : NULL,
+                              (real_bits)(row->number + phase->number + t * phase->number_step)};
+        if (size && !gradient)
+            stretch.winners = call->winners + ((line->pixel + stretch.first) * channels + line->channel) * size;
+        dispatch(&stretch, gradient, call->tap_type);
     }
 }
-
-ALWAYS_INLINE void gather_gradients(const Line *line, const Call *call, DType tap_type, int64_t target, Strip strip) {
-    const Reach reach = reach_of(line, target);
-    const int64_t size = dtype_size(tap_type), channels = call->run.walk->channels, tap_step = line->phase.tap_step;
-    vec sums[STRIP];
-    FOR_VECTORS(v) sums[v] = (vec){0};
-    for (const SourceRow *row = line->rows; row < line->rows + line->row_count; row++) {
-        const real *source = row->at + reach.source * line->source_stride;
-        const char *taps = call->taps + ((row->pixel + reach.source) * channels + line->channel) * size;
-        for (int64_t t = 0; t < reach.count;
-             t++, source += tap_step * line->source_stride, taps += tap_step * channels * size) {
-            const real_bits number = (real_bits)(row->number + reach.number + t * line->phase.number_step);
-            FOR_VECTORS(v) {
-                const vec_mask won = load_taps(taps + strip.channels[v] * size, tap_type, strip.lanes) == number;
-                sums[v] += vec_select(won, load(source + strip.channels[v], strip.lanes), (vec){0});
-            }
-        }
-    }
-    FOR_VECTORS(v) store(line->target + target * line->target_stride + strip.channels[v], sums[v], strip.lanes);
-}
-
-ALWAYS_INLINE void run_strip(const Line *line, const Call *call, bool gradient, DType tap_type, int64_t first,
-                             int vectors, int lanes) {
-    Strip strip = {vectors, lanes};
-    FOR_VECTORS(v) strip.channels[v] = vector_start(line->channels, first + v);
-    for (int64_t target = 0; target < line->count; target++)
-        (gradient ? gather_gradients : find_maxima)(line, call, tap_type, target, strip);
-}
-
-ALWAYS_INLINE void run_line(const Line *shared, const Call *shared_call, bool gradient, DType tap_type) {
-    const Line line = *shared; // copies, which no store can change
-    const Call call = *shared_call;
-    const int64_t vectors = divide_up(line.channels, LANES);
-    if (line.channels <= LANES || tap_type == BK_I32) {
-        for (int64_t first = 0; first < vectors; first++)
-            run_strip(&line, &call, gradient, tap_type, first, 1, (int)MIN(line.channels, LANES));
-        return;
-    }
-    for (int64_t first = 0; first < vectors; first += STRIP) {
-        if (vectors - first > STRIP / 2)
-            run_strip(&line, &call, gradient, tap_type, first, STRIP, LANES);
-        else
-            run_strip(&line, &call, gradient, tap_type, first, STRIP / 2, LANES);
-    }
-}
-
-static void pool_line(const Line *line, void *call) { run_line(line, call, false, 0); }
-static void pool_line_u8(const Line *line, void *call) { run_line(line, call, false, BK_U8); }
-static void pool_line_i32(const Line *line, void *call) { run_line(line, call, false, BK_I32); }
-static void gradient_line_u8(const Line *line, void *call) { run_line(line, call, true, BK_U8); }
-static void gradient_line_i32(const Line *line, void *call) { run_line(line, call, true, BK_I32); }
 
 static void run_task(void *context, int64_t task, int worker) {
-    Call *call = context;
-    walk_task(&call->run, task, worker, call->operation, call);
+    const Call *call = context;
+    const PoolKernel *self = (const PoolKernel *)call->run.walk;
+    char *taps = (char *)call->run.launch->workspace + self->taps_at + (size_t)worker * self->taps_bytes;
+    walk_task(&call->run, task, worker, run_line, &(Worker){call, (Tap *)taps});
 }
 
 static bk_error *run(const Kernel *kernel, const Launch *launch) {
     const PoolKernel *self = (const PoolKernel *)kernel;
-    const bool gradient = self->walk.request.transposed;
-    Call call = {walk_begin(&self->walk, launch), self->tap_type, NULL, pool_line};
+    Call call = {walk_begin(&self->walk, launch), self->tap_type};
     if (self->tap_type)
-        call.taps = launch->args[gradient ? 1 : 2].pointer;
-    if (self->tap_type == BK_U8)
-        call.operation = gradient ? gradient_line_u8 : pool_line_u8;
-    else if (self->tap_type == BK_I32)
-        call.operation = gradient ? gradient_line_i32 : pool_line_i32;
+        call.winners = launch->args[self->walk.request.transposed ? 1 : 2].pointer;
     parallel_for(self->walk.threads, self->walk.parts * self->walk.blocks, run_task, &call);
     fusion_end(call.run.offers[EPILOGUE]);
     return NULL;
@@ -201,7 +282,10 @@ bk_error *prepare_max_pool(const Job *job, Kernel **kernel) {
     TRY(walk_new(job, &request, &walk));
     if (!walk)
         return NULL;
-    ((PoolKernel *)walk)->tap_type = job->view_count == 3 ? job->views[gradient ? 1 : 2].dtype : 0;
+    PoolKernel *self = (PoolKernel *)walk;
+    self->tap_type = job->view_count == 3 ? job->views[gradient ? 1 : 2].dtype : 0;
+    reserve_bytes(&self->taps_bytes, (size_t)walk->taps * sizeof(Tap));
+    self->taps_at = reserve_bytes(&walk->base.workspace_bytes, (size_t)walk->threads * self->taps_bytes);
     walk->base.run = run;
     snprintf(walk->base.algorithm, sizeof walk->base.algorithm, gradient ? "max pool gradient" : "max pool");
     *kernel = &walk->base;

@@ -85,19 +85,56 @@ static real *target_at(const Patch *patch, int64_t pixel) {
     return (real *)patch->run->launch->args[walk->request.target].pointer + pixel * walk->channels + patch->channel;
 }
 
+// Adds the memory behind a view, from `pixel` on: its own, and that of the offer on it.
+static void look_ahead(const Patch *patch, int view, int offer, int64_t pixel, Line *line) {
+    const int64_t offset = pixel * patch->channels;
+    const FusionRun *run = patch->run->offers[offer];
+    if ((!run || offer == EPILOGUE) && line->ahead_count < MAX_AHEAD)
+        line->ahead[line->ahead_count++] = (const real *)patch->run->launch->args[view].pointer + offset;
+    for (int i = 0; run && i < run->stream_count && line->ahead_count < MAX_AHEAD; i++)
+        line->ahead[line->ahead_count++] = run->streams[i] + offset;
+}
+
+// The same targets some lines down, or in a later patch if there is one line, and the sources that are new to them.
+// Each phase takes a part of the targets.
+static void list_ahead(const Patch *patch, int64_t phase, Line *line) {
+    const Walk *walk = patch->run->walk;
+    const Axis *across = &walk->axes[WIDTH], *down = &walk->axes[HEIGHT];
+    const WalkRequest *request = &walk->request;
+    const bool is_flat = down->targets == 1;
+    const int64_t step = line->phase.step, rows_down = down->phases->step;
+    const int64_t targets = is_flat ? walk->patch_targets * across->phase_count : across->targets;
+    look_ahead(patch, request->target, request->reads_target ? request->target : EPILOGUE,
+               line->pixel + phase * (line->count - 1) + walk->lines_ahead * targets, line);
+    if (phase)
+        return;
+    const int64_t sources = is_flat ? walk->patch_targets * step : rows_down * across->sources;
+    const SourceRow *end = line->rows + line->row_count;
+    for (const SourceRow *row = line->rows; row < end; row++) {
+        const bool is_read_above = row + rows_down < end && row[rows_down].pixel == row->pixel + sources;
+        const bool is_read_before =
+            walk->axes[DEPTH].phases->step == 1 && end[-1].pixel - row->pixel >= down->sources * across->sources;
+        for (int64_t i = 0; i < step && !is_read_above && !is_read_before; i++)
+            look_ahead(patch, request->source, request->source,
+                       row->pixel + i * line->count + walk->lines_ahead * sources, line);
+    }
+}
+
 // `pixel` is the patch's first on this line, and `count` its pixels of all phases.
 static void run_line(const Patch *patch, int64_t height, int64_t pixel, int64_t count, LineOperation operation,
                      void *context) {
     const Walk *walk = patch->run->walk;
     const Axis *across = &walk->axes[WIDTH];
     SourceRow *rows = (SourceRow *)(patch->scratch + walk->rows_at);
+    const real *ahead[MAX_AHEAD];
     Line line = {.rows = rows,
                  .row_count = list_rows(patch, height, rows),
                  .source_stride = walk->offers[walk->request.source] ? walk->ring_stride : walk->channels,
                  .width = patch->source_count,
                  .pixel_step = across->phase_count,
                  .channel = patch->channel,
-                 .channels = patch->channels};
+                 .channels = patch->channels,
+                 .ahead = ahead};
     for (int64_t p = 0; p < MIN(across->phase_count, count); p++) {
         line.phase = across->phases[p];
         line.phase.first += patch->first_target * line.phase.step - patch->first_source;
@@ -111,6 +148,9 @@ static void run_line(const Patch *patch, int64_t height, int64_t pixel, int64_t 
             line.target = target_at(patch, line.pixel);
             line.target_stride = walk->channels * across->phase_count;
         }
+        line.ahead_count = 0;
+        if (walk->lines_ahead)
+            list_ahead(patch, p, &line);
         operation(&line, context);
     }
 }

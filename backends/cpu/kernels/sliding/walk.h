@@ -1,7 +1,7 @@
 // The walk that depthwise convolution and max pooling share.
 //
 // A window gathers from a *source* image for each pixel of a *target* image. A task takes a block of channels and
-// walks down patches that are narrow enough for the rows under the window to stay in the first cache. It hands one
+// walks down patches that are narrow enough for the rows under the window to stay in cache. It hands one
 // line of the patch at a time to the operation. A source with a prologue is computed into a ring of rows.
 #pragma once
 
@@ -12,6 +12,7 @@
 #define walk_task VARIANT(walk_task)
 
 enum { DEPTH, HEIGHT, WIDTH, AXES };
+enum { MAX_AHEAD = 12 };
 
 // The targets along one axis that have the same taps. A gradient has one phase for each step of the stride, and
 // all else has one. Target number j of phase p is at p + j * phases, and reads first + j * step + t * tap_step with
@@ -42,6 +43,10 @@ typedef struct {
     int64_t target_stride, count;
     int64_t pixel, pixel_step; // the targets' numbers in their view
     int64_t channel, channels;
+    // Memory that later lines need, in runs as long as this line's targets would be if they were dense. The operation
+    // prefetches them as it goes, because the processor does not follow a walk.
+    const real **ahead;
+    int ahead_count;
 } Line;
 
 typedef struct Walk Walk;
@@ -66,6 +71,7 @@ struct Walk {
     int64_t patches, patch_targets; // across the width, in targets of each phase
     int64_t bands, parts;           // bands cut the height; a part is a run of the patches of all bands
     int64_t ring_rows, ring_pixels, ring_stride, finished_lines;
+    int64_t lines_ahead; // how far to prefetch, or 0
     Fusion *offers[EPILOGUE + 1];
     size_t offers_at[EPILOGUE + 1];
     size_t workers_at, worker_bytes, rows_at, tags_at, ring_at, line_at;
@@ -90,6 +96,15 @@ void walk_task(const WalkRun *run, int64_t task, int worker, LineOperation opera
 
 static inline int64_t block_width(const Walk *walk, int64_t block) {
     return block == walk->blocks - 1 ? walk->channels - block * walk->block_channels : walk->block_channels;
+}
+
+// `count` elements, from `offset` on in each run.
+ALWAYS_INLINE void fetch_ahead(const Line *line, int64_t offset, int64_t count) {
+    for (int i = 0; i < line->ahead_count; i++) {
+        const real *at = line->ahead[i] + offset;
+        _Pragma("GCC unroll 8") for (int64_t done = 0; done < count; done += CACHE_LINE / sizeof(real))
+            __builtin_prefetch(at + done, 0, 2);
+    }
 }
 
 // Where vector `index` of some channels starts. The last overlaps the one before it, so that it needs no mask.
