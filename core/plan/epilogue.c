@@ -18,14 +18,20 @@ static int find_carrier(const Piece *epilogue) {
     return found;
 }
 
-static int add_carrier(Trace *trace, const Step *step, Piece *epilogue) {
-    const Map *map = &epilogue->map;
+Piece store_of_raw_result(Trace *trace, int position) {
+    const Step *step = &trace->steps.items[position];
+    const Map *map = &step->epilogue->map;
     const DType dtype = map->operands[0].dtype;
     const size_t bytes = (size_t)(map->shape[0] * map->shape[1] * dtype_size(dtype));
     const Use room = {trace_add_value(trace, (Value){ROLE_TEMPORARY, step->device, bytes})};
-    const Piece store = piece_of_matrix(map->shape[0], map->shape[1], dtype, 16, epilogue->uses[0], room);
-    Piece woven;
-    step->uses[step->read_count] = room;
+    return piece_of_matrix(map->shape[0], map->shape[1], dtype, 16, step->epilogue->uses[0], room);
+}
+
+static int add_carrier(Trace *trace, int position) {
+    const Step *step = &trace->steps.items[position];
+    const Piece store = store_of_raw_result(trace, position);
+    Piece woven, *epilogue = step->epilogue;
+    step->uses[step->read_count] = store.uses[1];
     if (!piece_weave(&woven, &store, ALL_OUTPUTS, epilogue, ALL_OUTPUTS, true))
         return -1;
     *epilogue = woven;
@@ -40,7 +46,7 @@ static void settle(Trace *trace, int position) {
     Map *map = &epilogue->map;
     step_unlink(trace, position);
     int carrier = find_carrier(epilogue);
-    carrier = carrier < 0 ? add_carrier(trace, step, epilogue) : carrier;
+    carrier = carrier < 0 ? add_carrier(trace, position) : carrier;
     const int first = map->input_count;
     if (carrier >= 0) {
         const Operand operand = map->operands[carrier];

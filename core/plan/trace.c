@@ -236,6 +236,8 @@ void optimise_trace(Trace *trace) {
     merge_neighbours(trace, true);
     recompute_cheap_values(trace);
     drop_dead_work(trace);
+    keep_raw_results(trace);
+    simplify_masks(trace);
     fold_scales_into_weights(trace);
     settle_epilogues(trace);
     offer_prologues(trace);

@@ -96,12 +96,17 @@ void hoist_steady_work(Trace *trace);
 void merge_neighbours(Trace *trace, bool may_sink);
 void inline_producers(Trace *trace);
 void recompute_cheap_values(Trace *trace);
+void keep_raw_results(Trace *trace);
+void simplify_masks(Trace *trace);
 void fold_scales_into_weights(Trace *trace);
 void settle_epilogues(Trace *trace);
 void offer_prologues(Trace *trace);
 void carry_casts_over(Trace *trace);
 void batch_parameter_work(Trace *trace);
 void optimise_trace(Trace *trace);
+
+// A piece that copies the input of a job's epilogue into a new temporary.
+Piece store_of_raw_result(Trace *trace, int position);
 
 // A job's view as the dense (rows, channels) matrix that offers run over. False if it is not one.
 bool view_as_matrix(const Job *job, int view, int64_t *rows, int64_t *channels);
