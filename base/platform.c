@@ -67,6 +67,27 @@ int allowed_cores(void) {
     return (int)MAX(cores, 1);
 }
 
+int current_core(void) {
+#ifdef __linux__
+    return sched_getcpu();
+#else
+    return -1;
+#endif
+}
+
+void leave_core(int core) {
+    (void)core;
+#ifdef __linux__
+    cpu_set_t allowed, others;
+    if (core >= CPU_SETSIZE || sched_getaffinity(0, sizeof allowed, &allowed) != 0)
+        return;
+    others = allowed;
+    CPU_CLR(core, &others);
+    if (CPU_COUNT(&others) && sched_setaffinity(0, sizeof others, &others) == 0)
+        sched_setaffinity(0, sizeof allowed, &allowed);
+#endif
+}
+
 int64_t core_cache_bytes(void) {
     static atomic_long known;
     long kibibytes[2] = {atomic_load(&known)};

@@ -7,6 +7,9 @@ double seconds_now(void); // monotonic
 
 // The cores that this process may use, by affinity and cgroup quota. At least 1.
 int allowed_cores(void);
+int current_core(void); // -1 if the system does not say
+// Moves the calling thread to another of its allowed cores, if it has one. It stays free to come back.
+void leave_core(int core);
 
 // The size of the first core's second-level cache, or 1 MiB if the system does not tell.
 int64_t core_cache_bytes(void);

@@ -1,6 +1,6 @@
 // One caller at a time owns the pool. It deals the indices into one run for each worker and offers each its run.
-// Whoever finishes takes indices from the others' runs, and the caller withdraws the offers that nobody has taken
-// up, so that it never waits for a thread that is asleep or has no core.
+// Whoever finishes takes the far half of what another has left, so that runs stay long. The caller withdraws the
+// offers that nobody has taken up, so that it never waits for a thread that is asleep or has no core.
 #include "backends/cpu/pool.h"
 
 #include <pthread.h>
@@ -13,6 +13,7 @@
 #include "base/platform.h"
 
 #define SPIN_SECONDS 4e-4 // spans the gap between two eager calls; waking a thread takes a tenth of it
+#define STAY_SECONDS 2e-3 // between two moves of a worker to another core
 
 enum { IDLE, OFFERED, WORKING };
 enum { SPINS_PER_LOOK = 128, WORKER_STACK_BYTES = 2 << 20 };
@@ -23,10 +24,11 @@ typedef struct {
     int team; // how many runs the indices were dealt into
     Task task;
     void *context;
-    atomic_int_fast64_t next;
-    int64_t end;
+    _Atomic uint64_t run; // the next index in the low half, and the end in the high half
+    atomic_int callers_core;
     alignas(CACHE_LINE) pthread_mutex_t lock;
     pthread_cond_t wake;
+    double last_move;
 } Worker;
 
 static Worker workers[MAX_THREADS]; // number 0 is the caller
@@ -42,23 +44,55 @@ static inline void pause_briefly(void) {
 #endif
 }
 
+static uint64_t make_run(int64_t next, int64_t end) { return (uint64_t)next | (uint64_t)end << 32; }
+
+// Takes the first index of a run, or the far half of it. False if it is empty.
+static bool take_from(Worker *owner, bool far_half, int64_t *first, int64_t *end) {
+    uint64_t run = atomic_load_explicit(&owner->run, memory_order_relaxed), rest;
+    do {
+        const int64_t next = (uint32_t)run, last = (int64_t)(run >> 32);
+        if (next >= last)
+            return false;
+        *first = far_half ? (next + last) / 2 : next;
+        *end = far_half ? last : next + 1;
+        rest = far_half ? make_run(next, *first) : make_run(*end, last);
+    } while (!atomic_compare_exchange_weak(&owner->run, &run, rest));
+    return true;
+}
+
+static bool take_index(int self, int64_t *index) {
+    Worker *worker = &workers[self];
+    int64_t end;
+    if (take_from(worker, false, index, &end))
+        return true;
+    for (int turn = 1; turn < worker->team; turn++)
+        if (take_from(&workers[(self + turn) % worker->team], true, index, &end)) {
+            atomic_store_explicit(&worker->run, make_run(*index + 1, end), memory_order_relaxed);
+            return true;
+        }
+    return false;
+}
+
 static void take_indices(int self) {
-    const int team = workers[self].team;
     const Task task = workers[self].task;
     void *context = workers[self].context;
-    for (int turn = 0; turn < team; turn++) {
-        Worker *owner = &workers[(self + turn) % team];
-        while (atomic_load_explicit(&owner->next, memory_order_relaxed) < owner->end) {
-            const int64_t index = atomic_fetch_add_explicit(&owner->next, 1, memory_order_relaxed);
-            if (index < owner->end)
-                task(context, index, self);
-        }
-    }
+    for (int64_t index; take_index(self, &index);)
+        task(context, index, self);
+}
+
+// Where no core is idle, the system wakes a thread on its waker's core, and may leave the two there for a long time.
+static void avoid_caller(Worker *worker) {
+    const int core = atomic_load_explicit(&worker->callers_core, memory_order_relaxed);
+    if (core < 0 || core != current_core() || seconds_now() - worker->last_move < STAY_SECONDS)
+        return;
+    leave_core(core);
+    worker->last_move = seconds_now();
 }
 
 static bool spin_for_offer(Worker *worker) {
     double deadline = 0;
     for (;;) {
+        avoid_caller(worker);
         for (int spin = 0; spin < SPINS_PER_LOOK; spin++, pause_briefly())
             if (atomic_load_explicit(&worker->state, memory_order_relaxed) == OFFERED)
                 return true;
@@ -111,6 +145,7 @@ __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL
 static bool start_worker(Worker *worker) {
     atomic_store(&worker->state, IDLE);
     atomic_store(&worker->asleep, false);
+    atomic_store(&worker->callers_core, current_core());
     pthread_attr_t attributes;
     if (pthread_mutex_init(&worker->lock, NULL) || pthread_cond_init(&worker->wake, NULL) ||
         pthread_attr_init(&attributes))
@@ -143,7 +178,7 @@ static void withdraw_or_await(Worker *worker) {
 
 void parallel_for(int threads, int64_t count, Task task, void *context) {
     int team = (int)MIN(MIN(threads, MAX_THREADS), count);
-    if (team <= 1 || atomic_exchange_explicit(&pool_is_busy, true, memory_order_acquire)) {
+    if (team <= 1 || count > UINT32_MAX || atomic_exchange_explicit(&pool_is_busy, true, memory_order_acquire)) {
         for (int64_t index = 0; index < count; index++)
             task(context, index, 0);
         return;
@@ -152,13 +187,15 @@ void parallel_for(int threads, int64_t count, Task task, void *context) {
         started++;
     team = MIN(team, started);
 
+    const int core = current_core();
     for (int i = 0; i < team; i++) {
         Worker *worker = &workers[i];
         worker->team = team;
         worker->task = task;
         worker->context = context;
-        worker->end = part_start(count, team, i + 1);
-        atomic_store_explicit(&worker->next, part_start(count, team, i), memory_order_relaxed);
+        atomic_store_explicit(&worker->callers_core, core, memory_order_relaxed);
+        atomic_store_explicit(&worker->run, make_run(part_start(count, team, i), part_start(count, team, i + 1)),
+                              memory_order_relaxed);
     }
     // A worker that falls asleep just now may miss its offer. That costs only time: the others take its run.
     for (int i = 1; i < team; i++)

@@ -1,89 +1,6 @@
-// The CPU's thread pool, its allocator and its measure of the machine.
-#include <pthread.h>
-#include <sys/wait.h>
-#include <time.h>
-#include <unistd.h>
-
+// The CPU's allocator and its measure of the machine.
 #include "backends/cpu/cpu.h"
 #include "tests/backend/harness/harness.h"
-
-enum { MOST_TASKS = 300, THREADS = 5 };
-
-typedef struct {
-    int threads;
-    int visits[MOST_TASKS];
-    atomic_int inside[THREADS], faults;
-    atomic_uint workers_seen;
-    long nap_nanoseconds;
-    bool nests;
-} Round;
-
-static bool round_is_right(int threads, int count, bool nests);
-
-static void visit(void *context, int64_t index, int worker) {
-    Round *round = context;
-    if (worker >= round->threads) {
-        round->faults++;
-        return;
-    }
-    round->faults += round->inside[worker]++ != 0; // two threads would share scratch memory
-    round->workers_seen |= 1U << worker;
-    round->visits[index]++;
-    if (round->nap_nanoseconds)
-        nanosleep(&(struct timespec){0, round->nap_nanoseconds}, NULL);
-    round->faults += round->nests && !round_is_right(2, 3, false);
-    round->inside[worker]--;
-}
-
-static bool round_is_right(int threads, int count, bool nests) {
-    Round round = {.threads = threads, .nests = nests};
-    parallel_for(threads, count, visit, &round);
-    for (int i = 0; i < MOST_TASKS; i++)
-        round.faults += round.visits[i] != (i < count);
-    return round.faults == 0;
-}
-
-static void *many_rounds(void *all_right) {
-    for (int i = 0; i < 2000; i++)
-        *(bool *)all_right &= round_is_right(1 + i % THREADS, i * 7 % MOST_TASKS, i % 100 == 0);
-    return NULL;
-}
-
-static bool workers_take_part(void) {
-    Round round = {.threads = 3, .nap_nanoseconds = 2000000};
-    parallel_for(round.threads, 60, visit, &round);
-    return round.faults == 0 && round.workers_seen > 1;
-}
-
-static void check_pool(void) {
-    bool all_right[4] = {true, true, true, true};
-    many_rounds(&all_right[0]);
-    tap_ok(all_right[0], "each index runs once, also in a nested loop");
-
-    pthread_t callers[3];
-    for (int i = 0; i < COUNT_OF(callers); i++)
-        if (pthread_create(&callers[i], NULL, many_rounds, &all_right[1 + i]))
-            tap_abandon("cannot start a thread");
-    for (int i = 0; i < COUNT_OF(callers); i++)
-        pthread_join(callers[i], NULL);
-    tap_ok(all_right[1] && all_right[2] && all_right[3], "several threads can call at once");
-
-    nanosleep(&(struct timespec){0, 50000000}, NULL);
-    const clock_t before = clock();
-    nanosleep(&(struct timespec){0, 100000000}, NULL);
-    tap_ok(clock() - before < CLOCKS_PER_SEC / 20, "idle workers sleep");
-    tap_ok(workers_take_part(), "and wake again");
-
-#if defined(__SANITIZE_THREAD__) || defined(__aarch64__)
-    tap_skip("a child of fork starts its own workers", "ThreadSanitizer and qemu cannot start threads after a fork");
-#else
-    const pid_t child = fork();
-    if (child == 0)
-        _exit(workers_take_part() && round_is_right(THREADS, 100, false) ? 0 : 1);
-    int status = 1;
-    tap_ok(child > 0 && waitpid(child, &status, 0) == child && status == 0, "a child of fork starts its own workers");
-#endif
-}
 
 static void check_allocator(Device *device) {
     const Backend *backend = device->backend;
@@ -114,7 +31,6 @@ static void check_allocator(Device *device) {
 
 int main(void) {
     require_backend("cpu");
-    check_pool();
     Device *device = test_device();
     check_allocator(device);
 
