@@ -1,5 +1,8 @@
 // The microkernels: one function for each shape of register tile, all from one body.
 #include "backends/cpu/kernels/gemm.h"
+
+#include <math.h>
+
 #include "backends/cpu/kernels/gemm_prefetch.h"
 
 typedef vec Sums[GEMM_MAX_HEIGHT][GEMM_MAX_VECTORS];
@@ -9,13 +12,6 @@ typedef struct {
     int height, vectors, tail;
 } TileShape;
 
-// Where a tile's rows start. A stride becomes a table of one tile with a moving base, so that no tile has to branch.
-typedef struct {
-    int64_t base, base_step;
-    const int64_t *table;
-    int64_t table_step;
-} Rows;
-
 // Keeps the compiler from spreading a sum over every row, for which it has too few registers.
 ALWAYS_INLINE void *opaque(const void *address) {
     void *same;
@@ -23,115 +19,94 @@ ALWAYS_INLINE void *opaque(const void *address) {
     return same;
 }
 
-ALWAYS_INLINE Rows rows_from(Offsets offsets, int64_t row, int height, int64_t *spare) {
-    if (offsets.table)
-        return (Rows){0, 0, offsets.table + row, height};
-    UNROLLED for (int i = 0; i < height; i++) spare[i] = i * offsets.stride;
-    return (Rows){row * offsets.stride, height * offsets.stride, spare, 0};
-}
-
-ALWAYS_INLINE void next_tile(Rows *rows) {
-    rows->base += rows->base_step;
-    rows->table += rows->table_step;
-}
-
 #define EACH_ROW(i) UNROLLED for (int i = 0; (i) < shape.height; (i)++)
 #define EACH_VECTOR(j) UNROLLED for (int64_t j = 0; (j) < shape.vectors; (j)++)
-
-// Masked moves are free only with AVX-512.
-ALWAYS_INLINE bool is_whole(TileShape shape, int64_t j) {
-    return j < shape.vectors - 1 || (VEC_BYTES < 64 && shape.tail == LANES);
-}
-
-ALWAYS_INLINE vec load_columns(TileShape shape, const real *row, int64_t j) {
-    return is_whole(shape, j) ? vec_load(row + j * LANES) : vec_load_first(row + j * LANES, shape.tail);
-}
-
-ALWAYS_INLINE void store_columns(TileShape shape, real *row, int64_t j, vec value) {
-    if (is_whole(shape, j))
-        vec_store(row + j * LANES, value);
-    else
-        vec_store_first(row + j * LANES, value, shape.tail);
-}
+#define EACH_STEP(k) UNROLLED for (int64_t k = 0; (k) < GEMM_UNROLL; (k)++)
 
 ALWAYS_INLINE void add_outer_product(TileShape shape, Sums sums, const real *const *a, int64_t offset, const real *b) {
     vec row[GEMM_MAX_VECTORS];
-    EACH_VECTOR(j) row[j] = vec_load(b + j * LANES);
+    EACH_VECTOR(j) row[j] = pinned(vec_load(b + j * LANES), VEC_REGISTERS - 2 - j);
     EACH_ROW(i) {
-        const vec factor = vec_splat(a[i][offset]);
-        EACH_VECTOR(j) sums[i][j] += factor * row[j];
+        const vec factor = pinned(vec_splat(a[i][offset]), VEC_REGISTERS - 1);
+        EACH_VECTOR(j) sums[i][j] = pinned(sums[i][j] + factor * row[j], i * shape.vectors + j);
     }
 }
 
-ALWAYS_INLINE void multiply_tile(TileShape shape, Sums sums, const Gemm *gemm, const Rows *rows, Prefetch *prefetch) {
-    const real *first = opaque(gemm->a + rows->base), *a[GEMM_MAX_HEIGHT], *b = gemm->b;
-    EACH_ROW(i) {
-        a[i] = first + rows->table[i];
-        EACH_VECTOR(j) sums[i][j] = (vec){0};
-    }
-    const int64_t b_stride = gemm->b_stride;
-    for (int64_t begin = 0; begin < gemm->depth;) {
-        prefetch_some(prefetch);
-        const int64_t count = MIN(prefetch->stretch, gemm->depth - begin);
-        if (gemm->a_depth.table) {
-            const int64_t *k = gemm->a_depth.table + begin, *end = k + count;
-            do {
-                add_outer_product(shape, sums, a, *k, b);
-                b += b_stride;
-            } while (++k != end);
-        } else {
-            const int64_t stride = gemm->a_depth.stride;
-            int64_t offset = begin * stride, left = count;
-            do {
-                add_outer_product(shape, sums, a, offset, b);
-                b += b_stride;
-                offset += stride;
-            } while (--left);
+// The loops are unrolled because a core that runs two threads gives each too few instructions to fill its multipliers.
+ALWAYS_INLINE void multiply_tile(TileShape shape, Sums sums, const Gemm *gemm, int64_t row, Prefetch *prefetch) {
+    const real *a[GEMM_MAX_HEIGHT], *b = gemm->b;
+    EACH_ROW(i) a[i] = opaque(gemm->a + gemm->a_rows[row + i]);
+    const int64_t *k = gemm->a_depth, *turns_end = k + (gemm->depth & -GEMM_UNROLL);
+    const int64_t b_stride = gemm->b_stride, width = (int64_t)shape.vectors * LANES;
+    Trickle trickle = prefetch->trickle;
+    if (b_stride == width) {
+        for (; k != turns_end; k += GEMM_UNROLL, b += GEMM_UNROLL * width) {
+            prefetch_trickle(&trickle);
+            EACH_STEP(step) add_outer_product(shape, sums, a, k[step], b + step * width);
         }
-        begin += count;
+    } else {
+        for (; k != turns_end; k += GEMM_UNROLL) {
+            prefetch_trickle(&trickle);
+            EACH_STEP(step) {
+                add_outer_product(shape, sums, a, k[step], b);
+                b = opaque(b + b_stride);
+            }
+        }
     }
+    prefetch->trickle.at = trickle.at;
+    for (; k != gemm->a_depth + gemm->depth; k++, b += b_stride)
+        add_outer_product(shape, sums, a, *k, b);
 }
 
 ALWAYS_INLINE void add_rows(TileShape shape, Sums sums, const real *matrix, const int64_t *rows) {
     rows = opaque(rows);
-    EACH_ROW(i) EACH_VECTOR(j) sums[i][j] += load_columns(shape, matrix + rows[i], j);
+    EACH_ROW(i) EACH_VECTOR(j) {
+        const real *from = matrix + rows[i] + j * LANES;
+        sums[i][j] += j < shape.vectors - 1 ? vec_load(from) : vec_load_first(from, shape.tail);
+    }
 }
 
-ALWAYS_INLINE void finish_tile(TileShape shape, Sums sums, const Gemm *gemm, const Rows *rows) {
+ALWAYS_INLINE void store_rows(TileShape shape, Sums sums, real *matrix, const int64_t *rows) {
+    rows = opaque(rows);
+    EACH_ROW(i) {
+        real *to = matrix + rows[i];
+        EACH_VECTOR(j) vec_store_first(to + j * LANES, sums[i][j], j < shape.vectors - 1 ? LANES : shape.tail);
+    }
+}
+
+ALWAYS_INLINE void finish_tile(TileShape shape, Sums sums, const Gemm *gemm, const int64_t *rows) {
     const GemmFinish *finish = &gemm->finish;
-    real *c = opaque(gemm->c + rows->base);
     if (gemm->accumulate)
-        add_rows(shape, sums, c, rows->table);
-    if (finish->bias)
-        EACH_VECTOR(j) {
-            const vec bias = load_columns(shape, finish->bias, j);
-            EACH_ROW(i) sums[i][j] += bias;
-        }
+        add_rows(shape, sums, gemm->c, rows);
     if (finish->addend)
-        add_rows(shape, sums, opaque(finish->addend + rows->base), rows->table);
-    if (finish->slope)
-        EACH_VECTOR(j) {
-            const vec slope = load_columns(shape, finish->slope, j);
-            EACH_ROW(i) sums[i][j] = vec_select(sums[i][j] < 0, sums[i][j] * slope, sums[i][j]);
-        }
+        add_rows(shape, sums, finish->addend, rows);
     if (finish->clamp) {
         const vec low = vec_splat(finish->low), high = vec_splat(finish->high);
-        EACH_ROW(i) EACH_VECTOR(j) sums[i][j] = vec_at_most(vec_at_least(sums[i][j], low), high);
+        EACH_ROW(i) EACH_VECTOR(j) sums[i][j] = vec_at_least(sums[i][j], low);
+        if (finish->high != INFINITY)
+            EACH_ROW(i) EACH_VECTOR(j) sums[i][j] = vec_at_most(sums[i][j], high);
+    } else if (finish->slope) {
+        EACH_VECTOR(j) {
+            const vec slope = vec_load(finish->slope + j * LANES);
+            EACH_ROW(i) sums[i][j] = vec_select(sums[i][j] < 0, sums[i][j] * slope, sums[i][j]);
+        }
     }
-    EACH_ROW(i) {
-        real *to = c + rows->table[i];
-        EACH_VECTOR(j) store_columns(shape, to, j, sums[i][j]);
-    }
+    if (shape.tail == LANES)
+        store_rows((TileShape){shape.height, shape.vectors, LANES}, sums, gemm->c, rows);
+    else
+        store_rows(shape, sums, gemm->c, rows);
 }
 
 ALWAYS_INLINE void run_tiles(int height, int vectors, const Gemm *gemm, int64_t row, int64_t end, Prefetch *prefetch) {
+    static const real zeros[GEMM_MAX_WIDTH];
     const TileShape shape = {height, vectors, (int)gemm->columns - (vectors - 1) * LANES};
-    int64_t spare[2][GEMM_MAX_HEIGHT];
-    Rows a = rows_from(gemm->a_rows, row, height, spare[0]), c = rows_from(gemm->c_rows, row, height, spare[1]);
-    for (; row < end; row += height, next_tile(&a), next_tile(&c)) {
+    const real *bias = gemm->finish.bias ? gemm->finish.bias : zeros;
+    for (; row < end; row += height) {
+        prefetch_burst(prefetch);
         Sums sums;
-        multiply_tile(shape, sums, gemm, &a, prefetch);
-        finish_tile(shape, sums, gemm, &c);
+        EACH_ROW(i) EACH_VECTOR(j) sums[i][j] = vec_load(bias + j * LANES);
+        multiply_tile(shape, sums, gemm, row, prefetch);
+        finish_tile(shape, sums, gemm, gemm->c_rows + row);
     }
 }
 
@@ -169,26 +144,6 @@ void gemm_panel(const Gemm *gemm) {
     if (tall_rows)
         microkernels[vectors][height + 1](gemm, 0, tall_rows, &prefetch);
     microkernels[vectors][height](gemm, tall_rows, gemm->rows, &prefetch);
-}
-
-static const real *skip(const real *values, int64_t count) { return values ? values + count : NULL; }
-
-void gemm_packed(const Gemm *gemm) {
-    const int64_t width = gemm_panel_width(gemm->columns);
-    Gemm panel = *gemm;
-    panel.upcoming_bytes = gemm->upcoming_bytes ? gemm->upcoming_bytes / divide_up(gemm->columns, width) : 0;
-    for (int64_t column = 0; column < gemm->columns; column += width) {
-        panel.columns = MIN(width, gemm->columns - column);
-        panel.b = gemm->b + column * gemm->depth;
-        panel.b_stride = round_up(panel.columns, LANES);
-        panel.c = gemm->c + column;
-        panel.finish.bias = skip(gemm->finish.bias, column);
-        panel.finish.addend = skip(gemm->finish.addend, column);
-        panel.finish.slope = skip(gemm->finish.slope, column);
-        gemm_panel(&panel);
-        if (panel.upcoming_bytes)
-            panel.upcoming = (const char *)panel.upcoming + panel.upcoming_bytes;
-    }
 }
 
 static double panel_cycles(int64_t rows, int64_t columns, int64_t depth) {

@@ -6,35 +6,26 @@
 #include "backends/cpu/kernels/vec.h"
 
 #define gemm_panel VARIANT(gemm_panel)
-#define gemm_packed VARIANT(gemm_packed)
 #define gemm_cycles VARIANT(gemm_cycles)
 #define dots_panel VARIANT(dots_panel)
 #define bundle_panel VARIANT(bundle_panel)
 #define lanewise_panel VARIANT(lanewise_panel)
 #define dots_cycles VARIANT(dots_cycles)
 #define gemm_pack_panel VARIANT(gemm_pack_panel)
-#define gemm_pack VARIANT(gemm_pack)
 #define transpose_block VARIANT(transpose_block)
 
 // The widest panel, and the tallest tile of any panel.
 #define GEMM_MAX_VECTORS (VEC_REGISTERS == 32 ? 4 : 3)
 enum { GEMM_MAX_WIDTH = GEMM_MAX_VECTORS * LANES, GEMM_MAX_HEIGHT = 8 };
 
-// Index i lies at table[i], or at i * stride where there is no table. In elements.
-typedef struct {
-    int64_t stride;
-    const int64_t *table;
-} Offsets;
-
-ALWAYS_INLINE int64_t offset_at(Offsets offsets, int64_t index) {
-    return offsets.table ? offsets.table[index] : index * offsets.stride;
-}
+// The steps of the depth that one turn of the microkernel's loop takes.
+enum { GEMM_UNROLL = 4 };
 
 // Applied in registers, in this order. Null pointers are skipped. NaN is kept.
 typedef struct {
-    const real *bias;   // one for each column
+    const real *bias;   // one for each column; read in whole vectors, like the slope
     const real *addend; // laid out like c
-    const real *slope;  // one for each column: the factor for negative values
+    const real *slope;  // one for each column: the factor for negative values. Not with a clamp
     bool clamp;
     real low, high;
 } GemmFinish;
@@ -42,21 +33,23 @@ typedef struct {
 // Ranges of memory to fetch into the second-level cache, a little at a time, while products run.
 enum { MAX_STREAMS = 8 };
 typedef struct {
+    const char *at;
+    int64_t bytes;
+} Stream;
+
+typedef struct {
     int count;
-    struct {
-        const char *at;
-        int64_t bytes;
-    } ranges[MAX_STREAMS];
+    Stream ranges[MAX_STREAMS];
 } Streams;
 
 typedef struct {
     int64_t rows, columns, depth;
-    const real *a; // element (i, k) is a[offset_at(a_rows, i) + offset_at(a_depth, k)]
-    Offsets a_rows, a_depth;
+    const real *a; // element (i, k) is a[a_rows[i] + a_depth[k]]
+    const int64_t *a_rows, *a_depth;
     const real *b; // row k starts at b + k * b_stride, and is read in whole vectors
     int64_t b_stride;
-    real *c; // row i starts at c + offset_at(c_rows, i); nothing past `columns` is touched
-    Offsets c_rows;
+    real *c; // row i starts at c + c_rows[i]; nothing past `columns` is touched
+    const int64_t *c_rows;
     bool accumulate; // c += a * b, before the finish
     GemmFinish finish;
     // Memory that the caller needs next, fetched into the second-level cache bit by bit while the product runs.
@@ -69,6 +62,22 @@ typedef struct {
 
 // Any number of rows, and at most GEMM_MAX_WIDTH columns. A depth of 0 gives zeros.
 void gemm_panel(const Gemm *gemm);
+
+// Holds a value in the vector register with that number. In an unrolled loop, GCC would move sums about and spill them.
+ALWAYS_INLINE vec pinned(vec value, int64_t number) {
+#if defined(__AVX2__) && !defined(__clang__)
+    // clang-format off
+#define PIN(n) if (number == (n)) { register vec held __asm__("xmm" #n) = value; __asm__ volatile("" : "+v"(held)); return held; }
+    PIN(0) PIN(1) PIN(2) PIN(3) PIN(4) PIN(5) PIN(6) PIN(7) PIN(8) PIN(9) PIN(10) PIN(11) PIN(12) PIN(13) PIN(14) PIN(15)
+#if VEC_REGISTERS == 32
+    PIN(16) PIN(17) PIN(18) PIN(19) PIN(20) PIN(21) PIN(22) PIN(23) PIN(24) PIN(25) PIN(26) PIN(27) PIN(28) PIN(29) PIN(30) PIN(31)
+#endif
+#undef PIN
+    // clang-format on
+#endif
+                (void) number;
+    return value;
+}
 
 // The height of the register tile for a panel of `vectors`: the best row counts are its multiples.
 ALWAYS_INLINE int gemm_height(int vectors) {
@@ -85,17 +94,10 @@ static inline int64_t gemm_panel_width(int64_t columns) {
     return divide_up(vectors, divide_up(vectors, GEMM_MAX_VECTORS)) * LANES;
 }
 
-static inline int64_t gemm_packed_count(int64_t depth, int64_t columns) { return depth * round_up(columns, LANES); }
-
-// Any number of columns, with `b` packed. Ignores `b_stride`, and takes no `streams`.
-void gemm_packed(const Gemm *gemm);
-
-// Both read element (k, j) at from[k * depth_stride + j * column_stride], and are fast where either stride is 1.
+// Reads element (k, j) at from[k * depth_stride + j * column_stride], and is fast where either stride is 1.
 // A panel's rows are `columns` long, rounded up to whole vectors.
 void gemm_pack_panel(real *panel, const real *from, int64_t depth, int64_t columns, int64_t depth_stride,
                      int64_t column_stride);
-void gemm_pack(real *packed, const real *from, int64_t depth, int64_t columns, int64_t depth_stride,
-               int64_t column_stride);
 
 // to[j * to_stride + i] = from[i * from_stride + j], for i below `rows` and j below `columns`.
 void transpose_block(real *to, int64_t to_stride, const real *from, int64_t from_stride, int64_t rows, int64_t columns);

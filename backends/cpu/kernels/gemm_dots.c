@@ -22,12 +22,14 @@ ALWAYS_INLINE void multiply_lanes(const Gemm *gemm, int64_t row, int64_t first, 
                                   Prefetch *prefetch) {
     const real *a[GEMM_MAX_HEIGHT], *b = gemm->b + first * LANES;
     UNROLLED for (int i = 0; i < MAX_SUMS; i++) sums[i] = (vec){0};
-    UNROLLED for (int i = 0; i < height; i++) a[i] = gemm->a + offset_at(gemm->a_rows, MIN(row + i, gemm->rows - 1));
-    const Offsets depths = gemm->a_depth;
+    UNROLLED for (int i = 0; i < height; i++) a[i] = gemm->a + gemm->a_rows[MIN(row + i, gemm->rows - 1)];
+    const int64_t *depths = gemm->a_depth;
+    prefetch_burst(prefetch);
+    Trickle trickle = prefetch->trickle;
     for (int64_t k = 0, depth = gemm->depth, b_stride = gemm->b_stride; k < depth; k++, b += b_stride) {
-        if (k % PREFETCH_STRETCH == 0)
-            prefetch_some(prefetch);
-        const int64_t offset = offset_at(depths, k);
+        if (k % GEMM_UNROLL == 0)
+            prefetch_trickle(&trickle);
+        const int64_t offset = depths[k];
         vec weights[GEMM_MAX_VECTORS];
         UNROLLED for (int64_t j = 0; j < columns; j++) weights[j] = vec_load(b + j * LANES);
         UNROLLED for (int i = 0; i < height; i++) {
@@ -35,6 +37,7 @@ ALWAYS_INLINE void multiply_lanes(const Gemm *gemm, int64_t row, int64_t first, 
             UNROLLED for (int j = 0; j < columns; j++) sums[i * columns + j] += values * weights[j];
         }
     }
+    prefetch->trickle = trickle;
 }
 
 ALWAYS_INLINE void dot_tile(const Gemm *gemm, int64_t row, int height, int columns, Prefetch *prefetch) {
@@ -43,7 +46,7 @@ ALWAYS_INLINE void dot_tile(const Gemm *gemm, int64_t row, int height, int colum
     real totals[MAX_SUMS + LANES];
     UNROLLED for (int i = 0; i < height * columns; i += LANES) vec_store(totals + i, sum_lanes(sums + i));
     for (int i = 0; i < MIN(height, gemm->rows - row); i++) {
-        real *c = gemm->c + offset_at(gemm->c_rows, row + i);
+        real *c = gemm->c + gemm->c_rows[row + i];
         UNROLLED for (int j = 0; j < columns; j++) c[j] = totals[i * columns + j] + (gemm->accumulate ? c[j] : 0);
     }
 }
@@ -87,7 +90,7 @@ ALWAYS_INLINE void bundle_tiles(const Gemm *gemm, int vectors) {
                     break;
                 vec total = sums[(int64_t)i * vectors];
                 UNROLLED for (int j = 1; j < vectors; j++) total += swap_lanes(sums[i * vectors + j], j);
-                real *c = gemm->c + offset_at(gemm->c_rows, row + i);
+                real *c = gemm->c + gemm->c_rows[row + i];
                 vec_store(c, first || gemm->accumulate ? vec_load(c) + swap_lanes(total, first) : total);
             }
         }
@@ -111,7 +114,7 @@ ALWAYS_INLINE void lanewise_tiles(const Gemm *gemm, int vectors) {
             UNROLLED for (int i = 0; i < HEIGHT; i++) {
                 if (row + i >= gemm->rows)
                     break;
-                real *c = gemm->c + offset_at(gemm->c_rows, row + i) + first * LANES;
+                real *c = gemm->c + gemm->c_rows[row + i] + first * LANES;
                 UNROLLED for (int j = 0; j < vectors; j++, c += LANES) {
                     vec_store(c, gemm->accumulate ? vec_load(c) + sums[i * vectors + j] : sums[i * vectors + j]);
                 }

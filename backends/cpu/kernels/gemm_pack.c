@@ -58,11 +58,3 @@ void gemm_pack_panel(real *panel, const real *from, int64_t depth, int64_t colum
                 panel[k * width + j] = j < columns ? from[k * depth_stride + j * column_stride] : 0;
     }
 }
-
-void gemm_pack(real *packed, const real *from, int64_t depth, int64_t columns, int64_t depth_stride,
-               int64_t column_stride) {
-    const int64_t width = gemm_panel_width(columns);
-    for (int64_t column = 0; column < columns; column += width)
-        gemm_pack_panel(packed + column * depth, from + column * column_stride, depth, MIN(width, columns - column),
-                        depth_stride, column_stride);
-}

@@ -3,46 +3,49 @@
 
 #include "backends/cpu/kernels/gemm.h"
 
-enum { PREFETCH_STRETCH = 32 };
-
-// Before each stretch of the depth, every range is fetched `step` bytes further.
+// Moves on with every turn of the microkernel's loop, by at most a cache line.
 typedef struct {
-    int64_t stretch;
+    const char *at;
+    int64_t step;
+} Trickle;
+
+// What the trickle cannot carry is fetched in bursts: before each tile, every range goes `step` bytes further.
+typedef struct {
+    Trickle trickle;
     int count;
-    struct {
-        const char *at;
-        int64_t step;
-    } ranges[MAX_STREAMS + 1];
+    Trickle bursts[MAX_STREAMS + 1];
 } Prefetch;
 
-ALWAYS_INLINE void prefetch_some(Prefetch *prefetch) {
+ALWAYS_INLINE void prefetch_trickle(Trickle *trickle) {
+    __builtin_prefetch(trickle->at, 0, 2);
+    trickle->at += trickle->step;
+}
+
+ALWAYS_INLINE void prefetch_burst(Prefetch *prefetch) {
     for (int i = 0; i < prefetch->count; i++) {
-        const char *at = prefetch->ranges[i].at, *end = prefetch->ranges[i].at += prefetch->ranges[i].step;
+        const char *at = prefetch->bursts[i].at, *end = prefetch->bursts[i].at += prefetch->bursts[i].step;
         do
             __builtin_prefetch(at, 0, 2);
         while ((at += CACHE_LINE) < end);
     }
 }
 
-static inline void add_range(Prefetch *prefetch, const char *at, int64_t bytes, double stretches) {
-    enum { MOST_BYTES = 48 * CACHE_LINE }; // more at once would stall the core
-    prefetch->ranges[prefetch->count].at = at;
-    prefetch->ranges[prefetch->count].step = MIN(MOST_BYTES, (int64_t)((double)bytes / stretches) + 1);
-    prefetch->count += bytes > 0;
-}
-
 static inline void plan_prefetch(const Gemm *gemm, int64_t tiles, Prefetch *prefetch) {
-
-    prefetch->count = 0;
-    prefetch->stretch = gemm->depth;
-    if (!gemm->depth || (!gemm->upcoming_bytes && !(gemm->streams && gemm->streams->count)))
-        return;
-    prefetch->stretch = PREFETCH_STRETCH;
-    const double stretches = (double)(tiles * divide_up(gemm->depth, PREFETCH_STRETCH));
-    add_range(prefetch, gemm->upcoming, gemm->upcoming_bytes, stretches);
-    for (int i = 0; gemm->streams && i < gemm->streams->count; i++) {
-        const int64_t bytes = (int64_t)((double)gemm->streams->ranges[i].bytes * gemm->share);
-        add_range(prefetch, gemm->streams->ranges[i].at, bytes, stretches);
-        gemm->streams->ranges[i].at += bytes;
+    enum { MOST_BYTES = 48 * CACHE_LINE }; // more at once would stall the core
+    Stream ranges[MAX_STREAMS + 1] = {{gemm->upcoming ? gemm->upcoming : gemm->b, gemm->upcoming_bytes}};
+    const int count = 1 + (gemm->streams ? gemm->streams->count : 0);
+    Stream *longest = ranges;
+    for (int i = 1; i < count; i++) {
+        Stream *stream = &gemm->streams->ranges[i - 1];
+        ranges[i] = (Stream){stream->at, (int64_t)((double)stream->bytes * gemm->share)};
+        stream->at += ranges[i].bytes;
+        longest = ranges[i].bytes > longest->bytes ? &ranges[i] : longest;
     }
+    const int64_t turns = tiles * (gemm->depth / GEMM_UNROLL);
+    prefetch->trickle = (Trickle){longest->at, turns ? MIN(CACHE_LINE, divide_up(longest->bytes, turns)) : 0};
+    *longest = (Stream){longest->at + prefetch->trickle.step * turns, longest->bytes - prefetch->trickle.step * turns};
+    prefetch->count = 0;
+    for (const Stream *range = ranges; range < ranges + count; range++)
+        if (range->bytes > 0)
+            prefetch->bursts[prefetch->count++] = (Trickle){range->at, MIN(MOST_BYTES, divide_up(range->bytes, tiles))};
 }

@@ -154,8 +154,8 @@ static void build_rows(const Gather *gather, Phase *phase, int64_t index, int64_
             }
         rows *= extent;
     }
-    phase->source_rows.table = source;
-    phase->target_rows.table = target;
+    phase->source_rows = source;
+    phase->target_rows = target;
 }
 
 static void build_depths(const Gather *gather, int64_t *taps, int64_t *depths) {
@@ -170,7 +170,7 @@ static void build_depths(const Gather *gather, int64_t *taps, int64_t *depths) {
         Phase *phase = &gather->phases[index];
         phase->depth_before = before;
         phase->taps = taps + before / units;
-        phase->source_depth = (Offsets){unit_pitch, depths ? depths + before : NULL};
+        phase->source_depth = depths + before;
     }
     for (int64_t tap = 0; tap < gather->problem.taps; tap++) {
         int64_t offset = 0;
@@ -178,7 +178,7 @@ static void build_depths(const Gather *gather, int64_t *taps, int64_t *depths) {
         if (index < 0)
             continue;
         Phase *phase = &gather->phases[index];
-        for (int64_t unit = 0; depths && unit < units; unit++)
+        for (int64_t unit = 0; unit < units; unit++)
             depths[phase->depth_before + phase->tap_count * units + unit] = offset + unit * unit_pitch;
         phase->taps[phase->tap_count++] = tap;
     }
@@ -186,15 +186,12 @@ static void build_depths(const Gather *gather, int64_t *taps, int64_t *depths) {
 
 bk_error *gather_build(Gather *gather) {
     const int64_t taps = gather->problem.taps;
-    int64_t first_offset = 0;
-    locate_tap(gather, 0, &first_offset);
-    const bool evenly_spaced = taps == 1 && first_offset == 0;
-    const int64_t depths = evenly_spaced ? 0 : taps * divide_up(gather->options.channels, gather->options.lanes);
+    const int64_t depths = taps * divide_up(gather->options.channels, gather->options.lanes);
     gather->phases = calloc((size_t)gather->phase_count, sizeof(Phase));
     gather->tables = malloc((size_t)(taps + depths + 2 * gather->phase_count * gather->block_rows) * sizeof(int64_t));
     if (!gather->phases || !gather->tables)
         return out_of_memory();
-    build_depths(gather, gather->tables, depths ? gather->tables + taps : NULL);
+    build_depths(gather, gather->tables, gather->tables + taps);
     int64_t *table = gather->tables + taps + depths;
     for (int64_t index = 0; index < gather->phase_count; index++)
         build_rows(gather, &gather->phases[index], index, &table);

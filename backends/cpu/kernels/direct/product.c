@@ -49,7 +49,7 @@ static GemmFinish finish_of(const Run *run, const Visit *visit, int64_t target_o
         visit->panel.column + (problem->stacked_groups ? 0 : visit->panel.group * problem->target_channels);
     return (GemmFinish){.bias = simple->bias ? simple->bias + channel : NULL,
                         .addend = simple->residual ? simple->residual + target_offset : NULL,
-                        .slope = simple->slope && !simple->clips ? simple->slope + channel : NULL,
+                        .slope = simple->slope ? simple->slope + channel : NULL,
                         .clamp = simple->clips,
                         .low = simple->low,
                         .high = simple->high};
@@ -81,19 +81,20 @@ static void multiply_phase(const Run *run, const Visit *visit, const Phase *phas
     const ProductPlan *plan = &run->product->plan;
     Gemm gemm = {.rows = gather_phase_rows(&plan->gather, &visit->block, phase),
                  .columns = visit->panel.columns,
+                 .a = visit->source,
                  .a_rows = phase->source_rows,
-                 .a_depth = phase->source_depth,
                  .c = run->target + target_offset,
                  .c_rows = phase->target_rows,
                  .streams = visit->streams};
     if (gemm.rows <= 0)
         return;
     const int64_t pieces = divide_up(phase->depth, MAX_DEPTH);
-    const int64_t depth = pieces > 1 ? round_up(divide_up(phase->depth, pieces), LANES) : phase->depth;
+    const int64_t depth =
+        pieces > 1 ? round_up(divide_up(phase->depth, pieces), MAX(LANES, GEMM_UNROLL)) : phase->depth;
     int64_t begin = 0;
     do {
         gemm.depth = MIN(depth, phase->depth - begin);
-        gemm.a = visit->source + (gemm.a_depth.table ? 0 : begin * gemm.a_depth.stride);
+        gemm.a_depth = phase->source_depth + begin;
         gemm.share = visit->share * (double)gemm.depth;
         find_weights(run, visit, phase, begin, &gemm);
         begin += gemm.depth;
@@ -101,8 +102,6 @@ static void multiply_phase(const Run *run, const Visit *visit, const Phase *phas
             gemm.finish = finish_of(run, visit, target_offset);
         run->product->microkernel(&gemm);
         gemm.accumulate = true;
-        if (gemm.a_depth.table)
-            gemm.a_depth.table += gemm.depth;
     } while (begin < phase->depth);
 }
 

@@ -10,6 +10,7 @@ typedef struct {
     Kernel kernel;
     WeightGradPlan plan;
     Fusion *prologues[2];
+    int64_t *sum_rows;                             // where each row of a panel of sums starts
     size_t prologues_at[2], slices_at, workers_at; // in the workspace
     size_t worker_bytes, panel_at, sums_at;        // each worker's box, a panel, and a tile if there is one slice
 } WeightGrad;
@@ -125,7 +126,7 @@ static void add_block(const Run *run, const WeightTile *tile, int64_t index, boo
                  .a_rows = gather->phases->source_depth,
                  .a_depth = gather->phases->source_rows,
                  .c = sums,
-                 .c_rows = {plan->width},
+                 .c_rows = run->grad->sum_rows,
                  .accumulate = accumulate,
                  .streams = &streams,
                  .share = 1 / (double)(tile->end_panel - tile->first_panel)};
@@ -202,6 +203,7 @@ static void destroy_weight_grad(void *object) {
     gather_free(&grad->plan.gather);
     fusion_free(grad->prologues[0]);
     fusion_free(grad->prologues[1]);
+    free(grad->sum_rows);
     free(grad);
 }
 
@@ -209,6 +211,11 @@ static bk_error *build_weight_grad(const Job *job, WeightGrad *grad) {
     WeightGradPlan *plan = &grad->plan;
     size_t *total = &grad->kernel.workspace_bytes;
     TRY(gather_build(&plan->gather));
+    grad->sum_rows = malloc((size_t)tile_rows(plan) * sizeof *grad->sum_rows);
+    if (!grad->sum_rows)
+        return out_of_memory();
+    for (int64_t row = 0; row < tile_rows(plan); row++)
+        grad->sum_rows[row] = row * plan->width;
     for (int i = 0; i < 2; i++) {
         TRY(fusion_new(job, i, 1, &grad->prologues[i]));
         grad->prologues_at[i] = reserve_bytes(total, fusion_workspace_bytes(grad->prologues[i]));
