@@ -32,7 +32,9 @@ need_packages() {
     ((${#missing[@]})) || return 0
     say "installing ${missing[*]}"
     as_root apt-get update -qq >&2
-    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "${missing[@]}" >&2
+    # A fresh Ubuntu often holds the lock while it upgrades itself.
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends \
+        -o DPkg::Lock::Timeout=600 "${missing[@]}" >&2
 }
 
 # Installs scripts/requirements/$2.txt into the environment $1, unless that very list is there already.
