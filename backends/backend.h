@@ -41,6 +41,8 @@ typedef struct {
     int64_t in_use, peak, reserved;
 } MemoryUse;
 
+typedef enum { QUEUE_FIRST, STREAM_FIRST } Precedence;
+
 // Measured, not read from a data sheet.
 typedef struct {
     double flops_per_second, bytes_per_second;
@@ -74,6 +76,8 @@ typedef struct {
     // The rest is null on a backend with host memory.
     // The queue's stream, with the device made current on this thread, for other libraries to enqueue work.
     bk_error *(*stream)(Device *device, void **stream);
+    // Later work on one of the two waits for what the other holds now. A null stream is the default one.
+    bk_error *(*order)(Device *device, void *stream, Precedence precedence);
     // Records steps, without running them, to be replayed as one launch.
     bk_error *(*graph_new)(Device *device, const GraphStep *steps, int count, Graph **graph);
     // `changed` lists the steps whose Args differ from the last launch's.

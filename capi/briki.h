@@ -90,6 +90,10 @@ BK_CHECKED bk_error *bk_devices_describe(bk_text **json);
 BK_CHECKED bk_error *bk_device_synchronize(bk_device *device);
 /* The queue's CUstream; null on a CPU. */
 BK_CHECKED bk_error *bk_device_stream(bk_device *device, void **stream);
+/* Neither blocks the host: the first makes the CUstream `stream` wait for the work that is in the queue now, and the
+ * second the reverse. Null is the default stream. On a CPU they do nothing. */
+BK_CHECKED bk_error *bk_device_signal_stream(bk_device *device, void *stream);
+BK_CHECKED bk_error *bk_device_await_stream(bk_device *device, void *stream);
 /* Bytes in use, their peak, and bytes held, counting the cache. Any of the three may be null. */
 BK_CHECKED bk_error *bk_device_memory(bk_device *device, int64_t *in_use, int64_t *peak, int64_t *reserved);
 BK_CHECKED bk_error *bk_device_reset_peak(bk_device *device);

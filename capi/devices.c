@@ -30,6 +30,16 @@ bk_error *bk_device_stream(bk_device *device, void **stream) {
     return NULL;
 }
 
+bk_error *bk_device_signal_stream(bk_device *device, void *stream) {
+    EXPECT(device, device_kind);
+    return device_order(device, stream, QUEUE_FIRST);
+}
+
+bk_error *bk_device_await_stream(bk_device *device, void *stream) {
+    EXPECT(device, device_kind);
+    return device_order(device, stream, STREAM_FIRST);
+}
+
 static MemoryUse memory_use(Device *device, bool reset_peak) {
     return device->backend->memory_use ? device->backend->memory_use(device, reset_peak) : (MemoryUse){0};
 }

@@ -10,3 +10,7 @@ extern Device meta_device;
 
 bk_error *device_open(const char *name, Device **device);
 void devices_describe(Text *json);
+
+static inline bk_error *device_order(Device *device, void *stream, Precedence precedence) {
+    return device->backend->order ? device->backend->order(device, stream, precedence) : NULL;
+}

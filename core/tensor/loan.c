@@ -1,5 +1,6 @@
 #include "core/tensor/loan.h"
 
+#include "core/device.h"
 #include "core/launch/placement.h"
 
 struct bk_loan {
@@ -10,7 +11,9 @@ struct bk_loan {
 
 static void end_loan(void *object) {
     bk_loan *loan = object;
-    loan->storage->revision++; // the borrower may have written
+    if (loan->buffer)
+        release(device_order(loan->buffer->device, NULL, STREAM_FIRST)); // the borrower's kernels may still be running
+    loan->storage->revision++;                                           // the borrower may have written
     loan->storage->loans--;
     release(loan->buffer);
     release(loan->storage);

@@ -15,8 +15,10 @@ struct Packed {
 
 static void destroy_buffer(void *object) {
     Buffer *buffer = object;
-    if (buffer->destructor)
+    if (buffer->destructor) {
+        release(device_order(buffer->device, NULL, QUEUE_FIRST)); // its owner may use the memory again at once
         buffer->destructor(buffer->user);
+    }
     if (buffer->data && !buffer->foreign)
         buffer->device->backend->deallocate(buffer->device, buffer->data, buffer->bytes);
     free(buffer);

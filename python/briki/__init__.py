@@ -90,6 +90,7 @@ _HOMES = {
 
 if _typing.TYPE_CHECKING:
     from briki import amp, backends, cuda, linalg, nn, optim, utils
+    from briki._dlpack import from_dlpack
     from briki._summary import summary
     from briki.serialization import load, save
 

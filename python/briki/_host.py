@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from briki._tensor import Tensor
 
 _new = checked("bk_tensor_new", c_void_p, c_void_p, c_int32, c_int32, c_void_p, c_void_p, OUT)
-_wrap = checked("bk_tensor_wrap", c_void_p, c_int32, c_int32, c_void_p, c_void_p, c_void_p, c_void_p, c_void_p, OUT)
+wrap = checked("bk_tensor_wrap", c_void_p, c_int32, c_int32, c_void_p, c_void_p, c_void_p, c_void_p, c_void_p, OUT)
 _read = checked("bk_tensor_read", c_void_p, c_void_p, c_void_p, c_int64)
 _borrow = checked("bk_tensor_borrow", c_void_p, c_void_p, OUT, OUT)
 
@@ -52,17 +52,21 @@ def _copy(array: NDArray[Any], dtype: _types.dtype, device: DeviceLike | None) -
     return from_bits(np.require(array, dtype._numpy, ("C", "A")), dtype, device)
 
 
+def is_shareable(array: NDArray[Any]) -> bool:
+    usable = array.flags.writeable and array.flags.aligned and array.dtype.isnative and array.size
+    return bool(usable) and not any(stride % array.itemsize for stride in array.strides)
+
+
 def from_numpy(ndarray: NDArray[Any], /) -> Tensor:
     """Shares the array's memory. A read-only, unaligned or byte-swapped array is copied instead."""
     if not isinstance(ndarray, np.ndarray):
         raise WrongTypeError(f"from_numpy: expected a NumPy array, not {type(ndarray).__name__}")
     dtype, size = _dtype_of(ndarray), ndarray.itemsize
-    usable = ndarray.flags.writeable and ndarray.flags.aligned and ndarray.dtype.isnative and ndarray.size
-    if not usable or any(stride % size for stride in ndarray.strides):
+    if not is_shareable(ndarray):
         return _copy(ndarray, dtype, None)
     handle, strides = Handle(), _int64s([stride // size for stride in ndarray.strides])
     layout = dtype._code, ndarray.ndim, _int64s(ndarray.shape), strides, ndarray.ctypes.data
-    entrust(ndarray, lambda destructor, user: _wrap(open_device(None), *layout, destructor, user, handle))
+    entrust(ndarray, lambda destructor, user: wrap(open_device(None), *layout, destructor, user, handle))
     return adopt(handle)
 
 
@@ -138,6 +142,10 @@ class _Lent:
         }
 
 
+def lent_array(input: Tensor, dtype: np.dtype[Any]) -> NDArray[Any]:
+    return np.asarray(_Lent(input, dtype))
+
+
 def to_numpy(input: Tensor, *, force: bool = False) -> NDArray[Any]:
     """An array that shares the tensor's memory. `force` first detaches it and moves it to the CPU."""
     if force:
@@ -148,4 +156,4 @@ def to_numpy(input: Tensor, *, force: bool = False) -> NDArray[Any]:
         raise WrongTypeError(f"numpy: the tensor is on {input.device}. Use tensor.cpu().numpy()")
     if input.dtype._numpy is None:
         raise WrongTypeError(f"numpy: NumPy has no {input.dtype}. Use tensor.float().numpy()")
-    return np.asarray(_Lent(input, input.dtype._numpy)) if input.numel() else read(input)
+    return lent_array(input, input.dtype._numpy) if input.numel() else read(input)

@@ -271,7 +271,7 @@ class Tensor(Methods, InPlace):
         return array.astype(array.dtype if dtype is None else dtype, copy=builtins.bool(copy))
 
     def __dlpack__(self, **options: Any) -> Any:
-        return importlib.import_module("briki._dlpack").to_dlpack(self, **options)
+        return importlib.import_module("briki._dlpack").export(self, **options)
 
     def __dlpack_device__(self) -> Any:
         return importlib.import_module("briki._dlpack").dlpack_device(self)

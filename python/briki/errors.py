@@ -39,3 +39,7 @@ class MissingFileError(FileError, FileNotFoundError):
 
 class FormatError(Error, ValueError):
     """A damaged or foreign file."""
+
+
+class ExchangeError(Error, BufferError):
+    """Memory that cannot be shared through DLPack."""

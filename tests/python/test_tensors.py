@@ -49,7 +49,7 @@ ARRAYS = {
 @tap.each(ARRAYS)
 def test_any_array_gives_its_values(make):
     array = make()
-    for convert in (briki.from_numpy, briki.tensor, briki.as_tensor):
+    for convert in (briki.from_numpy, briki.tensor, briki.as_tensor, briki.from_dlpack):
         tensor = convert(array)
         tap.equal(tensor.numpy(), array)
         tap.equal(tensor.to(tap.DEVICE).flatten() * 2, array.ravel() * 2)

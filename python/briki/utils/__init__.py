@@ -1,5 +1,5 @@
-"""Data loading and checkpointing."""
+"""Data loading, checkpointing and DLPack."""
 
-from briki.utils import checkpoint, data
+from briki.utils import checkpoint, data, dlpack
 
-__all__ = ["checkpoint", "data"]
+__all__ = ["checkpoint", "data", "dlpack"]
