@@ -36,6 +36,7 @@ typedef struct bk_layer bk_layer;
 typedef struct bk_loan bk_loan;
 typedef struct bk_optimizer bk_optimizer;
 typedef struct bk_plan bk_plan;
+typedef struct bk_recording bk_recording;
 typedef struct bk_replica bk_replica;
 typedef struct bk_scaler bk_scaler;
 typedef struct bk_tensor bk_tensor;
@@ -257,6 +258,29 @@ BK_CHECKED bk_error *bk_layer_training(const bk_layer *layer, int32_t *training)
 BK_CHECKED bk_error *bk_layer_state(const bk_layer *layer, int32_t which, bk_dict **state);
 /* Moves every tensor, and converts the floating ones. A null device or a `dtype` of 0 stays as it is. */
 BK_CHECKED bk_error *bk_layer_to(bk_context *context, bk_layer *layer, bk_device *device, int32_t dtype);
+
+/* ---- ONNX ---- */
+
+/* A model as a layer in eval mode, with inputs and outputs in the graph's order. BK_ERROR_UNSUPPORTED lists all that
+ * the model needs and Briki lacks. External data must be in the model's folder. */
+BK_CHECKED bk_error *bk_onnx_load(bk_context *context, const char *path, bk_device *device, bk_layer **layer);
+/* The same from memory, for a model without external data. */
+BK_CHECKED bk_error *bk_onnx_decode(bk_context *context, const void *data, int64_t bytes, bk_device *device,
+                                    bk_layer **layer);
+/* The JSON is {"opset", "inputs", "outputs"}, with lists of {"name", "dtype", "shape"}. A dynamic extent is its name,
+ * and what the file leaves open is null. Any out-parameter may be null. */
+BK_CHECKED bk_error *bk_onnx_describe(const bk_layer *layer, int32_t *input_count, int32_t *output_count,
+                                      bk_text **json);
+
+/* From here the context records op calls for export instead of running them, so reading a value is an error. */
+BK_CHECKED bk_error *bk_recording_begin(bk_context *context, const bk_dict *inputs);
+/* The recording is over even if this fails. With null `outputs` it is dropped, and `recording` may be null. */
+BK_CHECKED bk_error *bk_recording_end(bk_context *context, const bk_dict *outputs, bk_recording **recording);
+/* Writes the first recording as a model. Any others are of the same pass with inputs of other sizes, two for each
+ * dynamic axis. `names` may be null: its tensors name the weights, and a string such as "input:0" = "batch" names a
+ * dynamic axis. An `opset` of 0 is 18. The path keeps what it held until the new file is whole. */
+BK_CHECKED bk_error *bk_onnx_save(bk_context *context, bk_recording *const *recordings, int32_t recording_count,
+                                  const bk_dict *names, int32_t opset, const char *path);
 
 /* ---- Optimizers ---- */
 

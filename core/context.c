@@ -11,6 +11,7 @@ static void destroy_context(void *object) {
     Context *context = object;
     if (context->capture)
         capture_discard(context->capture);
+    release(context->recording);
     release(context->generator);
     free(context);
 }

@@ -8,6 +8,7 @@
 
 typedef struct bk_context Context;
 typedef struct Capture Capture;
+typedef struct bk_recording Recording;
 
 enum { MODE_COUNT = BK_MODE_FLOPS + 1 };
 
@@ -20,7 +21,8 @@ struct bk_context {
     Object object;
     int64_t modes[MODE_COUNT];
     Generator *generator;
-    Capture *capture; // set while calls are recorded instead of run
+    Capture *capture;     // set while calls are recorded instead of run
+    Recording *recording; // set while that capture is for an export
 };
 
 extern const ObjectKind context_kind;

@@ -79,7 +79,7 @@ need_python() {
 }
 
 build() {
-    need_packages gcc libc6-dev scons pkg-config libffi-dev libcjson-dev zlib1g-dev
+    need_packages gcc libc6-dev scons pkg-config libffi-dev libcjson-dev libprotobuf-c-dev protobuf-c-compiler zlib1g-dev
     (cd "$root" && scons -Q -j "$cores" "$@")
 }
 

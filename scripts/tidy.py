@@ -18,7 +18,7 @@ def tidy(source: str, command: str) -> bool:
 
 def main(database: str, jobs: str, *paths: str) -> int:
     with open(database, encoding="utf-8") as file:
-        entries = json.load(file)
+        entries = [entry for entry in json.load(file) if "/generated/" not in entry["file"]]
     # Kernels are compiled once for each variant, and one of them stands for all.
     commands = {entry["file"]: entry["command"] for entry in entries if entry["file"].startswith(paths or "")}
     with ThreadPoolExecutor(int(jobs)) as pool:

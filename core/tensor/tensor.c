@@ -2,6 +2,7 @@
 
 #include "core/formula/formula.h"
 #include "core/launch/placement.h"
+#include "core/onnx/export/recording.h"
 #include "core/plan/capture.h"
 
 static void destroy_tensor(void *object) {
@@ -93,7 +94,10 @@ Tensor *tensor_from_host(Scope *scope, const Spec *spec, const void *data) {
     if (!capture)
         return tensor;
     // The function may change its tensor in place, and each replay must start from these values.
-    return FORMULA(scope, "x: x", tensor);
+    Tensor *copy = FORMULA(scope, "x: x", tensor);
+    if (is_noting(scope))
+        recording_note_constant(scope, copy, tensor);
+    return copy;
 }
 
 Tensor *tensor_wrap(Scope *scope, const Spec *spec, const int64_t *strides, void *data, bk_destructor destructor,

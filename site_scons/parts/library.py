@@ -2,7 +2,7 @@
 
 import subprocess
 
-from SCons.Script import Import
+from SCons.Script import Action, Import
 
 Import("env")
 
@@ -43,15 +43,29 @@ cpu = env.Objects(
 # Plug-ins and the backends' tests link these too.
 env["BASE_OBJECTS"] = env.Objects(["base/*.c", "backends/common/*.c"])
 env["BACKEND_OBJECTS"] = [*env.Objects(["backends/reference/*.c"]), *cpu, *kernels]
+
+generated = env.Dir("$BUILD/generated")
+schema_source, schema_header = env.Command(
+    [generated.File(f"core/onnx/schema.pb-c.{ending}") for ending in "ch"],
+    "#core/onnx/schema.proto",
+    Action(f"protoc-c --c_out={generated.path} $SOURCE", "building $TARGET"),
+)
+env.Alias("compile_commands", schema_header)
+with_schema = {"CPPPATH": [*env["CPPPATH"], generated]}
+core = [
+    *env.Objects(["core/*.c", *(f"core/{part.name}/**/*.c" for part in env.Glob("#core/*") if part.name != "onnx")]),
+    *env.Objects(["core/onnx/**/*.c"], **with_schema),
+    *env.SharedObject("$BUILD/obj/core/onnx/schema.os", schema_source, CPPDEFINES=["NDEBUG"], **with_schema),
+]
 # abidiff reads the public functions' types from their debug information.
-env["CORE_OBJECTS"] = [*env.Objects(["core/**/*.c"]), *env.Objects(["capi/*.c"], CFLAGS=[*env["CFLAGS"], "-g2"])]
+env["CORE_OBJECTS"] = [*core, *env.Objects(["capi/*.c"], CFLAGS=[*env["CFLAGS"], "-g2"])]
 
 exports = env.File("#capi/exports.map")
 env["LIBRARY"] = env.SharedLibrary(
     "$BUILD/lib/briki",
     [env["BASE_OBJECTS"], env["BACKEND_OBJECTS"], env["CORE_OBJECTS"]],
     SHLIBVERSION="1",
-    LIBS=[*env["LIBS"], "ffi", "cjson"],
+    LIBS=[*env["LIBS"], "ffi", "cjson", "protobuf-c"],
     # The pool's threads and the fork handlers outlive any dlclose.
     LINKFLAGS=[*env["LINKFLAGS"], f"-Wl,--version-script={exports.path}", "-Wl,-z,nodelete"],
 )

@@ -1,0 +1,88 @@
+// ONNX models.
+#include "core/onnx/onnx.h"
+#include "capi/check.h"
+#include "core/onnx/export/recording.h"
+
+static bk_error *hand_over_layer(Scope *scope, const Layer *made, bk_layer **layer) {
+    if (!scope->error)
+        *layer = retain(made);
+    return scope_close(scope);
+}
+
+bk_error *bk_onnx_load(bk_context *context, const char *path, bk_device *device, bk_layer **layer) {
+    EXPECT(context, context_kind);
+    EXPECT_POINTER(path);
+    EXPECT(device, device_kind);
+    EXPECT_POINTER(layer);
+    Scope scope;
+    scope_open(&scope, context);
+    return error_prefix(hand_over_layer(&scope, onnx_load(&scope, path, device), layer), "cannot load %s", path);
+}
+
+bk_error *bk_onnx_decode(bk_context *context, const void *data, int64_t bytes, bk_device *device, bk_layer **layer) {
+    EXPECT(context, context_kind);
+    EXPECT(device, device_kind);
+    EXPECT_POINTER(layer);
+    if (bytes)
+        EXPECT_POINTER(data);
+    if (bytes < 0)
+        return fail(BK_ERROR_ARGUMENT, "%s: bytes is %" PRId64, __func__, bytes);
+    Scope scope;
+    scope_open(&scope, context);
+    return error_prefix(hand_over_layer(&scope, onnx_decode(&scope, data, (size_t)bytes, device), layer),
+                        "cannot load the model");
+}
+
+bk_error *bk_onnx_describe(const bk_layer *layer, int32_t *input_count, int32_t *output_count, bk_text **json) {
+    EXPECT(layer, layer_kind);
+    if (layer->type != &onnx_layer)
+        return fail(BK_ERROR_ARGUMENT, "%s: the layer is not an ONNX model", __func__);
+    Text text = {0};
+    int inputs, outputs;
+    onnx_describe(layer, &inputs, &outputs, &text);
+    if (json)
+        TRY(hand_over_text(&text, json));
+    else
+        text_free(&text);
+    if (input_count)
+        *input_count = inputs;
+    if (output_count)
+        *output_count = outputs;
+    return NULL;
+}
+
+bk_error *bk_recording_begin(bk_context *context, const bk_dict *inputs) {
+    EXPECT(context, context_kind);
+    EXPECT(inputs, dict_kind);
+    Scope scope;
+    scope_open(&scope, context);
+    recording_begin(&scope, inputs);
+    return error_prefix(scope_close(&scope), "%s", __func__);
+}
+
+bk_error *bk_recording_end(bk_context *context, const bk_dict *outputs, bk_recording **recording) {
+    EXPECT(context, context_kind);
+    EXPECT_OR_NULL(outputs, dict_kind);
+    if (outputs)
+        EXPECT_POINTER(recording);
+    Scope scope;
+    scope_open(&scope, context);
+    const Recording *made = recording_end(&scope, outputs);
+    if (made)
+        *recording = retain(made);
+    return scope_close(&scope);
+}
+
+bk_error *bk_onnx_save(bk_context *context, bk_recording *const *recordings, int32_t recording_count,
+                       const bk_dict *names, int32_t opset, const char *path) {
+    EXPECT(context, context_kind);
+    EXPECT_POINTER(recordings);
+    for (int i = 0; i < recording_count; i++)
+        EXPECT(recordings[i], recording_kind);
+    EXPECT_OR_NULL(names, dict_kind);
+    EXPECT_POINTER(path);
+    Scope scope;
+    scope_open(&scope, context);
+    onnx_save(&scope, recordings, recording_count, names, opset, path);
+    return error_prefix(scope_close(&scope), "cannot save %s", path);
+}

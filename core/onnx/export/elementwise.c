@@ -1,0 +1,236 @@
+// Rules that are one expression of ONNX operators, such as "Mul(x, Sigmoid(x))".
+//
+// x, y and z are the call's inputs in the type that it computes in, and X, Y and Z the same as bools. Other words are
+// float attributes. "Elu[alpha=alpha](x)" gives a node an attribute.
+#include <ctype.h>
+
+#include "base/platform.h"
+#include "core/onnx/export/writer.h"
+
+typedef struct {
+    Writer *writer;
+    const char *at;
+    DType dtype;
+    Name inputs[3];
+} Parser;
+
+static Name read_word(Parser *parser) {
+    const char *start = parser->at;
+    while (isalnum((unsigned char)*parser->at) || *parser->at == '_')
+        parser->at++;
+    return make_name(parser->writer, "%.*s", (int)(parser->at - start), start);
+}
+
+static bool skip(Parser *parser, char mark) {
+    const bool found = *parser->at == mark;
+    parser->at += found;
+    parser->at += strspn(parser->at, " ");
+    return found;
+}
+
+static double read_number(Parser *parser) {
+    if (isalpha((unsigned char)*parser->at))
+        return attr_float(parser->writer->call->attrs, read_word(parser));
+    char *end;
+    const double value = parse_double(parser->at, &end);
+    parser->at = end;
+    return value;
+}
+
+static Name read_expression(Parser *parser) {
+    Writer *writer = parser->writer;
+    const char *input = isalnum((unsigned char)parser->at[1]) ? NULL : strchr("xyzXYZ", *parser->at);
+    if (input) {
+        const int position = tolower(*parser->at++) - 'x';
+        if (isupper((unsigned char)*input))
+            return input_as(writer, position, BK_BOOL);
+        return parser->inputs[position] =
+                   parser->inputs[position] ? parser->inputs[position] : input_as(writer, position, parser->dtype);
+    }
+    if (!isupper((unsigned char)*parser->at))
+        return add_scalar(writer, parser->dtype, read_number(parser));
+    Name kind = read_word(parser), attribute = NULL, arguments[3];
+    double value = 0;
+    if (skip(parser, '[')) {
+        attribute = read_word(parser);
+        skip(parser, '=');
+        value = read_number(parser);
+        skip(parser, ']');
+    }
+    int count = 0;
+    while (!writer->scope->error && skip(parser, count ? ',' : '('))
+        arguments[count++] = read_expression(parser);
+    skip(parser, ')');
+    Name result = add_node(writer, kind, arguments, count);
+    if (attribute && strcmp(kind, "Mod") == 0)
+        set_int(writer, attribute, (int64_t)value);
+    else if (attribute)
+        set_float(writer, attribute, value);
+    return result;
+}
+
+// What the call computes in. In place, that may be wider than its result.
+static DType compute_type(const Writer *writer) {
+    const DType result = output_spec(writer, 0)->dtype, promoted = writer->call->promoted;
+    return result == BK_BOOL || dtype_is_float(result) == dtype_is_float(promoted) ? promoted : result;
+}
+
+static Name write_text(Writer *writer, const char *text) {
+    const DType dtype = compute_type(writer);
+    if (dtype == BK_BOOL)
+        return cannot(writer, "of bools");
+    return add_cast(writer, read_expression(&(Parser){writer, text, dtype}), dtype, output_spec(writer, 0)->dtype);
+}
+
+static Name write_plain(Writer *writer) { return write_text(writer, writer->rule->text); }
+
+// It gives bools.
+static Name write_test(Writer *writer) {
+    const DType promoted = writer->call->promoted;
+    const bool wants_floats = writer->rule->text[0] == 'I';
+    const DType dtype = wants_floats ? (promoted == BK_F64 ? BK_F64 : BK_F32) : promoted == BK_BOOL ? BK_I32 : promoted;
+    return add_cast(writer, read_expression(&(Parser){writer, writer->rule->text, dtype}), BK_BOOL,
+                    output_spec(writer, 0)->dtype);
+}
+
+static Name write_bitwise(Writer *writer) {
+    return writer->call->promoted == BK_BOOL ? write_test(writer) : cannot(writer, "of integers");
+}
+
+static Name write_scaled(Writer *writer) {
+    const bool plain = attr_float(writer->call->attrs, "alpha") == 1;
+    return write_text(writer, make_name(writer, plain ? "%s(x, y)" : "%s(x, Mul(y, alpha))", writer->rule->text));
+}
+
+static Name write_division(Writer *writer, int64_t rounding) {
+    static const char *const texts[2][3] = {
+        {"Div(x, y)", "Div(x, y)", "Div(Sub(x, Mod(x, y)), y)"},
+        {"Div(x, y)", "Mul(Sign(Div(x, y)), Floor(Abs(Div(x, y))))", "Floor(Div(x, y))"}};
+    return write_text(writer, texts[dtype_is_float(compute_type(writer))][rounding]);
+}
+
+static Name write_div(Writer *writer) { return write_division(writer, attr_int(writer->call->attrs, "rounding_mode")); }
+static Name write_floor_divide(Writer *writer) { return write_division(writer, 2); }
+
+static Name write_remainder(Writer *writer) {
+    return write_text(writer,
+                      dtype_is_float(compute_type(writer)) ? "Mod[fmod=1](Add(Mod[fmod=1](x, y), y), y)" : "Mod(x, y)");
+}
+
+static Name write_clamp(Writer *writer) {
+    const bool low = has_input(writer, 1), high = has_input(writer, 2);
+    if (low && high && !input_spec(writer, 1)->rank && !input_spec(writer, 2)->rank)
+        return write_text(writer, "Clip(x, y, z)");
+    return write_text(writer, !high ? "Max(x, y)" : !low ? "Min(x, z)" : "Min(Max(x, y), z)");
+}
+
+// The condition has no say in the type.
+static Name write_choice(Writer *writer) {
+    const DType dtype = output_spec(writer, 0)->dtype, wide = dtype == BK_BOOL ? BK_I32 : dtype;
+    return add_cast(writer, read_expression(&(Parser){writer, writer->rule->text, wide}), wide, dtype);
+}
+
+static Name write_gelu(Writer *writer) {
+    return write_text(writer, attr_int(writer->call->attrs, "approximate")
+                                  ? "Mul(x, Sigmoid(Mul(1.5957691216057308, Add(x, Mul(0.044715, Mul(x, Mul(x, x)))))))"
+                                  : "Mul(Mul(x, Add(Erf(Div(x, 1.4142135623730951)), 1)), 0.5)");
+}
+
+static Name write_dropout(Writer *writer) {
+    const Attrs attrs = writer->call->attrs;
+    return attr_int(attrs, "training") && attr_float(attrs, "p") > 0 ? cannot(writer, "in training")
+                                                                     : input_name(writer, 0);
+}
+
+#define PLAIN(op, text)                                                                                                \
+    { op, write_plain, text }
+#define TEST(op, text)                                                                                                 \
+    { op, write_test, text }
+#define HARD_SIGMOID "HardSigmoid[alpha=0.16666666666666666](x)"
+
+const ExportRule elementwise_rules[] = {
+    PLAIN("abs", "Abs(x)"),
+    PLAIN("acos", "Acos(x)"),
+    PLAIN("addcdiv", "Add(x, Mul(value, Div(y, z)))"),
+    PLAIN("addcmul", "Add(x, Mul(value, Mul(y, z)))"),
+    PLAIN("asin", "Asin(x)"),
+    PLAIN("atan", "Atan(x)"),
+    PLAIN("atanh", "Atanh(x)"),
+    PLAIN("ceil", "Ceil(x)"),
+    PLAIN("celu", "Celu[alpha=alpha](x)"),
+    PLAIN("cos", "Cos(x)"),
+    PLAIN("cosh", "Cosh(x)"),
+    PLAIN("elu", "Elu[alpha=alpha](x)"),
+    PLAIN("erf", "Erf(x)"),
+    PLAIN("exp", "Exp(x)"),
+    PLAIN("exp2", "Pow(2, x)"),
+    PLAIN("floor", "Floor(x)"),
+    PLAIN("fmod", "Mod[fmod=1](x, y)"),
+    PLAIN("hardshrink", "Shrink[lambd=lambd](x)"),
+    PLAIN("hardsigmoid", HARD_SIGMOID),
+    PLAIN("hardswish", "Mul(x, " HARD_SIGMOID ")"),
+    PLAIN("hardtanh", "Clip(x, min_val, max_val)"),
+    PLAIN("leaky_relu", "LeakyRelu[alpha=negative_slope](x)"),
+    PLAIN("lerp", "Add(x, Mul(z, Sub(y, x)))"),
+    PLAIN("log", "Log(x)"),
+    PLAIN("log10", "Div(Log(x), 2.302585092994046)"),
+    PLAIN("log1p", "Log(Add(x, 1))"),
+    PLAIN("log2", "Div(Log(x), 0.6931471805599453)"),
+    PLAIN("logit", "Log(Div(x, Sub(1, x)))"),
+    PLAIN("logsigmoid", "Neg(Softplus(Neg(x)))"),
+    PLAIN("maximum", "Max(x, y)"),
+    PLAIN("minimum", "Min(x, y)"),
+    PLAIN("mish", "Mul(x, Tanh(Softplus(x)))"),
+    PLAIN("mul", "Mul(x, y)"),
+    PLAIN("neg", "Neg(x)"),
+    PLAIN("pow", "Pow(x, y)"),
+    PLAIN("reciprocal", "Reciprocal(x)"),
+    PLAIN("relu", "Relu(x)"),
+    PLAIN("relu6", "Clip(x, 0, 6)"),
+    PLAIN("round", "Round(x)"),
+    PLAIN("rsqrt", "Reciprocal(Sqrt(x))"),
+    PLAIN("selu", "Selu(x)"),
+    PLAIN("sigmoid", "Sigmoid(x)"),
+    PLAIN("sign", "Sign(x)"),
+    PLAIN("silu", "Mul(x, Sigmoid(x))"),
+    PLAIN("sin", "Sin(x)"),
+    PLAIN("sinh", "Sinh(x)"),
+    PLAIN("softplus", "Where(Greater(Mul(x, beta), threshold), x, Div(Softplus(Mul(x, beta)), beta))"),
+    PLAIN("softshrink", "Sub(x, Clip(x, Neg(lambd), lambd))"),
+    PLAIN("softsign", "Softsign(x)"),
+    PLAIN("sqrt", "Sqrt(x)"),
+    PLAIN("square", "Mul(x, x)"),
+    PLAIN("tan", "Tan(x)"),
+    PLAIN("tanh", "Tanh(x)"),
+    PLAIN("tanhshrink", "Sub(x, Tanh(x))"),
+    PLAIN("threshold", "Where(LessOrEqual(x, threshold), value, x)"),
+    PLAIN("trunc", "Mul(Sign(x), Floor(Abs(x)))"),
+    TEST("eq", "Equal(x, y)"),
+    TEST("ge", "GreaterOrEqual(x, y)"),
+    TEST("gt", "Greater(x, y)"),
+    TEST("isinf", "IsInf(x)"),
+    TEST("isnan", "IsNaN(x)"),
+    TEST("le", "LessOrEqual(x, y)"),
+    TEST("logical_and", "And(X, Y)"),
+    TEST("logical_not", "Not(X)"),
+    TEST("logical_or", "Or(X, Y)"),
+    TEST("logical_xor", "Xor(X, Y)"),
+    TEST("lt", "Less(x, y)"),
+    TEST("ne", "Not(Equal(x, y))"),
+    {"add", write_scaled, "Add"},
+    {"bitwise_and", write_bitwise, "And(X, Y)"},
+    {"bitwise_not", write_bitwise, "Not(X)"},
+    {"bitwise_or", write_bitwise, "Or(X, Y)"},
+    {"bitwise_xor", write_bitwise, "Xor(X, Y)"},
+    {"channel_dropout", write_dropout},
+    {"clamp", write_clamp},
+    {"div", write_div},
+    {"dropout", write_dropout},
+    {"floor_divide", write_floor_divide},
+    {"gelu", write_gelu},
+    {"masked_fill", write_choice, "Where(Y, z, x)"},
+    {"remainder", write_remainder},
+    {"sub", write_scaled, "Sub"},
+    {"where", write_choice, "Where(X, y, z)"},
+    {0},
+};

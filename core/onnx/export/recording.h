@@ -1,0 +1,64 @@
+// A recording: the op calls of a forward pass. They are captured, not run, so the pass changes nothing, and it cannot
+// read a value on the host unseen.
+#pragma once
+
+#include "base/table.h"
+#include "core/dict.h"
+#include "core/ops/op.h"
+
+enum { NOTHING = -1 };
+
+// What a tensor held between two changes.
+typedef struct {
+    Spec spec;
+    Tensor *handle;   // with a reference
+    Tensor *constant; // what it holds, if it is a plain number or comes from outside. With a reference
+    uint64_t version; // of its storage
+    int call;         // that made it, or NOTHING
+    int view_call;    // that made the handle a view of its first input, or NOTHING
+} NotedValue;
+
+typedef struct {
+    const Op *op;
+    Attrs attrs;    // resolved
+    DType promoted; // of the inputs
+    int *inputs;    // numbers of values, or NOTHING. There is room for all of the op's
+    int *outputs;
+    int input_count, output_count;
+    // The call stands for a change in place through the view that `op` made: its output is input 0 with input 1
+    // stored in that view.
+    bool stores;
+} NotedCall;
+
+typedef struct {
+    const char *name;
+    int value;
+} NotedPort;
+
+typedef ARRAY(NotedPort) NotedPorts;
+
+struct bk_recording {
+    Object object;
+    Scope memory;
+    ARRAY(NotedValue) values;
+    ARRAY(NotedCall) calls;
+    NotedPorts inputs, outputs;
+    Table current;  // the latest value of each handle
+    Table storages; // the first value on each storage
+};
+
+extern const ObjectKind recording_kind;
+
+void recording_begin(Scope *scope, const Dict *inputs);
+// The scope owns the result. With null `outputs` there is none.
+Recording *recording_end(Scope *scope, const Dict *outputs);
+
+static inline bool is_noting(const Scope *scope) {
+    return scope->context->recording && scope->context->capture && !scope->inside_op && !scope->error;
+}
+
+// For the dispatcher, around a call that is_noting(). The first gives what the second takes.
+int recording_open_call(Scope *scope, const Op *op, Tensors inputs);
+void recording_close_call(Scope *scope, int call, Attrs attrs, Tensors outputs, bool in_place);
+// `copy` starts with the values of `constant`.
+void recording_note_constant(Scope *scope, Tensor *copy, Tensor *constant);

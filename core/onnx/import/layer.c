@@ -1,0 +1,109 @@
+// A model as a layer.
+#include "core/io/file.h"
+#include "core/onnx/import/model.h"
+#include "core/onnx/import/wire.h"
+#include "core/onnx/onnx.h"
+
+static void destroy_model(void *data) {
+    OnnxModel *model = data;
+    release(scope_close(&model->memory));
+    free(model->values.items);
+    free(model->nodes.items);
+    free(model);
+}
+
+const LayerType onnx_layer = {run_model, destroy_model};
+
+static void load_dialect(Loader *loader, const Pb__Model *from) {
+    Dialect *dialect = &loader->model->dialect;
+    int64_t opset = from->n_opsets ? NEWEST_OPSET : 0; // a model may use only other domains
+    for (size_t i = 0; i < from->n_opsets; i++) {
+        const char *domain = or_empty(from->opsets[i]->domain);
+        if (!*domain || strcmp(domain, "ai.onnx") == 0)
+            opset = from->opsets[i]->version;
+    }
+    REQUIRE(loader->scope, opset > 0, BK_ERROR_FORMAT, "it is truncated, or not an ONNX model: it names no opset");
+    if (opset < OLDEST_OPSET || opset > NEWEST_OPSET)
+        note_missing(loader, "opset %" PRId64 " (it reads %d to %d)", opset, OLDEST_OPSET, NEWEST_OPSET);
+    dialect->opset = (int)MIN(MAX(opset, OLDEST_OPSET), NEWEST_OPSET);
+    dialect->from_pytorch =
+        strcmp(or_empty(from->producer), "pytorch") == 0 || strcmp(or_empty(from->producer), "briki") == 0;
+}
+
+static Layer *load_model(Scope *scope, const Pb__Model *from, const char *path, Device *device) {
+    REQUIRE(scope, !scope->context->capture, BK_ERROR_CAPTURE, "a compiled function cannot load a model");
+    OnnxModel *model = scope->error ? NULL : calloc(1, sizeof *model);
+    if (!model) {
+        scope_check(scope, out_of_memory());
+        return NULL;
+    }
+    scope_open(&model->memory, NULL);
+    model->device = device;
+    Layer *layer = layer_make(scope, &onnx_layer, model);
+    Loader loader = {scope, model, path, scope_own(scope, dict_new()), scope_own(scope, dict_new())};
+    if (scope->error || !scope_check(scope, device_open("reference", &model->host)))
+        return NULL;
+    layer->training = false;
+    load_dialect(&loader, from);
+    load_graph(&loader, from->graph);
+    refuse_missing(scope, loader.missing, "it needs what Briki lacks");
+    if (!scope->error)
+        assign_roles(&loader, layer);
+    return scope->error ? NULL : layer;
+}
+
+Layer *onnx_load(Scope *scope, const char *path, Device *device) {
+    InputFile file;
+    if (!scope_check(scope, file_open(path, &file)))
+        return NULL;
+    char start[64];
+    const size_t bytes = (size_t)file.size, peeked = MIN(bytes, sizeof start);
+    if (scope_check(scope, file_read(&file, 0, start, peeked)) && scope_check(scope, check_model_start(start, peeked)))
+        scope_check(scope, check_model_size(bytes));
+    Scope reading;
+    scope_nest(&reading, scope);
+    void *data = scope->error ? NULL : scope_allocate(&reading, bytes, 1);
+    const bool read = data && scope_check(scope, file_read(&file, 0, data, bytes));
+    file_close(&file);
+    const Pb__Model *model = read ? unpack_model(scope, data, bytes) : NULL;
+    scope_check(scope, scope_close(&reading));
+    return load_model(scope, model, path, device);
+}
+
+Layer *onnx_decode(Scope *scope, const void *data, size_t bytes, Device *device) {
+    return load_model(scope, unpack_model(scope, data, bytes), NULL, device);
+}
+
+static void describe_ports(const OnnxModel *model, OnnxPorts ports, Text *json) {
+    for (int i = 0; i < ports.count; i++) {
+        const OnnxPort *port = &ports.items[i];
+        text_add(json, "%s{\"name\": ", i ? ", " : "");
+        text_add_json(json, model->values.items[port->value].name);
+        if (port->dtype)
+            text_add(json, ", \"dtype\": \"%s\"", dtype_name(port->dtype));
+        else
+            text_add(json, ", \"dtype\": null");
+        text_add(json, ", \"shape\": %s", port->rank < 0 ? "null" : "[");
+        for (int axis = 0; axis < port->rank; axis++) {
+            text_add(json, "%s", axis ? ", " : "");
+            if (port->shape[axis] >= 0)
+                text_add(json, "%" PRId64, port->shape[axis]);
+            else if (port->extent_names[axis])
+                text_add_json(json, port->extent_names[axis]);
+            else
+                text_add(json, "null");
+        }
+        text_add(json, "%s}", port->rank < 0 ? "" : "]");
+    }
+}
+
+void onnx_describe(const Layer *layer, int *input_count, int *output_count, Text *json) {
+    const OnnxModel *model = layer->data;
+    *input_count = model->inputs.count;
+    *output_count = model->outputs.count;
+    text_add(json, "{\"opset\": %d, \"inputs\": [", model->dialect.opset);
+    describe_ports(model, model->inputs, json);
+    text_add(json, "], \"outputs\": [");
+    describe_ports(model, model->outputs, json);
+    text_add(json, "]}");
+}

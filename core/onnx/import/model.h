@@ -1,0 +1,81 @@
+// A loaded model: numbered values, and the nodes that compute them in order.
+#pragma once
+
+#include "core/layers/layer.h"
+#include "core/onnx/format.h"
+#include "core/onnx/operators/operator.h"
+
+typedef enum {
+    SOURCE_INPUT,
+    SOURCE_INITIALIZER,
+    SOURCE_CONSTANT, // of a Constant node
+    SOURCE_NODE,
+} Source;
+
+typedef struct {
+    const char *name;
+    Source source;
+    Tensor *tensor; // for an initializer or a constant
+    bool on_host;   // `tensor` is not part of the layer's state
+    bool known;     // it follows from shapes and constants alone
+    bool steers;    // the host reads it, or something known that is computed from it
+    bool statistic; // a running mean or variance
+    int last_use;   // the node after which it can go
+} OnnxValue;
+
+// An input or output of the model, as the file declares it.
+typedef struct {
+    int value;
+    DType dtype; // 0 if open
+    int rank;    // -1 if open
+    int64_t shape[MAX_RANK];
+    const char *extent_names[MAX_RANK]; // of the open extents, which are -1. May be null
+} OnnxPort;
+
+typedef struct {
+    OnnxPort *items;
+    int count;
+} OnnxPorts;
+
+typedef struct {
+    Scope memory; // owns the names, lists and tensors
+    Dialect dialect;
+    Device *device, *host;
+    ARRAY(OnnxValue) values;
+    ARRAY(OnnxNode) nodes;
+    OnnxPorts inputs, outputs;
+    Tensor *first_state; // shows where the layer has been moved to. Null if it has no state
+} OnnxModel;
+
+// A model that is being loaded.
+typedef struct {
+    Scope *scope;
+    OnnxModel *model;
+    const char *path; // null for bytes
+    Dict *missing;    // its strings' names are what the model needs and Briki lacks
+    Dict *visible;    // its strings map the name of each value that is in scope to its number
+} Loader;
+
+// ---- loader.c ----
+
+// Zeroed memory, a copy, and a reference that live as long as the model. After a failure: null, "" and null.
+void *model_allocate(Loader *loader, size_t count, size_t item_bytes);
+const char *model_string(Loader *loader, const char *text);
+Tensor *model_keep(Loader *loader, Tensor *tensor);
+
+void note_missing(Loader *loader, const char *format, ...) PRINTF_LIKE(2);
+// 0, and noted as missing, for one that Briki lacks.
+DType load_type(Loader *loader, int64_t type);
+
+// ---- The steps of loading, each in a file of its own ----
+
+// On the host. Null if the scope fails or something is missing. The model does not hold it yet.
+Tensor *load_tensor(Loader *loader, Scope *scope, const Pb__Tensor *tensor);
+const Pb__Attribute *find_attribute(const Pb__Node *node, const char *name); // null if it is absent
+// Checks the attributes against the operator's list, and adds the defaults.
+void load_options(Loader *loader, const Pb__Node *from, OnnxNode *node);
+void load_graph(Loader *loader, const Pb__Graph *graph);
+// Decides what runs on the host, when values can go, and which tensors are the layer's parameters and buffers.
+void assign_roles(Loader *loader, Layer *layer);
+
+void run_model(Scope *scope, Layer *layer, Tensors inputs, Tensor **outputs, int output_count);

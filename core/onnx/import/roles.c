@@ -1,0 +1,76 @@
+// Shape arithmetic runs on the host, where a plan's capture can read it. Everything else runs on the device.
+#include "core/autograd/autograd.h"
+#include "core/onnx/import/model.h"
+
+static void find_known(OnnxModel *model) {
+    OnnxValue *values = model->values.items;
+    for (int i = 0; i < model->values.count; i++)
+        values[i].known = values[i].tensor;
+    for (int position = 0; position < model->nodes.count; position++) {
+        const OnnxNode *node = &model->nodes.items[position];
+        bool known = !node->kind->random;
+        for (int i = 0; i < node->input_count; i++) {
+            if (node->inputs[i] == ABSENT)
+                continue;
+            const InputPort port = operator_input(node->kind, i);
+            known &= values[node->inputs[i]].known || port.form_only;
+            values[node->inputs[i]].statistic |= port.statistic;
+            values[node->inputs[i]].last_use = position;
+        }
+        for (int i = 0; i < node->output_count; i++) {
+            values[node->outputs[i]].known |= known;
+            values[node->outputs[i]].last_use = position;
+        }
+    }
+    for (int i = 0; i < model->outputs.count; i++)
+        values[model->outputs.items[i].value].last_use = model->nodes.count;
+}
+
+static void find_steering(OnnxModel *model) {
+    OnnxValue *values = model->values.items;
+    for (int position = model->nodes.count - 1; position >= 0; position--) {
+        OnnxNode *node = &model->nodes.items[position];
+        for (int i = 0; i < node->output_count; i++)
+            node->steers |= values[node->outputs[i]].steers;
+        for (int i = 0; i < node->input_count; i++) {
+            const InputPort port = operator_input(node->kind, i);
+            if (node->inputs[i] != ABSENT && !port.form_only && (port.read || node->steers))
+                values[node->inputs[i]].steers |= values[node->inputs[i]].known;
+        }
+    }
+}
+
+// Takes the tensor's memory to the device, and makes it part of the layer's state.
+static void add_state(Loader *loader, Layer *layer, int number) {
+    OnnxModel *model = loader->model;
+    const OnnxValue *value = &model->values.items[number];
+    const bool learns =
+        value->source == SOURCE_INITIALIZER && dtype_is_float(value->tensor->dtype) && !value->statistic;
+    Scope scope;
+    scope_nest(&scope, loader->scope);
+    tensor_set_data(&scope, value->tensor, to_device(&scope, value->tensor, model->device));
+    scope_check(&scope, tensor_set_requires_grad(value->tensor, learns));
+    Text name = {0};
+    text_add(&name, "%s", value->name);
+    while (!name.failed &&
+           (dict_get(layer->parameters, text_chars(&name)) || dict_get(layer->buffers, text_chars(&name))))
+        text_add(&name, "_%d", number); // two branches may use one name
+    scope_check(&scope, name.failed
+                            ? out_of_memory()
+                            : dict_set(learns ? layer->parameters : layer->buffers, text_chars(&name), value->tensor));
+    text_free(&name);
+    model->first_state = model->first_state ? model->first_state : value->tensor;
+    scope_check(loader->scope, scope_close(&scope));
+}
+
+void assign_roles(Loader *loader, Layer *layer) {
+    OnnxModel *model = loader->model;
+    find_known(model);
+    find_steering(model);
+    for (int i = 0; i < model->values.count && !loader->scope->error; i++) {
+        OnnxValue *value = &model->values.items[i];
+        value->on_host = value->tensor && (value->steers || value->tensor->rank == 0);
+        if (value->tensor && !value->on_host)
+            add_state(loader, layer, i);
+    }
+}

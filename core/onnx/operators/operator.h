@@ -1,0 +1,140 @@
+// An ONNX operator is one record, whose `run` does a node's work with Briki's ops.
+#pragma once
+
+#include "core/ops/common.h"
+
+enum { ABSENT = -1, MAX_FIXED_OUTPUTS = 4, ANY_OUTPUTS = INT32_MAX };
+
+typedef struct Operator Operator;
+
+typedef struct {
+    const int64_t *items;
+    int count;
+    bool given;
+} Ints;
+
+typedef struct {
+    const double *items;
+    int count;
+    bool given;
+} Floats;
+
+// An attribute of a node.
+typedef struct {
+    const char *name;
+    int64_t integer; // also a DType, or the position of a choice
+    double real;
+    const char *text;
+    Ints ints;
+    Floats floats;
+    Tensor *tensor; // on the host
+} Option;
+
+typedef struct {
+    const Operator *kind;
+    const char *name;
+    const int *inputs, *outputs; // numbers of values. An input may be ABSENT
+    int input_count, output_count;
+    const Option *options;
+    int option_count;
+    bool steers;  // the host reads what it gives
+    int skips_to; // if not 0, the node that comes next unless input 0 is true
+} OnnxNode;
+
+typedef struct {
+    int opset;
+    bool from_pytorch;
+} Dialect;
+
+typedef struct {
+    Tensor *tensor;
+    bool on_host;  // it has its values even during a capture
+    bool is_state; // a parameter or a buffer of the layer
+} Slot;
+
+// One run of one node.
+typedef struct {
+    Scope *scope;
+    const OnnxNode *node;
+    const Dialect *dialect;
+    Device *device;
+    bool training;
+    const Slot *slots;
+    Tensor **out; // has room for MAX_FIXED_OUTPUTS at least
+} Task;
+
+struct Operator {
+    const char *name;
+    void (*run)(Task *task);
+    // Names, as in "x, shape!, axes!?". "?" marks an optional one and "..." a last one that repeats. The host reads
+    // one with "!", "#" is wanted only for its shape or type, and "%" is a running statistic.
+    const char *inputs;
+    // The attributes, as in "axis:int=1 pads:ints mode:nearest|linear". The types are int, float, ints, floats, string,
+    // tensor, graph and type, and a list of choices, of which the first is the default. All others are unsupported.
+    const char *options;
+    const char *text; // for a `run` that serves several operators: an op's name or a formula
+    int outputs;      // at most; 0 is 1
+    bool random;
+    // Optional: words for what Briki lacks to run this node, or null.
+    const char *(*lacks)(const OnnxNode *node, const Dialect *dialect);
+};
+
+// ---- registry.c ----
+
+typedef struct {
+    bool exists, optional, repeats, read, form_only, statistic;
+} InputPort;
+
+const Operator *operator_find(const char *name); // null if there is none
+InputPort operator_input(const Operator *kind, int position);
+
+// ---- task.c. All are harmless once the scope has failed ----
+
+// An absent attribute without a default reads as 0 or as no values.
+const Option *node_option(const OnnxNode *node, const char *name); // null if it is absent
+bool has_option(const Task *task, const char *name);
+int64_t int_option(const Task *task, const char *name);
+double float_option(const Task *task, const char *name);
+Ints ints_option(const Task *task, const char *name);
+// Counts a negative one from the end. Fails the scope, and gives 0, if it is out of range.
+int axis_option(const Task *task, const char *name, int rank);
+
+Tensor *slot_on_device(Scope *scope, Slot slot, Device *device);
+Slot input_slot(const Task *task, int position);
+// On the task's device, or null if it is absent.
+Tensor *task_input(const Task *task, int position);
+// The same, but a plain number where the host has a 0-d tensor and `beside` will give the result its type and device.
+Tensor *task_operand(const Task *task, int position, const Tensor *beside);
+
+// These read on the host. A list comes from the attribute `name`, where older opsets have it, or else from the input.
+Ints ints_input(const Task *task, int position, const char *name);
+Floats floats_input(const Task *task, int position, const char *name);
+int64_t int_input(const Task *task, int position, int64_t fallback);
+double float_input_or(const Task *task, int position, double fallback);
+
+// Fails the scope unless there are `count` values, each small enough for arithmetic on them not to overflow.
+bool require_modest(const Task *task, Ints list, const char *name, int count);
+// Writes each axis counted from 0, and gives their number. No list is all of them. Fails the scope on a bad one.
+int list_axes(const Task *task, Ints list, int rank, int axes[MAX_RANK]);
+uint32_t axes_mask(const Task *task, Ints list, int rank);
+Attr axes_attr(const char *name, uint32_t axes);
+// A shape from a list. Fails the scope, and gives rank 0, if it is too long.
+Spec listed_spec(const Task *task, Ints list, DType dtype);
+bool require_rank(const Task *task, const Tensor *x, int least, int most);
+
+#define CALL(task, op, attrs, ...) call_named((task)->scope, op, TENSORS(__VA_ARGS__), attrs)
+
+// Ops rather than the functions behind them, so that a loaded model can be recorded for export.
+Tensor *task_reshape(const Task *task, Tensor *x, int rank, const int64_t *shape);
+#define RESHAPED(task, x, ...)                                                                                         \
+    task_reshape(task, x, COUNT_OF(((const int64_t[]){__VA_ARGS__})), (const int64_t[]){__VA_ARGS__})
+Tensor *task_permute(const Task *task, Tensor *x, int rank, const int64_t *axes);
+#define PERMUTED(task, x, ...)                                                                                         \
+    task_permute(task, x, COUNT_OF(((const int64_t[]){__VA_ARGS__})), (const int64_t[]){__VA_ARGS__})
+Tensor *task_slice(const Task *task, Tensor *x, int axis, int64_t start, int64_t stop, int64_t step);
+Tensor *task_cast(const Task *task, Tensor *x, DType dtype);
+Tensor *task_vector(const Task *task, DType dtype, int64_t count, const void *values);
+
+// The tables, which end with a null name.
+extern const Operator elementwise_operators[], shape_operators[], making_operators[], indexing_operators[],
+    reducing_operators[], norm_operators[], window_operators[], resizing_operators[], product_operators[];

@@ -1,0 +1,36 @@
+// Matrix products.
+#include "core/onnx/operators/operator.h"
+
+static void run_matmul(Task *task) {
+    task->out[0] = CALL(task, "matmul", NO_ATTRS, task_input(task, 0), task_input(task, 1));
+}
+
+static Tensor *scaled(Task *task, Tensor *x, double factor) {
+    return factor == 1 ? x : CALL(task, "mul", NO_ATTRS, x, narrowest_number(task->scope, factor));
+}
+
+static void run_gemm(Task *task) {
+    Tensor *a = task_input(task, 0), *b = task_input(task, 1);
+    const double alpha = float_option(task, "alpha"), beta = float_option(task, "beta");
+    Tensor *c = beta != 0 ? task_input(task, 2) : NULL;
+    if (!require_rank(task, a, 2, 2) || !require_rank(task, b, 2, 2))
+        return;
+    a = int_option(task, "transA") ? PERMUTED(task, a, 1, 0) : a;
+    if (int_option(task, "transB") && dtype_is_float(a->dtype) && alpha == 1 &&
+        (!c || (beta == 1 && has_shape(c, 1, b->shape)))) {
+        task->out[0] = CALL(task, "linear", NO_ATTRS, a, b, c);
+        return;
+    }
+    Tensor *y =
+        scaled(task, CALL(task, "mm", NO_ATTRS, a, int_option(task, "transB") ? PERMUTED(task, b, 1, 0) : b), alpha);
+    const Spec result = spec_of(y);
+    require_broadcasts_to(task->scope, c, "C", &result);
+    y = c ? CALL(task, "add", NO_ATTRS, y, scaled(task, c, beta)) : y;
+    task->out[0] = dtype_is_float(a->dtype) ? y : task_cast(task, y, a->dtype);
+}
+
+const Operator product_operators[] = {
+    {"Gemm", run_gemm, "a, b, c?", "alpha:float=1 beta:float=1 transA:int transB:int broadcast:int"},
+    {"MatMul", run_matmul, "a, b"},
+    {0},
+};

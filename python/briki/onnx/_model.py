@@ -1,0 +1,102 @@
+"""An ONNX model as a module."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections import OrderedDict
+from ctypes import POINTER, c_char_p, c_int32, c_int64, c_void_p
+from typing import Any
+
+from briki import _dict, _types
+from briki._call import adopt, tensor_array
+from briki._context import context
+from briki._library import OUT, Handle, checked, text_of
+from briki._tensor import Tensor
+from briki.errors import ArgumentError, WrongTypeError
+from briki.nn.modules.module import Module
+from briki.nn.parameter import Parameter
+
+_load = checked("bk_onnx_load", c_void_p, c_char_p, c_void_p, OUT)
+_decode = checked("bk_onnx_decode", c_void_p, c_char_p, c_int64, c_void_p, OUT)
+_describe = checked("bk_onnx_describe", c_void_p, c_void_p, c_void_p, OUT)
+_forward = checked("bk_layer_forward", c_void_p, c_void_p, c_void_p, c_int32, POINTER(c_void_p), c_int32)
+_set_training = checked("bk_layer_set_training", c_void_p, c_int32)
+_state = checked("bk_layer_state", c_void_p, c_int32, OUT)
+
+_PARAMETERS, _BUFFERS = 1, 2
+
+Source = str | os.PathLike[str] | bytes | bytearray | memoryview
+
+
+class OnnxModel(Module):
+    """Takes the graph's inputs in order or by name, and gives one output or a tuple.
+
+    `inputs` and `outputs` list the name, type and shape of each, as the file declares them.
+    """
+
+    def __init__(self, source: Source, device: _types.DeviceLike = "cpu") -> None:
+        super().__init__()
+        layer, description = Handle(), Handle()
+        self._source: str | bytes
+        if isinstance(source, (bytes, bytearray, memoryview)):
+            self._source = bytes(source)
+            _decode(context(), self._source, len(self._source), _types.open_device(device), layer)
+        elif isinstance(source, (str, os.PathLike)):
+            if b"\0" in (path := os.fsencode(source)):
+                raise ArgumentError(f"load_onnx: the path {source!r} holds a NUL character")
+            self._source = os.path.abspath(os.fsdecode(path))
+            _load(context(), path, _types.open_device(device), layer)
+        else:
+            raise WrongTypeError(f"load_onnx takes a path or bytes, not {type(source).__name__}")
+        self._layer = layer
+        _describe(layer, None, None, description)
+        ports = json.loads(text_of(description))
+        self.opset: int = ports["opset"]
+        self.inputs: list[dict[str, Any]] = ports["inputs"]
+        self.outputs: list[dict[str, Any]] = ports["outputs"]
+        self.training = False
+        self._adopt(self._parameters, _PARAMETERS, Parameter)
+        self._adopt(self._buffers, _BUFFERS, Tensor)
+
+    def _adopt(self, registry: OrderedDict[str, Any], which: int, kind: type[Tensor]) -> None:
+        state = Handle()
+        _state(self._layer, which, state)
+        for name, tensor in _dict.tensors_of(state).items():
+            member = object.__new__(kind)
+            member._handle = tensor._handle
+            # A file's names may hold dots, and must not become attributes such as `forward`.
+            OrderedDict.__setitem__(registry, name, member)
+
+    def _flipped(self) -> None:
+        _set_training(self._layer, self.training)
+
+    def forward(self, *inputs: Tensor, **named: Tensor) -> Any:
+        if named:
+            rest = [port["name"] for port in self.inputs[len(inputs) :]]
+            if set(named) != set(rest):
+                raise ArgumentError(f"the model takes the inputs {rest} by name, but got {list(named)}")
+            inputs += tuple(named[name] for name in rest)
+        results = (c_void_p * len(self.outputs))()
+        _forward(context(), self._layer, tensor_array(inputs, "an input"), len(inputs), results, len(results))
+        outputs = tuple(adopt(Handle(address)) for address in results)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        tensors = {**self._parameters, **self._buffers}
+        state = {name: (tensor.detach(), tensor.requires_grad) for name, tensor in tensors.items()}
+        return OnnxModel, (self._source,), {"tensors": state, "training": self.training}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, tensor in {**self._parameters, **self._buffers}.items():
+            tensor.data, tensor.requires_grad = state["tensors"][name]
+        self.training = state["training"]
+
+    def extra_repr(self) -> str:
+        inputs, outputs = (", ".join(port["name"] for port in ports) for ports in (self.inputs, self.outputs))
+        return f"({inputs}) -> ({outputs}), opset={self.opset}"
+
+
+def load_onnx(path_or_bytes: Source, device: _types.DeviceLike = "cpu") -> OnnxModel:
+    """The model, in eval mode. `Unsupported` lists everything that it needs and Briki lacks."""
+    return OnnxModel(path_or_bytes, device)
