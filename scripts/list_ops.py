@@ -62,11 +62,16 @@ def samples(op: Record) -> Iterator[Sample]:
             yield list(zip(shapes, fixed)), dict(zip(choices, values))
 
 
+def working_sample(op: Record) -> tuple[Sample, briki.dtype]:
+    for sample in samples(op):
+        for dtype in (briki.float32, briki.int64, briki.float64, briki.int32):
+            if works(op, sample, dtype, "reference"):
+                return sample, dtype
+    raise LookupError(f"found no way to call {op['name']}: extend SHAPES or VALUES in {__file__}")
+
+
 def types_of(op: Record, device: str) -> str:
-    trials = briki.float64, briki.int64, briki.float32, briki.int32
-    sample = next((s for s in samples(op) if any(works(op, s, dtype, "reference") for dtype in trials)), None)
-    if sample is None:
-        raise SystemExit(f"found no way to call {op['name']}: extend SHAPES or VALUES in {__file__}")
+    sample, _ = working_sample(op)
     names = ", ".join(name for name, dtype in TYPES.items() if works(op, sample, dtype, device))
     for group, title in ((TYPES, "all"), (FLOATS, "floats"), (INTEGERS, "integers")):
         names = names.replace(", ".join(group), title)

@@ -127,16 +127,17 @@ static void run_local_response_norm(Scope *scope, Call *call) {
     const int64_t size = attr_int(call->attrs, "size");
     if (!REQUIRE(scope, x->rank >= 3, BK_ERROR_SHAPE, "input %s must be (N, C, spatial...).", SHAPE_TEXT(x)))
         return;
+    const int64_t span = size / 2 > x->shape[1] ? 2 * x->shape[1] + 1 : size; // a wider one adds only padding
     const Resample neighbours = {.mode = RESAMPLE_AVERAGE_PADDED,
-                                 .size = size,
+                                 .size = span,
                                  .stride = 1,
                                  .dilation = 1,
-                                 .pad_before = size / 2,
-                                 .pad_after = (size - 1) / 2};
+                                 .pad_before = span / 2,
+                                 .pad_after = (span - 1) / 2};
+    Tensor *alpha = number(scope, attr_float(call->attrs, "alpha") * ((double)span / (double)size));
     Tensor *energy = resample_axis(scope, FORMULA(scope, "x: x * x", x), 1, x->shape[1], neighbours);
-    call->out[0] =
-        FORMULA(scope, "x, energy, alpha, beta, k: x / pow(k + alpha * energy, beta)", x, energy,
-                float_input(scope, call, "alpha"), float_input(scope, call, "beta"), float_input(scope, call, "k"));
+    call->out[0] = FORMULA(scope, "x, energy, alpha, beta, k: x / pow(k + alpha * energy, beta)", x, energy, alpha,
+                           float_input(scope, call, "beta"), float_input(scope, call, "k"));
 }
 
 static void run_normalize(Scope *scope, Call *call) {

@@ -28,6 +28,7 @@ ROWS = [
     Row("F.layer_norm(x.permute(0, 2, 3, 1), (6,), w, b).permute(0, 3, 1, 2)", x=SHAPES[1], **AFFINE),
     *(Row("F.local_response_norm(x, 3, alpha=0.5)", x=shape) for shape in SHAPES),
     Row("F.local_response_norm(x, 4, alpha=0.3, beta=0.6, k=2.0)", x=SHAPES[1]),
+    Row("F.local_response_norm(x, 40, alpha=9.0)", x=SHAPES[1]),
     Row("F.normalize(x)", x=(3, 5, 2)),
     Row("F.normalize(x, p=1, dim=0)", x=(7,)),
     *(Row(f"F.{name}(x, {axis})", x=(3, 19, 4)) for name in ("softmax", "log_softmax") for axis in (0, 1, -1)),
