@@ -6,26 +6,30 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from SCons.Script import Environment, Help, Variables
+from SCons.Script import BoolVariable, Environment, Help, Variables
 
 WARNINGS = ["-Wall", "-Wextra", "-Werror", "-Wshadow", "-Wstrict-prototypes", "-Wno-missing-field-initializers"]
+COUNTING = ["--coverage", "-fprofile-update=atomic", "-O0"]
 
 
 def objects(env: Any, patterns: Iterable[str], suffix: str = "", **overrides: Any) -> list[Any]:
     """Compiles the sources that match `patterns`, which start at the repository's root."""
     root = Path(env.Dir("#").abspath)
     sources = sorted(path.relative_to(root) for pattern in patterns for path in root.glob(pattern))
-    return [
-        env.SharedObject(f"$BUILD/obj/{source.with_suffix('')}{suffix}.os", f"#{source}", **overrides)[0]
-        for source in sources
-    ]
+    built = []
+    for source in sources:
+        counting = COUNTING if env["coverage"] and source.parts[0] in ("capi", "core") else []
+        target = f"$BUILD/obj/{source.with_suffix('')}{suffix}.os"
+        built += env.SharedObject(target, f"#{source}", CCFLAGS=[*env["CCFLAGS"], *counting], **overrides)
+    return built
 
 
 def make_environment(arguments: Mapping[str, str]) -> Any:
     options = Variables(args=dict(arguments))
     options.Add("build", "the folder for everything built", "build")
     options.Add("cc", "the C compiler, which may be a cross compiler", os.environ.get("CC", "cc"))
-    options.Add("sanitize", "a value for -fsanitize, or 'coverage'", "")
+    options.Add("sanitize", "a value for -fsanitize", "")
+    options.Add(BoolVariable("coverage", "count the lines of capi and core that run", False))
     options.Add("isas", "the instruction sets to build CPU kernels for, parted by commas (default: all)", "")
     options.Add("prefix", "where `scons install` puts the library", "/usr/local")
     env = Environment(variables=options, tools=["gcc", "gnulink", "textfile", "compilation_db"], ENV=dict(os.environ))
@@ -43,8 +47,10 @@ def make_environment(arguments: Mapping[str, str]) -> Any:
         LIBS=["m", "dl"],
     )
     if env["sanitize"]:
-        flags = ["--coverage"] if env["sanitize"] == "coverage" else [f"-fsanitize={env['sanitize']}"]
+        flags = [f"-fsanitize={env['sanitize']}"]
         env.Append(CFLAGS=[*flags, "-fno-omit-frame-pointer"], LINKFLAGS=flags)
+    if env["coverage"]:
+        env.Append(LINKFLAGS=["--coverage"])
     for action in ("CC", "SHCC", "LINK", "SHLINK"):
         env[f"{action}COMSTR"] = "building $TARGET"
     env.Alias("compile_commands", env.CompilationDatabase("$BUILD/compile_commands.json"))
