@@ -96,6 +96,8 @@ def test_each_handle_of_the_wrong_kind(name):
     parameters, text = FUNCTIONS[name], new("bk_ops_describe")
     for position in handles_of(name):
         arguments = [plausible(parameter) for parameter in parameters]
+        if name == "bk_plan_end":
+            assert call("bk_plan_begin", arguments[0], sample("bk_plan"), ctypes.c_uint64(), None, 0, None) == (0, "")
         arguments[position] = passed(parameters[position], text)
         code, message = call(name, *arguments)
         assert code == BK_ERROR_ARGUMENT and "text" in re.findall(r"\w+", message), (parameters[position], message)
