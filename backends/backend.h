@@ -24,6 +24,7 @@ struct Kernel {
     // Only with Job.constant_weights: the core calls this again whenever the weights have changed. Kernels with
     // equal `packing` share the packed form of one view.
     bk_error *(*pack)(const Kernel *kernel, const void *weights, void *packed);
+    bk_error *(*pack_chain)(const Kernel *kernel, const Arg *args, void *packed); // a chain has this instead
     size_t workspace_bytes, packed_bytes;
     uint64_t packing;
     char algorithm[64]; // for explain()
@@ -71,6 +72,10 @@ typedef struct {
 
     // Leaves `*kernel` null to decline a job's prologue or epilogue. A job without offers is never declined.
     bk_error *(*prepare)(Device *device, const Job *job, Kernel **kernel);
+    // May be null. Input 0 of each job is the first output of the one before, which nothing else reads, and the jobs
+    // share no other memory that one of them writes. Makes one kernel for the first `*taken`, or none. Its Args are
+    // those of these jobs in order, with null for the tensors that pass between them.
+    bk_error *(*prepare_chain)(Device *device, const Job *jobs, int count, int *taken, Kernel **kernel);
     bk_error *(*measure_peaks)(Device *device, DType dtype, const JobModes *modes, Peaks *peaks); // may be null
 
     // The rest is null on a backend with host memory.

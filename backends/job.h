@@ -3,7 +3,7 @@
 
 #include "backends/map.h"
 
-enum { MAX_SPATIAL = MAX_RANK - 2, JOB_MAX_VIEWS = 3, FEW_CHANNELS = 4 };
+enum { MAX_SPATIAL = MAX_RANK - 2, JOB_MAX_VIEWS = 3, MAX_CHAIN = 3, FEW_CHANNELS = 4 };
 
 // An operand in logical order (N, C, spatial...), with the strides that it has in memory.
 // The strides of axes of extent 1 mean nothing. No view is empty.

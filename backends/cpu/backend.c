@@ -87,5 +87,6 @@ const Backend cpu_backend = {
     .download = copy_bytes,
     .synchronize = synchronize,
     .prepare = prepare,
+    .prepare_chain = cpu_prepare_chain,
     .measure_peaks = cpu_measure_peaks,
 };

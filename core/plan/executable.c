@@ -13,8 +13,22 @@ static int scratch_value(Trace *trace, Role role, Device *device, size_t bytes) 
     return bytes ? trace_add_value(trace, (Value){role, device, bytes}) : NO_VALUE;
 }
 
-static void add_action(Trace *trace, Executable *executable, const Step *step) {
-    Kernel *kernel = step->external ? retain(step->external) : step_prepare(trace, step);
+static bool add_uses(Executable *executable, const Step *step, const Chain *chain) {
+    for (int i = 0, count = step_use_count(step); i < count; i++) {
+        ActionUse use;
+        use.use = *step_use(step, i, &use.writes);
+        for (int link = 0; link < chain->count - 1; link++)
+            if (use.use.value == chain->passed[link])
+                use.use = (Use){NO_VALUE};
+        if (!ARRAY_PUSH(&executable->uses, use))
+            return false;
+    }
+    return true;
+}
+
+static void add_action(Trace *trace, Executable *executable, const Chain *chain) {
+    const Step *step = &trace->steps.items[chain->positions[0]];
+    Kernel *kernel = chain->kernel;
     if (!kernel) {
         trace_check(trace, fail(BK_ERROR_UNSUPPORTED, "%s: %s declined a fusion that it had accepted", step->origin,
                                 step->device->name));
@@ -24,7 +38,7 @@ static void add_action(Trace *trace, Executable *executable, const Step *step) {
                      step->device,
                      step->origin,
                      executable->uses.count,
-                     step_use_count(step),
+                     0,
                      scratch_value(trace, ROLE_TEMPORARY, step->device, kernel->workspace_bytes),
                      scratch_value(trace, ROLE_DERIVED, step->device, kernel->packed_bytes),
                      .external = step->external != NULL,
@@ -32,17 +46,22 @@ static void add_action(Trace *trace, Executable *executable, const Step *step) {
                                    step->device == trace->device && (!step->external || step->recordable),
                      .on_the_side = step->job.kind == JOB_CONV_WEIGHT_GRAD};
     Text text = {0};
-    describe_step(step, &action, &text);
+    bool fits = true;
+    for (int link = 0; link < chain->count && fits; link++) {
+        step = &trace->steps.items[chain->positions[link]];
+        if (link)
+            text_add(&text, " | ");
+        describe_step(step, &action, &text);
+        if (link < chain->count - 1) // neither written nor read
+            action.bytes -= 2 * (double)trace->values.items[chain->passed[link]].bytes;
+        fits = add_uses(executable, step, chain);
+    }
+    action.use_count = executable->uses.count - action.first_use;
     action.text = text.chars;
-    bool fits = ARRAY_PUSH(&executable->actions, action);
+    fits = fits && ARRAY_PUSH(&executable->actions, action);
     if (!fits) {
         release(kernel);
         text_free(&text);
-    }
-    for (int i = 0; i < action.use_count && fits; i++) {
-        ActionUse use;
-        use.use = *step_use(step, i, &use.writes);
-        fits = ARRAY_PUSH(&executable->uses, use);
     }
     if (!fits || text.failed)
         trace_check(trace, out_of_memory());
@@ -57,10 +76,13 @@ bk_error *executable_build(Trace *trace, Executable *executable) {
         for (int position = 0; position < trace->steps.count && !trace->error; position++)
             if (trace->steps.items[position].alive && part_of(trace, position) == part) {
                 step_of_action[executable->actions.count] = position;
-                executable->flops[part] += job_flops(&trace->steps.items[position].job);
-                add_action(trace, executable, &trace->steps.items[position]);
+                const Chain chain = chain_from(trace, position);
+                add_action(trace, executable, &chain);
+                position = chain.positions[chain.count - 1];
             }
         executable->parts[part + 1] = executable->actions.count;
+        for (int i = executable->parts[part]; i < executable->actions.count; i++)
+            executable->flops[part] += executable->actions.items[i].flops;
     }
     for (int i = 0; i < trace->values.count && !trace->error; i++) {
         Value value = trace->values.items[i];
@@ -152,11 +174,17 @@ static bk_error *run_action(Executable *executable, int number, char *const *add
     return error_prefix(action->kernel->run(action->kernel, &launch), "%s", action->origin);
 }
 
-static bk_error *pack_weights(const Executable *executable, char *const *addresses) {
+static bk_error *pack_weights(Executable *executable, char *const *addresses, const int64_t *keys) {
     for (int i = 0; i < executable->actions.count; i++) {
         const Action *action = &executable->actions.items[i];
         if (action->packed < 0)
             continue;
+        if (action->kernel->pack_chain) {
+            executable_bind(executable, i, addresses, keys);
+            TRY(action->kernel->pack_chain(action->kernel, executable->args + action->first_use,
+                                           addresses[action->packed]));
+            continue;
+        }
         const Use *weights = &executable->uses.items[action->first_use + 1].use;
         TRY(action->kernel->pack(action->kernel, addresses[weights->value] + weights->arg.integer,
                                  addresses[action->packed]));
@@ -179,5 +207,5 @@ bk_error *executable_run(Executable *executable, Part part, char *const *address
             action->best_seconds = end - start;
         start = end;
     }
-    return part == PART_STEADY ? pack_weights(executable, addresses) : NULL;
+    return part == PART_STEADY ? pack_weights(executable, addresses, keys) : NULL;
 }

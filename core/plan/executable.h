@@ -55,7 +55,15 @@ bool executable_bind(Executable *executable, int action, char *const *addresses,
 // Needed when the arena has moved.
 void executable_forget_graphs(Executable *executable);
 
+// The steps that one kernel runs: several if the backend takes them as a chain.
+typedef struct {
+    Kernel *kernel; // null on failure, or if the step's offers are declined
+    int positions[MAX_CHAIN], count;
+    int passed[MAX_CHAIN]; // the value that each hands to the next, or NO_VALUE
+} Chain;
+
 // The steps of building.
+Chain chain_from(Trace *trace, int position); // the caller owns the kernel
 bk_error *lay_out_arena(Executable *executable, const Trace *trace, const int *step_of_action);
 bk_error *order_actions(Executable *executable);
 void describe_step(const Step *step, Action *action, Text *text);

@@ -35,8 +35,8 @@ void describe_step(const Step *step, Action *action, Text *text) {
     const Job *job = &step->job;
     action->modes = job->modes;
     action->dtype = job->view_count ? job->views[0].dtype : BK_F32;
-    action->flops = job_flops(job);
-    action->bytes =
+    action->flops += job_flops(job);
+    action->bytes +=
         piece_bytes(step->prologues[0], 0) + piece_bytes(step->prologues[1], 0) + piece_bytes(step->epilogue, 1);
     text_add(text, "%s", step->external ? "external" : kinds[job->kind]);
     for (int i = 0; i < job->view_count; i++) {

@@ -134,19 +134,24 @@ void step_set_map(Trace *trace, int position, int model, const Piece *piece) {
     step_link(trace, position);
 }
 
-Kernel *step_prepare(Trace *trace, const Step *step) {
+Job step_job(const Step *step) {
     Job job = step->job;
+    job.modes.tune = !step->hoisted;
+    for (int i = 0; i < 2; i++)
+        job.prologues[i] = step->prologues[i] ? &step->prologues[i]->map : NULL;
+    job.epilogue = step->epilogue ? &step->epilogue->map : NULL;
+    return job;
+}
+
+Kernel *step_prepare(Trace *trace, const Step *step) {
+    Job job = step_job(step);
     Map *maps = step->piece_count ? malloc((size_t)step->piece_count * sizeof *maps) : NULL;
     if (step->piece_count && !maps)
         trace_check(trace, out_of_memory());
     for (int i = 0; maps && i < step->piece_count; i++)
         maps[i] = step->pieces[i].map;
-    job.modes.tune = !step->hoisted;
     job.maps = maps;
     job.map_count = step->piece_count;
-    for (int i = 0; i < 2; i++)
-        job.prologues[i] = step->prologues[i] ? &step->prologues[i]->map : NULL;
-    job.epilogue = step->epilogue ? &step->epilogue->map : NULL;
     Kernel *kernel = NULL;
     if (!trace->error)
         trace_check(trace, error_prefix(kernel_for(step->device, &job, &kernel), "%s", step->origin));

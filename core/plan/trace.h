@@ -78,6 +78,7 @@ void step_kill(Trace *trace, int step);
 // Makes a dead step a map like step `model`, or gives a map another piece.
 void step_set_map(Trace *trace, int step, int model, const Piece *piece);
 
+Job step_job(const Step *step); // without its maps
 // The kernel for a step that is a job or maps, or null if its offers are declined. The caller owns the reference.
 Kernel *step_prepare(Trace *trace, const Step *step);
 

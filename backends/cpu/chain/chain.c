@@ -1,0 +1,173 @@
+// What the ways of cutting a chain share, and the choice of its links.
+#include "backends/cpu/chain/chain.h"
+
+#include <stdlib.h>
+
+#include "backends/cpu/jobs.h"
+#include "backends/cpu/map/program.h"
+
+enum { LEAST_PASSED_BYTES = 128 << 10, WORKER_STEP_BYTES = 512 << 10 };
+
+static bk_error *pack_portions(const Chain *chain, const Arg *args, bool constant, char *packed) {
+    for (const Portion *portion = chain->portions.items; portion < chain->portions.items + chain->portions.count;
+         portion++) {
+        const Link *link = &chain->links[portion->link];
+        if (portion->packs && link->constant_weights == constant)
+            TRY(portion->kernel->pack(portion->kernel, args[link->first_arg + 1].pointer, packed + portion->packed_at));
+    }
+    return NULL;
+}
+
+static bk_error *pack_chain(const Kernel *kernel, const Arg *args, void *packed) {
+    return pack_portions((const Chain *)kernel, args, true, packed);
+}
+
+bk_error *chain_begin(const Chain *chain, const Launch *launch) {
+    return pack_portions(chain, launch->args, false, launch->workspace);
+}
+
+static Link describe_link(const Job *job, int first_arg) {
+    const Map *epilogue = job->epilogue;
+    Link link = {first_arg,
+                 job_arg_count(job),
+                 job_input_count(job),
+                 job->view_count,
+                 epilogue ? job->view_count + epilogue->input_count : 0,
+                 job->constant_weights};
+    for (int i = link.output; i < job->view_count; i++) {
+        link.channel_steps[i] = dtype_size(job->views[i].dtype);
+        link.row_steps[i] = job->views[i].shape[1] * link.channel_steps[i];
+    }
+    for (int i = 0; i < map_operand_count(epilogue); i++) {
+        const Operand *operand = &epilogue->operands[i];
+        const Span steps = operand_span(operand, operand->strides[0], operand->strides[1]);
+        link.row_steps[job->view_count + i] = steps.row_step;
+        link.channel_steps[job->view_count + i] = steps.column_step;
+    }
+    return link;
+}
+
+void chain_start(Chain *chain, const Job *jobs, int count) {
+    chain->base.pack_chain = pack_chain;
+    chain->link_count = count;
+    chain->threads = MAX(jobs->modes.threads, 1);
+    for (int i = 0, first_arg = 0; i < count; first_arg += chain->links[i++].arg_count)
+        chain->links[i] = describe_link(&jobs[i], first_arg);
+}
+
+int64_t chain_passed_bytes(const Job *jobs, int count) {
+    int64_t bytes = 0;
+    for (int link = 1; link < count; link++)
+        bytes += view_bytes(&jobs[link].views[0]);
+    return bytes;
+}
+
+// One step for most chains gives a worker the same memory in each, which then stays in its own cache.
+void chain_reserve_workers(Chain *chain, size_t bytes) {
+    chain->worker_bytes = (size_t)round_up((int64_t)bytes, WORKER_STEP_BYTES);
+    chain->workers_at = reserve_bytes(&chain->base.workspace_bytes, (size_t)chain->threads * chain->worker_bytes);
+}
+
+void chain_free_portions(Chain *chain) {
+    for (int i = 0; i < chain->portions.count; i++)
+        release(chain->portions.items[i].kernel);
+    free(chain->portions.items);
+}
+
+static void place_packed_weights(Chain *chain, Portion *portion) {
+    const Kernel *kernel = portion->kernel;
+    for (const Portion *other = chain->portions.items; other < portion; other++)
+        if (other->packs && other->link == portion->link && other->channel == portion->channel &&
+            other->kernel->packing == kernel->packing) {
+            portion->packed_at = other->packed_at;
+            return;
+        }
+    Kernel *base = &chain->base;
+    portion->packs = true;
+    portion->packed_at =
+        reserve_bytes(chain->links[portion->link].constant_weights ? &base->packed_bytes : &base->workspace_bytes,
+                      kernel->packed_bytes);
+}
+
+bk_error *chain_add_portion(Chain *chain, int link, int64_t channel, Job job, int *number) {
+    Map epilogue;
+    if (job.epilogue) {
+        const View *output = output_view(&job);
+        epilogue = *job.epilogue;
+        epilogue.shape[1] = output->shape[1];
+        epilogue.shape[0] = shape_product(output->shape, output->rank) / output->shape[1];
+        job.epilogue = &epilogue;
+    }
+    job.modes.threads = 1;
+    job.constant_weights = job.kind == JOB_CONV;
+    *number = -1;
+    if (!ARRAY_RESERVE(&chain->portions, chain->portions.count + 1))
+        return out_of_memory();
+    Portion *portion = &chain->portions.items[chain->portions.count];
+    *portion = (Portion){.link = link, .channel = channel};
+    TRY(cpu_prepare(&job, &portion->kernel));
+    if (!portion->kernel)
+        return NULL;
+    *number = chain->portions.count++;
+    chain->portion_workspace_bytes = MAX(chain->portion_workspace_bytes, portion->kernel->workspace_bytes);
+    if (portion->kernel->packed_bytes)
+        place_packed_weights(chain, portion);
+    return NULL;
+}
+
+void chain_run_portion(const Chain *chain, int number, const Launch *launch, const Place *place, void *workspace) {
+    const Portion *portion = &chain->portions.items[number];
+    const Link *link = &chain->links[portion->link];
+    Arg args[MAX_LINK_ARGS];
+    for (int i = 0; i < link->arg_count; i++)
+        args[i].integer =
+            (int64_t)((uint64_t)launch->args[link->first_arg + i].integer +
+                      (uint64_t)(place->row * link->row_steps[i] + place->channel * link->channel_steps[i]));
+    args[0].pointer = place->input;
+    if (place->output)
+        args[link->output].pointer = place->output;
+    if (link->epilogue_output)
+        args[link->epilogue_output] = args[link->epilogue_input] = args[link->output];
+    const char *packed = link->constant_weights ? launch->packed : launch->workspace;
+    const Launch own = {args, workspace, portion->kernel->packed_bytes ? packed + portion->packed_at : NULL};
+    release(portion->kernel->run(portion->kernel, &own)); // none of these jobs has an index to check
+}
+
+// ---- Choosing ----
+
+static bool has_one_channel_each(const Job *job) { return job->views[1].shape[1] == 1; }
+
+// Jobs that do little arithmetic for their memory, and as well on a small portion as on the whole.
+static bool can_link(const Job *job, bool is_last) {
+    const View *weights = &job->views[1];
+    const DType dtype = job->views[0].dtype;
+    if ((dtype != BK_F32 && dtype != BK_F64) || job->prologues[0] || job->prologues[1])
+        return false;
+    for (int i = 1; job->epilogue && i < job->epilogue->output_count; i++)
+        if (!is_last || job->epilogue->operands[job->epilogue->input_count + i].reduce)
+            return false;
+    if (job->kind == JOB_MAX_POOL)
+        return job->view_count == 2 || is_last;
+    return job->kind == JOB_CONV &&
+           (weights->shape[1] <= FEW_CHANNELS || shape_product(weights->shape + 2, weights->rank - 2) == 1);
+}
+
+static bool narrows(const Job *job) {
+    return job->kind == JOB_MAX_POOL ||
+           (!has_one_channel_each(job) && view_bytes(output_view(job)) < view_bytes(&job->views[0]));
+}
+
+bk_error *cpu_prepare_chain(Device *device, const Job *jobs, int count, int *taken, Kernel **kernel) {
+    (void)device;
+    *kernel = NULL;
+    // A chain ends where the data gets small, which is where it costs least to hand over through memory.
+    int length = 1;
+    while (length < count && can_link(&jobs[length - 1], false) && !narrows(&jobs[length - 1]) &&
+           can_link(&jobs[length], true))
+        length++;
+    *taken = length;
+    if (chain_passed_bytes(jobs, length) < LEAST_PASSED_BYTES)
+        return NULL;
+    TRY(prepare_bands(jobs, length, kernel));
+    return *kernel ? NULL : prepare_slices(jobs, length, kernel);
+}
