@@ -16,9 +16,11 @@
 #include <unistd.h>
 
 #ifdef __APPLE__
+#include <mach-o/dyld.h>
 #include <xlocale.h>
 #define LIBRARY_SUFFIX ".dylib"
 #else
+#include <sys/auxv.h>
 #define LIBRARY_SUFFIX ".so"
 #endif
 
@@ -88,6 +90,16 @@ void leave_core(int core) {
 #endif
 }
 
+#ifdef __linux__
+bool affinity_get(int process, CoreSet *cores) {
+    return sched_getaffinity(process, sizeof *cores, (cpu_set_t *)cores) == 0;
+}
+bool affinity_set(const CoreSet *cores) { return sched_setaffinity(0, sizeof *cores, (const cpu_set_t *)cores) == 0; }
+#else
+bool affinity_get(int process, CoreSet *cores) { return (void)process, (void)cores, false; }
+bool affinity_set(const CoreSet *cores) { return (void)cores, false; }
+#endif
+
 int64_t core_cache_bytes(void) {
     static atomic_long known;
     long kibibytes[2] = {atomic_load(&known)};
@@ -140,6 +152,38 @@ bool library_folder(char *path, size_t capacity) {
         return false;
     const int length = (int)(strrchr(resolved, '/') - resolved);
     return snprintf(path, capacity, "%.*s", length, resolved) < (int)capacity;
+}
+
+bool opened_library_folder(void *library, char *path) {
+#ifdef __APPLE__
+    for (uint32_t image = 0; image < _dyld_image_count(); image++) {
+        const char *name = _dyld_get_image_name(image), *slash = name ? strrchr(name, '/') : NULL;
+        void *opened = slash ? dlopen(name, RTLD_LAZY | RTLD_NOLOAD) : NULL;
+        if (opened && dlclose(opened) == 0 && opened == library)
+            return snprintf(path, PATH_MAX, "%.*s", (int)(slash - name), name) < PATH_MAX;
+    }
+    return false;
+#else
+    return dlinfo(library, RTLD_DI_ORIGIN, path) == 0;
+#endif
+}
+
+const char *program_path(void) {
+#ifdef __APPLE__
+    const char *path = _dyld_get_image_name(0);
+#else
+    const char *path = (const char *)getauxval(AT_EXECFN); // NOLINT(performance-no-int-to-ptr)
+#endif
+    return path ? path : "";
+}
+
+const char *trusted_variable(const char *name) {
+#ifdef __APPLE__
+    const char *value = issetugid() ? NULL : getenv(name);
+#else
+    const char *value = secure_getenv(name);
+#endif
+    return value ? value : "";
 }
 
 bk_error *plugin_open(const char *name, const char *symbol, void **address) {

@@ -11,6 +11,13 @@ int current_core(void); // -1 if the system does not say
 // Moves the calling thread to another of its allowed cores, if it has one. It stays free to come back.
 void leave_core(int core);
 
+typedef struct {
+    uint64_t bits[16];
+} CoreSet;
+// The cores that a process, or for 0 this thread, may run on. Both give false where the system has no such sets.
+bool affinity_get(int process, CoreSet *cores);
+bool affinity_set(const CoreSet *cores);
+
 // The size of the first core's second-level cache, or 1 MiB if the system does not tell.
 int64_t core_cache_bytes(void);
 
@@ -22,6 +29,15 @@ void pages_unmap(void *pages, size_t bytes);
 
 // The folder of the shared object that holds this code. False if it is unknown or does not fit.
 bool library_folder(char *path, size_t capacity);
+
+// The folder that dlopen found `library` in, with room for PATH_MAX bytes. False if it is unknown.
+bool opened_library_folder(void *library, char *path);
+
+// The program's path as it was given to exec, with its links unresolved. "" if it is unknown.
+const char *program_path(void);
+
+// For variables that choose code to load. "" if it is unset, or if the program has more privileges than its user.
+const char *trusted_variable(const char *name);
 
 // Opens the plug-in "libbriki_<name>" beside the library and finds `symbol` in it.
 bk_error *plugin_open(const char *name, const char *symbol, void **address);

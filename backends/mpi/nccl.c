@@ -7,6 +7,7 @@
 #include <stdlib.h>
 
 #include "backends/mpi/world.h"
+#include "base/platform.h"
 
 #define NCCL_LIBRARY "libnccl.so.2"
 enum { OLDEST_NCCL = 21000 }; // the first with bf16 and averages
@@ -54,15 +55,15 @@ static bk_error *driver_error(int status, const char *call) {
 static void *open_near_cudnn(const char *folder) {
     char origin[PATH_MAX], path[PATH_MAX + 64];
     void *cudnn = dlopen("libcudnn.so.9", RTLD_LAZY | RTLD_NOLOAD);
-    if (!cudnn || dlinfo(cudnn, RTLD_DI_ORIGIN, origin) != 0)
+    if (!cudnn || !opened_library_folder(cudnn, origin))
         return NULL;
     snprintf(path, sizeof path, "%s/%s/" NCCL_LIBRARY, origin, folder);
     return dlopen(path, RTLD_LAZY);
 }
 
 static void *open_nccl(void) {
-    const char *chosen = secure_getenv("BRIKI_NCCL");
-    if (chosen && *chosen)
+    const char *chosen = trusted_variable("BRIKI_NCCL");
+    if (*chosen)
         return dlopen(chosen, RTLD_LAZY);
     void *library = dlopen(NCCL_LIBRARY, RTLD_LAZY | RTLD_NOLOAD);
     library = library ? library : open_near_cudnn("../../nccl/lib");
