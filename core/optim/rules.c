@@ -85,7 +85,7 @@ static const Attr adamw_defaults[] = {BETAS, {"weight_decay", VALUE_FLOATS, 1, .
 #define RATE(name) {name, name}
 #define ADAM_RULE(name, defaults) \
     {name, adam_schema, {defaults, COUNT_OF(defaults)}, {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"}, true, \
-     {RATE("lr"), RATE("weight_decay"), RATE("eps"), {"beta1", "betas", 0}, {"beta2", "betas", 1}}, write_adam}
+     {RATE("lr"), RATE("weight_decay"), RATE("eps"), {"beta1", "betas", 0}, {"beta2", "betas", 1}}, write_adam, 2}
 
 static const Rule rules[] = {
     {"sgd", sgd_schema, {0}, {"momentum_buffer"}, false,
@@ -93,7 +93,7 @@ static const Rule rules[] = {
     ADAM_RULE("adam", adam_defaults),
     ADAM_RULE("adamw", adamw_defaults),
     {"rmsprop", rmsprop_schema, {0}, {"square_avg", "momentum_buffer", "grad_avg"}, true,
-     {RATE("lr"), RATE("weight_decay"), RATE("eps"), RATE("momentum"), RATE("alpha")}, write_rmsprop},
+     {RATE("lr"), RATE("weight_decay"), RATE("eps"), RATE("momentum"), RATE("alpha")}, write_rmsprop, 1},
 };
 // clang-format on
 

@@ -31,6 +31,7 @@ typedef struct {
     Rate rates[MAX_RATES];
     // Fails the scope on hyperparameters that the schema lets through but the rule cannot take.
     void (*write)(Scope *scope, Attrs settings, Update *update);
+    int required_moments; // the first so many come with the step count, whatever the hyperparameters
 } Rule;
 
 const Rule *rule_find(Scope *scope, const char *name);

@@ -124,10 +124,11 @@ static void check_completeness(Scope *scope, const Optimizer *optimizer, const S
         if (!changes[i].count)
             refuse(scope, BK_ERROR_ARGUMENT, "the optimizer has %d groups, but the state lacks group %d",
                    optimizer->groups.count, i);
-    for (int i = 0; i < optimizer->parameters.count && optimizer->rule->saves_step; i++)
-        if (!states[i].step != !states[i].moments[0])
-            refuse(scope, BK_ERROR_ARGUMENT, "the state lacks \"state.%d.%s\"", i,
-                   states[i].step ? optimizer->rule->moments[0] : "step");
+    for (int i = 0; i < optimizer->parameters.count; i++)
+        for (int k = 0; k < optimizer->rule->required_moments; k++)
+            if (!states[i].step != !states[i].moments[k])
+                refuse(scope, BK_ERROR_ARGUMENT, "the state lacks \"state.%d.%s\"", i,
+                       states[i].step ? optimizer->rule->moments[k] : "step");
 }
 
 void optimizer_load_state(Scope *scope, Optimizer *optimizer, const Dict *state) {

@@ -80,6 +80,17 @@ def test_a_tied_layer_stays_one_parameter():
     tap.equal(second[1].weight, first[0].weight)
 
 
+def test_every_key_that_does_not_fit_is_named():
+    model = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 1)).to(tap.DEVICE)
+    before = round_trip(model.state_dict())
+    state = round_trip({"0.weight": ones(1), "0.bias": ones(3), "1.bias": ones(4), "module.1.weight": ones(1, 3)})
+    with tap.raises(briki.Error, 'missing keys: "1.weight"', '"module.1.weight"', '"0.weight"', "[3, 2]", '"1.bias"'):
+        model.load_state_dict(state)
+    with tap.raises(briki.Error, "params_ema", "the one with the weights"):
+        model.load_state_dict({"params_ema": before})
+    same(model.state_dict(), before)
+
+
 def test_equal_tensors_are_not_tied():
     loaded = round_trip({"a": ones(2), "b": ones(2)})
     loaded["a"].zero_()

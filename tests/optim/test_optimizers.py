@@ -253,6 +253,7 @@ def test_a_bad_state_changes_nothing():
         (lambda state: state["state"][3].update(exp_avg=briki.zeros(7)), "[7]"),
         (lambda state: state["state"][3].update(velocity=briki.zeros(5, 1)), "velocity"),
         (lambda state: state["state"][3].pop("step"), "step"),
+        (lambda state: state["state"][3].pop("exp_avg_sq"), "exp_avg_sq"),
         (lambda state: state["param_groups"][1].update(eps=-1), "eps"),
         (lambda state: state["param_groups"].pop(), "groups"),
     ]:

@@ -33,6 +33,8 @@ def own_state(module: Module, prefix: str) -> Iterator[tuple[str, Tensor]]:
 def load(model: Module, state_dict: Mapping[str, Any], strict: bool) -> IncompatibleKeys:
     if not isinstance(state_dict, Mapping):
         raise WrongTypeError(f"load_state_dict: expected a dictionary, not {type(state_dict).__name__}")
+    if strict and (nested := [name for name, value in state_dict.items() if isinstance(value, Mapping)]):
+        raise WrongTypeError(f"load_state_dict: the entries {nested} are dictionaries. Pass the one with the weights")
     source, target = dict(state_dict), dict[str, Tensor]()
     keys, complaints = IncompatibleKeys([], []), list[str]()
     for name, module in model.named_modules(remove_duplicate=False):
