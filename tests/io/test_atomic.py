@@ -1,6 +1,7 @@
 """Whatever stops a save, the path holds the old file or the new one, whole."""
 
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -37,6 +38,32 @@ def test_a_full_disk_at_byte(limit):
         output = run_python(LIMITED_SAVE.format(action="SIG_IGN", limit=limit, path=str(path)))
         assert f"cannot save {path}: File too large" in output, output
         assert is_untouched(path) and os.listdir(path.parent) == [path.name]
+
+
+def test_a_file_system_that_is_really_full():
+    script = """
+import os, sys, briki
+briki.save({"old": briki.ones(3)}, "weights")
+try:
+    briki.save({"new": briki.zeros(100_000)}, "weights")
+except briki.errors.FileError as error:
+    print(error, os.listdir(), list(briki.load("weights")))
+briki.save({"new": briki.zeros(40_000)}, "weights")  # the failed save has given its room back
+"""
+    with scratch() as path:
+        small_disk = [
+            "unshare",
+            "-rm",
+            "sh",
+            "-c",
+            'mount -t tmpfs -o size=256k none "$0" && cd "$0" && "$@"',
+            path.parent,
+        ]
+        if not shutil.which("unshare") or subprocess.run([*small_disk, "true"], capture_output=True).returncode:
+            tap.skip("this process may not mount a file system of its own")
+        places = os.pathsep.join(map(os.path.abspath, sys.path))
+        output = subprocess.check_output([*small_disk, "env", f"PYTHONPATH={places}", sys.executable, "-c", script])
+    assert output == b"cannot save weights: No space left on device ['weights'] ['old']\n", output
 
 
 @tap.each(LIMITS[1::2])

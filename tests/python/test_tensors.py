@@ -299,6 +299,11 @@ def test_the_import_loads_little():
     assert run_python(script) == "[]\n"
 
 
+def test_the_import_takes_under_50_ms():
+    script = "import time, numpy; start = time.thread_time(); import briki; print(time.thread_time() - start)"
+    assert min(float(run_python(script, PYTHONDONTWRITEBYTECODE="")) for _ in range(5)) < 0.05
+
+
 def test_a_missing_library_is_named():
     script = "try:\n  import briki\nexcept ImportError as error:\n  print(error)"
     assert "/no/such/library.so" in run_python(script, BRIKI_LIBRARY="/no/such/library.so")
