@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 import os
 import platform
 import sys
@@ -12,6 +11,7 @@ import numpy as np
 
 import briki
 from briki import _library
+from briki._convert import convert
 
 
 def _try_training(device: str) -> str | None:
@@ -45,14 +45,23 @@ def doctor() -> int:
 
 
 def main() -> int:
-    if sys.argv[1:2] == ["convert"]:
-        return importlib.import_module("briki._convert").main(sys.argv[2:]) or 0
     parser = argparse.ArgumentParser(prog="python -m briki")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("doctor", help="say which devices work, and what the others lack")
-    commands.add_parser("convert", help="convert a file of weights")
-    parser.parse_args()
-    return doctor()
+    converting = commands.add_parser("convert", help="write a file's weights as safetensors")
+    converting.add_argument("source", metavar="IN", help="a PyTorch, safetensors or ONNX file")
+    converting.add_argument("target", metavar="OUT")
+    converting.add_argument("--key", action="append", default=[], help="keep only this entry; repeat it to go deeper")
+    converting.add_argument("--strip-prefix", metavar="PREFIX", help="take this, such as module., off the names")
+    options = parser.parse_args()
+    if options.command == "doctor":
+        return doctor()
+    try:
+        count = convert(options.source, options.target, options.key, options.strip_prefix)
+    except briki.Error as error:
+        sys.exit(f"convert: {error}")
+    print(f"wrote {count} tensors to {options.target}")
+    return 0
 
 
 if __name__ == "__main__":

@@ -1,8 +1,11 @@
 """What the suites of this folder share."""
 
 import contextlib
+import io
 import json
+import pickle
 import tempfile
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +27,31 @@ def scratch(name="weights.safetensors"):
 def safetensors_bytes(header, data=b""):
     text = header if isinstance(header, bytes) else json.dumps(header).encode()
     return len(text).to_bytes(8, "little") + text + data
+
+
+def archive(members, compression=zipfile.ZIP_STORED):
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w", compression) as file:
+        for name, content in members.items():
+            file.writestr(f"archive/{name}", content)
+    return stream.getvalue()
+
+
+def tensor_pickle(count, offset, shape, strides, module=b"torch"):
+    """One float tensor on the storage "0", as Python 2 wrote it."""
+
+    def value(item):
+        return pickle.dumps(item, 2)[2:-1]
+
+    stored = b"(U\7storagec%s\nFloatStorage\nU\1%sU\6cuda:0%sNtQ" % (module, b"0", value(count))
+    return b"ctorch._utils\n_rebuild_tensor\n(" + stored + value(offset) + value(shape) + value(strides) + b"tR"
+
+
+def legacy(body, *storages):
+    start = b"".join(pickle.dumps(item, 2) for item in (0x1950A86A20F9469CFC6C, 1001, {"little_endian": True}))
+    keys = pickle.dumps([str(key) for key in range(len(storages))], 2)
+    data = b"".join(len(each).to_bytes(8, "little") + np.array(each, "<f4").tobytes() for each in storages)
+    return start + b"\x80\2" + body + b"." + keys + data
 
 
 def same(got, expected, where="the value"):

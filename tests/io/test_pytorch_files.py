@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import briki
-from tests.io.files import DTYPES, refused, same, scratch
+from tests.io.files import DTYPES, archive, legacy, refused, same, scratch, tensor_pickle
 from tests.support import tap
 from tests.support.device import run_python
 
@@ -26,36 +26,6 @@ def saved(value, **options):
 
 def opened(content):
     return briki.load(io.BytesIO(content), tap.DEVICE)
-
-
-def archive(members, compression=zipfile.ZIP_STORED):
-    stream = io.BytesIO()
-    with zipfile.ZipFile(stream, "w", compression) as file:
-        for name, content in members.items():
-            file.writestr(f"archive/{name}", content)
-    return stream.getvalue()
-
-
-def members_of(content):
-    with zipfile.ZipFile(io.BytesIO(content)) as file:
-        return {name.partition("/")[2]: file.read(name) for name in file.namelist()}
-
-
-def tensor_pickle(count, offset, shape, strides, module=b"torch"):
-    """One float tensor on the storage "0", as Python 2 wrote it."""
-
-    def value(item):
-        return pickle.dumps(item, 2)[2:-1]
-
-    stored = b"(U\7storagec%s\nFloatStorage\nU\1%sU\6cuda:0%sNtQ" % (module, b"0", value(count))
-    return b"ctorch._utils\n_rebuild_tensor\n(" + stored + value(offset) + value(shape) + value(strides) + b"tR"
-
-
-def legacy(body, *storages):
-    start = b"".join(pickle.dumps(item, 2) for item in (0x1950A86A20F9469CFC6C, 1001, {"little_endian": True}))
-    keys = pickle.dumps([str(key) for key in range(len(storages))], 2)
-    data = b"".join(len(each).to_bytes(8, "little") + np.array(each, "<f4").tobytes() for each in storages)
-    return start + b"\x80\2" + body + b"." + keys + data
 
 
 @tap.each({f"{name}, protocol {n}": {**FORMATS[name], "pickle_protocol": n} for name in FORMATS for n in (2, 4, 5)})
