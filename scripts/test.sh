@@ -37,7 +37,7 @@ elif [[ $named ]]; then
     IFS=, read -ra variants <<<"$named"
 fi
 
-is_suite() { [[ $1 != tests/bench/* && $1 != tests/fixtures/* && $1 != tests/support/* ]]; }
+is_suite() { [[ $1 != tests/bench/* && $1 != tests/fixtures/* && $1 != tests/fuzz/*.c && $1 != tests/support/* ]]; }
 
 is_wanted() {
     local prefix

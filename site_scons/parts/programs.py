@@ -28,6 +28,7 @@ backends = [env.Objects(["tests/backend/harness/*.c"]), env["BASE_OBJECTS"], env
 programs("tests/backend/*.c", "tests/backend", "tests", backends)
 programs("tests/bench/*.c", "tests/bench", "benchmarks", backends)
 
-for subject in sorted({source.parent.name for source in root.glob("tests/*/*.c")} - {"backend", "bench", "fixtures"}):
+subjects = {source.parent.name for source in root.glob("tests/*/*.c")} - {"backend", "bench", "fixtures", "fuzz"}
+for subject in sorted(subjects):
     programs(f"tests/{subject}/*.c", f"tests/{subject}", "tests", [], **finding_library("../../lib"))
 programs("capi/examples/*.c", "examples", "examples", [], ["#capi"], **finding_library("../lib", "z"))
