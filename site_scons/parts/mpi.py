@@ -30,5 +30,6 @@ if mpi := find_mpi():
         LIBPATH=mpi["LIBPATH"],
         LINKFLAGS=[*env["LINKFLAGS"], *mpi["LINKFLAGS"], "-Wl,-z,nodelete"],
     )
+    env["MPI_PLUGIN"] = plugin
     env.Alias("mpi", plugin)
     env.Default("mpi")

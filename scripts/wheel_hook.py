@@ -1,0 +1,30 @@
+"""Has SCons build the libraries that go into the wheel, and tags the wheel with the systems that they run on."""
+
+import os
+import re
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+NEEDS = "a C compiler, libffi, cJSON and protobuf-c with their headers: see docs/install.md"
+
+
+def platform_tag(libraries: list[Path]) -> str:
+    plain = re.sub(r"[-.]", "_", sysconfig.get_platform())
+    glibc = [int(minor) for each in libraries for minor in re.findall(rb"\0GLIBC_2\.(\d+)", each.read_bytes())]
+    return plain.replace("linux", f"manylinux_2_{max(glibc)}") if glibc else plain
+
+
+class LibraryHook(BuildHookInterface):
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        command = [sys.executable, "-m", "SCons", "-Q", f"--jobs={os.cpu_count() or 1}", "bundle"]
+        if subprocess.run(command, cwd=self.root, check=False).returncode:
+            raise SystemExit(f"Briki's library did not build. It needs {NEEDS}")
+        bundle = Path(self.root, "build", "bundle")
+        if version != "editable":  # an editable package finds build/lib by itself
+            build_data["force_include"][str(bundle)] = "briki"
+        build_data.update(pure_python=False, tag=f"py3-none-{platform_tag(list(bundle.glob('lib*.so*')))}")
