@@ -39,15 +39,16 @@ def lenet(lib):
     return [*features, nn.Flatten(), nn.Linear(800, 500), nn.ReLU(), nn.Linear(500, 10)]
 
 
-def resnet(lib, depths, bottleneck):
+def resnet(lib, depths, bottleneck, groups=1):
     nn, inputs = lib.nn, 64
     layers = normed(nn, 3, 64, 7, nn.ReLU(), nn.MaxPool2d(3, 2, 1), stride=2)
     for stage, depth in enumerate(depths):
         width = 64 << stage
         outputs = 4 * width if bottleneck else width
+        width *= 2 if groups > 1 else 1
         for stride in [2 if stage else 1] + [1] * (depth - 1):
             body = normed(nn, inputs, width, 1, nn.ReLU()) if bottleneck else []
-            body += normed(nn, width if bottleneck else inputs, width, 3, nn.ReLU(), stride=stride)
+            body += normed(nn, width if bottleneck else inputs, width, 3, nn.ReLU(), stride=stride, groups=groups)
             body += normed(nn, width, outputs, 1 if bottleneck else 3)
             bypass = normed(nn, inputs, outputs, 1, stride=stride) if inputs != outputs else ()
             layers += [added(lib, body, bypass), nn.ReLU()]
@@ -78,6 +79,29 @@ def mobilenet2(lib):
             layers += inverted(inputs, outputs, int(stride))
             inputs = outputs
     return layers + normed(nn, 320, 1280, 1, nn.ReLU6()) + classifier(nn, 1280, 1000)
+
+
+def efficientnet0(lib):
+    nn = lib.nn
+
+    def excited(wide, narrow):
+        gate = [nn.AdaptiveAvgPool2d(1), nn.Conv2d(wide, narrow, 1), nn.SiLU(), nn.Conv2d(narrow, wide, 1)]
+        return joined(lib, lambda x, scale: x * scale, (), [*gate, nn.Sigmoid()])
+
+    def inverted(inputs, outputs, size, stride, expansion=6):
+        wide = inputs * expansion
+        body = normed(nn, inputs, wide, 1, nn.SiLU()) if expansion > 1 else []
+        body += normed(nn, wide, wide, size, nn.SiLU(), excited(wide, inputs // 4), stride=stride, groups=wide)
+        body += normed(nn, wide, outputs, 1)
+        return [added(lib, body)] if inputs == outputs else body
+
+    layers, inputs = normed(nn, 3, 32, 3, nn.SiLU(), stride=2) + inverted(32, 16, 3, 1, expansion=1), 16
+    stages = [(24, 3, "21"), (40, 5, "21"), (80, 3, "211"), (112, 5, "111"), (192, 5, "2111"), (320, 3, "1")]
+    for outputs, size, strides in stages:
+        for stride in strides:
+            layers += inverted(inputs, outputs, size, int(stride))
+            inputs = outputs
+    return layers + normed(nn, 320, 1280, 1, nn.SiLU()) + classifier(nn, 1280, 1000)
 
 
 def volume3d(lib):
@@ -139,6 +163,7 @@ class Network:
         return (self.batches[2 * (device != "cpu") + (not training)], *self.sample)
 
 
+resnet50 = functools.partial(resnet, depths=(3, 4, 6, 3), bottleneck=True)
 IMAGE = (3, 224, 224)
 NETWORKS = {
     "lenet": Network(lenet, (1, 28, 28), (128, 128, 128, 128)),
@@ -146,7 +171,9 @@ NETWORKS = {
     "srresnet": Network(srresnet, (3, 24, 24), (4, 4, 32, 32), classifies=False),
     "mobilenet2": Network(mobilenet2, IMAGE, (8, 1, 128, 32)),
     "volume3d": Network(volume3d, (1, 32, 32, 32), (2, 2, 32, 32)),
-    "resnet50": Network(functools.partial(resnet, depths=(3, 4, 6, 3), bottleneck=True), IMAGE, (4, 1, 64, 32)),
+    "resnet50": Network(resnet50, IMAGE, (4, 1, 64, 32)),
+    "resnext50": Network(functools.partial(resnet50, groups=32), IMAGE, (4, 1, 64, 32)),
+    "efficientnet0": Network(efficientnet0, IMAGE, (4, 1, 64, 32)),
     "unet": Network(unet, (3, 128, 128), (2, 1, 32, 16), classifies=False),
     "dncnn": Network(dncnn, (1, 50, 50), (4, 4, 128, 64), classifies=False),
     "audio1d": Network(audio1d, (1, 16000), (8, 1, 128, 32)),

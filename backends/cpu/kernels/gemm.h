@@ -46,7 +46,8 @@ typedef struct {
     int64_t rows, columns, depth;
     const real *a; // element (i, k) is a[a_rows[i] + a_depth[k]]
     const int64_t *a_rows, *a_depth;
-    const real *b; // row k starts at b + k * b_stride, and is read in whole vectors
+    bool dense_turns; // a_depth counts up by 1 within each turn
+    const real *b;    // row k starts at b + k * b_stride, and is read in whole vectors
     int64_t b_stride;
     real *c; // row i starts at c + c_rows[i]; nothing past `columns` is touched
     const int64_t *c_rows;

@@ -32,8 +32,13 @@ ALWAYS_INLINE void prefetch_burst(Prefetch *prefetch) {
 
 static inline void plan_prefetch(const Gemm *gemm, int64_t tiles, Prefetch *prefetch) {
     enum { MOST_BYTES = 48 * CACHE_LINE }; // more at once would stall the core
-    Stream ranges[MAX_STREAMS + 1] = {{gemm->upcoming ? gemm->upcoming : gemm->b, gemm->upcoming_bytes}};
     const int count = 1 + (gemm->streams ? gemm->streams->count : 0);
+    prefetch->trickle = (Trickle){(const char *)gemm->b, 0};
+    prefetch->count = 0;
+    if (count == 1 && !gemm->upcoming_bytes)
+        return;
+    Stream ranges[MAX_STREAMS + 1];
+    ranges[0] = (Stream){gemm->upcoming ? gemm->upcoming : gemm->b, gemm->upcoming_bytes};
     Stream *longest = ranges;
     for (int i = 1; i < count; i++) {
         Stream *stream = &gemm->streams->ranges[i - 1];
@@ -44,7 +49,6 @@ static inline void plan_prefetch(const Gemm *gemm, int64_t tiles, Prefetch *pref
     const int64_t turns = tiles * (gemm->depth / GEMM_UNROLL);
     prefetch->trickle = (Trickle){longest->at, turns ? MIN(CACHE_LINE, divide_up(longest->bytes, turns)) : 0};
     *longest = (Stream){longest->at + prefetch->trickle.step * turns, longest->bytes - prefetch->trickle.step * turns};
-    prefetch->count = 0;
     for (const Stream *range = ranges; range < ranges + count; range++)
         if (range->bytes > 0)
             prefetch->bursts[prefetch->count++] = (Trickle){range->at, MIN(MOST_BYTES, divide_up(range->bytes, tiles))};

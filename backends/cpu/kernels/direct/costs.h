@@ -6,7 +6,8 @@
 
 enum {
     CACHE_BUDGET = 384 << 10, // the bytes that stay in the second-level cache beside what streams through
-    FAR_BYTES_PER_CYCLE = 16, // from beyond that cache
+    SHARED_BUDGET = 10 << 20, // likewise in the last cache
+    FAR_BYTES_PER_CYCLE = 16, // from beyond the second level
     PARALLEL_CYCLES = 4000,   // to start and join the threads
     VISIT_CYCLES = 250,       // to find a block or a panel
     TASKS_PER_THREAD = 4,     // so that a thread that falls behind can be helped

@@ -158,6 +158,13 @@ static void build_rows(const Gather *gather, Phase *phase, int64_t index, int64_
     phase->target_rows = target;
 }
 
+static bool has_dense_turns(const int64_t *offsets, int64_t depth) {
+    for (int64_t k = 0; k < depth - depth % GEMM_UNROLL; k++)
+        if (k % GEMM_UNROLL && offsets[k] != offsets[k - 1] + 1)
+            return false;
+    return true;
+}
+
 static void build_depths(const Gather *gather, int64_t *taps, int64_t *depths) {
     const int64_t units = divide_up(gather->options.channels, gather->options.lanes);
     const int64_t unit_pitch = gather->options.lanes * gather->channel_pitch;
@@ -182,6 +189,8 @@ static void build_depths(const Gather *gather, int64_t *taps, int64_t *depths) {
             depths[phase->depth_before + phase->tap_count * units + unit] = offset + unit * unit_pitch;
         phase->taps[phase->tap_count++] = tap;
     }
+    for (Phase *phase = gather->phases; phase < gather->phases + gather->phase_count; phase++)
+        phase->dense_turns = has_dense_turns(phase->source_depth, phase->depth);
 }
 
 bk_error *gather_build(Gather *gather) {

@@ -46,6 +46,7 @@ typedef struct {
     int64_t remainders[MAX_AXES];
     int64_t rows_per_step; // along the cut
     int64_t tap_count, depth, depth_before;
+    bool dense_turns; // of source_depth, as in a Gemm
     int64_t *taps, *source_rows, *source_depth, *target_rows;
 } Phase;
 

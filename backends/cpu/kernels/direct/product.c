@@ -9,11 +9,13 @@
 #include "base/hash.h"
 
 enum { MAX_DEPTH = 512 }; // of one call of the microkernel, so that its weights and the next ones share the cache
+enum { FINISHED_COLUMNS = 256 }; // that an epilogue gets at once: it is slow on narrow strips
 
 typedef struct {
     Kernel kernel;
     ProductPlan plan;
     void (*microkernel)(const Gemm *gemm);
+    Panel *panels;
     Fusion *prologue, *epilogue;
     size_t prologue_at, epilogue_at, packed_at, workers_at; // in the workspace
     size_t worker_bytes, late_panel_at;                     // each worker's box, then a piece of a panel
@@ -33,6 +35,7 @@ typedef struct {
 // One block and one panel.
 typedef struct {
     Block block;
+    int64_t rows; // of the first phase
     Panel panel;
     const real *source;
     real *late_panel;
@@ -79,10 +82,12 @@ static void find_weights(const Run *run, const Visit *visit, const Phase *phase,
 
 static void multiply_phase(const Run *run, const Visit *visit, const Phase *phase, int64_t target_offset) {
     const ProductPlan *plan = &run->product->plan;
-    Gemm gemm = {.rows = gather_phase_rows(&plan->gather, &visit->block, phase),
+    Gemm gemm = {.rows = phase == plan->gather.phases ? visit->rows
+                                                      : gather_phase_rows(&plan->gather, &visit->block, phase),
                  .columns = visit->panel.columns,
                  .a = visit->source,
                  .a_rows = phase->source_rows,
+                 .dense_turns = phase->dense_turns,
                  .c = run->target + target_offset,
                  .c_rows = phase->target_rows,
                  .streams = visit->streams};
@@ -105,9 +110,10 @@ static void multiply_phase(const Run *run, const Visit *visit, const Phase *phas
     } while (begin < phase->depth);
 }
 
+// Runs the epilogue on the `columns` that end with the panel's.
 // A block's rows are consecutive from its cut on. Before the cut, each phase has rows of its own.
 // NOLINTNEXTLINE(misc-no-recursion): once for each axis
-static void finish_rows(const Run *run, const Visit *visit, int i, int64_t row) {
+static void finish_rows(const Run *run, const Visit *visit, int64_t columns, int i, int64_t row) {
     const Gather *gather = &run->product->plan.gather;
     const Problem *problem = &gather->problem;
     const GatherAxis *own = &gather->axes[i];
@@ -115,17 +121,18 @@ static void finish_rows(const Run *run, const Visit *visit, int i, int64_t row) 
         MIN(own->block * own->period, problem->axes[i].target - visit->block.origin[i] * own->period);
     if (i < gather->cut.axis) {
         for (int64_t at = 0; at < extent; at++)
-            finish_rows(run, visit, i + 1, row + at * own->target_rows);
+            finish_rows(run, visit, columns, i + 1, row + at * own->target_rows);
         return;
     }
     const Panel *panel = &visit->panel;
-    const int64_t offset = row * problem->target_stride + panel->group * problem->target_group_stride + panel->column;
+    const int64_t offset = row * problem->target_stride + panel->group * problem->target_group_stride + panel->column +
+                           panel->columns - columns;
     const Tile tile = {.data = run->target + offset,
                        .stride = problem->target_stride,
                        .row = offset / problem->target_stride,
                        .rows = extent * own->target_rows,
                        .channel = offset % problem->target_stride,
-                       .channels = panel->columns,
+                       .channels = columns,
                        .slot = visit->slot};
     (run->finishes_in_registers ? fusion_rest : fusion_tile)(run->epilogue, &tile);
 }
@@ -137,8 +144,20 @@ static void visit_panel(const Run *run, const Visit *visit) {
                                   visit->panel.group * problem->target_group_stride + visit->panel.column;
     for (int64_t phase = 0; phase < gather->phase_count; phase++)
         multiply_phase(run, visit, &gather->phases[phase], target_offset);
-    if (run->epilogue && (!run->finishes_in_registers || run->epilogue->has_rest))
-        finish_rows(run, visit, 0, visit->block.target_row);
+}
+
+// True if the next task is another thread's, as long as none falls behind. Fetching for it would take its lines away.
+static bool ends_share(const ProductPlan *plan, int64_t index) {
+    const int64_t tasks = plan->runs * plan->spans, team = MIN(plan->threads, tasks);
+    return index + 1 == part_start(tasks, team, divide_up((index + 1) * team, tasks));
+}
+
+static void look_ahead(const Run *run, int64_t block, Streams *streams) {
+    const ProductPlan *plan = &run->product->plan;
+    if (plan->spans == 1 || plan->gather.problem.groups == 1)
+        look_at_source(&plan->gather, block, &plan->source_memory, run->args, streams);
+    if (plan->spans == 1 && plan->target_is_far)
+        look_at_target(&plan->gather, block, &plan->target_memory, run->args, streams);
 }
 
 static void run_task(void *context, int64_t index, int worker) {
@@ -152,6 +171,7 @@ static void run_task(void *context, int64_t index, int worker) {
     const int64_t first_block = part_start(gather->blocks, plan->runs, part);
     const int64_t end_block = part_start(gather->blocks, plan->runs, part + 1);
     const bool weights_stay = fits_cache(packed_count(plan) / plan->spans);
+    const bool finishes_later = run->epilogue && (!run->finishes_in_registers || run->epilogue->has_rest);
     char *scratch = run->workers + (size_t)worker * product->worker_bytes;
     Streams streams;
     Visit visit = {.streams = &streams,
@@ -160,19 +180,25 @@ static void run_task(void *context, int64_t index, int worker) {
                    .slot = gather->problem.stacked_groups ? index : part};
     for (int64_t block = first_block; block < end_block; block++) {
         visit.block = gather_block(gather, block);
+        visit.rows = gather_phase_rows(gather, &visit.block, gather->phases);
         streams.count = 0;
-        if (plan->spans == 1 || gather->problem.groups == 1)
-            look_at_source(gather, block + 1, &plan->source_memory, run->args, &streams);
-        if (plan->spans == 1)
-            look_at_target(gather, block + 1, &plan->target_memory, run->args, &streams);
-        for (int64_t panel = first; panel < end; panel++) {
-            visit.panel = panel_at(plan, panel);
+        if (block + 1 < end_block || (part + 1 < plan->runs && !ends_share(plan, index)))
+            look_ahead(run, block + 1, &streams);
+        for (int64_t panel = first, unfinished = 0; panel < end; panel++) {
+            visit.panel = product->panels[panel];
             if (panel == first || visit.panel.column == 0)
                 visit.source = gather_source(gather, &visit.block, run->source, visit.panel.group, 0, (real *)scratch);
             const bool fetch_ahead = run->packed && (block == first_block || !weights_stay);
             visit.next_weights =
-                fetch_ahead ? run->packed + panel_at(plan, panel + 1 < end ? panel + 1 : first).offset : NULL;
+                fetch_ahead ? run->packed + product->panels[panel + 1 < end ? panel + 1 : first].offset : NULL;
             visit_panel(run, &visit);
+            unfinished += visit.panel.columns;
+            const bool is_last =
+                panel + 1 == end || (gather->problem.stacked_groups && !product->panels[panel + 1].column);
+            if (finishes_later && (is_last || unfinished >= FINISHED_COLUMNS)) {
+                finish_rows(run, &visit, unfinished, 0, visit.block.target_row);
+                unfinished = 0;
+            }
         }
     }
 }
@@ -239,6 +265,7 @@ static void lay_out(Product *product) {
 static void destroy_product(void *object) {
     Product *product = object;
     gather_free(&product->plan.gather);
+    free(product->panels);
     fusion_free(product->prologue);
     fusion_free(product->epilogue);
     free(product);
@@ -252,6 +279,12 @@ static bk_error *build_product(const Job *job, Product *product) {
     static const char *const packings[] = {"packed", "packed first", "packed late"};
     ProductPlan *plan = &product->plan;
     TRY(gather_build(&plan->gather));
+    const int64_t panels = plan->gather.problem.groups * plan->group_panels;
+    product->panels = malloc((size_t)panels * sizeof(Panel));
+    if (!product->panels)
+        return out_of_memory();
+    for (int64_t index = 0; index < panels; index++)
+        product->panels[index] = panel_at(plan, index);
     TRY(fusion_new(job, 0, 1, &product->prologue));
     TRY(fusion_new(job, EPILOGUE, plan->runs * (plan->gather.problem.stacked_groups ? plan->spans : 1),
                    &product->epilogue));

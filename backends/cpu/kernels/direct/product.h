@@ -18,6 +18,7 @@ typedef enum {
 typedef struct {
     Gather gather;
     ViewMemory source_memory, target_memory;
+    bool target_is_far;          // probably in no cache, and so worth fetching ahead
     int64_t width, group_panels; // in target channels; panels in each group
     int64_t runs, spans;
     int threads;

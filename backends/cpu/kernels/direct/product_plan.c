@@ -103,6 +103,9 @@ ProductPlan plan_product(const Job *job, const Problem *problem) {
     try_cuts(job, problem, problem->bundled ? LANES : 1, &best);
     if (problem->target_channels % LANES && problem->target_channels < 2 * (int64_t)LANES)
         try_cuts(job, problem, LANES, &best);
+    // Inference writes the same memory again and again, while training keeps what it writes.
+    best.target_is_far =
+        !job->constant_weights || problem->positions * problem->target_stride * (int64_t)sizeof(real) > SHARED_BUDGET;
     const int64_t tasks = best.threads > 1 ? (int64_t)best.threads * TASKS_PER_THREAD : 1;
     // Runs of unequal length would upset the balance between threads, unless they are long.
     best.runs = best.gather.blocks * best.spans <= 4 * tasks ? best.gather.blocks : divide_up(tasks, best.spans);
