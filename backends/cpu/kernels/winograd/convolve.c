@@ -2,7 +2,7 @@
 #include "backends/cpu/kernels/gemm.h"
 #include "backends/cpu/kernels/winograd/scheme.h"
 
-enum { STAGED_VECTORS = 512 };
+enum { STAGED_VECTORS = 512, LINE_VECTORS = CACHE_LINE / VEC_BYTES };
 
 // Sizes and offsets in elements. Inputs, filters and products are each a run of blocks, and a block has a matrix
 // for each point.
@@ -118,12 +118,13 @@ static void transform_patch(const Run *run, Patch patch, Points to) {
         return;
     }
     vec staged[STAGED_VECTORS];
-    const int64_t rows = MIN(LANES, STAGED_VECTORS / scheme_taps(scheme));
-    for (int64_t column = 0; column < patch.columns; column += LANES)
+    const int64_t room = STAGED_VECTORS / run->layout.taps, rows = MIN(LANES, room);
+    const int64_t columns = MIN(room / rows, LINE_VECTORS) * LANES;
+    for (int64_t column = 0; column < patch.columns; column += columns)
         for (int64_t row = 0; row < patch.rows; row += rows) {
-            const Patch square = {patch.row + row, MIN(rows, patch.rows - row), patch.column + column,
-                                  MIN(LANES, patch.columns - column)};
-            transform_filters(transform, copy_filters(scheme, weights, square, (real *)staged),
+            const Patch piece = {patch.row + row, MIN(rows, patch.rows - row), patch.column + column,
+                                 MIN(columns, patch.columns - column)};
+            transform_filters(transform, copy_filters(scheme, weights, piece, (real *)staged),
                               (Points){to.data + row * to.row_stride + column, to.row_stride, to.point_stride}, NULL);
         }
 }
@@ -242,10 +243,12 @@ static void supply_filters(const Run *run, int worker, int64_t input_block, int6
     if (scheme->constant_weights) {
         real *packed = (real *)run->operands->packed + index * packed_block(scheme);
         const int64_t width = round_up(patch.columns, LANES);
-        transform_filters(&layout->filter_transform, (Filters){packed, patch.rows, width, width, patch.rows * width},
-                          products->b, NULL);
-        products->ahead = packed + packed_block(scheme);
-        products->ahead_step = divide_up(packed_block(scheme), layout->points);
+        const real *next = packed + packed_block(scheme);
+        const int64_t fetched = layout->filter_transform.plane ? AHEAD_VECTORS * patch.rows * width : 0;
+        transform_filters(&layout->filter_transform,
+                          (Filters){packed, patch.rows, width, width, patch.rows * width, next}, products->b, NULL);
+        products->ahead = next + fetched;
+        products->ahead_step = divide_up(packed_block(scheme) - fetched, layout->points);
         return;
     }
     transform_patch(run, patch, products->b);

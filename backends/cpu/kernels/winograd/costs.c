@@ -1,41 +1,43 @@
 #include "backends/cpu/kernels/winograd/costs.h"
 
-// Fitted to timings of many schemes for many layers, with the weights in no cache.
+// Fitted to timings of many schemes for many layers on a Zen 3 core, with the weights in no cache.
 static const struct {
     double line, line_point, wide_point, unfused_line, stored_point, leaving, tile, unfused_tile; // transforms
     double product, accumulate, call;
     double cache, cache_fade, stream_weight; // bytes
     // Cycles for each byte.
-    double spilt, reread, refetched, cold, hidden, written, written_far, copied, raw, sums;
+    double spilt, sprawl, reread, refetched, cold, hidden, written, written_far, copied, raw, sums;
 } cost = {
-    .line = 2,
-    .line_point = 1,
-    .wide_point = 1.3,
-    .unfused_line = 4,
-    .stored_point = 0.7,
-    .leaving = 0.8,
-    .tile = 60,
-    .unfused_tile = 60,
-    .product = 1.05,
-    .accumulate = 1,
-    .call = 1500,
+    .line = 2.1,
+    .line_point = 1.6,
+    .wide_point = 1.9,
+    .unfused_line = 6,
+    .stored_point = 0.71,
+    .leaving = 1.2,
+    .tile = 51,
+    .unfused_tile = 53,
+    .product = 1.1,
+    .accumulate = 0.78,
+    .call = 1600,
     .cache = 600e3,
     .cache_fade = 800e3,
-    .stream_weight = 0.5,
-    .spilt = 0.06,
-    .reread = 0.02,
-    .refetched = 0.02,
-    .cold = 0.13,
-    .hidden = 0.02,
-    .written = 0.05,
-    .written_far = 0.1,
-    .copied = 0.03,
-    .raw = 0.1,
-    .sums = 0.06,
+    .stream_weight = 0.31,
+    .spilt = 0.04,
+    .sprawl = 0.23,
+    .reread = 0.017,
+    .refetched = 0.014,
+    .cold = 0.3,
+    .hidden = 0.037,
+    .written = 0.11,
+    .written_far = 0.53,
+    .copied = 0.23,
+    .raw = 0.14,
+    .sums = 0.03,
 };
 
 #define BARRIER_CYCLES 3000.0
 #define SHARED_CACHE_BYTES 12e6
+#define SPRAWL_BYTES 4e6
 #define CORES_TO_FILL_MEMORY 5.0
 #define CACHE_SCALE (VEC_BYTES == 64 ? 1 : 0.75) // the second-level caches of CPUs without AVX-512 are smaller
 
@@ -51,6 +53,9 @@ static double part_blocks(const Channels *channels) {
 static double missed(double bytes) {
     return least_of(1, most_of(0, bytes / CACHE_SCALE - cost.cache) / cost.cache_fade);
 }
+
+// Blocks of several megabytes miss the last cache too, which other cores share.
+static double sprawling(double bytes) { return cost.sprawl * bytes * least_of(1, bytes / SPRAWL_BYTES); }
 
 static double crowding(const Scheme *scheme) { return most_of(1, scheme->threads / CORES_TO_FILL_MEMORY); }
 
@@ -150,7 +155,7 @@ static double convolution_cycles(const Scheme *scheme, const TileCosts *tiles) {
             (cost.spilt * input_bytes + cost.reread * blocks * input_bytes);
     each += missed(product_bytes + cost.stream_weight * (streamed + input_bytes / steps)) * cost.spilt * blocks *
             product_bytes;
-    return once + turns * each;
+    return once + turns * (each + sprawling(held));
 }
 
 static double weight_grad_cycles(const Scheme *scheme, const TileCosts *tiles) {
@@ -175,8 +180,9 @@ static double weight_grad_cycles(const Scheme *scheme, const TileCosts *tiles) {
     each += missed(near) * (cost.spilt * across * input_bytes + cost.reread * across * (down - 1) * input_bytes);
     each += missed(rounds > 1 ? all : near) * cost.sums * sum_bytes *
             (rounds > 1 && sum_bytes * scheme->threads > SHARED_CACHE_BYTES ? 3 : 1);
-    const double task = rounds * each + (rounds - 1) * sum_bytes * cost.accumulate / CACHE_LINE +
-                        rows * columns * tiles->filter + cost.raw * sum_bytes * tiles->taps / tiles->points;
+    const double task = rounds * (each + sprawling(input_bytes + output_bytes)) +
+                        (rounds - 1) * sum_bytes * cost.accumulate / CACHE_LINE + rows * columns * tiles->filter +
+                        cost.raw * sum_bytes * tiles->taps / tiles->points;
     const double gradient_bytes = tiles->taps * (double)(inputs->count * outputs->count) * sizeof(real);
     const double adding = parts > 1 ? BARRIER_CYCLES + cost.raw * parts * gradient_bytes / scheme->threads : 0;
     return (double)divide_up(scheme->tile_parts * inputs->parts * outputs->parts, scheme->threads) * task + adding;

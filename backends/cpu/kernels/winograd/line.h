@@ -7,12 +7,17 @@
 
 #define EACH(i, count) UNROLLED for (int i = 0; (i) < (count); (i)++)
 
+// Hides a value from the compiler, which then cannot turn what depends on it into further moving pointers.
+#define OPAQUE(value) __asm__("" : "+r"(value))
+
 // Keeps one moving pointer. Otherwise the compiler gives each value a pointer of its own, and spills them.
 #define ADVANCE(pointer, step)                                                                                         \
     do {                                                                                                               \
         (pointer) += (step);                                                                                           \
-        __asm__("" : "+r"(pointer));                                                                                   \
+        OPAQUE(pointer);                                                                                               \
     } while (0)
+
+enum { MAX_PAIRS = MAX_POINTS / 2 - 1 };
 
 // Of the points that are short binary fractions, these amplify rounding errors least.
 ALWAYS_INLINE double positive_point(int pairs, int pair) {
@@ -45,7 +50,56 @@ ALWAYS_INLINE double divisor(int pairs, int pair) {
     return sum;
 }
 
-ALWAYS_INLINE void window(int pairs, const vec *in, vec *out) {
+// With few registers, the compiler would load a constant anew for each use, and the loads would set the pace.
+ALWAYS_INLINE vec held(double constant) {
+    vec value = vec_splat((real)constant);
+#if defined(__AVX2__) && VEC_REGISTERS == 16
+    if (constant != 1)
+        __asm__("" : "+x"(value));
+#endif
+    return value;
+}
+
+// The constants of the commonest transforms. Make them before the loops, and those that are not used vanish.
+typedef struct {
+    vec powers[MAX_PAIRS][MAX_POINTS - 1];
+    vec even[MAX_PAIRS], odd[MAX_PAIRS];
+    vec outermost, middle;
+} Factors;
+
+ALWAYS_INLINE Factors factors_of(int points) {
+    const int pairs = (points - 1) / 2;
+    Factors factors;
+    factors.outermost = held(5.25);
+    factors.middle = held(2.25);
+    EACH(pair, MAX_PAIRS) {
+        EACH(i, MAX_POINTS - 1) factors.powers[pair][i] = held(point_power(pairs, pair, i));
+        const double scale = (pair == 2 ? 0.25 : 1) / divisor(pairs, pair);
+        factors.even[pair] = held(scale);
+        factors.odd[pair] = pair == 0 && pairs != 2 ? factors.even[pair] : held(scale * positive_point(pairs, pair));
+    }
+    return factors;
+}
+
+ALWAYS_INLINE void split_pair(const Factors *factors, int pair, vec even, vec odd, vec *out) {
+    even *= factors->even[pair];
+    out[2 * pair + 1] = even + factors->odd[pair] * odd;
+    out[2 * pair + 2] = even - factors->odd[pair] * odd;
+}
+
+// The points 1, 1/2 and 2 let the pairs share four differences.
+ALWAYS_INLINE void widest_window(const Factors *factors, const vec *in, vec *out) {
+    const vec four = factors->powers[2][2];
+    const vec low_even = in[2] - in[4], high_even = in[6] - in[4], low_odd = in[1] - in[3], high_odd = in[5] - in[3];
+    out[0] = in[0] - in[6] - factors->outermost * low_even;
+    out[7] = in[7] - in[1] - factors->outermost * high_odd;
+    split_pair(factors, 0, low_even + high_even - factors->middle * in[4], low_odd + high_odd - factors->middle * in[3],
+               out);
+    split_pair(factors, 1, high_even + four * low_even, high_odd + four * low_odd, out);
+    split_pair(factors, 2, low_even + four * high_even, low_odd + four * high_odd, out);
+}
+
+ALWAYS_INLINE void window(int pairs, const Factors *factors, const vec *in, vec *out) {
     const int last = 2 * pairs + 1;
     out[0] = in[0];
     out[last] = in[last];
@@ -55,14 +109,11 @@ ALWAYS_INLINE void window(int pairs, const vec *in, vec *out) {
     }
     EACH(pair, pairs) {
         vec even = in[last - 1], odd = in[last - 2];
-        EACH(i, pairs - 1) {
-            even += (real)coefficient(pairs, pair, i) * in[2 * i + 2];
-            odd += (real)coefficient(pairs, pair, i) * in[2 * i + 1];
+        if (pairs == 2) {
+            even -= factors->powers[1 - pair][2] * in[2];
+            odd -= factors->powers[1 - pair][2] * in[1];
         }
-        const real factor = (real)(positive_point(pairs, pair) / divisor(pairs, pair));
-        even *= (real)(1 / divisor(pairs, pair));
-        out[2 * pair + 1] = factor * odd + even;
-        out[2 * pair + 2] = -factor * odd + even;
+        split_pair(factors, pair, even, odd, out);
     }
 }
 
@@ -84,23 +135,23 @@ ALWAYS_INLINE void spread(int pairs, const vec *in, vec *out) {
     }
 }
 
-ALWAYS_INLINE void evaluate(int pairs, int terms, const vec *in, vec *out) {
+ALWAYS_INLINE void evaluate(int pairs, int terms, const Factors *factors, const vec *in, vec *out) {
     out[0] = in[0];
     out[2 * pairs + 1] = in[terms - 1];
     EACH(pair, pairs) {
         vec even = in[0], odd = in[1];
-        EACH(i, (terms - 1) / 2) even += (real)point_power(pairs, pair, 2 * i + 2) * in[2 * i + 2];
-        EACH(i, (terms - 2) / 2) odd += (real)point_power(pairs, pair, 2 * i + 2) * in[2 * i + 3];
-        out[2 * pair + 1] = even + (real)positive_point(pairs, pair) * odd;
-        out[2 * pair + 2] = even - (real)positive_point(pairs, pair) * odd;
+        EACH(i, (terms - 1) / 2) even += factors->powers[pair][2 * i + 2] * in[2 * i + 2];
+        EACH(i, (terms - 2) / 2) odd += factors->powers[pair][2 * i + 2] * in[2 * i + 3];
+        out[2 * pair + 1] = even + factors->powers[pair][1] * odd;
+        out[2 * pair + 2] = even - factors->powers[pair][1] * odd;
     }
 }
 
-ALWAYS_INLINE void combine(int pairs, int terms, const vec *in, vec *out) {
+ALWAYS_INLINE void combine(int pairs, int terms, const Factors *factors, const vec *in, vec *out) {
     EACH(i, terms) out[i] = i == 0 ? in[0] : i == terms - 1 ? in[2 * pairs + 1] : -(vec){0};
     EACH(pair, pairs) {
         const vec sum = in[2 * pair + 1] + in[2 * pair + 2], difference = in[2 * pair + 1] - in[2 * pair + 2];
-        EACH(i, terms) out[i] += (real)point_power(pairs, pair, i) * (i % 2 ? difference : sum);
+        EACH(i, terms) out[i] += factors->powers[pair][i] * (i % 2 ? difference : sum);
     }
 }
 
@@ -108,84 +159,18 @@ ALWAYS_INLINE int values_in(Matrix matrix, int points, int terms) { return matri
 ALWAYS_INLINE int values_out(Matrix matrix, int points, int terms) { return matrix == COMBINATION ? terms : points; }
 
 // Both arrays hold MAX_POINTS.
-ALWAYS_INLINE void transform_line(Matrix matrix, int points, int terms, vec *in, vec *out) {
+ALWAYS_INLINE void transform_line(Matrix matrix, int points, int terms, const Factors *factors, vec *in, vec *out) {
     const int pairs = (points - 1) / 2;
     if (points % 2)
         in[points] = -(vec){0};
-    if (matrix == WINDOW)
-        window(pairs, in, out);
+    if (matrix == WINDOW && pairs == MAX_PAIRS)
+        widest_window(factors, in, out);
+    else if (matrix == WINDOW)
+        window(pairs, factors, in, out);
     else if (matrix == EVALUATION)
-        evaluate(pairs, terms, in, out);
+        evaluate(pairs, terms, factors, in, out);
     else if (matrix == COMBINATION)
-        combine(pairs, terms, in, out);
+        combine(pairs, terms, factors, in, out);
     else
         spread(pairs, in, out);
-}
-
-// Masked moves are free only with AVX-512.
-ALWAYS_INLINE bool is_quick(int count, unsigned mask, int lanes) {
-    return __builtin_expect(mask == bit_range(0, count) && (VEC_BYTES == 64 || lanes == LANES), true);
-}
-
-ALWAYS_INLINE void load_line(int count, vec *values, const real *from, int64_t step, unsigned read, int lanes) {
-    if (is_quick(count, read, lanes)) {
-        EACH(i, count) {
-            values[i] = vec_load_some(from, VEC_BYTES == 64 ? lanes : LANES);
-            ADVANCE(from, step);
-        }
-        return;
-    }
-    EACH(i, count) {
-        values[i] = read >> i & 1 ? vec_load_some(from, lanes) : (vec){0};
-        ADVANCE(from, step);
-    }
-}
-
-ALWAYS_INLINE void store_line(int count, const vec *values, real *to, int64_t step, unsigned written, int lanes) {
-    if (is_quick(count, written, lanes)) {
-        EACH(i, count) {
-            vec_store_some(to, values[i], VEC_BYTES == 64 ? lanes : LANES);
-            ADVANCE(to, step);
-        }
-        return;
-    }
-    EACH(i, count) {
-        if (written >> i & 1)
-            vec_store_some(to, values[i], lanes);
-        ADVANCE(to, step);
-    }
-}
-
-// Stores results as simple_apply would leave them, testing each of its terms once for the line.
-// Gives zeros if the results were finite.
-ALWAYS_INLINE vec finish_line(int count, vec *values, real *to, int64_t step, unsigned written, int lanes,
-                              const Finish *finish, int64_t channel) {
-    vec sum = values[0];
-    EACH(i, count - 2) sum += values[i + 1];
-    if (written >> (count - 1)) // only the last result depends on infinity, which is skipped where it can be
-        sum += values[count - 1];
-    const Simple *simple = finish->simple;
-    if (simple) {
-        channel += finish->channel;
-        if (simple->shift)
-            EACH(i, count) values[i] -= vec_load(simple->shift + channel);
-        if (simple->scale)
-            EACH(i, count) values[i] *= vec_load(simple->scale + channel);
-        if (simple->bias)
-            EACH(i, count) values[i] += vec_load(simple->bias + channel);
-        if (simple->residual) {
-            vec residual[MAX_POINTS];
-            load_line(count, residual, simple->residual + (to - finish->view), step, written, lanes);
-            EACH(i, count) values[i] += residual[i];
-        }
-        if (simple->clips) {
-            const vec low = vec_splat(simple->low), high = vec_splat(simple->high);
-            EACH(i, count) values[i] = vec_at_most(vec_at_least(values[i], low), high);
-        } else if (simple->slope) {
-            const vec slope = vec_load(simple->slope + channel);
-            EACH(i, count) values[i] = vec_select(values[i] < 0, values[i] * slope, values[i]);
-        }
-    }
-    store_line(count, values, to, step, written, lanes);
-    return sum * 0;
 }

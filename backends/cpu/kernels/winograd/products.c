@@ -124,37 +124,74 @@ TILES(DEFINE)
 static const Microkernel microkernels[GEMM_MAX_VECTORS + 1][GEMM_MAX_HEIGHT + 1] = {TILES(ENTRY)};
 // clang-format on
 
-// How one kind of point is multiplied: in tiles of nearly equal height, because a short one cannot hide latency.
+// The columns are dealt into panels, of which the first `wide` have one vector more than `vectors`.
+typedef struct {
+    int64_t count, vectors, wide;
+} Panels;
+
+static Panels panels_of(int64_t columns) {
+    const int64_t vectors = divide_up(columns, LANES), count = divide_up(vectors * LANES, gemm_panel_width(columns));
+    return (Panels){count, vectors / count, vectors % count};
+}
+
+// A panel's rows go in tiles of nearly equal height, because a short one cannot hide latency.
+typedef struct {
+    Microkernel tall_kernel, kernel;
+    int64_t tall, others;
+} Heights;
+
+static Heights heights_of(int64_t rows, int64_t vectors) {
+    const int64_t parts = divide_up(rows, gemm_height((int)vectors)), height = rows / parts, tall = rows % parts;
+    return (Heights){microkernels[vectors][height + (tall > 0)], microkernels[vectors][height], tall, parts - tall};
+}
+
+// How one kind of point is multiplied.
 typedef struct {
     int64_t a, b, c, depth; // the offsets skip the tiles that do not need the point
-    int64_t height, tall, others, ahead_step;
+    Heights heights[2];     // by whether the panel is wide
+    int64_t register_tiles, ahead_step;
 } Split;
 
-static Split split_of(const Products *products, Range tiles, int64_t width, int64_t panels) {
+static Split split_of(const Products *products, Range tiles, Panels panels) {
     const int64_t count = tiles.end - tiles.first, rows = products->sums_tiles ? products->a_columns : count;
     Split split = {tiles.first * products->a.row_stride, .depth = products->sums_tiles ? count : products->a_columns};
     *(products->sums_tiles ? &split.b : &split.c) =
         tiles.first * (products->sums_tiles ? products->b : products->c).row_stride;
-    if (!rows)
-        return split;
-    const int64_t parts = divide_up(rows, gemm_height((int)(width / LANES)));
-    split.height = rows / parts;
-    split.tall = rows % parts;
-    split.others = parts - split.tall;
-    const int64_t steps = MAX(1, panels * parts * split.depth);
+    for (int wide = 0; rows && wide <= (panels.wide > 0); wide++) {
+        const Heights heights = split.heights[wide] = heights_of(rows, panels.vectors + wide);
+        split.register_tiles += (wide ? panels.wide : panels.count - panels.wide) * (heights.tall + heights.others);
+    }
+    const int64_t steps = MAX(1, split.register_tiles * split.depth);
     split.ahead_step = MIN(CACHE_LINE, divide_up(products->ahead_step * (int64_t)sizeof(real), steps));
     return split;
 }
 
+ALWAYS_INLINE void multiply_point(const Products *products, int64_t point, const Split *split, Panels panels,
+                                  Panel *panel) {
+    const real *a = products->a.data + point * products->a.point_stride + split->a;
+    const real *b = products->b.data + point * products->b.point_stride + split->b;
+    real *c = products->c.data + point * products->c.point_stride + split->c;
+    panel->depth = split->depth;
+    panel->ahead = (const char *)(products->ahead + point * products->ahead_step);
+    panel->ahead_step = split->ahead_step;
+    for (int64_t i = 0, column = 0; i < panels.count; column += (panels.vectors + (i++ < panels.wide)) * LANES) {
+        const Heights *heights = &split->heights[i < panels.wide];
+        panel->a = a;
+        panel->b = b + column;
+        panel->c = c + column;
+        if (heights->tall)
+            heights->tall_kernel(panel, heights->tall);
+        heights->kernel(panel, heights->others);
+    }
+}
+
 void multiply_points(const Products *products) {
-    const int64_t columns = round_up(products->b_columns, LANES), width = gemm_panel_width(columns);
-    const int64_t panels = divide_up(columns, width);
+    const Panels panels = panels_of(products->b_columns);
     const int *points = products->points;
     Split splits[2][2];
     for (int i = 0; i < 4; i++)
-        splits[i / 2][i % 2] = split_of(products, products->order->needed[i / 2][i % 2], width, panels);
-    const Split *usual = &splits[0][0];
-    const int64_t bursts = panels * (usual->tall + usual->others) * divide_up(usual->depth, STRETCH) * points[DEPTH] *
+        splits[i / 2][i % 2] = split_of(products, products->order->needed[i / 2][i % 2], panels);
+    const int64_t bursts = splits[0][0].register_tiles * divide_up(splits[0][0].depth, STRETCH) * points[DEPTH] *
                            points[HEIGHT] * points[WIDTH];
     const Fetch *fetch = products->fetch;
     Panel panel = {.a_row = products->sums_tiles ? 1 : products->a.row_stride,
@@ -169,26 +206,21 @@ void multiply_points(const Products *products) {
         for (int h = 1; h <= points[HEIGHT]; h++)
             for (int w = 1; w <= points[WIDTH]; w++, point++) {
                 const Split *split = &splits[h == points[HEIGHT]][w == points[WIDTH]];
-                panel.depth = split->depth;
-                panel.ahead = (const char *)(products->ahead + point * products->ahead_step);
-                panel.ahead_step = split->ahead_step;
-                for (int64_t column = 0; column < columns && split->others; column += width) {
-                    const Microkernel *kernels = microkernels[MIN(width, columns - column) / LANES];
-                    panel.a = products->a.data + point * products->a.point_stride + split->a;
-                    panel.b = products->b.data + point * products->b.point_stride + split->b + column;
-                    panel.c = products->c.data + point * products->c.point_stride + split->c + column;
-                    if (split->tall)
-                        kernels[split->height + 1](&panel, split->tall);
-                    kernels[split->height](&panel, split->others);
-                }
+                if (split->register_tiles)
+                    multiply_point(products, point, split, panels, &panel);
             }
 }
 
 double product_cycles(double rows, int64_t columns, double depth) {
-    enum { FMA_LATENCY = 4, TILE_OVERHEAD = 12, CALL_OVERHEAD = 15 };
-    const int64_t width = gemm_panel_width(columns);
-    const double panels = (double)divide_up(columns, width), vectors = (double)divide_up(columns, LANES) / panels;
-    const double tiles = ceil(rows / gemm_height((int)(width / LANES))), height = rows / tiles;
-    const double step = MAX(FMA_LATENCY, MAX(height * vectors, height + vectors + 1) / 2);
-    return panels * (CALL_OVERHEAD + tiles * (step * depth + TILE_OVERHEAD));
+    enum { FMA_LATENCY = 4, TILE_CYCLES = 12, PANEL_CYCLES = 15 };
+    const Panels panels = panels_of(columns);
+    double cycles = 0;
+    for (int wide = 0; wide <= (panels.wide > 0); wide++) {
+        const double count = (double)(wide ? panels.wide : panels.count - panels.wide);
+        const double vectors = (double)(panels.vectors + wide);
+        const double tiles = ceil(rows / gemm_height((int)vectors)), height = rows / tiles;
+        const double step = MAX(FMA_LATENCY, MAX(height * vectors, height + vectors + 1) / 2);
+        cycles += count * (PANEL_CYCLES + tiles * (TILE_CYCLES + depth * step));
+    }
+    return cycles;
 }

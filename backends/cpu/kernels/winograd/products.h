@@ -49,7 +49,7 @@ static inline void fetch_clear(Fetch *fetch) { fetch->lines = fetch->count = 0; 
 // `rows` runs of `length` elements. What does not fit in the list is dropped.
 void fetch_add(Fetch *fetch, const real *data, int64_t rows, int64_t length, int64_t stride);
 
-//  For what no product can fetch: loads alone would wait for far fewer lines at a time.
+// For what no product can fetch: loads alone would wait for far fewer lines at a time.
 void fetch_now(const Fetch *fetch);
 
 // c = a * b with a row of `a` and `c` for each tile, or else c = a^T * b with a row of `a` and `b` for each.
@@ -66,5 +66,5 @@ typedef struct {
 
 void multiply_points(const Products *products);
 
-// For one point, with its matrices in cache.
+// For one point.
 double product_cycles(double rows, int64_t columns, double depth);

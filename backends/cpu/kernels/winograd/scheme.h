@@ -67,15 +67,19 @@ static inline Block block_at(Range tiles, const Channels *channels, int64_t inde
 
 static inline Transform filter_transform(const Scheme *scheme, Matrix matrix) {
     const Axis *axes = scheme->axes;
-    return transform_of(matrix,
-                        (int[]){axis_points(&axes[DEPTH]), axis_points(&axes[HEIGHT]), axis_points(&axes[WIDTH])},
-                        (int[]){axes[DEPTH].taps, axes[HEIGHT].taps, axes[WIDTH].taps});
+    const int points[] = {axis_points(&axes[DEPTH]), axis_points(&axes[HEIGHT]), axis_points(&axes[WIDTH])};
+    Transform transform = transform_of(matrix, points, (int[]){axes[DEPTH].taps, axes[HEIGHT].taps, axes[WIDTH].taps});
+    if (points[DEPTH] == 1 && points[HEIGHT] == points[WIDTH] && axes[HEIGHT].taps == PLANE_TAPS &&
+        axes[WIDTH].taps == PLANE_TAPS)
+        transform.plane = plane_transform(matrix, points[WIDTH]);
+    return transform;
 }
 
 // Tap t of row i starts at data[i * row_stride + t * tap_stride].
 typedef struct {
     real *data;
     int64_t rows, channels, row_stride, tap_stride;
+    const real *ahead; // see Tiles
 } Filters;
 
 // To the points, or back if there is a finish.
@@ -90,7 +94,8 @@ static inline void transform_filters(const Transform *transform, Filters filters
                              filters.rows,
                              filters.channels,
                              {bit_range(0, taps[DEPTH]), bit_range(0, taps[HEIGHT]), bit_range(0, taps[WIDTH])},
-                             finish});
+                             finish,
+                             filters.ahead});
 }
 
 // Where inputs are read only once, each point's products take the place of the previous point's inputs.

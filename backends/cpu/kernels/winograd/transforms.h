@@ -12,6 +12,7 @@
 enum { DEPTH, HEIGHT, WIDTH, AXES };
 
 enum { MAX_POINTS = 8, MAX_TILE_POINTS = 288 };
+enum { PLANE_TAPS = 3, AHEAD_VECTORS = 4 };
 
 typedef enum {
     WINDOW,      // B^T: a window of inputs to the points. It holds the interpolation's divisors
@@ -43,6 +44,7 @@ typedef struct {
     int64_t count, channels;
     unsigned inside[AXES]; // on the other side, a bit for each value that exists. The rest are read as 0
     Finish *finish;        // for what leaves the points
+    const real *ahead;     // a plane transform fetches AHEAD_VECTORS from here on for each vector of filters
 } Tiles;
 
 // `count` repeats, and how far each moves the source and the target, in elements.
@@ -50,27 +52,32 @@ typedef struct {
     int64_t count, from, to;
 } Loop;
 
+// A pass takes at most this many vectors of a tile's channels.
+enum { PIECE_VECTORS = 8 };
+
+// One pass over a tile, along one axis.
 typedef struct {
-    const real *from;
-    real *to;
     int64_t from_step, to_step; // from one value of a line to the next
     Loop outer, inner;
-    int64_t channels; // stores are padded to whole vectors, unless there is a finish
-    unsigned read, written;
+    unsigned inside; // a bit for each value that exists, on the side away from the points
+    bool has_infinity;
     Finish *finish;
 } Lines;
 
-typedef void (*LineTransform)(const Lines *lines);
-typedef void (*PlaneTransform)(const Tiles *tiles); // along the height and the width at once
+// Stores are padded to whole vectors, unless there is a finish.
+typedef void (*LineTransform)(const Lines *lines, const real *from, real *to, int64_t channels);
+
+// For whole vectors of whole filters, whose rows follow each other on both sides.
+typedef void (*PlaneTransform)(const Tiles *tiles);
 
 LineTransform line_transform(Matrix matrix, int points, int terms);
-PlaneTransform plane_transform(Matrix matrix, int points, int terms); // null but for the commonest sizes
+PlaneTransform plane_transform(Matrix matrix, int points); // null but for the commonest sizes
 
 typedef struct {
     Matrix matrix;
     int points[AXES], values[AXES]; // the latter on the side away from the points
     LineTransform lines[AXES];
-    PlaneTransform plane;
+    PlaneTransform plane; // only for filters
 } Transform;
 
 Transform transform_of(Matrix matrix, const int *points, const int *values);
