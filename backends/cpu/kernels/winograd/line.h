@@ -5,18 +5,6 @@
 
 #include "backends/cpu/kernels/winograd/transforms.h"
 
-#define EACH(i, count) UNROLLED for (int i = 0; (i) < (count); (i)++)
-
-// Hides a value from the compiler, which then cannot turn what depends on it into further moving pointers.
-#define OPAQUE(value) __asm__("" : "+r"(value))
-
-// Keeps one moving pointer. Otherwise the compiler gives each value a pointer of its own, and spills them.
-#define ADVANCE(pointer, step)                                                                                         \
-    do {                                                                                                               \
-        (pointer) += (step);                                                                                           \
-        OPAQUE(pointer);                                                                                               \
-    } while (0)
-
 enum { MAX_PAIRS = MAX_POINTS / 2 - 1 };
 
 // Of the points that are short binary fractions, these amplify rounding errors least.

@@ -41,7 +41,7 @@ ALWAYS_INLINE void transform(Matrix matrix, int points, const Tiles *given) {
         for (int64_t channel = 0; channel < tiles.channels; channel += LANES, ahead += ahead_step) {
             if (matrix == EVALUATION)
                 EACH(i, AHEAD_VECTORS * VEC_BYTES / CACHE_LINE)
-                __builtin_prefetch((const char *)ahead + i * CACHE_LINE, 0, 2);
+            __builtin_prefetch((const char *)ahead + i * CACHE_LINE, 0, 2);
             poison +=
                 transform_filter(matrix, points, &factors, &tiles, tiles.from.data + tile * tiles.from.next + channel,
                                  tiles.to.data + tile * tiles.to.next + channel);

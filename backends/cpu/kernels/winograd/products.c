@@ -7,8 +7,6 @@
 // Steps of the depth between two bursts of fetches.
 enum { STRETCH = VEC_BYTES == 64 ? 16 : 32 };
 
-#define EACH(i, count) UNROLLED for (int64_t i = 0; (i) < (count); (i)++)
-
 void fetch_add(Fetch *fetch, const real *data, int64_t rows, int64_t length, int64_t stride) {
     struct Pieces pieces = {(const char *)data, length * (int64_t)sizeof(real), stride * (int64_t)sizeof(real), rows};
     if (length == stride)
@@ -69,36 +67,69 @@ typedef struct {
     Cursor cursor;
 } Panel;
 
-ALWAYS_INLINE void multiply_tiles(int height, int vectors, Panel *panel, int64_t count) {
-    for (; count > 0; count--, panel->a += height * panel->a_row, panel->c += height * panel->c_row) {
-        vec sums[GEMM_MAX_HEIGHT][GEMM_MAX_VECTORS];
-        const real *a[GEMM_MAX_HEIGHT], *b = panel->b;
-        EACH(i, height) {
-            a[i] = panel->a + i * panel->a_row;
-            EACH(j, vectors) sums[i][j] = (vec){0};
+typedef vec Sums[GEMM_MAX_HEIGHT][GEMM_MAX_VECTORS];
+
+// Constant once inlined. In `a`, the rows are adjacent if it is transposed, and else the steps are.
+typedef struct {
+    int height, vectors;
+    bool transposed;
+} TileShape;
+
+// Where a register tile has got to along the depth.
+typedef struct {
+    const real *rows[GEMM_MAX_HEIGHT], *a, *b;
+    int64_t offset, a_step, b_step;
+} Walk;
+
+ALWAYS_INLINE void take_steps(TileShape shape, int count, Sums sums, Walk *walk) {
+    EACH(step, count) {
+        vec row[GEMM_MAX_VECTORS];
+        EACH(j, shape.vectors) row[j] = pinned(vec_load(walk->b + j * LANES), VEC_REGISTERS - 2 - j);
+        EACH(i, shape.height) {
+            const real value = shape.transposed ? walk->a[i] : walk->rows[i][walk->offset + step];
+            const vec factor = pinned(vec_splat(value), VEC_REGISTERS - 1);
+            EACH(j, shape.vectors) sums[i][j] = pinned(sums[i][j] + factor * row[j], i * shape.vectors + j);
         }
-        const char *ahead = panel->ahead;
-        const int64_t a_step = panel->a_step, b_step = panel->b_step, ahead_step = panel->ahead_step;
-        for (int64_t offset = 0, last = panel->depth * a_step; offset < last;) {
-            fetch_burst(&panel->cursor);
-            const int64_t end = MIN(last, offset + STRETCH * a_step);
-            do {
-                vec row[GEMM_MAX_VECTORS];
+        ADVANCE(walk->b, walk->b_step);
+        if (shape.transposed)
+            ADVANCE(walk->a, walk->a_step);
+    }
+    walk->offset += count;
+}
+
+ALWAYS_INLINE void multiply_tile(TileShape shape, Panel *panel, Sums sums) {
+    // Tall tiles come several to a panel, so that each has less to fetch.
+    const int fetches = VEC_BYTES < 64 && shape.height > 4 ? GEMM_UNROLL / 2 : GEMM_UNROLL;
+    const int64_t ahead_step = MIN(CACHE_LINE, panel->ahead_step * GEMM_UNROLL / fetches);
+    const char *ahead = panel->ahead;
+    Walk walk = {.a = panel->a, .b = panel->b, .a_step = panel->a_step, .b_step = panel->b_step};
+    EACH(i, shape.height) walk.rows[i] = panel->a + i * panel->a_row;
+    while (walk.offset + GEMM_UNROLL <= panel->depth) {
+        fetch_burst(&panel->cursor);
+        const int64_t end = MIN(panel->depth & -GEMM_UNROLL, walk.offset + STRETCH);
+        do {
+            EACH(i, fetches) {
                 __builtin_prefetch(ahead, 0, 2);
-                EACH(j, vectors) row[j] = vec_load(b + j * LANES);
-                EACH(i, height) {
-                    const vec factor = vec_splat(a[i][offset]);
-                    EACH(j, vectors) sums[i][j] += factor * row[j];
-                }
-                ahead += ahead_step;
-                b += b_step;
-                offset += a_step;
-            } while (offset != end);
-        }
-        panel->ahead = ahead;
+                ADVANCE(ahead, ahead_step);
+            }
+            take_steps(shape, GEMM_UNROLL, sums, &walk);
+        } while (walk.offset != end);
+    }
+    panel->ahead = ahead;
+    while (walk.offset < panel->depth)
+        take_steps(shape, 1, sums, &walk);
+}
+
+ALWAYS_INLINE void multiply_tiles(TileShape shape, Panel *panel, int64_t count) {
+    const int height = shape.height, vectors = shape.vectors;
+    for (; count > 0; count--, panel->a += height * panel->a_row, panel->c += height * panel->c_row) {
+        Sums sums;
+        EACH(i, height) EACH(j, vectors) sums[i][j] = (vec){0};
+        multiply_tile(shape, panel, sums);
         real *c = panel->c;
         const int64_t c_row = panel->c_row;
-        if (panel->accumulate)
+        const bool accumulate = panel->accumulate;
+        if (accumulate)
             EACH(i, height) EACH(j, vectors) sums[i][j] += vec_load(c + i * c_row + j * LANES);
         EACH(i, height) EACH(j, vectors) vec_store(c + i * c_row + j * LANES, sums[i][j]);
     }
@@ -117,7 +148,12 @@ typedef void (*Microkernel)(Panel *panel, int64_t count);
 #endif
 
 #define DEFINE(height, vectors) \
-    static void points_##height##x##vectors(Panel *panel, int64_t count) { multiply_tiles(height, vectors, panel, count); }
+    static void points_##height##x##vectors(Panel *panel, int64_t count) { \
+        if (panel->a_row == 1) \
+            multiply_tiles((TileShape){height, vectors, true}, panel, count); \
+        else \
+            multiply_tiles((TileShape){height, vectors, false}, panel, count); \
+    }
 TILES(DEFINE)
 
 #define ENTRY(height, vectors) [vectors][height] = points_##height##x##vectors,

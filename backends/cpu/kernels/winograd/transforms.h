@@ -8,6 +8,18 @@
 #define transform_of VARIANT(transform_of)
 #define transform_tiles VARIANT(transform_tiles)
 
+#define EACH(i, count) UNROLLED for (int i = 0; (i) < (count); (i)++)
+
+// Hides a value from the compiler, which then cannot turn what depends on it into further moving pointers.
+#define OPAQUE(value) __asm__("" : "+r"(value))
+
+// Keeps one moving pointer. Otherwise the compiler gives each value a pointer of its own, and spills them.
+#define ADVANCE(pointer, step)                                                                                         \
+    do {                                                                                                               \
+        (pointer) += (step);                                                                                           \
+        OPAQUE(pointer);                                                                                               \
+    } while (0)
+
 // Fewer axes are padded in front with axes of one element, tap and point.
 enum { DEPTH, HEIGHT, WIDTH, AXES };
 
