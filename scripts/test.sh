@@ -1,4 +1,5 @@
 source "$(dirname "$0")/setup.sh"
+source "$(dirname "$0")/julia.sh"
 cd "$root"
 shopt -s nullglob
 
@@ -14,6 +15,7 @@ usage: ./dev test [--on VARIANT,...|all] [--built] [--verbose] [SUITE...]
 
   BRIKI_DEVICE          the device to test (default: cpu)
   BRIKI_REQUIRE_PEERS   if 1, install PyTorch and ONNX Runtime, and fail a test that would be skipped without them
+  BRIKI_JULIA           the Julia to test (default: the one on the PATH, or else one that this installs)
 END
 }
 
@@ -82,6 +84,12 @@ for variant in "${variants[@]}"; do
 done
 mapfile -t runs <"$list"
 ((${#runs[@]})) || die "no suite under tests/ starts with: ${wanted[*]}"
+
+if [[ ${runs[*]} == *julia* ]] && ! need_julia "$built"; then
+    untested="Julia was NOT TESTED, as there is none here. Put Julia 1.10 or later on the PATH"
+    [[ ${BRIKI_REQUIRE_PEERS:-} != 1 && ${wanted[*]} != *julia* ]] || die "$untested"
+    trap 'rm -f "$list"; say "$untested"' EXIT
+fi
 
 if prove --version >/dev/null 2>&1; then
     prove --timer --failures --comments --jobs "$cores" ${verbose:+--verbose} --exec "bash scripts/suite.sh" "${runs[@]}"

@@ -1,0 +1,63 @@
+"""
+Neural networks on the CPU and NVIDIA GPUs, through the C library of the same name.
+
+A Julia size is the library's shape reversed, over the same bytes: images are (width, height, channel, batch).
+"""
+module Briki
+
+import Libdl, LinearAlgebra, Random
+
+export BrikiError, Tensor, free!, device, f32, f64, nograd, autocast
+export relu, relu6, leakyrelu, elu, celu, selu, gelu, swish, mish, hardswish, hardsigmoid, hardtanh
+export sigmoid, logsigmoid, softplus, softsign, tanhshrink, softshrink, softmax, logsoftmax
+export conv, conv_transpose, maxpool, meanpool, batchnorm, instancenorm, groupnorm, layernorm
+export flatten, onecold, onehotbatch, batched_mul
+export logitcrossentropy, logitbinarycrossentropy, binarycrossentropy, mse, mae, huber_loss
+export Dense, Conv, CrossCor, ConvTranspose, Embedding, PReLU, Dropout, Upsample, PixelShuffle, OpLayer
+export MaxPool, MeanPool, AdaptiveMaxPool, AdaptiveMeanPool, GlobalMaxPool, GlobalMeanPool
+export BatchNorm, InstanceNorm, GroupNorm, LayerNorm, Chain, SkipConnection, Parallel
+export parameter, parameters, testmode!, trainmode!, vector_params, set_vars!
+export gradient, withgradient, backward!, custom_gradient, compile
+export SGD, Adam, AdamW, RMSProp, Schedule, GradScaler, zerograd!, step!, adjust!
+export BrikiNLPModel, accuracy, minibatch_next_train!, minibatch_next_test!, minibatch_random_train!
+export reset_minibatch_train!, reset_minibatch_test!
+VERSION >= v"1.11" && include("public.jl")
+
+include("library.jl")
+include("devices.jl")
+include("memory.jl")
+include("tensor.jl")
+include("context.jl")
+include("host.jl")
+include("call.jl")
+include("factories.jl")
+include("shapes.jl")
+include("indexing.jl")
+include("broadcast.jl")
+include("arithmetic.jl")
+include("reductions.jl")
+include("functional.jl")
+include("losses.jl")
+include("state.jl")
+include("layers.jl")
+include("containers.jl")
+include("models.jl")
+include("gradients.jl")
+include("custom_gradient.jl")
+include("optimizers.jl")
+include("compile.jl")
+include("files.jl")
+include("onnx.jl")
+include("foreign.jl")
+include("distributed.jl")
+include("problem.jl")
+
+function __init__()
+    load_library()
+    FIRST_CONTEXT[] = Handle(@checked bk_context_new(C_NULL, _))
+    return nothing
+end
+
+include("precompile.jl")
+
+end

@@ -1,0 +1,62 @@
+# Arithmetic without dots, under the rules for arrays. A 0-dimensional tensor counts as a number.
+
+function require_number(f, tensor::Tensor)
+    ndims(tensor) == 0 || refuse(:shape, f, " takes a number here, not a ", summary(tensor), ". Broadcast it with a dot")
+    return tensor
+end
+
+function require_same_size(f, x, y)
+    size(x) == size(y) && return
+    refuse(:shape, f, " takes equal sizes, not ", size(x), " and ", size(y), f in (+, -) ? ". Broadcast it with a dot" : "")
+end
+
+for (f, op) in pairs(UNARY_OPS)
+    f === :- || @eval Base.$f(x::Tensor) = call($op, require_number($f, x))
+end
+Base.:-(x::Tensor) = call("neg", x)
+Base.:+(x::Tensor) = x
+
+for (A, B) in ((Tensor, Tensor), (Tensor, AbstractArray), (AbstractArray, Tensor), (Tensor, Real), (Real, Tensor))
+    @eval begin
+        Base.:+(x::$A, y::$B) = (require_same_size(+, x, y); call("add", x, y))
+        Base.:-(x::$A, y::$B) = (require_same_size(-, x, y); call("sub", x, y))
+        Base.:*(x::$A, y::$B) = ndims(x) == 0 || ndims(y) == 0 ? call("mul", x, y) : matrix_product(x, y)
+        Base.:/(x::$A, y::$B) = (require_same_size(/, 0, y); call("div", x, y))
+        Base.:(==)(x::$A, y::$B) = on_host(x) == on_host(y)
+        Base.isapprox(x::$A, y::$B; options...) = isapprox(on_host(x), on_host(y); options...)
+    end
+end
+
+for (A, B) in ((Tensor, Tensor), (Tensor, Real), (Real, Tensor))
+    for (f, op) in ((:^, "pow"), (:max, "maximum"), (:min, "minimum"))
+        @eval Base.$f(x::$A, y::$B) = call($op, as_number($f, x), as_number($f, y))
+    end
+    for f in (:<, :<=, :isless)
+        @eval Base.$f(x::$A, y::$B) = $f(only(x), only(y))
+    end
+end
+
+as_number(f, value) = value isa Tensor ? require_number(f, value) : value
+on_host(value) = !(value isa Tensor) ? value : ndims(value) == 0 ? only(value) : Array(value)
+
+# As keys, tensors go by identity, like their hash.
+Base.isequal(x::Tensor, y::Tensor) = x === y
+
+# The library sees each matrix transposed, and (AB)ᵀ = BᵀAᵀ.
+function matrix_product(x::Data, y::Data)
+    max(ndims(x), ndims(y)) <= 2 || refuse(:shape, "* takes matrices and vectors. Use batched_mul, or .* for elements")
+    return call("matmul", y, ndims(x) == 1 ? reshape(x, :, 1) : x)
+end
+
+"Matrix products over the first two dimensions, broadcast over the others."
+function batched_mul(x::Data, y::Data)
+    min(ndims(x), ndims(y)) >= 2 || refuse(:shape, "batched_mul takes matrices, not sizes ", size(x), " and ", size(y))
+    return like_inputs(call("matmul", y, x), x, y)
+end
+
+for (A, B) in ((Tensor, Tensor), (Tensor, AbstractArray), (AbstractArray, Tensor))
+    @eval LinearAlgebra.dot(x::$A, y::$B) = call("dot", vec(x), vec(y))
+end
+LinearAlgebra.norm(x::Tensor, p::Real = 2) = call("norm", x; p)
+LinearAlgebra.tril(x::Tensor, diagonal::Integer = 0) = call("triu", x; diagonal = -diagonal)
+LinearAlgebra.triu(x::Tensor, diagonal::Integer = 0) = call("tril", x; diagonal = -diagonal)

@@ -1,0 +1,93 @@
+# Dot-broadcasts. Julia lines up the first dimensions and the library its last axes, which are the same ones.
+
+"Stands for each element of a tensor at once, so that any function made of the supported ones can be broadcast."
+struct Element
+    tensor::Tensor
+end
+
+const Operand = Union{Element,Real}
+
+unwrap(@nospecialize value) = value isa Element ? value.tensor : value
+elementwise(op::String, @nospecialize(inputs...); settings...) = Element(call(op, map(unwrap, inputs)...; settings...))
+
+const UNARY_OPS = (; (f => String(f) for f in (:abs, :acos, :asin, :atan, :atanh, :ceil, :cos, :cosh, :exp, :exp2, :expm1,
+                                               :floor, :isfinite, :isinf, :isnan, :log, :log10, :log1p, :log2, :round, :sign,
+                                               :sin, :sinh, :sqrt, :tan, :tanh, :trunc))...,
+                   abs2 = "square", inv = "reciprocal", :- => "neg", :! => "logical_not", :~ => "bitwise_not")
+
+const BINARY_OPS = (:+ => "add", :- => "sub", :* => "mul", :/ => "div", :^ => "pow", :max => "maximum", :min => "minimum",
+                    :atan => "atan2", :mod => "remainder", :rem => "fmod", :fld => "floor_divide", :(==) => "eq",
+                    :!= => "ne", :< => "lt", :<= => "le", :> => "gt", :>= => "ge", :& => "bitwise_and", :| => "bitwise_or",
+                    :xor => "bitwise_xor")
+
+for (f, op) in pairs(UNARY_OPS)
+    @eval Base.$f(x::Element) = elementwise($op, x)
+end
+for (A, B) in ((Element, Element), (Element, Real), (Real, Element))
+    for (f, op) in BINARY_OPS
+        @eval Base.$f(x::$A, y::$B) = elementwise($op, x, y)
+    end
+    @eval Base.div(x::$A, y::$B) = elementwise("div", x, y; rounding_mode = :trunc)
+end
+for T in (Float16, Float32, Float64, Int64, Int32, UInt8, Bool)
+    @eval (::Type{$T})(x::Element) = elementwise("to", x; dtype = $T)
+end
+
+Base.:+(x::Element) = x
+Base.literal_pow(::typeof(^), x::Element, ::Val{power}) where {power} = power == 2 ? abs2(x) : x^power
+Base.float(x::Element) = is_floating(x.tensor) ? x : Float32(x)
+Base.zero(x::Element) = elementwise("zeros_like", x)
+Base.one(x::Element) = elementwise("ones_like", x)
+Base.clamp(x::Element, low::Operand, high::Operand) = elementwise("clamp", x, low, high)
+Base.ifelse(condition::Element, x::Operand, y::Operand) = elementwise("where", condition, x, y)
+
+struct TensorStyle <: Broadcast.BroadcastStyle end
+
+Broadcast.broadcastable(tensor::Tensor) = tensor
+Broadcast.BroadcastStyle(::Type{Tensor}) = TensorStyle()
+Broadcast.BroadcastStyle(::TensorStyle, ::Broadcast.AbstractArrayStyle) = TensorStyle()
+Broadcast.instantiate(tree::Broadcast.Broadcasted{TensorStyle}) = tree
+
+function apply(@nospecialize(f), elements::Vector{Any})
+    result = try
+        f(elements...)
+    catch cause
+        on_element = (cause isa MethodError && any(each -> each isa Element, cause.args)) ||
+                     (cause isa TypeError && cause.got isa Element)
+        on_element || rethrow()
+        refuse(:unsupported, "cannot broadcast ", f, " over a tensor. It may use arithmetic, Base's elementary functions ",
+               "and activations, and ifelse in place of a branch")
+    end
+    result isa Element || refuse(:unsupported, "cannot broadcast ", f, " over a tensor, as it gives a ", typeof(result))
+    return result.tensor
+end
+
+function Base.copy(@nospecialize tree::Broadcast.Broadcasted{TensorStyle})
+    given = Any[tree.args...]
+    values = Any[each isa Ref ? each[] : Broadcast.materialize(each) for each in given]
+    place = device_among(values)
+    for (i, value) in enumerate(values)
+        value isa AbstractArray && (values[i] = as_tensor(value, place))
+    end
+    result = apply(tree.f, Any[value isa Tensor ? Element(value) : value for value in values])
+    any(value -> value === result, values) && (result = copy(result))
+    for (before, value) in zip(given, values)
+        value isa Tensor && before isa Union{AbstractArray,Broadcast.Broadcasted} && free!(value)
+    end
+    return result
+end
+
+function Broadcast.materialize!(target::Tensor, @nospecialize tree::Broadcast.Broadcasted)
+    tree.f === identity && !(tree.args[1] isa Broadcast.Broadcasted) && return call!("copy", target, tree.args[1])
+    values = Broadcast.materialize(tree)
+    call!("copy", target, values)
+    values isa Tensor && free!(values)
+    return target
+end
+Broadcast.materialize!(target::Tensor, value) = call!("copy", target, value)
+
+function Broadcast.materialize!(target::AbstractArray, tree::Broadcast.Broadcasted{TensorStyle})
+    return target .= take_array(copy(tree))
+end
+
+Base.map(f, tensor::Tensor) = f.(tensor)

@@ -1,0 +1,47 @@
+"A device, from [`device`](@ref). As a function it moves an array, a tensor or a model there."
+struct Device
+    pointer::Pointer # devices live as long as the process
+end
+
+Base.unsafe_convert(::Type{Pointer}, device::Device) = device.pointer
+Base.string(device::Device) = unsafe_string(@ccall libbriki.bk_device_name(device::Pointer)::Cstring)
+Base.print(io::IO, device::Device) = print(io, string(device))
+Base.show(io::IO, device::Device) = print(io, "device(", repr(string(device)), ")")
+
+"""
+    device(name)
+    device(tensor)
+
+`name` is `"cpu"`, `"cuda"`, `"cuda:N"`, `"reference"`, `"meta"` (sizes without values), or `"auto"`: the one in
+`BRIKI_DEVICE`, or else the best.
+"""
+device(name::AbstractString) = watch(Device(@checked bk_device_open(name::Cstring, _)))
+device(name::Symbol) = device(String(name))
+device(chosen::Device) = chosen
+
+cpu() = device("cpu")
+
+"JSON that lists every device, with the cure for one that is missing."
+describe_devices() = take_text(@checked bk_devices_describe(_))
+
+"Waits for the device's queue, and throws a fault that a kernel has met since the last wait."
+synchronize(place) = @checked bk_device_synchronize(device(place))
+
+"The `CUstream` of the device's queue; null on a CPU."
+stream(place) = @checked bk_device_stream(device(place), _)
+
+"The bytes `in_use` on a device, their `peak`, and the bytes `reserved` from the system."
+function memory(place)
+    in_use, peak, reserved = Ref{Int64}(), Ref{Int64}(), Ref{Int64}()
+    @checked bk_device_memory(device(place), in_use, peak, reserved)
+    return (in_use = in_use[], peak = peak[], reserved = reserved[])
+end
+
+reset_peak!(place) = @checked bk_device_reset_peak(device(place))
+
+"Collects dead tensors, and gives the device's cached memory back to the system."
+trim!(place) = (collect_garbage(true); @checked bk_device_trim(device(place)))
+
+"The size of the library's own pool of CPU threads, which is apart from Julia's."
+threads() = Int(@ccall libbriki.bk_threads_get()::Int32)
+threads!(count::Integer) = @checked bk_threads_set(count::Int32)

@@ -1,0 +1,60 @@
+# Checkpoints, as safetensors files that Python and C read too.
+
+"""
+    save(path, value; metadata = ())
+
+Writes the `state` of a model, an optimizer or a scaler. A dictionary or a named tuple may hold several, and also arrays and
+numbers: each one's name comes before its keys. `metadata` names strings.
+
+The path keeps what it held until the new file is whole and on the disk.
+"""
+function save(path::AbstractString, @nospecialize(value); metadata = ())
+    whole = gather!(State(), "", value)
+    for (name, text) in as_parts(metadata)
+        text isa AbstractString || refuse(:type, "the metadata ", repr(name), " is a ", typeof(text), ", not a string")
+        whole.metadata[name] = text
+    end
+    with_dict(dict -> @checked(bk_dict_save(context(), dict, path::Cstring)), whole)
+    return nothing
+end
+
+function gather!(whole::State, key::String, @nospecialize value)
+    if value isa Union{Number,Tensor,AbstractArray{<:Number}}
+        isempty(key) && refuse(:argument, "a saved array needs a name, as in save(path, (; x))")
+        haskey(whole, key) && refuse(:argument, "two values would be saved as ", repr(key))
+        whole[key] = as_stored(value)
+    elseif value isa Union{AbstractDict,NamedTuple}
+        foreach(((name, each),) -> gather!(whole, joined(key, name), each), as_parts(value))
+        value isa State && foreach(((name, text),) -> whole.metadata[joined(key, name)] = text, value.metadata)
+    else
+        own = state(value)
+        isempty(own) && isempty(own.metadata) && !(value isa Union{Layer,Chain}) &&
+            refuse(:type, "a ", typeof(value), " has no tensors to save. Strings go in metadata")
+        gather!(whole, key, own)
+    end
+    return whole
+end
+
+"""
+    load(path; device = "cpu")
+
+The `State` in a safetensors file. On `"meta"` only the header is read.
+"""
+function load(path::AbstractString; device = "cpu")
+    relieve_pressure()
+    return take_state(@checked bk_dict_load(context(), Briki.device(device), path::Cstring, _))
+end
+
+as_state(path::AbstractString) = load(path)
+
+"""
+    part(state, name)
+
+What a checkpoint holds under `name`, with the rest of each key: `"model.0.weight"` is `"0.weight"` in `part(state, "model")`.
+"""
+function part(whole::State, name::Union{AbstractString,Symbol})
+    found = take_state(with_dict(dict -> @checked(bk_dict_select(dict, string(name, '.')::Cstring, _)), whole))
+    isempty(found) && isempty(found.metadata) &&
+        refuse(:argument, "no key starts with \"", name, ".\". They start with ", join(unique(first.(split.(whole.names, '.'))), ", "))
+    return found
+end

@@ -1,0 +1,128 @@
+# The functions of neural networks, under NNlib's names. Given only arrays, they run on the CPU and give an array.
+
+"An activation function. It takes a whole tensor or array, with or without a dot."
+struct Activation <: Function
+    name::Symbol
+    op::String
+    option::Union{Symbol,Nothing} # what a second argument sets
+end
+
+Base.show(io::IO, f::Activation) = print(io, f.name)
+Base.print(io::IO, f::Activation) = print(io, f.name)
+Base.show(io::IO, ::MIME"text/plain", f::Activation) = print(io, f.name, " (activation function)")
+
+function (f::Activation)(x::Data, value::Union{Real,Symbol,Nothing} = nothing)
+    value === nothing || f.option !== nothing || refuse(:argument, f, " takes one argument")
+    settings = value === nothing ? Attributes() : [Attribute(f.option, value)]
+    return like_inputs(run_op(f.op, Any[x], settings, 1)[1], x)
+end
+(f::Activation)(x::Element, values...) = Element(f(x.tensor, values...))
+(f::Activation)(x::Real, values...) = f(fill(float(x)), values...)[]
+Broadcast.broadcasted(f::Activation, x::AbstractArray, values::Real...) = f(x, values...)
+
+for (name, op, option) in ((:relu, "relu", nothing), (:relu6, "relu6", nothing), (:leakyrelu, "leaky_relu", :negative_slope),
+                           (:elu, "elu", :alpha), (:celu, "celu", :alpha), (:selu, "selu", nothing),
+                           (:gelu, "gelu", :approximate), (:swish, "silu", nothing), (:mish, "mish", nothing),
+                           (:hardswish, "hardswish", nothing), (:hardsigmoid, "hardsigmoid", nothing),
+                           (:hardtanh, "hardtanh", nothing), (:sigmoid, "sigmoid", nothing),
+                           (:logsigmoid, "logsigmoid", nothing), (:softplus, "softplus", nothing),
+                           (:softsign, "softsign", nothing), (:tanhshrink, "tanhshrink", nothing),
+                           (:softshrink, "softshrink", :lambd))
+    @eval const $name = $(Activation(name, op, option))
+end
+
+function along(op::String, x::Data, dims::Integer)
+    1 <= dims <= ndims(x) || refuse(:argument, "dims = ", dims, " is not a dimension of a ", summary(x))
+    return like_inputs(call(op, x; dim = ndims(x) - dims), x)
+end
+
+softmax(x::Data; dims::Integer = 1) = along("softmax", x, dims)
+logsoftmax(x::Data; dims::Integer = 1) = along("log_softmax", x, dims)
+
+const OPTION_NAMES = Dict(:pad => :padding, :outpad => :output_padding, :pad_mode => :padding_mode,
+                          :track_stats => :track_running_stats, :scale => :scale_factor)
+
+"Flux's keywords as the library's attributes. Others keep their names, and the library refuses what it does not know."
+function translate(options::Attributes, spatial::Int = 0)
+    settings = Attributes()
+    for (name, value) in options
+        if name === :pad && value === :same
+            name, value = :same, true
+        elseif value isa Union{Tuple,AbstractVector}
+            given = Any[value...]
+            paired = name === :pad && length(given) == 2spatial # (before, after) for each dimension
+            value = paired ? Any[given[2dim-side] for dim in spatial:-1:1 for side in (1, 0)] : reverse!(given)
+        end
+        push!(settings, Attribute(get(OPTION_NAMES, name, name), value))
+    end
+    return settings
+end
+
+function windowed(op::String, inputs::Vector{Any}, spatial::Int, options::Attributes)
+    return like_inputs(run_op(op, inputs, push!(translate(options, spatial), :dims => spatial), 1)[1], inputs...)
+end
+
+"""
+    conv(x, weight, bias = nothing; stride = 1, pad = 0, dilation = 1, groups = 1, pad_mode = :zeros)
+
+`x` is (width, height, in, batch) and `weight` (kw, kh, in ÷ groups, out), or likewise with other numbers of spatial
+dimensions. The kernel is never flipped. `pad` is a number, one for each dimension, (before, after) for each, or `:same`.
+"""
+conv(x::Data, weight::Data, bias = nothing; options...) = windowed("conv", Any[x, weight, bias], ndims(weight) - 2, attributes(options))
+
+"Like [`conv`](@ref), with `outpad`, and a `weight` of size (kw, kh, out ÷ groups, in)."
+function conv_transpose(x::Data, weight::Data, bias = nothing; options...)
+    return windowed("conv_transpose", Any[x, weight, bias], ndims(weight) - 2, attributes(options))
+end
+
+function pool(op::String, x::Data, window, options)
+    return windowed(op, Any[x], window isa Integer ? ndims(x) - 2 : length(window), push!(attributes(options), :kernel_size => window))
+end
+
+"`maxpool(x, window; stride = window, pad = 0, dilation = 1, ceil_mode = false)`"
+maxpool(x::Data, window; options...) = pool("max_pool", x, window, options)
+
+"`meanpool(x, window; stride = window, pad = 0, count_include_pad = true, ceil_mode = false)`"
+meanpool(x::Data, window; options...) = pool("avg_pool", x, window, options)
+
+"""
+    batchnorm(x, scale = nothing, bias = nothing; running_mean, running_var, training = true, momentum = 0.1, eps = 1e-5)
+
+Normalises each channel, which is the last dimension but one. Training updates the running statistics, if they are given.
+"""
+function batchnorm(x::Data, scale = nothing, bias = nothing; running_mean = nothing, running_var = nothing,
+                   training::Bool = true, options...)
+    running = (running_mean, running_var)
+    place = device_among(Any[x, scale, bias, running...])
+    held = map(each -> operand(each, place), running)
+    y = call("batch_norm", x, held..., scale, bias; training, options...)
+    for (given, tensor) in zip(running, held)
+        training && given isa AbstractArray && copyto!(given, tensor)
+    end
+    return like_inputs(y, x, scale, bias, running...)
+end
+
+"`instancenorm(x, scale = nothing, bias = nothing; eps = 1e-5)` normalises each channel of each sample."
+function instancenorm(x::Data, scale = nothing, bias = nothing; eps::Real = 1e-5)
+    return like_inputs(call("instance_norm", x, nothing, nothing, scale, bias; eps), x, scale, bias)
+end
+
+"`groupnorm(x, groups, scale = nothing, bias = nothing; eps = 1e-5)` normalises each group of channels of each sample."
+function groupnorm(x::Data, groups::Integer, scale = nothing, bias = nothing; eps::Real = 1e-5)
+    return like_inputs(call("group_norm", x, scale, bias; num_groups = groups, eps), x, scale, bias)
+end
+
+"`layernorm(x, scale = nothing, bias = nothing; eps = 1e-5)` normalises over the first dimension, or all that `scale` has."
+function layernorm(x::Data, scale = nothing, bias = nothing; eps::Real = 1e-5)
+    normalized_shape = scale === nothing ? size(x, 1) : reversed(size(scale))
+    return like_inputs(call("layer_norm", x, scale, bias; normalized_shape, eps), x, scale, bias)
+end
+
+"The label, from 1, of the largest score along the first dimension."
+onecold(scores::Data) = like_inputs(from_one(call("argmax", scores; dim = -1)), scores)
+
+"`onehotbatch(labels, 1:classes)` has a new first dimension, with `true` at each label."
+function onehotbatch(labels::Data, classes::AbstractUnitRange{<:Integer})
+    positions = from_zero(labels .+ (1 - first(classes)), device_among(Any[labels]))
+    return like_inputs(cast(Bool, call("one_hot", positions; num_classes = length(classes))), labels)
+end

@@ -1,0 +1,199 @@
+# Layers, under Flux's names. Each holds a layer of the library, which draws PyTorch's initial values.
+
+const PARAMETERS, BUFFERS = 1, 2
+
+mutable struct LayerCore
+    const handle::Handle
+    const parameters::State
+    const buffers::State
+    const activation::Any
+    const kind::String
+    const settings::Attributes # with `kind`, what makes another like it
+    const arguments::Vector{Any} # with `options`, how the user wrote it
+    const options::Attributes
+    device::Device # where arrays go
+end
+
+function LayerCore(handle::Handle, @nospecialize(activation), kind::String, settings::Attributes, arguments::Vector{Any},
+                   options::Attributes, place::Device)
+    own(which) = take_state(@checked bk_layer_state(handle, which::Int32, _))
+    return LayerCore(handle, own(PARAMETERS), own(BUFFERS), activation, kind, settings, arguments, options, place)
+end
+
+function new_layer(kind::String, settings::Attributes)
+    relieve_pressure()
+    return Handle(@checked bk_layer_new(context(), kind::Cstring, new_attrs(settings), _))
+end
+
+"`fixed` are attributes in the library's terms, and `options` the user's keywords."
+function LayerCore(kind::String, arguments::Vector{Any}, @nospecialize(activation), options::Attributes, spatial::Int,
+                   fixed::Attributes)
+    settings = append!(translate(options, spatial), fixed)
+    place = cpu()
+    for (name, value) in options
+        name === :device && (place = device(value)::Device)
+    end
+    return LayerCore(new_layer(kind, settings), activation, kind, settings, arguments, options, place)
+end
+
+"A layer of the library. Its tensors are its properties, such as `weight`, `bias` and `running_mean`."
+abstract type Layer end
+
+core(@nospecialize layer::Layer) = getfield(layer, :core)::LayerCore
+
+function Base.getproperty(@nospecialize(layer::Layer), name::Symbol)
+    own = core(layer)
+    found = get(own.parameters, String(name), get(own.buffers, String(name), nothing))
+    found === nothing && name !== :bias && refuse(:argument, layer, " has no ", name)
+    return found
+end
+Base.propertynames(layer::Layer) = Tuple(Symbol.([core(layer).parameters.names; core(layer).buffers.names]))
+
+function forward(own::LayerCore, inputs::Vector{Any}, count::Int)
+    outputs = fill(C_NULL, count)
+    with_operands(inputs, device_among(inputs, own.device)) do operands
+        @checked bk_layer_forward(context(), own.handle, operands, length(inputs)::Int32, outputs, count::Int32)
+    end
+    return Tensor[adopt(output) for output in outputs]
+end
+
+function forward(own::LayerCore, inputs::Vector{Any})
+    y, f = forward(own, inputs, 1)[1], own.activation
+    return f === identity ? y : f isa Activation ? consuming(f, y) : consuming(z -> apply(own.activation, Any[Element(z)]), y)
+end
+
+(layer::Layer)(x::Data) = forward(core(layer), Any[x])
+
+function Base.show(io::IO, layer::Layer)
+    own = core(layer)
+    words = [repr.(own.arguments); own.activation === identity ? String[] : [repr(own.activation)]]
+    print(io, nameof(typeof(layer)), "(", join(words, ", "), isempty(own.options) ? "" : "; ")
+    print(io, join(("$name = $(repr(value))" for (name, value) in own.options), ", "), ")")
+end
+
+function is_training(own::LayerCore)
+    training = Ref{Int32}()
+    @checked bk_layer_training(own.handle, training)
+    return training[] != 0
+end
+
+set_training!(own::LayerCore, training::Bool) = @checked bk_layer_set_training(own.handle, training::Int32)
+
+"Makes `tensor` show the memory of `source`, and keeps its identity."
+set_data!(tensor::Tensor, source::Tensor) = @checked bk_tensor_set_data(context(), tensor, source)
+
+function Base.deepcopy_internal(own::LayerCore, seen::IdDict)
+    haskey(seen, own) && return seen[own]
+    isempty(own.kind) && refuse(:unsupported, "deepcopy cannot copy a model from a file. Load it again")
+    activation = Base.deepcopy_internal(own.activation, seen)
+    twin = LayerCore(new_layer(own.kind, own.settings), activation, own.kind, own.settings, own.arguments, own.options, own.device)
+    for (from, to) in ((own.parameters, twin.parameters), (own.buffers, twin.buffers)), (name, tensor) in from
+        set_data!(to[name], detach(Base.deepcopy_internal(tensor, seen)))
+        seen[tensor] = requires_grad!(to[name], requires_grad(tensor))
+    end
+    set_training!(twin, is_training(own))
+    return seen[own] = twin
+end
+
+for name in (:Dense, :Conv, :ConvTranspose, :Embedding, :PReLU, :Dropout, :Upsample, :PixelShuffle, :MaxPool, :MeanPool,
+             :AdaptiveMaxPool, :AdaptiveMeanPool, :GlobalMaxPool, :GlobalMeanPool, :BatchNorm, :InstanceNorm, :GroupNorm,
+             :LayerNorm, :OpLayer)
+    @eval struct $name <: Layer
+        core::LayerCore
+        $name(core::LayerCore) = new(core)
+    end
+end
+
+function make(::Type{T}, kind::String, arguments::Vector{Any}, @nospecialize(activation), options, spatial::Int = 0;
+              fixed...) where {T}
+    return T(LayerCore(kind, arguments, activation, attributes(options), spatial, attributes(fixed)))
+end
+
+const Channels = Pair{<:Integer,<:Integer}
+const Window = Tuple{Integer,Vararg{Integer}}
+
+"`Dense(in => out, σ = identity; bias = true)` acts on the first dimension. Its weight has the size (in, out)."
+function Dense(sizes::Channels, @nospecialize(σ = identity); options...)
+    return make(Dense, "linear", Any[sizes], σ, options; in_features = sizes[1], out_features = sizes[2])
+end
+
+for (T, kind) in ((:Conv, "conv"), (:ConvTranspose, "conv_transpose"))
+    @eval function $T(window::Window, channels::Channels, @nospecialize(σ = identity); options...)
+        return make($T, $kind, Any[window, channels], σ, options, length(window); in_channels = channels[1],
+                    out_channels = channels[2], kernel_size = reversed(window), dims = length(window))
+    end
+end
+
+@doc "`Conv(window, in => out, σ = identity; bias = true, ...)`, with the keywords of [`conv`](@ref). It never flips." Conv
+@doc "`ConvTranspose(window, in => out, σ = identity; bias = true, ...)`: see [`conv_transpose`](@ref)." ConvTranspose
+const CrossCor = Conv
+
+for (T, kind, setting) in ((:MaxPool, "max_pool", :kernel_size), (:MeanPool, "avg_pool", :kernel_size),
+                           (:AdaptiveMaxPool, "adaptive_max_pool", :output_size),
+                           (:AdaptiveMeanPool, "adaptive_avg_pool", :output_size))
+    @eval function $T(window::Window; options...)
+        return make($T, $kind, Any[window], identity, options, length(window); $setting = reversed(window), dims = length(window))
+    end
+end
+
+GlobalMaxPool() = make(GlobalMaxPool, "adaptive_max_pool", Any[], identity, (;); output_size = 1)
+GlobalMeanPool() = make(GlobalMeanPool, "adaptive_avg_pool", Any[], identity, (;); output_size = 1)
+
+"""
+    BatchNorm(channels, σ = identity; affine = true, track_stats = true, momentum = 0.1, eps = 1e-5, sync = false)
+
+With `sync` it trains on the statistics of all the processes' batches together.
+"""
+function BatchNorm(channels::Integer, @nospecialize(σ = identity); sync::Bool = false, options...)
+    return make(BatchNorm, sync ? "sync_batch_norm" : "batch_norm", Any[channels], σ, options; num_features = channels)
+end
+
+"`InstanceNorm(channels, σ = identity; affine = false, track_stats = false, momentum = 0.1, eps = 1e-5)`"
+function InstanceNorm(channels::Integer, @nospecialize(σ = identity); options...)
+    return make(InstanceNorm, "instance_norm", Any[channels], σ, options; num_features = channels)
+end
+
+"`GroupNorm(channels, groups, σ = identity; affine = true, eps = 1e-5)`"
+function GroupNorm(channels::Integer, groups::Integer, @nospecialize(σ = identity); options...)
+    return make(GroupNorm, "group_norm", Any[channels, groups], σ, options; num_channels = channels, num_groups = groups)
+end
+
+"`LayerNorm(size, σ = identity; affine = true, bias = true, eps = 1e-5)` normalises over the first dimensions."
+function LayerNorm(size::Union{Integer,Window}, @nospecialize(σ = identity); affine::Bool = true, options...)
+    return make(LayerNorm, "layer_norm", Any[size], σ, options; normalized_shape = reversed(size), elementwise_affine = affine)
+end
+
+"`PReLU(channels = 1; init = 0.25)` is a leaky ReLU that learns its slopes."
+PReLU(channels::Integer = 1; options...) = make(PReLU, "prelu", Any[channels], identity, options; num_parameters = channels)
+
+"`Dropout(p; channels = false)` drops single elements, or whole channels."
+function Dropout(p::Real; channels::Bool = false)
+    layer = make(Dropout, channels ? "channel_dropout" : "dropout", Any[p], identity, (;); p)
+    channels && push!(core(layer).options, :channels => true)
+    return layer
+end
+
+"`Upsample(mode = :nearest; scale, size, align_corners = false)` takes one of `scale` and `size`."
+Upsample(mode::Symbol = :nearest; options...) = make(Upsample, "interpolate", Any[mode], identity, options; mode)
+
+PixelShuffle(factor::Integer) = make(PixelShuffle, "pixel_shuffle", Any[factor], identity, (;); upscale_factor = factor)
+
+"`Embedding(count => width; padding)` gives a column for each index from 1. The column `padding` is not trained."
+function Embedding(sizes::Channels; padding::Union{Integer,Nothing} = nothing, options...)
+    padding === nothing || padding >= 1 || refuse(:argument, "padding = ", padding, " must count from 1")
+    return make(Embedding, "embedding", Any[sizes], identity, options; num_embeddings = sizes[1], embedding_dim = sizes[2],
+                padding_idx = padding === nothing ? nothing : padding - 1)
+end
+
+function (layer::Embedding)(indices::Data)
+    return consuming(shifted -> forward(core(layer), Any[shifted]), from_zero(indices, core(layer).device))
+end
+
+"`OpLayer(op; attributes...)` makes a layer of any op, in the library's terms as for [`call`](@ref)."
+function OpLayer(kind::Union{AbstractString,Symbol}; options...)
+    settings = attributes(options)
+    return OpLayer(LayerCore(new_layer(String(kind), settings), identity, String(kind), settings, Any[kind], settings,
+                             device(get(options, :device, "cpu"))))
+end
+
+(layer::OpLayer)(x::Data, y, rest...) = forward(core(layer), Any[x, y, rest...])

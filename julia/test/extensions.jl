@@ -1,0 +1,62 @@
+# These packages are no dependencies, so each case runs only where its own can be loaded.
+function found(title, packages...)
+    absent = [name for name in packages if Base.find_package(name) === nothing]
+    isempty(absent) || skip_case(title, "not installed: $(join(absent, ", "))")
+    isempty(absent) && foreach(name -> @eval(import $(Symbol(name))), packages)
+    return isempty(absent)
+end
+
+if found("Statistics", "Statistics")
+    @case "Statistics" begin
+        a = randn(3, 4)
+        @test same(Statistics.mean(on(a); dims = 1), Statistics.mean(a; dims = 1)) && same(Statistics.mean(abs, on(a)), average(abs.(a)))
+        @test same(Statistics.std(on(a); corrected = false), Statistics.std(a; corrected = false))
+    end
+end
+
+if found("ChainRulesCore", "ChainRulesCore")
+    @case "ChainRulesCore" begin
+        x, w = randn(5, 4, 2, 2), randn(3, 2, 2, 3)
+        y, back = ChainRulesCore.rrule(conv, x, w, nothing; stride = (2, 1))
+        own, dx, dw, dbias = back(ChainRulesCore.Thunk(() -> 2y))
+        @test own === dbias === ChainRulesCore.NoTangent() && back(ChainRulesCore.ZeroTangent())[2] isa ChainRulesCore.ZeroTangent
+        @test same(dw, finite_differences(w -> sum(abs2, reference_conv(x, w; stride = (2, 1))), w); rtol = 1e-5)
+    end
+end
+
+if found("Zygote", "Zygote")
+    @case "Zygote" begin
+        x, w, scale = randn(6, 5, 2, 3), randn(3, 2, 2, 3), randn(3)
+        loss(x, w, scale) = sum(abs2, maxpool(softplus.(batchnorm(conv(x, w; pad = 1), scale)), (2, 2))) + sum(meanpool(x, 2))
+        dx, dw, dscale = Zygote.gradient(loss, x, w, scale)
+        @test same(dx, finite_differences(x -> loss(x, w, scale), x); rtol = 1e-5)
+        @test same(dw, finite_differences(w -> loss(x, w, scale), w); rtol = 1e-5)
+        @test same(dscale, finite_differences(scale -> loss(x, w, scale), scale); rtol = 1e-5)
+    end
+end
+
+if found("NLPModels", "NLPModels")
+    @case "NLPModels" begin
+        nlp = BrikiNLPModel(f64(small_network()), [small_batch(Float64)], [small_batch(Float64)])
+        w, v = nlp.meta.x0, randn(60)
+        @test nlp isa NLPModels.AbstractNLPModel{Float64,Vector{Float64}}
+        @test NLPModels.objgrad(nlp, w) == (NLPModels.obj(nlp, w), NLPModels.grad(nlp, w))
+        product = NLPModels.hprod(nlp, w, v; obj_weight = 2.0)
+        @test (NLPModels.neval_obj(nlp), NLPModels.neval_grad(nlp), NLPModels.neval_hprod(nlp)) == (2, 2, 1)
+        @test same(NLPModels.grad(nlp, w), finite_differences(w -> NLPModels.obj(nlp, w), w); rtol = 1e-7)
+        @test same(product, (NLPModels.grad(nlp, w + 1e-6v) - NLPModels.grad(nlp, w - 1e-6v)) / 1e-6; rtol = 1e-6)
+        @test !minibatch_next_train!(nlp) && vector_params(set_vars!(nlp, v)) == v
+    end
+end
+
+if found("JSOSolvers", "JSOSolvers", "NLPModels")
+    @case "JSOSolvers" begin
+        batch = small_batch(Float32, 24)
+        for solver in (JSOSolvers.lbfgs, JSOSolvers.trunk)
+            nlp = BrikiNLPModel(small_network(), [batch], [batch])
+            before, stats = NLPModels.obj(nlp, nlp.meta.x0), solver(nlp; max_iter = 50, max_time = 600.0)
+            println("# $solver: loss $before to $(stats.objective) in $(stats.iter) iterations")
+            @test stats.objective < before / 10 && accuracy(set_vars!(nlp, stats.solution)) == 1
+        end
+    end
+end

@@ -1,0 +1,41 @@
+@case "a checkpoint resumes training exactly" begin
+    mktempdir() do folder
+        path, (x, y) = joinpath(folder, "run.safetensors"), small_batch(Float64)
+        fresh() = (model = f64(small_network(BatchNorm(3))); (model, Adam(model, 0.1)))
+        train!(model, optimizer) = (zerograd!(optimizer); backward!(logitcrossentropy(model(x), y)); step!(optimizer))
+        model, optimizer = fresh()
+        train!(model, optimizer)
+        Briki.save(path, (; model, optimizer, epoch = 3); metadata = (; note = "première"))
+        saved, (twin, resumed) = Briki.load(path; device = DEVICE), fresh()
+        Briki.load!(twin, Briki.part(saved, :model))
+        Briki.load!(resumed, Briki.part(saved, :optimizer))
+        train!(model, optimizer), train!(twin, resumed)
+        @test all(same(tensor, Array(Briki.state(model)[name]); rtol = 1e-7) for (name, tensor) in Briki.state(twin))
+        @test saved["epoch"][] == 3 && saved.metadata["note"] == "première" && device(saved["model.0.weight"]) == DEVICE
+        @test refuses(() -> Briki.part(saved, :net), :argument, "model, optimizer")
+    end
+end
+
+@case "a file has PyTorch's shapes, which are Julia's sizes reversed" begin
+    mktempdir() do folder
+        path = joinpath(folder, "dense.safetensors")
+        header = """{"weight":{"dtype":"F32","shape":[2,3],"data_offsets":[0,24]}}"""
+        write(path, UInt64(sizeof(header)), header, Float32[1, 2, 3, 4, 5, 6])
+        layer = Briki.load!(DEVICE(Dense(3 => 2; bias = false)), path)
+        @test Array(layer(Float32[1, 10, 100])) == [321, 654] && size(Briki.load(path; device = "meta")["weight"]) == (3, 2)
+        Briki.save(path, layer)
+        @test occursin(r"\[2, ?3\]", read(path, String)) && read(path)[end-23:end] == reinterpret(UInt8, Float32[1, 2, 3, 4, 5, 6])
+    end
+end
+
+@case "bad files and values are errors that lose nothing" begin
+    mktempdir() do folder
+        path = joinpath(folder, "weights")
+        @test refuses(() -> Briki.load(path), :io, path)
+        write(path, "PK\3\4", zeros(UInt8, 99))
+        @test refuses(() -> Briki.load(path), :format, "python -m briki convert")
+        @test refuses(() -> Briki.save(path, (; note = "text")), :type, "metadata") && refuses(() -> Briki.save(path, [1.0]), :argument, "name")
+        @test refuses(() -> Briki.save(path, Dict("a.b" => 1, "a" => (; b = 2))), :argument, "a.b")
+        @test refuses(() -> Briki.save(path, (; x = 1); metadata = (; epoch = 1)), :type, "epoch") && filesize(path) == 103
+    end
+end

@@ -1,0 +1,90 @@
+ready(layer) = layer |> f64 |> DEVICE
+per_channel(tensor) = reshape(Array(tensor), 1, 1, :)
+
+@case "convolution takes its tuples in Julia's order, and never flips" begin
+    x = randn(9, 7, 4, 2)
+    for (options, pad) in (((;), (0, 0, 0, 0)), ((stride = (2, 1), pad = (1, 2)), (1, 1, 2, 2)),
+                           ((dilation = (1, 2), pad = (0, 1, 2, 3), groups = 2), (0, 1, 2, 3)), ((; pad = :same), (1, 1, 0, 1)))
+        layer = ready(Conv((3, 2), 4 => 6; options...))
+        w = Array(layer.weight)
+        expected = reference_conv(x, w; options..., pad)
+        @test size(w) == (3, 2, 4 ÷ get(options, :groups, 1), 6)
+        @test same(layer(x), expected .+ per_channel(layer.bias))
+        @test same(conv(x, w; options...)::Array, expected) && same(conv(on(x), w; options...)::Tensor, expected)
+    end
+    line = ready(Conv((3,), 4 => 2; pad = (2, 0), bias = false))
+    @test line.bias === nothing
+    @test same(line(x[:, 1, :, :]), reference_conv(x[:, 1:1, :, :], reshape(Array(line.weight), 3, 1, 4, 2); pad = (2, 0, 0, 0))[:, 1, :, :])
+    @test size(Conv((1, 2, 3), 1 => 2)(zeros(Float32, 4, 4, 4, 1, 1))) == (4, 3, 2, 2, 1)
+    @test refuses(() -> ready(Conv((3, 3), 3 => 2))(x), :shape, "4 channels") && refuses(() -> Conv((3, 3), 3 => 2; strde = 2), :argument, "strde")
+end
+
+@case "a transposed convolution is the adjoint of a convolution" begin
+    layer = ready(ConvTranspose((3, 2), 2 => 4; stride = (2, 1), outpad = (1, 0), bias = false))
+    y, x = randn(3, 4, 2, 2), randn(8, 5, 4, 2)
+    @test same(dot(layer(y), x), sum(reference_conv(x, Array(layer.weight); stride = (2, 1)) .* y))
+end
+
+@case "pooling and resizing" begin
+    x = randn(6, 4, 2, 2)
+    @test same(ready(MaxPool((3, 2)))(x), reference_pool(maximum, x, (3, 2))) && same(maxpool(x, 2), reference_pool(maximum, x, (2, 2)))
+    @test same(ready(MeanPool((3, 2); stride = (1, 2)))(x), reference_pool(average, x, (3, 2), (1, 2)))
+    @test same(ready(AdaptiveMeanPool((3, 1)))(x), reference_pool(average, x, (2, 4)))
+    @test same(ready(AdaptiveMaxPool((1, 2)))(x), reference_pool(maximum, x, (6, 2)))
+    @test same(ready(GlobalMeanPool())(x), average(x; dims = (1, 2))) && same(ready(GlobalMaxPool())(x), maximum(x; dims = (1, 2)))
+    @test same(ready(Upsample(; scale = (2, 3)))(x), repeat(x; inner = (2, 3, 1, 1))) && size(Upsample(:bilinear; size = (5, 9))(x)) == (5, 9, 2, 2)
+    @test same(ready(PixelShuffle(2))(reshape(1.0:4.0, 1, 1, 4, 1)), reshape(1.0:4.0, 2, 2, 1, 1))
+end
+
+@case "dense layers, embeddings and activations" begin
+    layer, x = ready(Dense(3 => 2, tanh)), randn(3, 5)
+    @test size(layer.weight) == (3, 2) && same(layer(x), tanh.(product(Array(layer.weight)', x) .+ Array(layer.bias)))
+    table = ready(Embedding(4 => 3; padding = 2))
+    @test same(table([4 1; 2 2]), Array(table.weight)[:, [4 1; 2 2]]) && Array(table([2])) == zeros(3, 1)
+    @test refuses(() -> Array(table([0])), :index) && refuses(() -> table([1.0]), :type)
+    @test same(relu(on(x)), max.(x, 0)) && same(leakyrelu.(x, 0.2), max.(x, 0.2x)) && same(swish.(on(x)), x ./ (1 .+ exp.(-x)))
+    @test same(ready(PReLU(3; init = 0.5))(x), max.(x, 0.5x)) && relu(-1.0) === 0.0
+    @test same(logsoftmax(on(x)), reference_logsoftmax(x)) && same(softmax(x; dims = 2), exp.(reference_logsoftmax(x, 2)))
+    @test same(ready(OpLayer("clamp"))(x, -0.5, 0.5), clamp.(x, -0.5, 0.5))
+end
+
+@case "normalisation, and the train and test modes" begin
+    x = randn(5, 3, 4, 2) .+ 1
+    layer = ready(BatchNorm(4; momentum = 0.5))
+    @test same(layer(x), standardized(x, (1, 2, 4))) && same(layer.running_mean, vec(average(x; dims = (1, 2, 4))) / 2)
+    @test same(testmode!(layer)(x), (x .- per_channel(layer.running_mean)) ./ sqrt.(per_channel(layer.running_var) .+ 1e-5))
+    @test same(ready(InstanceNorm(4))(x), standardized(x, (1, 2))) && same(instancenorm(x), standardized(x, (1, 2)))
+    grouped = reshape(standardized(reshape(x, 30, 4), 1), size(x))
+    @test same(ready(GroupNorm(4, 2))(x), grouped) && same(groupnorm(x, 2), grouped)
+    @test same(ready(LayerNorm((5, 3)))(x), standardized(x, (1, 2))) && same(layernorm(x), standardized(x, 1))
+    running_mean, running_var = zeros(4), ones(4)
+    @test same(batchnorm(x, fill(2.0, 4), ones(4); running_mean, running_var), 2standardized(x, (1, 2, 4)) .+ 1)
+    @test same(running_mean, vec(average(x; dims = (1, 2, 4))) / 10)
+    dropout = ready(Dropout(0.5))
+    @test sort(unique(Array(dropout(ones(200))))) == [0, 2] && same(testmode!(dropout)(x), x)
+end
+
+@case "labels count from 1" begin
+    scores, labels = randn(3, 4), [3, 1, 2, 3]
+    each = [-reference_logsoftmax(scores)[label, i] for (i, label) in enumerate(labels)]
+    @test same(logitcrossentropy(on(scores), labels), average(each)) && logitcrossentropy(scores, UInt8.(labels)) ≈ average(each)
+    @test same(logitcrossentropy(on(scores), onehotbatch(labels, 1:3)), average(each))
+    @test same(logitcrossentropy(on(scores), on(labels); reduction = :none), each)
+    @test same(logitcrossentropy(on(scores), labels; ignore = 3), average(each[2:3]))
+    @test same(logitcrossentropy(on(reshape(scores, 3, 2, 2)), reshape(labels, 2, 2); reduction = :none), reshape(each, 2, 2))
+    @test same(logitcrossentropy(on(scores)', labels; dims = 2), average(each))
+    @test onecold(scores) == vec(getindex.(argmax(scores; dims = 1), 1)) && onehotbatch([0, 2], 0:2) == [1 0; 0 0; 0 1]
+    for bad in (0, 4, -99)
+        @test refuses(() -> only(logitcrossentropy(on(scores), [bad, 1, 1, 1])), :index)
+    end
+end
+
+@case "the other losses" begin
+    x, y = randn(2, 3), rand(Bool, 2, 3)
+    p = 1 ./ (1 .+ exp.(-x))
+    expected = -average(@. y * log(p) + (1 - y) * log(1 - p))
+    @test same(mse(on(x), p), average((x - p) .^ 2)) && same(mae(x, on(p); reduction = :sum), sum(abs, x - p))
+    @test same(huber_loss(on(x), p; delta = 100), average((x - p) .^ 2) / 2)
+    @test same(logitbinarycrossentropy(on(x), y), expected) && binarycrossentropy(p, y) ≈ expected
+    @test refuses(() -> mse(on(x), ones(2)), :shape, "(2, 3)")
+end
