@@ -11,6 +11,12 @@ typedef struct {
     size_t uniforms_at, tables_at, spans_at;
 } Part;
 
+// A term of a Simple that needs no arithmetic.
+typedef struct {
+    int input; // or ABSENT for the constant
+    real constant;
+} PlainTerm;
+
 struct Fusion {
     int first_arg, input_count, operand_count;
     bool is_epilogue, is_simple, reduces_channels;
@@ -20,7 +26,9 @@ struct Fusion {
     int64_t channels, fold, slots;
     int64_t width; // of the tables and the tallies: room for the folded channels
     Part parts[PART_COUNT];
-    Kernel *terms; // computes the arrays of a Simple
+    int planes;    // of the tallies
+    Kernel *terms; // computes the arrays of a Simple, unless all are plain
+    PlainTerm plain_terms[TERM_COUNT];
     int8_t term_outputs[TERM_COUNT], source, residual;
     size_t terms_at, tallies_at, bytes;
 };
@@ -55,25 +63,42 @@ static void describe_operands(const Map *map, Fusion *fusion, Access *access) {
     fusion->fold = folds;
 }
 
+static bool find_plain_terms(const SimpleForm *form, PlainTerm *plain) {
+    for (int term = 0; term < TERM_COUNT; term++) {
+        if (form->outputs[term] == ABSENT)
+            continue;
+        const Instruction *value = &form->terms.code[form->terms.operands[form->outputs[term]].value];
+        plain[term] = (PlainTerm){value->code == CODE_LOAD ? value->a : ABSENT, (real)value->constant};
+        const Operand *input = value->code == CODE_LOAD ? &form->terms.operands[value->a] : NULL;
+        if (input ? input->kind != OPERAND_MEMORY || input->dtype != REAL_DTYPE : value->code != CODE_CONSTANT)
+            return false;
+    }
+    return true;
+}
+
 static bk_error *make_parts(const Map *map, Fusion *fusion) {
     const InstructionSet *set;
     TRY(choose_instruction_set(&set));
     Access access;
     describe_operands(map, fusion, &access);
-    TRY(program_new(map, &access, set, &fusion->parts[WHOLE].program));
-
     SimpleForm form;
     fusion->is_simple = find_simple_form(map, &access, fusion->is_epilogue, &form);
-    if (!fusion->is_simple)
-        return NULL;
-    memcpy(fusion->term_outputs, form.outputs, sizeof form.outputs);
-    fusion->source = form.source;
-    fusion->residual = form.residual;
-    if (form.terms.output_count)
-        TRY(prepare_maps(&(Job){.kind = JOB_MAP, .modes.threads = 1, .map_count = 1, .maps = &form.terms},
-                         &fusion->terms));
-    if (map->output_count > 1)
-        TRY(program_new(&form.rest, &access, set, &fusion->parts[REST].program));
+    if (fusion->is_simple) {
+        memcpy(fusion->term_outputs, form.outputs, sizeof form.outputs);
+        fusion->source = form.source;
+        fusion->residual = form.residual;
+        if (!find_plain_terms(&form, fusion->plain_terms))
+            TRY(prepare_maps(&(Job){.kind = JOB_MAP, .modes.threads = 1, .map_count = 1, .maps = &form.terms},
+                             &fusion->terms));
+        if (map->output_count > 1)
+            TRY(program_new(&form.rest, &access, set, &fusion->parts[REST].program));
+        // Nearly all kernels apply these in registers, so a program would only slow each launch down.
+        else if (fusion->is_epilogue && form.outputs[TERM_SHIFT] == ABSENT && form.outputs[TERM_SCALE] == ABSENT &&
+                 fusion->channels >= 2 * (int64_t)LANES)
+            return NULL;
+    }
+    TRY(program_new(map, &access, set, &fusion->parts[WHOLE].program));
+    fusion->planes = fusion->parts[WHOLE].program->planes;
     return NULL;
 }
 
@@ -95,8 +120,8 @@ static void lay_out_workspace(const Map *map, Fusion *fusion) {
         part->spans_at = reserve_bytes(&fusion->bytes, (size_t)part->program->span_count * sizeof(Span));
     }
     fusion->terms_at =
-        reserve_bytes(&fusion->bytes, fusion->terms ? TERM_COUNT * (size_t)term_length(fusion) * sizeof(real) : 0);
-    const int64_t cells = fusion->slots * fusion->parts[WHOLE].program->planes * fusion->width;
+        reserve_bytes(&fusion->bytes, fusion->is_simple ? TERM_COUNT * (size_t)term_length(fusion) * sizeof(real) : 0);
+    const int64_t cells = fusion->slots * fusion->planes * fusion->width;
     fusion->tallies_at = reserve_bytes(&fusion->bytes, (size_t)cells * sizeof(Cell));
 }
 
@@ -139,7 +164,7 @@ bool fusion_is_simple(const Fusion *fusion) { return fusion && fusion->is_simple
 static Tally tally_of_slot(const Running *running, int64_t slot) {
     const Fusion *fusion = running->fusion;
     Cell *first = (Cell *)((char *)running + fusion->tallies_at);
-    return (Tally){first + slot * fusion->parts[WHOLE].program->planes * fusion->width, fusion->width};
+    return (Tally){first + slot * fusion->planes * fusion->width, fusion->width};
 }
 
 static void hoist(const Fusion *fusion, const Part *part, const Arg *args, char *workspace) {
@@ -159,18 +184,31 @@ static void hoist(const Fusion *fusion, const Part *part, const Arg *args, char 
     memcpy(workspace + part->spans_at, frame.spans, span_bytes);
 }
 
+static void fill_plain_term(const Fusion *fusion, const PlainTerm *term, const Arg *args, real *to, int64_t count) {
+    const real *from = term->input == ABSENT ? &term->constant : args[term->input].pointer;
+    if (term->input != ABSENT && fusion->steps[term->input].column_step) {
+        memcpy(to, from, (size_t)count * sizeof(real));
+        return;
+    }
+    for (int64_t i = 0; i < count; i += LANES)
+        vec_store(to + i, vec_splat(*from));
+}
+
 static Simple make_simple(const Fusion *fusion, const Arg *args, char *workspace) {
     real *terms[TERM_COUNT] = {0};
+    Arg own[MAP_MAX_OPERANDS];
+    for (int term = 0; term < TERM_COUNT; term++) {
+        if (fusion->term_outputs[term] == ABSENT)
+            continue;
+        own[fusion->term_outputs[term]].pointer = terms[term] =
+            (real *)(workspace + fusion->terms_at) + term * term_length(fusion);
+        for (int i = 0; i < SIMPLE_PADDING; i += LANES)
+            vec_store(terms[term] + fusion->channels + i, (vec){0});
+        if (!fusion->terms)
+            fill_plain_term(fusion, &fusion->plain_terms[term], args, terms[term], term < TERM_LOW ? fusion->channels : 1);
+    }
     if (fusion->terms) {
-        Arg own[MAP_MAX_OPERANDS];
         memcpy(own, args, (size_t)fusion->input_count * sizeof *args);
-        for (int term = 0; term < TERM_COUNT; term++) {
-            if (fusion->term_outputs[term] == ABSENT)
-                continue;
-            terms[term] = (real *)(workspace + fusion->terms_at) + term * term_length(fusion);
-            memset(terms[term] + fusion->channels, 0, SIMPLE_PADDING * sizeof(real));
-            own[fusion->term_outputs[term]].pointer = terms[term];
-        }
         release(fusion->terms->run(fusion->terms, &(Launch){.args = own})); // an offer has no check that could fail
     }
     return (Simple){.shift = terms[TERM_SHIFT],
@@ -199,7 +237,7 @@ const FusionRun *fusion_begin(const Fusion *fusion, const Arg *args, void *works
     for (const Part *part = fusion->parts; part < fusion->parts + PART_COUNT && part->program; part++)
         hoist(fusion, part, args, workspace);
     const Program *program = fusion->parts[WHOLE].program;
-    for (int64_t slot = 0; program->planes && slot < fusion->slots; slot++)
+    for (int64_t slot = 0; fusion->planes && slot < fusion->slots; slot++)
         tally_clear(program, tally_of_slot(running, slot), fusion->width);
     return &running->base;
 }
@@ -230,10 +268,26 @@ static void run_part(const Running *running, const Part *part, const Tile *tile)
     }
 }
 
+static void apply_simple(const Simple simple, const Tile tile) {
+    for (int64_t i = 0; i < tile.rows; i++) {
+        real *data = tile.data + i * tile.stride;
+        const int64_t row = tile.row + i * MAX(tile.row_step, 1);
+        int64_t j = 0;
+        for (; j + LANES <= tile.channels; j += LANES)
+            vec_store(data + j, simple_apply(&simple, vec_load(data + j), row, tile.channel + j, LANES));
+        const int rest = (int)(tile.channels - j);
+        if (rest)
+            vec_store_first(data + j, simple_apply(&simple, vec_load_first(data + j, rest), row, tile.channel + j, rest),
+                            rest);
+    }
+}
+
 void fusion_tile(const FusionRun *run, const Tile *tile) {
     const Running *running = (const Running *)run;
-    if (run)
+    if (run && running->fusion->parts[WHOLE].program)
         run_part(running, &running->fusion->parts[WHOLE], tile);
+    else if (run)
+        apply_simple(run->simple, *tile);
 }
 
 void fusion_rest(const FusionRun *run, const Tile *tile) {
@@ -244,7 +298,7 @@ void fusion_rest(const FusionRun *run, const Tile *tile) {
 
 void fusion_end(const FusionRun *run) {
     const Running *running = (const Running *)run;
-    if (!run || !running->fusion->parts[WHOLE].program->planes)
+    if (!run || !running->fusion->planes)
         return;
     const Fusion *fusion = running->fusion;
     const Part *whole = &fusion->parts[WHOLE];

@@ -1,4 +1,8 @@
 // Instructions and conversions in a floating lane.
+#if defined(__x86_64__) && __GNUC__ >= 12 // older versions would forget the other flags
+#pragma GCC optimize("schedule-insns", "sched-pressure") // interleaves the chains in `apply`
+#endif
+
 #include <tgmath.h>
 
 #include "backends/common/scalar.h"
@@ -12,15 +16,26 @@
 INSTRUCTIONS(ROW)
 #undef ROW
 
+// Each function is one long chain of dependent steps, so several run side by side.
+enum { ABREAST = 4 };
+
+ALWAYS_INLINE void apply(vec (*function)(vec), real *to, const real *from, int64_t count) {
+    int64_t i = 0;
+    for (; i + ABREAST * (int64_t)LANES <= count; i += ABREAST * (int64_t)LANES) {
+        vec values[ABREAST];
+        UNROLLED for (int64_t j = 0; j < ABREAST; j++) values[j] = function(vec_load(from + i + j * LANES));
+        UNROLLED for (int64_t j = 0; j < ABREAST; j++) vec_store(to + i + j * LANES, values[j]);
+    }
+    for (; i < count; i += LANES) {
+        const int lanes = (int)MIN(count - i, LANES);
+        vec_store_first(to + i, function(vec_load_first(from + i, lanes)), lanes);
+    }
+}
+
 #define ELEMENTARY(name)                                                                                               \
     static void vector_##name(void *to, const void *from, const void *second, const void *third, int64_t count) {      \
         (void)second, (void)third;                                                                                     \
-        int64_t i = 0;                                                                                                 \
-        for (; i + LANES <= count; i += LANES)                                                                         \
-            vec_store((real *)to + i, vec_##name(vec_load((const real *)from + i)));                                   \
-        if (i < count)                                                                                                 \
-            vec_store_first((real *)to + i, vec_##name(vec_load_first((const real *)from + i, (int)(count - i))),      \
-                            (int)(count - i));                                                                         \
+        apply(vec_##name, to, from, count); \
     }
 
 ELEMENTARY(exp)

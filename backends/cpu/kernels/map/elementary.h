@@ -8,21 +8,27 @@
 #include "backends/cpu/kernels/vec.h"
 
 #if REAL_BITS == 64
-enum { FRACTION_BITS = 52, EXPONENT_BIAS = 1023, EXP_TERMS = 13, LOG_TERMS = 11 };
+enum { FRACTION_BITS = 52, EXPONENT_BIAS = 1023, LOG_TERMS = 11 };
 #define SMALLEST_NORMAL DBL_MIN
 #define EXP_LIMIT 760.0 // past it, exp is 0 or infinite
+#define MODEST_LOW (-708.0) // down to it, exp is a normal number
+#define MODEST_HIGH 710.0 // by which its power of two is infinite
 #define LN2_HIGH 0x1.62e42feep-1
 #define LN2_LOW 0x1.a39ef35793c76p-33
 #else
-enum { FRACTION_BITS = 23, EXPONENT_BIAS = 127, EXP_TERMS = 7, LOG_TERMS = 5 };
+enum { FRACTION_BITS = 23, EXPONENT_BIAS = 127, LOG_TERMS = 5 };
 #define SMALLEST_NORMAL FLT_MIN
 #define EXP_LIMIT 110.0F
+#define MODEST_LOW (-87.0F)
+#define MODEST_HIGH 89.0F
 #define LN2_HIGH 0x1.62e4p-1F
 #define LN2_LOW 0x1.7f7d1cp-20F
 #endif
 
 // Adding this rounds a small number to a whole one, which the sum's low bits then hold.
 #define ROUNDER ((real)((real_bits)3 << (FRACTION_BITS - 1)))
+
+typedef __attribute__((vector_size(VEC_BYTES))) __typeof__(_Generic((real)0, float : 0U, double : 0ULL)) vec_bits;
 
 ALWAYS_INLINE vec vec_abs(vec x) { return (vec)((vec_mask)x & ~(vec_mask)vec_splat((real)-0.0)); }
 
@@ -35,40 +41,62 @@ ALWAYS_INLINE vec vec_scale(vec x, vec n) {
 #ifdef __AVX512F__
     return INTRINSIC(_mm512_scalef)(x, n);
 #else
-    typedef __attribute__((vector_size(VEC_BYTES))) __typeof__(_Generic(x[0], float : 0U, double : 0ULL)) bits;
     const vec half = n * (real)0.5 + ROUNDER, rest = n - (half - ROUNDER) + ROUNDER;
-    return x * (vec)(((bits)half + EXPONENT_BIAS) << FRACTION_BITS) *
-           (vec)(((bits)rest + EXPONENT_BIAS) << FRACTION_BITS);
+    return x * (vec)(((vec_bits)half + EXPONENT_BIAS) << FRACTION_BITS) *
+           (vec)(((vec_bits)rest + EXPONENT_BIAS) << FRACTION_BITS);
 #endif
 }
 
-// Splits exp(x) into 2^n * (1 + result), by Taylor's series on the remainder.
-ALWAYS_INLINE vec exp_parts(vec x, vec *n) {
-    x = vec_at_most(vec_at_least(x, vec_splat(-EXP_LIMIT)), vec_splat(EXP_LIMIT));
-    *n = (x * (real)M_LOG2E + ROUNDER) - ROUNDER;
-    const vec remainder = x - *n * LN2_HIGH - *n * LN2_LOW;
+// exp(x) / 2^n - 1, for the whole n that is nearest to x / log(2).
+ALWAYS_INLINE vec exp_fraction(vec x, vec n) {
+    const vec remainder = x - n * LN2_HIGH - n * LN2_LOW;
+#if REAL_BITS == 64
+    enum { TERMS = 13 }; // of Taylor's series
     double factorial = 1;
-    UNROLLED for (int term = 2; term <= EXP_TERMS; term++) factorial *= term;
-    vec sum = vec_splat((real)(1 / factorial));
-    UNROLLED for (int term = EXP_TERMS; term > 2; term--) sum = sum * remainder + (real)(1 / (factorial /= term));
+    UNROLLED for (int term = 2; term <= TERMS; term++) factorial *= term;
+    vec sum = vec_splat(1 / factorial);
+    UNROLLED for (int term = TERMS; term > 2; term--) sum = sum * remainder + 1 / (factorial /= term);
+#else
+    // A minimax fit, for a relative error of 2e-8.
+    static const float terms[] = {1.38888729e-3F, 8.36914015e-3F, 4.16671381e-2F, 0.166665056F, 0.499999981F};
+    vec sum = vec_splat(terms[0]);
+    UNROLLED for (int i = 1; i < 5; i++) sum = sum * remainder + terms[i];
+#endif
     return sum * (remainder * remainder) + remainder;
 }
 
-ALWAYS_INLINE vec vec_exp(vec x) {
-    vec n;
-    const vec fraction = exp_parts(x, &n);
-    return vec_scale(fraction + 1, n);
+ALWAYS_INLINE vec vec_clip(vec x, real low, real high) {
+    return vec_at_most(vec_at_least(x, vec_splat(low)), vec_splat(high));
 }
 
-// Where 2^n cannot overflow.
+ALWAYS_INLINE vec vec_exp(vec x) {
+    x = vec_clip(x, -EXP_LIMIT, EXP_LIMIT);
+    const vec n = (x * (real)M_LOG2E + ROUNDER) - ROUNDER;
+    return vec_scale(exp_fraction(x, n) + 1, n);
+}
+
+// Splits exp(x) into power * (1 + result), for x from MODEST_LOW to MODEST_HIGH.
+ALWAYS_INLINE vec split_modest(vec x, vec *power) {
+    const vec biased = x * (real)M_LOG2E + (ROUNDER + EXPONENT_BIAS);
+    *power = (vec)((vec_bits)biased << FRACTION_BITS);
+    return exp_fraction(x, biased - (ROUNDER + EXPONENT_BIAS));
+}
+
 ALWAYS_INLINE vec expm1_of_modest(vec x) {
-    vec n;
-    const vec fraction = exp_parts(x, &n), power = vec_scale(vec_splat(1), n);
+    vec power;
+    const vec fraction = split_modest(x, &power);
     return power * fraction + (power - 1);
 }
 
-ALWAYS_INLINE vec vec_expm1(vec x) { return vec_select(x > 50, vec_exp(x), expm1_of_modest(x)); }
-ALWAYS_INLINE vec vec_sigmoid(vec x) { return 1 / (1 + vec_exp(-x)); }
+ALWAYS_INLINE vec vec_expm1(vec x) {
+    return vec_select(x > 50, vec_exp(x), expm1_of_modest(vec_clip(x, MODEST_LOW, 50)));
+}
+
+ALWAYS_INLINE vec vec_sigmoid(vec x) {
+    vec power;
+    const vec fraction = split_modest(vec_clip(-x, MODEST_LOW, MODEST_HIGH), &power);
+    return 1 / (power * (fraction + 1) + 1);
+}
 
 ALWAYS_INLINE vec vec_tanh(vec x) {
     const vec grown = expm1_of_modest(2 * vec_at_most(vec_abs(x), vec_splat(25)));
