@@ -16,7 +16,7 @@
 #define STAY_SECONDS 2e-3 // between two moves of a worker to another core
 
 enum { IDLE, OFFERED, WORKING };
-enum { SPINS_PER_LOOK = 128, WORKER_STACK_BYTES = 2 << 20 };
+enum { SPINS_PER_LOOK = 128, SPINS_BEFORE_YIELDING = 32768, WORKER_STACK_BYTES = 2 << 20 };
 
 typedef struct {
     alignas(CACHE_LINE) atomic_int state;
@@ -24,8 +24,8 @@ typedef struct {
     int team; // how many runs the indices were dealt into
     Task task;
     void *context;
-    _Atomic uint64_t run; // the next index in the low half, and the end in the high half
-    atomic_int callers_core;
+    _Atomic uint64_t run;          // the next index in the low half, and the end in the high half
+    atomic_int callers_core, core; // where the two were when they last looked
     alignas(CACHE_LINE) pthread_mutex_t lock;
     pthread_cond_t wake;
     double last_move;
@@ -127,6 +127,7 @@ static void *serve(void *argument) {
         if (!spin_for_offer(worker)) {
             sleep_until_woken(worker);
         } else if (atomic_compare_exchange_strong(&worker->state, &expected, WORKING)) {
+            atomic_store_explicit(&worker->core, current_core(), memory_order_relaxed);
             take_indices((int)(worker - workers));
             atomic_store_explicit(&worker->state, IDLE, memory_order_release);
         }
@@ -169,10 +170,12 @@ static void withdraw_or_await(Worker *worker) {
     if (state == OFFERED && atomic_compare_exchange_strong(&worker->state, &state, IDLE))
         return;
     for (int64_t spin = 0; atomic_load_explicit(&worker->state, memory_order_acquire) != IDLE; spin++) {
-        if (spin < 16 * SPINS_PER_LOOK)
+        // Yielding can give a whole time slice to another process, but the worker may be waiting for this very core.
+        const bool shares_core = atomic_load_explicit(&worker->core, memory_order_relaxed) == current_core();
+        if (spin < (shares_core ? SPINS_PER_LOOK : SPINS_BEFORE_YIELDING))
             pause_briefly();
         else
-            sched_yield(); // the worker may be waiting for this very core
+            sched_yield();
     }
 }
 

@@ -205,7 +205,8 @@ static Simple make_simple(const Fusion *fusion, const Arg *args, char *workspace
         for (int i = 0; i < SIMPLE_PADDING; i += LANES)
             vec_store(terms[term] + fusion->channels + i, (vec){0});
         if (!fusion->terms)
-            fill_plain_term(fusion, &fusion->plain_terms[term], args, terms[term], term < TERM_LOW ? fusion->channels : 1);
+            fill_plain_term(fusion, &fusion->plain_terms[term], args, terms[term],
+                            term < TERM_LOW ? fusion->channels : 1);
     }
     if (fusion->terms) {
         memcpy(own, args, (size_t)fusion->input_count * sizeof *args);
@@ -277,8 +278,8 @@ static void apply_simple(const Simple simple, const Tile tile) {
             vec_store(data + j, simple_apply(&simple, vec_load(data + j), row, tile.channel + j, LANES));
         const int rest = (int)(tile.channels - j);
         if (rest)
-            vec_store_first(data + j, simple_apply(&simple, vec_load_first(data + j, rest), row, tile.channel + j, rest),
-                            rest);
+            vec_store_first(data + j,
+                            simple_apply(&simple, vec_load_first(data + j, rest), row, tile.channel + j, rest), rest);
     }
 }
 

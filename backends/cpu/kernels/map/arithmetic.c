@@ -1,5 +1,5 @@
 // Instructions and conversions in a floating lane.
-#if defined(__x86_64__) && __GNUC__ >= 12 // older versions would forget the other flags
+#if defined(__x86_64__) && __GNUC__ >= 12                // older versions would forget the other flags
 #pragma GCC optimize("schedule-insns", "sched-pressure") // interleaves the chains in `apply`
 #endif
 
@@ -35,7 +35,7 @@ ALWAYS_INLINE void apply(vec (*function)(vec), real *to, const real *from, int64
 #define ELEMENTARY(name)                                                                                               \
     static void vector_##name(void *to, const void *from, const void *second, const void *third, int64_t count) {      \
         (void)second, (void)third;                                                                                     \
-        apply(vec_##name, to, from, count); \
+        apply(vec_##name, to, from, count);                                                                            \
     }
 
 ELEMENTARY(exp)

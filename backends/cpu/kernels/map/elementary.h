@@ -10,9 +10,9 @@
 #if REAL_BITS == 64
 enum { FRACTION_BITS = 52, EXPONENT_BIAS = 1023, LOG_TERMS = 11 };
 #define SMALLEST_NORMAL DBL_MIN
-#define EXP_LIMIT 760.0 // past it, exp is 0 or infinite
+#define EXP_LIMIT 760.0     // past it, exp is 0 or infinite
 #define MODEST_LOW (-708.0) // down to it, exp is a normal number
-#define MODEST_HIGH 710.0 // by which its power of two is infinite
+#define MODEST_HIGH 710.0   // by which its power of two is infinite
 #define LN2_HIGH 0x1.62e42feep-1
 #define LN2_LOW 0x1.a39ef35793c76p-33
 #else

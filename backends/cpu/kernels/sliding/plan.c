@@ -9,6 +9,8 @@ enum { WINDOW_BYTES = 256 << 10, CLOSE_WINDOW_BYTES = 32 << 10, HIGH_WINDOW = 6 
 enum { AHEAD_BYTES = 4 << 10, PREFETCHED_FROM_BYTES = 4 << 20 };
 enum { LEAST_PATCH = 14, LEAST_BLOCK_BYTES = 256, MAX_RING_BYTES = 512 << 10, FINISHED_BYTES = 24 << 10 };
 enum { LEAST_TASK_CYCLES = 6000, LEAST_LINES = 4 };
+// A reduction pays for each channel once in each tile, and more dearly once in each part.
+enum { LEAST_REDUCED_TILE = 32, LEAST_REDUCED_PART = 96 };
 
 static bool is_channels_last(const View *view) {
     int64_t stride = view->shape[1];
@@ -74,7 +76,21 @@ static int64_t reach(const Axis *axis) {
     return low > high ? 1 : high - low + 1;
 }
 
-static void cut_patches(Walk *walk, int threads) {
+static bool has_reduction(const Map *epilogue) {
+    for (int i = epilogue ? epilogue->input_count : 0; i < map_operand_count(epilogue); i++)
+        if (epilogue->operands[i].reduce)
+            return true;
+    return false;
+}
+
+static int64_t most_parts(const Walk *walk, const Job *job) {
+    const int64_t pixels =
+        walk->images * walk->axes[DEPTH].targets * walk->axes[HEIGHT].targets * walk->axes[WIDTH].targets;
+    return has_reduction(job->epilogue) ? MAX(pixels / LEAST_REDUCED_PART, 1) : pixels;
+}
+
+static void cut_patches(Walk *walk, const Job *job) {
+    const int threads = MAX(job->modes.threads, 1);
     const Axis *across = &walk->axes[WIDTH];
     const int64_t targets = divide_up(across->targets, across->phase_count), step = across->phases->step;
     const int64_t rows = MIN(reach(&walk->axes[HEIGHT]), walk->axes[HEIGHT].size) * walk->axes[DEPTH].size;
@@ -85,7 +101,8 @@ static void cut_patches(Walk *walk, int threads) {
     // Where there are too few lines to go round, the threads share the channels.
     const int64_t lines =
         walk->images * walk->axes[DEPTH].targets * walk->axes[HEIGHT].targets * divide_up(targets, 4 * LEAST_PATCH);
-    const int64_t share = walk->channels / divide_up(LEAST_LINES * (int64_t)(threads - 1) + 1, lines);
+    const int64_t share =
+        walk->channels / divide_up(LEAST_LINES * (int64_t)(threads - 1) + 1, MIN(lines, most_parts(walk, job)));
     const int64_t widest = MAX(MIN(WINDOW_BYTES / target_bytes / MIN(targets, LEAST_PATCH), share),
                                LEAST_BLOCK_BYTES / (int64_t)sizeof(real));
     const int64_t vectors = MAX(walk->channels / LANES, 1);
@@ -105,7 +122,8 @@ static void cut_patches(Walk *walk, int threads) {
     walk->ring_pixels = MIN((walk->patch_targets - 1) * step + reach(across), across->sources);
     // Whole lines follow each other in the view, so an epilogue can take several at once.
     const int64_t line_bytes = across->targets * walk->ring_stride * (int64_t)sizeof(real);
-    walk->finished_lines = walk->patches == 1 ? MAX(FINISHED_BYTES / line_bytes, 1) : 1;
+    const int64_t least_lines = has_reduction(job->epilogue) ? divide_up(LEAST_REDUCED_TILE, across->targets) : 1;
+    walk->finished_lines = walk->patches == 1 ? MAX(FINISHED_BYTES / line_bytes, least_lines) : 1;
 }
 
 static int64_t view_bytes(const View *view) { return shape_product(view->shape, view->rank) * (int64_t)sizeof(real); }
@@ -119,13 +137,15 @@ static void plan_prefetching(Walk *walk, const Job *job) {
         walk->lines_ahead = divide_up(AHEAD_BYTES, patch_bytes);
 }
 
-static void cut_tasks(Walk *walk, int threads) {
+static void cut_tasks(Walk *walk, const Job *job) {
     const int64_t planes = walk->images * walk->axes[DEPTH].targets, height = walk->axes[HEIGHT].targets;
     const int64_t vectors = planes * height * walk->axes[WIDTH].targets * divide_up(walk->channels, LANES);
-    const Spread spread = spread_work(threads, vectors * walk->request.vector_cycles, LEAST_TASK_CYCLES);
+    const Spread spread = spread_work(job->modes.threads, vectors * walk->request.vector_cycles, LEAST_TASK_CYCLES);
     const int64_t rounds = spread.tasks / (walk->threads = spread.threads);
     // Parts come in a multiple of the threads, so that a thread meets the pixels that it had in the kernel before.
-    const int64_t parts = divide_up(rounds, walk->blocks) * walk->threads, columns = planes * walk->patches;
+    const int64_t parts = MIN(divide_up(rounds, walk->blocks) * walk->threads,
+                              MAX(most_parts(walk, job), divide_up(walk->threads, walk->blocks)));
+    const int64_t columns = planes * walk->patches;
     walk->bands = 1;
     while (walk->bands < height && columns * walk->bands < 8 * parts && columns * walk->bands % parts)
         walk->bands++;
@@ -187,8 +207,8 @@ static bk_error *plan(Walk *walk, const Job *job, bool *suits) {
             return out_of_memory();
         walk->taps *= walk->axes[i].size;
     }
-    cut_patches(walk, MAX(job->modes.threads, 1));
-    cut_tasks(walk, job->modes.threads);
+    cut_patches(walk, job);
+    cut_tasks(walk, job);
     plan_prefetching(walk, job);
     *suits = takes_offers(walk, job);
     return *suits ? lay_out_workspace(walk, job) : NULL;
