@@ -12,13 +12,10 @@ static bool works_on_parameter(const Trace *trace, const Step *step) {
 
 static bool conflicts(const Trace *trace, int member, int host) {
     const Piece *piece = trace->steps.items[member].pieces;
-    for (int i = 0; i < map_operand_count(&piece->map); i++) {
-        const Value *value = piece->uses[i].value >= 0 ? &trace->values.items[piece->uses[i].value] : NULL;
-        for (int j = 0; value && j < value->accesses.count; j++)
-            if (value->accesses.items[j].step == host &&
-                (value->accesses.items[j].writes || i >= piece->map.input_count))
-                return true;
-    }
+    for (int i = 0; i < map_operand_count(&piece->map); i++)
+        if (piece->uses[i].value >= 0 &&
+            is_accessed(trace, piece->uses[i].value, host, host + 1, i >= piece->map.input_count))
+            return true;
     return false;
 }
 
@@ -36,13 +33,10 @@ static bool join(Trace *trace, int member, int host) {
         step->pieces = pieces;
     }
     const Piece *piece = memcpy(&step->pieces[step->piece_count++], trace->steps.items[member].pieces, sizeof(Piece));
-    for (int i = 0; i < map_operand_count(&piece->map); i++) {
-        Value *value = piece->uses[i].value >= 0 ? &trace->values.items[piece->uses[i].value] : NULL;
-        for (int j = 0; value && j < value->accesses.count; j++)
-            if (value->accesses.items[j].step == member)
-                value->accesses.items[j].step = host;
-    }
     step_kill(trace, member);
+    for (int i = 0; i < map_operand_count(&piece->map); i++)
+        if (piece->uses[i].value >= 0)
+            add_access(trace, piece->uses[i].value, (Access){host, i >= piece->map.input_count});
     return true;
 }
 

@@ -76,6 +76,7 @@ static void describe_slots(Capture *capture, Cell *cells) {
         for (int j = 0; j < values[i].accesses.count; j++)
             cells[i].written |= values[i].accesses.items[j].writes;
         cells[i].alignment = (int)((uintptr_t)capture->origins[i].buffer->data % 16);
+        cells[i].checked = capture->origins[i].storage; // each storage has one slot
         cells[i].lent = capture->origins[i].storage->loans > 0;
         cells[i].movable = values[i].resident = true;
         values[i].steady = !cells[i].written;

@@ -94,28 +94,6 @@ bool step_touches(const Step *step, int value, bool writes) {
     return false;
 }
 
-void step_link(Trace *trace, int position) {
-    const Step *step = &trace->steps.items[position];
-    for (int i = 0, count = step_use_count(step); i < count; i++) {
-        bool writes;
-        const int value = step_use(step, i, &writes)->value;
-        if (value >= 0 && !ARRAY_PUSH(&trace->values.items[value].accesses, (Access){position, writes}))
-            trace_check(trace, out_of_memory());
-    }
-}
-
-void step_unlink(Trace *trace, int position) {
-    const Step *step = &trace->steps.items[position];
-    for (int i = 0, count = step_use_count(step); i < count; i++) {
-        bool writes;
-        const int number = step_use(step, i, &writes)->value;
-        Value *value = number >= 0 ? &trace->values.items[number] : NULL;
-        for (int j = value ? value->accesses.count - 1 : -1; j >= 0; j--)
-            if (value->accesses.items[j].step == position)
-                value->accesses.items[j] = value->accesses.items[--value->accesses.count];
-    }
-}
-
 void step_kill(Trace *trace, int position) {
     step_unlink(trace, position);
     free_step(&trace->steps.items[position]);
@@ -157,63 +135,6 @@ Kernel *step_prepare(Trace *trace, const Step *step) {
         trace_check(trace, error_prefix(kernel_for(step->device, &job, &kernel), "%s", step->origin));
     free(maps);
     return kernel;
-}
-
-bool same_part(const Trace *trace, int step, int other) {
-    const Step *a = &trace->steps.items[step], *b = &trace->steps.items[other];
-    return a->device == b->device && a->hoisted == b->hoisted && (step < trace->boundary) == (other < trace->boundary);
-}
-
-static bool is_accessed(const Trace *trace, int number, int first, int last, bool reads_count) {
-    const Value *value = &trace->values.items[number];
-    for (int i = 0; i < value->accesses.count; i++) {
-        const Access access = value->accesses.items[i];
-        if (access.step >= first && access.step < last && (access.writes || reads_count))
-            return true;
-    }
-    return false;
-}
-
-bool may_move(const Trace *trace, int position, int target) {
-    const Step *step = &trace->steps.items[position];
-    for (int i = 0, count = step_use_count(step); i < count; i++) {
-        bool writes;
-        const int value = step_use(step, i, &writes)->value;
-        if (value >= 0 && is_accessed(trace, value, MIN(position, target) + 1, MAX(position, target), writes))
-            return false;
-    }
-    return same_part(trace, position, target);
-}
-
-bool inputs_change(const Trace *trace, const Piece *piece, int first, int last) {
-    for (int i = 0; i < piece->map.input_count; i++)
-        if (piece->uses[i].value >= 0 && is_accessed(trace, piece->uses[i].value, first, last, false))
-            return true;
-    return false;
-}
-
-int sole_writer(const Trace *trace, int number) {
-    const Value *value = &trace->values.items[number];
-    int writer = -1, count = 0;
-    for (int i = 0; i < value->accesses.count; i++)
-        if (value->accesses.items[i].writes) {
-            writer = value->accesses.items[i].step;
-            count++;
-        }
-    return count == 1 ? writer : -1;
-}
-
-bool is_needed(const Trace *trace, int number, int writer, int except) {
-    const Value *value = &trace->values.items[number];
-    if (value->role != ROLE_TEMPORARY && value->role != ROLE_DERIVED)
-        return true;
-    for (int i = 0; i < value->accesses.count; i++) {
-        const Access access = value->accesses.items[i];
-        const bool reads = !access.writes || trace->steps.items[access.step].external;
-        if (reads && access.step != except && (access.step > writer || value->role == ROLE_DERIVED))
-            return true;
-    }
-    return false;
 }
 
 bool view_as_matrix(const Job *job, int number, int64_t *rows, int64_t *channels) {

@@ -72,24 +72,27 @@ static inline bool step_is_map(const Step *step) { return step->alive && step->p
 static inline bool step_is_job(const Step *step) { return step->alive && !step->external && !step->piece_count; }
 
 // Call the first before changing a step's uses, and the second after.
-void step_unlink(Trace *trace, int step);
-void step_link(Trace *trace, int step);
-void step_kill(Trace *trace, int step);
+void step_unlink(Trace *trace, int position);
+void step_link(Trace *trace, int position);
+void add_access(Trace *trace, int number, Access access);
+void step_kill(Trace *trace, int position);
 // Makes a dead step a map like step `model`, or gives a map another piece.
-void step_set_map(Trace *trace, int step, int model, const Piece *piece);
+void step_set_map(Trace *trace, int position, int model, const Piece *piece);
 
 Job step_job(const Step *step); // without its maps
 // The kernel for a step that is a job or maps, or null if its offers are declined. The caller owns the reference.
 Kernel *step_prepare(Trace *trace, const Step *step);
 
 bool same_part(const Trace *trace, int step, int other); // hoisted, forward or backward
+// Whether some step from `first` up to but not including `last` writes the value, or with `reads_count` touches it.
+bool is_accessed(const Trace *trace, int number, int first, int last, bool reads_count);
 // Whether the step could run right beside `target` instead, as far as the steps between them go.
-bool may_move(const Trace *trace, int step, int target);
+bool may_move(const Trace *trace, int position, int target);
 // Whether some step from `first` up to but not including `last` writes one of the piece's inputs.
 bool inputs_change(const Trace *trace, const Piece *piece, int first, int last);
-int sole_writer(const Trace *trace, int value); // -1 unless exactly one access writes it
+int sole_writer(const Trace *trace, int number); // -1 unless exactly one access writes it
 // Whether what step `writer` stores there matters to anyone but step `except`.
-bool is_needed(const Trace *trace, int value, int writer, int except);
+bool is_needed(const Trace *trace, int number, int writer, int except);
 
 // The passes, in the order in which they run.
 void drop_dead_work(Trace *trace);
@@ -110,4 +113,4 @@ void optimise_trace(Trace *trace);
 Piece store_of_raw_result(Trace *trace, int position);
 
 // A job's view as the dense (rows, channels) matrix that offers run over. False if it is not one.
-bool view_as_matrix(const Job *job, int view, int64_t *rows, int64_t *channels);
+bool view_as_matrix(const Job *job, int number, int64_t *rows, int64_t *channels);
