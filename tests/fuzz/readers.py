@@ -7,9 +7,12 @@ readers.py run NAME OPTION...   fuzzes with atheris, which takes libFuzzer's opt
 import argparse
 import collections
 import contextlib
+import functools
 import importlib
 import json
 import pickle
+import pickletools
+import random
 import sys
 import tempfile
 import zipfile
@@ -18,7 +21,7 @@ from pathlib import Path
 import numpy as np
 
 import briki
-from tests.io.files import ROOT, archive, legacy, safetensors_bytes, tensor_pickle
+from tests.io.files import ROOT, archive, legacy, tensor_pickle
 
 FIXTURES = ROOT / "tests/fixtures"
 SCRATCH = tempfile.NamedTemporaryFile()  # noqa: SIM115
@@ -54,8 +57,69 @@ def fuzz_pytorch(data):
 
 
 def fuzz_structure(data):
-    metadata = {**HEADER["__metadata__"], "briki.structure": data.decode("latin-1")}
-    load(safetensors_bytes({**HEADER, "__metadata__": metadata}, VALUES))
+    tensors = {"a": briki.ones(2), "b": briki.ones(1, 8, dtype=briki.uint8), "c": briki.tensor(1, device="meta")}
+    with contextlib.suppress(briki.errors.FormatError):
+        importlib.import_module("briki._structure").rebuild(tensors, data.decode("latin-1"))
+
+
+def mutate_pickle(data, draws):
+    """Puts whole instructions of one first input in the place of some of this one's."""
+    starts, (donor, marks) = instruction_starts(data), draws.choice(donor_pickles())
+    at, taken = draws.randrange(len(starts)), draws.randrange(len(marks))
+    piece = donor[marks[taken] : draws.choice(marks[taken:][: draws.choice((2, 4, 50))])]
+    return data[: starts[at]] + piece + data[draws.choice(starts[at:][:4]) :]
+
+
+def instruction_starts(data):
+    starts = [1]
+    with contextlib.suppress(ValueError, DeprecationWarning):
+        starts.extend(1 + position for _, _, position in pickletools.genops(data[1:] + b"."))
+    return sorted(set(starts))
+
+
+@functools.cache
+def donor_pickles():
+    return [(seed, instruction_starts(seed)) for seed in pytorch_seeds() if seed.startswith(b"L")]
+
+
+def mutate_json(data, draws):
+    """Puts a word, a number or a container in the place of one value."""
+    kinds = (
+        "tensor variable parameter array scalar float bytes dtype device path namespace dict counter size set".split()
+    )
+    leaves = [
+        *"abc",
+        "<f4",
+        "|u1",
+        ">c8",
+        "O",
+        "2f4",
+        "cuda:1",
+        "auto",
+        "inf",
+        None,
+        True,
+        -1,
+        0,
+        2,
+        2**70,
+        0.5,
+        [],
+        {},
+    ]
+
+    def changed(node):
+        if node and isinstance(node, (list, dict)) and draws.random() < 0.8:
+            key = draws.choice(list(node) if isinstance(node, dict) else range(len(node)))
+            node[key] = changed(node[key])
+            return node
+        leaf = draws.choice(leaves)
+        return draws.choice([leaf, leaf, [node], [node, leaf], [[leaf, node]], {draws.choice(kinds): node}])
+
+    try:
+        return json.dumps(changed(json.loads(data))).encode()
+    except (ValueError, RecursionError):
+        return data
 
 
 def pytorch_seeds():
@@ -69,7 +133,8 @@ def pytorch_seeds():
         tensor,
         b"ccollections\nOrderedDict\n)RU\1w" + tensor + b"s}b",
         b"ctorch._utils\n_rebuild_parameter\n" + tensor + b"\x88N\x87R",
-        b"ctorch._tensor\n_rebuild_from_type_v2\n(" + tensor[:-1].replace(b"\n(", b"\nN(", 1) + b"}tR",
+        b"ctorch._tensor\n_rebuild_from_type_v2\n(" + tensor[:-1].replace(b"\n(", b"\nctorch\nTensor\n(", 1) + b"}tR",
+        b"(cbuiltins\nset\n]K\1a\x85Rcbuiltins\nfrozenset\n)Rccollections\ndefaultdict\ncbuiltins\nlist\n\x85Rt",
         b"(ctorch\nSize\nK\2\x85\x85Rctorch\ndevice\nU\4cudaK\1\x86Rctorch\nfloat16\nt",
     ]
     members = {"data.pkl": tensor + b".", "data/0": bytes(4 * len(STORAGE)), "byteorder": b"big"}
@@ -79,7 +144,9 @@ def pytorch_seeds():
 
 def structure_seeds():
     text = HEADER["__metadata__"]["briki.structure"]
-    return [text.encode(), *(json.dumps(part).encode() for _, part in json.loads(text)["dict"])]
+    parts = [part for _, part in json.loads(text)["dict"]]
+    parts += [{"parameter": ["a", True]}, {"variable": "a"}, {"array": ["b", "<u4", [2]]}, {"scalar": ["b", "<f8", []]}]
+    return [json.dumps(part).encode() for part in parts]
 
 
 def safetensors_seeds():
@@ -91,6 +158,7 @@ def safetensors_seeds():
 
 
 TARGETS = {"pytorch": fuzz_pytorch, "structure": fuzz_structure}
+MUTATORS = {"pytorch": mutate_pickle, "structure": mutate_json}
 SEEDS = {"pytorch": pytorch_seeds, "structure": structure_seeds, "safetensors": safetensors_seeds}
 
 
@@ -104,7 +172,12 @@ def main(command, name, *arguments):
     with atheris.instrument_imports(include=["briki"]):
         for module in ("briki._structure", "briki._pytorch", "briki.serialization"):
             importlib.import_module(module)
-    atheris.Setup([sys.argv[0], *arguments], TARGETS[name])
+
+    def mutate(data, limit, seed):
+        draws = random.Random(seed)
+        return (MUTATORS[name](data, draws) if draws.random() < 0.7 else atheris.Mutate(data, limit))[:limit]
+
+    atheris.Setup([sys.argv[0], *arguments], TARGETS[name], custom_mutator=mutate)
     atheris.Fuzz()
 
 

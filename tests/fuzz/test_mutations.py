@@ -2,7 +2,7 @@
 
 import random
 
-from tests.fuzz.readers import SEEDS, TARGETS
+from tests.fuzz.readers import MUTATORS, SEEDS, TARGETS
 from tests.support import tap
 
 
@@ -12,6 +12,7 @@ def test_only_clean_refusals(name):
     for seed in SEEDS[name]():
         TARGETS[name](seed)
         for _ in range(30):
+            TARGETS[name](MUTATORS[name](seed, draws))
             at = draws.randrange(len(seed))
             TARGETS[name](seed[:at] + bytes([draws.choice(seed)]) + seed[at + draws.randrange(3) :])
 
