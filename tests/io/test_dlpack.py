@@ -38,8 +38,15 @@ class Producer:
     """Hides the kind of an array, and with `versions` off speaks the protocol as it was before they came."""
 
     def __init__(self, array, versions=True):
-        self.__dlpack_device__ = array.__dlpack_device__
-        self.__dlpack__ = array.__dlpack__ if versions else lambda stream=None: array.__dlpack__(stream=stream)
+        self.array, self.versions = array, versions
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+    def __dlpack__(self, stream=None, **options):
+        if options and not self.versions:
+            raise TypeError(f"unexpected {list(options)}")
+        return self.array.__dlpack__(stream=stream, **options)
 
 
 @tap.each(DTYPES)
@@ -121,10 +128,12 @@ def test_copies_and_moves():
     assert briki.from_dlpack(array, device="reference").device.type == "reference"
     assert briki.from_dlpack(tensor).data_ptr() == tensor.data_ptr()
     assert briki.from_dlpack(tensor.__dlpack__(copy=True)).data_ptr() != tensor.data_ptr()
-    tap.equal(np.from_dlpack(tensor, device="cpu"), array)
+    tap.equal(briki.from_dlpack(tensor.__dlpack__(dl_device=(1, 0))).numpy(), array)
 
 
 def test_read_only_memory_is_never_written():
+    if np.lib.NumpyVersion(np.__version__) < "2.1.0":
+        tap.skip("this NumPy does not share read-only memory")
     frozen = bytes(8)
     tap.equal(briki.from_dlpack(Producer(np.frombuffer(frozen))).add_(1), [1])
     assert frozen == bytes([0] * 8)
