@@ -39,7 +39,7 @@ static Map make_offer(Offer offer, const View *view, int64_t channels) {
     return map;
 }
 
-static int prologues_taken;
+static int prologues_taken, clipped[COUNT_OF(kind_names)];
 
 // Only a prologue may be declined.
 static void check(Job job, bool with_offers) {
@@ -66,6 +66,7 @@ static void check(Job job, bool with_offers) {
     char algorithm[sizeof trial->kernel->algorithm] = "";
     if (trial->kernel)
         memcpy(algorithm, trial->kernel->algorithm, sizeof algorithm);
+    clipped[job.kind] += strstr(algorithm, "clipped") != NULL;
     trial_check(trial, "%s %s %s, %s -> %s, %d threads, epilogue %d: %s", dtype_name(job.views[0].dtype),
                 kind_names[job.kind], SHAPE_TEXT(&job.views[0]), SHAPE_TEXT(&job.views[1]), SHAPE_TEXT(&job.views[2]),
                 job.modes.threads, offer, algorithm);
@@ -154,6 +155,12 @@ int main(int argc, char **argv) {
         {1, 1, 16, 16, .extent = {3000}, .size = {3}, .dilation = {512}, .pad = {512}},
         {2, 1, 5, 4, .extent = {3, 1300}, .size = {2, 3}, .stride = {2, 1}, .pad = {1, 1}},
         {2, 1, 2, 3, .extent = {3, 3}, .size = {2, 2}, .stride = {100000, 100000}, .pad = {100000, 100000}},
+        // Mostly padding.
+        {2, 37, 64, 72, .extent = {1, 1}, .size = {3, 3}, .pad = {1, 1}},
+        {2, 23, 96, 40, 2, .extent = {2, 3}, .size = {3, 3}, .pad = {1, 1}},
+        {2, 11, 48, 50, .extent = {4, 4}, .size = {4, 4}, .stride = {2, 2}, .pad = {2, 2}},
+        {2, 1, 600, 20, .extent = {7, 7}, .size = {3, 3}, .dilation = {4, 4}, .pad = {4, 4}},
+        {3, 6, 32, 32, .extent = {2, 2, 3}, .size = {3, 3, 3}, .pad = {1, 1, 1}},
     };
     const int rounds = argc > 1 ? (int)strtol(argv[1], NULL, 10) : 60;
     for (int with_offers = 0; with_offers < 2; with_offers++) {
@@ -166,5 +173,8 @@ int main(int argc, char **argv) {
         }
     }
     tap_ok(prologues_taken >= 10, "%d prologues were taken", prologues_taken);
+    for (int i = 0; i < COUNT_OF(directions); i++)
+        tap_ok(clipped[directions[i]] >= 5, "%s: %d left their padding out", kind_names[directions[i]],
+               clipped[directions[i]]);
     return tap_done();
 }

@@ -5,6 +5,9 @@
 
 #include "backends/cpu/kernels/gemm_prefetch.h"
 
+// NEON's addresses have no room for both an index and a constant.
+enum { CAN_SHIFT_ADDRESSES = VEC_BYTES > 16 };
+
 typedef vec Sums[GEMM_MAX_HEIGHT][GEMM_MAX_VECTORS];
 
 // Constant once inlined, but for `tail`: the lanes in use in the last vector.
@@ -37,17 +40,30 @@ typedef struct {
 #define SET_SUM(i, j, value) (sums[i][j] = pinned(value, (int64_t)(i)*shape.vectors + (j)))
 #define RARELY(condition) __builtin_expect(!!(condition), 0)
 
-// Left to itself, GCC sometimes overwrites a factor instead of the sum, and then has to move the result.
-ALWAYS_INLINE vec multiply_add(vec sum, vec a, vec b) {
-#ifdef __AVX2__
-    if (REAL_BITS == 32)
-        __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-    else
-        __asm__("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-    return sum;
+// In assembly, because GCC would sometimes overwrite a factor instead of the sum, or broadcast one for NEON.
+#if defined(__aarch64__)
+typedef real Factor;
+ALWAYS_INLINE Factor factor_of(real value) { return value; }
+#if REAL_BITS == 32
+#define MULTIPLY_ADD(sum, a, b) __asm__("fmla %0.4s, %2.4s, %1.s[0]" : "+w"(sum) : "w"(a), "w"(b))
 #else
-    return sum + a * b;
+#define MULTIPLY_ADD(sum, a, b) __asm__("fmla %0.2d, %2.2d, %1.d[0]" : "+w"(sum) : "w"(a), "w"(b))
 #endif
+#else
+typedef vec Factor;
+ALWAYS_INLINE Factor factor_of(real value) { return pinned(vec_splat(value), VEC_REGISTERS - 1); }
+#if !defined(__AVX2__)
+#define MULTIPLY_ADD(sum, a, b) ((sum) += (a) * (b))
+#elif REAL_BITS == 32
+#define MULTIPLY_ADD(sum, a, b) __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#else
+#define MULTIPLY_ADD(sum, a, b) __asm__("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#endif
+#endif
+
+ALWAYS_INLINE vec multiply_add(vec sum, Factor a, vec b) {
+    MULTIPLY_ADD(sum, a, b);
+    return sum;
 }
 
 ALWAYS_INLINE void add_outer_product(TileShape shape, Sums sums, const real *const *a, int64_t *offset, int64_t shift,
@@ -56,7 +72,7 @@ ALWAYS_INLINE void add_outer_product(TileShape shape, Sums sums, const real *con
     EACH_VECTOR(j) row[j] = pinned(vec_load(b + j * LANES), VEC_REGISTERS - 2 - j);
     EACH_ROW(i) {
         HIDE(*offset); // so that the shift goes into the address
-        const vec factor = pinned(vec_splat(a[i][*offset + shift]), VEC_REGISTERS - 1);
+        const Factor factor = factor_of(a[i][*offset + shift]);
         EACH_VECTOR(j) SET_SUM(i, j, multiply_add(sums[i][j], factor, row[j]));
     }
 }
@@ -100,9 +116,9 @@ ALWAYS_INLINE void multiply_tile(TileShape shape, Sums sums, Cursor *at, int64_t
         HIDE(at->a[i]);
     }
     const bool is_tall = shape.height + 1 >= gemm_height(shape.vectors); // the others are too rare to repay more code
-    if (is_tall && at->sweep->turns == DENSE_A_AND_B)
+    if (is_tall && CAN_SHIFT_ADDRESSES && at->sweep->turns == DENSE_A_AND_B)
         take_turns(shape, sums, at, DENSE_A_AND_B);
-    else if (is_tall && at->sweep->turns == DENSE_B)
+    else if (is_tall && at->sweep->turns >= DENSE_B)
         take_turns(shape, sums, at, DENSE_B);
     else if (at->sweep->turns != NO_TURNS)
         take_turns(shape, sums, at, ANY_TURNS);

@@ -66,9 +66,13 @@ void gemm_panel(const Gemm *gemm);
 
 // Holds a value in the vector register with that number. In an unrolled loop, GCC would move sums about and spill them.
 ALWAYS_INLINE vec pinned(vec value, int64_t number) {
-#if defined(__AVX2__) && !defined(__clang__)
+#if (defined(__AVX2__) || defined(__aarch64__)) && !defined(__clang__)
     // clang-format off
+#ifdef __aarch64__
+#define PIN(n) if (number == (n)) { register vec held __asm__("v" #n) = value; __asm__ volatile("" : "+w"(held)); return held; }
+#else
 #define PIN(n) if (number == (n)) { register vec held __asm__("xmm" #n) = value; __asm__ volatile("" : "+v"(held)); return held; }
+#endif
     PIN(0) PIN(1) PIN(2) PIN(3) PIN(4) PIN(5) PIN(6) PIN(7) PIN(8) PIN(9) PIN(10) PIN(11) PIN(12) PIN(13) PIN(14) PIN(15)
 #if VEC_REGISTERS == 32
     PIN(16) PIN(17) PIN(18) PIN(19) PIN(20) PIN(21) PIN(22) PIN(23) PIN(24) PIN(25) PIN(26) PIN(27) PIN(28) PIN(29) PIN(30) PIN(31)

@@ -5,6 +5,7 @@
 #include "backends/cpu/kernels/direct/problem.h"
 
 enum {
+    NEAR_CACHE_BYTES = 48 << 10,
     CACHE_BUDGET = 384 << 10, // the bytes that stay in the second-level cache beside what streams through
     SHARED_BUDGET = 10 << 20, // likewise in the last cache
     FAR_BYTES_PER_CYCLE = 16, // from beyond the second level

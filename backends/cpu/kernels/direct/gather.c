@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "backends/cpu/kernels/direct/clipping.h"
 #include "backends/cpu/kernels/direct/costs.h"
 
 enum { MIN_BLOCK_ROWS = 6, MAX_BLOCK_ROWS = 1024 };
@@ -52,10 +53,9 @@ static void shape_box(Gather *gather) {
     gather->box_count = !options->staged ? 0 : gather->planar ? gather->channel_pitch * options->channels : pitch;
 }
 
-void gather_shape(Gather *gather, Cut cut) {
+static void shape_padded(Gather *gather) {
     const Problem *problem = &gather->problem;
     GatherOptions *options = &gather->options;
-    gather->cut = cut;
     gather->blocks = gather->block_rows = gather->phase_count = 1;
     int64_t target_rows = 1;
     for (int i = problem->rank - 1; i >= 0; i--) {
@@ -70,11 +70,20 @@ void gather_shape(Gather *gather, Cut cut) {
     if (problem->source_channel_stride != 1)
         options->staged |= options->lanes > 1 || options->channels > FEW_CHANNELS;
     options->staged |= options->channels % options->lanes != 0;
+    gather->block_positions = gather->block_rows * gather->phase_count;
+    gather->busy_phases = gather->phase_count;
+    gather->phase_rows = gather->block_rows;
+}
+
+void gather_shape(Gather *gather, Cut cut) {
+    gather->cut = cut;
+    (gather->options.clipped ? clipping_shape : shape_padded)(gather);
     shape_box(gather);
 }
 
-bool gather_next_cut(const Problem *problem, int threads, Cut *cut) {
-    for (; cut->axis < problem->rank; cut->axis++, cut->count = 0) {
+bool gather_next_cut(const Gather *gather, int threads, Cut *cut) {
+    const Problem *problem = &gather->problem;
+    for (; cut->axis < (gather->options.clipped ? 1 : problem->rank); cut->axis++, cut->count = 0) {
         const int64_t grid = grid_extent(problem, cut->axis);
         int64_t inner = 1, outer = 1;
         for (int i = 0; i < problem->rank; i++)
@@ -144,7 +153,7 @@ static void build_rows(const Gather *gather, Phase *phase, int64_t index, int64_
         const int64_t extent = MIN(own->block, divide_up(axis->target - remainder, own->period));
         const bool compact = gather->options.staged && own->length == own->block;
         const int64_t source_step = own->pitch * (compact ? 1 : own->step);
-        const int64_t target_step = own->target_rows * problem->target_stride;
+        const int64_t target_step = own->target_rows * gather->target_pitch;
         if (i == gather->cut.axis)
             phase->rows_per_step = rows;
         for (int64_t step = extent - 1; step >= 0; step--)
@@ -193,7 +202,10 @@ static void build_depths(const Gather *gather, int64_t *taps, int64_t *depths) {
         phase->dense_turns = has_dense_turns(phase->source_depth, phase->depth);
 }
 
-bk_error *gather_build(Gather *gather) {
+bk_error *gather_build(Gather *gather, int64_t target_pitch) {
+    gather->target_pitch = target_pitch;
+    if (gather->options.clipped)
+        return clipping_build(gather);
     const int64_t taps = gather->problem.taps;
     const int64_t depths = taps * divide_up(gather->options.channels, gather->options.lanes);
     gather->phases = calloc((size_t)gather->phase_count, sizeof(Phase));

@@ -30,6 +30,7 @@ typedef struct {
     int64_t channels; // staged at a time
     int64_t lanes;    // the depth counts in units of this many channels, padded with zeros
     bool staged;      // even if there is no padding
+    bool clipped;     // see clipping.h
 } GatherOptions;
 
 typedef struct {
@@ -56,8 +57,11 @@ typedef struct {
     GatherOptions options;
     GatherAxis axes[MAX_AXES];
     bool planar; // the box has a plane for each channel
-    int64_t channel_pitch, box_count, box_positions;
+    int64_t channel_pitch, target_pitch, box_count, box_positions;
     int64_t blocks, block_rows, phase_count; // block_rows counts one phase of a whole block
+    int64_t block_positions;                 // of the target, in all phases
+    int64_t busy_phases, phase_rows;         // for estimates: the phases with work, and the rows of a typical one
+    int64_t live_taps, image_pairs;          // if clipped: the taps that join any pair, and the pairs in an image
     Phase *phases;
     int64_t *tables;
 } Gather;
@@ -71,12 +75,13 @@ typedef struct {
 void gather_shape(Gather *gather, Cut cut);
 
 // Steps through the cuts worth trying, from a zeroed one. False after the last.
-bool gather_next_cut(const Problem *problem, int threads, Cut *cut);
+bool gather_next_cut(const Gather *gather, int threads, Cut *cut);
 
 // What staging one block costs, apart from reading memory.
 double gather_cycles(const Gather *gather, bool prologue);
 
-bk_error *gather_build(Gather *gather);
+// In the tables, neighbouring positions of the target lie `target_pitch` apart.
+bk_error *gather_build(Gather *gather, int64_t target_pitch);
 void gather_free(Gather *gather);
 
 Block gather_block(const Gather *gather, int64_t index);

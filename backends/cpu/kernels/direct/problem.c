@@ -1,9 +1,5 @@
 #include "backends/cpu/kernels/direct/problem.h"
 
-static bool is_pointwise(const Axis *axis) {
-    return axis->size == 1 && axis->stride == 1 && axis->pad == 0 && axis->source == axis->target;
-}
-
 static void add_axis(Problem *problem, Axis axis) {
     problem->taps *= axis.size;
     problem->positions *= axis.target;
@@ -19,10 +15,6 @@ static void add_axis(Problem *problem, Axis axis) {
     } else {
         problem->axes[problem->rank++] = axis;
     }
-}
-
-static Axis plain_axis(int64_t extent, int64_t stride) {
-    return (Axis){.source = extent, .target = extent, .size = 1, .stride = 1, .dilation = 1, .source_stride = stride};
 }
 
 static void bundle_groups(Problem *problem) {

@@ -16,6 +16,14 @@ typedef struct {
     int64_t source_stride;
 } Axis;
 
+static inline bool is_pointwise(const Axis *axis) {
+    return axis->size == 1 && axis->stride == 1 && axis->pad == 0 && axis->source == axis->target;
+}
+
+static inline Axis plain_axis(int64_t extent, int64_t stride) {
+    return (Axis){.source = extent, .target = extent, .size = 1, .stride = 1, .dilation = 1, .source_stride = stride};
+}
+
 // Strides are in elements. The target's positions are dense, `target_stride` apart.
 typedef struct {
     int rank; // the batch is an axis like the others, and neighbours that no window spans are merged

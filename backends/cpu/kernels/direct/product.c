@@ -68,7 +68,8 @@ static void find_weights(const Run *run, const Visit *visit, const Phase *phase,
         const int64_t step = phase->depth_before + begin, left = packed_depth(plan) - step - gemm->depth;
         gemm->b = run->packed + panel->offset + step * panel->row;
         gemm->upcoming = left ? gemm->b + gemm->depth * panel->row : visit->next_weights;
-        const int64_t steps = MIN(MAX_DEPTH, left ? left : packed_depth(plan));
+        const int64_t next_depth = plan->gather.options.clipped ? gemm->depth : left ? left : packed_depth(plan);
+        const int64_t steps = MIN(MAX_DEPTH, next_depth);
         gemm->upcoming_bytes = visit->next_weights ? steps * panel->row * (int64_t)sizeof(real) : 0;
     } else if (problem->taps == 1 && problem->weight_strides.target_channel == 1 && !is_lanewise(plan) &&
                panel->columns == panel->row && gemm->rows <= 2 * (int64_t)GEMM_MAX_HEIGHT) {
@@ -90,7 +91,9 @@ static void multiply_phase(const Run *run, const Visit *visit, const Phase *phas
                  .dense_turns = phase->dense_turns,
                  .c = run->target + target_offset,
                  .c_rows = phase->target_rows,
+                 .accumulate = plan->gather.options.clipped && phase != plan->gather.phases,
                  .streams = visit->streams};
+    const bool finishes = !plan->gather.options.clipped || phase + 1 == plan->gather.phases + plan->gather.phase_count;
     if (gemm.rows <= 0)
         return;
     const int64_t pieces = divide_up(phase->depth, MAX_DEPTH);
@@ -103,7 +106,7 @@ static void multiply_phase(const Run *run, const Visit *visit, const Phase *phas
         gemm.share = visit->share * (double)gemm.depth;
         find_weights(run, visit, phase, begin, &gemm);
         begin += gemm.depth;
-        if (begin == phase->depth && run->finishes_in_registers)
+        if (begin == phase->depth && finishes && run->finishes_in_registers)
             gemm.finish = finish_of(run, visit, target_offset);
         run->product->microkernel(&gemm);
         gemm.accumulate = true;
@@ -236,7 +239,8 @@ static bk_error *pack_product(const Kernel *kernel, const void *weights, void *p
 static uint64_t packing_identity(const ProductPlan *plan) {
     const Gather *gather = &plan->gather;
     const Problem *problem = &gather->problem;
-    const int64_t facts[] = {LANES, plan->width, gather->options.lanes, problem->groups, problem->transposed};
+    const int64_t facts[] = {LANES,           plan->width,         gather->options.lanes,
+                             problem->groups, problem->transposed, gather->options.clipped};
     uint64_t hash = hash_bytes(facts, sizeof facts, hash_bytes("panels", 6, 0));
     for (const Phase *phase = gather->phases; phase < gather->phases + gather->phase_count; phase++)
         hash = hash_bytes(phase->taps, (size_t)phase->tap_count * sizeof *phase->taps, hash);
@@ -278,7 +282,7 @@ static bk_error *build_product(const Job *job, Product *product) {
     } forms[] = {{"direct", gemm_panel}, {"dots", dots_panel}, {"bundles", bundle_panel}};
     static const char *const packings[] = {"packed", "packed first", "packed late"};
     ProductPlan *plan = &product->plan;
-    TRY(gather_build(&plan->gather));
+    TRY(gather_build(&plan->gather, plan->gather.problem.target_stride));
     const int64_t panels = plan->gather.problem.groups * plan->group_panels;
     product->panels = malloc((size_t)panels * sizeof(Panel));
     if (!product->panels)
@@ -293,8 +297,8 @@ static bk_error *build_product(const Job *job, Product *product) {
     const int form = plan->gather.problem.bundled ? 2 : is_lanewise(plan);
     product->microkernel = forms[form].microkernel;
     (void)snprintf(product->kernel.algorithm, sizeof product->kernel.algorithm, "%s %dx%d, %dx%d tasks, %s",
-                   forms[form].name, (int)plan->gather.block_rows, (int)plan->width, (int)plan->runs, (int)plan->spans,
-                   packings[plan->packing]);
+                   plan->gather.options.clipped ? "clipped" : forms[form].name, (int)plan->gather.block_rows,
+                   (int)plan->width, (int)plan->runs, (int)plan->spans, packings[plan->packing]);
     return NULL;
 }
 

@@ -41,7 +41,8 @@ static inline int64_t packed_row(const ProductPlan *plan, int64_t columns) {
 
 static inline int64_t packed_depth(const ProductPlan *plan) {
     const Gather *gather = &plan->gather;
-    return gather->problem.taps * divide_up(gather->options.channels, gather->options.lanes);
+    const int64_t taps = gather->options.clipped ? gather->live_taps : gather->problem.taps;
+    return taps * divide_up(gather->options.channels, gather->options.lanes);
 }
 
 static inline int64_t packed_count(const ProductPlan *plan) {

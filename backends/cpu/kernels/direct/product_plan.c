@@ -1,4 +1,5 @@
 // Picks the blocks, panels, tasks and packing of a product by their estimated cycles.
+#include "backends/cpu/kernels/direct/clipping.h"
 #include "backends/cpu/kernels/direct/costs.h"
 #include "backends/cpu/kernels/direct/product.h"
 
@@ -13,14 +14,18 @@ static double packing_cycles(const ProductPlan *plan, int64_t count) {
 static double panel_cycles(const ProductPlan *plan) {
     const Gather *gather = &plan->gather;
     const int64_t columns = gather->problem.target_channels, rest = columns % plan->width;
-    const int64_t depth = divide_up(packed_depth(plan), gather->phase_count);
+    const int64_t depth = divide_up(packed_depth(plan), gather->busy_phases);
     if (gather->problem.bundled)
         return bundle_cycles(&gather->problem, gather->block_rows, depth) * (double)gather->phase_count;
     double (*const cycles)(int64_t, int64_t, int64_t) = is_lanewise(plan) ? dots_cycles : gemm_cycles;
     const int64_t whole = columns / plan->width;
-    const double all = (double)whole * cycles(gather->block_rows, plan->width, depth) +
-                       (rest ? cycles(gather->block_rows, rest, depth) : 0);
-    return all * (double)gather->phase_count / (double)plan->group_panels;
+    const double all = (double)whole * cycles(gather->phase_rows, plan->width, depth) +
+                       (rest ? cycles(gather->phase_rows, rest, depth) : 0);
+    // Each phase of a clipped gather loads and stores the target again.
+    const int64_t revisited =
+        gather->options.clipped ? gather->busy_phases * gather->phase_rows + 2 * gather->block_rows : 0;
+    return (all * (double)gather->busy_phases + 3 * in_vectors((double)(revisited * columns))) /
+           (double)plan->group_panels;
 }
 
 static void consider(ProductPlan *best, ProductPlan *plan, Packing packing, double cycles) {
@@ -38,7 +43,7 @@ static void try_spans(const Job *job, ProductPlan *plan, double multiplying, Pro
     const int64_t turns = divide_up(gather->blocks * plan->spans, plan->threads); // of a block and a span, each
     const int64_t groups = divide_up(span, plan->group_panels), weights = packed_count(plan) / panels * span;
     const int64_t source = gather->box_positions * problem->source_channels;
-    const int64_t target = gather->block_rows * gather->phase_count * plan->width;
+    const int64_t target = gather->block_positions * plan->width;
     const int64_t fetches = fits_cache(weights) ? divide_up(plan->spans, plan->threads) : turns;
 
     // Only whole rows are fetched ahead.
@@ -47,7 +52,7 @@ static void try_spans(const Job *job, ProductPlan *plan, double multiplying, Pro
         gather_cycles(gather, job->prologues[0]) + far_cycles(source) * (problem->groups > 1 ? waiting : 0.5);
     const double each = multiplying * crowding(source * groups * plan->source_memory.count +
                                                target * span * plan->target_memory.count) +
-                        far_cycles(target) * waiting / 2 + VISIT_CYCLES * (double)gather->phase_count;
+                        far_cycles(target) * waiting / 2 + VISIT_CYCLES * (double)gather->busy_phases;
     const double turn = each * (double)span + staging * (double)groups + VISIT_CYCLES;
     const double start = plan->threads > 1 ? PARALLEL_CYCLES : 0,
                  work = start + turn * (double)turns + far_cycles(source + target * span) / 2;
@@ -68,7 +73,7 @@ static void try_width(const Job *job, ProductPlan *plan, int64_t width, ProductP
     const int64_t panels = plan->gather.problem.groups * plan->group_panels;
     // Narrow panels and short blocks load more for each multiplication.
     const double multiplying = panel_cycles(plan) * (1 + 0.05 / in_vectors((double)packed_row(plan, width)) +
-                                                     1 / (double)plan->gather.block_rows);
+                                                     1 / (double)plan->gather.phase_rows);
     const int threads = MAX(1, job->modes.threads);
     for (int64_t spans = 1;; spans = next_split(spans)) {
         plan->spans = MIN(spans, panels);
@@ -83,14 +88,16 @@ static void try_width(const Job *job, ProductPlan *plan, int64_t width, ProductP
     }
 }
 
-static void try_cuts(const Job *job, const Problem *problem, int64_t lanes, ProductPlan *best) {
+static void try_cuts(const Job *job, const Problem *problem, int64_t lanes, bool clipped, ProductPlan *best) {
     ProductPlan plan = {.gather = {*problem, .options = {problem->source_channels, lanes, job->prologues[0]}}};
+    if (clipped && !clipping_start(&plan.gather))
+        return;
     plan.source_memory = memory_behind(job, 0);
     plan.target_memory = memory_behind(job, EPILOGUE);
     const int64_t columns = problem->target_channels;
     const int64_t width =
         lanes > 1 && !problem->bundled ? gemm_panel_width(columns * LANES) / LANES : gemm_panel_width(columns);
-    for (Cut cut = {0}; gather_next_cut(problem, MAX(1, job->modes.threads), &cut);) {
+    for (Cut cut = {0}; gather_next_cut(&plan.gather, MAX(1, job->modes.threads), &cut);) {
         gather_shape(&plan.gather, cut);
         try_width(job, &plan, width, best);
         if (lanes == 1 && width > 2 * (int64_t)LANES)
@@ -100,9 +107,11 @@ static void try_cuts(const Job *job, const Problem *problem, int64_t lanes, Prod
 
 ProductPlan plan_product(const Job *job, const Problem *problem) {
     ProductPlan best = {0};
-    try_cuts(job, problem, problem->bundled ? LANES : 1, &best);
+    try_cuts(job, problem, problem->bundled ? LANES : 1, false, &best);
+    if (!problem->bundled)
+        try_cuts(job, problem, 1, true, &best);
     if (problem->target_channels % LANES && problem->target_channels < 2 * (int64_t)LANES)
-        try_cuts(job, problem, LANES, &best);
+        try_cuts(job, problem, LANES, false, &best);
     // Inference writes the same memory again and again, while training keeps what it writes.
     best.target_is_far =
         !job->constant_weights || problem->positions * problem->target_stride * (int64_t)sizeof(real) > SHARED_BUDGET;

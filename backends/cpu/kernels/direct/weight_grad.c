@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "backends/cpu/kernels/direct/clipping.h"
 #include "backends/cpu/kernels/shuffles.h"
 
 typedef struct {
@@ -12,7 +13,8 @@ typedef struct {
     Fusion *prologues[2];
     int64_t *sum_rows;                             // where each row of a panel of sums starts
     size_t prologues_at[2], slices_at, workers_at; // in the workspace
-    size_t worker_bytes, panel_at, sums_at;        // each worker's box, a panel, and a tile if there is one slice
+    // Each worker's box, a panel, the rows of it that one tap meets, and a tile if there is one slice.
+    size_t worker_bytes, panel_at, picked_at, sums_at;
 } WeightGrad;
 
 typedef struct {
@@ -105,6 +107,27 @@ static void find_target(const Run *run, int64_t row, int64_t channel, real *pane
     }
 }
 
+// Multiplies tap by tap what `whole` describes for all taps, each by just the rows of the panel that it meets.
+static void add_clipped(const Run *run, const Block *block, const Gemm *whole, real *picked) {
+    const Gather *gather = &run->grad->plan.gather;
+    const int64_t width = round_up(whole->columns, LANES);
+    Gemm gemm = *whole;
+    gemm.rows = gather->options.channels;
+    gemm.share /= (double)gather->problem.taps;
+    for (int64_t tap = 0; tap < gather->problem.taps; tap++, gemm.c += gemm.rows * run->grad->plan.width) {
+        const Phase *phase = phase_of_tap(gather, tap);
+        gemm.depth = gather_phase_rows(gather, block, phase);
+        gemm.a_depth = phase->source_rows;
+        gemm.b = gemm.depth == whole->depth ? whole->b : picked;
+        gemm.b_stride = gemm.depth == whole->depth ? whole->b_stride : width;
+        for (int64_t k = 0; gemm.b == picked && k < gemm.depth; k++)
+            for (int64_t j = 0; j < width; j += LANES)
+                vec_store(picked + k * width + j, vec_load(whole->b + phase->target_rows[k] * whole->b_stride + j));
+        if (gemm.depth || !gemm.accumulate)
+            gemm_panel(&gemm);
+    }
+}
+
 static void add_block(const Run *run, const WeightTile *tile, int64_t index, bool accumulate, char *scratch,
                       real *sums) {
     const WeightGradPlan *plan = &run->grad->plan;
@@ -136,7 +159,10 @@ static void add_block(const Run *run, const WeightTile *tile, int64_t index, boo
         (gather->problem.bundled ? swap_target : find_target)(
             run, block.target_row, tile->group * gather->problem.target_group_stride + column,
             (real *)(scratch + run->grad->panel_at), &gemm);
-        (gather->problem.bundled ? lanewise_panel : gemm_panel)(&gemm);
+        if (gather->options.clipped)
+            add_clipped(run, &block, &gemm, (real *)(scratch + run->grad->picked_at));
+        else
+            (gather->problem.bundled ? lanewise_panel : gemm_panel)(&gemm);
     }
 }
 
@@ -210,7 +236,7 @@ static void destroy_weight_grad(void *object) {
 static bk_error *build_weight_grad(const Job *job, WeightGrad *grad) {
     WeightGradPlan *plan = &grad->plan;
     size_t *total = &grad->kernel.workspace_bytes;
-    TRY(gather_build(&plan->gather));
+    TRY(gather_build(&plan->gather, 1));
     grad->sum_rows = malloc((size_t)tile_rows(plan) * sizeof *grad->sum_rows);
     if (!grad->sum_rows)
         return out_of_memory();
@@ -222,15 +248,18 @@ static bk_error *build_weight_grad(const Job *job, WeightGrad *grad) {
     }
     const size_t tile_bytes = (size_t)tile_size(plan) * sizeof(real);
     reserve_bytes(&grad->worker_bytes, (size_t)plan->gather.box_count * sizeof(real));
-    grad->panel_at = reserve_bytes(&grad->worker_bytes, (size_t)(plan->gather.block_rows * plan->width) * sizeof(real));
+    const size_t panel_bytes = (size_t)(plan->gather.block_rows * plan->width) * sizeof(real);
+    grad->panel_at = reserve_bytes(&grad->worker_bytes, panel_bytes);
+    grad->picked_at = reserve_bytes(&grad->worker_bytes, plan->gather.options.clipped ? panel_bytes : 0);
     grad->sums_at = reserve_bytes(&grad->worker_bytes, plan->slices > 1 ? 0 : tile_bytes);
     grad->slices_at =
         reserve_bytes(total, plan->slices > 1 ? (size_t)(plan->slices * tile_count(plan)) * tile_bytes : 0);
     grad->workers_at = reserve_bytes(total, (size_t)plan->threads * grad->worker_bytes);
     grad->kernel.run = run_weight_grad;
-    (void)snprintf(grad->kernel.algorithm, sizeof grad->kernel.algorithm, "direct %dx%d by %d, %dx%d tasks",
-                   (int)tile_rows(plan), (int)(tile_size(plan) / tile_rows(plan)), (int)plan->gather.block_rows,
-                   (int)plan->slices, (int)tile_count(plan));
+    (void)snprintf(grad->kernel.algorithm, sizeof grad->kernel.algorithm, "%s %dx%d by %d, %dx%d tasks",
+                   plan->gather.options.clipped ? "clipped" : "direct", (int)tile_rows(plan),
+                   (int)(tile_size(plan) / tile_rows(plan)), (int)plan->gather.block_rows, (int)plan->slices,
+                   (int)tile_count(plan));
     return NULL;
 }
 

@@ -1,4 +1,5 @@
 // Picks the blocks, tiles and slices of a weight gradient by their estimated cycles.
+#include "backends/cpu/kernels/direct/clipping.h"
 #include "backends/cpu/kernels/direct/costs.h"
 #include "backends/cpu/kernels/direct/weight_grad.h"
 
@@ -32,14 +33,28 @@ static void try_slices(WeightGradPlan *plan, double block_cycles, WeightGradPlan
     *best = *plan;
 }
 
+// One block against the average panel.
+static double panel_cycles(const WeightGradPlan *plan) {
+    const Gather *gather = &plan->gather;
+    const Problem *problem = &gather->problem;
+    const int64_t depth = gather->phase_rows, taps = gather->busy_phases;
+    if (problem->bundled)
+        return bundle_cycles(problem, tile_rows(plan), depth);
+    const int64_t rows = gather->options.clipped ? gather->options.channels : tile_rows(plan);
+    const double picking = gather->options.clipped ? 2 * in_vectors((double)(depth * plan->width)) + VISIT_CYCLES : 0;
+    // Neighbouring tiles read the same line of the source at each step, if it is still in the first-level cache.
+    const int64_t reused_bytes = depth * (CACHE_LINE + plan->width * (int64_t)sizeof(real));
+    const double spilling = 1 + 0.1 * MIN(1, (double)reused_bytes / NEAR_CACHE_BYTES);
+    return (double)taps *
+           (spilling * gemm_cycles(rows, problem->target_channels, depth) / (double)plan->panels + picking);
+}
+
 static void try_spans(const Job *job, WeightGradPlan *plan, WeightGradPlan *best) {
     const Gather *gather = &plan->gather;
     const Problem *problem = &gather->problem;
     const int64_t source = gather->box_positions * gather->options.channels, depth = gather->block_rows;
     const int64_t panel = depth * plan->width;
-    const double multiplying =
-        problem->bundled ? bundle_cycles(problem, tile_rows(plan), depth)
-                         : gemm_cycles(tile_rows(plan), problem->target_channels, depth) / (double)plan->panels;
+    const double multiplying = panel_cycles(plan);
     const double staging = gather_cycles(gather, job->prologues[plan->source_input]) + far_cycles(source) / 2;
     const int copying = job->prologues[!plan->source_input] ? 5 : packs_target(problem) ? 2 : 0;
     const double fetching = in_vectors((double)panel) * copying + far_cycles(panel) / 2;
@@ -71,9 +86,9 @@ static void try_chunk(const Job *job, WeightGradPlan *plan, int64_t chunk, Weigh
     // Rows of the source that lie far apart would each cost a miss in the caches and the TLB.
     const bool scattered = last->source_stride * last->stride * (int64_t)sizeof(real) >= 1024;
     plan->chunks = problem->source_channels / chunk;
-    plan->gather.options =
-        (GatherOptions){chunk, problem->bundled ? LANES : 1, scattered || job->prologues[plan->source_input]};
-    for (Cut cut = {0}; gather_next_cut(problem, MAX(1, job->modes.threads), &cut);) {
+    plan->gather.options.channels = chunk;
+    plan->gather.options.staged = scattered || job->prologues[plan->source_input];
+    for (Cut cut = {0}; gather_next_cut(&plan->gather, MAX(1, job->modes.threads), &cut);) {
         gather_shape(&plan->gather, cut);
         if (plan->gather.block_rows > DEEPEST_BLOCK)
             continue;
@@ -83,17 +98,23 @@ static void try_chunk(const Job *job, WeightGradPlan *plan, int64_t chunk, Weigh
     }
 }
 
+static void try_chunks(const Job *job, WeightGradPlan *plan, WeightGradPlan *best) {
+    const int64_t channels = plan->gather.problem.source_channels;
+    for (int64_t chunk = channels, tried = 2 * channels; chunk >= MIN(channels, LANES); chunk--)
+        if (channels % chunk == 0 && 3 * chunk <= 2 * tried) {
+            try_chunk(job, plan, chunk, best);
+            tried = chunk;
+        }
+}
+
 void plan_weight_grad(const Job *job, const Problem *problem, int source_input, WeightGradPlan *best) {
-    WeightGradPlan plan = {.gather = {*problem},
+    WeightGradPlan plan = {.gather = {*problem, .options.lanes = problem->bundled ? LANES : 1},
                            .source_memory = memory_behind(job, source_input),
                            .target_memory = memory_behind(job, !source_input),
                            .source_input = source_input};
     plan.width = problem->bundled ? problem->bundled * LANES : gemm_panel_width(problem->target_channels);
     plan.panels = divide_up(problem->target_channels, plan.width);
-    const int64_t channels = problem->source_channels;
-    for (int64_t chunk = channels, tried = 2 * channels; chunk >= MIN(channels, LANES); chunk--)
-        if (channels % chunk == 0 && 3 * chunk <= 2 * tried) {
-            try_chunk(job, &plan, chunk, best);
-            tried = chunk;
-        }
+    try_chunks(job, &plan, best);
+    if (clipping_start(&plan.gather))
+        try_chunks(job, &plan, best);
 }
