@@ -28,9 +28,8 @@ ALWAYS_INLINE const real *step_on(const real *at, int64_t stride) {
 }
 
 // One row of the window. Forwards the filters are read, and otherwise the tile is.
-ALWAYS_INLINE void slide_known(Shape shape, bool forwards, vec *tile, vec *filters, const Line *line,
-                               const real *source, int64_t start) {
-    const int64_t stride = line->source_stride, width = line->width, filter_step = line->phase.number_step;
+ALWAYS_INLINE void slide_known(Shape shape, bool forwards, vec *tile, vec *filters, int64_t filter_step,
+                               const real *source, int64_t stride, int64_t start, int64_t width) {
     const int span = (shape.targets - 1) * shape.step + shape.taps;
     vec taps[MAX_TAPS];
     UNROLLED for (int t = 0; t < shape.taps; t++) taps[t] = forwards ? filters[t * filter_step] : (vec){0};
@@ -119,7 +118,8 @@ ALWAYS_INLINE void run_tiles(Shape shape, bool forwards, const Line *shared, con
             if (shape.taps == ANY)
                 slide_any(shape, forwards, tile, filters + row->number, &line, source, start, count, lanes);
             else
-                slide_known(shape, forwards, tile, filters + row->number, &line, source, start);
+                slide_known(shape, forwards, tile, filters + row->number, line.phase.number_step, source,
+                            line.source_stride, start, line.width);
         }
         if (!forwards)
             continue;
@@ -134,6 +134,69 @@ ALWAYS_INLINE void run_tiles(Shape shape, bool forwards, const Line *shared, con
             target = step_on(target, line.target_stride);
         }
     }
+}
+
+// The commonest case, with all that it can know hoisted out: three whole rows of a 3x3 window, whose taps run in
+// `direction`, and at most a bias and a clamp. It has a third fewer instructions.
+ALWAYS_INLINE void run_square_tiles(Shape shape, int direction, const Line *line, const Depthwise *depthwise,
+                                    int64_t first) {
+    static const real no_bias[LANES];
+    const Simple *simple = depthwise->simple;
+    const int64_t stride = line->source_stride, target_stride = line->target_stride, width = line->width;
+    const int64_t start = line->phase.first + first * shape.step, channels = line->channels, last = channels - LANES;
+    const int64_t row_steps[] = {0, line->rows[1].at - line->rows->at, line->rows[2].at - line->rows->at};
+    const real *source = line->rows->at + start * stride;
+    const real *bias = simple && simple->bias ? simple->bias + line->channel : NULL;
+    const bool clips = simple && simple->clips, fetches = line->ahead_count;
+    const vec low = vec_splat(clips ? simple->low : 0), high = vec_splat(clips ? simple->high : 0);
+    real *target = line->target + first * target_stride;
+    vec *filters = depthwise->filters + (direction < 0 ? 8 : 0);
+    for (int64_t next = 0; next < channels; next += LANES, filters += 9) {
+        const int64_t channel = MIN(next, last);
+        if (fetches)
+            fetch_ahead(line, first * channels + next * shape.targets, (int64_t)shape.targets * LANES);
+        vec tile[MAX_TILE];
+        FOR_TARGETS(i) tile[i] = vec_load(bias ? bias + channel : no_bias);
+        UNROLLED for (int64_t row = 0; row < 3; row++)
+            slide_known(shape, true, tile, filters + 3 * row * direction, direction, source + row_steps[row] + channel,
+                        stride, start, width);
+        if (clips) {
+            FOR_TARGETS(i) tile[i] = vec_at_most(vec_at_least(tile[i], low), high);
+        }
+        const real *to = target + channel;
+        FOR_TARGETS(i) {
+            vec_store((real *)to, tile[i]);
+            to = step_on(to, target_stride);
+        }
+    }
+}
+
+#define SQUARE_LOOP(name, step, targets, direction)                                                                    \
+    static void name(const Line *line, const Depthwise *depthwise, int64_t first, int count) {                         \
+        (void)count;                                                                                                   \
+        run_square_tiles((Shape){3, step, targets}, direction, line, depthwise, first);                                \
+    }
+
+SQUARE_LOOP(square_short, 1, 7, 1)
+SQUARE_LOOP(square_long, 1, 8, 1)
+SQUARE_LOOP(square_strided_short, 2, 7, 1)
+SQUARE_LOOP(square_strided_long, 2, 8, 1)
+SQUARE_LOOP(square_reversed_short, 1, 7, -1)
+SQUARE_LOOP(square_reversed_long, 1, 8, -1)
+
+// For 7 and 8 targets, or null.
+static const TileLoop *square_loops(const Line *line, const Depthwise *depthwise) {
+    static const TileLoop loops[][2] = {{square_short, square_long},
+                                        {square_strided_short, square_strided_long},
+                                        {square_reversed_short, square_reversed_long}};
+    const Simple *simple = depthwise->simple;
+    if (depthwise->taps != 9 || line->phase.taps != 3 || line->row_count != 3 ||
+        (simple && (simple->shift || simple->scale || simple->residual || simple->slope)))
+        return NULL;
+    const int64_t first_row = line->rows->number, step = line->phase.number_step;
+    if (first_row == 0 && step == 1)
+        return loops[line->phase.step - 1];
+    return first_row == 6 && step == -1 && line->phase.step == 1 ? loops[2] : NULL;
 }
 
 #define TILE_LOOPS(name, ...)                                                                                          \
@@ -167,6 +230,8 @@ static void run_line(const Line *line, const Depthwise *depthwise, bool forwards
     const bool is_narrow = line->channels < LANES;
     const bool is_usual = !is_narrow && phase->taps <= MAX_TAPS && phase->step <= 2 && phase->tap_step == 1;
     const TileLoop *known = known_loops[is_usual ? phase->taps : 0][is_usual ? phase->step : 0][forwards];
+    const TileLoop *square = forwards && is_usual ? square_loops(line, depthwise) : NULL;
+    known = square ? square : known;
     const TileLoop any = is_narrow  ? (forwards ? convolve_narrow : correlate_narrow)
                          : forwards ? convolve_any
                                     : correlate_any;
