@@ -199,6 +199,16 @@ bk_error *plugin_open(const char *name, const char *symbol, void **address) {
     return NULL;
 }
 
+#ifdef __GLIBC__
+static void call_if_successful(int status, void *handler) {
+    if (status == 0)
+        ((void (*)(void))handler)();
+}
+bool at_successful_exit(void (*handler)(void)) { return on_exit(call_if_successful, (void *)handler) == 0; }
+#else
+bool at_successful_exit(void (*handler)(void)) { return atexit(handler) == 0; }
+#endif
+
 int unnamed_file_open(int folder) {
 #ifdef O_TMPFILE
     if (access("/proc/self/fd", X_OK) == 0) // linking needs it

@@ -42,6 +42,9 @@ const char *trusted_variable(const char *name);
 // Opens the plug-in "libbriki_<name>" beside the library and finds `symbol` in it.
 bk_error *plugin_open(const char *name, const char *symbol, void **address);
 
+// Where exit handlers are not told the status, a failing exit calls it too. False if there is no memory.
+bool at_successful_exit(void (*handler)(void));
+
 // A file to write that has no name in the open `folder` until it is linked. -1 where there are no such files.
 int unnamed_file_open(int folder);
 // These two set errno when they fail.

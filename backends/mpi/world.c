@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "base/platform.h"
+
 World world = {.peers = MPI_COMM_NULL};
 
 static pid_t joined_process;
@@ -26,11 +28,9 @@ static int leave(MPI_Comm self, int key, void *value, void *extra) {
 }
 
 // A process that exits without finalising makes the launcher end the whole job, which is what a failure should do.
-static void finalize(int status, void *unused) {
-    (void)unused;
+static void finalize(void) {
     int finalized = 1;
-    if (status == 0 && getpid() == joined_process && !exchange_is_stuck() && MPI_Finalized(&finalized) == MPI_SUCCESS &&
-        !finalized)
+    if (getpid() == joined_process && !exchange_is_stuck() && MPI_Finalized(&finalized) == MPI_SUCCESS && !finalized)
         MPI_Finalize();
 }
 
@@ -44,7 +44,7 @@ static bk_error *start_mpi(void) {
     if (!started) {
         TRY(CALL_MPI(MPI_Init_thread, NULL, NULL, MPI_THREAD_MULTIPLE, &level));
         joined_process = getpid();
-        if (on_exit(finalize, NULL) != 0)
+        if (!at_successful_exit(finalize))
             return out_of_memory();
     }
     TRY(CALL_MPI(MPI_Query_thread, &level));

@@ -181,7 +181,7 @@ static Spec implied_shape(Scope *scope, const Foreign *foreign, const TensorPatt
         Reader reader = {scope, axis->expression, foreign->numbers, foreign->number_count, sizes->numbers};
         const long double extent =
             axis->kind == AXIS_NAMED ? sizes->numbers[axis->number] : read_expression(&reader).value;
-        if (REQUIRE(scope, extent >= 0 && extent <= INT64_MAX, BK_ERROR_SHAPE, "%s%.*s would have the extent %Lg",
+        if (REQUIRE(scope, extent >= 0 && extent < 0x1p63L, BK_ERROR_SHAPE, "%s%.*s would have the extent %Lg",
                     pattern->name.chars, pattern->text_length, pattern->text, extent))
             spec.shape[spec.rank++] = (int64_t)extent;
     }
