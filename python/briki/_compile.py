@@ -134,18 +134,19 @@ class CompiledFunction:
             args, kwargs = put_together(outline, made) if outline else (made, {})
             shape = take_apart(self._function(*args, **kwargs), results, _check_result)
             del made, args, kwargs
+            self._variables.ignore_changes_since(variables)
+            if len(after := self._variables.look()) != len(variables):
+                captures.keys[outline, after] = key
+            known = (tag for tag, other in list(captures.outlines.items()) if other == shape)
+            tag = next(known, next(captures.serials))
+            captures.outlines[tag] = shape
+            captures.room = c_void_p * max(len(results), len(captures.room()))
+            outputs = (c_void_p * len(results))()
+            _end(thread.context, tag, tensor_array(results, "a result"), len(results), outputs)
         except BaseException:
             if _context.get_mode(_context.CAPTURING):
                 _cancel(thread.context)
             raise
-        self._variables.ignore_changes_since(variables)
-        if len(after := self._variables.look()) != len(variables):
-            captures.keys[outline, after] = key
-        tag = next((tag for tag, known in list(captures.outlines.items()) if known == shape), next(captures.serials))
-        captures.outlines[tag] = shape
-        captures.room = c_void_p * max(len(results), len(captures.room()))
-        outputs = (c_void_p * len(results))()
-        _end(thread.context, tag, tensor_array(results, "a result"), len(results), outputs)
         return _results(shape, outputs)
 
     def explain(self) -> str:

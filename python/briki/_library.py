@@ -5,10 +5,12 @@ from __future__ import annotations
 import ctypes
 import itertools
 import os
+import signal
 import sys
 import threading
 from collections.abc import Callable, Sequence
 from ctypes import POINTER, c_char_p, c_int32, c_void_p
+from types import CodeType, FrameType
 from typing import Any, NoReturn, TypeVar
 
 from briki import errors
@@ -73,17 +75,17 @@ def checked(name: str, *arguments: Any) -> Callable[..., None]:
     return call
 
 
+_as_method = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(("PyInstanceMethod_New", ctypes.pythonapi))
+
+
 class Handle(c_void_p):
     """Owns one reference to an object of the library, or is null and false.
 
     Pass it where `c_void_p` is declared to lend it, and an empty one where `OUT` is declared to receive one.
     """
 
-    # A class attribute outlives the module's globals at exit.
-    _release = staticmethod(declare("bk_release", None))
-
-    def __del__(self) -> None:
-        self._release(self)
+    # Not Python code, in which a Ctrl-C would be raised only to be ignored.
+    __del__ = _as_method(declare("bk_release", None))
 
 
 OUT = POINTER(c_void_p)
@@ -146,6 +148,47 @@ def immortal(callback: T) -> T:
     """Keeps a ctypes callback through the interpreter's exit, when handles that need it are still being released."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(callback))
     return callback
+
+
+_callback_codes: set[CodeType] = set()
+
+
+def callback(prototype: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Wraps a function that catches every exception. Calls that may reach it are declared `with_callbacks`."""
+
+    def wrap(function: Callable[..., Any]) -> Any:
+        _callback_codes.add(function.__code__)
+        return immortal(prototype(function))
+
+    return wrap
+
+
+def with_callbacks(function: Callable[..., None]) -> Callable[..., None]:
+    """A Ctrl-C during the call would be raised as a callback starts, outside its `try`, and be lost. So it waits."""
+
+    def call(*values: Any) -> None:
+        if not kept or threading.current_thread() is not threading.main_thread():
+            return function(*values)
+        usual = signal.getsignal(signal.SIGINT)
+        if not callable(usual):
+            return function(*values)
+        waiting = []
+
+        def handle(number: int, frame: FrameType | None) -> None:
+            if frame and frame.f_code in _callback_codes:
+                waiting.append(number)
+            else:
+                usual(number, frame)
+
+        try:
+            signal.signal(signal.SIGINT, handle)
+            return function(*values)
+        finally:
+            signal.signal(signal.SIGINT, usual)
+            if waiting:
+                usual(signal.SIGINT, None)
+
+    return call
 
 
 # Python objects that the library holds, by the `user` value that it was given.

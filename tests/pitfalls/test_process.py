@@ -129,5 +129,76 @@ def test_ctrl_c_stops_training():
     assert run_python(script) == "[4, 8, 14, 14]\n"
 
 
+KEYBOARD = """
+import os, signal, sys, time
+parent = os.getppid()
+for delay in sys.stdin:
+    time.sleep(float(delay))
+    if os.getppid() == parent:
+        os.kill(parent, signal.SIGINT)
+"""
+
+INTERRUPTED = {
+    "eager": "step(x)",
+    "compiled": "compiled(x)",
+    "capturing": "briki.compile(step)(x)",
+    "a user's gradient": "assert briki.autograd.grad(Twice.apply(model.bias).sum(), model.bias)[0][0] == 2",
+}
+
+
+@tap.each(INTERRUPTED)
+def test_no_interrupt_is_lost_or_does_harm(statement):
+    script = f"""
+        import random, signal, subprocess, sys, time, briki
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        keyboard = subprocess.Popen([sys.executable, "-Sc", {KEYBOARD!r}], stdin=subprocess.PIPE, bufsize=0)
+        model, x = briki.nn.Linear(4, 4).to({tap.DEVICE!r}), briki.ones(4, device={tap.DEVICE!r})
+        optimizer = briki.optim.SGD(model.parameters(), lr=1e-6)
+
+        def step(x):
+            optimizer.zero_grad()
+            loss = (model(x) * 2 + 1).relu().sum()
+            loss.backward()
+            optimizer.step()
+            return loss.detach()
+
+        class Twice(briki.autograd.Function):
+            forward = backward = staticmethod(lambda context, x: 2 * x)
+
+        compiled = briki.compile(step)
+        for _ in range(3):
+            {statement}
+        for _ in range(300):
+            try:
+                deadline = time.monotonic() + 20
+                keyboard.stdin.write(b"%f\\n" % random.uniform(0, 2e-3))
+                while time.monotonic() < deadline:
+                    {statement}
+                raise SystemExit("an interrupt was lost")
+            except KeyboardInterrupt:
+                assert abs(model(x).sum().item() - (model.weight.sum() + model.bias.sum()).item()) < 1e-4
+                briki.set_grad_enabled(True)  # a `with` statement cannot be made safe from interrupts
+        keyboard.communicate()
+    """
+    assert run_python(script) == ""
+
+
+def test_daemon_threads_may_be_computing_at_exit():
+    script = """
+        import queue, threading, briki
+        model, started = briki.nn.Conv2d(16, 16, 3), queue.Queue()
+
+        def infer(model):
+            while True:
+                started.put(model(briki.ones(2, 16, 32, 32)).shape)
+
+        for each in (model, briki.compile(model)):
+            threading.Thread(target=infer, args=[each], daemon=True).start()
+        for _ in range(20):
+            started.get()
+    """
+    assert run_python(script) == ""
+
+
 if __name__ == "__main__":
     tap.main()

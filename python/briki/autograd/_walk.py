@@ -10,14 +10,16 @@ from typing import TYPE_CHECKING, Any
 from briki import _tensor
 from briki._call import adopt, call, tensor_array
 from briki._context import context
-from briki._library import Handle, checked
+from briki._library import Handle, checked, with_callbacks
 from briki.errors import ArgumentError
 
 if TYPE_CHECKING:
     from briki._tensor import Tensor
 
-_backward = checked("bk_backward", c_void_p, c_void_p, c_void_p, c_int32, c_int32)
-_gradients = checked("bk_gradients", c_void_p, c_void_p, c_void_p, c_int32, c_void_p, c_int32, c_int32, c_void_p)
+_backward = with_callbacks(checked("bk_backward", c_void_p, c_void_p, c_void_p, c_int32, c_int32))
+_gradients = with_callbacks(
+    checked("bk_gradients", c_void_p, c_void_p, c_void_p, c_int32, c_void_p, c_int32, c_int32, c_void_p)
+)
 
 _RETAIN_GRAPH, _CREATE_GRAPH, _ALLOW_UNUSED = 1, 2, 4
 

@@ -12,7 +12,7 @@ from briki import _tensor
 from briki._call import adopt, handle_of, tensor_array
 from briki._context import context
 from briki._functions import factories
-from briki._library import Handle, callback_error, checked, entrust, immortal, kept, retain, shared
+from briki._library import Handle, callback, callback_error, checked, entrust, kept, retain, shared
 from briki._modes import is_grad_enabled, no_grad
 from briki.errors import Error, Unsupported
 
@@ -82,8 +82,7 @@ class _Node:
             input_grads[index] = handle.value
 
 
-@immortal
-@ctypes.CFUNCTYPE(c_void_p, c_void_p, c_void_p, *[POINTER(c_void_p)] * 3)
+@callback(ctypes.CFUNCTYPE(c_void_p, c_void_p, c_void_p, *[POINTER(c_void_p)] * 3))
 def _rule(user: int, _context: int, saved: Any, output_grads: Any, input_grads: Any) -> int | None:
     try:
         kept[user].differentiate(saved, output_grads, input_grads)
