@@ -16,14 +16,21 @@ ISA_FLAGS = {
 }
 
 machine = subprocess.check_output([*env["cc"].split(), "-dumpmachine"], text=True).split("-")[0]
+is_gcc = "clang" not in subprocess.check_output([*env["cc"].split(), "--version"], text=True)
 isas = ISA_FLAGS.get(machine.replace("arm64", "aarch64"), {"portable": []})
 if env["isas"]:
     isas = {name: isas[name] for name in env["isas"].split(",")}
 
 # GCC would spill pointers into vector registers, and reloading one then waits behind every queued multiply-add.
-if machine == "x86_64" and "clang" not in subprocess.check_output([*env["cc"].split(), "--version"], text=True):
+if machine == "x86_64" and is_gcc:
     no_vector_spills = "-mtune-ctrl=^inter_unit_moves_to_vec,^inter_unit_moves_from_vec"
     isas = {name: [*flags, no_vector_spills] for name, flags in isas.items()}
+
+# Inline checks of every address in the unrolled loops would take many minutes to compile. ASan's calls cover them.
+if "address" in env["sanitize"] and is_gcc:
+    leaner = ["-fno-sanitize=null,alignment,object-size,pointer-overflow", "-fno-sanitize-address-use-after-scope"]
+    leaner.append("--param=asan-instrumentation-with-call-threshold=0")
+    isas = {name: [*flags, *leaner] for name, flags in isas.items()}
 
 kernels = [
     env.Objects(
