@@ -137,9 +137,9 @@ static void replay_rule(Scope *scope, const Backward *step) {
         !REQUIRE(scope, !scope->context->modes[BK_MODE_GRAD], BK_ERROR_UNSUPPORTED,
                  "create_graph=True cannot pass it. Compile the whole step, with its call of grad(), instead"))
         return;
-    pthread_mutex_lock(&replayed->plan->mutex);
+    plan_lock(replayed->plan);
     run_backward(scope, step);
-    pthread_mutex_unlock(&replayed->plan->mutex);
+    mutex_unlock(&replayed->plan->mutex);
 }
 
 static bool is_held(const Variant *variant, int value) {

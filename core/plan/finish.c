@@ -176,7 +176,7 @@ void plan_end(Scope *scope, int64_t tag, Tensors results, Tensor **outputs) {
     if (scope->error)
         return;
     variant->tag = tag;
-    pthread_mutex_lock(&plan->mutex);
+    plan_lock(plan);
     // A function that changed its own conditions would not do the same again.
     const Conditions now = conditions_now(scope->context, variant->conditions.key, input_count);
     if (memcmp(&now, &variant->conditions, sizeof now) == 0)

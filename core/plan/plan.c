@@ -58,7 +58,7 @@ static void destroy_plan(void *object) {
         release(plan->variants.items[i]);
     free(plan->variants.items);
     release(plan->arena);
-    pthread_mutex_destroy(&plan->mutex);
+    mutex_destroy(&plan->mutex);
     free(plan);
 }
 
@@ -68,13 +68,21 @@ bk_error *plan_new(Plan **plan) {
     Plan *made = object_new(&plan_kind, sizeof *made);
     if (!made)
         return out_of_memory();
-    pthread_mutex_init(&made->mutex, NULL);
+    mutex_init(&made->mutex);
     if (!ARRAY_RESERVE(&made->variants, MOST_VARIANTS)) {
         release(made);
         return out_of_memory();
     }
     *plan = made;
     return NULL;
+}
+
+void plan_lock(Plan *plan) {
+    if (mutex_lock(&plan->mutex))
+        return;
+    // Another thread was using the plan when this process was forked, so nothing in it is safe to run or to free.
+    plan->variants.count = 0;
+    plan->arena = NULL;
 }
 
 // The scope takes the variant, which is then freed outside the plan's lock.
@@ -102,7 +110,7 @@ int64_t plan_replay(Scope *scope, Plan *plan, uint64_t key, Tensors inputs, Tens
                  "a plan cannot be replayed inside a capture. Call its function instead"))
         return -1;
     const Conditions now = conditions_now(scope->context, key, inputs.count);
-    pthread_mutex_lock(&plan->mutex);
+    plan_lock(plan);
     for (int i = 0; i < plan->variants.count && !scope->error; i++) {
         Variant *variant = plan->variants.items[i];
         const Fit fit =
@@ -119,13 +127,13 @@ int64_t plan_replay(Scope *scope, Plan *plan, uint64_t key, Tensors inputs, Tens
         replay_and_unlock(scope, plan, variant, outputs);
         return variant->tag;
     }
-    pthread_mutex_unlock(&plan->mutex);
+    mutex_unlock(&plan->mutex);
     return -1;
 }
 
 bk_error *plan_explain(Plan *plan, Text *text) {
     bk_error *error = NULL;
-    pthread_mutex_lock(&plan->mutex);
+    plan_lock(plan);
     text_add(text, "captured %" PRId64 " times; %d kept\n", plan->captures, plan->variants.count);
     for (int i = 0; i < plan->variants.count && !error; i++) {
         Variant *variant = plan->variants.items[i];
@@ -137,6 +145,6 @@ bk_error *plan_explain(Plan *plan, Text *text) {
         text_add(text, "), run %" PRId64 " times\n", variant->replays);
         error = executable_explain(&variant->executable, text);
     }
-    pthread_mutex_unlock(&plan->mutex);
+    mutex_unlock(&plan->mutex);
     return error;
 }

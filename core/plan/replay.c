@@ -149,9 +149,12 @@ static void run_variant(Scope *scope, Plan *plan, Variant *variant, Tensor **out
     for (int i = 0; i < variant->witnesses.count; i++)
         if (variant->witnesses.items[i].grad_set && !grads[i])
             grads[i] = variant_show(scope, variant, &variant->witnesses.items[i].grad_after);
+    // A whole step saves nothing, so its node can come first, and no weight changes if that fails.
+    if (!scope->error && variant->sources.count && variant->no_backward)
+        note_replay(scope, plan, variant, saved, outputs);
     if (!scope->error)
         run_forward(scope, variant, stale);
-    if (!scope->error && variant->sources.count)
+    if (!scope->error && variant->sources.count && !variant->no_backward)
         note_replay(scope, plan, variant, saved, outputs);
 }
 
@@ -173,7 +176,7 @@ void replay_and_unlock(Scope *scope, Plan *plan, Variant *variant, Tensor **outp
             seeds[root_count++] = grads[i];
         }
     }
-    pthread_mutex_unlock(&plan->mutex);
+    mutex_unlock(&plan->mutex);
     if (root_count && !scope->error)
         backward(scope, (Tensors){roots, root_count}, seeds, 0);
 }

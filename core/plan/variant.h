@@ -78,7 +78,7 @@ typedef struct {
 
 struct bk_plan {
     Object object;
-    pthread_mutex_t mutex;     // replays share the arena, so they take turns
+    Mutex mutex;               // replays share the arena, so they take turns
     ARRAY(Variant *) variants; // the last used first
     Buffer *arena;
     bool second_try;
@@ -104,6 +104,7 @@ struct Capture {
 
 Conditions conditions_now(const Context *context, uint64_t key, int input_count);
 Variant *variant_new(void);
+void plan_lock(Plan *plan);
 
 // In capture.c.
 int capture_add_witness(Scope *scope, Capture *capture, Tensor *tensor, int found, int index);

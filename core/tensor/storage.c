@@ -1,7 +1,5 @@
 #include "core/tensor/storage.h"
 
-#include <sched.h>
-
 #include "core/device.h"
 
 // One set of weights is packed for few kernels: the directions, and an algorithm or two for each.
@@ -93,11 +91,11 @@ Storage *storage_new(Buffer *buffer, int64_t count) {
 }
 
 static void lock(Storage *storage) {
-    while (atomic_flag_test_and_set_explicit(&storage->lock, memory_order_acquire))
-        sched_yield();
+    if (!spin_lock(&storage->lock))
+        storage->packed = NULL; // not even safe to free
 }
 
-static void unlock(Storage *storage) { atomic_flag_clear_explicit(&storage->lock, memory_order_release); }
+static void unlock(Storage *storage) { spin_unlock(&storage->lock); }
 
 Buffer *storage_buffer(Storage *storage) {
     lock(storage);

@@ -2,6 +2,7 @@
 // elements channels-last, which only kernels see.
 #pragma once
 
+#include "base/lock.h"
 #include "core/context.h"
 
 typedef struct Packed Packed;
@@ -27,7 +28,7 @@ typedef struct {
 
 struct Storage {
     Object object;
-    atomic_flag lock; // guards `buffer` and `packed`
+    SpinLock lock; // guards `buffer` and `packed`
     Buffer *buffer;
     int64_t count;             // of elements
     _Atomic uint64_t version;  // counts writes through ops: autograd compares it

@@ -1,18 +1,18 @@
-// Fails each allocation of a first training step, a save and a load in turn. Each try runs in a child, so that every
-// cache starts cold.
+// Fails each allocation of an action in turn. Each try runs in a child, so that every cache starts cold.
 #include <dlfcn.h>
 #include <errno.h>
 #include <stdatomic.h>
+#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "tests/support/trainer.h"
 
-enum { HANDLED = 20, NEVER_REACHED = 21 };
-
-static atomic_long allocations, first_failure, last_failure;
+static atomic_long allocations, first_failure, last_failure, live_blocks;
 
 static bool refuses(void) {
+    if (!last_failure)
+        return false;
     const long number = ++allocations;
     const bool refused = number >= first_failure && number <= last_failure;
     if (refused)
@@ -20,118 +20,266 @@ static bool refuses(void) {
     return refused;
 }
 
-#define REFUSING(type, name, parameters, arguments, refusal)                                                           \
-    __attribute__((visibility("default"), no_sanitize("address", "undefined"))) type name parameters {                 \
-        static type(*next) parameters;                                                                                 \
-        if (!next)                                                                                                     \
-            *(void **)&next = dlsym(RTLD_NEXT, #name);                                                                 \
-        return last_failure && refuses() ? refusal : next arguments;                                                   \
+#define REPLACEMENT __attribute__((visibility("default"), no_sanitize("address", "undefined")))
+#define FIND_NEXT(type, name, parameters)                                                                              \
+    static type(*next) parameters;                                                                                     \
+    if (!next)                                                                                                         \
+    *(void **)&next = dlsym(RTLD_NEXT, #name)
+
+#define REFUSING(type, name, parameters, arguments, refusal, new_blocks)                                               \
+    REPLACEMENT type name parameters {                                                                                 \
+        FIND_NEXT(type, name, parameters);                                                                             \
+        if (refuses())                                                                                                 \
+            return refusal;                                                                                            \
+        live_blocks += (new_blocks);                                                                                   \
+        return next arguments;                                                                                         \
     }
 
-// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
-REFUSING(void *, malloc, (size_t bytes), (bytes), NULL)
-REFUSING(void *, calloc, (size_t count, size_t bytes), (count, bytes), NULL)
-REFUSING(void *, realloc, (void *old, size_t bytes), (old, bytes), NULL)
-REFUSING(void *, aligned_alloc, (size_t alignment, size_t bytes), (alignment, bytes), NULL)
-REFUSING(int, posix_memalign, (void **memory, size_t alignment, size_t bytes), (memory, alignment, bytes), ENOMEM)
-// NOLINTEND(readability-inconsistent-declaration-parameter-name)
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name, performance-no-int-to-ptr)
+REFUSING(void *, malloc, (size_t bytes), (bytes), NULL, 1)
+REFUSING(void *, calloc, (size_t count, size_t bytes), (count, bytes), NULL, 1)
+REFUSING(void *, realloc, (void *old, size_t bytes), (old, bytes), NULL, !old)
+REFUSING(void *, aligned_alloc, (size_t alignment, size_t bytes), (alignment, bytes), NULL, 1)
+REFUSING(int, posix_memalign, (void **memory, size_t alignment, size_t bytes), (memory, alignment, bytes), ENOMEM, 1)
+REFUSING(void *, mmap, (void *at, size_t bytes, int access, int flags, int file, off_t offset),
+         (at, bytes, access, flags, file, offset), MAP_FAILED, 0)
+
+REPLACEMENT void free(void *block) {
+    FIND_NEXT(void, free, (void *));
+    live_blocks -= block != NULL;
+    next(block);
+}
+// NOLINTEND(readability-inconsistent-declaration-parameter-name, performance-no-int-to-ptr)
+
+// ---- Actions ----
 
 typedef struct {
     Trainer trainer;
     bk_plan *plan;
-    bk_tensor *batch[2];
-    bk_dict *state;
-    char path[32];
+    bk_tensor *batch[2], *large_batch[2];
+    bk_dict *state, *inputs;
+    char checkpoint[32], model[32];
 } Subject;
 
-typedef bk_error *Action(const Subject *subject);
+// `*result` stands for what the action computed.
+typedef bk_error *Action(const Subject *subject, float *result);
 
-static bk_error *step(const Subject *subject, bk_plan *plan) {
-    float loss = NAN;
-    bk_error *error = train(&subject->trainer, plan, subject->batch, &loss);
-    return error || isfinite(loss) ? error : bk_error_new(BK_ERROR_CALLBACK, "the loss is not finite");
+static bk_context *context_of(const Subject *subject) { return subject->trainer.client->context; }
+
+static bk_error *sum_up(const Subject *subject, bk_tensor *tensor, float *result) {
+    bk_tensor *sum = NULL;
+    bk_error *error = bk_call(context_of(subject), "sum", &tensor, 1, NULL, &sum, 1);
+    error = error ? error : bk_tensor_read(context_of(subject), sum, result, sizeof *result);
+    bk_release(sum);
+    return error;
 }
 
-static bk_error *eager_step(const Subject *subject) { return step(subject, NULL); }
-static bk_error *compiled_step(const Subject *subject) { return step(subject, subject->plan); }
+// A step that fails must change no weight, so that the next one finds the same loss.
+static bk_error *step(const Subject *subject, bk_plan *plan, float *result) {
+    bk_tensor *loss = NULL;
+    bk_error *error = run_function(take_step, &subject->trainer, plan, subject->batch, &loss);
+    last_failure = 0;
+    error = error ? error : sum_up(subject, loss, result);
+    bk_release(loss);
+    return error;
+}
 
-static bk_error *load(const Subject *subject) {
-    const Client *client = subject->trainer.client;
+static bk_error *eager_step(const Subject *subject, float *loss) { return step(subject, NULL, loss); }
+static bk_error *compiled_step(const Subject *subject, float *loss) { return step(subject, subject->plan, loss); }
+
+// Its images are large enough for Winograd, several threads, and memory straight from the system.
+static bk_error *compiled_inference(const Subject *subject, float *result) {
+    bk_tensor *logits = NULL;
+    must(bk_layer_set_training(subject->trainer.network, 0));
+    must(bk_context_set(context_of(subject), BK_MODE_GRAD, 0));
+    bk_error *error = run_function(find_logits, &subject->trainer, subject->plan, subject->large_batch, &logits);
+    error = error ? error : sum_up(subject, logits, result);
+    bk_release(logits);
+    return error;
+}
+
+static bk_error *compiled_module(const Subject *subject, float *result) {
+    bk_tensor *loss = NULL, *weight = NULL, *grad = NULL;
+    bk_error *error = bk_dict_get(subject->state, "0.weight", &weight);
+    error = error ? error : run_function(find_loss, &subject->trainer, subject->plan, subject->batch, &loss);
+    error = error ? error : bk_gradients(context_of(subject), &loss, NULL, 1, &weight, 1, 0, &grad);
+    error = error ? error : sum_up(subject, grad, result);
+    bk_release(loss);
+    bk_release(weight);
+    bk_release(grad);
+    return error;
+}
+
+static bk_error *load(const Subject *subject, float *result) {
     bk_dict *loaded = NULL;
-    bk_error *error = bk_dict_load(client->context, client->device, subject->path, &loaded);
-    error = error ? error : bk_dict_assign(client->context, subject->state, loaded, 1);
+    bk_tensor *weight = NULL;
+    bk_error *error = bk_dict_load(context_of(subject), subject->trainer.client->device, subject->checkpoint, &loaded);
+    error = error ? error : bk_dict_assign(context_of(subject), subject->state, loaded, 1);
+    error = error ? error : bk_dict_get(loaded, "0.weight", &weight);
+    error = error ? error : sum_up(subject, weight, result);
     bk_release(loaded);
+    bk_release(weight);
     return error;
 }
 
 // Whether or not it works, the file must stay whole.
-static bk_error *save(const Subject *subject) {
-    bk_error *error = bk_dict_save(subject->trainer.client->context, subject->state, subject->path);
+static bk_error *save(const Subject *subject, float *result) {
+    bk_error *error = bk_dict_save(context_of(subject), subject->state, subject->checkpoint);
     last_failure = 0;
-    must(load(subject));
+    must(load(subject, result));
     return error;
 }
 
-// The action fails for want of memory or does without. Then the next one works, and no tensor is left behind.
-static int attempt(Action *action, const Subject *subject, long first, long last) {
-    const Trainer *trainer = &subject->trainer;
-    alarm(60);
+static bk_error *import_onnx(const Subject *subject, float *result) {
+    bk_layer *layer = NULL;
+    bk_tensor *logits = NULL;
+    bk_error *error = bk_onnx_load(context_of(subject), subject->model, subject->trainer.client->device, &layer);
+    error = error ? error : bk_layer_forward(context_of(subject), layer, subject->batch, 1, &logits, 1);
+    error = error ? error : sum_up(subject, logits, result);
+    bk_release(layer);
+    bk_release(logits);
+    return error;
+}
+
+static bk_error *record(const Subject *subject, bk_recording **recording) {
+    bk_dict *outputs = NULL;
+    bk_tensor *logits = NULL;
+    bk_error *error = bk_recording_begin(context_of(subject), subject->inputs);
+    if (error)
+        return error;
+    error = find_logits(&subject->trainer, subject->batch, &logits);
+    error = error ? error : bk_dict_new(&outputs);
+    error = error ? error : bk_dict_set(outputs, "logits", logits);
+    if (error)
+        bk_release(bk_recording_end(context_of(subject), NULL, NULL));
+    else
+        error = bk_recording_end(context_of(subject), outputs, recording);
+    bk_release(outputs);
+    bk_release(logits);
+    return error;
+}
+
+static bk_error *write_onnx(const Subject *subject) {
+    bk_recording *recording = NULL;
+    must(bk_layer_set_training(subject->trainer.network, 0));
+    bk_error *error = record(subject, &recording);
+    error = error ? error : bk_onnx_save(context_of(subject), &recording, 1, subject->state, 0, subject->model);
+    bk_release(recording);
+    return error;
+}
+
+static bk_error *export_onnx(const Subject *subject, float *result) {
+    bk_error *error = write_onnx(subject);
+    last_failure = 0;
+    must(import_onnx(subject, result));
+    return error;
+}
+
+// ---- Failing them ----
+
+// What a child found, in memory that it shares with its parent.
+typedef struct {
+    bool refused;
+    long allocations, blocks; // the latter are left when everything has been released: the caches
+    float result;             // of the first call that worked
+} Outcome;
+
+// The action fails for want of memory or does without. Then it works twice, and no tensor is left behind.
+static bool attempt(Action *action, const Subject *subject, long first, long last, Outcome *outcome) {
+    Client *client = subject->trainer.client;
+    alarm(120);
     first_failure = first;
     last_failure = last;
-    bk_error *error = action(subject);
+    bk_error *error = action(subject, &outcome->result);
     last_failure = 0;
-    if (allocations < first)
-        return error ? 1 : NEVER_REACHED;
-    if ((error && !fails(error, BK_ERROR_MEMORY, "")) || !fails(action(subject), 0, ""))
-        return 1;
-    release_kept(trainer->client, 0);
-    if (bytes_in_use(trainer->client) == 0)
-        return HANDLED;
-    TAP_NOTE("%ld bytes of tensors leaked", (long)bytes_in_use(trainer->client));
-    return 1;
+    outcome->allocations = allocations;
+    outcome->refused = error;
+    if (error && !(fails(error, BK_ERROR_MEMORY, "") && fails(action(subject, &outcome->result), 0, "")))
+        return false;
+    if (!fails(action(subject, &(float){0}), 0, ""))
+        return false;
+    release_kept(client, 0);
+    must(bk_device_trim(client->device));
+    outcome->blocks = live_blocks;
+    if (bytes_in_use(client))
+        TAP_NOTE("%ld bytes of tensors leaked", (long)bytes_in_use(client));
+    return !bytes_in_use(client);
 }
 
-static void sweep(const char *name, Action *action, const Subject *subject, bool lasting) {
-    int status = 0, faults = 0;
-    long number = 1;
-    for (; faults < 5; number++) {
-        const pid_t child = fork();
-        if (child == 0) {
-            status = attempt(action, subject, number, lasting ? 1000000000 : number);
-            fflush(stdout);
-            _exit(status);
-        }
-        if (child < 0 || waitpid(child, &status, 0) != child)
-            tap_abandon("cannot start a child");
-        if (WIFEXITED(status) && WEXITSTATUS(status) == NEVER_REACHED)
-            break;
-        if (!WIFEXITED(status) || WEXITSTATUS(status) != HANDLED) {
-            TAP_NOTE("failing allocation %ld gave the wait status %#x", number, status);
-            fflush(stdout);
-            faults++;
-        }
+static bool attempt_in_child(Action *action, const Subject *subject, long first, long last, Outcome *outcome) {
+    fflush(stdout);
+    const pid_t child = fork();
+    if (child == 0) {
+        const bool passed = attempt(action, subject, first, last, outcome);
+        fflush(stdout);
+        _exit(!passed);
     }
-    tap_ok(!faults && number > 20, "%s: %ld allocations fail %s", name, number - 1, lasting ? "from then on" : "alone");
+    int status = 0;
+    if (child < 0 || waitpid(child, &status, 0) != child)
+        tap_abandon("cannot start a child");
+    if (status)
+        TAP_NOTE("failing allocation %ld gave the wait status %#x", first, status);
+    return !status;
 }
 
-int main(void) {
+static bool is_like(const Outcome *found, const Outcome *clean, long number) {
+    const bool agrees = fabsf(found->result - clean->result) <= 1e-4F * (1 + fabsf(clean->result));
+    if (!agrees)
+        TAP_NOTE("after failing allocation %ld, the result is %g, not %g", number, found->result, clean->result);
+    const bool leaks = found->refused && found->blocks > clean->blocks;
+    if (leaks)
+        TAP_NOTE("failing allocation %ld leaked %ld blocks", number, found->blocks - clean->blocks);
+    return agrees && !leaks;
+}
+
+static void sweep(const char *name, Action *action, const Subject *subject, bool lasting, Outcome *outcome) {
+    enum { NEVER = 1000000000, MOST_FAULTS = 8 };
+    int faults = attempt_in_child(action, subject, NEVER, NEVER, outcome) ? 0 : MOST_FAULTS;
+    const Outcome clean = *outcome;
+    long refusals = 0;
+    for (long number = 1; number <= clean.allocations && faults < MOST_FAULTS; number += lasting ? 3 : 1) {
+        faults += !attempt_in_child(action, subject, number, lasting ? NEVER : number, outcome) ||
+                  !is_like(outcome, &clean, number);
+        refusals += outcome->refused;
+    }
+    tap_ok(!faults && !clean.refused && refusals > 5, "%s: of %ld allocations, %s, and %ld give an error", name,
+           clean.allocations, lasting ? "all fail from every third on" : "each fails alone", refusals);
+}
+
+int main(int count, char **arguments) {
+    static const struct {
+        const char *name;
+        Action *action;
+    } actions[] = {{"an eager step", eager_step},
+                   {"a compiled step", compiled_step},
+                   {"compiled inference", compiled_inference},
+                   {"a compiled module's backward", compiled_module},
+                   {"a save", save},
+                   {"a load", load},
+                   {"an ONNX export", export_onnx},
+                   {"an ONNX import", import_onnx}};
     Client client = client_new();
     if (!strncmp(bk_device_name(client.device), "cuda", 4))
         tap_skip_all("CUDA does not survive fork");
-    Subject subject = {trainer_new(&client), .path = "/tmp/briki-test-XXXXXX"};
+    Subject subject = {trainer_new(&client), plan_new(&client), .checkpoint = "/tmp/briki-test-XXXXXX",
+                       .model = "/tmp/briki-test-XXXXXX"};
     make_batch(&client, 6, 6, subject.batch);
-    must(bk_plan_new(&subject.plan));
-    keep(&client, subject.plan);
+    make_batch(&client, 64, 64, subject.large_batch);
     must(bk_layer_state(subject.trainer.network, BK_PARAMETERS | BK_BUFFERS, &subject.state));
-    close(mkstemp(subject.path));
-    must(bk_dict_save(client.context, keep(&client, subject.state), subject.path));
-    for (int lasting = 0; lasting < 2; lasting++) {
-        sweep("an eager step", eager_step, &subject, lasting);
-        sweep("a compiled step", compiled_step, &subject, lasting);
-        sweep("a save", save, &subject, lasting);
-        sweep("a load", load, &subject, lasting);
-    }
-    unlink(subject.path);
+    must(bk_dict_new(&subject.inputs));
+    must(bk_dict_set(keep(&client, subject.inputs), "images", subject.batch[0]));
+    close(mkstemp(subject.checkpoint));
+    close(mkstemp(subject.model));
+    must(bk_dict_save(client.context, keep(&client, subject.state), subject.checkpoint));
+    must(write_onnx(&subject));
+    must(bk_layer_set_training(subject.trainer.network, 1));
+
+    Outcome *outcome = mmap(NULL, sizeof *outcome, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    for (int i = 0; i < 2 * COUNT(actions); i++)
+        if (count < 2 || strstr(actions[i / 2].name, arguments[1]))
+            sweep(actions[i / 2].name, actions[i / 2].action, &subject, i % 2, outcome);
+    unlink(subject.checkpoint);
+    unlink(subject.model);
     release_kept(&client, 0);
     return tap_done();
 }

@@ -31,9 +31,7 @@ int main(void) {
 #endif
     Client client = client_new();
     const Trainer trainer = trainer_new(&client);
-    bk_plan *plans[2] = {NULL};
-    must(bk_plan_new(&plans[1]));
-    keep(&client, plans[1]);
+    bk_plan *plans[2] = {NULL, plan_new(&client)};
     for (int i = 0; i < COUNT(plans); i++) {
         const char *mode = plans[i] ? "compiled" : "eager";
         const int steps = plans[i] ? 100000 : 10000;

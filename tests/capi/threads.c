@@ -1,59 +1,149 @@
-// Eight threads share one network for inference, while each also trains one of its own.
+// Eight threads share one network for inference, and a process forks while they do.
 #include <pthread.h>
+#include <stdatomic.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include "tests/support/trainer.h"
 
-enum { THREADS = 8, ROUNDS = 10, LOGITS = 10 };
+enum { THREADS = 8, ROUNDS = 10, LOGITS = 10, FORKS = 20 };
+
+typedef enum { EAGER, ONE_PLAN, OWN_PLANS, MIXED, WAYS } Way;
+static const char *const way_names[] = {"eagerly", "through one plan", "through a plan each", "eagerly and compiled"};
 
 typedef struct {
-    bk_layer *shared;
-    bk_tensor *batch[2], *last_output;
+    bk_layer *network;
+    bk_plan *plan;
+    bk_tensor *batch[2];
     float alone[LOGITS];
     bool agreed, learned;
+    pthread_t thread;
 } Work;
 
-static bk_tensor *infer(const Client *client, const Work *work) {
+static _Atomic(bk_tensor *) last_output; // so that threads release each other's
+static atomic_bool forking;
+
+static bool infers(Client *client, const Work *work) {
     bk_tensor *logits = NULL;
-    must(bk_layer_forward(client->context, work->shared, work->batch, 1, &logits, 1));
-    return logits;
+    must(run_function(find_logits, &(Trainer){client, work->network}, work->plan, work->batch, &logits));
+    const bool agreed = holds(client, logits, work->alone, LOGITS);
+    bk_release(atomic_exchange(&last_output, logits));
+    return agreed;
 }
 
-static void *run(void *argument) {
+// Between its turns with the shared network, each thread trains one of its own.
+static void *infer_and_train(void *argument) {
     Work *work = argument;
     Client client = client_new();
     const Trainer own = trainer_new(&client);
+    bk_plan *step = work->plan ? plan_new(&client) : NULL;
     float losses[ROUNDS];
-    work->agreed = true;
     for (int round = 0; round < ROUNDS; round++) {
-        bk_release(work->last_output);
-        work->last_output = infer(&client, work);
-        work->agreed &= holds(&client, work->last_output, work->alone, LOGITS);
-        must(train(&own, NULL, work->batch, &losses[round]));
+        must(bk_context_set(client.context, BK_MODE_GRAD, round % 4 == 3));
+        work->agreed &= infers(&client, work);
+        must(bk_context_set(client.context, BK_MODE_GRAD, 1));
+        must(train(&own, step, work->batch, &losses[round]));
     }
     work->learned = losses[ROUNDS - 1] < losses[0];
     release_kept(&client, 0);
     return NULL;
 }
 
-int main(void) {
+static void *infer_while_forking(void *argument) {
+    Work *work = argument;
     Client client = client_new();
-    bk_layer *shared = small_network(&client);
-    must(bk_layer_set_training(shared, 0));
-    Work works[THREADS] = {0};
-    pthread_t threads[THREADS];
-    for (int i = 0; i < THREADS; i++) {
-        works[i].shared = shared;
-        make_batch(&client, 16 + i % 3, 16, works[i].batch);
-        must(bk_tensor_read(client.context, keep(&client, infer(&client, &works[i])), works[i].alone, LOGITS * 4));
-    }
-    for (int i = 0; i < THREADS; i++)
-        if (pthread_create(&threads[i], NULL, run, &works[i]))
-            tap_abandon("cannot start a thread");
-    for (int i = 0; i < THREADS; i++) {
-        pthread_join(threads[i], NULL);
-        bk_release(works[i].last_output);
-        tap_ok(works[i].agreed && works[i].learned, "thread %d gets what it would get alone", i);
-    }
+    must(bk_context_set(client.context, BK_MODE_GRAD, 0));
+    do
+        work->agreed &= infers(&client, work);
+    while (forking);
     release_kept(&client, 0);
+    return NULL;
+}
+
+static bk_layer *seeded_network(Client *client) {
+    must(bk_random_set(client->context, 1, 0));
+    bk_layer *network = small_network(client);
+    must(bk_layer_set_training(network, 0));
+    return network;
+}
+
+// The answers come from a twin, so that the threads are the first to lay out and pack the shared weights.
+static void start(Client *client, Way way, Work *works, int count, void *(*body)(void *)) {
+    bk_layer *shared = seeded_network(client), *twin = seeded_network(client);
+    bk_plan *plan = way == EAGER ? NULL : plan_new(client);
+    for (int i = 0; i < count; i++) {
+        works[i] = (Work){shared,
+                          way == OWN_PLANS        ? plan_new(client)
+                          : way == MIXED && i % 2 ? NULL
+                                                  : plan,
+                          .agreed = true};
+        bk_tensor *logits = NULL;
+        make_batch(client, 32 + i % 3, 32, works[i].batch);
+        must(find_logits(&(Trainer){client, twin}, works[i].batch, &logits));
+        must(bk_tensor_read(client->context, keep(client, logits), works[i].alone, sizeof works[i].alone));
+    }
+    for (int i = 0; i < count; i++)
+        if (pthread_create(&works[i].thread, NULL, body, &works[i]))
+            tap_abandon("cannot start a thread");
+}
+
+static void check_sharing(Way way) {
+    Client client = client_new();
+    Work works[THREADS];
+    start(&client, way, works, THREADS, infer_and_train);
+    bool passed = true;
+    for (int i = 0; i < THREADS; i++)
+        passed &= !pthread_join(works[i].thread, NULL) && works[i].agreed && works[i].learned;
+    tap_ok(passed, "threads that share a network %s get what each would alone", way_names[way]);
+    release_kept(&client, 0);
+}
+
+static bool child_infers(Client *client, const Work *work) {
+    fflush(stdout);
+    const pid_t child = fork();
+    if (child == 0) {
+        alarm(30);
+        _exit(!infers(client, work));
+    }
+    int status = -1;
+    if (child < 0 || waitpid(child, &status, 0) != child || status)
+        TAP_NOTE("the child gave the wait status %#x", status);
+    return status == 0;
+}
+
+static void check_forking(Way way) {
+    Client client = client_new();
+    Work works[2];
+    forking = true;
+    start(&client, way, works, COUNT(works), infer_while_forking);
+    must(bk_context_set(client.context, BK_MODE_GRAD, 0));
+    bool passed = true;
+    for (int i = 0; i < FORKS && passed; i++)
+        passed = child_infers(&client, &works[i % 2]);
+    forking = false;
+    for (int i = 0; i < COUNT(works); i++)
+        passed &= !pthread_join(works[i].thread, NULL) && works[i].agreed;
+    tap_ok(passed, "a child runs a network %s that other threads were running at the fork", way_names[way]);
+    release_kept(&client, 0);
+}
+
+static const char *why_no_forks(void) {
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+    return "the child could inherit one of the sanitizer's own locks";
+#else
+    const char *device = getenv("BRIKI_DEVICE");
+    return device && !strncmp(device, "cuda", 4) ? "CUDA does not survive fork" : NULL;
+#endif
+}
+
+int main(void) {
+    for (Way way = 0; way < WAYS; way++)
+        check_sharing(way);
+    for (Way way = 0; way <= ONE_PLAN; way++)
+        if (why_no_forks())
+            tap_skip("forking", why_no_forks());
+        else
+            check_forking(way);
+    bk_release(atomic_exchange(&last_output, NULL));
     return tap_done();
 }

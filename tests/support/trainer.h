@@ -26,44 +26,65 @@ static inline Trainer trainer_new(Client *client) {
     return trainer;
 }
 
-// `batch` is the images and their labels. `*loss` is the caller's to release, after an error too.
-static inline bk_error *train_eagerly(const Trainer *trainer, bk_tensor *const *batch, bk_tensor **loss) {
-    bk_context *context = trainer->client->context;
+// `*result` is the caller's to release, after an error too.
+typedef bk_error *Function(const Trainer *trainer, bk_tensor *const *batch, bk_tensor **result);
+
+// `batch` is the images and their labels.
+static inline bk_error *find_logits(const Trainer *trainer, bk_tensor *const *batch, bk_tensor **logits) {
+    return bk_layer_forward(trainer->client->context, trainer->network, batch, 1, logits, 1);
+}
+
+static inline bk_error *find_loss(const Trainer *trainer, bk_tensor *const *batch, bk_tensor **loss) {
     bk_tensor *logits = NULL;
-    bk_error *error = bk_optimizer_zero_grad(context, trainer->optimizer);
-    error = error ? error : bk_layer_forward(context, trainer->network, batch, 1, &logits, 1);
-    error = error ? error : bk_call(context, "cross_entropy", TENSORS(logits, batch[1]), NULL, loss, 1);
-    error = error ? error : bk_backward(context, loss, NULL, 1, 0);
+    bk_error *error = find_logits(trainer, batch, &logits);
+    if (!error)
+        error = bk_call(trainer->client->context, "cross_entropy", TENSORS(logits, batch[1]), NULL, loss, 1);
     bk_release(logits);
+    return error;
+}
+
+static inline bk_error *take_step(const Trainer *trainer, bk_tensor *const *batch, bk_tensor **loss) {
+    bk_context *context = trainer->client->context;
+    bk_error *error = bk_optimizer_zero_grad(context, trainer->optimizer);
+    error = error ? error : find_loss(trainer, batch, loss);
+    error = error ? error : bk_backward(context, loss, NULL, 1, 0);
     return error ? error : bk_optimizer_step(context, trainer->optimizer);
 }
 
-static inline bk_error *train_planned(const Trainer *trainer, bk_plan *plan, bk_tensor *const *batch,
-                                      bk_tensor **loss) {
+// Eagerly if `plan` is null.
+static inline bk_error *run_function(Function *function, const Trainer *trainer, bk_plan *plan, bk_tensor *const *batch,
+                                     bk_tensor **output) {
+    if (!plan)
+        return function(trainer, batch, output);
     bk_context *context = trainer->client->context;
     bk_tensor *stand_ins[2] = {NULL}, *result = NULL;
     int64_t tag = -1;
-    bk_error *error = bk_plan_replay(context, plan, 0, batch, 2, loss, 1, &tag);
+    bk_error *error = bk_plan_replay(context, plan, 0, batch, 2, output, 1, &tag);
     if (error || tag >= 0)
         return error;
     error = bk_plan_begin(context, plan, 0, batch, 2, stand_ins);
     if (error)
         return error;
-    error = train_eagerly(trainer, stand_ins, &result);
+    error = function(trainer, stand_ins, &result);
     if (error)
         bk_release(bk_plan_cancel(context));
     else
-        error = bk_plan_end(context, 0, &result, 1, loss);
+        error = bk_plan_end(context, 0, &result, 1, output);
     bk_release(result);
     bk_release(stand_ins[0]);
     bk_release(stand_ins[1]);
     return error;
 }
 
-// Eagerly if `plan` is null.
+static inline bk_plan *plan_new(Client *client) {
+    bk_plan *plan = NULL;
+    must(bk_plan_new(&plan));
+    return keep(client, plan);
+}
+
 static inline bk_error *train(const Trainer *trainer, bk_plan *plan, bk_tensor *const *batch, float *value) {
     bk_tensor *loss = NULL;
-    bk_error *error = plan ? train_planned(trainer, plan, batch, &loss) : train_eagerly(trainer, batch, &loss);
+    bk_error *error = run_function(take_step, trainer, plan, batch, &loss);
     error = error ? error : bk_tensor_read(trainer->client->context, loss, value, sizeof *value);
     bk_release(loss);
     return error;
