@@ -276,9 +276,9 @@ BK_CHECKED bk_error *bk_onnx_describe(const bk_layer *layer, int32_t *input_coun
 BK_CHECKED bk_error *bk_recording_begin(bk_context *context, const bk_dict *inputs);
 /* The recording is over even if this fails. With null `outputs` it is dropped, and `recording` may be null. */
 BK_CHECKED bk_error *bk_recording_end(bk_context *context, const bk_dict *outputs, bk_recording **recording);
-/* Writes the first recording as a model. Any others are of the same pass with inputs of other sizes, two for each
- * dynamic axis. `names` may be null: its tensors name the weights, and a string such as "input:0" = "batch" names a
- * dynamic axis. An `opset` of 0 is 18. The path keeps what it held until the new file is whole. */
+/* Writes the first recording as a model. Any others are of the same pass with inputs of other sizes, from which it
+ * learns how sizes follow the dynamic axes. `names` may be null: its tensors name the weights, and the string "x:0"
+ * names axis 0 of x. An `opset` of 0 is 18. The path keeps what it held until the new file is whole. */
 BK_CHECKED bk_error *bk_onnx_save(bk_context *context, bk_recording *const *recordings, int32_t recording_count,
                                   const bk_dict *names, int32_t opset, const char *path);
 

@@ -136,6 +136,9 @@ Tensor *tensor_wrap(Scope *scope, const Spec *spec, const int64_t *strides, void
 }
 
 void tensor_read(Scope *scope, Tensor *tensor, void *data) {
+    REQUIRE(scope, !scope->context->capture || !scope->context->recording, BK_ERROR_UNSUPPORTED,
+            "export cannot follow a pass that reads the values of a tensor of shape %s on the host",
+            SHAPE_TEXT(tensor));
     if (!REQUIRE(scope, !scope->context->capture, BK_ERROR_CAPTURE,
                  "a compiled function read the values of a tensor of shape %s on the host, which a replay cannot do. "
                  "Return the tensor, and read it outside",

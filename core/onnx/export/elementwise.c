@@ -76,7 +76,7 @@ static DType compute_type(const Writer *writer) {
 }
 
 static Name write_text(Writer *writer, const char *text) {
-    const DType dtype = compute_type(writer);
+    const DType dtype = compute_type(writer) == BK_U8 ? BK_I32 : compute_type(writer); // few operators take bytes
     if (dtype == BK_BOOL)
         return cannot(writer, "of bools");
     return add_cast(writer, read_expression(&(Parser){writer, text, dtype}), dtype, output_spec(writer, 0)->dtype);
@@ -84,10 +84,14 @@ static Name write_text(Writer *writer, const char *text) {
 
 static Name write_plain(Writer *writer) { return write_text(writer, writer->rule->text); }
 
+static Name write_relu(Writer *writer) {
+    return write_text(writer, dtype_is_float(compute_type(writer)) ? "Relu(x)" : "Max(x, 0)");
+}
+
 // It gives bools.
 static Name write_test(Writer *writer) {
     const DType promoted = writer->call->promoted;
-    const bool wants_floats = writer->rule->text[0] == 'I';
+    const bool wants_floats = strstr(writer->rule->text, "Is");
     const DType dtype = wants_floats ? (promoted == BK_F64 ? BK_F64 : BK_F32) : promoted == BK_BOOL ? BK_I32 : promoted;
     return add_cast(writer, read_expression(&(Parser){writer, writer->rule->text, dtype}), BK_BOOL,
                     output_spec(writer, 0)->dtype);
@@ -164,6 +168,7 @@ const ExportRule elementwise_rules[] = {
     PLAIN("erf", "Erf(x)"),
     PLAIN("exp", "Exp(x)"),
     PLAIN("exp2", "Pow(2, x)"),
+    PLAIN("expm1", "Sub(Exp(x), 1)"),
     PLAIN("floor", "Floor(x)"),
     PLAIN("fmod", "Mod[fmod=1](x, y)"),
     PLAIN("hardshrink", "Shrink[lambd=lambd](x)"),
@@ -185,7 +190,6 @@ const ExportRule elementwise_rules[] = {
     PLAIN("neg", "Neg(x)"),
     PLAIN("pow", "Pow(x, y)"),
     PLAIN("reciprocal", "Reciprocal(x)"),
-    PLAIN("relu", "Relu(x)"),
     PLAIN("relu6", "Clip(x, 0, 6)"),
     PLAIN("round", "Round(x)"),
     PLAIN("rsqrt", "Reciprocal(Sqrt(x))"),
@@ -208,6 +212,7 @@ const ExportRule elementwise_rules[] = {
     TEST("eq", "Equal(x, y)"),
     TEST("ge", "GreaterOrEqual(x, y)"),
     TEST("gt", "Greater(x, y)"),
+    TEST("isfinite", "Not(Or(IsInf(x), IsNaN(x)))"),
     TEST("isinf", "IsInf(x)"),
     TEST("isnan", "IsNaN(x)"),
     TEST("le", "LessOrEqual(x, y)"),
@@ -229,6 +234,7 @@ const ExportRule elementwise_rules[] = {
     {"floor_divide", write_floor_divide},
     {"gelu", write_gelu},
     {"masked_fill", write_choice, "Where(Y, z, x)"},
+    {"relu", write_relu},
     {"remainder", write_remainder},
     {"sub", write_scaled, "Sub"},
     {"where", write_choice, "Where(X, y, z)"},

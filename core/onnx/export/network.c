@@ -69,13 +69,30 @@ static Name with_epsilon(Writer *writer, Name node) {
     return node;
 }
 
+static Name scale_and_shift(Writer *writer, Name y, Name scale, Name shift) {
+    y = scale ? NODE(writer, "Mul", y, scale) : y;
+    return shift ? NODE(writer, "Add", y, shift) : y;
+}
+
+static Name standardized(Writer *writer, Name x, uint32_t axes) {
+    x = NODE(writer, "Sub", x, add_reduction(writer, "ReduceMean", x, axes, true));
+    Name variance = add_reduction(writer, "ReduceMean", NODE(writer, "Mul", x, x), axes, true);
+    return NODE(writer, "Div", x, NODE(writer, "Sqrt", NODE(writer, "Add", variance, attr_scalar(writer, "eps"))));
+}
+
+// Inputs `position` and the next are the scale and the shift.
+static Name affine_channels(Writer *writer, Name y, int position) {
+    Name scale = along_channels(writer, data(writer, position));
+    return scale_and_shift(writer, y, scale, along_channels(writer, data(writer, position + 1)));
+}
+
 static Name write_channel_norm(Writer *writer) {
     const Attrs attrs = writer->call->attrs;
     const bool instance = has_attr(attrs, "use_input_stats"),
                from_input = attr_int(attrs, instance ? "use_input_stats" : "training");
     const int rank = input_spec(writer, 0)->rank;
     if (from_input && !instance)
-        return cannot(writer, "with the batch's own statistics");
+        return affine_channels(writer, standardized(writer, data(writer, 0), all_axes(rank) & ~AXIS(1)), 3);
     if (instance && attr_given(attrs, "dims") && attr_int(attrs, "dims") != rank - 2)
         return cannot(writer, "without a batch axis");
     Name x = data(writer, 0);
@@ -87,20 +104,17 @@ static Name write_channel_norm(Writer *writer) {
     return with_epsilon(writer, NODE(writer, "BatchNormalization", x, scale, bias, mean, data(writer, 2)));
 }
 
-static Name scale_and_shift(Writer *writer, Name y, Name scale, Name shift) {
-    y = scale ? NODE(writer, "Mul", y, scale) : y;
-    return shift ? NODE(writer, "Add", y, shift) : y;
-}
+static Name shaped_like(Writer *writer, Name y, Name x) { return NODE(writer, "Reshape", y, NODE(writer, "Shape", x)); }
 
 static Name write_group_norm(Writer *writer) {
+    if (!shape_product(input_spec(writer, 0)->shape, input_spec(writer, 0)->rank))
+        return cannot(writer, "of an empty tensor");
     const int64_t groups = attr_int(writer->call->attrs, "num_groups");
     Name x = data(writer, 0), y = NODE(writer, "Reshape", x, INTS(writer, 0, groups, -1));
     Name ones = filled_vector(writer, same_size(groups), 1);
     y = with_epsilon(writer,
                      NODE(writer, "InstanceNormalization", y, ones, filled_vector(writer, same_size(groups), 0)));
-    y = NODE(writer, "Reshape", y, NODE(writer, "Shape", x));
-    Name scale = along_channels(writer, data(writer, 1));
-    return scale_and_shift(writer, y, scale, along_channels(writer, data(writer, 2)));
+    return affine_channels(writer, shaped_like(writer, y, x), 1);
 }
 
 static Name write_layer_norm(Writer *writer) {
@@ -113,22 +127,21 @@ static Name write_layer_norm(Writer *writer) {
         set_int(writer, "axis", first);
         return x;
     }
-    x = NODE(writer, "Sub", x, add_reduction(writer, "ReduceMean", x, axes, true));
-    Name variance = add_reduction(writer, "ReduceMean", NODE(writer, "Mul", x, x), axes, true);
-    x = NODE(writer, "Div", x, NODE(writer, "Sqrt", NODE(writer, "Add", variance, attr_scalar(writer, "eps"))));
-    return scale_and_shift(writer, x, scale, shift);
+    return scale_and_shift(writer, standardized(writer, x, axes), scale, shift);
 }
 
 static Name write_local_response_norm(Writer *writer) {
     const Attrs attrs = writer->call->attrs;
     if (attr_int(attrs, "size") % 2 == 0)
         return cannot(writer, "of even size");
-    Name y = NODE(writer, "LRN", data(writer, 0));
+    const bool images = input_spec(writer, 0)->rank == 4; // ONNX Runtime takes nothing else
+    Name x = data(writer, 0),
+         y = NODE(writer, "LRN", images ? x : NODE(writer, "Reshape", x, INTS(writer, 0, 0, -1, 1)));
     set_int(writer, "size", attr_int(attrs, "size"));
     set_float(writer, "alpha", attr_float(attrs, "alpha"));
     set_float(writer, "beta", attr_float(attrs, "beta"));
     set_float(writer, "bias", attr_float(attrs, "k"));
-    return y;
+    return images ? y : shaped_like(writer, y, x);
 }
 
 static uint32_t axes_of(const Writer *writer) {
@@ -138,9 +151,16 @@ static uint32_t axes_of(const Writer *writer) {
 
 static bool keeps_axes(const Writer *writer) { return attr_int(writer->call->attrs, "keepdim"); }
 
+// Reductions take no bools, and the extreme of no integers is far from 0 and 1.
+static Name write_logical_reduction(Writer *writer) {
+    Name x = add_cast(writer, input_as(writer, 0, BK_BOOL), BK_BOOL, BK_I32);
+    x = add_reduction(writer, writer->rule->text, x, axes_of(writer), keeps_axes(writer));
+    return add_cast(writer, NODE(writer, "Greater", x, add_scalar(writer, BK_I32, 0)), BK_BOOL, result_type(writer));
+}
+
 static Name write_reduction(Writer *writer) {
     if (result_type(writer) == BK_BOOL)
-        return cannot(writer, "of bools");
+        return write_logical_reduction(writer);
     return add_reduction(writer, writer->rule->text, data(writer, 0), axes_of(writer), keeps_axes(writer));
 }
 
@@ -217,8 +237,10 @@ static Name write_top_k(Writer *writer) {
 
 const ExportRule network_rules[] = {
     {"addmm", write_addmm},
+    {"all", write_logical_reduction, "ReduceMin"},
     {"amax", write_reduction, "ReduceMax"},
     {"amin", write_reduction, "ReduceMin"},
+    {"any", write_logical_reduction, "ReduceMax"},
     {"argmax", write_search, "ArgMax"},
     {"argmin", write_search, "ArgMin"},
     {"batch_norm", write_channel_norm},

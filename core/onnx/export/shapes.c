@@ -77,12 +77,6 @@ static Name write_transpose(Writer *writer) {
                          dim_attr(writer, "dim1", rank));
 }
 
-static Name add_slice(Writer *writer, Name x, int axis, Size start, Size stop, int64_t step) {
-    Name starts = add_sizes(writer, &start, 1, false), stops = add_sizes(writer, &stop, 1, false),
-         axes = INTS(writer, axis);
-    return NODE(writer, "Slice", x, starts, stops, axes, step == 1 ? NULL : INTS(writer, step));
-}
-
 // What slice, narrow or select takes of its input.
 typedef struct {
     int axis;

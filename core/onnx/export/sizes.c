@@ -42,7 +42,9 @@ typedef struct {
     Size size;
 } Extent;
 
-enum { MOST_EXTENTS = 64, LARGEST_DIVISOR = 64 };
+enum { MOST_EXTENTS = 64 };
+// Recordings on either side of a multiple of this show which way a division by any of its factors rounds.
+enum { ROUND_SIZE = 192 };
 
 // The distinct extents that vary, each where it first appears in the graph. Gives their number.
 static int list_extents(const Writer *writer, Extent extents[MOST_EXTENTS]) {
@@ -88,15 +90,28 @@ static Name add_line(Writer *writer, Name base, int64_t factor, int64_t shift) {
     return shift ? NODE(writer, "Add", base, INTS(writer, shift)) : base;
 }
 
-static Name match_quotient(Writer *writer, const Size *size, const Extent *extent) {
-    for (int64_t divisor = 2; divisor <= LARGEST_DIVISOR; divisor++) {
-        Size quotient = {0};
-        for (int i = 0; i < writer->recording_count; i++)
-            quotient.in[i] = extent->size.in[i] / divisor;
-        if (sizes_agree(writer, *size, quotient))
-            return NODE(writer, "Div", add_extent(writer, extent), INTS(writer, divisor));
+// A line of the extent's quotient, plus the extent times `sign`: that covers remainders, and padding to a multiple.
+static Name match_rounded(Writer *writer, const Size *size, const Extent *extent, int64_t divisor, bool up, int sign) {
+    Size quotient = {0}, rest = {0};
+    int64_t factor, shift;
+    for (int i = 0; i < writer->recording_count; i++) {
+        quotient.in[i] = (extent->size.in[i] + up * (divisor - 1)) / divisor;
+        rest.in[i] = size->in[i] - sign * extent->size.in[i];
     }
-    return NULL;
+    if (!fits_line(writer, &rest, &quotient, &factor, &shift))
+        return NULL;
+    Name whole = add_extent(writer, extent), part = add_line(writer, whole, 1, up * (divisor - 1));
+    part = add_line(writer, NODE(writer, "Div", part, INTS(writer, divisor)), factor, shift);
+    return sign ? NODE(writer, sign > 0 ? "Add" : "Sub", part, whole) : part;
+}
+
+static Name match_quotient(Writer *writer, const Size *size, const Extent *extent) {
+    static const int signs[] = {0, 1, -1};
+    Name found = NULL;
+    for (int64_t divisor = 2; divisor < ROUND_SIZE && !found; divisor++)
+        for (int form = 0; ROUND_SIZE % divisor == 0 && form < 2 * COUNT_OF(signs) && !found; form++)
+            found = match_rounded(writer, size, extent, divisor, form % 2, signs[form / 2]);
+    return found;
 }
 
 static Name match_product(Writer *writer, const Size *size, const Extent *a, const Extent *b) {
@@ -166,4 +181,10 @@ Name add_output_shape(Writer *writer, bool may_infer) {
 Name add_size(Writer *writer, Size size, DType dtype) {
     Name vector = add_sizes(writer, &size, 1, false);
     return add_cast(writer, NODE(writer, "Squeeze", vector, INTS(writer, 0)), BK_I64, dtype);
+}
+
+Name add_slice(Writer *writer, Name x, int axis, Size start, Size stop, int64_t step) {
+    Name starts = add_sizes(writer, &start, 1, false), stops = add_sizes(writer, &stop, 1, false),
+         axes = INTS(writer, axis);
+    return NODE(writer, "Slice", x, starts, stops, axes, step == 1 ? NULL : INTS(writer, step));
 }

@@ -45,11 +45,26 @@ static void set_geometry(Writer *writer, const Geometry *geometry) {
         set_ints(writer, "dilations", geometry->window.dilation, dims);
 }
 
+// Pad has no such mode before opset 19.
+static Name wrap_by_slices(Writer *writer, Name x, const Size *pads, int rank) {
+    for (int axis = 0; axis < rank; axis++) {
+        if (size_varies(writer, pads[axis]) || size_varies(writer, pads[rank + axis]))
+            return cannot(writer, "with circular padding that depends on a dynamic axis, before opset 19");
+        const int64_t before = pads[axis].in[0], after = pads[rank + axis].in[0];
+        if (!before && !after)
+            continue;
+        Name tail = add_slice(writer, x, axis, same_size(-before), same_size(before ? INT64_MAX : 0), 1);
+        x = NODE(writer, "Concat", tail, x, add_slice(writer, x, axis, same_size(0), same_size(after), 1));
+        set_int(writer, "axis", axis);
+    }
+    return x;
+}
+
 // `pads` has the amounts before each axis, then those after.
 static Name add_pad(Writer *writer, Name x, const Size *pads, int rank, PadMode mode, double value) {
     static const char *const modes[] = {"constant", "reflect", "edge", "wrap"};
     if (mode == PAD_CIRCULAR && writer->opset < 19)
-        return cannot(writer, "with circular padding before opset 19");
+        return wrap_by_slices(writer, x, pads, rank);
     Name amounts = add_sizes(writer, pads, 2 * rank, false);
     x = NODE(writer, "Pad", x, amounts, value == 0 ? NULL : add_scalar(writer, input_spec(writer, 0)->dtype, value));
     set_text(writer, "mode", modes[mode]);
@@ -69,6 +84,18 @@ static Name write_pad(Writer *writer) {
     return add_pad(writer, input_name(writer, 0), pads, rank, mode, attr_float(attrs, "value"));
 }
 
+// Takes the padding out of the geometry. `x` has a batch axis.
+static Name pad_beforehand(Writer *writer, Name x, Geometry *geometry, PadMode mode) {
+    const int rank = geometry->dims + 2;
+    Size pads[2 * MAX_RANK] = {0};
+    for (int axis = 0; axis < geometry->dims; axis++) {
+        pads[axis + 2] = same_size(geometry->window.pad_before[axis]);
+        pads[rank + axis + 2] = same_size(geometry->pad_after[axis]);
+        geometry->window.pad_before[axis] = geometry->pad_after[axis] = 0;
+    }
+    return add_pad(writer, x, pads, rank, mode, 0);
+}
+
 static Name convolve(Writer *writer, const char *kind, Name x, const Geometry *geometry) {
     Name weight = input_name(writer, 1);
     x = NODE(writer, kind, x, weight, input_name(writer, 2));
@@ -82,19 +109,11 @@ static Name write_conv(Writer *writer) {
     const PadMode mode = (PadMode)attr_int(writer->call->attrs, "padding_mode");
     Geometry geometry = read_geometry(writer, dims);
     Name x = batch_of(writer, dims);
-    Size pads[2 * MAX_RANK] = {0};
-    for (int axis = 0; axis < dims; axis++) {
-        int64_t *before = &geometry.window.pad_before[axis], *after = &geometry.pad_after[axis];
-        if (attr_int(writer->call->attrs, "same")) {
-            *before = (window_span(&geometry.window, axis) - 1) / 2;
-            *after = window_span(&geometry.window, axis) - 1 - *before;
-        }
-        pads[axis + 2] = same_size(*before);
-        pads[dims + axis + 4] = same_size(*after);
-        if (mode != PAD_CONSTANT)
-            *before = *after = 0;
+    for (int axis = 0; axis < dims && attr_int(writer->call->attrs, "same"); axis++) {
+        geometry.window.pad_before[axis] = (window_span(&geometry.window, axis) - 1) / 2;
+        geometry.pad_after[axis] = window_span(&geometry.window, axis) / 2;
     }
-    x = mode == PAD_CONSTANT ? x : add_pad(writer, x, pads, dims + 2, mode, 0);
+    x = mode == PAD_CONSTANT ? x : pad_beforehand(writer, x, &geometry, mode);
     return like_batch(writer, convolve(writer, "Conv", x, &geometry), dims);
 }
 
@@ -117,18 +136,57 @@ static Name write_conv_transpose(Writer *writer) {
     return like_batch(writer, y, dims);
 }
 
+// Opsets and runtimes disagree on ceil_mode's last window, so more padding stands for it. ONNX Runtime takes only
+// less than the window's size, which a dilated one may need: false then.
+static bool find_ceil_padding(const Geometry *geometry, int64_t more[MAX_SPATIAL]) {
+    const Window *window = &geometry->window;
+    bool fits = true;
+    for (int axis = 0; axis < geometry->dims; axis++) {
+        more[axis] = MIN(window->stride[axis] - 1, window_span(window, axis) - 1 - geometry->pad_after[axis]);
+        fits &= geometry->pad_after[axis] + more[axis] < window->size[axis];
+    }
+    return fits;
+}
+
+// ONNX counts positions through the whole tensor, and Briki within each channel of `x`.
+static Name within_channel(Writer *writer, Name indices, Name x, int dims) {
+    Name extents = add_slice(writer, NODE(writer, "Shape", x), 0, same_size(2), same_size(dims + 2), 1);
+    return NODE(writer, "Mod", indices, add_reduction(writer, "ReduceProd", extents, AXIS(0), false));
+}
+
 static Name write_pool(Writer *writer) {
     const Attrs attrs = writer->call->attrs;
     const int dims = dims_of(writer, "kernel_size");
-    const Geometry geometry = read_geometry(writer, dims);
-    if (output_is_needed(writer, 1) || (attr_given(attrs, "divisor_override")))
-        return cannot(writer, "with indices or divisor_override");
-    Name y = NODE(writer, writer->rule->text, batch_of(writer, dims));
+    if (attr_given(attrs, "divisor_override"))
+        return cannot(writer, "with divisor_override");
+    Geometry geometry = read_geometry(writer, dims);
+    int64_t more[MAX_SPATIAL];
+    const bool ceil_mode = attr_int(attrs, "ceil_mode"), widens = ceil_mode && find_ceil_padding(&geometry, more);
+    const bool counts_padding = attr_int(attrs, "count_include_pad");
+    Name x = batch_of(writer, dims);
+    if (widens && counts_padding)
+        x = pad_beforehand(writer, x, &geometry, PAD_CONSTANT);
+    for (int axis = 0; widens && axis < dims; axis++)
+        geometry.pad_after[axis] += more[axis];
+    Name y = NODE(writer, writer->rule->text, x);
     set_geometry(writer, &geometry);
-    set_int(writer, "ceil_mode", attr_int(attrs, "ceil_mode"));
-    if (has_attr(attrs, "count_include_pad"))
-        set_int(writer, "count_include_pad", attr_int(attrs, "count_include_pad"));
+    set_int(writer, "ceil_mode", ceil_mode && !widens);
+    if (counts_padding && !widens)
+        set_int(writer, "count_include_pad", 1);
+    if (output_is_needed(writer, 1))
+        set_output(writer, 1, like_batch(writer, within_channel(writer, add_output(writer), x, dims), dims));
     return like_batch(writer, y, dims);
+}
+
+static Name write_max_unpool(Writer *writer) {
+    const int dims = dims_of(writer, "kernel_size");
+    Name zero = add_scalar(writer, input_spec(writer, 0)->dtype, 0), shape = add_output_shape(writer, false);
+    Name rows = input_spec(writer, 0)->rank == dims + 2 ? INTS(writer, 0, 0, -1) : INTS(writer, 0, -1);
+    Name y = NODE(writer, "Reshape", NODE(writer, "Expand", zero, shape), rows);
+    Name indices = NODE(writer, "Reshape", input_name(writer, 1), rows);
+    y = NODE(writer, "ScatterElements", y, indices, NODE(writer, "Reshape", input_name(writer, 0), rows));
+    set_int(writer, "axis", -1);
+    return NODE(writer, "Reshape", y, shape);
 }
 
 // Uneven windows along an axis, as a product with a matrix.
@@ -257,6 +315,7 @@ const ExportRule window_rules[] = {
     {"conv_transpose", write_conv_transpose, .varying = "output_size"},
     {"interpolate", write_interpolate, .varying = "size"},
     {"max_pool", write_pool, "MaxPool"},
+    {"max_unpool", write_max_unpool, .varying = "output_size"},
     {"pad", write_pad, .varying = "pad"},
     {0},
 };

@@ -5,7 +5,7 @@
 #include "core/onnx/format.h"
 #include "core/ops/common.h"
 
-enum { OLDEST_WRITTEN_OPSET = 13, USUAL_OPSET = 18, MAX_RECORDINGS = 32 };
+enum { OLDEST_WRITTEN_OPSET = 13, USUAL_OPSET = 18, MAX_RECORDINGS = 64 };
 
 typedef const char *Name; // of a value in the graph. "" is none, and what functions give once the scope has failed
 
@@ -105,3 +105,4 @@ Name add_sizes(Writer *writer, const Size *sizes, int count, bool may_infer);
 Name add_output_shape(Writer *writer, bool may_infer);
 // The same for one number, as a 0-d tensor.
 Name add_size(Writer *writer, Size size, DType dtype);
+Name add_slice(Writer *writer, Name x, int axis, Size start, Size stop, int64_t step);

@@ -93,6 +93,14 @@ static void run_nodes(Scope *scope, Pass *pass) {
     }
 }
 
+// The caller may change an output in place, so it must not be a view of what the model holds.
+static Tensor *as_output(Scope *scope, const OnnxModel *model, Tensor *result) {
+    for (int i = 0; i < model->values.count; i++)
+        if (model->values.items[i].tensor && model->values.items[i].tensor->storage == result->storage)
+            result = call_named(scope, "clone", TENSORS(result), NO_ATTRS);
+    return call_named(scope, "contiguous", TENSORS(result), NO_ATTRS);
+}
+
 void run_model(Scope *scope, Layer *layer, Tensors inputs, Tensor **outputs, int output_count) {
     const OnnxModel *model = layer->data;
     REQUIRE(scope, inputs.count == model->inputs.count, BK_ERROR_ARGUMENT, "the model takes %d inputs, but got %d",
@@ -117,7 +125,7 @@ void run_model(Scope *scope, Layer *layer, Tensors inputs, Tensor **outputs, int
     run_nodes(scope, &pass);
     for (int i = 0; i < output_count && !scope->error; i++) {
         Tensor *result = slot_on_device(scope, pass.slots[model->outputs.items[i].value], pass.device);
-        outputs[i] = call_named(scope, "contiguous", TENSORS(result), NO_ATTRS);
+        outputs[i] = as_output(scope, model, result);
     }
     for (int i = 0; i < model->values.count; i++)
         release(pass.slots[i].tensor);

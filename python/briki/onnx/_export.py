@@ -6,8 +6,9 @@ import enum
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from ctypes import c_char_p, c_int32, c_void_p
+from functools import partial
 from typing import IO, Any
 
 from briki import _dict
@@ -24,6 +25,9 @@ _end = checked("bk_recording_end", c_void_p, c_void_p, OUT)
 _save = checked("bk_onnx_save", c_void_p, c_void_p, c_int32, c_void_p, c_int32, c_char_p)
 
 Axes = dict[tuple[str, int], str]  # the name of each dynamic axis of each input and output
+
+_ROUND_SIZE = 192  # has the factors that networks divide sizes by
+_REFUSALS = (RuntimeError, ValueError, AssertionError)  # how a model says that it does not take a size
 
 
 class TrainingMode(enum.Enum):
@@ -56,10 +60,10 @@ class _Pass:
 
     def record(self, inputs: dict[str, Tensor]) -> None:
         inputs = {name: x.detach() for name, x in inputs.items()}  # one tensor may be given twice
-        args, kwargs = put_together(self.outline, iter(inputs.values()))
         results: list[Tensor] = []
         _begin(context(), _dict.new_dict(inputs))
         try:
+            args, kwargs = put_together(self.outline, (x.clone().contiguous() for x in inputs.values()))
             take_apart(self.model(*args, **kwargs), results, _check_result)
             outputs = _named(results, self.output_names, "output")
             named = _dict.new_dict(outputs)
@@ -71,25 +75,41 @@ class _Pass:
         self.recordings.append(recording)
         self.ranks = {name: x.ndim for name, x in (inputs | outputs).items()}
 
-    def record_resized(self, inputs: dict[str, Tensor], axes: Axes, symbol: str, factor: int, extra: int) -> None:
+    def record_resized(self, inputs: dict[str, Tensor], axes: Axes, resize: Callable[[int], int]) -> None:
         resized = {}
         for name, x in inputs.items():
-            shape = [size * factor + extra if axes.get((name, i)) == symbol else size for i, size in enumerate(x.shape)]
-            resized[name] = x.new_empty(shape)
+            shape = [resize(size) if (name, axis) in axes else size for axis, size in enumerate(x.shape)]
+            resized[name] = x.new_empty(()).expand(shape)  # takes no memory
         self.record(resized)
 
-    def vary(self, inputs: dict[str, Tensor], axes: Axes, symbol: str) -> None:
-        """An odd size shows which way sizes are rounded, but many models take only multiples."""
+    def vary(self, inputs: dict[str, Tensor], axes: Axes) -> None:
+        """Sizes beside a round one show how the model rounds, but many models take only multiples."""
+        self.record_resized(inputs, axes, lambda size: 2 * size)
         try:
-            self.record_resized(inputs, axes, symbol, 2, 0)
-        except Exception as error:
-            raise ArgumentError(
-                f"export: the model fails when the dynamic axis {symbol!r} is doubled: {error}"
-            ) from error
-        try:
-            self.record_resized(inputs, axes, symbol, 2, 1)
-        except (RuntimeError, ValueError, AssertionError):
-            self.record_resized(inputs, axes, symbol, 3, 0)
+            self.record_resized(inputs, axes, lambda size: 2 * size + 1)
+        except _REFUSALS:
+            self.record_resized(inputs, axes, lambda size: 3 * size)
+        for step in (-1, 0, 1):
+            with suppress(*_REFUSALS):
+                self.record_resized(inputs, axes, partial(_beside_round_size, step))
+
+    def vary_each(self, inputs: dict[str, Tensor], axes: Axes) -> None:
+        """Axes with different names may still have to agree, as two inputs' batches do."""
+        sizes = {(name, axis): inputs[name].shape[axis] for name, axis in axes if name in inputs}
+        for symbol in dict.fromkeys(axes[key] for key in sizes):
+            named = {key: symbol for key in sizes if axes[key] == symbol}
+            alike = {key: symbol for key in sizes if any((key[1], sizes[key]) == (k[1], sizes[k]) for k in named)}
+            try:
+                self.vary(inputs, named)
+            except _REFUSALS:
+                try:
+                    self.vary(inputs, alike)
+                except _REFUSALS as error:
+                    raise ArgumentError(f"export: the model fails when the axis {symbol!r} grows: {error}") from error
+
+
+def _beside_round_size(step: int, size: int) -> int:
+    return (3 * size // _ROUND_SIZE + 1) * _ROUND_SIZE + step
 
 
 def _list_axes(dynamic: Mapping[str, Any], ranks: Mapping[str, int]) -> Axes:
@@ -182,8 +202,7 @@ def export(
         forward.record(inputs)
         dynamic = _as_dynamic_axes(dynamic_shapes, list(inputs)) if dynamic_shapes else dynamic_axes or {}
         axes = _list_axes(dynamic, forward.ranks)
-        for symbol in dict.fromkeys(symbol for (name, _), symbol in axes.items() if name in inputs):
-            forward.vary(inputs, axes, symbol)
+        forward.vary_each(inputs, axes)
 
     weights = model.state_dict(keep_vars=True) if isinstance(model, Module) else {}
     names = _dict.new_dict(weights, {f"{name}:{axis}": symbol for (name, axis), symbol in axes.items()})

@@ -13,7 +13,7 @@ from briki._call import adopt, tensor_array
 from briki._context import context
 from briki._library import OUT, Handle, checked, text_of
 from briki._tensor import Tensor
-from briki.errors import ArgumentError, WrongTypeError
+from briki.errors import ArgumentError, MissingFileError, WrongTypeError
 from briki.nn.modules.module import Module
 from briki.nn.parameter import Parameter
 
@@ -25,6 +25,7 @@ _set_training = checked("bk_layer_set_training", c_void_p, c_int32)
 _state = checked("bk_layer_state", c_void_p, c_int32, OUT)
 
 _PARAMETERS, _BUFFERS = 1, 2
+_DTYPES = dict(zip("f32 f64 bf16 f16 i64 i32 u8 bool".split(), _types.DTYPES.values()))
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 
@@ -46,6 +47,8 @@ class OnnxModel(Module):
             if b"\0" in (path := os.fsencode(source)):
                 raise ArgumentError(f"load_onnx: the path {source!r} holds a NUL character")
             self._source = os.path.abspath(os.fsdecode(path))
+            if not os.path.exists(path):
+                raise MissingFileError(f"cannot load {os.fsdecode(path)}: No such file or directory")
             _load(context(), path, _types.open_device(device), layer)
         else:
             raise WrongTypeError(f"load_onnx takes a path or bytes, not {type(source).__name__}")
@@ -55,6 +58,8 @@ class OnnxModel(Module):
         self.opset: int = ports["opset"]
         self.inputs: list[dict[str, Any]] = ports["inputs"]
         self.outputs: list[dict[str, Any]] = ports["outputs"]
+        for port in self.inputs + self.outputs:
+            port["dtype"] = _DTYPES.get(port["dtype"])
         self.training = False
         self._adopt(self._parameters, _PARAMETERS, Parameter)
         self._adopt(self._buffers, _BUFFERS, Tensor)
