@@ -22,6 +22,7 @@ import numpy as np
 
 import briki
 from tests.io.files import ROOT, archive, legacy, tensor_pickle
+from tests.onnx.cases import fuzzing_seeds
 
 FIXTURES = ROOT / "tests/fixtures"
 SCRATCH = tempfile.NamedTemporaryFile()  # noqa: SIM115
@@ -159,7 +160,12 @@ def safetensors_seeds():
 
 TARGETS = {"pytorch": fuzz_pytorch, "structure": fuzz_structure}
 MUTATORS = {"pytorch": mutate_pickle, "structure": mutate_json}
-SEEDS = {"pytorch": pytorch_seeds, "structure": structure_seeds, "safetensors": safetensors_seeds}
+SEEDS = {
+    "pytorch": pytorch_seeds,
+    "structure": structure_seeds,
+    "safetensors": safetensors_seeds,
+    "onnx": fuzzing_seeds,
+}
 
 
 def main(command, name, *arguments):

@@ -1,40 +1,33 @@
 """The onnx package's own backend tests. A model is refused when it is loaded, or else it gives the right answer."""
 
 import collections
-import re
-from pathlib import Path
+import functools
 
 import numpy as np
 
 import briki
+from tests.onnx.cases import cases, numbered
+from tests.onnx.graphs import listed
 from tests.support import tap
 
 LEAST_NODE_CASES = 1000
-MUST_PASS = re.compile("pytorch-converted/")
-FOLDERS = ("node", "pytorch-converted", "pytorch-operator", "simple")
 passed = collections.Counter()
 
 
-def read(path):
-    onnx = tap.peer("onnx")
-    array = onnx.numpy_helper.to_array(onnx.load_tensor(path))
-    half = array.dtype.name == "bfloat16"
-    return briki.tensor(array.astype(np.float32)).bfloat16() if half else briki.tensor(array)
-
-
-def numbered(folder, kind):
-    return [read(folder / f"{kind}_{i}.pb") for i in range(len(list(folder.glob(f"{kind}_*.pb"))))]
+def read(folder, kind):
+    arrays = map(tap.peer("onnx").numpy_helper.to_array, numbered(folder, kind))
+    return [briki.tensor(a.astype("f")).bfloat16() if a.dtype.name == "bfloat16" else briki.tensor(a) for a in arrays]
 
 
 def check(case):
     try:
         model = briki.load_onnx(case / "model.onnx", tap.DEVICE)
     except briki.Unsupported as error:
-        assert not MUST_PASS.search(str(case)), error
+        assert case.parent.name != "pytorch-converted", error
         tap.skip(str(error).rpartition("lacks: ")[2])
     for folder in case.glob("test_data_set_*"):
-        got = model(*(x.to(tap.DEVICE) for x in numbered(folder, "input")))
-        for one, expected in zip(got if isinstance(got, tuple) else [got], numbered(folder, "output"), strict=True):
+        got = model(*(x.to(tap.DEVICE) for x in read(folder, "input")))
+        for one, expected in zip(listed(got), read(folder, "output"), strict=True):
             assert (one.dtype, one.shape) == (expected.dtype, expected.shape), (one.dtype, one.shape, expected)
             # The package's own tolerances, which hold for every case.
             rtol = 2**-6 if expected.dtype == briki.bfloat16 else 1e-3
@@ -48,14 +41,9 @@ def enough_pass():
     assert passed["node"] >= LEAST_NODE_CASES
 
 
-def cases():
-    try:
-        data = Path(tap.peer("onnx").__file__).parent / "backend/test/data"
-    except tap.Skip:
-        return []
-    return [case for folder in FOLDERS for case in sorted((data / folder).iterdir())]
-
-
 if __name__ == "__main__":
-    tests = [(f"{case.parent.name}/{case.name}", lambda case=case: check(case)) for case in cases()]
+    try:
+        tests = [(f"{case.parent.name}/{case.name}", functools.partial(check, case)) for case in cases()]
+    except tap.Skip:
+        tests = []
     tap.run([*tests, ("enough node cases pass", enough_pass)])

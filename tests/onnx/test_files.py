@@ -2,13 +2,14 @@
 
 import itertools
 import os
+import re
 import time
 
 import numpy as np
 
 import briki
 from briki.errors import ArgumentError, FormatError, MissingFileError, WrongTypeError
-from tests.io.files import scratch
+from tests.io.files import ROOT, scratch
 from tests.onnx.graphs import loaded, parsed, tensor
 from tests.support import tap
 
@@ -36,6 +37,20 @@ def test_everything_missing_is_listed_at_once():
     words = ["Det", "Relu with the attribute glow", "Pad with mode=mirror", "acme.Warp", "DFT", "int8", "opset 99"]
     with tap.raises(briki.Unsupported, *words):
         loaded(text, 99)
+
+
+def test_the_manual_lists_exactly_the_operators_that_load():
+    def is_known(name):
+        try:
+            loaded(f"(float[2] x) => (float[2] y) {{y = {name}(x)}}")
+        except briki.Error as error:
+            return f"the operator {name}" not in str(error)
+        return True
+
+    table = (ROOT / "docs/onnx.md").read_text().split("| kind | operators |")[1].split("\n\n")[0]
+    names = {schema.name for schema in tap.peer("onnx").defs.get_all_schemas() if not schema.domain}
+    difference = set(filter(is_known, names)) ^ set(re.findall(r"[A-Z]\w+", table))
+    assert not difference, difference
 
 
 @tap.each(

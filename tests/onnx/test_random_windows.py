@@ -82,6 +82,13 @@ def test_resize(seed):
         check("Resize", x, attributes, roi=None, scales=np.float32([1, 1, *random.choice([0.5, 0.7, 1.5, 2, 3], 2)]))
 
 
+@tap.each([(padding, corners) for padding in ("zeros", "border", "reflection") for corners in (0, 1)])
+def test_grid_sample(case):
+    for mode in ("bilinear", "nearest"):
+        attributes = {"mode": mode, "padding_mode": case[0], "align_corners": case[1]}
+        check("GridSample", draw(2, 3, 5, 7), attributes, grid=2 * draw(2, 9, 4, 2))
+
+
 @tap.each([(mode, opset) for mode in ("nearest", "linear") for opset in (7, 9, 10)])
 def test_resize_in_old_opsets(case):
     mode, opset = case

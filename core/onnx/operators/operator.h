@@ -137,4 +137,5 @@ Tensor *task_vector(const Task *task, DType dtype, int64_t count, const void *va
 
 // The tables, which end with a null name.
 extern const Operator elementwise_operators[], shape_operators[], making_operators[], indexing_operators[],
-    reducing_operators[], norm_operators[], window_operators[], resizing_operators[], product_operators[];
+    reducing_operators[], norm_operators[], window_operators[], resizing_operators[], sampling_operators[],
+    product_operators[];

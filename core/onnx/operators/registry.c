@@ -1,8 +1,8 @@
 #include "core/onnx/operators/operator.h"
 
-static const Operator *const tables[] = {elementwise_operators, shape_operators,    making_operators,
-                                         indexing_operators,    reducing_operators, norm_operators,
-                                         window_operators,      resizing_operators, product_operators};
+static const Operator *const tables[] = {elementwise_operators, shape_operators,  making_operators, indexing_operators,
+                                         reducing_operators,    norm_operators,   window_operators, resizing_operators,
+                                         sampling_operators,    product_operators};
 
 const Operator *operator_find(const char *name) {
     for (int table = 0; table < COUNT_OF(tables); table++)
