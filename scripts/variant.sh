@@ -7,7 +7,7 @@ launcher=()  # what they are run through
 python_launcher=()
 
 # Installs what it needs, and builds the C programs that it is given.
-prepare() { build library examples "$@"; }
+prepare() { build library examples fixtures "$@"; }
 
 # Prints a reason if this machine cannot run it.
 why_unavailable() { :; }
