@@ -30,6 +30,16 @@ static double cosine_rate(Attrs attrs, Progress at) {
     return lowest + (at.current - lowest) * (1 + cos(angle * (double)at.epoch)) / (1 + cos(angle * (double)before));
 }
 
+static double linear_rate(Attrs attrs, Progress at) {
+    const double start = attr_float(attrs, "start_factor"), rise = attr_float(attrs, "end_factor") - start;
+    const int64_t length = attr_int(attrs, "total_iters");
+    if (at.epoch == 0)
+        return at.current * start;
+    if (at.epoch > length)
+        return at.current;
+    return at.current * (1 + rise / ((double)length * start + (double)(at.epoch - 1) * rise));
+}
+
 static const struct {
     const char *name;
     double (*rate)(Attrs attrs, Progress at);
@@ -43,6 +53,10 @@ static const struct {
     {"exponential", exponential_rate, SCHEMA({"gamma", ATTR_FLOAT, ATTR_REQUIRED | ATTR_NOT_NEGATIVE})},
     {"cosine", cosine_rate,
      SCHEMA({"T_max", ATTR_INT, ATTR_REQUIRED | ATTR_POSITIVE}, {"eta_min", ATTR_FLOAT, ATTR_NOT_NEGATIVE})},
+    {"linear", linear_rate,
+     SCHEMA({"start_factor", ATTR_FLOAT, ATTR_POSITIVE, 1.0 / 3}, {"end_factor", ATTR_FLOAT, ATTR_NOT_NEGATIVE, 1},
+            {"total_iters", ATTR_INT, ATTR_NOT_NEGATIVE, 5}),
+     true},
 };
 
 double schedule_rate(Scope *scope, const char *kind, Attrs attrs, int64_t epoch, double initial, double current) {
@@ -56,6 +70,7 @@ double schedule_rate(Scope *scope, const char *kind, Attrs attrs, int64_t epoch,
             return current;
         return schedules[i].rate(attrs, (Progress){epoch, initial, current});
     }
-    refuse(scope, BK_ERROR_ARGUMENT, "there is no such schedule: choose step, multi_step, exponential or cosine");
+    refuse(scope, BK_ERROR_ARGUMENT,
+           "there is no such schedule: choose step, multi_step, exponential, cosine or linear");
     return current;
 }

@@ -13,6 +13,8 @@ CASES = {
     "exponential": [("ExponentialLR", 0.9)],
     "cosine, past its end": [("CosineAnnealingLR", 5, 0.01)],
     "cosine of one epoch": [("CosineAnnealingLR", 1)],
+    "linear": [("LinearLR", 0.1, 0.9, 8)],
+    "linear, to nothing": [("LinearLR", 1.0, 0.0, 10)],
     "lambda": [("LambdaLR", lambda epoch: 1 / (1 + epoch))],
     "two at once": [("ExponentialLR", 0.9), ("StepLR", 4)],
 }
@@ -55,6 +57,33 @@ def test_resuming(case):
     tap.equal(rates(told, told_schedulers, 9), expected, "from last_epoch")
 
 
+def warm_up_then_decay(lib):
+    optimizer, parts = make(lib, [("LinearLR", 0.01, 1.0, 4), ("CosineAnnealingLR", 6), ("StepLR", 2)])
+    return optimizer, [lib.optim.lr_scheduler.SequentialLR(optimizer, parts, [4, 9])]
+
+
+def test_schedules_in_turn():
+    optimizer, schedulers = warm_up_then_decay(briki)
+    seen = rates(optimizer, schedulers, 6)
+    loaded, heirs = warm_up_then_decay(briki)
+    loaded.load_state_dict(optimizer.state_dict())
+    heirs[0].load_state_dict(schedulers[0].state_dict())
+    tap.close(seen + rates(loaded, heirs, 9), rates(*warm_up_then_decay(tap.peer("torch")), 15), 1e-13)
+
+
+@tap.each([("min", 0.5, 1), ("max", 0.5, 0, 0.2), ("min", 0.1, 1, 0.3, "abs", 2, [1e-2, 0], 1e-3)])
+def test_plateaus(options):
+    def follow(lib):
+        optimizer, (scheduler,) = make(lib, [("ReduceLROnPlateau", *options)])
+        for epoch in range(30):
+            scheduler.step(lib.tensor(epoch * 7 % 5 + abs(epoch - 12) / 4))
+            yield [group["lr"] for group in optimizer.param_groups] + scheduler.get_last_lr()
+
+    seen = list(follow(briki))
+    assert seen[-1] < seen[0]
+    tap.equal(seen, list(follow(tap.peer("torch"))))
+
+
 def test_the_rate_reaches_the_step():
     optimizer, (scheduler,) = make(briki, [("StepLR", 1, 0.5)])
     (weight,) = optimizer.param_groups[0]["params"]
@@ -70,6 +99,12 @@ def test_bad_arguments():
         make(briki, [("StepLR", 0)])
     with tap.raises(ValueError, "T_max"):
         make(briki, [("CosineAnnealingLR", 0)])
+    with tap.raises(ValueError, "start_factor"):
+        make(briki, [("LinearLR", 0)])
+    with tap.raises(ValueError, "factor"):
+        make(briki, [("ReduceLROnPlateau", "min", 1)])
+    with tap.raises(ValueError, "milestone"):
+        make(briki, [("SequentialLR", [], [3])])
     with tap.raises(ValueError, "initial_lr"):
         make(briki, [("StepLR", 2, 0.1, 4)])
 

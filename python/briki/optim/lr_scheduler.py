@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import bisect
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from ctypes import POINTER, c_char_p, c_double, c_int64, c_void_p
-from typing import Any
+from typing import Any, SupportsFloat
 
 from briki._call import new_attrs
 from briki._library import checked
-from briki.errors import ArgumentError, WrongTypeError
+from briki.errors import ArgumentError, Unsupported, WrongTypeError
 from briki.optim.optimizer import Optimizer
 
-__all__ = ["CosineAnnealingLR", "ExponentialLR", "LRScheduler", "LambdaLR", "MultiStepLR", "StepLR"]
+__all__ = [
+    "CosineAnnealingLR", "ExponentialLR", "LRScheduler", "LambdaLR", "LinearLR", "MultiStepLR", "ReduceLROnPlateau",
+    "SequentialLR", "StepLR",
+]  # fmt: skip
 
 _rate = checked("bk_schedule_rate", c_char_p, c_void_p, c_int64, c_double, c_double, POINTER(c_double))
 
@@ -113,6 +118,25 @@ class CosineAnnealingLR(LRScheduler):
         return self._rates("cosine", T_max=self.T_max, eta_min=self.eta_min)
 
 
+class LinearLR(LRScheduler):
+    """Scales the rate by a factor that goes from `start_factor` to `end_factor` in `total_iters` epochs."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        start_factor: float = 1 / 3,
+        end_factor: float = 1.0,
+        total_iters: int = 5,
+        last_epoch: int = -1,
+    ) -> None:
+        self.start_factor, self.end_factor, self.total_iters = start_factor, end_factor, total_iters
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        factors = {"start_factor": self.start_factor, "end_factor": self.end_factor}
+        return self._rates("linear", total_iters=self.total_iters, **factors)
+
+
 class LambdaLR(LRScheduler):
     """The initial rate times `lr_lambda(epoch)`, with one function for all groups or one for each."""
 
@@ -130,3 +154,86 @@ class LambdaLR(LRScheduler):
 
     def get_lr(self) -> list[float]:
         return [base * factor(self.last_epoch) for base, factor in zip(self.base_lrs, self.lr_lambdas, strict=True)]
+
+
+class SequentialLR(LRScheduler):
+    """Runs schedules in turn, such as a warm-up and a decay. At each milestone the next starts from its own epoch 0."""
+
+    def __init__(
+        self, optimizer: Optimizer, schedulers: Sequence[LRScheduler], milestones: Sequence[int], last_epoch: int = -1
+    ) -> None:
+        if len(milestones) != len(schedulers) - 1:
+            raise ArgumentError(f"{len(schedulers)} schedules need one milestone fewer, not {len(milestones)}")
+        if any(each.optimizer is not optimizer or isinstance(each, ReduceLROnPlateau) for each in schedulers):
+            raise ArgumentError("each schedule must be of this optimizer, and none a ReduceLROnPlateau")
+        if last_epoch != -1:
+            raise Unsupported("last_epoch: resume a SequentialLR with load_state_dict")
+        self._schedulers, self._milestones = list(schedulers), list(milestones)
+        super().__init__(optimizer)
+
+    def get_lr(self) -> list[float]:
+        current = self._schedulers[bisect.bisect_right(self._milestones, self.last_epoch)]
+        if self.last_epoch in (0, *self._milestones):
+            for group, rate in zip(self.optimizer.param_groups, self.base_lrs, strict=False):
+                group["lr"] = rate
+            current.last_epoch = -1
+        current.step()
+        return current.get_last_lr()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "_schedulers": [each.state_dict() for each in self._schedulers]}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        for scheduler, state in list(zip(self._schedulers, state_dict["_schedulers"], strict=True)):
+            scheduler.load_state_dict(state)
+        super().load_state_dict({**state_dict, "_schedulers": self._schedulers})
+
+
+class ReduceLROnPlateau(LRScheduler):
+    """Multiplies the rate by `factor` once the value given to `step` has not improved for over `patience` epochs."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        mode: str = "min",
+        factor: float = 0.1,
+        patience: int = 10,
+        threshold: float = 1e-4,
+        threshold_mode: str = "rel",
+        cooldown: int = 0,
+        min_lr: float | Sequence[float] = 0,
+        eps: float = 1e-8,
+    ) -> None:
+        if mode not in ("min", "max") or threshold_mode not in ("rel", "abs"):
+            raise ArgumentError(f"mode is min or max and threshold_mode rel or abs, not {mode} and {threshold_mode}")
+        if not 0 <= factor < 1:
+            raise ArgumentError(f"factor is {factor}, but must be at least 0 and below 1")
+        count = len(optimizer.param_groups)
+        self.min_lrs = list(min_lr) if isinstance(min_lr, Sequence) else [min_lr] * count
+        if len(self.min_lrs) != count:
+            raise ArgumentError(f"min_lr has {len(self.min_lrs)} values for {count} groups")
+        self.optimizer, self.mode, self.factor, self.patience, self.eps = optimizer, mode, factor, patience, eps
+        self.threshold, self.threshold_mode, self.cooldown = threshold, threshold_mode, cooldown
+        self.best = math.inf if mode == "min" else -math.inf
+        self.last_epoch = self.num_bad_epochs = self.cooldown_counter = 0
+        self._last_lr = [group["lr"] for group in optimizer.param_groups]
+
+    def _improves(self, value: float) -> bool:
+        margin = self.threshold if self.mode == "max" else -self.threshold
+        bar = self.best * (1 + margin) if self.threshold_mode == "rel" else self.best + margin
+        return value > bar if self.mode == "max" else value < bar
+
+    def step(self, metrics: SupportsFloat) -> None:  # type: ignore[override]
+        value, groups = float(metrics), list(zip(self.optimizer.param_groups, self.min_lrs, strict=True))
+        self.last_epoch += 1
+        self.num_bad_epochs += 1
+        if self._improves(value):
+            self.best, self.num_bad_epochs = value, 0
+        if self.cooldown_counter:
+            self.cooldown_counter, self.num_bad_epochs = self.cooldown_counter - 1, 0
+        if self.num_bad_epochs > self.patience:
+            self.cooldown_counter, self.num_bad_epochs = self.cooldown, 0
+            for group, lowest in groups:
+                if group["lr"] - (rate := max(group["lr"] * self.factor, lowest)) > self.eps:
+                    group["lr"] = rate
+        self._last_lr = [group["lr"] for group, _ in groups]
