@@ -1,6 +1,5 @@
 """A run that stops, and resumes in a new process, repeats the uninterrupted one bit for bit."""
 
-
 import briki
 from briki import nn, optim
 from tests.io.files import same, scratch
