@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 from tests.support import tap
@@ -24,10 +25,22 @@ def test_the_header_compiles_alone(compiler):
     run(*compiler, "-pedantic", "-Wall", "-Wextra", "-Werror", "-fsyntax-only", HEADER)
 
 
-def test_the_exports_are_the_headers_functions():
+def undeclared_and_missing(library):
     declared = set(re.findall(r"^BK_(?:API|CHECKED) [^(]*?(bk_\w+)\(", HEADER.read_text(), re.MULTILINE))
-    exported = set(re.findall(r"^\w+ [^A] (\w+)", run("nm", "-D", "--defined-only", LIBRARY), re.MULTILINE))
-    assert declared and exported == declared, f"missing {declared - exported}, undeclared {exported - declared}"
+    exported = set(re.findall(r"^\w+ [^A] (\w+)", run("nm", "-D", "--defined-only", library), re.MULTILINE))
+    return exported - declared, declared - exported
+
+
+def test_the_exports_are_the_headers_functions():
+    assert (found := undeclared_and_missing(LIBRARY)) == (set(), set()), found
+
+
+def test_a_stray_export_is_noticed():
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "stray.c").write_text("int counter; void helper(void) {} void bk_release(void) {}")
+        run("cc", "-shared", "-fPIC", f"{folder}/stray.c", "-o", f"{folder}/stray.so")
+        undeclared, missing = undeclared_and_missing(f"{folder}/stray.so")
+    assert undeclared == {"counter", "helper"} and "bk_retain" in missing and "bk_release" not in missing
 
 
 def test_the_library_never_exits_or_prints():
