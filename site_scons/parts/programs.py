@@ -12,7 +12,8 @@ root = Path(env.Dir("#").abspath)
 def programs(pattern, folder, group, linked, includes=(), **overrides):
     """Builds each source that matches `pattern` into a program of its own, in `folder`."""
     for source in sorted(root.glob(pattern)):
-        objects = env.Objects([str(source.relative_to(root))], CPPPATH=[*env["CPPPATH"], *includes])
+        name = str(source.relative_to(root))
+        objects = env.get("OWN_OBJECTS", {}).get(name) or env.Objects([name], CPPPATH=[*env["CPPPATH"], *includes])
         program = env.Program(f"$BUILD/{folder}/{source.stem}", [objects, linked], **overrides)
         env.Alias([group, f"{Path(folder).name}/{source.stem}"], program)
 
@@ -25,7 +26,7 @@ def finding_library(path, *libraries):
 
 # These reach below the C API, so they link the backends themselves.
 backends = [env.Objects(["tests/backend/harness/*.c"]), env["BASE_OBJECTS"], env["BACKEND_OBJECTS"]]
-programs("tests/backend/*.c", "tests/backend", "tests", backends)
+programs("tests/backend/*.c", "tests/backend", "tests", [backends, env.Objects(["tests/backend/cuda/*.c"])])
 programs("tests/bench/*.c", "tests/bench", "benchmarks", backends)
 
 subjects = {source.parent.name for source in root.glob("tests/*/*.c")} - {"backend", "bench", "fixtures", "fuzz"}

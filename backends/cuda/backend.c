@@ -1,0 +1,165 @@
+// The plug-in's table, and opening a GPU.
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "backends/cuda/jobs.h"
+#include "base/hash.h"
+
+enum { MAX_GPUS = 64, OLDEST_ARCHITECTURE = 75 };
+
+extern const Backend bk_plugin_backend;
+
+static int gpu_count(void) {
+    int count = 0;
+    bk_error *error = load_driver();
+    if (!error)
+        nv.cuDeviceGetCount(&count);
+    release(error);
+    return MIN(count, MAX_GPUS);
+}
+
+static void gpu_describe(Device *device, Text *description) {
+    const Gpu *gpu = (const Gpu *)device;
+    const size_t cudnn = nv.cudnnGetVersion(), cublas = nv.cublasLtGetVersion();
+    text_add(description, "%s, %.0f GiB, compute capability %d.%d, driver for CUDA %d.%d, ", gpu->model,
+             (double)gpu->total_bytes / (1 << 30), gpu->architecture / 10, gpu->architecture % 10,
+             nv.driver_version / 1000, nv.driver_version % 1000 / 10);
+    text_add(description, "cuDNN %zu.%zu.%zu, cuBLASLt %zu.%zu, NVRTC %d.%d", cudnn / 10000, cudnn / 100 % 100,
+             cudnn % 100, cublas / 10000, cublas / 100 % 100, nv.nvrtc_major, nv.nvrtc_minor);
+}
+
+bk_error *gpu_init_planning(Gpu *gpu) {
+    Text description = {0};
+    gpu_describe(&gpu->device, &description);
+    gpu->identity = hash_bytes(description.chars, description.length, (uint64_t)gpu->processors);
+    const bool described = !description.failed;
+    text_free(&description);
+
+    pthread_mutexattr_t recursive;
+    pthread_mutexattr_init(&recursive);
+    pthread_mutexattr_settype(&recursive, PTHREAD_MUTEX_RECURSIVE);
+    pthread_mutex_init(&gpu->record_lock, &recursive);
+    pthread_mutex_init(&gpu->cudnn_lock, NULL);
+    pthread_mutexattr_destroy(&recursive);
+    return described ? programs_new(gpu) : out_of_memory();
+}
+
+static bk_error *read_properties(Gpu *gpu, CUdevice handle) {
+    int major = 0, minor = 0;
+    TRY(DRIVER(cuDeviceGetName, gpu->model, sizeof gpu->model, handle));
+    TRY(DRIVER(cuDeviceTotalMem, &gpu->total_bytes, handle));
+    TRY(DRIVER(cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, handle));
+    TRY(DRIVER(cuDeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, handle));
+    TRY(DRIVER(cuDeviceGetAttribute, &gpu->processors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, handle));
+    TRY(DRIVER(cuDeviceGetAttribute, &gpu->shared_bytes, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, handle));
+    gpu->architecture = 10 * major + minor;
+    if (gpu->architecture < OLDEST_ARCHITECTURE)
+        return fail(BK_ERROR_DEVICE, "%s has compute capability %d.%d, but 7.5 or later is needed", gpu->model, major,
+                    minor);
+    return NULL;
+}
+
+static bk_error *start_queue(Gpu *gpu, int ordinal) {
+    ON_GPU(gpu);
+    void *fault;
+    TRY(DRIVER(cuStreamCreate, &gpu->queue, CU_STREAM_NON_BLOCKING));
+    TRY(DRIVER(cuStreamCreate, &gpu->recorder, CU_STREAM_NON_BLOCKING));
+    TRY(DRIVER(cuEventCreate, &gpu->stopwatch[0], CU_EVENT_DEFAULT));
+    TRY(DRIVER(cuEventCreate, &gpu->stopwatch[1], CU_EVENT_DEFAULT));
+    TRY(DRIVER(cuMemHostAlloc, &fault, sizeof(Fault), CU_MEMHOSTALLOC_DEVICEMAP));
+    gpu->fault = memset(fault, 0, sizeof(Fault));
+    TRY(pool_new(gpu, ordinal));
+    TRY(uploader_new(gpu));
+    CUdeviceptr counters;
+    TRY(DRIVER(cuMemAlloc, &counters, COUNTER_COUNT * sizeof(unsigned)));
+    TRY(DRIVER(cuMemsetD8Async, counters, 0, COUNTER_COUNT * sizeof(unsigned), gpu->queue));
+    memcpy(&gpu->counters, &counters, sizeof counters);
+    TRY(cudnn_start(gpu));
+    return cublas_start(gpu);
+}
+
+static bk_error *start(Gpu *gpu, int index) {
+    CUdevice handle;
+    gpu->device = (Device){.object.references = IMMORTAL, .backend = &bk_plugin_backend};
+    snprintf(gpu->device.name, sizeof gpu->device.name, "cuda:%d", index);
+    TRY(DRIVER(cuDeviceGet, &handle, index));
+    TRY(read_properties(gpu, handle));
+    TRY(gpu_init_planning(gpu));
+    TRY(DRIVER(cuDevicePrimaryCtxRetain, &gpu->context, handle));
+    return start_queue(gpu, index);
+}
+
+static bk_error *gpu_open(int index, Device **device) {
+    // A GPU that failed to start keeps what it had made, and its error, so that asking again costs nothing.
+    static struct {
+        Gpu gpu;
+        bk_error *failure;
+    } slots[MAX_GPUS];
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    TRY(load_driver());
+    const int count = gpu_count();
+    if (index < 0 || index >= count)
+        return fail(BK_ERROR_DEVICE, "there is no cuda:%d: the driver sees %d GPU%s", index, count,
+                    count == 1 ? "" : "s");
+    TRY(load_toolkit());
+    LOCKED(&lock);
+    if (!slots[index].gpu.device.backend)
+        slots[index].failure = error_prefix(start(&slots[index].gpu, index), "cuda:%d did not start", index);
+    TRY(retain(slots[index].failure));
+    *device = &slots[index].gpu.device;
+    return NULL;
+}
+
+static bk_error *gpu_stream(Device *device, void **stream) {
+    TRY(DRIVER(cuCtxSetCurrent, ((Gpu *)device)->context));
+    *stream = ((Gpu *)device)->queue;
+    return NULL;
+}
+
+bk_error *gpu_prepare(Device *device, const Job *job, Kernel **kernel) {
+    Gpu *gpu = (Gpu *)device;
+    ON_GPU(gpu);
+    *kernel = NULL;
+    switch (job->kind) {
+    case JOB_MAP:
+        return gpu_prepare_maps(gpu, job->maps, job->map_count, kernel);
+    case JOB_CONV:
+    case JOB_CONV_DATA_GRAD:
+    case JOB_CONV_WEIGHT_GRAD:
+    case JOB_MATMUL:
+        return gpu_prepare_product(gpu, job, kernel);
+    case JOB_MAX_POOL:
+    case JOB_MAX_POOL_GRAD:
+        return gpu_prepare_max_pool(gpu, job, kernel);
+    case JOB_RESAMPLE:
+        return job_has_offer(job) ? NULL : gpu_prepare_resample(gpu, job, kernel);
+    case JOB_GATHER:
+    case JOB_SCATTER:
+        return job_has_offer(job) ? NULL : gpu_prepare_indexing(gpu, job, kernel);
+    case JOB_TOP_K:
+        return job_has_offer(job) ? NULL : gpu_prepare_top_k(gpu, job, kernel);
+    default:
+        return fail(BK_ERROR_UNSUPPORTED, "the cuda backend has no job of kind %d", job->kind);
+    }
+}
+
+BK_API const Backend bk_plugin_backend = {
+    .version = BK_VERSION,
+    .name = "cuda",
+    .open = gpu_open,
+    .device_count = gpu_count,
+    .describe = gpu_describe,
+    .allocate = gpu_allocate,
+    .deallocate = gpu_deallocate,
+    .memory_use = gpu_memory_use,
+    .trim = gpu_trim,
+    .upload = gpu_upload,
+    .download = gpu_download,
+    .synchronize = gpu_synchronize,
+    .prepare = gpu_prepare,
+    .measure_peaks = gpu_measure_peaks,
+    .stream = gpu_stream,
+    .graph_new = gpu_graph_new,
+    .graph_launch = gpu_graph_launch,
+    .graph_free = gpu_graph_free,
+};

@@ -1,0 +1,44 @@
+// Writes a map as a CUDA struct, which a kernel drives:
+//
+//   locate(fixed)        sets the thread's position on the fixed axes
+//   start()              loads and computes what depends on that alone
+//   load(in, looped)     loads the rest for one position on the looped axes
+//   apply(in)            computes and stores, or accumulates. A prologue's returns its output instead
+//   finish(fold, fixed_count, reduced_count)   merges the accumulators and stores the reduced outputs
+//
+// A position counts vectors of `lanes` elements along the last axis.
+#pragma once
+
+#include "backends/cuda/kernel.h"
+
+typedef enum {
+    ROLE_MAP,
+    ROLE_PROLOGUE,
+    ROLE_EPILOGUE, // the kernel sets `in.x0`
+} Role;
+
+typedef struct {
+    const char *name;
+    Role role;
+    int lanes;
+    int fixed[MAX_RANK], fixed_count, looped[MAX_RANK], looped_count; // axes, slowest first
+    bool ragged;               // rank 1 only: the last vector may be short
+    bool alone;                // each thread reduces all of its looped positions
+    int args[MAP_MAX_OPERANDS]; // where each operand's Arg is
+    Sizes *sizes;              // collects the extents and strides; with none they are written into the source
+} Walk;
+
+// The source must have defined `offset`, a signed type that holds every position and offset.
+void emit_map(Text *text, const Map *map, const Walk *walk);
+
+bool map_reduces(const Map *map);
+bool map_needs_wide_offsets(const Map *map);
+// Whether vectors of this operand can be moved whole.
+bool operand_is_vector(const Map *map, const Operand *operand, int lanes);
+
+// What finish() needs: shared memory for a block, and workspace for each of a block's reduced elements.
+unsigned fold_shared_bytes(const Map *map, int lanes, unsigned threads);
+size_t fold_total_bytes(const Map *map);
+
+const char *cuda_type(DType dtype);
+int add_size(Sizes *sizes, int64_t value);

@@ -1,0 +1,127 @@
+// Kernels that are one launch of a function compiled here.
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "backends/cuda/kernel.h"
+#include "backends/cuda/sources.h"
+
+typedef struct {
+    Kernel kernel;
+    Gpu *gpu;
+    Program *program;
+    CUlaunchConfig shape;
+    int arg_count, size_count, counter_count;
+    void *table; // on the device
+    Arg sizes[];
+} Generated;
+
+static void generated_destroy(void *object) {
+    Generated *self = object;
+    program_release(self->program);
+    scratch_free(self->gpu, self->table);
+    free(self);
+}
+
+static const ObjectKind generated_kind = {"cuda kernel", generated_destroy};
+
+bool is_generated(const Kernel *kernel) { return object_is(kernel, &generated_kind); }
+int generated_counter_count(const Kernel *kernel) { return ((const Generated *)kernel)->counter_count; }
+
+bk_error *generated_ready(const Kernel *kernel) {
+    const Generated *self = (const Generated *)kernel;
+    CUfunction function;
+    return self->gpu->context ? program_load(self->program, &function) : program_compile(self->program);
+}
+
+static void fill_words(const Generated *self, const Launch *launch, void *counters, Arg *words) {
+    memcpy(words, launch->args, (size_t)self->arg_count * sizeof *words);
+    words += self->arg_count;
+    words[WORD_WORKSPACE].pointer = launch->workspace;
+    words[WORD_COUNTERS].pointer = counters;
+    words[WORD_FAULT].pointer = (void *)self->gpu->fault;
+    words[WORD_TABLE].pointer = self->table;
+    memcpy(words + SYSTEM_WORDS, self->sizes, (size_t)self->size_count * sizeof *words);
+}
+
+bk_error *generated_launch(const Kernel *kernel, const Launch *launch, void *counters, bool overlap) {
+    const Generated *self = (const Generated *)kernel;
+    CUfunction function;
+    TRY(program_load(self->program, &function));
+    Arg words[MAX_WORDS];
+    fill_words(self, launch, counters, words);
+    CUlaunchAttribute attribute = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                                   .value.programmaticStreamSerializationAllowed = 1};
+    CUlaunchConfig config = self->shape;
+    config.hStream = launch->stream ? launch->stream : self->gpu->queue;
+    config.attrs = &attribute;
+    config.numAttrs = overlap && self->gpu->architecture >= 90 && !getenv("TMP_NO_PDL");
+    return DRIVER(cuLaunchKernelEx, &config, function, (void *[]){words}, NULL);
+}
+
+bk_error *generated_patch(const Kernel *kernel, const Launch *launch, void *counters, CUgraphExec graph,
+                          CUgraphNode node) {
+    const Generated *self = (const Generated *)kernel;
+    const CUlaunchConfig *shape = &self->shape;
+    Arg words[MAX_WORDS];
+    fill_words(self, launch, counters, words);
+    CUDA_KERNEL_NODE_PARAMS parameters = {.gridDimX = shape->gridDimX,
+                                          .gridDimY = shape->gridDimY,
+                                          .gridDimZ = shape->gridDimZ,
+                                          .blockDimX = shape->blockDimX,
+                                          .blockDimY = 1,
+                                          .blockDimZ = 1,
+                                          .sharedMemBytes = shape->sharedMemBytes,
+                                          .kernelParams = (void *[]){words}};
+    TRY(program_load(self->program, &parameters.func));
+    return DRIVER(cuGraphExecKernelNodeSetParams, graph, node, &parameters);
+}
+
+static bk_error *generated_run(const Kernel *kernel, const Launch *launch) {
+    Gpu *gpu = ((const Generated *)kernel)->gpu;
+    ON_GPU(gpu);
+    return generated_launch(kernel, launch, gpu->counters, true);
+}
+
+static bk_error *make_program(Gpu *gpu, const Recipe *recipe, Program **program) {
+    Text source = {.failed = recipe->definitions.failed};
+    text_add(&source, "#define NAME %s\nenum { THREADS = %u, ARG_COUNT = %d, SIZE_COUNT = %d };\n", recipe->name,
+             recipe->threads, recipe->arg_count, recipe->sizes.count);
+    text_add(&source, "%s%s%s%s", source_prelude, source_reduce, text_chars(&recipe->definitions), recipe->template);
+    bk_error *error = program_get(gpu, recipe->name, &source, program);
+    text_free(&source);
+    return error;
+}
+
+static bk_error *follow_recipe(Generated *self, Gpu *gpu, const Recipe *recipe) {
+    self->gpu = gpu;
+    self->kernel.run = generated_run;
+    self->kernel.workspace_bytes = recipe->workspace_bytes;
+    snprintf(self->kernel.algorithm, sizeof self->kernel.algorithm, "%s", recipe->name);
+    self->shape = (CUlaunchConfig){.gridDimX = MAX(recipe->grid[0], 1),
+                                   .gridDimY = MAX(recipe->grid[1], 1),
+                                   .gridDimZ = MAX(recipe->grid[2], 1),
+                                   .blockDimX = recipe->threads,
+                                   .blockDimY = 1,
+                                   .blockDimZ = 1,
+                                   .sharedMemBytes = recipe->shared_bytes};
+    self->arg_count = recipe->arg_count;
+    self->size_count = recipe->sizes.count;
+    self->counter_count = recipe->counter_count;
+    memcpy(self->sizes, recipe->sizes.values, (size_t)self->size_count * sizeof *self->sizes);
+    TRY(make_program(gpu, recipe, &self->program));
+    if (!recipe->table_bytes || !gpu->context)
+        return NULL;
+    TRY(scratch_allocate(gpu, recipe->table_bytes, &self->table));
+    return gpu_upload(&gpu->device, self->table, recipe->table, recipe->table_bytes);
+}
+
+bk_error *generated_new(Gpu *gpu, Recipe *recipe, Kernel **kernel) {
+    Generated *self = object_new(&generated_kind, sizeof *self + (size_t)recipe->sizes.count * sizeof *self->sizes);
+    bk_error *error = self ? follow_recipe(self, gpu, recipe) : out_of_memory();
+    text_free(&recipe->definitions);
+    if (error)
+        release(self);
+    else
+        *kernel = &self->kernel;
+    return error;
+}

@@ -1,0 +1,56 @@
+// Making the kernel for each kind of job. Those that may decline leave `*kernel` as it was.
+#pragma once
+
+#include "backends/cuda/kernel.h"
+
+bk_error *gpu_prepare_maps(Gpu *gpu, const Map *maps, int count, Kernel **kernel);
+bk_error *gpu_prepare_max_pool(Gpu *gpu, const Job *job, Kernel **kernel);
+bk_error *gpu_prepare_resample(Gpu *gpu, const Job *job, Kernel **kernel);
+bk_error *gpu_prepare_indexing(Gpu *gpu, const Job *job, Kernel **kernel);
+bk_error *gpu_prepare_top_k(Gpu *gpu, const Job *job, Kernel **kernel);
+
+// The width, from `fewest` to `most` threads, that covers `count` columns with the fewest threads idle.
+int64_t best_columns(int64_t count, int64_t fewest, int64_t most, int threads);
+
+// ---- Convolutions and matrix products ----
+
+bk_error *gpu_prepare_product(Gpu *gpu, const Job *job, Kernel **kernel);
+
+// A convolution's views by what they hold, whichever of them the job computes.
+typedef struct {
+    const View *x, *w, *y;
+    int x_arg, w_arg, y_arg;
+} ConvViews;
+
+static inline ConvViews conv_views(const Job *job) {
+    const int x = job->kind == JOB_CONV ? 0 : job->kind == JOB_CONV_DATA_GRAD ? 2 : 1;
+    const int y = job->kind == JOB_CONV ? 2 : 0, w = 3 - x - y;
+    return (ConvViews){&job->views[x], &job->views[w], &job->views[y], x, w, y};
+}
+
+bool is_channels_last(const View *view);
+View as_channels_last(View view);
+// Of the paddings that give the output's extent, the nearest to the padding before. It may be negative.
+int64_t padding_after(const Job *job, int axis);
+
+// An epilogue that the libraries have built in: relu?(x + bias? + residual?). Each is an Arg of the job, or 0.
+typedef struct {
+    int bias, residual;
+    DType bias_dtype;
+    bool relu;
+} Fusion;
+
+// cuDNN or cuBLASLt, with copies before it and the epilogue after it where it needs them. Takes no prologue.
+bk_error *gpu_prepare_library(Gpu *gpu, const Job *job, Kernel **kernel);
+
+// With a fusion, these decline if the library lacks it. They ignore the job's offers, and x is channels-last.
+bk_error *cudnn_start(Gpu *gpu);
+bk_error *gpu_prepare_cudnn(Gpu *gpu, const Job *job, const Fusion *fusion, Kernel **kernel);
+bk_error *cublas_start(Gpu *gpu);
+bool cublas_can_read(const View *view);
+bk_error *gpu_prepare_cublas(Gpu *gpu, const Job *job, const Fusion *fusion, Kernel **kernel);
+
+// Own kernels. Each declines a job that it cannot do, or has no such `variant` for; variant 0 is its best guess.
+bk_error *gpu_prepare_depthwise(Gpu *gpu, const Job *job, int variant, Kernel **kernel);
+bk_error *gpu_prepare_gemm(Gpu *gpu, const Job *job, int variant, Kernel **kernel);
+bool uses_tensor_cores(const Gpu *gpu, const Job *job);

@@ -1,0 +1,98 @@
+// The shapes that this backend's kernels take: one generated launch, a sequence of kernels, or a choice between
+// kernels. Any other kernel, such as a call to cuDNN, is opaque.
+#pragma once
+
+#include "backends/cuda/disk_cache.h"
+#include "backends/cuda/program.h"
+
+// ---- One launch of a generated function ----
+
+// The function's one parameter is an array of words: the launch's Args, then these, then the recipe's sizes.
+enum { WORD_WORKSPACE, WORD_COUNTERS, WORD_FAULT, WORD_TABLE, SYSTEM_WORDS };
+enum { MAX_WORDS = 2048, MAX_SIZES = 320 };
+
+typedef struct {
+    int64_t values[MAX_SIZES];
+    int count;
+} Sizes;
+
+typedef struct {
+    const char *name;
+    Text definitions;     // go between the prelude and the template
+    const char *template; // one of sources.h
+    int arg_count;
+    Sizes sizes;
+    unsigned grid[3], threads, shared_bytes; // an extent of 0 is 1
+    size_t workspace_bytes;
+    int counter_count; // zeros in device memory, which the function leaves zero
+    const void *table; // constants, copied to the device
+    size_t table_bytes;
+} Recipe;
+
+// Frees the recipe's definitions.
+bk_error *generated_new(Gpu *gpu, Recipe *recipe, Kernel **kernel);
+
+bool is_generated(const Kernel *kernel);
+int generated_counter_count(const Kernel *kernel);
+// With `overlap` the launch may start while the kernels before it finish; it touches no memory until they have.
+bk_error *generated_launch(const Kernel *kernel, const Launch *launch, void *counters, bool overlap);
+bk_error *generated_patch(const Kernel *kernel, const Launch *launch, void *counters, CUgraphExec graph,
+                          CUgraphNode node);
+
+// ---- Kernels made of kernels ----
+
+// Where a stage's Arg comes from: Arg `from` of the sequence, or its workspace, plus `offset` bytes.
+typedef struct {
+    int from;
+    int64_t offset;
+} Route;
+enum { FROM_WORKSPACE = -1 };
+
+// The stages of a parallel sequence do not depend on each other, and have no workspace.
+bk_error *sequence_new(bool parallel, Kernel **sequence);
+// Sets workspace aside for a temporary. All are reserved before the first stage is added.
+Route sequence_reserve(Kernel *sequence, size_t bytes);
+// Takes over `stage`, even on failure.
+bk_error *sequence_add(Kernel *sequence, Kernel *stage, const Route *routes, int route_count);
+
+// Passes `error` on. If there is one, the half-built kernel is released.
+static inline bk_error *keep_unless(bk_error *error, Kernel **kernel) {
+    if (error) {
+        release(*kernel);
+        *kernel = NULL;
+    }
+    return error;
+}
+
+// What timing a job's candidates needs to know of it.
+enum { MAX_JOB_ARGS = JOB_MAX_VIEWS + 3 * MAP_MAX_OPERANDS, MAX_CANDIDATES = 12 };
+typedef struct {
+    CacheKey key;
+    int arg_count;
+    size_t bytes[MAX_JOB_ARGS]; // behind each Arg
+} Footprint;
+
+Footprint job_footprint(const Gpu *gpu, const Job *job);
+
+// Times the candidates on scratch memory, unless the disk cache knows the answer. 0 if they cannot be timed.
+int fastest_kernel(Gpu *gpu, const Footprint *footprint, Kernel *const *candidates, int count);
+// Releases the others.
+Kernel *keep_fastest(Gpu *gpu, const Job *job, Kernel *const *candidates, int count);
+bk_error *time_kernels(Gpu *gpu, const Footprint *footprint, Kernel *const *kernels, int count, double *seconds);
+
+// The fastest of the candidates, found on first use so that they compile along with everything else. Takes them over.
+bk_error *choice_new(Gpu *gpu, const Job *job, Kernel *const *candidates, int count, Kernel **choice);
+
+// Visits the generated and opaque kernels that `kernel` comes down to. A leaf that `joins` its predecessor may run
+// beside it; any other follows all before it.
+typedef bk_error *(*LeafVisitor)(void *user, const Kernel *leaf, const Launch *launch, bool joins);
+bk_error *visit_leaves(const Kernel *kernel, const Launch *launch, LeafVisitor visit, void *user);
+
+// Compiles a generated leaf and, unless the GPU is only described, makes it ready to be launched or recorded.
+bk_error *generated_ready(const Kernel *kernel);
+
+// ---- Graphs ----
+
+bk_error *gpu_graph_new(Device *device, const GraphStep *steps, int count, Graph **graph);
+bk_error *gpu_graph_launch(Graph *graph, const GraphStep *steps, const int *changed, int changed_count);
+void gpu_graph_free(Graph *graph);

@@ -1,0 +1,144 @@
+// Reductions, in a fixed order and without atomic arithmetic. A thread's accumulator gives a Total, totals are merged
+// across the block, and the last block of a group to finish merges those of all its blocks.
+
+// The unrounded sum of two doubles: to f64 what f64 is to f32.
+struct Double2 {
+    f64 high, low;
+    INLINE Double2(f64 high = 0, f64 low = 0) : high(high), low(low) {}
+    INLINE explicit operator f64() const { return high - high == 0 && low == low ? high + low : high; }
+    INLINE Double2 operator+(Double2 b) const {
+        const f64 sum = __dadd_rn(high, b.high), part = __dadd_rn(sum, -high);
+        return {sum, low + b.low + (__dadd_rn(high, -__dadd_rn(sum, -part)) + __dadd_rn(b.high, -part))};
+    }
+    INLINE Double2 operator-(Double2 b) const { return *this + Double2(-b.high, -b.low); }
+    INLINE Double2 operator*(Double2 b) const {
+        const f64 product = __dmul_rn(high, b.high);
+        return {product, fma(high, b.high, -product) + high * b.low + low * b.high};
+    }
+    INLINE Double2 operator/(f64 b) const {
+        const f64 quotient = high / b;
+        return {quotient, (fma(-quotient, b, high) + low) / b};
+    }
+};
+
+template <class L> struct Sum {
+    typedef L Total;
+    L value = 0;
+    INLINE void begin(L) {}
+    INLINE void add(L x) { value = merge(value, x); }
+    INLINE Total total(int) const { return value; }
+    static INLINE Total merge(L a, L b) { return same<L, i64> ? L(wide(a) + wide(b)) : a + b; }
+};
+
+template <class L, bool largest> struct Extreme {
+    typedef L Total;
+    L value = same<L, i64> ? L(0x7fffffffffffffffULL + largest) : L(__uint_as_float(largest ? 0xff800000 : 0x7f800000));
+    INLINE void begin(L) {}
+    INLINE void add(L x) { value = merge(value, x); }
+    INLINE Total total(int) const { return value; }
+    static INLINE Total merge(L a, L b) { return (largest ? a > b : a < b) || a != a ? a : b; }
+};
+template <class L> using Max = Extreme<L, true>;
+template <class L> using Min = Extreme<L, false>;
+
+// A thread sums deviations from its first value, which a large mean cannot swamp, and totals are twice as precise.
+template <class L> struct Mean {
+    typedef typename Either<same<L, f32>, f64, Double2>::Type Precise;
+    typedef Precise Total;
+    L shift = 0, sum = 0;
+    INLINE void begin(L x) { shift = x - x == 0 ? x : 0; }
+    INLINE void add(L x) { sum += x - shift; }
+    INLINE Total total(int count) const { return Precise(shift) * Precise(count) + Precise(sum); }
+    static INLINE Total merge(Total a, Total b) { return a + b; }
+    static INLINE f64 mean(Total total, f64 count) { return f64(total / count); }
+};
+
+template <class L> struct Moments : Mean<L> {
+    typedef typename Mean<L>::Precise Precise;
+    struct alignas(16) Total {
+        Precise sum, squares;
+    };
+    L squares = 0;
+    INLINE void add(L x) {
+        Mean<L>::add(x);
+        squares += (x - this->shift) * (x - this->shift);
+    }
+    INLINE Total total(int count) const {
+        const Precise sum = Mean<L>::total(count);
+        return {sum, Precise(this->shift) * (sum + Precise(this->sum)) + Precise(squares)};
+    }
+    static INLINE Total merge(Total a, Total b) { return {a.sum + b.sum, a.squares + b.squares}; }
+    static INLINE f64 mean(Total total, f64 count) { return f64(total.sum / count); }
+    static INLINE f64 variance(Total total, f64 count) {
+        const Precise mean = total.sum / count, square = mean * mean;
+        const f64 difference = f64(total.squares / count - square);
+        return difference < f64(square) * (same<L, f32> ? 0x1p-49 : 0x1p-100) ? 0 : difference; // rounding noise
+    }
+};
+
+// A thread's place in a reduction. Its block is `rows` by `columns` threads, each with N totals, and the blocks
+// of a group share those columns.
+struct Fold {
+    int rows, columns, row, column;
+    u32 group, split, splits;
+    const i64 *words;
+
+    // Thread i gets the total of lane i % N of column i / N.
+    template <class A, int N> INLINE typename A::Total across_block(const typename A::Total (&mine)[N]) const {
+        return across<A>(mine, rows, columns, row * columns + column, row < rows);
+    }
+
+    // Whether this block is the last of its group. If so, each thread's `totals` become a share of the group's.
+    template <int N, class Totals> INLINE bool hand_over(Totals &totals) const {
+        const int width = columns * N, parts = THREADS / width;
+        Totals *stored = address<Totals>(words[WORKSPACE]) + wide(group) * splits * width;
+        if (threadIdx.x < width) {
+            stored[split * width + threadIdx.x] = totals;
+            __threadfence();
+        }
+        __syncthreads();
+        if (!__syncthreads_or(threadIdx.x == 0 &&
+                              atomicInc(address<u32>(words[COUNTERS]) + group, splits - 1) == splits - 1))
+            return false;
+        __threadfence();
+        if (threadIdx.x < min(u32(parts), splits) * width) {
+            totals = stored[threadIdx.x];
+#pragma unroll 8
+            for (u32 i = threadIdx.x + parts * width; i < splits * width; i += parts * width)
+                totals.merge(stored[i]);
+        }
+        return true;
+    }
+
+    template <class A, int N> INLINE typename A::Total across_shares(typename A::Total share) const {
+        const typename A::Total mine[1] = {share};
+        const int width = columns * N, parts = min(u32(THREADS / width), splits);
+        return across<A>(mine, parts, width, threadIdx.x, threadIdx.x < parts * width);
+    }
+
+    template <class A, int N>
+    static INLINE typename A::Total across(const typename A::Total (&mine)[N], int rows, int columns, int place,
+                                           bool active) {
+        enum { RADIX = 8, TEAM = THREADS / N };
+        auto *cells = (typename A::Total *)shared_memory;
+        __syncthreads();
+        if (active)
+            EACH(i, N) cells[i * THREADS + place] = mine[i];
+        __syncthreads();
+        auto *slab = cells + threadIdx.x / TEAM * THREADS;
+#pragma unroll 1
+        while (rows > 1) {
+            const int count = rows * columns;
+            rows = (rows + RADIX - 1) / RADIX;
+            const int step = rows * columns;
+#pragma unroll 1
+            for (int i = threadIdx.x % TEAM; i < step; i += TEAM) {
+                auto total = slab[i];
+                EACH(j, RADIX - 1) if (i + (j + 1) * step < count) total = A::merge(total, slab[i + (j + 1) * step]);
+                slab[i] = total;
+            }
+            __syncthreads();
+        }
+        return cells[threadIdx.x % N * THREADS + min(int(threadIdx.x / N), columns - 1)];
+    }
+};

@@ -1,0 +1,56 @@
+// The instructions behind a matrix product on tensor cores, for compute capability 8.0 and later.
+
+INLINE u32 shared_address(const void *pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Starts a copy to shared memory, or of zeros unless `present`. With `reread` it goes through the first-level cache.
+template <int bytes, bool reread> INLINE void copy_async(void *to, const void *from, bool present) {
+    if constexpr (bytes == 16 && !reread)
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+                     "r"(present ? 16 : 0)
+                     : "memory");
+    else
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from), "n"(bytes),
+                     "r"(present ? bytes : 0)
+                     : "memory");
+}
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int unfinished> INLINE void await_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(unfinished) : "memory");
+}
+
+// Four blocks of 8 rows of 16 bytes. Each lane names one row.
+template <bool transposed> INLINE void load_blocks(u32 (&r)[4], const void *row) {
+    if constexpr (transposed)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                     : "r"(shared_address(row)));
+    else
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                     : "r"(shared_address(row)));
+}
+
+// The hardware would truncate, which shrinks every product a little.
+INLINE u32 round_to_tf32(u32 bits) {
+#if __CUDA_ARCH__ >= 900
+    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#else
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#endif
+    return bits;
+}
+
+// c (16 by 8) += a (16 by 32 bytes) b (32 bytes by 8)
+template <class T> INLINE void multiply_add(f32 (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#define MMA(shape, type)                                                                                               \
+    asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "  \
+        "{%0, %1, %2, %3};"                                                                                            \
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                               \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+    if constexpr (same<T, bf16>)
+        MMA("m16n8k16", "bf16");
+    else if constexpr (same<T, f16>)
+        MMA("m16n8k16", "f16");
+    else
+        MMA("m16n8k8", "tf32");
+}

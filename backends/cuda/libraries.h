@@ -1,0 +1,67 @@
+// NVIDIA's libraries, opened at run time so that the plug-in loads on any machine.
+#pragma once
+
+#include <cublasLt.h>
+#include <cuda.h>
+#include <cudnn.h>
+#include <nvrtc.h>
+
+#include "base/error.h"
+
+// clang-format off
+#define DRIVER_FUNCTIONS(F) \
+    F(cuInit) F(cuDriverGetVersion) F(cuGetErrorName) F(cuGetErrorString) \
+    F(cuDeviceGet) F(cuDeviceGetCount) F(cuDeviceGetName) F(cuDeviceGetAttribute) F(cuDeviceTotalMem) \
+    F(cuDevicePrimaryCtxRetain) F(cuCtxPushCurrent) F(cuCtxPopCurrent) F(cuCtxSetCurrent) \
+    F(cuStreamCreate) F(cuStreamSynchronize) F(cuStreamWaitEvent) \
+    F(cuEventCreate) F(cuEventRecord) F(cuEventSynchronize) F(cuEventQuery) \
+    F(cuMemPoolCreate) F(cuMemPoolSetAttribute) F(cuMemPoolGetAttribute) F(cuMemPoolTrimTo) \
+    F(cuMemAllocFromPoolAsync) F(cuMemFreeAsync) F(cuMemAlloc) F(cuMemFree) F(cuMemGetInfo) \
+    F(cuMemHostAlloc) F(cuMemFreeHost) F(cuMemsetD8Async) \
+    F(cuMemcpyHtoDAsync) F(cuMemcpyDtoHAsync) F(cuMemcpyDtoDAsync) \
+    F(cuModuleLoadData) F(cuModuleUnload) F(cuModuleGetFunction) F(cuFuncSetAttribute) F(cuLaunchKernelEx) \
+    F(cuStreamBeginCapture) F(cuStreamEndCapture) F(cuStreamGetCaptureInfo_v3) \
+    F(cuStreamUpdateCaptureDependencies_v2) \
+    F(cuGraphInstantiateWithFlags) F(cuGraphLaunch) F(cuGraphDestroy) F(cuGraphExecDestroy) \
+    F(cuGraphGetNodes) F(cuGraphNodeGetType) \
+    F(cuGraphKernelNodeGetParams) F(cuGraphExecKernelNodeSetParams) \
+    F(cuGraphMemsetNodeGetParams) F(cuGraphExecMemsetNodeSetParams) \
+    F(cuGraphMemcpyNodeGetParams) F(cuGraphExecMemcpyNodeSetParams)
+
+#define NVRTC_FUNCTIONS(F) \
+    F(nvrtcVersion) F(nvrtcGetErrorString) F(nvrtcCreateProgram) F(nvrtcCompileProgram) F(nvrtcDestroyProgram) \
+    F(nvrtcGetCUBINSize) F(nvrtcGetCUBIN) F(nvrtcGetProgramLogSize) F(nvrtcGetProgramLog)
+
+#define CUDNN_FUNCTIONS(F) \
+    F(cudnnGetVersion) F(cudnnGetCudartVersion) F(cudnnGetErrorString) F(cudnnGetLastErrorString) \
+    F(cudnnCreate) F(cudnnSetStream) F(cudnnBackendCreateDescriptor) F(cudnnBackendDestroyDescriptor) \
+    F(cudnnBackendSetAttribute) F(cudnnBackendGetAttribute) F(cudnnBackendFinalize) F(cudnnBackendExecute)
+
+#define CUBLAS_FUNCTIONS(F) \
+    F(cublasLtGetVersion) F(cublasLtGetStatusString) F(cublasLtCreate) F(cublasLtMatmul) \
+    F(cublasLtMatmulDescInit_internal) F(cublasLtMatmulDescSetAttribute) \
+    F(cublasLtMatrixLayoutInit_internal) F(cublasLtMatrixLayoutSetAttribute) \
+    F(cublasLtMatmulPreferenceInit_internal) F(cublasLtMatmulPreferenceSetAttribute) F(cublasLtMatmulAlgoGetHeuristic)
+// clang-format on
+
+// The headers rename some functions to their versioned symbols, and so rename these members alike.
+typedef struct {
+#define MEMBER(name) __typeof__(name) *name; // NOLINT(bugprone-macro-parentheses)
+    DRIVER_FUNCTIONS(MEMBER)
+    NVRTC_FUNCTIONS(MEMBER)
+    CUDNN_FUNCTIONS(MEMBER)
+    CUBLAS_FUNCTIONS(MEMBER)
+#undef MEMBER
+    CUresult (*elapsed_time)(float *milliseconds, CUevent start, CUevent end);
+    int driver_version, nvrtc_major, nvrtc_minor;
+} Nvidia;
+
+extern Nvidia nv;
+
+// Each loads once, and gives the same answer ever after. The toolkit (cuDNN, NVRTC, cuBLASLt) needs no driver.
+bk_error *load_driver(void);
+bk_error *load_toolkit(void);
+
+// Null for success.
+bk_error *driver_error(CUresult result, const char *call);
+#define DRIVER(function, ...) driver_error(nv.function(__VA_ARGS__), #function)

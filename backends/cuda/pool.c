@@ -1,0 +1,121 @@
+// Device memory: the driver's stream-ordered pool, behind free lists that make small blocks cost no driver call.
+#include <stdlib.h>
+
+#include "backends/cuda/gpu.h"
+
+enum { SIZE_CLASSES = 13, LARGEST_LISTED = MEMORY_ALIGNMENT << (SIZE_CLASSES - 1), LIST_LENGTH = 64 };
+
+struct Pool {
+    pthread_mutex_t lock;
+    CUmemoryPool driver_pool;
+    int64_t in_use, peak;
+    struct {
+        void *blocks[LIST_LENGTH];
+        int count;
+    } lists[SIZE_CLASSES];
+};
+
+static int size_class(size_t bytes) {
+    return bytes <= MEMORY_ALIGNMENT ? 0 : 64 - __builtin_clzll((bytes - 1) / MEMORY_ALIGNMENT);
+}
+
+static double mebibytes(double bytes) { return bytes / (1 << 20); }
+
+bk_error *pool_new(Gpu *gpu, int ordinal) {
+    Pool *pool = gpu->pool = calloc(1, sizeof *pool);
+    if (!pool)
+        return out_of_memory();
+    pthread_mutex_init(&pool->lock, NULL);
+    const CUmemPoolProps properties = {.allocType = CU_MEM_ALLOCATION_TYPE_PINNED,
+                                       .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = ordinal}};
+    cuuint64_t keep_all = UINT64_MAX;
+    TRY(DRIVER(cuMemPoolCreate, &pool->driver_pool, &properties));
+    return DRIVER(cuMemPoolSetAttribute, pool->driver_pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &keep_all);
+}
+
+static void release_cached(Gpu *gpu) {
+    Pool *pool = gpu->pool;
+    pthread_mutex_lock(&pool->lock);
+    for (int i = 0; i < SIZE_CLASSES; i++)
+        while (pool->lists[i].count)
+            scratch_free(gpu, pool->lists[i].blocks[--pool->lists[i].count]);
+    pthread_mutex_unlock(&pool->lock);
+    nv.cuStreamSynchronize(gpu->queue);
+    nv.cuMemPoolTrimTo(pool->driver_pool, 0);
+}
+
+void gpu_trim(Device *device) {
+    ON_GPU((Gpu *)device);
+    release_cached((Gpu *)device);
+    uploader_trim((Gpu *)device);
+}
+
+bk_error *scratch_allocate(Gpu *gpu, size_t bytes, void **memory) {
+    ON_GPU(gpu);
+    CUresult result = CUDA_ERROR_OUT_OF_MEMORY;
+    CUdeviceptr address = 0;
+    for (int attempt = 0; attempt < 2 && result == CUDA_ERROR_OUT_OF_MEMORY && bytes <= gpu->total_bytes; attempt++) {
+        if (attempt)
+            release_cached(gpu);
+        result = nv.cuMemAllocFromPoolAsync(&address, MAX(bytes, 1), gpu->pool->driver_pool, gpu->queue);
+    }
+    if (result == CUDA_SUCCESS)
+        memcpy(memory, &address, sizeof *memory);
+    if (result != CUDA_ERROR_OUT_OF_MEMORY)
+        return driver_error(result, "allocating memory");
+    size_t free_bytes = 0, total_bytes = 0;
+    nv.cuMemGetInfo(&free_bytes, &total_bytes);
+    return fail(BK_ERROR_MEMORY,
+                "out of memory on %s: asked for %zu bytes (%.0f MiB), with %.0f MiB in use here and %.0f MiB free of "
+                "%.0f MiB. Release tensors or use a smaller batch",
+                gpu->device.name, bytes, mebibytes((double)bytes),
+                mebibytes((double)gpu_memory_use(&gpu->device, false).in_use), mebibytes((double)free_bytes),
+                mebibytes((double)total_bytes));
+}
+
+void scratch_free(Gpu *gpu, void *memory) {
+    ON_GPU(gpu);
+    if (memory)
+        nv.cuMemFreeAsync((CUdeviceptr)memory, gpu->queue);
+}
+
+static void *take_listed(Pool *pool, int list) {
+    LOCKED(&pool->lock);
+    return pool->lists[list].count ? pool->lists[list].blocks[--pool->lists[list].count] : NULL;
+}
+
+bk_error *gpu_allocate(Device *device, size_t bytes, void **memory) {
+    Gpu *gpu = (Gpu *)device;
+    Pool *pool = gpu->pool;
+    const bool small = bytes <= LARGEST_LISTED;
+    void *block = small ? take_listed(pool, size_class(bytes)) : NULL;
+    if (!block)
+        TRY(scratch_allocate(gpu, small ? (size_t)MEMORY_ALIGNMENT << size_class(bytes) : bytes, &block));
+    LOCKED(&pool->lock);
+    pool->in_use += (int64_t)bytes;
+    pool->peak = MAX(pool->peak, pool->in_use);
+    *memory = block;
+    return NULL;
+}
+
+void gpu_deallocate(Device *device, void *memory, size_t bytes) {
+    Pool *pool = ((Gpu *)device)->pool;
+    const int list = size_class(bytes);
+    LOCKED(&pool->lock);
+    pool->in_use -= (int64_t)bytes;
+    if (bytes <= LARGEST_LISTED && pool->lists[list].count < LIST_LENGTH)
+        pool->lists[list].blocks[pool->lists[list].count++] = memory;
+    else
+        scratch_free((Gpu *)device, memory);
+}
+
+MemoryUse gpu_memory_use(Device *device, bool reset_peak) {
+    Pool *pool = ((Gpu *)device)->pool;
+    ON_GPU((Gpu *)device);
+    LOCKED(&pool->lock);
+    cuuint64_t reserved = 0;
+    nv.cuMemPoolGetAttribute(pool->driver_pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &reserved);
+    if (reset_peak)
+        pool->peak = pool->in_use;
+    return (MemoryUse){pool->in_use, pool->peak, (int64_t)reserved};
+}

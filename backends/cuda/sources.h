@@ -1,0 +1,6 @@
+// The text of each file in kernels/, which the build embeds.
+#pragma once
+
+extern const char source_prelude[], source_reduce[], source_map[], source_max_pool[], source_max_pool_grad[];
+extern const char source_resample[], source_gather[], source_scatter[], source_top_k[];
+extern const char source_depthwise[], source_tensor_core[], source_gemm[];

@@ -1,0 +1,170 @@
+// Timing kernels on scratch memory.
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "backends/cuda/kernel.h"
+
+enum {
+    REPEATS = 4,        // in one graph, so that the gaps between launches count as they will in a plan
+    HARMLESS_BYTE = 0x3c // repeated, it is a small positive number in every floating type
+};
+#define HOPELESS 1.3 // a candidate this much slower than the best is not timed again
+
+static size_t span_bytes(DType dtype, const int64_t *shape, const int64_t *strides, int rank) {
+    int64_t last = 0;
+    for (int axis = 0; axis < rank; axis++)
+        last += (shape[axis] - 1) * llabs(strides[axis]);
+    return (size_t)(last + 1) * (size_t)dtype_size(dtype);
+}
+
+static void add_offer(Footprint *footprint, const Map *map) {
+    for (int i = 0; i < map_operand_count(map); i++) {
+        const Operand *operand = &map->operands[i];
+        footprint->bytes[footprint->arg_count++] =
+            operand->kind == OPERAND_MEMORY ? span_bytes(operand->dtype, map->shape, operand->strides, map->rank) : 0;
+        cache_key_add(&footprint->key, operand, offsetof(Operand, strides) + 2 * sizeof operand->strides[0]);
+    }
+    for (int i = 0; map && i < map->length; i++)
+        cache_key_add(&footprint->key, &map->code[i], sizeof map->code[i]);
+}
+
+Footprint job_footprint(const Gpu *gpu, const Job *job) {
+    Footprint footprint = {.key = cache_key(gpu->identity)};
+    Job keyed;
+    memcpy(&keyed, job, sizeof keyed);
+    keyed.modes.threads = 0;
+    cache_key_add(&footprint.key, &keyed, offsetof(Job, constant_weights));
+    for (int i = 0; i < job->view_count; i++) {
+        const View *view = &job->views[i];
+        footprint.bytes[footprint.arg_count++] = span_bytes(view->dtype, view->shape, view->strides, view->rank);
+    }
+    add_offer(&footprint, job->prologues[0]);
+    add_offer(&footprint, job->prologues[1]);
+    add_offer(&footprint, job->epilogue);
+    return footprint;
+}
+
+static bk_error *time_graph(Gpu *gpu, Graph *graph, const GraphStep *steps, double *seconds) {
+    float milliseconds = 0;
+    TRY(gpu_graph_launch(graph, steps, NULL, 0)); // keeps the GPU busy while the host queues the timed launch
+    TRY(DRIVER(cuEventRecord, gpu->stopwatch[0], gpu->queue));
+    TRY(gpu_graph_launch(graph, steps, NULL, 0));
+    TRY(DRIVER(cuEventRecord, gpu->stopwatch[1], gpu->queue));
+    TRY(DRIVER(cuEventSynchronize, gpu->stopwatch[1]));
+    TRY(DRIVER(elapsed_time, &milliseconds, gpu->stopwatch[0], gpu->stopwatch[1]));
+    *seconds = fmin(*seconds, 1e-3 * milliseconds / REPEATS);
+    return NULL;
+}
+
+static bk_error *time_kernel(Gpu *gpu, const Kernel *kernel, const Launch *launch, int arg_count, double best,
+                             double *seconds) {
+    GraphStep steps[REPEATS];
+    int previous[REPEATS];
+    for (int i = 0; i < REPEATS; i++) {
+        previous[i] = i - 1;
+        steps[i] = (GraphStep){kernel, *launch, arg_count, &previous[i], i > 0};
+    }
+    Graph *graph;
+    TRY(kernel->run(kernel, launch)); // libraries load their code on first use
+    TRY(gpu_graph_new(&gpu->device, steps, REPEATS, &graph));
+    bk_error *error = time_graph(gpu, graph, steps, seconds);
+    for (int lap = 0; lap < 2 && !error && *seconds < HOPELESS * best && *seconds < 1e-4; lap++)
+        error = time_graph(gpu, graph, steps, seconds);
+    gpu_graph_free(graph);
+    return error;
+}
+
+// A kernel that fails takes for ever. It is an error only if all do.
+bk_error *time_kernels(Gpu *gpu, const Footprint *footprint, Kernel *const *kernels, int count, double *seconds) {
+    ON_GPU(gpu);
+    LOCKED(&gpu->record_lock);
+    size_t offsets[MAX_JOB_ARGS], data_bytes = 0, workspace_bytes = 0;
+    for (int i = 0; i < footprint->arg_count; i++) {
+        offsets[i] = data_bytes;
+        data_bytes += (size_t)round_up((int64_t)footprint->bytes[i], MEMORY_ALIGNMENT);
+    }
+    for (int i = 0; i < count; i++)
+        workspace_bytes = MAX(workspace_bytes, kernels[i]->workspace_bytes);
+    void *scratch;
+    TRY(scratch_allocate(gpu, data_bytes + workspace_bytes, &scratch));
+    Arg args[MAX_JOB_ARGS];
+    for (int i = 0; i < footprint->arg_count; i++)
+        args[i].pointer = footprint->bytes[i] ? (char *)scratch + offsets[i] : NULL;
+    const Launch launch = {.args = args, .workspace = (char *)scratch + data_bytes};
+
+    bk_error *error = DRIVER(cuMemsetD8Async, (CUdeviceptr)scratch, HARMLESS_BYTE, data_bytes, gpu->queue);
+    double best = INFINITY;
+    for (int i = 0; i < count && !error; i++) {
+        seconds[i] = INFINITY;
+        bk_error *failure = time_kernel(gpu, kernels[i], &launch, footprint->arg_count, best, &seconds[i]);
+        if (getenv("TMP_TUNE_LOG")) fprintf(stderr, "    %8.1f us %s %s\n", 1e6 * seconds[i], kernels[i]->algorithm, failure ? failure->message : "");
+        best = fmin(best, seconds[i]);
+        if (i == count - 1 && isinf(best))
+            error = failure;
+        else
+            release(failure);
+    }
+    scratch_free(gpu, scratch);
+    return error;
+}
+
+int fastest_kernel(Gpu *gpu, const Footprint *footprint, Kernel *const *candidates, int count) {
+    if (count == 1 || !gpu->context)
+        return 0;
+    CacheKey key = footprint->key;
+    for (int i = 0; i < count; i++)
+        cache_key_add(&key, candidates[i]->algorithm, strlen(candidates[i]->algorithm));
+    int best = disk_cache_read_choice(key, count);
+    if (best >= 0)
+        return best;
+    double seconds[MAX_CANDIDATES];
+    bk_error *error = time_kernels(gpu, footprint, candidates, count, seconds);
+    if (error) {
+        release(error);
+        return 0;
+    }
+    for (int i = best = 0; i < count; i++)
+        best = seconds[i] < seconds[best] ? i : best;
+    disk_cache_write_choice(key, best);
+    return best;
+}
+
+Kernel *keep_fastest(Gpu *gpu, const Job *job, Kernel *const *candidates, int count) {
+    const Footprint footprint = job_footprint(gpu, job);
+    const int best = job->modes.deterministic ? 0 : fastest_kernel(gpu, &footprint, candidates, count);
+    for (int i = 0; i < count; i++)
+        if (i != best)
+            release(candidates[i]);
+    return candidates[best];
+}
+
+static View dense_matrix(DType dtype, int64_t side) {
+    return (View){(int16_t)dtype, 16, 3, {1, side, side}, {side * side, side, 1}};
+}
+
+static bk_error *time_job(Gpu *gpu, const Job *job, const Footprint *footprint, double *seconds) {
+    Kernel *kernel;
+    TRY(gpu_prepare(&gpu->device, job, &kernel));
+    bk_error *error = time_kernels(gpu, footprint, &kernel, 1, seconds);
+    release(kernel);
+    return error;
+}
+
+bk_error *gpu_measure_peaks(Device *device, DType dtype, const JobModes *modes, Peaks *peaks) {
+    enum { SIDE = 4096, COPIED = 64 << 20 };
+    Gpu *gpu = (Gpu *)device;
+    double seconds = 0;
+    const View matrix = dense_matrix(dtype, SIDE);
+    const Job product = {.kind = JOB_MATMUL, .view_count = 3, .modes = *modes, .views = {matrix, matrix, matrix}};
+    const Footprint matrices = job_footprint(gpu, &product);
+    TRY(time_job(gpu, &product, &matrices, &seconds));
+    peaks->flops_per_second = 2.0 * SIDE * SIDE * SIDE / seconds;
+
+    const Operand array = {.dtype = BK_F32, .alignment = 16, .strides = {1}};
+    const Map copy = {1, 1, 1, 1, {COPIED}, {array, array}, {{.code = CODE_LOAD, .lane = BK_F32}}};
+    const Footprint arrays = {.arg_count = 2, .bytes = {COPIED * sizeof(float), COPIED * sizeof(float)}};
+    TRY(time_job(gpu, &(Job){.kind = JOB_MAP, .modes = *modes, .map_count = 1, .maps = &copy}, &arrays, &seconds));
+    peaks->bytes_per_second = 2.0 * COPIED * sizeof(float) / seconds;
+    return NULL;
+}

@@ -1,0 +1,252 @@
+#include "tests/backend/cuda/cases.h"
+
+static Case all[MAX_CASES];
+static int count;
+
+PRINTF_LIKE(2) static Case *add(Job job, const char *name, ...) {
+    if (count == MAX_CASES)
+        tap_abandon("too many cases");
+    Case *made = &all[count++];
+    made->job = job;
+    va_list arguments;
+    va_start(arguments, name);
+    vsnprintf(made->name, sizeof made->name, name, arguments);
+    va_end(arguments);
+    return made;
+}
+
+static void add_maps(const Map *maps, int map_count, const char *name) {
+    Case *made = add(map_job(maps, map_count), "map %s %s %s", name, dtype_name(maps->operands[0].dtype), SHAPE_TEXT(maps));
+    memcpy(made->maps, maps, (size_t)map_count * sizeof *maps);
+}
+
+static int add_code(Map *map, Code code, int a, int b) { return test_code(map, code, a, b, 0); }
+static int add_input(Map *map, DType dtype, const int64_t *strides) {
+    return test_input(map, OPERAND_MEMORY, dtype, strides);
+}
+
+// ---- Maps ----
+
+static Map scaled(DType dtype, int rank, const int64_t *shape, const int64_t *x_strides, const int64_t *scale_strides) {
+    Map map = test_map(rank, shape);
+    const int x = add_input(&map, dtype, x_strides), scale = add_input(&map, dtype, scale_strides);
+    test_output(&map, add_code(&map, CODE_MUL, x, add_code(&map, CODE_ABS, scale, 0)), dtype, REDUCE_NONE, NULL);
+    return map;
+}
+
+static void add_elementwise(DType dtype) {
+    const Map maps[] = {scaled(dtype, 1, INTS(40003), NULL, INTS(0)), scaled(dtype, 2, INTS(700, 24), NULL, INTS(0, 1)),
+                        scaled(dtype, 3, INTS(2, 5, 1024), NULL, INTS(0, 1, 0)),
+                        scaled(dtype, 3, INTS(2, 70, 48), INTS(3360, 1, 70), INTS(0, 0, -1))};
+    for (int i = 0; i < COUNT_OF(maps); i++)
+        add_maps(&maps[i], 1, "scaled");
+    const Map several[] = {scaled(dtype, 1, INTS(9001), NULL, INTS(0)), scaled(dtype, 1, INTS(1), NULL, INTS(0)),
+                           scaled(dtype, 3, INTS(6, 9, 8), INTS(72, 1, 9), INTS(0)),
+                           scaled(dtype, 1, INTS(64), NULL, INTS(0)),
+                           scaled(dtype, 3, INTS(20, 9, 16), INTS(144, 1, 9), INTS(0))};
+    add_maps(several, COUNT_OF(several), "several");
+}
+
+static void add_reduction(DType dtype, int rank, const int64_t *shape, const int64_t *kept) {
+    Map map = test_map(rank, shape);
+    const int x = add_input(&map, dtype, NULL);
+    for (Reduce reduce = REDUCE_SUM; reduce <= (dtype_is_float(dtype) ? REDUCE_VARIANCE : REDUCE_MIN); reduce++)
+        test_output(&map, x, dtype_lane(dtype), reduce, kept);
+    test_output(&map, add_code(&map, CODE_NEG, x, 0), dtype, REDUCE_NONE, NULL);
+    add_maps(&map, 1, "reduced");
+}
+
+static void add_reductions(DType dtype) {
+    add_reduction(dtype, 1, INTS(70001), INTS(0));
+    add_reduction(dtype, 2, INTS(6000, 24), INTS(0, 1));
+    add_reduction(dtype, 2, INTS(37, 1000), INTS(1, 0));
+    add_reduction(dtype, 2, INTS(5, 1200), INTS(0, 1));
+    add_reduction(dtype, 3, INTS(30, 3, 1024), INTS(0, 1, 0));
+    add_reduction(dtype, 3, INTS(6, 49, 40), INTS(40, 0, 1));
+}
+
+// One map holds every instruction of a lane, and stores them in turn.
+static void add_instructions(DType lane) {
+    static const bool floats_only[CODE_COUNT] = {
+#undef NO_INT
+#define ROW(CODE, name, arity, floating, integer, gradients) [CODE_##CODE] = sizeof #integer == sizeof "NO_INT",
+        INSTRUCTIONS(ROW)
+#undef ROW
+    };
+    for (int first = CODE_NEG; first < CODE_COUNT; first += 20) {
+        Map map = test_map(1, INTS(500));
+        const int a = add_input(&map, lane, NULL), b = add_input(&map, lane, NULL);
+        for (int code = first; code < MIN(first + 20, CODE_COUNT); code++)
+            if (lane != BK_I64 || !floats_only[code])
+                test_output(&map, test_code(&map, code, a, b, a), lane, REDUCE_NONE, NULL);
+        add_maps(&map, 1, code_name(first));
+    }
+}
+
+static void add_random_numbers(void) {
+    Map map = test_map(2, INTS(50, 64));
+    const int key = test_input(&map, OPERAND_SCALAR, BK_I64, NULL), at = test_input(&map, OPERAND_INDEX, BK_I64, INTS(1, 50));
+    const int checked = add_code(&map, CODE_CHECK, at, test_constant(&map, BK_I64, 4000));
+    const int drawn = add_code(&map, CODE_UNIFORM, key, checked);
+    test_output(&map, add_code(&map, CODE_CAST, drawn, BK_F16), BK_BF16, REDUCE_NONE, NULL);
+    add_maps(&map, 1, "random");
+}
+
+// ---- Offers ----
+
+typedef enum { BARE, BIAS_RELU, RESIDUAL_RELU, STATISTICS, NORMALISED, OFFER_COUNT } Offer;
+static const char *const offer_names[] = {"", " bias relu", " residual relu", " statistics", " normalised"};
+
+static Map offer_map(const View *view, Offer offer) {
+    Map map = test_offer(view);
+    int value = add_input(&map, view->dtype, NULL);
+    if (offer != STATISTICS)
+        value = add_code(&map, CODE_ADD, value, add_input(&map, view->dtype, INTS(0, 1)));
+    if (offer == RESIDUAL_RELU)
+        value = add_code(&map, CODE_ADD, value, add_input(&map, view->dtype, NULL));
+    test_output(&map, offer == STATISTICS ? value : add_code(&map, CODE_RELU, value, 0), view->dtype, REDUCE_NONE, NULL);
+    for (Reduce reduce = REDUCE_MEAN; offer == STATISTICS && reduce <= REDUCE_VARIANCE; reduce++)
+        test_output(&map, value, dtype_lane(view->dtype), reduce, INTS(0, 1));
+    return map;
+}
+
+static void add_offered(Job job, Offer offer, const char *name) {
+    static const char *const kinds[] = {"", "conv", "data grad", "weight grad", "matmul", "pool", "pool grad"};
+    Case *made = add(job, "%s %s %s%s%s%s", kinds[job.kind], name, dtype_name(job.views[0].dtype),
+                     job.modes.tf32 ? " tf32" : "", job.modes.tune ? " tuned" : "", offer_names[offer]);
+    const int input = job.kind == JOB_CONV_WEIGHT_GRAD;
+    if (offer)
+        made->maps[0] = offer_map(&job.views[offer == NORMALISED ? input : job_input_count(&job)], offer);
+    if (offer == NORMALISED)
+        made->job.prologues[input] = made->maps;
+    else if (offer)
+        made->job.epilogue = made->maps;
+}
+
+// ---- Windows and products ----
+
+typedef struct {
+    const char *name;
+    Geometry geometry;
+} Layer;
+
+static const Layer layers[] = {
+    {"3x3", {2, 3, 32, 48, .extent = {13, 11}, .size = {3, 3}, .pad = {1, 1}}},
+    {"1x1", {2, 5, 24, 144, .extent = {14, 14}}},
+    {"strided", {2, 2, 16, 32, .extent = {12, 15}, .size = {3, 3}, .stride = {2, 2}, .pad = {1, 1}}},
+    {"stem", {2, 2, 3, 64, .extent = {30, 34}, .size = {7, 7}, .stride = {2, 2}, .pad = {3, 3}}},
+    {"odd channels", {2, 4, 20, 50, .extent = {12, 12}, .size = {5, 5}}},
+    {"few outputs", {2, 2, 32, 3, .extent = {14, 17}, .size = {5, 5}, .pad = {2, 2}}},
+    {"volume", {3, 2, 1, 32, .extent = {8, 9, 10}, .size = {3, 3, 3}, .pad = {1, 1, 1}}},
+    {"deep volume", {3, 1, 8, 16, .extent = {5, 6, 7}, .size = {3, 3, 3}, .pad = {1, 1, 1}}},
+    {"dilated line", {1, 3, 5, 7, .extent = {90}, .size = {4}, .dilation = {3}, .pad = {4}, .more_pad_after = {1}}},
+    {"uneven", {2, 2, 8, 8, .extent = {10, 10}, .size = {3, 3}, .stride = {2, 2}, .more_pad_after = {1, 1}}},
+    {"cropped", {2, 2, 8, 8, .extent = {10, 10}, .size = {3, 3}, .pad = {-1, 1}, .more_pad_after = {0, -3}}},
+    {"groups", {2, 2, 12, 18, 3, .extent = {9, 9}, .size = {3, 3}, .pad = {1, 1}}},
+    {"depthwise", {2, 3, 72, 72, 72, .extent = {14, 13}, .size = {3, 3}, .pad = {1, 1}}},
+    {"depthwise strided", {2, 2, 24, 24, 24, .extent = {15, 16}, .size = {3, 3}, .stride = {2, 2}, .pad = {1, 1}}},
+    {"depthwise line", {1, 2, 5, 5, 5, .extent = {70}, .size = {5}, .stride = {3}, .dilation = {2}, .pad = {3}}},
+};
+
+static void add_convolutions(const Layer *layer, int number, JobKind kind) {
+    for (DType dtype = BK_F32; dtype <= BK_F16; dtype++) {
+        Job job = window_job(kind, dtype, &layer->geometry);
+        View *x = &job.views[kind == JOB_CONV_WEIGHT_GRAD];
+        if (kind != JOB_CONV_DATA_GRAD && x->shape[1] <= FEW_CHANNELS)
+            *x = dense_view(dtype, x->rank, x->shape);
+        job.modes.deterministic = dtype != BK_BF16;
+        if (dtype != BK_F16 || number % 4 == 0)
+            add_offered(job, BARE, layer->name);
+        if (dtype != BK_F32 && dtype != BK_BF16)
+            continue;
+        job.modes.tf32 = dtype == BK_F32;
+        job.modes.deterministic = false;
+        job.modes.tune = true;
+        add_offered(job, kind == JOB_CONV_WEIGHT_GRAD ? BARE : BIAS_RELU + (number + dtype + kind) % 3, layer->name);
+        if (dtype == BK_BF16 && layer->geometry.groups == layer->geometry.inputs)
+            add_offered(job, NORMALISED, layer->name);
+    }
+}
+
+static void add_matmuls(DType dtype) {
+    for (int way = 0; way < 4; way++) {
+        Job job = matmul_job(dtype, way == 3 ? 3 : 1, 70, way ? 52 : 10, 200, way & 2, way & 1);
+        job.views[1].strides[0] = 0;
+        add_offered(job, BARE, way & 2 ? "a transposed" : "a plain");
+        job.modes.tune = true;
+        job.modes.tf32 = dtype == BK_F32;
+        add_offered(job, way < 2 ? BIAS_RELU : BARE, way & 1 ? "b transposed" : "b plain");
+    }
+    Job job = matmul_job(dtype, 2, 9, 1, 33, false, false);
+    job.views[0].strides[1] = 0;
+    job.views[1].alignment = (int16_t)dtype_size(dtype);
+    add_offered(job, BARE, "repeated rows");
+}
+
+static const Layer pools[] = {
+    {"overlapping", {2, 3, 24, .extent = {15, 16}, .size = {3, 3}, .stride = {2, 2}, .pad = {1, 1}}},
+    {"volume", {3, 2, 32, .extent = {8, 9, 6}, .size = {2, 2, 2}, .stride = {2, 2, 2}}},
+    {"dilated", {2, 2, 3, .extent = {20, 23}, .size = {3, 4}, .stride = {3, 5}, .dilation = {2, 2}, .pad = {1, 2}}},
+    {"long", {1, 2, 6, .extent = {700}, .size = {300}, .stride = {11}, .more_pad_after = {7}}},
+};
+
+static void add_indexing(DType dtype) {
+    Job job = job_new(JOB_RESAMPLE);
+    job.view_count = 2;
+    job.views[0] = dense_view(dtype, 3, INTS(3, 10, 8));
+    job.views[1] = dense_view(dtype, 3, INTS(3, 25, 8));
+    job.resample = (Resample){.mode = dtype_is_float(dtype) ? RESAMPLE_LINEAR : RESAMPLE_NEAREST, .scale = 0.4};
+    add(job, "resample %s", dtype_name(dtype));
+
+    const View few = dense_view(dtype, 3, INTS(4, 9, 6)), many = channels_last_view(dtype, 3, INTS(4, 50, 6));
+    for (int variant = 0; variant < 3; variant++) {
+        job = job_new(variant ? JOB_SCATTER : JOB_GATHER);
+        job.view_count = 3;
+        job.axis = 1;
+        job.accumulate = variant == 2;
+        job.views[0] = variant ? many : few;
+        job.views[1] = dense_view(BK_I64, 3, many.shape);
+        job.views[2] = variant ? few : many;
+        add(job, "%s %s", variant == 2 ? "scatter add" : variant ? "scatter" : "gather", dtype_name(dtype));
+    }
+    for (int k = 5; k <= 300; k += 295) {
+        job = job_new(JOB_TOP_K);
+        job.view_count = 3;
+        job.largest = (k == 5) == dtype_is_float(dtype);
+        for (int i = 0; i < 3; i++)
+            job.views[i] = dense_view(i == 2 ? BK_I64 : dtype, 2, INTS(3, i ? k : 300));
+        add(job, "top %d %s", k, dtype_name(dtype));
+    }
+}
+
+int make_cases(const char *filter, Case **cases) {
+    for (DType dtype = BK_F32; dtype <= BK_BOOL; dtype++) {
+        add_elementwise(dtype);
+        if (dtype == dtype_lane(dtype))
+            add_instructions(dtype);
+        if (dtype == dtype_lane(dtype) || dtype == BK_BF16)
+            add_reductions(dtype);
+        if (dtype_is_float(dtype))
+            add_matmuls(dtype);
+        if (dtype % 2)
+            add_indexing(dtype);
+    }
+    add_random_numbers();
+    for (int i = 0; i < COUNT_OF(layers); i++)
+        for (JobKind kind = JOB_CONV; kind <= JOB_CONV_WEIGHT_GRAD; kind++)
+            add_convolutions(&layers[i], i, kind);
+    for (int i = 0; i < COUNT_OF(pools); i++)
+        for (JobKind kind = JOB_MAX_POOL; kind <= JOB_MAX_POOL_GRAD; kind++) {
+            add_offered(window_job(kind, BK_F32 + i, &pools[i].geometry), BARE, pools[i].name);
+            add_offered(window_job(kind, BK_BF16, &pools[i].geometry), i % 2 ? STATISTICS : NORMALISED, pools[i].name);
+        }
+
+    int kept = 0;
+    for (int i = 0; i < count; i++) {
+        if (all[i].job.kind == JOB_MAP)
+            all[i].job.maps = all[i].maps;
+        if (!filter || strstr(all[i].name, filter))
+            cases[kept++] = &all[i];
+    }
+    return kept;
+}

@@ -1,0 +1,80 @@
+// Without a GPU: every case's kernels compile under NVRTC, and cuDNN plans its convolutions for a described H100.
+#include "tests/backend/cuda/cases.h"
+
+#ifndef HAVE_CUDA
+int main(void) { tap_skip_all("NVIDIA's headers were not found when this was built"); }
+#else
+#include "backends/cuda/jobs.h"
+
+static const char h100[] =
+    "{\"deviceVer\": 900, \"multiProcessorCount\": 132, \"warpSize\": 32, \"maxSharedMemoryPerBlock\": 49152, "
+    "\"maxSharedMemoryPerBlockOptin\": 232448, \"reservedSharedMemoryPerBlock\": 1024, \"maxRegistersPerSM\": 65536, "
+    "\"maxCtasPerSM\": 32, \"maxThreadsPerBlock\": 1024, \"maxThreadsPerSM\": 2048, \"regsPerBlock\": 65536, "
+    "\"maxBlockSize\": [1024, 1024, 64], \"maxGridSize\": [2147483647, 65535, 65535], \"totalGlobalMem\": 85017624576, "
+    "\"smClockRateKHz\": 1980000, \"memClockRateKHz\": 2619000, \"l2CacheSize\": 52428800, \"supportCoopLaunch\": 1, "
+    "\"pciDeviceId\": 0, \"isTccDriver\": 0, \"cudaDeviceId\": 0, \"driverVer\": 13000, "
+    "\"deviceName\": \"NVIDIA H100 80GB HBM3\"}";
+
+static void describe(Gpu *gpu, int architecture) {
+    *gpu = (Gpu){.architecture = architecture, .processors = 132, .shared_bytes = 232448};
+    must(gpu_init_planning(gpu));
+    if (nv.cudnnBackendCreateDescriptor(CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR, &gpu->description) ||
+        nv.cudnnBackendSetAttribute(gpu->description, CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION, CUDNN_TYPE_CHAR,
+                                    sizeof h100, h100) ||
+        nv.cudnnBackendFinalize(gpu->description))
+        tap_abandon("cuDNN refused the description of a GPU");
+}
+
+static bk_error *compile_leaf(void *user, const Kernel *leaf, const Launch *launch, bool joins) {
+    (void)user, (void)launch, (void)joins;
+    return is_generated(leaf) ? generated_ready(leaf) : NULL;
+}
+
+static void check_cases(Gpu *gpu, Case *const *cases, int count) {
+    static Kernel *kernels[MAX_CASES];
+    static bk_error *errors[MAX_CASES];
+    static const Arg args[MAX_CASE_MAPS * MAP_MAX_OPERANDS];
+    for (int i = 0; i < count; i++)
+        errors[i] = gpu_prepare(&gpu->device, &cases[i]->job, &kernels[i]);
+    for (int i = 0; i < count; i++) {
+        if (!errors[i] && kernels[i])
+            errors[i] = visit_leaves(kernels[i], &(Launch){.args = args}, compile_leaf, NULL);
+        if (!tap_ok(kernels[i] && !errors[i], "sm_%d %s: %s", gpu->architecture, cases[i]->name,
+                    kernels[i] ? kernels[i]->algorithm : "no kernel"))
+            TAP_NOTE("%s", errors[i] ? errors[i]->message : "declined");
+        release(errors[i]);
+        release(kernels[i]);
+    }
+}
+
+static void check_refusals(Gpu *gpu) {
+    Kernel *kernel = NULL;
+    const Job four_axes = window_job(JOB_CONV, BK_F32, &(Geometry){4, 1, 2, 2, .extent = {3, 3, 3, 3}});
+    bk_error *error = gpu_prepare(&gpu->device, &four_axes, &kernel);
+    tap_ok(error && error->code == BK_ERROR_UNSUPPORTED && strstr(error->message, "not 4"), "four axes are refused");
+    release(error);
+
+    Job mismatched = window_job(JOB_CONV, BK_F32, &(Geometry){2, 1, 8, 8, .extent = {9, 9}, .size = {3, 3}});
+    mismatched.views[2].shape[0] = 2;
+    error = gpu_prepare(&gpu->device, &mismatched, &kernel);
+    if (!tap_ok(error && strstr(error->message, "[1, 8, 9, 9]") && strstr(error->message, "CUDNN_STATUS_BAD_PARAM"),
+                "a failure names the shapes and gives cuDNN's reason"))
+        TAP_NOTE("%s", error ? error->message : "no error");
+    release(error);
+}
+
+int main(int argument_count, char **arguments) {
+    bk_error *missing = load_toolkit();
+    if (missing)
+        tap_skip_all(missing->message);
+    static Case *cases[MAX_CASES];
+    static Gpu hopper, turing;
+    const int count = make_cases(argument_count > 1 ? arguments[1] : NULL, cases);
+    describe(&hopper, 90);
+    check_cases(&hopper, cases, count);
+    check_refusals(&hopper);
+    describe(&turing, 75);
+    check_cases(&turing, cases, MIN(count, 1));
+    return tap_done();
+}
+#endif
