@@ -122,7 +122,7 @@ bk_error *gpu_prepare(Device *device, const Job *job, Kernel **kernel) {
     *kernel = NULL;
     switch (job->kind) {
     case JOB_MAP:
-        return gpu_prepare_maps(gpu, job->maps, job->map_count, kernel);
+        return gpu_prepare_maps(gpu, job, kernel);
     case JOB_CONV:
     case JOB_CONV_DATA_GRAD:
     case JOB_CONV_WEIGHT_GRAD:

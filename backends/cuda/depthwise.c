@@ -33,13 +33,6 @@ static int64_t span(const Plane *plane, bool backwards) {
     return pixels;
 }
 
-static int loaded_streams(const Map *offer) {
-    int streams = 0;
-    for (int i = 0; offer && i < offer->input_count; i++)
-        streams += offer->operands[i].kind == OPERAND_MEMORY && offer->operands[i].strides[0];
-    return MAX(streams, 1);
-}
-
 // The largest tile whose loads fit in registers, or for variant 1 the next.
 static bool choose_tile(const Job *job, Plane *plane, int variant) {
     static const int tiles[][2] = {{4, 2}, {2, 2}, {1, 2}, {1, 1}};

@@ -106,10 +106,29 @@ unsigned fold_shared_bytes(const Map *map, int lanes, unsigned threads) {
     return threads * (unsigned)(lanes * largest);
 }
 
-size_t fold_total_bytes(const Map *map) {
-    int64_t bytes = 0;
-    FOR_ACCUMULATORS(i, map) bytes += round_up(total_bytes(map, i), 16);
-    return (size_t)bytes;
+// Sums of f32 only, since in f64 their order all but never shows.
+bool fold_may_be_unordered(const Map *map, const JobModes *modes) {
+    bool may = !modes->deterministic && !getenv("TMP_ORDERED");
+    FOR_ACCUMULATORS(i, map)
+    may &= accumulator_lane(map, i) == BK_F32 && (map->operands[i].reduce == REDUCE_SUM || is_moment(&map->operands[i]));
+    return may;
+}
+
+static int pooled_sums(const Operand *accumulator) { return accumulator->reduce == REDUCE_VARIANCE ? 2 : 1; }
+
+void fold_reserve(Recipe *recipe, const Map *map, Walk *walk, int64_t groups, int64_t splits, int64_t width) {
+    enum { POOL_COPIES = 4, POOL_HEADER = 4 }; // as in reduce.cuh
+    int64_t bytes = 0, sums = 0;
+    FOR_ACCUMULATORS(i, map) {
+        bytes += round_up(total_bytes(map, i), 16);
+        sums += pooled_sums(&map->operands[i]);
+    }
+    const int64_t pool_words = 2 * groups * (POOL_HEADER + POOL_COPIES * sums * width);
+    walk->unordered &= splits == 1 || pool_words <= COUNTER_COUNT;
+    if (splits == 1)
+        return;
+    recipe->counter_count = (int)(walk->unordered ? pool_words : round_up(groups, 2));
+    recipe->workspace_bytes = walk->unordered ? 0 : (size_t)(groups * splits * width * bytes);
 }
 
 static int64_t stride_of(const Emitter *e, int operand, int axis) {
@@ -392,7 +411,17 @@ static void write_totals(Emitter *e) {
     FOR_ACCUMULATORS(i, map) WRITE("A%d::Total t%d;\n", i, i);
     WRITE("INLINE void merge(const Totals &other) {\n");
     FOR_ACCUMULATORS(i, map) WRITE("t%d = A%d::merge(t%d, other.t%d);\n", i, i, i, i);
-    WRITE("}\n};\nINLINE void write(const Totals &totals, int lane, f64 count) const {\n");
+    int sums = 0;
+    WRITE("}\ntemplate <class Visit> INLINE void each_sum(Visit visit) {\n");
+    FOR_ACCUMULATORS(i, map) {
+        if (e->walk->unordered)
+            WRITE(map->operands[i].reduce == REDUCE_VARIANCE ? "visit(%2$d, t%1$d.sum); visit(%2$d + 1, t%1$d.squares);\n"
+                                                             : "visit(%2$d, t%1$d);\n",
+                  i, sums);
+        sums += pooled_sums(&map->operands[i]);
+    }
+    WRITE("}\nenum { SUMS = %d };\n};\n", sums);
+    WRITE("INLINE void write(const Totals &totals, int lane, f64 count) const {\n");
     FOR_OUTPUTS(i, map) {
         const Operand *output = &map->operands[i];
         const char *type = cuda_type(output->dtype);
@@ -431,8 +460,8 @@ static void write_finish(Emitter *e) {
         WRITE("write(totals, i, count);\n}\n}\n");
         return;
     }
-    WRITE("if (fold.splits > 1) {\nif (!fold.hand_over<N>(totals)) return;\n");
-    FOR_ACCUMULATORS(i, map) WRITE("totals.t%d = fold.across_shares<A%d, N>(totals.t%d);\n", i, i, i);
+    WRITE("if (fold.splits > 1) {\nif (!fold.%s<N>(totals)) return;\n", e->walk->unordered ? "pool" : "hand_over");
+    FOR_ACCUMULATORS(i, map) if (!e->walk->unordered) WRITE("totals.t%d = fold.across_shares<A%d, N>(totals.t%d);\n", i, i, i);
     WRITE("}\nconst offset fixed = offset(fold.group) * fold.columns + threadIdx.x / N;\n"
           "if (threadIdx.x >= fold.columns * N || fixed >= fixed_count) return;\n"
           "locate(fixed);\nwrite(totals, threadIdx.x %% N, count);\n}\n");

@@ -24,6 +24,7 @@ typedef struct {
     int fixed[MAX_RANK], fixed_count, looped[MAX_RANK], looped_count; // axes, slowest first
     bool ragged;               // rank 1 only: the last vector may be short
     bool alone;                // each thread reduces all of its looped positions
+    bool unordered;            // blocks add their totals up with atomics
     int args[MAP_MAX_OPERANDS]; // where each operand's Arg is
     Sizes *sizes;              // collects the extents and strides; with none they are written into the source
 } Walk;
@@ -36,9 +37,11 @@ bool map_needs_wide_offsets(const Map *map);
 // Whether vectors of this operand can be moved whole.
 bool operand_is_vector(const Map *map, const Operand *operand, int lanes);
 
-// What finish() needs: shared memory for a block, and workspace for each of a block's reduced elements.
+// The shared memory that finish() needs.
 unsigned fold_shared_bytes(const Map *map, int lanes, unsigned threads);
-size_t fold_total_bytes(const Map *map);
+bool fold_may_be_unordered(const Map *map, const JobModes *modes);
+// Makes room for each group's `splits` blocks to merge `width` totals. It may take `unordered` back.
+void fold_reserve(Recipe *recipe, const Map *map, Walk *walk, int64_t groups, int64_t splits, int64_t width);
 
 const char *cuda_type(DType dtype);
 int add_size(Sizes *sizes, int64_t value);

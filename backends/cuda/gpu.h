@@ -6,7 +6,7 @@
 #include "backends/backend.h"
 #include "backends/cuda/libraries.h"
 
-enum { COUNTER_COUNT = 4096, MEMORY_ALIGNMENT = 256 };
+enum { COUNTER_COUNT = 1 << 17, MEMORY_ALIGNMENT = 256 };
 
 typedef struct Pool Pool;
 typedef struct Uploader Uploader;

@@ -3,7 +3,7 @@
 
 #include "backends/cuda/kernel.h"
 
-bk_error *gpu_prepare_maps(Gpu *gpu, const Map *maps, int count, Kernel **kernel);
+bk_error *gpu_prepare_maps(Gpu *gpu, const Job *job, Kernel **kernel);
 bk_error *gpu_prepare_max_pool(Gpu *gpu, const Job *job, Kernel **kernel);
 bk_error *gpu_prepare_resample(Gpu *gpu, const Job *job, Kernel **kernel);
 bk_error *gpu_prepare_indexing(Gpu *gpu, const Job *job, Kernel **kernel);
@@ -53,4 +53,5 @@ bk_error *gpu_prepare_cublas(Gpu *gpu, const Job *job, const Fusion *fusion, Ker
 // Own kernels. Each declines a job that it cannot do, or has no such `variant` for; variant 0 is its best guess.
 bk_error *gpu_prepare_depthwise(Gpu *gpu, const Job *job, int variant, Kernel **kernel);
 bk_error *gpu_prepare_gemm(Gpu *gpu, const Job *job, int variant, Kernel **kernel);
+bk_error *gpu_prepare_halo(Gpu *gpu, const Job *job, int variant, Kernel **kernel);
 bool uses_tensor_cores(const Gpu *gpu, const Job *job);

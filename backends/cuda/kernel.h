@@ -65,9 +65,10 @@ static inline bk_error *keep_unless(bk_error *error, Kernel **kernel) {
 }
 
 // What timing a job's candidates needs to know of it.
-enum { MAX_JOB_ARGS = JOB_MAX_VIEWS + 3 * MAP_MAX_OPERANDS, MAX_CANDIDATES = 12 };
+enum { MAX_JOB_ARGS = JOB_MAX_VIEWS + 3 * MAP_MAX_OPERANDS, MAX_CANDIDATES = 16 };
 typedef struct {
     CacheKey key;
+    char name[160];
     int arg_count;
     size_t bytes[MAX_JOB_ARGS]; // behind each Arg
 } Footprint;

@@ -91,7 +91,7 @@ static size_t view_bytes(const View *view) {
 }
 
 // Copies `shape` between two views. The channels become the map's last axis.
-static bk_error *add_copy(Gpu *gpu, Kernel *sequence, const int64_t *shape, const View *from, const View *to,
+static bk_error *add_copy(Gpu *gpu, const Job *job, Kernel *sequence, const int64_t *shape, const View *from, const View *to,
                           bool channels_last, const Route *routes) {
     Map map = copy_map(0, shape, from->dtype, from->strides, to->dtype, to->strides, REDUCE_NONE);
     for (int i = 0; i < from->rank; i++) {
@@ -106,17 +106,17 @@ static bk_error *add_copy(Gpu *gpu, Kernel *sequence, const int64_t *shape, cons
         const int64_t bits = (i ? to : from)->alignment | routes[i].offset;
         map.operands[i].alignment = (uint8_t)(bits & -bits);
     }
-    return sequence_add_map(gpu, sequence, &map, routes);
+    return sequence_add_map(gpu, job, sequence, &map, routes);
 }
 
-static bk_error *add_zeros(Gpu *gpu, Kernel *sequence, const View *view, Route route) {
+static bk_error *add_zeros(Gpu *gpu, const Job *job, Kernel *sequence, const View *view, Route route) {
     const Map map = {.rank = 1,
                      .output_count = 1,
                      .length = 1,
                      .shape = {shape_product(view->shape, view->rank)},
                      .operands = {{.dtype = (uint8_t)view->dtype, .alignment = (uint8_t)view->alignment, .strides = {1}}},
                      .code = {{.code = CODE_CONSTANT, .lane = BK_F32}}};
-    return sequence_add_map(gpu, sequence, &map, &route);
+    return sequence_add_map(gpu, job, sequence, &map, &route);
 }
 
 // Runs the convolution on a channels-last copy of x, which with `pad` also has its padding written out.
@@ -146,14 +146,14 @@ static bk_error *add_copied_convolution(Gpu *gpu, const Job *job, bool pad, Kern
 
     const bool is_input = job->kind != JOB_CONV_DATA_GRAD;
     if (pad)
-        TRY(add_zeros(gpu, sequence, is_input ? copy : views.x, is_input ? whole : (Route){views.x_arg}));
+        TRY(add_zeros(gpu, job, sequence, is_input ? copy : views.x, is_input ? whole : (Route){views.x_arg}));
     if (is_input && overlaps)
-        TRY(add_copy(gpu, sequence, overlap, views.x, copy, true, (Route[]){original, part}));
+        TRY(add_copy(gpu, job, sequence, overlap, views.x, copy, true, (Route[]){original, part}));
     Kernel *kernel;
     TRY(gpu_prepare_cudnn(gpu, &inner, NULL, &kernel));
     TRY(sequence_add(sequence, kernel, routes, 3));
     if (!is_input && overlaps)
-        TRY(add_copy(gpu, sequence, overlap, copy, views.x, true, (Route[]){part, original}));
+        TRY(add_copy(gpu, job, sequence, overlap, copy, views.x, true, (Route[]){part, original}));
     return NULL;
 }
 
@@ -175,7 +175,7 @@ static bk_error *add_copied_product(Gpu *gpu, const Job *job, Kernel *sequence) 
     }
     for (int i = 0; i < 2; i++)
         if (routes[i].from == FROM_WORKSPACE)
-            TRY(add_copy(gpu, sequence, job->views[i].shape, &job->views[i], &inner.views[i], false,
+            TRY(add_copy(gpu, job, sequence, job->views[i].shape, &job->views[i], &inner.views[i], false,
                          (Route[]){{i}, routes[i]}));
     Kernel *kernel;
     TRY(gpu_prepare_cublas(gpu, &inner, NULL, &kernel));

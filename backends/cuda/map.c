@@ -184,7 +184,7 @@ static void shape_reducing_block(Layout *layout) {
         // Narrow blocks leave the last of a group less to merge, which is most of the time for a small tensor.
         const int64_t vector_bytes = (int64_t)layout->walk.lanes * layout->element_bytes;
         const int64_t bytes = spread->fixed * spread->looped * vector_bytes;
-        int64_t columns = MIN(most, (bytes > 32 << 20 ? 4 : bytes > 6 << 20 ? 2 : 1) * SECTOR_BYTES / vector_bytes);
+        int64_t columns = MIN(most, (bytes > 32 << 20 ? 4 : bytes > 6 << 20 ? 2 : 1) * (getenv("TMP_WIDE") ? 4 : 1) * SECTOR_BYTES / vector_bytes);
         while (columns < most && spread->fixed / columns >= 2LL * layout->processors)
             columns *= 2;
         columns = best_columns(spread->fixed, columns / 2 + 1, MIN(most, columns * 3 / 2), THREADS);
@@ -220,7 +220,8 @@ static void spread_reduction(Layout *layout) {
 
 // ---- Kernels ----
 
-static void write_recipe(const Gpu *gpu, const Map *map, int map_count, Recipe *recipe) {
+static void write_recipe(const Gpu *gpu, const Job *job, const Map *map, Recipe *recipe) {
+    const int map_count = job->map_count;
     Layout layout = {.map = map, .processors = gpu->processors, .walk = {.name = "Body", .sizes = &recipe->sizes}};
     *recipe = (Recipe){.name = map_reduces(map) ? "reduce" : "map",
                        .template = source_map,
@@ -229,6 +230,7 @@ static void write_recipe(const Gpu *gpu, const Map *map, int map_count, Recipe *
     for (int i = 0; i < recipe->arg_count; i++)
         layout.walk.args[i] = i;
     choose_lanes(&layout, map_count > 1);
+    layout.walk.unordered = fold_may_be_unordered(map, &job->modes);
     if (map_reduces(map))
         spread_reduction(&layout);
     else
@@ -241,10 +243,7 @@ static void write_recipe(const Gpu *gpu, const Map *map, int map_count, Recipe *
     if (map_reduces(map) && !layout.walk.alone) {
         const int lanes = layout.loop_is_fastest ? 1 : layout.walk.lanes;
         recipe->shared_bytes = fold_shared_bytes(map, lanes, THREADS);
-        if (spread->splits > 1) {
-            recipe->counter_count = (int)spread->groups;
-            recipe->workspace_bytes = (size_t)(recipe->grid[0] * spread->columns * lanes) * fold_total_bytes(map);
-        }
+        fold_reserve(recipe, map, &layout.walk, spread->groups, spread->splits, spread->columns * lanes);
     }
     text_add(&recipe->definitions, "typedef %s offset;\nenum { BATCH = %d, LOOP_IS_FASTEST = %d, ENTRY_ARGS = %d };\n",
              map_needs_wide_offsets(map) ? "i64" : "i32", layout.batch, layout.loop_is_fastest, recipe->arg_count);
@@ -288,13 +287,14 @@ static bk_error *add_shared_launch(Gpu *gpu, Recipe *recipes, const int *members
     return error;
 }
 
-static bk_error *group_maps(Gpu *gpu, const Map *maps, int count, Recipe *recipes, int *members, Kernel *sequence) {
+static bk_error *group_maps(Gpu *gpu, const Job *job, Recipe *recipes, int *members, Kernel *sequence) {
+    const int count = job->map_count;
     for (int i = 0; i < count; i++) {
-        write_recipe(gpu, &maps[i], count, &recipes[i]);
+        write_recipe(gpu, job, &job->maps[i], &recipes[i]);
         if (recipes[i].definitions.failed)
             return out_of_memory();
     }
-    const int most = (MAX_WORDS - SYSTEM_WORDS) / map_operand_count(maps);
+    const int most = (MAX_WORDS - SYSTEM_WORDS) / map_operand_count(job->maps);
     for (int first = 0; first < count; first++) {
         const Text *source = &recipes[first].definitions;
         int found = 0;
@@ -309,10 +309,11 @@ static bk_error *group_maps(Gpu *gpu, const Map *maps, int count, Recipe *recipe
     return NULL;
 }
 
-bk_error *gpu_prepare_maps(Gpu *gpu, const Map *maps, int count, Kernel **kernel) {
+bk_error *gpu_prepare_maps(Gpu *gpu, const Job *job, Kernel **kernel) {
+    const int count = job->map_count;
     if (count == 1) {
         Recipe recipe;
-        write_recipe(gpu, maps, 1, &recipe);
+        write_recipe(gpu, job, job->maps, &recipe);
         return generated_new(gpu, &recipe, kernel);
     }
     Recipe *recipes = calloc((size_t)count, sizeof *recipes);
@@ -320,7 +321,7 @@ bk_error *gpu_prepare_maps(Gpu *gpu, const Map *maps, int count, Kernel **kernel
     Kernel *sequence = NULL;
     bk_error *error = recipes && members ? sequence_new(true, &sequence) : out_of_memory();
     if (!error)
-        error = group_maps(gpu, maps, count, recipes, members, sequence);
+        error = group_maps(gpu, job, recipes, members, sequence);
     for (int i = 0; recipes && i < count; i++)
         text_free(&recipes[i].definitions);
     free(recipes);

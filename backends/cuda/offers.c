@@ -66,6 +66,13 @@ void emit_prologue(Recipe *recipe, const Job *job, int input, const char *name, 
                (Walk){.name = name, .role = ROLE_PROLOGUE, .lanes = lanes});
 }
 
+int loaded_streams(const Map *offer) {
+    int streams = 0;
+    for (int i = 0; offer && i < offer->input_count; i++)
+        streams += offer->operands[i].kind == OPERAND_MEMORY && offer->operands[i].strides[0];
+    return MAX(streams, 1);
+}
+
 bool epilogue_is_usable(const Job *job) {
     const Map *map = job->epilogue;
     bool usable = !map || fold_shared_bytes(map, 8, 256) <= 32 << 10;
@@ -75,15 +82,13 @@ bool epilogue_is_usable(const Job *job) {
 }
 
 void emit_epilogue(Recipe *recipe, const Job *job, int lanes, int64_t columns, int64_t groups, int64_t splits) {
-    emit_offer(recipe, job, job->epilogue, job_offer_args(job, 2), job_input_count(job),
-               (Walk){.name = "Epilogue", .role = ROLE_EPILOGUE, .lanes = lanes});
-    if (!job->epilogue || !map_reduces(job->epilogue))
-        return;
-    recipe->shared_bytes = MAX(recipe->shared_bytes, fold_shared_bytes(job->epilogue, lanes, recipe->threads));
-    if (splits > 1) {
-        recipe->counter_count = (int)groups;
-        recipe->workspace_bytes = (size_t)(groups * splits * columns * lanes) * fold_total_bytes(job->epilogue);
+    Walk walk = {.name = "Epilogue", .role = ROLE_EPILOGUE, .lanes = lanes};
+    if (job->epilogue && map_reduces(job->epilogue)) {
+        recipe->shared_bytes = MAX(recipe->shared_bytes, fold_shared_bytes(job->epilogue, lanes, recipe->threads));
+        walk.unordered = fold_may_be_unordered(job->epilogue, &job->modes);
+        fold_reserve(recipe, job->epilogue, &walk, groups, splits, columns * lanes);
     }
+    emit_offer(recipe, job, job->epilogue, job_offer_args(job, 2), job_input_count(job), walk);
 }
 
 void emit_axes(Text *text, const char *name, const int64_t *values, int count) {
@@ -104,9 +109,9 @@ void emit_window(Text *text, const Window *window, const View *wide, const View 
     emit_axes(text, "padding", window->pad_before, spatial);
 }
 
-bk_error *sequence_add_map(Gpu *gpu, Kernel *sequence, const Map *map, const Route *routes) {
+bk_error *sequence_add_map(Gpu *gpu, const Job *job, Kernel *sequence, const Map *map, const Route *routes) {
     Kernel *kernel;
-    TRY(gpu_prepare_maps(gpu, map, 1, &kernel));
+    TRY(gpu_prepare_maps(gpu, &(Job){.modes = job->modes, .map_count = 1, .maps = map}, &kernel));
     return sequence_add(sequence, kernel, routes, map_operand_count(map));
 }
 
@@ -137,7 +142,7 @@ static bk_error *add_epilogue_stages(Gpu *gpu, const Job *job, Kernel *bare, Ker
         routes[stored] = routes[last];
     }
     merge_axes(&map);
-    return sequence_add_map(gpu, sequence, &map, routes);
+    return sequence_add_map(gpu, job, sequence, &map, routes);
 }
 
 bk_error *append_epilogue(Gpu *gpu, const Job *job, Kernel *bare, Kernel **kernel) {
@@ -162,5 +167,5 @@ bk_error *append_sum(Gpu *gpu, const Job *job, Kernel *partial, int64_t parts, c
         routes[i] = (Route){i};
     routes[2] = sequence_reserve(*kernel, (size_t)(parts * count * dtype_size(lane)));
     TRY(keep_unless(sequence_add(*kernel, partial, routes, job_arg_count(job)), kernel));
-    return keep_unless(sequence_add_map(gpu, *kernel, &map, (Route[]){routes[2], {2}}), kernel);
+    return keep_unless(sequence_add_map(gpu, job, *kernel, &map, (Route[]){routes[2], {2}}), kernel);
 }

@@ -19,6 +19,8 @@ int channel_lanes(int64_t channels, DType dtype);
 // The same for a kernel that reads and writes all of the job's views in vectors of channels.
 int job_lanes(const Job *job);
 
+// How many of an offer's inputs change from row to row. Where there is no offer, a kernel has its one.
+int loaded_streams(const Map *offer);
 bool epilogue_is_usable(const Job *job);
 void emit_prologue(Recipe *recipe, const Job *job, int input, const char *name, int lanes);
 // Defines Epilogue. A group of `splits` blocks shares `columns` vectors of channels.
@@ -39,4 +41,4 @@ bk_error *append_sum(Gpu *gpu, const Job *job, Kernel *partial, int64_t parts, c
 // A map that copies or, with a `reduce`, sums. Both operands are aligned to 16 bytes.
 Map copy_map(int rank, const int64_t *shape, DType from, const int64_t *from_strides, DType to,
              const int64_t *to_strides, Reduce reduce);
-bk_error *sequence_add_map(Gpu *gpu, Kernel *sequence, const Map *map, const Route *routes);
+bk_error *sequence_add_map(Gpu *gpu, const Job *job, Kernel *sequence, const Map *map, const Route *routes);

@@ -44,7 +44,7 @@ static bk_error *add_column_stages(Gpu *gpu, const Job *job, Kernel *sequence) {
                          (int64_t[]){channels, row * columns, columns * channels, 1}, w->dtype,
                          (int64_t[]){outputs * row, row, channels, 1}, REDUCE_NONE);
     split.operands[0].alignment = (uint8_t)w->alignment;
-    TRY(sequence_add_map(gpu, sequence, &split, (Route[]){{1}, routes[1]}));
+    TRY(sequence_add_map(gpu, job, sequence, &split, (Route[]){{1}, routes[1]}));
     Kernel *kernel = NULL;
     TRY(gpu_prepare_product(gpu, &inner, &kernel));
     TRY(sequence_add(sequence, kernel, routes, 3));
@@ -52,7 +52,7 @@ static bk_error *add_column_stages(Gpu *gpu, const Job *job, Kernel *sequence) {
                        y->dtype, (int64_t[]){parts->shape[last] * wide, wide, dilation * wide + outputs, 1}, y->dtype,
                        (int64_t[]){width * outputs, outputs, 0, 1}, REDUCE_SUM);
     sum.operands[1].alignment = (uint8_t)y->alignment;
-    return sequence_add_map(gpu, sequence, &sum, (Route[]){routes[2], {2}});
+    return sequence_add_map(gpu, job, sequence, &sum, (Route[]){routes[2], {2}});
 }
 
 static bk_error *prepare_by_columns(Gpu *gpu, const Job *job, Kernel **kernel) {
@@ -103,7 +103,23 @@ static bk_error *find_candidates(Gpu *gpu, const Job *job, Candidates *candidate
     }
     if (candidates->count && !getenv("TMP_ALL"))
         return NULL;
-    for (int variant = 0; variant < (getenv("TMP_ALL") ? 5 : tune ? TIMED_VARIANTS : 1); variant++) {
+    for (int variant = 0; variant < (getenv("TMP_ALL") ? 4 : tune ? TIMED_VARIANTS : 0) && !getenv("TMP_NO_HALO"); variant++) {
+        TRY(gpu_prepare_halo(gpu, job, variant, &kernel));
+        keep(candidates, job, &kernel);
+        if (variant == 0 && getenv("TMP_ALL") && job->views[1].shape[2] > 1) for (int i = 0; i < 2; i++) {
+            setenv(i ? "TMP_PLAIN" : "TMP_NO_FENCE", "1", 1);
+            TRY(gpu_prepare_halo(gpu, job, variant, &kernel));
+            if (kernel) strcat(kernel->algorithm, "!");
+            keep(candidates, job, &kernel);
+            unsetenv(i ? "TMP_PLAIN" : "TMP_NO_FENCE");
+        }
+    }
+    if (getenv("TMP_HALO")) {
+        TRY(gpu_prepare_halo(gpu, job, atoi(getenv("TMP_HALO")), &kernel));
+        keep(candidates, job, &kernel);
+        if (candidates->count) { while (candidates->count > 1) { release(candidates->kernels[0]); candidates->kernels[0] = candidates->kernels[--candidates->count]; } return NULL; }
+    }
+    for (int variant = 0; variant < (getenv("TMP_ALL") ? 3 : tune ? TIMED_VARIANTS : 1); variant++) {
         if (is_awkward(job) || (tune && is_contested(job)) || getenv("TMP_OWN"))
             TRY(gpu_prepare_gemm(gpu, job, variant, &kernel));
         keep(candidates, job, &kernel);

@@ -113,7 +113,8 @@ static bk_error *make_cubin(Program *program) {
     if ((program->cubin = disk_cache_read(program->key, &bytes)))
         return NULL;
     char architecture[32];
-    snprintf(architecture, sizeof architecture, "-arch=sm_%d", program->gpu->architecture);
+    snprintf(architecture, sizeof architecture, "-arch=sm_%d%s", program->gpu->architecture,
+             program->gpu->architecture == 90 ? "a" : "");
     // The last option leaves out declarations that no kernel uses, which are much of the time for a small one.
     const char *options[] = {architecture, "-std=c++17", "-default-device", "-w", "-minimal"};
     const int option_count = COUNT_OF(options) - (nv.nvrtc_major == 12 && nv.nvrtc_minor < 4);

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "backends/cuda/kernel.h"
+#include "backends/cuda/emit.h"
 
 enum {
     REPEATS = 4,        // in one graph, so that the gaps between launches count as they will in a plan
@@ -35,6 +35,7 @@ Footprint job_footprint(const Gpu *gpu, const Job *job) {
     memcpy(&keyed, job, sizeof keyed);
     keyed.modes.threads = 0;
     cache_key_add(&footprint.key, &keyed, offsetof(Job, constant_weights));
+    snprintf(footprint.name, sizeof footprint.name, "k%d %.30s %.30s %.30s ep%d/%d", job->kind, SHAPE_TEXT(&job->views[0]), SHAPE_TEXT(&job->views[1]), SHAPE_TEXT(&job->views[2]), map_operand_count(job->epilogue), job->epilogue && map_reduces(job->epilogue));
     for (int i = 0; i < job->view_count; i++) {
         const View *view = &job->views[i];
         footprint.bytes[footprint.arg_count++] = span_bytes(view->dtype, view->shape, view->strides, view->rank);
@@ -95,6 +96,7 @@ bk_error *time_kernels(Gpu *gpu, const Footprint *footprint, Kernel *const *kern
 
     bk_error *error = DRIVER(cuMemsetD8Async, (CUdeviceptr)scratch, HARMLESS_BYTE, data_bytes, gpu->queue);
     double best = INFINITY;
+    if (getenv("TMP_TUNE_LOG")) fprintf(stderr, "  JOB %s\n", footprint->name);
     for (int i = 0; i < count && !error; i++) {
         seconds[i] = INFINITY;
         bk_error *failure = time_kernel(gpu, kernels[i], &launch, footprint->arg_count, best, &seconds[i]);
@@ -110,7 +112,7 @@ bk_error *time_kernels(Gpu *gpu, const Footprint *footprint, Kernel *const *kern
 }
 
 int fastest_kernel(Gpu *gpu, const Footprint *footprint, Kernel *const *candidates, int count) {
-    if (count == 1 || !gpu->context)
+    if (count == 1 || !gpu->context || getenv("TMP_SKIP_TUNE"))
         return 0;
     CacheKey key = footprint->key;
     for (int i = 0; i < count; i++)
@@ -125,7 +127,7 @@ int fastest_kernel(Gpu *gpu, const Footprint *footprint, Kernel *const *candidat
         return 0;
     }
     for (int i = best = 0; i < count; i++)
-        best = seconds[i] < seconds[best] ? i : best;
+        best = seconds[i] < seconds[best] && !strchr(candidates[i]->algorithm, '!') ? i : best;
     disk_cache_write_choice(key, best);
     return best;
 }

@@ -1,5 +1,5 @@
-// Reductions, in a fixed order and without atomic arithmetic. A thread's accumulator gives a Total, totals are merged
-// across the block, and the last block of a group to finish merges those of all its blocks.
+// Reductions. A thread's accumulator gives a Total, and totals are merged across the block. The blocks of a group then
+// either hand theirs over to the last to finish, which merges them in a fixed order, or pool them with atomics.
 
 // The unrounded sum of two doubles: to f64 what f64 is to f32.
 struct Double2 {
@@ -88,19 +88,44 @@ struct Fold {
         return across<A>(mine, rows, columns, row * columns + column, row < rows);
     }
 
+    // Counts this block in. The last one sees all that the others wrote before, and leaves the counter zero.
+    INLINE bool is_last(u32 *counter) const {
+        u32 before = ~0u;
+        __syncthreads();
+        if (threadIdx.x == 0)
+            asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(splits - 1) : "memory");
+        return __syncthreads_or(before == splits - 1);
+    }
+
+    // Whether this block is the last of its group. If so, `totals` become the group's. The pool has several copies of
+    // each sum, since atomics on one address take turns.
+    template <int N, class Totals> INLINE bool pool(Totals &totals) const {
+        enum { COPIES = 4, HEADER = 4 };
+        const int width = columns * N, copy = Totals::SUMS * width;
+        f64 *start = address<f64>(words[COUNTERS]) + group * (HEADER + COPIES * copy), *mine = start + HEADER + threadIdx.x;
+        if (threadIdx.x < width)
+            totals.each_sum([&](int i, f64 sum) { atomicAdd(mine + split % COPIES * copy + i * width, sum); });
+        if (!is_last((u32 *)start))
+            return false;
+        if (threadIdx.x < width) {
+            totals.each_sum([&](int i, auto &sum) {
+                f64 total = 0;
+                EACH(c, COPIES) total += mine[c * copy + i * width];
+                sum = total;
+            });
+            EACH(i, COPIES * Totals::SUMS) mine[i * width] = 0;
+        }
+        return true;
+    }
+
     // Whether this block is the last of its group. If so, each thread's `totals` become a share of the group's.
     template <int N, class Totals> INLINE bool hand_over(Totals &totals) const {
         const int width = columns * N, parts = THREADS / width;
         Totals *stored = address<Totals>(words[WORKSPACE]) + wide(group) * splits * width;
-        if (threadIdx.x < width) {
+        if (threadIdx.x < width)
             stored[split * width + threadIdx.x] = totals;
-            __threadfence();
-        }
-        __syncthreads();
-        if (!__syncthreads_or(threadIdx.x == 0 &&
-                              atomicInc(address<u32>(words[COUNTERS]) + group, splits - 1) == splits - 1))
+        if (!is_last(address<u32>(words[COUNTERS]) + group))
             return false;
-        __threadfence();
         if (threadIdx.x < min(u32(parts), splits) * width) {
             totals = stored[threadIdx.x];
 #pragma unroll 8

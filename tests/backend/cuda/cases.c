@@ -133,6 +133,9 @@ typedef struct {
 static const Layer layers[] = {
     {"3x3", {2, 3, 32, 48, .extent = {13, 11}, .size = {3, 3}, .pad = {1, 1}}},
     {"1x1", {2, 5, 24, 144, .extent = {14, 14}}},
+    {"deep", {2, 5, 136, 200, .extent = {9, 20}, .size = {3, 3}, .pad = {1, 1}}},
+    {"wide", {2, 2, 64, 64, .extent = {50, 61}, .size = {2, 3}, .dilation = {2, 1}, .pad = {2, 0}}},
+    {"thick volume", {3, 2, 32, 64, .extent = {5, 6, 7}, .size = {3, 3, 3}, .pad = {1, 1, 1}}},
     {"strided", {2, 2, 16, 32, .extent = {12, 15}, .size = {3, 3}, .stride = {2, 2}, .pad = {1, 1}}},
     {"stem", {2, 2, 3, 64, .extent = {30, 34}, .size = {7, 7}, .stride = {2, 2}, .pad = {3, 3}}},
     {"odd channels", {2, 4, 20, 50, .extent = {12, 12}, .size = {5, 5}}},
