@@ -5,7 +5,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 tools=${BRIKI_TOOLS:-$root/.tools}
 cores=$(getconf _NPROCESSORS_ONLN)
 if command -v nproc >/dev/null; then cores=$(env -u OMP_NUM_THREADS nproc); fi
-export PYTHONPATH=$root/python${PYTHONPATH:+:$PYTHONPATH}
+export PYTHONPATH=$root/python:$tools/cuda${PYTHONPATH:+:$PYTHONPATH}
 
 say() { echo "dev: $*" >&2; }
 die() { say "$@" && exit 1; }
@@ -78,8 +78,26 @@ need_python() {
     fi
 }
 
+# NVIDIA's headers and libraries, for a machine that has a GPU or must check the plug-in, unless it has them already.
+need_cuda() {
+    local driver major=13
+    [[ ! -f ${CUDA_HOME:-/usr/local/cuda}/include/cudnn.h ]] || return 0
+    driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null) || driver=''
+    [[ $driver || ${BRIKI_REQUIRE_PEERS:-} == 1 ]] || return 0
+    [[ -z $driver ]] || ((${driver%%.*} >= 580)) || major=12
+    local list=$root/scripts/requirements/cuda$major.txt
+    cmp -s "$list" "$tools/cuda/installed" && return
+    need_venv demo
+    say "installing cuDNN, cuBLAS and NVRTC (about 1 GB) in $tools/cuda"
+    rm -rf "$tools/cuda"
+    PIP_ROOT_USER_ACTION=ignore "$tools/venv/bin/python" -m pip install -q --disable-pip-version-check \
+        --target "$tools/cuda" -r "$list" >&2
+    cp "$list" "$tools/cuda/installed"
+}
+
 build() {
     need_packages gcc libc6-dev scons pkg-config libffi-dev libcjson-dev libprotobuf-c-dev protobuf-c-compiler zlib1g-dev
+    need_cuda
     (cd "$root" && scons -Q -j "$cores" "$@")
 }
 

@@ -51,7 +51,8 @@ static bk_error *read_properties(Gpu *gpu, CUdevice handle) {
     TRY(DRIVER(cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, handle));
     TRY(DRIVER(cuDeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, handle));
     TRY(DRIVER(cuDeviceGetAttribute, &gpu->processors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, handle));
-    TRY(DRIVER(cuDeviceGetAttribute, &gpu->shared_bytes, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, handle));
+    TRY(DRIVER(cuDeviceGetAttribute, &gpu->shared_bytes, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+               handle));
     gpu->architecture = 10 * major + minor;
     if (gpu->architecture < OLDEST_ARCHITECTURE)
         return fail(BK_ERROR_DEVICE, "%s has compute capability %d.%d, but 7.5 or later is needed", gpu->model, major,
@@ -116,6 +117,18 @@ static bk_error *gpu_stream(Device *device, void **stream) {
     return NULL;
 }
 
+static bk_error *gpu_order(Device *device, void *stream, Precedence precedence) {
+    Gpu *gpu = (Gpu *)device;
+    ON_GPU(gpu);
+    CUevent event;
+    TRY(DRIVER(cuEventCreate, &event, CU_EVENT_DISABLE_TIMING));
+    bk_error *error = DRIVER(cuEventRecord, event, precedence == QUEUE_FIRST ? gpu->queue : stream);
+    if (!error)
+        error = DRIVER(cuStreamWaitEvent, precedence == QUEUE_FIRST ? stream : gpu->queue, event, 0);
+    nv.cuEventDestroy(event);
+    return error;
+}
+
 bk_error *gpu_prepare(Device *device, const Job *job, Kernel **kernel) {
     Gpu *gpu = (Gpu *)device;
     ON_GPU(gpu);
@@ -159,6 +172,7 @@ BK_API const Backend bk_plugin_backend = {
     .prepare = gpu_prepare,
     .measure_peaks = gpu_measure_peaks,
     .stream = gpu_stream,
+    .order = gpu_order,
     .graph_new = gpu_graph_new,
     .graph_launch = gpu_graph_launch,
     .graph_free = gpu_graph_free,

@@ -59,13 +59,15 @@ bool cublas_can_read(const View *view) {
 
 static bk_error *describe(const Job *job, const Fusion *fusion, Description *description) {
     const DType dtype = job->views[0].dtype;
-    const cublasComputeType_t compute = dtype == BK_F64                       ? CUBLAS_COMPUTE_64F
+    const cublasComputeType_t compute = dtype == BK_F64                      ? CUBLAS_COMPUTE_64F
                                         : dtype == BK_F32 && job->modes.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32
-                                                                              : CUBLAS_COMPUTE_32F;
+                                                                             : CUBLAS_COMPUTE_32F;
     cublasLtMatmulDesc_t operation = &description->operation;
     TRY(CUBLAS(cublasLtMatmulDescInit_internal, operation, sizeof *operation, compute, data_type(dtype_lane(dtype))));
-    TRY(SET(MatmulDesc, operation, MATMUL_DESC_TRANSA, int32_t, is_row_major(&job->views[1]) ? CUBLAS_OP_N : CUBLAS_OP_T));
-    TRY(SET(MatmulDesc, operation, MATMUL_DESC_TRANSB, int32_t, is_row_major(&job->views[0]) ? CUBLAS_OP_N : CUBLAS_OP_T));
+    TRY(SET(MatmulDesc, operation, MATMUL_DESC_TRANSA, int32_t,
+            is_row_major(&job->views[1]) ? CUBLAS_OP_N : CUBLAS_OP_T));
+    TRY(SET(MatmulDesc, operation, MATMUL_DESC_TRANSB, int32_t,
+            is_row_major(&job->views[0]) ? CUBLAS_OP_N : CUBLAS_OP_T));
     if (fusion)
         TRY(SET(MatmulDesc, operation, MATMUL_DESC_EPILOGUE, uint32_t, CUBLASLT_EPILOGUE_BIAS));
     for (int i = 0; i < 3; i++)
@@ -100,7 +102,8 @@ static bk_error *state_needs(const Job *job, cublasLtMatmulPreference_t needs) {
     const uint64_t workspace = (uint64_t)MIN(job->modes.workspace_limit, LARGEST_WORKSPACE);
     TRY(SET(MatmulPreference, needs, MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t, workspace));
     // The other schemes round partial sums, or add them in any order.
-    TRY(SET(MatmulPreference, needs, MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
+    TRY(SET(MatmulPreference, needs, MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t,
+            CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
     TRY(SET(MatmulPreference, needs, MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, uint32_t, alignment_of(&job->views[1])));
     TRY(SET(MatmulPreference, needs, MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, uint32_t, alignment_of(&job->views[0])));
     TRY(SET(MatmulPreference, needs, MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, uint32_t, alignment_of(&job->views[2])));
@@ -117,9 +120,9 @@ bk_error *gpu_prepare_cublas(Gpu *gpu, const Job *job, const Fusion *fusion, Ker
     TRY(state_needs(job, &needs));
     cublasLtMatmulHeuristicResult_t found[TIMED_ALGORITHMS] = {0};
     int count = 1, made = 0;
-    if (gpu->cublas && nv.cublasLtMatmulAlgoGetHeuristic(gpu->cublas, &d.operation, &d.layouts[1], &d.layouts[0],
-                                                         &d.layouts[2], &d.layouts[2], &needs,
-                                                         job->modes.tune ? TIMED_ALGORITHMS : 1, found, &count))
+    if (gpu->cublas &&
+        nv.cublasLtMatmulAlgoGetHeuristic(gpu->cublas, &d.operation, &d.layouts[1], &d.layouts[0], &d.layouts[2],
+                                          &d.layouts[2], &needs, job->modes.tune ? TIMED_ALGORITHMS : 1, found, &count))
         count = 0;
     if (!count)
         return fusion ? NULL

@@ -150,9 +150,10 @@ static Descriptor describe_convolution(Builder *builder, const Job *job, Descrip
     }
     static const cudnnBackendAttributeName_t all_names[][6] = {NAMES(FORWARD, X, W, Y), NAMES(BWD_DATA, DY, W, DX),
                                                                NAMES(BWD_FILTER, DY, X, DW)};
-    static const cudnnBackendDescriptorType_t types[] = {CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR,
-                                                         CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR,
-                                                         CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR};
+    static const cudnnBackendDescriptorType_t types[] = {
+        CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR,
+        CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR,
+        CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR};
     const cudnnBackendAttributeName_t *names = all_names[job->kind - JOB_CONV];
     const Descriptor operation = create(builder, types[job->kind - JOB_CONV]);
     for (int i = 0; i < 2; i++) {
@@ -205,8 +206,8 @@ static Descriptor describe_job(Builder *builder, const Job *job, const Fusion *f
     for (int i = 0; i <= steps; i++) {
         const Descriptor result =
             i == steps ? describe_tensor(builder, output, 2) : describe_tensor(builder, unrounded, FIRST_VIRTUAL + i);
-        operations[i] =
-            i ? describe_pointwise(builder, previous, addends[i - 1], result) : describe_convolution(builder, job, result);
+        operations[i] = i ? describe_pointwise(builder, previous, addends[i - 1], result)
+                          : describe_convolution(builder, job, result);
         previous = result;
     }
     const Descriptor graph = create(builder, CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR);
@@ -263,7 +264,8 @@ static bool is_acceptable(Builder *builder, Descriptor config, const Job *job, i
     barred |= (unsigned)(job->modes.deterministic != 0) << CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC;
     barred |= (unsigned)!job->modes.winograd << CUDNN_NUMERICAL_NOTE_WINOGRAD;
     bool acceptable = true;
-    for (int64_t i = get(builder, engine, CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE, MAX_NOTES, notes);
+    for (int64_t i =
+             get(builder, engine, CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE, MAX_NOTES, notes);
          i--;)
         acceptable &= !(barred >> notes[i] & 1);
     for (int64_t i = get(builder, engine, CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE, CUDNN_TYPE_BEHAVIOR_NOTE, MAX_NOTES, habits);
@@ -348,6 +350,8 @@ bk_error *gpu_prepare_cudnn(Gpu *gpu, const Job *job, const Fusion *fusion, Kern
     Kernel *engines[TIMED_ENGINES];
     int count = 0;
     TRY(find_candidates(gpu, job, fusion, engines, &count));
+    if (count && !job->modes.tune && !job->modes.deterministic)
+        return warming_new(gpu, job, fusion, engines[0], kernel);
     if (count)
         *kernel = keep_fastest(gpu, job, engines, count);
     return NULL;

@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "base/hash.h"
+#include "base/platform.h"
 
 // A key may live in any of WAYS neighbouring files, and a full set loses one. That bounds the cache with no index.
 enum { FILE_COUNT = 1 << 14, WAYS = 4, LARGEST_ENTRY = 16 << 20 };
@@ -30,8 +31,8 @@ static bool entry_path(CacheKey key, int way, char path[PATH_MAX]) {
     static const char *const roots[][2] = {
         {"BRIKI_CACHE_DIR", ""}, {"XDG_CACHE_HOME", "/briki"}, {"HOME", "/.cache/briki"}};
     for (size_t i = 0; i < sizeof roots / sizeof roots[0]; i++) {
-        const char *root = secure_getenv(roots[i][0]);
-        if (root && *root)
+        const char *root = trusted_variable(roots[i][0]);
+        if (*root)
             return snprintf(path, PATH_MAX, "%s%s/cuda/%04" PRIx64, root, roots[i][1],
                             (key.words[0] + (uint64_t)way) % FILE_COUNT) < PATH_MAX;
     }
@@ -41,8 +42,8 @@ static bool entry_path(CacheKey key, int way, char path[PATH_MAX]) {
 // The open file, placed after its header, if it holds `key`. Otherwise -1.
 static int open_entry(const char *path, CacheKey key, Header *header) {
     const int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    if (file >= 0 && (read(file, header, sizeof *header) != sizeof *header ||
-                      memcmp(&header->key, &key, sizeof key) != 0)) {
+    if (file >= 0 &&
+        (read(file, header, sizeof *header) != sizeof *header || memcmp(&header->key, &key, sizeof key) != 0)) {
         close(file);
         return -1;
     }

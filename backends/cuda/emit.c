@@ -13,8 +13,8 @@ typedef struct {
     Text *text;
     const Map *map;
     const Walk *walk;
-    int last;                     // axis
-    bool lanes_are_looped;        // so a reduction merges them
+    int last;                      // axis
+    bool lanes_are_looped;         // so a reduction merges them
     int layouts[MAP_MAX_OPERANDS]; // the first operand with the same strides
     uint8_t varies[MAP_MAX_CODE];
     bool used[MAP_MAX_CODE];
@@ -108,9 +108,10 @@ unsigned fold_shared_bytes(const Map *map, int lanes, unsigned threads) {
 
 // Sums of f32 only, since in f64 their order all but never shows.
 bool fold_may_be_unordered(const Map *map, const JobModes *modes) {
-    bool may = !modes->deterministic && !getenv("TMP_ORDERED");
+    bool may = !modes->deterministic;
     FOR_ACCUMULATORS(i, map)
-    may &= accumulator_lane(map, i) == BK_F32 && (map->operands[i].reduce == REDUCE_SUM || is_moment(&map->operands[i]));
+    may &=
+        accumulator_lane(map, i) == BK_F32 && (map->operands[i].reduce == REDUCE_SUM || is_moment(&map->operands[i]));
     return may;
 }
 
@@ -262,6 +263,25 @@ static void write_load(Emitter *e, int operand, const char *lane) {
         WRITE("convert<%s>(%s(%s))", lane, o->dtype == BK_F64 ? "__longlong_as_double" : "i64", arg.chars);
 }
 
+// Whether rounding the value to `dtype` would change nothing.
+static bool is_exact(const Map *map, int value, DType dtype) {
+    const Instruction *in = &map->code[value];
+    switch (in->code) {
+    case CODE_LOAD:
+        return map->operands[in->a].kind == OPERAND_MEMORY && map->operands[in->a].dtype == dtype;
+    case CODE_CONSTANT:
+        return in->constant == 0;
+    case CODE_CAST:
+        return in->b == dtype;
+    case CODE_RELU:
+        return is_exact(map, in->a, dtype);
+    case CODE_SELECT:
+        return map->code[in->b].code != CODE_SELECT && is_exact(map, in->b, dtype) && is_exact(map, in->c, dtype);
+    default:
+        return false;
+    }
+}
+
 static void write_instruction(Emitter *e, int i) {
     const Instruction *in = &e->map->code[i];
     const char *lane = cuda_type(in->lane);
@@ -277,7 +297,10 @@ static void write_instruction(Emitter *e, int i) {
               (uint64_t)(in->lane == BK_I64 ? float_to_int(in->constant) : bits));
         break;
     case CODE_CAST:
-        WRITE("rounded<%s, %s>(%s)", lane, cuda_type(in->b), value_text(e, in->a).chars);
+        if (in->lane == BK_F32 && e->map->code[in->a].lane == BK_F32 && is_exact(e->map, in->a, in->b))
+            WRITE("%s", value_text(e, in->a).chars);
+        else
+            WRITE("rounded<%s, %s>(%s)", lane, cuda_type(in->b), value_text(e, in->a).chars);
         break;
     case CODE_UNIFORM:
         WRITE("uniform<%s>(%s, %s)", lane, value_text(e, in->a).chars, value_text(e, in->b).chars);
@@ -314,7 +337,8 @@ static void write_instructions(Emitter *e, int by_loop) {
 
 static void declare_inputs(Emitter *e, int by_loop) {
     FOR_LOADED(i, e, by_loop)
-    WRITE("Vec<%s, %s> x%d;\n", cuda_type(e->map->operands[i].dtype), operand_varies(e, i) & BY_LANE ? "LANES" : "1", i);
+    WRITE("Vec<%s, %s> x%d;\n", cuda_type(e->map->operands[i].dtype), operand_varies(e, i) & BY_LANE ? "LANES" : "1",
+          i);
 }
 
 // ---- The struct's parts ----
@@ -389,7 +413,8 @@ static void write_apply(Emitter *e) {
         WRITE("Vec<%s, LANES> y%d;\n", cuda_type(output->dtype), i);
         const bool is_copy = value->code == CODE_LOAD && map->operands[value->a].kind == OPERAND_MEMORY &&
                              map->operands[value->a].dtype == output->dtype && output->dtype != BK_BOOL &&
-                             value->lane == dtype_lane(output->dtype) && e->varies[output->value] == (BY_LANE | BY_LOOP);
+                             value->lane == dtype_lane(output->dtype) &&
+                             e->varies[output->value] == (BY_LANE | BY_LOOP);
         if (is_copy)
             WRITE("y%d = in.x%d;\n", i, value->a);
         else
@@ -415,8 +440,9 @@ static void write_totals(Emitter *e) {
     WRITE("}\ntemplate <class Visit> INLINE void each_sum(Visit visit) {\n");
     FOR_ACCUMULATORS(i, map) {
         if (e->walk->unordered)
-            WRITE(map->operands[i].reduce == REDUCE_VARIANCE ? "visit(%2$d, t%1$d.sum); visit(%2$d + 1, t%1$d.squares);\n"
-                                                             : "visit(%2$d, t%1$d);\n",
+            WRITE(map->operands[i].reduce == REDUCE_VARIANCE
+                      ? "visit(%2$d, t%1$d.sum); visit(%2$d + 1, t%1$d.squares);\n"
+                      : "visit(%2$d, t%1$d);\n",
                   i, sums);
         sums += pooled_sums(&map->operands[i]);
     }
@@ -431,7 +457,8 @@ static void write_totals(Emitter *e) {
         WRITE("address<%s>(%s)[fixed%d + lane * step%d()] = convert<%s>(", type, arg_text(e, i).chars, e->layouts[i],
               e->layouts[i], type);
         if (is_moment(output))
-            WRITE("A%d::%s(totals.t%d, count));\n", source, output->reduce == REDUCE_MEAN ? "mean" : "variance", source);
+            WRITE("A%d::%s(totals.t%d, count));\n", source, output->reduce == REDUCE_MEAN ? "mean" : "variance",
+                  source);
         else
             WRITE("totals.t%d);\n", source);
     }
@@ -461,7 +488,9 @@ static void write_finish(Emitter *e) {
         return;
     }
     WRITE("if (fold.splits > 1) {\nif (!fold.%s<N>(totals)) return;\n", e->walk->unordered ? "pool" : "hand_over");
-    FOR_ACCUMULATORS(i, map) if (!e->walk->unordered) WRITE("totals.t%d = fold.across_shares<A%d, N>(totals.t%d);\n", i, i, i);
+    FOR_ACCUMULATORS(i, map)
+    if (!e->walk->unordered)
+        WRITE("totals.t%d = fold.across_shares<A%d, N>(totals.t%d);\n", i, i, i);
     WRITE("}\nconst offset fixed = offset(fold.group) * fold.columns + threadIdx.x / N;\n"
           "if (threadIdx.x >= fold.columns * N || fixed >= fixed_count) return;\n"
           "locate(fixed);\nwrite(totals, threadIdx.x %% N, count);\n}\n");

@@ -22,11 +22,11 @@ typedef struct {
     Role role;
     int lanes;
     int fixed[MAX_RANK], fixed_count, looped[MAX_RANK], looped_count; // axes, slowest first
-    bool ragged;               // rank 1 only: the last vector may be short
-    bool alone;                // each thread reduces all of its looped positions
-    bool unordered;            // blocks add their totals up with atomics
-    int args[MAP_MAX_OPERANDS]; // where each operand's Arg is
-    Sizes *sizes;              // collects the extents and strides; with none they are written into the source
+    bool ragged;                                                      // rank 1 only: the last vector may be short
+    bool alone;                                                       // each thread reduces all of its looped positions
+    bool unordered;                                                   // blocks add their totals up with atomics
+    int args[MAP_MAX_OPERANDS];                                       // where each operand's Arg is
+    Sizes *sizes; // collects the extents and strides; with none they are written into the source
 } Walk;
 
 // The source must have defined `offset`, a signed type that holds every position and offset.

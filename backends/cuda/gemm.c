@@ -8,7 +8,7 @@
 #include "backends/cuda/sources.h"
 
 typedef enum { FORWARD, DATA_GRAD, WEIGHT_GRAD } Direction;
-enum { MASK_BITS = 30, MAX_VARIANTS = 6, WIDEST_GATHER = 256 };
+enum { MASK_BITS = 30, MAX_VARIANTS = 6, WIDEST_SURPLUS = 256, KEPT_WEIGHT_BYTES = 48 << 10 };
 
 typedef struct {
     Direction direction;
@@ -23,6 +23,7 @@ typedef struct {
 
 typedef struct {
     int m, n, k, warps_m, warps_n, warps_k, stages, resident;
+    bool keeps_b; // all of the block's weights stay in shared memory
     int a_pitch, b_pitch, result_pitch, shared_bytes;
     int64_t splits, groups_m, groups_n;
     double cycles;
@@ -120,7 +121,7 @@ static int shared_bytes(const Problem *p, Tiling *t) {
     t->a_pitch = pitch(p, deep_a ? t->m : t->k, deep_a);
     t->b_pitch = pitch(p, deep_b ? t->n : t->k, deep_b);
     t->result_pitch = deep_a ? 0 : pitch(p, t->n, true);
-    const int b_stages = !deep_a && p->patch_width <= t->k ? 1 : t->stages;
+    const int b_stages = t->keeps_b ? (int)divide_up(p->patch_width, t->k) : t->stages;
     return p->element_bytes * (t->stages * (deep_a ? t->k : t->m) * t->a_pitch +
                                b_stages * (deep_b ? t->k : t->n) * t->b_pitch + t->m * t->result_pitch);
 }
@@ -129,7 +130,7 @@ static int choose_depth(const Problem *p, const Tiling *t, int threads) {
     const int unit = 32 / p->element_bytes * t->warps_k, line = 128 / p->element_bytes;
     const int usual = MAX(unit, t->m + t->n <= 96 ? 2 * line : line);
     if (p->direction == WEIGHT_GRAD)
-        return p->patch_lanes == 1 && p->patch_width <= t->n ? threads : usual;
+        return p->patch_lanes == 1 && p->patch_width <= MIN(t->n, WIDEST_GATHER) ? threads : usual;
     const bool fits = p->patch_width <= (p->patch_lanes == 1 ? WIDEST_GATHER : 3 * line);
     return (int)round_up(fits ? p->patch_width : divide_up(p->patch_width, divide_up(p->patch_width, usual)),
                          fits ? unit : 2 * unit);
@@ -145,29 +146,35 @@ static bool complete(const Gpu *gpu, const Problem *p, Tiling *t) {
     const int64_t groups = t->groups_m * t->groups_n, runs = divide_up(p->pixels, sums_pixels ? t->k : t->m);
     const int64_t steps = sums_pixels ? 1 : divide_up(p->patch_width, t->k);
     const bool is_crowded = groups * runs > gpu->processors;
+    t->keeps_b =
+        !sums_pixels &&
+        (steps == 1 || (groups * runs > 4LL * gpu->processors && steps * t->k * t->n * size <= KEPT_WEIGHT_BYTES));
     t->stages = gathers ? 1 : (int)MIN(steps == 1 ? 3 : 4, 1 + (is_crowded || sums_pixels ? 3 : steps - 1));
     while (t->stages > 2 && shared_bytes(p, t) > gpu->shared_bytes / (is_crowded ? 2 : 1) - 1024)
         t->stages--;
     t->shared_bytes = shared_bytes(p, t);
     const int registers = t->m * t->n * t->warps_k / threads + (gathers ? 96 : 64);
     t->resident = MIN(MIN((gpu->shared_bytes + 1024) / (t->shared_bytes + 1024), 65536 / (threads * registers)), 4);
-    if (!t->resident || t->n > threads + (sums_pixels ? WIDEST_GATHER : 0))
+    if (!t->resident || t->n > threads + (sums_pixels && !gathers ? WIDEST_SURPLUS : 0))
         return false;
     t->splits = MAX(1, MIN(sums_pixels ? runs / 4 : runs, (int64_t)t->resident * gpu->processors / groups));
     t->splits = divide_up(runs, divide_up(runs, t->splits));
 
     // Rough cycles on one processor. Tensor cores, shared memory and the way to it overlap only in part.
     const bool is_unrolled = sums_pixels ? p->patch_width <= t->n : steps == 1 && t->m >= threads;
-    const double patch = (sums_pixels ? t->n : t->m) * t->k, dense = (sums_pixels ? t->m : t->n) * t->k;
+    const int patch_rows = gathers && t->m > threads ? (int)round_up(t->m, threads) : t->m;
+    const double patch = (sums_pixels ? t->n : patch_rows) * t->k, dense = (sums_pixels ? t->m : t->n) * t->k;
     const double fetching = patch * (gathers ? (is_unrolled ? 0.06 : 0.2) : 0.015 * size + 0.1 / p->patch_lanes) +
-                            (sums_pixels || steps > 1 ? dense * (0.015 * size + 0.1 / p->dense_lanes) : 0);
+                            (t->keeps_b ? 0 : dense * (0.015 * size + 0.1 / p->dense_lanes));
     const double reading = (double)(t->m * t->warps_n + t->n * t->warps_m) * t->k * size / 128;
     const double step = fetching + reading + (double)t->m * t->n * t->k * size / 3000;
     const double run = (double)steps * step + (sums_pixels ? 0 : 0.05 * t->m * t->n * size);
-    const double blocks = (double)divide_up(t->splits * groups, gpu->processors), each = (double)divide_up(runs, t->splits);
+    const double blocks = (double)divide_up(t->splits * groups, gpu->processors),
+                 each = (double)divide_up(runs, t->splits);
     const double waiting = (double)steps * (t->stages > 2 ? 200 : 600) / fmin(blocks, t->resident);
+    const double warps = fmin(blocks, t->resident) * threads / 32, stalling = fmax(1, 6 / warps);
     const double parts = sums_pixels ? 0.3 * t->m * t->n * t->warps_k : 0.1 * dense;
-    t->cycles = blocks * (each * (run + waiting) + parts);
+    t->cycles = blocks * (each * (run * stalling + waiting) + parts);
     return true;
 }
 
@@ -186,7 +193,8 @@ static void rank_tiling(Tiling *best, int *count, const Tiling *tiling) {
 }
 
 static int find_tilings(const Gpu *gpu, const Problem *p, Tiling *best) {
-    static const int warps[][3] = {{4, 1, 1}, {2, 2, 1}, {4, 2, 1}, {2, 4, 1}, {1, 4, 1}, {1, 2, 2}, {2, 1, 2}, {1, 1, 4}};
+    static const int warps[][3] = {{4, 1, 1}, {2, 2, 1}, {4, 2, 1}, {2, 4, 1},
+                                   {1, 4, 1}, {1, 2, 2}, {2, 1, 2}, {1, 1, 4}};
     const bool sums_pixels = p->direction == WEIGHT_GRAD;
     const int64_t m = sums_pixels ? p->outputs : p->pixels, n = sums_pixels ? p->patch_width : p->outputs;
     int count = 0;
@@ -224,10 +232,11 @@ static Recipe write_recipe(const Job *job, const Problem *p, const Tiling *t) {
              p->dense_width, p->dense_step, p->outputs);
     text_add(text, "enum { PATCH_ARG = %d, PATCH_LANES = %d, DENSE_ARG = %d, DENSE_LANES = %d };\n", p->patch_arg,
              p->patch_lanes, !p->patch_arg, p->dense_lanes);
-    text_add(text, "enum { BLOCK_M = %d, BLOCK_N = %d, BLOCK_K = %d, WARPS_M = %d, WARPS_N = %d, WARPS_K = %d };\n", t->m,
-             t->n, t->k, t->warps_m, t->warps_n, t->warps_k);
-    text_add(text, "enum { STAGES = %d, RESIDENT = %d, A_PITCH = %d, B_PITCH = %d, RESULT_PITCH = %d };\n", t->stages,
-             t->resident, t->a_pitch, t->b_pitch, t->result_pitch);
+    text_add(text, "enum { BLOCK_M = %d, BLOCK_N = %d, BLOCK_K = %d, WARPS_M = %d, WARPS_N = %d, WARPS_K = %d };\n",
+             t->m, t->n, t->k, t->warps_m, t->warps_n, t->warps_k);
+    text_add(text,
+             "enum { STAGES = %d, RESIDENT = %d, A_PITCH = %d, B_PITCH = %d, RESULT_PITCH = %d, KEEPS_B = %d };\n",
+             t->stages, t->resident, t->a_pitch, t->b_pitch, t->result_pitch, t->keeps_b);
     add_size(&recipe.sizes, p->pixels);
     recipe.grid[0] = (unsigned)t->splits;
     recipe.grid[1] = (unsigned)t->groups_n;
@@ -238,7 +247,7 @@ static Recipe write_recipe(const Job *job, const Problem *p, const Tiling *t) {
 
 static bk_error *new_tiled(Gpu *gpu, Recipe *recipe, const Tiling *t, Kernel **kernel) {
     TRY(generated_new(gpu, recipe, kernel));
-    snprintf((*kernel)->algorithm, sizeof(*kernel)->algorithm, "gemm %dx%dx%d w%d%d%d s%d r%d g%d", t->m, t->n, t->k, t->warps_m, t->warps_n, t->warps_k, t->stages, t->resident, (int)t->splits);
+    snprintf((*kernel)->algorithm, sizeof(*kernel)->algorithm, "gemm %dx%dx%d", t->m, t->n, t->k);
     return NULL;
 }
 

@@ -54,7 +54,7 @@ bk_error *generated_launch(const Kernel *kernel, const Launch *launch, void *cou
     CUlaunchConfig config = self->shape;
     config.hStream = launch->stream ? launch->stream : self->gpu->queue;
     config.attrs = &attribute;
-    config.numAttrs = overlap && self->gpu->architecture >= 90 && !getenv("TMP_NO_PDL");
+    config.numAttrs = overlap && self->gpu->architecture >= 90;
     return DRIVER(cuLaunchKernelEx, &config, function, (void *[]){words}, NULL);
 }
 
@@ -87,7 +87,7 @@ static bk_error *make_program(Gpu *gpu, const Recipe *recipe, Program **program)
     text_add(&source, "#define NAME %s\nenum { THREADS = %u, ARG_COUNT = %d, SIZE_COUNT = %d };\n", recipe->name,
              recipe->threads, recipe->arg_count, recipe->sizes.count);
     text_add(&source, "%s%s%s%s", source_prelude, source_reduce, text_chars(&recipe->definitions), recipe->template);
-    bk_error *error = program_get(gpu, recipe->name, &source, program);
+    bk_error *error = program_get(gpu, recipe->name, &source, recipe->is_planned, program);
     text_free(&source);
     return error;
 }

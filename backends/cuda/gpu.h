@@ -31,8 +31,8 @@ typedef struct {
     cudnnBackendDescriptor_t description; // stands in for the cuDNN handle there
 
     CUstream queue;
-    volatile Fault *fault;  // in pinned host memory
-    void *counters;         // COUNTER_COUNT zeros, for the kernel that runs on the queue
+    volatile Fault *fault; // in pinned host memory
+    void *counters;        // COUNTER_COUNT zeros, for the kernel that runs on the queue
     Pool *pool;
     Uploader *uploader;
 

@@ -312,7 +312,6 @@ bk_error *gpu_graph_launch(Graph *graph, const GraphStep *steps, const int *chan
     bool current = graph->executable;
     for (int i = 0; i < changed_count && current; i++) {
         bk_error *error = patch_step(graph, &steps[changed[i]], graph->first_leaf[changed[i]]);
-        if (error && getenv("TMP_TUNE_LOG")) __builtin_printf("PATCH FAILED %s\n", error->message);
         current = !error;
         release(error);
     }

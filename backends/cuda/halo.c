@@ -37,7 +37,12 @@ static bool pose(const Gpu *gpu, const Job *job, Problem *p) {
         channels % LANES || output->shape[1] % LANES || output->shape[1] < FEWEST_OUTPUTS ||
         MIN(image->alignment, job->views[1].alignment) < 16 || output->shape[1] >= 1 << 20)
         return false;
-    *p = (Problem){image, output, job->window, image->rank - 2, 64, loaded_streams(job->epilogue) - 1,
+    *p = (Problem){image,
+                   output,
+                   job->window,
+                   image->rank - 2,
+                   64,
+                   loaded_streams(job->epilogue) - 1,
                    job->epilogue && map_reduces(job->epilogue)};
     while (p->block_k > 16 && 4 * round_up(channels, p->block_k) > 5 * channels)
         p->block_k /= 2;
@@ -70,11 +75,10 @@ static bool lay_out_frame(const Problem *p, Tiling *t) {
     return t->positions < 1 << 29;
 }
 
-static int panel_bytes(int64_t rows, int columns) {
-    return (int)round_up((getenv("TMP_PLAIN") ? round_up(rows, 8) + 4 : rows) * columns * 2, PANEL_ALIGNMENT);
-}
+static int panel_bytes(int64_t rows, int columns) { return (int)round_up(rows * columns * 2, PANEL_ALIGNMENT); }
 
-// Completes a tiling whose warpgroups, stages and shared axes are set, and estimates its time. False if it does not fit.
+// Completes a tiling whose warpgroups, stages and shared axes are set, and estimates its time. False if it does not
+// fit.
 static bool complete(const Gpu *gpu, const Problem *p, Tiling *t) {
     const int count = t->groups_m * t->groups_n, threads = GROUP_THREADS * count;
     const int m = GROUP_M * t->groups_m, n = t->group_n * t->groups_n, k = p->block_k;
@@ -99,13 +103,16 @@ static bool complete(const Gpu *gpu, const Problem *p, Tiling *t) {
     t->splits = MAX(1, MIN(tiles, (int64_t)t->resident * gpu->processors / t->groups));
 
     // Rough cycles on one processor. The start and the end of a tile hide only behind other blocks.
-    const double fetched = 2.0 * k * (double)(steps * m + slabs * (n + halo)), products = (double)steps * count * k / 16;
+    const double fetched = 2.0 * k * (double)(steps * m + slabs * (n + halo)),
+                 products = (double)steps * count * k / 16;
     const double reading = products * (GROUP_M + t->group_n) / 4 + fetched / 128;
     const double busy = fmax(fmax(products * t->group_n / 2, reading), fetched / 36);
-    const double alone = fmax(busy, (double)steps * fmax(120 + 110.0 * (n + halo) / sharing / threads, 900.0 / (t->stages - 2))) + 2500 + t->slab_bytes / 48.0 +
-                         (8.0 + 3 * p->streams + 4 * p->reduces) * t->group_n;
+    const double alone =
+        fmax(busy, (double)steps * fmax(120 + 110.0 * (n + halo) / sharing / threads, 900.0 / (t->stages - 2))) + 2500 +
+        t->slab_bytes / 48.0 + (8.0 + 3 * p->streams + 4 * p->reduces) * t->group_n;
     const double rounds = (double)divide_up(tiles, t->splits), together = (double)per_processor * busy;
     t->cycles = fmax(rounds * alone, together) + 0.3 * fmin(rounds * alone, together);
+    t->cycles *= t->groups_n > 1 ? 1.08 : 1; // measured: warpgroups that wait for each other overlap less
     return true;
 }
 
@@ -116,7 +123,7 @@ static int by_cycles(const void *a, const void *b) {
 
 // The variants are the best tilings with each arrangement of warpgroups.
 static bool find_tiling(const Gpu *gpu, const Problem *p, int variant, Tiling *tiling) {
-    static const int arrangements[][2] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}};
+    static const int arrangements[][2] = {{1, 1}, {2, 1}, {1, 2}};
     Tiling best[COUNT_OF(arrangements)];
     for (int i = 0; i < COUNT_OF(arrangements); i++) {
         best[i].cycles = INFINITY;
@@ -160,15 +167,16 @@ bk_error *gpu_prepare_halo(Gpu *gpu, const Job *job, int variant, Kernel **kerne
     emit_window(text, &p.window, p.image, p.output);
     emit_axes(text, "frame", t.frame, p.spatial);
     emit_multiply_add(text, job, t.group_n);
-    text_add(text, "#define SWIZZLED %d\n", !getenv("TMP_PLAIN"));
     text_add(text, "%senum { BACKWARDS = %d, CHANNELS = %" PRId64 ", OUTPUTS = %" PRId64 " };\n", source_tensor_core,
              job->kind == JOB_CONV_DATA_GRAD, p.image->shape[1], p.output->shape[1]);
     text_add(text, "enum { GROUPS_M = %d, GROUPS_N = %d, GROUP_N = %d, BLOCK_K = %d, STAGES = %d, RESIDENT = %d };\n",
              t.groups_m, t.groups_n, t.group_n, p.block_k, t.stages, t.resident);
-    text_add(text, "enum { SHARING = %d, HALO = %d, EARLY = %d, SLAB_STAGES = %d, SLAB_BYTES = %d, WEIGHT_BYTES = %d };\n",
+    text_add(text,
+             "enum { SHARING = %d, HALO = %d, EARLY = %d, SLAB_STAGES = %d, SLAB_BYTES = %d, WEIGHT_BYTES = %d };\n",
              t.sharing, t.halo, t.early, t.slab_stages, t.slab_bytes, t.weight_bytes);
     const int passes = t.group_n / 16;
-    text_add(text, "enum { FENCES = %d, SHARED_AXES = %d, TRIPS = %" PRId64 " };\n", !getenv("TMP_NO_FENCE"), t.shared_axes, divide_up(passes, p.streams > 1 ? 4 : 6));
+    text_add(text, "enum { SHARED_AXES = %d, TRIPS = %" PRId64 " };\n", t.shared_axes,
+             divide_up(passes, p.streams > 1 ? 4 : 6));
     add_size(&recipe.sizes, p.image->shape[0]);
     add_size(&recipe.sizes, t.positions);
     add_size(&recipe.sizes, shape_product(p.output->shape, p.output->rank) / p.output->shape[1]);
@@ -177,7 +185,7 @@ bk_error *gpu_prepare_halo(Gpu *gpu, const Job *job, int variant, Kernel **kerne
     recipe.shared_bytes = (unsigned)t.shared_bytes;
     emit_epilogue(&recipe, job, LANES, GROUP_M * t.groups_m / LANES, t.groups, t.splits);
     TRY(generated_new(gpu, &recipe, kernel));
-    snprintf((*kernel)->algorithm, sizeof(*kernel)->algorithm, "halo %dx%d w%d%d s%d r%d t%d e%.1f%s", GROUP_M * t.groups_m,
-             t.group_n * t.groups_n, t.groups_m, t.groups_n, t.stages, t.resident, t.sharing, t.cycles / 1750 / 1.3, getenv("TMP_PLAIN") ? " plain" : "");
+    snprintf((*kernel)->algorithm, sizeof(*kernel)->algorithm, "halo %dx%d", GROUP_M * t.groups_m,
+             t.group_n * t.groups_n);
     return NULL;
 }

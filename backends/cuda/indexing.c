@@ -54,7 +54,8 @@ static int add_axes(Recipe *recipe, const Job *job) {
     for (int count = 0;; count++) {
         int next = -1;
         for (int axis = 0; axis < index->rank; axis++)
-            if (!done[axis] && index->shape[axis] > 1 && (next < 0 || llabs(y->strides[axis]) < llabs(y->strides[next])))
+            if (!done[axis] && index->shape[axis] > 1 &&
+                (next < 0 || llabs(y->strides[axis]) < llabs(y->strides[next])))
                 next = axis;
         if (next < 0)
             return count;

@@ -27,6 +27,7 @@ typedef struct {
     int counter_count; // zeros in device memory, which the function leaves zero
     const void *table; // constants, copied to the device
     size_t table_bytes;
+    bool is_planned; // it will not run before others are made, so it may compile meanwhile
 } Recipe;
 
 // Frees the recipe's definitions.
@@ -68,7 +69,6 @@ static inline bk_error *keep_unless(bk_error *error, Kernel **kernel) {
 enum { MAX_JOB_ARGS = JOB_MAX_VIEWS + 3 * MAP_MAX_OPERANDS, MAX_CANDIDATES = 16 };
 typedef struct {
     CacheKey key;
-    char name[160];
     int arg_count;
     size_t bytes[MAX_JOB_ARGS]; // behind each Arg
 } Footprint;

@@ -7,7 +7,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/auxv.h>
 
 #include "base/platform.h"
 #include "base/text.h"
@@ -28,11 +27,6 @@ typedef struct {
 #define QUOTE(name) #name
 #define SYMBOL(name) {QUOTE(name), &nv.name},
 
-static const char *environment(const char *name) {
-    const char *value = secure_getenv(name);
-    return value ? value : "";
-}
-
 // Adds the folders that match `pattern` under each of the colon-separated `roots`.
 static void add_folders(glob_t *folders, const char *roots, const char *pattern) {
     while (*roots) {
@@ -49,19 +43,18 @@ static void add_folders(glob_t *folders, const char *roots, const char *pattern)
 
 static void find_toolkit_folders(glob_t *folders) {
     char path[PATH_MAX];
-    if (library_folder(path, sizeof path))
-        add_folders(folders, path, "/{..,../..}" WHEELS);
+    if (library_folder(path, sizeof path)) // in site-packages, or in a checkout's build/lib
+        add_folders(folders, path, "/{..,../..,../../.tools/cuda}" WHEELS);
     // The path as it was given to exec: resolving its links would lead out of a virtual environment.
-    const char *program = (const char *)getauxval(AT_EXECFN); // NOLINT(performance-no-int-to-ptr)
-    const char *slash = program ? strrchr(program, '/') : NULL;
+    const char *program = program_path(), *slash = strrchr(program, '/');
     if (slash && snprintf(path, sizeof path, "%.*s", (int)(slash - program), program) < (int)sizeof path)
         add_folders(folders, path, "/.." PREFIX_WHEELS);
-    add_folders(folders, environment("PYTHONPATH"), WHEELS);
-    add_folders(folders, environment("VIRTUAL_ENV"), PREFIX_WHEELS);
-    add_folders(folders, environment("PATH"), "/.." PREFIX_WHEELS);
-    add_folders(folders, environment("HOME"), "/.local" PREFIX_WHEELS);
-    add_folders(folders, environment("CONDA_PREFIX"), "/lib");
-    add_folders(folders, environment("CUDA_HOME"), "/{lib64,lib}");
+    add_folders(folders, trusted_variable("PYTHONPATH"), WHEELS);
+    add_folders(folders, trusted_variable("VIRTUAL_ENV"), PREFIX_WHEELS);
+    add_folders(folders, trusted_variable("PATH"), "/.." PREFIX_WHEELS);
+    add_folders(folders, trusted_variable("HOME"), "/.local" PREFIX_WHEELS);
+    add_folders(folders, trusted_variable("CONDA_PREFIX"), "/lib");
+    add_folders(folders, trusted_variable("CUDA_HOME"), "/{lib64,lib}");
     add_folders(folders, "/usr/local/cuda", "/lib64");
 }
 
@@ -75,7 +68,7 @@ static void *open_in(const char *folder, const char *name) {
 // BRIKI_CUDA_PATH, if set, is the only place where the toolkit is looked for.
 static bk_error *open_library(const char *name, bool is_driver, void **library) {
     *library = dlopen(name, RTLD_LAZY | RTLD_LOCAL | RTLD_NOLOAD);
-    const char *chosen = is_driver ? "" : environment("BRIKI_CUDA_PATH");
+    const char *chosen = is_driver ? "" : trusted_variable("BRIKI_CUDA_PATH");
     glob_t folders = {0};
     if (!*library && is_driver)
         add_folders(&folders, "/usr/local/nvidia/lib64:/usr/lib/wsl/lib", "");
@@ -109,7 +102,7 @@ static bk_error *open_library(const char *name, bool is_driver, void **library) 
 static bk_error *open_beside(void *library, const char *name) {
     char folder[PATH_MAX] = "";
     if (dlopen(name, RTLD_LAZY | RTLD_LOCAL | RTLD_NOLOAD) ||
-        (dlinfo(library, RTLD_DI_ORIGIN, folder) == 0 && open_in(folder, name)))
+        (opened_library_folder(library, folder) && open_in(folder, name)))
         return NULL;
     return fail(BK_ERROR_DEVICE, "%s did not load from %s (%s). " TOOLKIT_CURE, name, folder, dlerror());
 }
@@ -201,7 +194,7 @@ bk_error *driver_error(CUresult result, const char *call) {
     const char *name = NULL, *meaning = NULL;
     nv.cuGetErrorName(result, &name);
     nv.cuGetErrorString(result, &meaning);
-    return fail(result == CUDA_ERROR_OUT_OF_MEMORY ? BK_ERROR_MEMORY : BK_ERROR_DEVICE, "%s failed with %s (%s)%s", call,
-                name ? name : "an unknown error", meaning ? meaning : "no description",
+    return fail(result == CUDA_ERROR_OUT_OF_MEMORY ? BK_ERROR_MEMORY : BK_ERROR_DEVICE, "%s failed with %s (%s)%s",
+                call, name ? name : "an unknown error", meaning ? meaning : "no description",
                 result == CUDA_ERROR_NOT_INITIALIZED ? ". A forked process cannot use its parent's GPU" : "");
 }

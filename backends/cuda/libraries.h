@@ -14,7 +14,7 @@
     F(cuDeviceGet) F(cuDeviceGetCount) F(cuDeviceGetName) F(cuDeviceGetAttribute) F(cuDeviceTotalMem) \
     F(cuDevicePrimaryCtxRetain) F(cuCtxPushCurrent) F(cuCtxPopCurrent) F(cuCtxSetCurrent) \
     F(cuStreamCreate) F(cuStreamSynchronize) F(cuStreamWaitEvent) \
-    F(cuEventCreate) F(cuEventRecord) F(cuEventSynchronize) F(cuEventQuery) \
+    F(cuEventCreate) F(cuEventDestroy) F(cuEventRecord) F(cuEventSynchronize) F(cuEventQuery) \
     F(cuMemPoolCreate) F(cuMemPoolSetAttribute) F(cuMemPoolGetAttribute) F(cuMemPoolTrimTo) \
     F(cuMemAllocFromPoolAsync) F(cuMemFreeAsync) F(cuMemAlloc) F(cuMemFree) F(cuMemGetInfo) \
     F(cuMemHostAlloc) F(cuMemFreeHost) F(cuMemsetD8Async) \

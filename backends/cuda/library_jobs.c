@@ -77,6 +77,11 @@ static bool match_fusion(const Job *job, Fusion *fusion) {
     return match_terms(map, value, job_offer_args(job, 2), fusion, &products) && products == 1 && fusion->bias;
 }
 
+bool library_knows_epilogue(const Job *job) {
+    Fusion fusion;
+    return !job->epilogue || match_fusion(job, &fusion);
+}
+
 // ---- Copies ----
 
 static Job without_offers(const Job *job) {
@@ -86,36 +91,14 @@ static Job without_offers(const Job *job) {
     return bare;
 }
 
-static size_t view_bytes(const View *view) {
-    return (size_t)shape_product(view->shape, view->rank) * (size_t)dtype_size(view->dtype);
-}
-
-// Copies `shape` between two views. The channels become the map's last axis.
-static bk_error *add_copy(Gpu *gpu, const Job *job, Kernel *sequence, const int64_t *shape, const View *from, const View *to,
-                          bool channels_last, const Route *routes) {
-    Map map = copy_map(0, shape, from->dtype, from->strides, to->dtype, to->strides, REDUCE_NONE);
-    for (int i = 0; i < from->rank; i++) {
-        const int axis = !channels_last || i == 0 ? i : i == from->rank - 1 ? 1 : i + 1;
-        if (shape[axis] == 1 && (map.rank || i < from->rank - 1))
-            continue;
-        map.operands[0].strides[map.rank] = from->strides[axis];
-        map.operands[1].strides[map.rank] = to->strides[axis];
-        map.shape[map.rank++] = shape[axis];
-    }
-    for (int i = 0; i < 2; i++) {
-        const int64_t bits = (i ? to : from)->alignment | routes[i].offset;
-        map.operands[i].alignment = (uint8_t)(bits & -bits);
-    }
-    return sequence_add_map(gpu, job, sequence, &map, routes);
-}
-
 static bk_error *add_zeros(Gpu *gpu, const Job *job, Kernel *sequence, const View *view, Route route) {
-    const Map map = {.rank = 1,
-                     .output_count = 1,
-                     .length = 1,
-                     .shape = {shape_product(view->shape, view->rank)},
-                     .operands = {{.dtype = (uint8_t)view->dtype, .alignment = (uint8_t)view->alignment, .strides = {1}}},
-                     .code = {{.code = CODE_CONSTANT, .lane = BK_F32}}};
+    const Map map = {
+        .rank = 1,
+        .output_count = 1,
+        .length = 1,
+        .shape = {shape_product(view->shape, view->rank)},
+        .operands = {{.dtype = (uint8_t)view->dtype, .alignment = (uint8_t)view->alignment, .strides = {1}}},
+        .code = {{.code = CODE_CONSTANT, .lane = BK_F32}}};
     return sequence_add_map(gpu, job, sequence, &map, &route);
 }
 
@@ -148,12 +131,12 @@ static bk_error *add_copied_convolution(Gpu *gpu, const Job *job, bool pad, Kern
     if (pad)
         TRY(add_zeros(gpu, job, sequence, is_input ? copy : views.x, is_input ? whole : (Route){views.x_arg}));
     if (is_input && overlaps)
-        TRY(add_copy(gpu, job, sequence, overlap, views.x, copy, true, (Route[]){original, part}));
+        TRY(sequence_add_copy(gpu, job, sequence, overlap, views.x, copy, true, (Route[]){original, part}));
     Kernel *kernel;
     TRY(gpu_prepare_cudnn(gpu, &inner, NULL, &kernel));
     TRY(sequence_add(sequence, kernel, routes, 3));
     if (!is_input && overlaps)
-        TRY(add_copy(gpu, job, sequence, overlap, copy, views.x, true, (Route[]){part, original}));
+        TRY(sequence_add_copy(gpu, job, sequence, overlap, copy, views.x, true, (Route[]){part, original}));
     return NULL;
 }
 
@@ -169,14 +152,17 @@ static bk_error *add_copied_product(Gpu *gpu, const Job *job, Kernel *sequence) 
         View *view = &inner.views[i];
         if (cublas_can_read(view))
             continue;
-        *view = (View){view->dtype, 16, 3, {view->shape[0], view->shape[1], view->shape[2]},
+        *view = (View){view->dtype,
+                       16,
+                       3,
+                       {view->shape[0], view->shape[1], view->shape[2]},
                        {view->shape[1] * view->shape[2], view->shape[2], 1}};
         routes[i] = sequence_reserve(sequence, view_bytes(view));
     }
     for (int i = 0; i < 2; i++)
         if (routes[i].from == FROM_WORKSPACE)
-            TRY(add_copy(gpu, job, sequence, job->views[i].shape, &job->views[i], &inner.views[i], false,
-                         (Route[]){{i}, routes[i]}));
+            TRY(sequence_add_copy(gpu, job, sequence, job->views[i].shape, &job->views[i], &inner.views[i], false,
+                                  (Route[]){{i}, routes[i]}));
     Kernel *kernel;
     TRY(gpu_prepare_cublas(gpu, &inner, NULL, &kernel));
     return sequence_add(sequence, kernel, routes, 3);
@@ -201,7 +187,8 @@ static bk_error *prepare_bare(Gpu *gpu, const Job *job, Kernel **kernel) {
         TRY(sequence_new(false, kernel));
         return keep_unless(add_copied_product(gpu, job, *kernel), kernel);
     }
-    bk_error *error = direct ? gpu_prepare_cudnn(gpu, &bare, NULL, kernel) : copied_convolution(gpu, job, crops, kernel);
+    bk_error *error =
+        direct ? gpu_prepare_cudnn(gpu, &bare, NULL, kernel) : copied_convolution(gpu, job, crops, kernel);
     if (!error || error->code == BK_ERROR_MEMORY || crops)
         return error;
     release(error); // some paddings, uneven ones above all, have no engine

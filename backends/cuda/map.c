@@ -184,7 +184,7 @@ static void shape_reducing_block(Layout *layout) {
         // Narrow blocks leave the last of a group less to merge, which is most of the time for a small tensor.
         const int64_t vector_bytes = (int64_t)layout->walk.lanes * layout->element_bytes;
         const int64_t bytes = spread->fixed * spread->looped * vector_bytes;
-        int64_t columns = MIN(most, (bytes > 32 << 20 ? 4 : bytes > 6 << 20 ? 2 : 1) * (getenv("TMP_WIDE") ? 4 : 1) * SECTOR_BYTES / vector_bytes);
+        int64_t columns = MIN(most, (bytes > 32 << 20 ? 4 : bytes > 6 << 20 ? 2 : 1) * SECTOR_BYTES / vector_bytes);
         while (columns < most && spread->fixed / columns >= 2LL * layout->processors)
             columns *= 2;
         columns = best_columns(spread->fixed, columns / 2 + 1, MIN(most, columns * 3 / 2), THREADS);
@@ -226,7 +226,8 @@ static void write_recipe(const Gpu *gpu, const Job *job, const Map *map, Recipe 
     *recipe = (Recipe){.name = map_reduces(map) ? "reduce" : "map",
                        .template = source_map,
                        .arg_count = map_operand_count(map),
-                       .threads = THREADS};
+                       .threads = THREADS,
+                       .is_planned = job->modes.tune};
     for (int i = 0; i < recipe->arg_count; i++)
         layout.walk.args[i] = i;
     choose_lanes(&layout, map_count > 1);

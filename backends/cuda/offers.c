@@ -3,7 +3,11 @@
 #include "backends/cuda/jobs.h"
 
 Recipe job_recipe(const Job *job, const char *name, const char *template, unsigned threads) {
-    Recipe recipe = {.name = name, .template = template, .threads = threads, .arg_count = job_arg_count(job)};
+    Recipe recipe = {.name = name,
+                     .template = template,
+                     .threads = threads,
+                     .arg_count = job_arg_count(job),
+                     .is_planned = job->modes.tune};
     bool wide = false;
     for (int i = 0; i < job->view_count; i++) {
         const View *view = &job->views[i];
@@ -113,6 +117,28 @@ bk_error *sequence_add_map(Gpu *gpu, const Job *job, Kernel *sequence, const Map
     Kernel *kernel;
     TRY(gpu_prepare_maps(gpu, &(Job){.modes = job->modes, .map_count = 1, .maps = map}, &kernel));
     return sequence_add(sequence, kernel, routes, map_operand_count(map));
+}
+
+size_t view_bytes(const View *view) {
+    return (size_t)shape_product(view->shape, view->rank) * (size_t)dtype_size(view->dtype);
+}
+
+bk_error *sequence_add_copy(Gpu *gpu, const Job *job, Kernel *sequence, const int64_t *shape, const View *from,
+                            const View *to, bool channels_last, const Route *routes) {
+    Map map = copy_map(0, shape, from->dtype, from->strides, to->dtype, to->strides, REDUCE_NONE);
+    for (int i = 0; i < from->rank; i++) {
+        const int axis = !channels_last || i == 0 ? i : i == from->rank - 1 ? 1 : i + 1;
+        if (shape[axis] == 1 && (map.rank || i < from->rank - 1))
+            continue;
+        map.operands[0].strides[map.rank] = from->strides[axis];
+        map.operands[1].strides[map.rank] = to->strides[axis];
+        map.shape[map.rank++] = shape[axis];
+    }
+    for (int i = 0; i < 2; i++) {
+        const int64_t bits = (i ? to : from)->alignment | routes[i].offset;
+        map.operands[i].alignment = (uint8_t)(bits & -bits);
+    }
+    return sequence_add_map(gpu, job, sequence, &map, routes);
 }
 
 // Maps come with their axes merged, which an offer's are not.

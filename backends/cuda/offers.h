@@ -42,3 +42,7 @@ bk_error *append_sum(Gpu *gpu, const Job *job, Kernel *partial, int64_t parts, c
 Map copy_map(int rank, const int64_t *shape, DType from, const int64_t *from_strides, DType to,
              const int64_t *to_strides, Reduce reduce);
 bk_error *sequence_add_map(Gpu *gpu, const Job *job, Kernel *sequence, const Map *map, const Route *routes);
+// Copies `shape` between two views. With `channels_last` the channels become the map's last axis.
+bk_error *sequence_add_copy(Gpu *gpu, const Job *job, Kernel *sequence, const int64_t *shape, const View *from,
+                            const View *to, bool channels_last, const Route *routes);
+size_t view_bytes(const View *view);

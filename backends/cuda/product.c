@@ -1,73 +1,21 @@
 // Convolutions and matrix products: which kernels to consider for each. A job that will run often has them timed.
-#include <stdlib.h>
-
 #include "backends/cuda/jobs.h"
 #include "backends/cuda/offers.h"
 
+// Each candidate costs half a second of compiling, so only those with a chance are made. These bounds on the number of
+// terms in a sum were found by timing all of them on the layers of common networks.
 enum {
-    TIMED_VARIANTS = 2,
-    LEAST_COLUMNS = 3,       // of a window that is worth splitting into columns
-    DEEPEST_CONTESTED = 1200, // beyond this many terms in a sum, the libraries' kernels are out of reach
+    THIN = 32,           // up to here the product is all epilogue, which the gemm kernel overlaps best
+    SHALLOW = 600,       // up to here an own kernel with its epilogue beats the libraries' two passes
+    DEEPEST_GEMM = 1300, // and beyond these the libraries are out of reach
+    DEEPEST_HALO = 2400,
 };
+enum { SMALL_PRODUCT = 1 << 26, LARGE_OUTPUT = 1 << 22, SMALL_FILTER = 64 * 64 };
 
 typedef struct {
     Kernel *kernels[MAX_CANDIDATES];
     int count;
 } Candidates;
-
-// ---- Few outputs ----
-
-// Tensor cores would idle on so few outputs. Instead each column of the window becomes outputs of its own, in a
-// convolution with a window one wide, and a map then shifts the columns and sums them.
-static bk_error *add_column_stages(Gpu *gpu, const Job *job, Kernel *sequence) {
-    const View *w = &job->views[1], *y = &job->views[2];
-    const int last = y->rank - 1;
-    const int64_t outputs = y->shape[1], columns = w->shape[last], channels = w->shape[1], width = y->shape[last];
-    const int64_t dilation = job->window.dilation[last - 2], wide = round_up(columns * outputs, 8);
-    Job inner;
-    memcpy(&inner, job, sizeof inner);
-    inner.epilogue = NULL;
-    View *split_w = &inner.views[1], *parts = &inner.views[2];
-    inner.window.size[last - 2] = inner.window.dilation[last - 2] = split_w->shape[last] = 1;
-    split_w->shape[0] = parts->shape[1] = wide; // the surplus outputs are never read
-    parts->shape[last] += (columns - 1) * dilation;
-    Route routes[] = {{0}, {0}, {0}};
-    for (int i = 1; i < 3; i++) {
-        inner.views[i] = as_channels_last(inner.views[i]);
-        inner.views[i].alignment = 16;
-        routes[i] = sequence_reserve(sequence, (size_t)(inner.views[i].shape[0] * inner.views[i].strides[0]) *
-                                                   (size_t)dtype_size(y->dtype));
-    }
-
-    const int64_t row = split_w->strides[0];
-    Map split = copy_map(4, (int64_t[]){columns, outputs, row / channels, channels}, w->dtype,
-                         (int64_t[]){channels, row * columns, columns * channels, 1}, w->dtype,
-                         (int64_t[]){outputs * row, row, channels, 1}, REDUCE_NONE);
-    split.operands[0].alignment = (uint8_t)w->alignment;
-    TRY(sequence_add_map(gpu, job, sequence, &split, (Route[]){{1}, routes[1]}));
-    Kernel *kernel = NULL;
-    TRY(gpu_prepare_product(gpu, &inner, &kernel));
-    TRY(sequence_add(sequence, kernel, routes, 3));
-    Map sum = copy_map(4, (int64_t[]){shape_product(y->shape, y->rank) / width / outputs, width, columns, outputs},
-                       y->dtype, (int64_t[]){parts->shape[last] * wide, wide, dilation * wide + outputs, 1}, y->dtype,
-                       (int64_t[]){width * outputs, outputs, 0, 1}, REDUCE_SUM);
-    sum.operands[1].alignment = (uint8_t)y->alignment;
-    return sequence_add_map(gpu, job, sequence, &sum, (Route[]){routes[2], {2}});
-}
-
-static bk_error *prepare_by_columns(Gpu *gpu, const Job *job, Kernel **kernel) {
-    const View *w = &job->views[1];
-    if (job->kind != JOB_CONV || w->shape[0] > FEW_CHANNELS || w->shape[1] < 16 || job->window.groups > 1 ||
-        w->shape[w->rank - 1] < LEAST_COLUMNS || job->window.stride[w->rank - 3] > 1 || job->prologues[0] ||
-        job->prologues[1] || !uses_tensor_cores(gpu, job))
-        return NULL;
-    Kernel *sequence;
-    TRY(sequence_new(false, &sequence));
-    TRY(keep_unless(add_column_stages(gpu, job, sequence), &sequence));
-    return append_epilogue(gpu, job, sequence, kernel);
-}
-
-// ---- Choosing ----
 
 // The libraries pad channels that do not fill 16 bytes, with extra passes over memory.
 static bool is_awkward(const Job *job) {
@@ -76,56 +24,68 @@ static bool is_awkward(const Job *job) {
     return job->kind != JOB_MATMUL && (w->shape[0] % lanes || w->shape[1] % lanes);
 }
 
-static bool is_contested(const Job *job) {
+static int64_t depth_of(const Job *job) {
     if (job->kind == JOB_MATMUL)
-        return shape_product(job->views[0].shape, 3) * job->views[1].shape[2] < 1LL << 30;
+        return job->views[0].shape[2];
     const View *w = conv_views(job).w;
-    const int64_t depth = shape_product(w->shape, w->rank) / w->shape[job->kind == JOB_CONV_DATA_GRAD];
-    return depth <= DEEPEST_CONTESTED;
+    return shape_product(w->shape, w->rank) / w->shape[job->kind == JOB_CONV_DATA_GRAD];
 }
 
-static void keep(Candidates *candidates, const Job *job, Kernel **kernel) {
-    if (*kernel && (int64_t)(*kernel)->workspace_bytes <= job->modes.workspace_limit)
-        candidates->kernels[candidates->count++] = *kernel;
-    else
-        release(*kernel);
-    *kernel = NULL;
+static int64_t multiplications(const Job *job) {
+    const View *output = job->kind == JOB_CONV_WEIGHT_GRAD ? conv_views(job).y : job_output(job);
+    return shape_product(output->shape, output->rank) * depth_of(job);
+}
+
+static bool gemm_has_a_chance(const Job *job) {
+    const View *w = conv_views(job).w;
+    if (job->kind == JOB_CONV_WEIGHT_GRAD)
+        return w->shape[0] * w->shape[1] < SMALL_FILTER && depth_of(job) > w->shape[1];
+    return depth_of(job) <= DEEPEST_GEMM && (job->kind != JOB_MATMUL || multiplications(job) < 16LL * SMALL_PRODUCT);
+}
+
+// Whether the own kernels that were found need no timing against the libraries.
+static bool is_won(const Job *job) {
+    const int64_t depth = depth_of(job);
+    if (is_awkward(job) || (job->kind == JOB_MATMUL && multiplications(job) <= SMALL_PRODUCT))
+        return !job->modes.tune || depth <= DEEPEST_GEMM;
+    return dtype_size(job->views[0].dtype) == 2 && depth <= SHALLOW && !library_knows_epilogue(job);
+}
+
+typedef bk_error *(*Maker)(Gpu *gpu, const Job *job, int variant, Kernel **kernel);
+
+// Only a large job has its second variant tried.
+static bk_error *consider(Gpu *gpu, const Job *job, Maker make, Candidates *candidates) {
+    const View *first = &job->views[0], *output = job_output(job);
+    const int64_t size = MAX(shape_product(first->shape, first->rank), shape_product(output->shape, output->rank));
+    const int variants = job->modes.tune && !job->modes.deterministic && size >= LARGE_OUTPUT ? 2 : 1;
+    for (int variant = 0; variant < variants; variant++) {
+        Kernel *kernel = NULL;
+        TRY(make(gpu, job, variant, &kernel));
+        if (kernel && (int64_t)kernel->workspace_bytes <= job->modes.workspace_limit)
+            candidates->kernels[candidates->count++] = kernel;
+        else
+            release(kernel);
+    }
+    return NULL;
 }
 
 static bk_error *find_candidates(Gpu *gpu, const Job *job, Candidates *candidates) {
-    const bool tune = job->modes.tune && !job->modes.deterministic;
+    static const Maker specialists[] = {gpu_prepare_depthwise, gpu_prepare_by_columns, gpu_prepare_by_rows};
+    for (int i = 0; i < COUNT_OF(specialists); i++) {
+        TRY(consider(gpu, job, specialists[i], candidates));
+        if (candidates->count)
+            return NULL;
+    }
+    const bool tune = job->modes.tune;
+    if (tune && depth_of(job) > THIN && depth_of(job) <= DEEPEST_HALO)
+        TRY(consider(gpu, job, gpu_prepare_halo, candidates));
+    if (!candidates->count && (is_awkward(job) || (tune && gemm_has_a_chance(job))))
+        TRY(consider(gpu, job, gpu_prepare_gemm, candidates));
+    if ((candidates->count && is_won(job)) || job->prologues[0] || job->prologues[1])
+        return NULL;
+    while (job->modes.deterministic && candidates->count) // timings differ from run to run
+        release(candidates->kernels[--candidates->count]);
     Kernel *kernel = NULL;
-    TRY(prepare_by_columns(gpu, job, &kernel));
-    keep(candidates, job, &kernel);
-    for (int variant = 0; variant < (tune ? TIMED_VARIANTS : 1); variant++) {
-        TRY(gpu_prepare_depthwise(gpu, job, variant, &kernel));
-        keep(candidates, job, &kernel);
-    }
-    if (candidates->count && !getenv("TMP_ALL"))
-        return NULL;
-    for (int variant = 0; variant < (getenv("TMP_ALL") ? 4 : tune ? TIMED_VARIANTS : 0) && !getenv("TMP_NO_HALO"); variant++) {
-        TRY(gpu_prepare_halo(gpu, job, variant, &kernel));
-        keep(candidates, job, &kernel);
-        if (variant == 0 && getenv("TMP_ALL") && job->views[1].shape[2] > 1) for (int i = 0; i < 2; i++) {
-            setenv(i ? "TMP_PLAIN" : "TMP_NO_FENCE", "1", 1);
-            TRY(gpu_prepare_halo(gpu, job, variant, &kernel));
-            if (kernel) strcat(kernel->algorithm, "!");
-            keep(candidates, job, &kernel);
-            unsetenv(i ? "TMP_PLAIN" : "TMP_NO_FENCE");
-        }
-    }
-    if (getenv("TMP_HALO")) {
-        TRY(gpu_prepare_halo(gpu, job, atoi(getenv("TMP_HALO")), &kernel));
-        keep(candidates, job, &kernel);
-        if (candidates->count) { while (candidates->count > 1) { release(candidates->kernels[0]); candidates->kernels[0] = candidates->kernels[--candidates->count]; } return NULL; }
-    }
-    for (int variant = 0; variant < (getenv("TMP_ALL") ? 3 : tune ? TIMED_VARIANTS : 1); variant++) {
-        if (is_awkward(job) || (tune && is_contested(job)) || getenv("TMP_OWN"))
-            TRY(gpu_prepare_gemm(gpu, job, variant, &kernel));
-        keep(candidates, job, &kernel);
-    }
-    if ((candidates->count && (!tune || getenv("TMP_OWN"))) || job->prologues[0] || job->prologues[1])
-        return NULL;
     bk_error *error = gpu_prepare_library(gpu, job, &kernel);
     if (error && candidates->count)
         release(error);

@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "backends/cuda/disk_cache.h"
 #include "base/array.h"
@@ -14,8 +15,9 @@ struct Program {
     CacheKey key;
     char name[32];
     int users;
-    char *source; // until it is compiled
-    void *cubin;  // from then until it is loaded
+    bool compiling; // outside the lock
+    char *source;   // until it is compiled
+    void *cubin;    // from then until it is loaded
     bk_error *failure;
     CUmodule module;
     _Atomic(CUfunction) function;
@@ -25,13 +27,38 @@ typedef ARRAY(Program *) ProgramList;
 
 struct Programs {
     pthread_mutex_t lock;
-    ProgramList all; // oldest first
+    pthread_cond_t finished; // some program has
+    ProgramList all;         // oldest first
+    int workers, most_workers;
 };
+
+static bool is_waiting(const Program *program) {
+    return program->users && program->source && !program->failure && !program->compiling;
+}
+static void hire_workers(Programs *programs, int spared);
+
+// NVRTC must not be torn down under a worker.
+static pthread_rwlock_t nvrtc_in_use = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
+static pid_t compiling_process;
+static atomic_bool exiting;
+
+static void await_workers(void) {
+    exiting = true;
+    if (compiling_process == getpid() && pthread_rwlock_wrlock(&nvrtc_in_use) == 0)
+        pthread_rwlock_unlock(&nvrtc_in_use);
+}
+
+static void guard_exit(void) {
+    compiling_process = getpid();
+    atexit(await_workers);
+}
 
 bk_error *programs_new(Gpu *gpu) {
     if (!(gpu->programs = calloc(1, sizeof *gpu->programs)))
         return out_of_memory();
     pthread_mutex_init(&gpu->programs->lock, NULL);
+    pthread_cond_init(&gpu->programs->finished, NULL);
+    gpu->programs->most_workers = MIN(allowed_cores(), MAX_WORKERS);
     return NULL;
 }
 
@@ -55,7 +82,7 @@ static void forget_unused(ProgramList *all) {
     if (unused <= MAX_UNUSED)
         return;
     for (int i = 0; i < all->count; i++) {
-        if (!all->items[i]->users && unused-- > MAX_UNUSED / 2)
+        if (!all->items[i]->users && !all->items[i]->compiling && unused-- > MAX_UNUSED / 2)
             program_free(all->items[i]);
         else
             all->items[kept++] = all->items[i];
@@ -63,10 +90,10 @@ static void forget_unused(ProgramList *all) {
     all->count = kept;
 }
 
-bk_error *program_get(Gpu *gpu, const char *name, const Text *source, Program **program) {
+bk_error *program_get(Gpu *gpu, const char *name, const Text *source, bool announced, Program **program) {
     if (source->failed)
         return out_of_memory();
-    CacheKey key = cache_key(gpu->identity);
+    CacheKey key = cache_key((uint64_t)gpu->architecture << 32 | (uint64_t)(100 * nv.nvrtc_major + nv.nvrtc_minor));
     cache_key_add(&key, source->chars, source->length);
     ProgramList *all = &gpu->programs->all;
     LOCKED(&gpu->programs->lock);
@@ -86,6 +113,8 @@ bk_error *program_get(Gpu *gpu, const char *name, const Text *source, Program **
     *made = (Program){.gpu = gpu, .key = key, .users = 1, .source = copy};
     snprintf(made->name, sizeof made->name, "%s", name);
     *program = made;
+    if (announced)
+        hire_workers(gpu->programs, 0);
     return NULL;
 }
 
@@ -115,9 +144,10 @@ static bk_error *make_cubin(Program *program) {
     char architecture[32];
     snprintf(architecture, sizeof architecture, "-arch=sm_%d%s", program->gpu->architecture,
              program->gpu->architecture == 90 ? "a" : "");
-    // The last option leaves out declarations that no kernel uses, which are much of the time for a small one.
-    const char *options[] = {architecture, "-std=c++17", "-default-device", "-w", "-minimal"};
-    const int option_count = COUNT_OF(options) - (nv.nvrtc_major == 12 && nv.nvrtc_minor < 4);
+    // -minimal leaves out declarations that are much of a small kernel's time, and NVRTC's cache would double ours.
+    const char *options[] = {architecture, "-std=c++17", "-default-device", "-w", "-minimal", "-no-cache"};
+    const int version = 100 * nv.nvrtc_major + nv.nvrtc_minor;
+    const int option_count = COUNT_OF(options) - (version < 1209) - (version < 1204);
     nvrtcProgram unit = NULL;
     nvrtcResult result = nv.nvrtcCreateProgram(&unit, program->source, program->name, 0, NULL, NULL);
     if (result == NVRTC_SUCCESS)
@@ -137,43 +167,61 @@ static bk_error *make_cubin(Program *program) {
     return error;
 }
 
-typedef struct {
-    const ProgramList *programs;
-    atomic_int next;
-} Batch;
-
-static bool is_waiting(const Program *program) { return program->users && program->source && !program->failure; }
-
-static void *compile_batch(void *argument) {
-    Batch *batch = argument;
-    for (int i; (i = atomic_fetch_add(&batch->next, 1)) < batch->programs->count;) {
-        Program *program = batch->programs->items[i];
-        if (is_waiting(program) && !(program->failure = make_cubin(program))) {
-            free(program->source);
-            program->source = NULL;
-        }
+// Called with the lock held, as hire_workers() is.
+static void compile_one(Programs *programs, Program *program) {
+    program->compiling = true;
+    pthread_mutex_unlock(&programs->lock);
+    pthread_rwlock_rdlock(&nvrtc_in_use);
+    bk_error *error = make_cubin(program);
+    pthread_rwlock_unlock(&nvrtc_in_use);
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, guard_exit); // now, so that it runs before the handlers that NVRTC has just added
+    pthread_mutex_lock(&programs->lock);
+    program->compiling = false;
+    if (!(program->failure = error)) {
+        free(program->source);
+        program->source = NULL;
     }
+    pthread_cond_broadcast(&programs->finished);
+}
+
+static Program *first_waiting(const Programs *programs) {
+    for (int i = 0; i < programs->all.count; i++)
+        if (is_waiting(programs->all.items[i]))
+            return programs->all.items[i];
     return NULL;
 }
 
-static void compile_waiting(const ProgramList *all) {
-    int waiting = 0, started = 0;
-    for (int i = 0; i < all->count; i++)
-        waiting += is_waiting(all->items[i]);
-    const int cores = waiting > 1 ? allowed_cores() : 1, helpers = MIN(MIN(waiting, cores), MAX_WORKERS) - 1;
-    Batch batch = {.programs = all};
-    pthread_t threads[MAX_WORKERS];
-    while (started < helpers && pthread_create(&threads[started], NULL, compile_batch, &batch) == 0)
-        started++;
-    compile_batch(&batch);
-    while (started)
-        pthread_join(threads[--started], NULL);
+static void *work(void *argument) {
+    Programs *programs = argument;
+    LOCKED(&programs->lock);
+    for (Program *program; !exiting && (program = first_waiting(programs));)
+        compile_one(programs, program);
+    programs->workers--;
+    return NULL;
+}
+
+static void hire_workers(Programs *programs, int spared) {
+    int wanted = -spared;
+    for (int i = 0; i < programs->all.count; i++)
+        wanted += is_waiting(programs->all.items[i]);
+    for (pthread_t thread; wanted-- > 0 && programs->workers < programs->most_workers; programs->workers++) {
+        if (pthread_create(&thread, NULL, work, programs) != 0)
+            break;
+        pthread_detach(thread);
+    }
 }
 
 bk_error *program_compile(Program *program) {
-    LOCKED(&program->gpu->programs->lock);
-    if (is_waiting(program))
-        compile_waiting(&program->gpu->programs->all);
+    Programs *programs = program->gpu->programs;
+    LOCKED(&programs->lock);
+    while (program->compiling || is_waiting(program)) {
+        hire_workers(programs, !program->compiling);
+        if (program->compiling)
+            pthread_cond_wait(&programs->finished, &programs->lock);
+        else
+            compile_one(programs, program);
+    }
     bk_error *error = program->failure;
     program->failure = NULL; // it may have been a passing lack of memory
     return error;

@@ -3,4 +3,4 @@
 
 extern const char source_prelude[], source_reduce[], source_map[], source_max_pool[], source_max_pool_grad[];
 extern const char source_resample[], source_gather[], source_scatter[], source_top_k[];
-extern const char source_depthwise[], source_tensor_core[], source_gemm[], source_halo[];
+extern const char source_depthwise[], source_tensor_core[], source_gemm[], source_halo[], source_repack[];

@@ -1,12 +1,11 @@
 // Timing kernels on scratch memory.
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "backends/cuda/emit.h"
 
 enum {
-    REPEATS = 4,        // in one graph, so that the gaps between launches count as they will in a plan
+    REPEATS = 4,         // in one graph, so that the gaps between launches count as they will in a plan
     HARMLESS_BYTE = 0x3c // repeated, it is a small positive number in every floating type
 };
 #define HOPELESS 1.3 // a candidate this much slower than the best is not timed again
@@ -35,7 +34,6 @@ Footprint job_footprint(const Gpu *gpu, const Job *job) {
     memcpy(&keyed, job, sizeof keyed);
     keyed.modes.threads = 0;
     cache_key_add(&footprint.key, &keyed, offsetof(Job, constant_weights));
-    snprintf(footprint.name, sizeof footprint.name, "k%d %.30s %.30s %.30s ep%d/%d", job->kind, SHAPE_TEXT(&job->views[0]), SHAPE_TEXT(&job->views[1]), SHAPE_TEXT(&job->views[2]), map_operand_count(job->epilogue), job->epilogue && map_reduces(job->epilogue));
     for (int i = 0; i < job->view_count; i++) {
         const View *view = &job->views[i];
         footprint.bytes[footprint.arg_count++] = span_bytes(view->dtype, view->shape, view->strides, view->rank);
@@ -96,11 +94,9 @@ bk_error *time_kernels(Gpu *gpu, const Footprint *footprint, Kernel *const *kern
 
     bk_error *error = DRIVER(cuMemsetD8Async, (CUdeviceptr)scratch, HARMLESS_BYTE, data_bytes, gpu->queue);
     double best = INFINITY;
-    if (getenv("TMP_TUNE_LOG")) fprintf(stderr, "  JOB %s\n", footprint->name);
     for (int i = 0; i < count && !error; i++) {
         seconds[i] = INFINITY;
         bk_error *failure = time_kernel(gpu, kernels[i], &launch, footprint->arg_count, best, &seconds[i]);
-        if (getenv("TMP_TUNE_LOG")) fprintf(stderr, "    %8.1f us %s %s\n", 1e6 * seconds[i], kernels[i]->algorithm, failure ? failure->message : "");
         best = fmin(best, seconds[i]);
         if (i == count - 1 && isinf(best))
             error = failure;
@@ -112,7 +108,7 @@ bk_error *time_kernels(Gpu *gpu, const Footprint *footprint, Kernel *const *kern
 }
 
 int fastest_kernel(Gpu *gpu, const Footprint *footprint, Kernel *const *candidates, int count) {
-    if (count == 1 || !gpu->context || getenv("TMP_SKIP_TUNE"))
+    if (count == 1 || !gpu->context)
         return 0;
     CacheKey key = footprint->key;
     for (int i = 0; i < count; i++)
@@ -127,7 +123,7 @@ int fastest_kernel(Gpu *gpu, const Footprint *footprint, Kernel *const *candidat
         return 0;
     }
     for (int i = best = 0; i < count; i++)
-        best = seconds[i] < seconds[best] && !strchr(candidates[i]->algorithm, '!') ? i : best;
+        best = seconds[i] < seconds[best] ? i : best;
     disk_cache_write_choice(key, best);
     return best;
 }

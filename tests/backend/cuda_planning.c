@@ -1,9 +1,27 @@
 // Without a GPU: every case's kernels compile under NVRTC, and cuDNN plans its convolutions for a described H100.
 #include "tests/backend/cuda/cases.h"
 
+static void skip_if_a_device_is_named(void) {
+    const char *device = getenv("BRIKI_DEVICE");
+    if (device && *device)
+        tap_skip_all("runs where BRIKI_DEVICE is not set");
+}
+
+static void do_without(const char *what) {
+    const char *required = getenv("BRIKI_REQUIRE_PEERS");
+    if (required && strcmp(required, "1") == 0)
+        tap_abandon(what);
+    tap_skip_all(what);
+}
+
 #ifndef HAVE_CUDA
-int main(void) { tap_skip_all("NVIDIA's headers were not found when this was built"); }
+int main(void) {
+    skip_if_a_device_is_named();
+    do_without("NVIDIA's headers were not found when this was built");
+}
 #else
+#include <unistd.h>
+
 #include "backends/cuda/jobs.h"
 
 static const char h100[] =
@@ -64,9 +82,11 @@ static void check_refusals(Gpu *gpu) {
 }
 
 int main(int argument_count, char **arguments) {
+    skip_if_a_device_is_named();
+    alarm(1800); // NVRTC can loop for ever
     bk_error *missing = load_toolkit();
     if (missing)
-        tap_skip_all(missing->message);
+        do_without(missing->message);
     static Case *cases[MAX_CASES];
     static Gpu hopper, turing;
     const int count = make_cases(argument_count > 1 ? arguments[1] : NULL, cases);

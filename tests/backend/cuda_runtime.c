@@ -86,7 +86,8 @@ static void check_graph(Job product, const char *name) {
     enum { COUNT = 64 * 64, LAUNCHES = 7 };
     static float ones[COUNT * 64], x[COUNT * 64];
     Map sum = test_map(1, INTS(COUNT * 64));
-    const int y = test_input(&sum, OPERAND_MEMORY, BK_F32, NULL), scale = test_input(&sum, OPERAND_SCALAR, BK_F64, NULL);
+    const int y = test_input(&sum, OPERAND_MEMORY, BK_F32, NULL),
+              scale = test_input(&sum, OPERAND_SCALAR, BK_F64, NULL);
     test_output(&sum, test_code(&sum, CODE_MUL, test_code(&sum, CODE_CAST, y, BK_F64, 0), scale, 0), BK_F64, REDUCE_SUM,
                 INTS(0));
     for (int i = 0; i < COUNT * 64; i++)
@@ -123,8 +124,10 @@ static void check_graph(Job product, const char *name) {
 static void check_fused_nan(DType dtype) {
     Job job = window_job(JOB_CONV, dtype, &(Geometry){2, 2, 256, 64, .extent = {8, 8}, .size = {3, 3}, .pad = {1, 1}});
     Map map = test_offer(&job.views[2]);
-    const int y = test_input(&map, OPERAND_MEMORY, dtype, NULL), bias = test_input(&map, OPERAND_MEMORY, dtype, INTS(0, 1));
-    test_output(&map, test_code(&map, CODE_RELU, test_code(&map, CODE_ADD, y, bias, 0), 0, 0), dtype, REDUCE_NONE, NULL);
+    const int y = test_input(&map, OPERAND_MEMORY, dtype, NULL),
+              bias = test_input(&map, OPERAND_MEMORY, dtype, INTS(0, 1));
+    test_output(&map, test_code(&map, CODE_RELU, test_code(&map, CODE_ADD, y, bias, 0), 0, 0), dtype, REDUCE_NONE,
+                NULL);
     job.epilogue = &map;
     job.modes.winograd = false;
     job.modes.tf32 = true;

@@ -1,8 +1,10 @@
 // Depthwise convolution along two axes. A thread keeps one vector of channels, with their weights in registers, and
-// takes a tile of pixels at a time, so that what it loads serves several taps.
+// takes a tile of pixels at a time, so that what it loads serves several taps. With STAGED, a block first puts what a
+// patch of tiles reads in shared memory, so that a prologue runs about once for each pixel.
 //
 // Given: the window, tile(axis), T, DIRECTION, Image (the prologue of x, or of dy for the data gradient), and either
-// Epilogue or Gradient (the prologue of dy); LANES, COLUMNS, VECTORS, RESIDENT, PIXELS and TILES.
+// Epilogue or Gradient (the prologue of dy); LANES, COLUMNS, VECTORS, RESIDENT, PIXELS, BATCH; patch(axis), in tiles, and
+// PATCH_IMAGES.
 enum { ROWS = THREADS / COLUMNS };
 constexpr bool BACKWARDS = DIRECTION == DATA_GRAD; // then a tile is a whole number of strides
 typedef Lane<T> Real;
@@ -28,12 +30,12 @@ constexpr INLINE int span(int axis) {
                      : source(axis, tile(axis) - 1, size(axis) - 1) + 1;
 }
 
+constexpr INLINE offset tiles(int axis) { return (tiled_extent(axis) + tile(axis) - 1) / tile(axis); }
+constexpr INLINE offset patches(int axis) { return (tiles(axis) + patch(axis) - 1) / patch(axis); }
+constexpr INLINE int staged(int axis) { return (patch(axis) - 1) * advance(axis) + span(axis); }
+
 struct Place {
     offset tile_h, tile_w, batch;
-    INLINE Place(offset number) : batch(number) {
-        tile_w = peel(batch, (tiled_extent(1) + tile(1) - 1) / tile(1));
-        tile_h = peel(batch, (tiled_extent(0) + tile(0) - 1) / tile(0));
-    }
     INLINE bool has_pixel(int h, int w) const {
         return (tiled_extent(0) % tile(0) == 0 || tile_h * tile(0) + h < tiled_extent(0)) &&
                (tiled_extent(1) % tile(1) == 0 || tile_w * tile(1) + w < tiled_extent(1));
@@ -56,16 +58,96 @@ struct Place {
     }
 };
 
-// Calls visit(h, w, tap, values) for each tap of each place in the tile, a row of the image at a time.
-template <class Visit> INLINE void convolve(Image &image, const Place &place, Visit visit) {
+// What one tile reads. at() is zero in the padding.
+#if STAGED
+struct Source {
+    const Vec<T, LANES> *corner;
+    INLINE void load() {}
+    INLINE Vec<T, LANES> at(int h, int w) { return corner[(h * staged(1) + w) * COLUMNS]; }
+};
+
+// Calls visit(place, source) for each of this thread's tiles. The whole block calls this.
+template <class Visit> INLINE void each_tile(Image &image, offset batch, bool active, Visit visit) {
+    enum { STAGE = PATCH_IMAGES * staged(0) * staged(1), PASSES = (STAGE + ROWS - 1) / ROWS, MOST = 12 / STREAMS };
+    enum { TRIPS = (PASSES + MOST - 1) / MOST, TOGETHER = (PASSES + TRIPS - 1) / TRIPS };
+    const int row = threadIdx.x / COLUMNS;
+    auto *stage = (Vec<T, LANES> *)shared_memory + threadIdx.x % COLUMNS;
+#pragma unroll 1
+    for (offset number = blockIdx.x;; number += gridDim.x) {
+        offset rest = number;
+        const offset left = peel(rest, patches(1)) * patch(1), top = peel(rest, patches(0)) * patch(0);
+        const offset first_image = rest * PATCH_IMAGES;
+        if (first_image >= batch)
+            return;
+#pragma unroll 1
+        for (int first = row; first < STAGE && active; first += TOGETHER * ROWS) {
+            Image::Loaded in[TOGETHER];
+            bool inside[TOGETHER];
+            EACH(i, TOGETHER) {
+                int n = first + i * ROWS;
+                const offset w = left * advance(1) + lead(1) + peel(n, staged(1));
+                const offset h = top * advance(0) + lead(0) + peel(n, staged(0));
+                inside[i] = wide(w) < wide(image_extent(1)) && wide(h) < wide(image_extent(0)) && n < PATCH_IMAGES &&
+                            first_image + n < batch;
+                if (inside[i])
+                    image.load(in[i], ((first_image + n) * image_extent(0) + h) * image_extent(1) + w);
+            }
+            EACH(i, TOGETHER) if (first + i * ROWS < STAGE) {
+                Vec<T, LANES> x = {};
+                if (inside[i])
+                    x = image.apply(in[i]);
+                stage[(first + i * ROWS) * COLUMNS] = x;
+            }
+        }
+        __syncthreads();
+#pragma unroll 1
+        for (int t = row; t < PATCH_IMAGES * patch(0) * patch(1) && active; t += ROWS) {
+            int n = t;
+            const int w = peel(n, patch(1)), h = peel(n, patch(0));
+            const Place place = {top + h, left + w, first_image + n};
+            Source source = {stage + ((n * staged(0) + h * advance(0)) * staged(1) + w * advance(1)) * COLUMNS};
+            if (place.tile_h < tiles(0) && place.tile_w < tiles(1) && place.batch < batch)
+                visit(place, source);
+        }
+        __syncthreads();
+    }
+}
+#else
+struct Source {
+    Image &image;
+    const Place &place;
     Image::Loaded in[span(0)][span(1)];
-    EACH(h, span(0)) EACH(w, span(1)) if (place.has_source(h, w)) image.load(in[h][w], place.source_pixel(h, w));
+    INLINE void load() {
+        EACH(h, span(0)) EACH(w, span(1)) if (place.has_source(h, w)) image.load(in[h][w], place.source_pixel(h, w));
+    }
+    INLINE Vec<T, LANES> at(int h, int w) {
+        Vec<T, LANES> x = {};
+        if (place.has_source(h, w))
+            x = image.apply(in[h][w]);
+        return x;
+    }
+};
+
+template <class Visit> INLINE void each_tile(Image &image, offset batch, bool active, Visit visit) {
+    const offset count = active ? batch * tiles(0) * tiles(1) : 0;
+#pragma unroll 1
+    for (offset number = offset(blockIdx.x) * ROWS + threadIdx.x / COLUMNS; number < count; number += gridDim.x * ROWS) {
+        offset rest = number;
+        const offset w = peel(rest, tiles(1)), h = peel(rest, tiles(0));
+        const Place place = {h, w, rest};
+        Source source = {image, place};
+        visit(place, source);
+    }
+}
+#endif
+
+// Calls visit(h, w, tap, values) for each tap of each place in the tile, a row of the image at a time.
+template <class Visit> INLINE void convolve(Source &image, Visit visit) {
+    image.load();
     EACH(row, span(0)) {
         Real values[span(1)][LANES];
         EACH(w, span(1)) {
-            Vec<T, LANES> x = {};
-            if (place.has_source(row, w))
-                x = image.apply(in[row][w]);
+            const Vec<T, LANES> x = image.at(row, w);
             EACH(i, LANES) values[w][i] = x.get(i);
         }
         EACH(h, tile(0)) EACH(tap_h, size(0)) if (source(0, h, tap_h) == row) {
@@ -77,7 +159,7 @@ template <class Visit> INLINE void convolve(Image &image, const Place &place, Vi
 
 KERNEL(RESIDENT) {
     const int column = threadIdx.x % COLUMNS, row = threadIdx.x / COLUMNS;
-    const offset vector = blockIdx.y * COLUMNS + column, first = offset(blockIdx.x) * ROWS + row;
+    const offset vector = blockIdx.y * COLUMNS + column;
     const Fold fold = {ROWS, COLUMNS, row, column, blockIdx.y, blockIdx.x, gridDim.x, words.at};
     const bool active = row < ROWS && vector < VECTORS;
     Image image{words.at, nullptr, words.at};
@@ -86,28 +168,26 @@ KERNEL(RESIDENT) {
     Epilogue epilogue{words.at, nullptr, words.at};
     epilogue.locate(vector);
     await_turn();
+    Real weights[TAPS][LANES];
     if (active) {
         Vec<T, LANES> stored[TAPS];
-        Real weights[TAPS][LANES];
         EACH(t, TAPS) stored[t].load(address<T>(words.at[1]) + (vector * TAPS + t) * LANES);
         image.start();
         epilogue.start();
         EACH(t, TAPS) EACH(i, LANES) weights[t][i] = stored[(i * TAPS + t) / LANES].get((i * TAPS + t) % LANES);
-#pragma unroll 1
-        for (offset number = first; number < TILES; number += gridDim.x * ROWS) {
-            const Place place(number);
-            Epilogue::Loaded out[tile(0)][tile(1)];
-            EACH(h, tile(0)) EACH(w, tile(1)) if (place.has_pixel(h, w)) epilogue.load(out[h][w], place.pixel(h, w));
-            Real sums[tile(0)][tile(1)][LANES] = {};
-            convolve(image, place, [&](int h, int w, int tap, const Real(&x)[LANES]) {
-                EACH(i, LANES) sums[h][w][i] += x[i] * weights[tap][i];
-            });
-            EACH(h, tile(0)) EACH(w, tile(1)) if (place.has_pixel(h, w)) {
-                out[h][w].x0.set(sums[h][w]);
-                epilogue.apply(out[h][w]);
-            }
-        }
     }
+    each_tile(image, BATCH, active, [&](const Place &place, Source &source) {
+        Epilogue::Loaded out[tile(0)][tile(1)];
+        EACH(h, tile(0)) EACH(w, tile(1)) if (place.has_pixel(h, w)) epilogue.load(out[h][w], place.pixel(h, w));
+        Real sums[tile(0)][tile(1)][LANES] = {};
+        convolve(source, [&](int h, int w, int tap, const Real(&x)[LANES]) {
+            EACH(i, LANES) sums[h][w][i] += x[i] * weights[tap][i];
+        });
+        EACH(h, tile(0)) EACH(w, tile(1)) if (place.has_pixel(h, w)) {
+            out[h][w].x0.set(sums[h][w]);
+            epilogue.apply(out[h][w]);
+        }
+    });
     epilogue.finish(fold, VECTORS, PIXELS);
 #else
     Gradient gradient{words.at, nullptr, words.at};
@@ -117,19 +197,20 @@ KERNEL(RESIDENT) {
     if (active) {
         image.start();
         gradient.start();
-#pragma unroll 1
-        for (offset number = first; number < TILES; number += gridDim.x * ROWS) {
-            const Place place(number);
-            Gradient::Loaded in[tile(0)][tile(1)];
-            EACH(h, tile(0)) EACH(w, tile(1)) if (place.has_pixel(h, w)) gradient.load(in[h][w], place.pixel(h, w));
-            convolve(image, place, [&](int h, int w, int tap, const Real(&x)[LANES]) {
-                if (place.has_pixel(h, w)) {
-                    const auto dy = gradient.apply(in[h][w]);
-                    EACH(i, LANES) sums[tap][i] += x[i] * dy.get(i);
-                }
-            });
-        }
     }
+    each_tile(image, BATCH, active, [&](const Place &place, Source &source) {
+        Gradient::Loaded in[tile(0)][tile(1)];
+        EACH(h, tile(0)) EACH(w, tile(1)) if (place.has_pixel(h, w)) gradient.load(in[h][w], place.pixel(h, w));
+        Vec<T, LANES> dy[tile(0)][tile(1)];
+        convolve(source, [&](int h, int w, int tap, const Real(&x)[LANES]) {
+            if (tap == 0) {
+                dy[h][w] = {};
+                if (place.has_pixel(h, w))
+                    dy[h][w] = gradient.apply(in[h][w]);
+            }
+            EACH(i, LANES) if (place.has_pixel(h, w)) sums[tap][i] += x[i] * dy[h][w].get(i);
+        });
+    });
     // Each block's sums go to a part of their own, which a map adds up.
     const offset channel = blockIdx.y * COLUMNS * LANES + threadIdx.x;
     EACH(t, TAPS) {

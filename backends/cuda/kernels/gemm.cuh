@@ -172,13 +172,13 @@ template <class Fetch, class Use> INLINE void pipeline(int count, Fetch fetch, U
 }
 
 #if !SPLITS_SUM
-// A block keeps its outputs, and takes every gridDim.x-th tile of pixels. Weights that fit one tile are fetched once.
+// A block keeps its outputs, and takes every gridDim.x-th tile of pixels. With KEEPS_B, weights are fetched once.
 enum { STEPS = (PATCH_WIDTH + BLOCK_K - 1) / BLOCK_K, LANES = Epilogue::LANES, COLUMNS = BLOCK_N / LANES };
 enum { ROWS = THREADS / COLUMNS, PASSES = (BLOCK_M + ROWS - 1) / ROWS, BATCH = PASSES < 4 ? PASSES : 4 };
 
 KERNEL(RESIDENT) {
     T *a_ring = (T *)shared_memory, *b_ring = a_ring + STAGES * A::ELEMENTS;
-    T *result = b_ring + (STEPS == 1 ? 1 : STAGES) * B::ELEMENTS;
+    T *result = b_ring + (KEEPS_B ? STEPS : STAGES) * B::ELEMENTS;
     const offset pixels = words.at[SIZES], first_output = blockIdx.y * BLOCK_N, jump = gridDim.x * BLOCK_M;
     const int column = threadIdx.x % COLUMNS, row = threadIdx.x / COLUMNS;
     const bool stores = row < ROWS && first_output + column * LANES < OUTPUTS;
@@ -200,17 +200,17 @@ KERNEL(RESIDENT) {
         if (fetch_step == 0)
             a.aim(fetch_pixel, pixels);
         const offset k = STEPS == 1 ? 0 : fetch_step * BLOCK_K;
-        if (STEPS > 1 || fetch_pixel < jump) {
+        if (!KEEPS_B || fetch_pixel < jump) {
             if (DIRECTION == DATA_GRAD)
                 b.aim(k, PATCH_WIDTH);
-            b.fetch(b_ring + stage * B::ELEMENTS, words.at, DIRECTION == FORWARD ? k : first_output);
+            b.fetch(b_ring + (KEEPS_B ? fetch_step : stage) * B::ELEMENTS, words.at, DIRECTION == FORWARD ? k : first_output);
         }
         a.fetch(a_ring + stage * A::ELEMENTS, words.at, k);
         if (STEPS == 1 || ++fetch_step == STEPS)
             fetch_step = 0, fetch_pixel += jump;
     };
     const auto use = [&](int stage) {
-        warp.multiply(a_ring + stage * A::ELEMENTS, b_ring + (STEPS == 1 ? 0 : stage) * B::ELEMENTS);
+        warp.multiply(a_ring + stage * A::ELEMENTS, b_ring + (KEEPS_B ? use_step : stage) * B::ELEMENTS);
         if (STEPS > 1 && ++use_step < STEPS)
             return;
         warp.each_pair([&](int m, int n, const f32(&pair)[2]) {

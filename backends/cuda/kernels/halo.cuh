@@ -40,28 +40,20 @@ template <bool IS_IMAGE> INLINE offset pixel_at(offset position, offset batch, i
 }
 
 // Rows of CHUNKS times 16 bytes in shared memory, swizzled as the tensor cores expect.
-template <int CHUNKS, int HEIGHT> struct Panel {
-#if SWIZZLED
+template <int CHUNKS> struct Panel {
     static INLINE u32 place(u32 row, u32 chunk) {
         const u32 plain = (row * CHUNKS + chunk) * 16;
         return plain ^ (plain >> 3 & (CHUNKS - 1) * 16);
     }
-    static INLINE wide descriptor(u32 panel, u32 row, u32 chunk, bool) {
+    static INLINE wide descriptor(u32 panel, u32 row, u32 chunk) {
         constexpr wide MODE = CHUNKS == 8 ? 1 : CHUNKS == 4 ? 2 : 3;
         return (MODE << 62 | wide(8 * CHUNKS) << 32) | (1 << 16 | (panel / 16 + row * CHUNKS + chunk));
     }
-#else
-    enum { PITCH = (HEIGHT + 7) / 8 * 8 + 8 / CHUNKS };
-    static INLINE u32 place(u32 row, u32 chunk) { return (chunk * PITCH + row) * 16; }
-    static INLINE wide descriptor(u32 panel, u32 row, u32 chunk, bool deep) {
-        return wide(deep ? PITCH : 8) << 32 | ((deep ? 8 : PITCH) << 16 | (panel / 16 + chunk * PITCH + row));
-    }
-#endif
 };
 
 struct Slabs {
     enum { CHUNKS = BLOCK_K / LANES, HEIGHT = BLOCK_N + HALO, PIECES = (HEIGHT + THREADS - 1) / THREADS };
-    typedef Panel<CHUNKS, HEIGHT> Layout;
+    typedef Panel<CHUNKS> Layout;
     const T *image;
     offset batch, first;
 
@@ -99,7 +91,7 @@ struct Slabs {
 struct Weights {
     enum { CHUNKS = (BACKWARDS ? 64 : BLOCK_K) / LANES, HEIGHT = BACKWARDS ? BLOCK_K : 64 };
     enum { DOWN = THREADS / CHUNKS, WIDTH = BACKWARDS ? OUTPUTS : CHANNELS };
-    typedef Panel<CHUNKS, HEIGHT> Layout;
+    typedef Panel<CHUNKS> Layout;
     const T *weights;
 
     static INLINE u8 *memory(u32 step, int panel) {
@@ -139,8 +131,8 @@ struct Warpgroup {
         const u32 row = (GROUPS_N > 1 ? n : 0) + shift_of(step % SHARING);
         asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
         EACH(k, BLOCK_K / 16)
-        multiply_add_group(sums, Weights::Layout::descriptor(weights, BACKWARDS ? 16 * k : 0, BACKWARDS ? 0 : 2 * k, BACKWARDS),
-                           Slabs::Layout::descriptor(slab, row, 2 * k, false), step || k);
+        multiply_add_group(sums, Weights::Layout::descriptor(weights, BACKWARDS ? 16 * k : 0, BACKWARDS ? 0 : 2 * k),
+                           Slabs::Layout::descriptor(slab, row, 2 * k), step || k);
         asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
     }
 
@@ -189,7 +181,7 @@ KERNEL(RESIDENT) {
 #pragma unroll 1
         for (u32 step = 0; step < STEPS; step++) {
             await_copies<AHEAD - 1>();
-            if (FENCES) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+            asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
             __syncthreads(); // this step has arrived, and the last but one is finished
             group.multiply(step);
             fetch(step + AHEAD);

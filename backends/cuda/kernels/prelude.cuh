@@ -7,15 +7,10 @@ typedef int i32;
 typedef unsigned char u8;
 typedef unsigned u32;
 typedef unsigned long long wide;
-struct bf16 {
-    unsigned short bits;
-};
-struct f16 {
-    unsigned short bits;
-};
-struct boolean {
-    u8 bits;
-};
+// Not structs: NVRTC 13.0 never finishes compiling some conditional copies of those.
+enum class bf16 : unsigned short {};
+enum class f16 : unsigned short {};
+enum class boolean : u8 {};
 
 #define INLINE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
@@ -87,9 +82,9 @@ template <class To, class From> INLINE To convert(From value) {
     if constexpr (same<To, From>)
         return value;
     else if constexpr (is_half<From>)
-        return convert<To>(unpack_half<From>(value.bits, 0));
+        return convert<To>(unpack_half<From>(u32(value), 0));
     else if constexpr (same<From, boolean>)
-        return convert<To>(i32(value.bits != 0));
+        return convert<To>(i32(u8(value) != 0));
     else if constexpr (is_half<To>)
         return To{(unsigned short)pack_halves<To>(f32(value), 0)};
     else if constexpr (same<To, boolean>)
@@ -146,11 +141,7 @@ template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16
         if constexpr (PER_CELL == 1) {
             cells[i] = value;
         } else {
-            u32 bits;
-            if constexpr (same<T, u8>)
-                bits = value;
-            else
-                bits = value.bits;
+            const u32 bits = u32(value);
             cells[i / PER_CELL] = i % PER_CELL ? cells[i / PER_CELL] | bits << i % PER_CELL * BITS : bits;
         }
     }

@@ -16,7 +16,8 @@ PRINTF_LIKE(2) static Case *add(Job job, const char *name, ...) {
 }
 
 static void add_maps(const Map *maps, int map_count, const char *name) {
-    Case *made = add(map_job(maps, map_count), "map %s %s %s", name, dtype_name(maps->operands[0].dtype), SHAPE_TEXT(maps));
+    Case *made =
+        add(map_job(maps, map_count), "map %s %s %s", name, dtype_name(maps->operands[0].dtype), SHAPE_TEXT(maps));
     memcpy(made->maps, maps, (size_t)map_count * sizeof *maps);
 }
 
@@ -85,7 +86,8 @@ static void add_instructions(DType lane) {
 
 static void add_random_numbers(void) {
     Map map = test_map(2, INTS(50, 64));
-    const int key = test_input(&map, OPERAND_SCALAR, BK_I64, NULL), at = test_input(&map, OPERAND_INDEX, BK_I64, INTS(1, 50));
+    const int key = test_input(&map, OPERAND_SCALAR, BK_I64, NULL),
+              at = test_input(&map, OPERAND_INDEX, BK_I64, INTS(1, 50));
     const int checked = add_code(&map, CODE_CHECK, at, test_constant(&map, BK_I64, 4000));
     const int drawn = add_code(&map, CODE_UNIFORM, key, checked);
     test_output(&map, add_code(&map, CODE_CAST, drawn, BK_F16), BK_BF16, REDUCE_NONE, NULL);
@@ -104,7 +106,8 @@ static Map offer_map(const View *view, Offer offer) {
         value = add_code(&map, CODE_ADD, value, add_input(&map, view->dtype, INTS(0, 1)));
     if (offer == RESIDUAL_RELU)
         value = add_code(&map, CODE_ADD, value, add_input(&map, view->dtype, NULL));
-    test_output(&map, offer == STATISTICS ? value : add_code(&map, CODE_RELU, value, 0), view->dtype, REDUCE_NONE, NULL);
+    test_output(&map, offer == STATISTICS ? value : add_code(&map, CODE_RELU, value, 0), view->dtype, REDUCE_NONE,
+                NULL);
     for (Reduce reduce = REDUCE_MEAN; offer == STATISTICS && reduce <= REDUCE_VARIANCE; reduce++)
         test_output(&map, value, dtype_lane(view->dtype), reduce, INTS(0, 1));
     return map;
@@ -166,6 +169,12 @@ static void add_convolutions(const Layer *layer, int number, JobKind kind) {
         job.modes.deterministic = false;
         job.modes.tune = true;
         add_offered(job, kind == JOB_CONV_WEIGHT_GRAD ? BARE : BIAS_RELU + (number + dtype + kind) % 3, layer->name);
+        if (dtype == BK_BF16 && kind != JOB_CONV_WEIGHT_GRAD) { // own kernels, with no library to be timed against
+            Job repeatable = job;
+            repeatable.modes.deterministic = true;
+            if (BIAS_RELU + (number + dtype + kind) % 3 != STATISTICS && number < 7)
+                add_offered(repeatable, STATISTICS, layer->name);
+        }
         if (dtype == BK_BF16 && layer->geometry.groups == layer->geometry.inputs)
             add_offered(job, NORMALISED, layer->name);
     }

@@ -1,0 +1,107 @@
+"""What only a GPU has: its caches, its memory, its modes, and tensors too large for 32-bit offsets."""
+
+import tempfile
+from pathlib import Path
+
+import briki
+from briki import nn
+from tests.support import tap
+from tests.support.device import ones, run_python
+
+F = nn.functional
+TRAINING = """
+    import hashlib, briki
+    from briki import nn
+    briki.manual_seed(0)
+    briki.use_deterministic_algorithms(True)
+    model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.Conv2d(32, 32, 3)).to("auto")
+    optimizer, x = briki.optim.SGD(model.parameters(), lr=0.1), briki.randn(16, 3, 60, 60, device="auto")
+
+    @briki.compile
+    def step(x):
+        optimizer.zero_grad()
+        with briki.autocast("cuda", dtype=briki.bfloat16):
+            loss = model(x).float().square().mean()
+        loss.backward()
+        optimizer.step()
+
+    for _ in range(5):
+        step(x)
+    print(hashlib.sha1(b"".join(p.detach().cpu().numpy().tobytes() for p in model.parameters())).hexdigest())
+"""
+
+
+def need_gpu():
+    if not tap.DEVICE.startswith("cuda"):
+        tap.skip("runs with BRIKI_DEVICE=cuda")
+
+
+def test_a_deterministic_run_repeats_whatever_the_cache_holds():
+    need_gpu()
+    with tempfile.TemporaryDirectory() as folder:
+        cold = run_python(TRAINING, BRIKI_CACHE_DIR=folder)
+        entries = sorted(Path(folder, "cuda").iterdir())
+        stamps = [entry.stat().st_mtime_ns for entry in entries]
+        assert len(entries) > 5 and run_python(TRAINING, BRIKI_CACHE_DIR=folder) == cold
+        assert stamps == [entry.stat().st_mtime_ns for entry in entries], "a warm cache was written again"
+        for number, entry in enumerate(entries):
+            sound = entry.read_bytes()
+            entry.write_bytes(sound[: len(sound) // 2] if number % 2 else sound[:-9] + b"!" * 9)
+        assert run_python(TRAINING, BRIKI_CACHE_DIR=folder) == cold
+        assert run_python(TRAINING, BRIKI_CACHE_DIR=str(entries[0])) == cold, "with a cache that cannot be written"
+
+
+def test_a_missing_toolkit_is_named():
+    need_gpu()
+    with tempfile.TemporaryDirectory() as folder:
+        output = run_python("import briki; print(briki.devices())", BRIKI_CUDA_PATH=folder)
+    assert "libcudnn.so.9 was not found" in output and folder in output, output
+
+
+def test_running_out_of_memory_is_an_error_and_the_device_carries_on():
+    need_gpu()
+    with tap.raises(briki.cuda.OutOfMemoryError, "out of memory", "MiB free"):
+        ones(1 << 20, 1 << 20)
+    assert ones(1000).sum().item() == 1000
+
+
+def test_a_replay_allocates_only_its_result():
+    need_gpu()
+    model, x = nn.Sequential(nn.Conv2d(8, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3)).to(tap.DEVICE), ones(8, 8, 64, 64)
+    step = briki.compile(lambda x: model(x).sum())
+    with briki.no_grad():
+        step(x)
+        briki.cuda.reset_peak_memory_stats(tap.DEVICE)
+        before = briki.cuda.memory_allocated(tap.DEVICE)
+        step(x)
+    assert briki.cuda.max_memory_allocated(tap.DEVICE) - before <= 4
+
+
+def test_convolutions_keep_to_the_workspace_limit():
+    need_gpu()
+    x, w = briki.randn(8, 64, 20, 20), briki.randn(64, 64, 3, 3)
+    limit, briki.backends.cuda.workspace_limit = briki.backends.cuda.workspace_limit, 0
+    try:
+        tap.close(F.conv2d(x.to(tap.DEVICE), w.to(tap.DEVICE)), F.conv2d(x, w), 1e-4)
+    finally:
+        briki.backends.cuda.workspace_limit = limit
+
+
+def test_more_elements_than_32_bits_count():
+    need_gpu()
+    try:
+        x = briki.zeros(2050, 64, 128, 128, dtype=briki.bfloat16, device=tap.DEVICE)
+        x[-1, -1, -1, -1] = 3
+        assert x.numel() > 2**31 and (x + 1).sum(dtype=briki.float64).item() == x.numel() + 3
+        assert x.flatten().argmax().item() == x.numel() - 1
+        assert F.max_pool2d(x, 2)[-1, -1, -1].tolist() == [0] * 63 + [3]
+        for groups, outputs in ((1, 8), (64, 64)):
+            y = F.conv2d(x, ones(outputs, 64 // groups, 3, 3, dtype=x.dtype), padding=1, groups=groups)
+            assert y[-1, -1, -1, -3:].tolist() == [0, 3, 3]
+            assert y.sum(dtype=briki.float32).item() == 12 * outputs // groups
+    except briki.cuda.OutOfMemoryError:
+        tap.skip("needs 24 GB on the GPU")
+
+
+if __name__ == "__main__":
+    tap.main()
