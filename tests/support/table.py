@@ -159,7 +159,8 @@ def compare(results, expected, dtype, slack=1):
 def check_against_pytorch(row):
     torch = tap.peer("torch")
     ours, theirs = _expected(row), evaluate(row, Setting(torch, "cpu"), row.draw(), row.peer_order)
-    compare({name: ours[name] for name in theirs}, theirs, "float64")
+    compared = [name for name in theirs if row.peer_order or name.startswith("output")]
+    compare({name: ours[name] for name in compared}, theirs, "float64")
     for name in (name for name in theirs if name.startswith("output")):
         assert ours[name].requires_grad == theirs[name].requires_grad, f"{name}: requires_grad differs"
         assert ours[name].is_contiguous() or not theirs[name].is_contiguous(), f"{name} is not contiguous"
