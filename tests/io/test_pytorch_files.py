@@ -5,6 +5,7 @@ import collections
 import io
 import os
 import pickle
+import time
 import zipfile
 from pathlib import Path
 
@@ -112,6 +113,12 @@ def test_what_briki_cannot_hold():
 def test_other_archives_and_pickles():
     refused(archive({"a.npy": b""}), "zip archive", "not one that torch.save wrote")
     refused(pickle.dumps({"a": 1}), "pickle", "not one that torch.save wrote")
+
+
+def test_a_small_file_that_doubles_60_times_is_refused_quickly():
+    start = time.thread_time()
+    refused(legacy(b"]q\0" + b"".join(b"](h%ch%ceq%c" % (n, n, n + 1) for n in range(60))), "limit of 10000000")
+    assert time.thread_time() - start < 2
 
 
 def test_no_code_runs():

@@ -70,6 +70,7 @@ class Vocabulary:
         self.steps, self.memory = Budget(MAX_STEPS, "values"), memory
         self.storages: dict[str, Storage] = {}
         self.views: dict[int, View] = {}  # by the id of the tensor
+        self.copies: dict[tuple[int, int], tuple[Any, int]] = {}  # by id and depth, each with the steps that it took
         builders: dict[str, Callable[..., Any]] = {
             "torch._utils._rebuild_tensor": self.tensor,
             "torch._utils._rebuild_tensor_v2": self.tensor,
@@ -188,6 +189,14 @@ class Vocabulary:
             raise FormatError(f"it holds itself, or nests deeper than the limit of {MAX_NESTING}")
         if isinstance(value, _PLAIN):
             return value
+        if (key := (id(value), depth)) in self.copies:  # charged in full, so that a doubling chain fails at once
+            self.steps.spend(self.copies[key][1])
+        else:
+            before = self.steps.left
+            self.copies[key] = self.copy(value, depth), before - self.steps.left
+        return self.copies[key][0]
+
+    def copy(self, value: Any, depth: int) -> Any:
         if isinstance(value, _Array):
             return value.values
         if isinstance(value, argparse.Namespace):
