@@ -59,7 +59,7 @@ bool storage_is_pinned(Storage *storage);
 
 // Copies of a storage that kernels have packed, good for one revision. `storage_find_packed` gives a new reference.
 Buffer *storage_find_packed(Storage *storage, uint64_t key);
-void storage_keep_packed(Storage *storage, uint64_t key, uint64_t revision, Buffer *packed);
+void storage_keep_packed(Storage *storage, uint64_t key, uint64_t revision, Buffer *form);
 
 static inline bool layout_is_plain(Layout layout) { return layout.channels == 0; }
 static inline bool layout_equals(Layout a, Layout b) { return a.channels == b.channels && a.pixels == b.pixels; }
