@@ -41,6 +41,8 @@ static const struct {
 #define CORES_TO_FILL_MEMORY 5.0
 #define CACHE_SCALE (VEC_BYTES == 64 ? 1 : 0.75) // the second-level caches of CPUs without AVX-512 are smaller
 
+static const int lanes = LANES;
+
 static double least_of(double a, double b) { return a < b ? a : b; }
 static double most_of(double a, double b) { return a > b ? a : b; }
 static double padded(int64_t channels) { return (double)round_up(channels, LANES); }
@@ -78,7 +80,7 @@ static double transform_cycles(const Transform *transform, int64_t channels) {
         lines *= points[i];
     }
     const double calls = cost.tile + (transform->plane ? 0 : cost.unfused_tile * points[DEPTH]);
-    return (cycles + lines * cost.stored_point * VEC_BYTES / CACHE_LINE) / LANES +
+    return (cycles + lines * cost.stored_point * VEC_BYTES / CACHE_LINE) / lanes +
            calls / least_of(padded(channels), 64);
 }
 
@@ -102,7 +104,7 @@ TileCosts tile_costs_of(const Scheme *scheme) {
     for (int i = HEIGHT; i < AXES && !scheme->spreads; i++)
         tiles.needed *= skips_infinity(&axes[i]) ? 1 - 1 / (double)(phase_tiles(&axes[i]) * filter.points[i]) : 1;
     const double inputs = (double)scheme->inputs.count, outputs = (double)scheme->outputs.count;
-    const double products = tiles.needed * tiles.points * inputs * outputs / (2 * LANES);
+    const double products = tiles.needed * tiles.points * inputs * outputs / (2 * lanes);
     tiles.least = tiles.tiles * (products + inputs * tiles.input + outputs * tiles.output) / scheme->threads;
     return tiles;
 }

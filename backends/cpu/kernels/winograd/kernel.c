@@ -103,12 +103,14 @@ static bk_error *run(const Kernel *kernel, const Launch *launch) {
 static double fold_cycles(const Fold *fold, const Scheme *scheme) {
     if (fold->side == FOLD_NOTHING)
         return 0;
-    const double channels = (double)fold->channels, inputs = (double)fold->inputs, lanes = LANES;
+    const double channels = (double)fold->channels, inputs = (double)fold->inputs;
+    const int lanes = LANES;
     const double piece = fold->channel_stride == 1 ? 2 + 6 * channels / lanes : 2 * channels;
     const double image = (double)fold->image_count / channels * piece;
     const double filters =
         scheme->constant_weights ? 0 : (double)fold->filter_count / inputs * (2 + 8 * inputs / lanes);
-    return 8000 + (image + filters) / fold->threads;
+    // The folded image leaves the cache, and often for another core.
+    return 8000 + (image + filters + 0.4 * (double)fold->image_count * sizeof(real)) / fold->threads;
 }
 
 static bool choose(const Job *job, double cycles, Fold *best_fold, Scheme *best) {
