@@ -106,6 +106,10 @@ static void check_statistics(int64_t rows, int64_t columns, bool across) {
 
     trial_fill(trial, 0, 0, 1);
     float *x = trial->buffers[0].values;
+    for (int64_t i = 0; i < (across ? rows : columns); i++)
+        x[across ? i * columns : i] = (float)random_real(100, 200);
+    tap_ok(trial_matches(trial), "statistics %s %s do not suffer from a first value far off", way, SHAPE_TEXT(&map));
+
     x[0] = INFINITY;
     x[rows / 2 * columns + columns / 2] = NAN;
     x[rows * columns - 1] = -INFINITY;

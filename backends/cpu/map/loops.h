@@ -31,7 +31,7 @@ typedef union {
 
 typedef enum { TALLY_SUM, TALLY_MAX, TALLY_MIN, TALLY_MOMENTS, TALLY_KINDS } TallyKind;
 
-// Moments take four planes of cells. The sums are of distances from `shift`, which is one of the values, so that
+// Moments take four planes of cells. The sums are of distances from `shift`, which lies among the values, so that
 // they neither cancel nor round where the values are equal. Where the count is 0 the other planes mean nothing.
 enum { PLANE_COUNT, PLANE_SHIFT, PLANE_SUM, PLANE_SQUARES, MOMENT_PLANES };
 

@@ -3,7 +3,8 @@
 
 #include "backends/cpu/kernels/map/map.h"
 
-enum { STRIP = 4 }; // vectors at once: enough to hide an addition's latency
+enum { STRIP = 4 };                   // vectors at once: enough to hide an addition's latency
+enum { SAMPLES = 4, LONG_ROW = 512 }; // a long row's samples are means of a vector
 
 typedef struct {
     vec total; // the sum, the extreme, or the sum of distances from `shift`
@@ -17,12 +18,15 @@ ALWAYS_INLINE vec combine(TallyKind kind, vec total, vec value) {
                       kind == TALLY_MAX ? vec_at_least(total, value) : vec_at_most(total, value));
 }
 
-// `first` is any of the values, which this does not count.
-ALWAYS_INLINE Partial partial_start(TallyKind kind, vec first) {
+// From some of the values, which this does not count. A lone outlier as the shift would cost a variance its precision.
+ALWAYS_INLINE Partial partial_start(TallyKind kind, const vec samples[SAMPLES]) {
     if (kind == TALLY_MAX || kind == TALLY_MIN)
-        return (Partial){.total = first};
-    return (Partial){.shift = vec_select(first - first == 0, first, (vec){0})};
+        return (Partial){.total = samples[0]};
+    const vec mean = (samples[0] / 4 + samples[1] / 4) + (samples[2] / 4 + samples[3] / 4);
+    return (Partial){.shift = vec_select(mean - mean == 0, mean, (vec){0})};
 }
+
+static inline int64_t sample_at(int64_t count, int sample) { return (count - 1) * sample / (SAMPLES - 1); }
 
 ALWAYS_INLINE void partial_add(TallyKind kind, Partial *partial, vec value) {
     if (kind == TALLY_MOMENTS) {
@@ -67,10 +71,18 @@ static void merge_moments(Tally into, Tally from, int64_t count) {
 // `vectors` side by side, the last with `lanes`.
 ALWAYS_INLINE void down_strip(TallyKind kind, Tally tally, Span from, int64_t rows, int vectors, int lanes) {
     Partial partials[STRIP];
-    const real *row = (const real *)from.at;
+    const real *row;
 #define PART(i)                                                                                                        \
     ((i) < vectors - 1 || lanes == LANES ? vec_load(row + (i)*LANES) : vec_load_first(row + (i)*LANES, lanes))
-    UNROLLED for (int i = 0; i < vectors; i++) partials[i] = partial_start(kind, PART(i));
+    UNROLLED for (int i = 0; i < vectors; i++) {
+        vec samples[SAMPLES];
+        UNROLLED for (int j = 0; j < SAMPLES; j++) {
+            row = (const real *)span_from(from, sample_at(rows, j), 0).at;
+            samples[j] = PART(i);
+        }
+        partials[i] = partial_start(kind, samples);
+    }
+    row = (const real *)from.at;
     for (int64_t left = rows; left > 0; left--, row = (const real *)((const char *)row + from.row_step)) {
         UNROLLED for (int i = 0; i < vectors; i++) partial_add(kind, &partials[i], PART(i));
     }
@@ -105,7 +117,13 @@ ALWAYS_INLINE real combine_lanes(TallyKind kind, vec value) {
 ALWAYS_INLINE void across(TallyKind kind, Tally tally, Span from, int64_t rows, int64_t columns) {
     for (int64_t row = 0; row < rows; row++) {
         const real *values = (const real *)span_from(from, row, 0).at;
-        const Partial start = partial_start(kind, vec_splat(values[0]));
+        vec samples[SAMPLES];
+        UNROLLED for (int j = 0; j < SAMPLES; j++) samples[j] = vec_splat(values[sample_at(columns, j)]);
+        if (kind == TALLY_MOMENTS && columns >= LONG_ROW) {
+            UNROLLED for (int j = 0; j < SAMPLES; j++) samples[j] =
+                vec_splat(combine_lanes(kind, vec_load(values + sample_at(columns - LANES, j)) / (real)(LANES)));
+        }
+        const Partial start = partial_start(kind, samples);
         Partial all = start;
         int64_t done = 0;
         if (columns >= 2 * STRIP * LANES) {
