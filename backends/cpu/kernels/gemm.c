@@ -107,6 +107,21 @@ ALWAYS_INLINE void take_turns(TileShape shape, Sums sums, Cursor *at, Turns turn
     } while (__builtin_expect(at->k != at->sweep->turns_end, true));
 }
 
+// A lone row waits for `b`, which memory delivers faster from several places at once: so the depth goes in quarters.
+ALWAYS_INLINE void take_quarters(TileShape shape, Sums sums, Cursor *at) {
+    const int64_t quarter = at->sweep->gemm.depth / GEMM_UNROLL, b_stride = at->sweep->gemm.b_stride;
+    vec parts[GEMM_UNROLL][GEMM_MAX_VECTORS];
+    EACH_STEP(part) EACH_VECTOR(j) parts[part][j] = (vec){0};
+    for (int64_t k = 0; k < quarter; k++)
+        EACH_STEP(part) {
+            const int64_t step = part * quarter + k;
+            EACH_VECTOR(j) parts[part][j] += at->a[0][at->k[step]] * vec_load(at->b + step * b_stride + j * LANES);
+        }
+    EACH_STEP(part) EACH_VECTOR(j) sums[0][j] += parts[part][j];
+    at->k += GEMM_UNROLL * quarter;
+    at->b += GEMM_UNROLL * quarter * b_stride;
+}
+
 ALWAYS_INLINE void multiply_tile(TileShape shape, Sums sums, Cursor *at, int64_t row) {
     const Gemm *gemm = &at->sweep->gemm;
     at->b = gemm->b;
@@ -116,7 +131,9 @@ ALWAYS_INLINE void multiply_tile(TileShape shape, Sums sums, Cursor *at, int64_t
         HIDE(at->a[i]);
     }
     const bool is_tall = shape.height + 1 >= gemm_height(shape.vectors); // the others are too rare to repay more code
-    if (is_tall && CAN_SHIFT_ADDRESSES && at->sweep->turns == DENSE_A_AND_B)
+    if (shape.height == 1)
+        take_quarters(shape, sums, at);
+    else if (is_tall && CAN_SHIFT_ADDRESSES && at->sweep->turns == DENSE_A_AND_B)
         take_turns(shape, sums, at, DENSE_A_AND_B);
     else if (is_tall && at->sweep->turns >= DENSE_B)
         take_turns(shape, sums, at, DENSE_B);
