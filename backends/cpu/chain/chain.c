@@ -7,6 +7,7 @@
 #include "backends/cpu/map/program.h"
 
 enum { LEAST_PASSED_BYTES = 128 << 10, WORKER_STEP_BYTES = 512 << 10 };
+enum { MOST_LIGHT_DEPTH = 64 }; // a larger filter gains more from Winograd, which wants whole images
 
 static bk_error *pack_portions(const Chain *chain, const Arg *args, bool constant, char *packed) {
     for (const Portion *portion = chain->portions.items; portion < chain->portions.items + chain->portions.count;
@@ -148,8 +149,10 @@ static bool can_link(const Job *job, bool is_last) {
             return false;
     if (job->kind == JOB_MAX_POOL)
         return job->view_count == 2 || is_last;
-    return job->kind == JOB_CONV &&
-           (weights->shape[1] <= FEW_CHANNELS || shape_product(weights->shape + 2, weights->rank - 2) == 1);
+    if (job->kind != JOB_CONV)
+        return false;
+    const int64_t taps = shape_product(weights->shape + 2, weights->rank - 2);
+    return taps == 1 || (weights->shape[1] <= FEW_CHANNELS && weights->shape[1] * taps <= MOST_LIGHT_DEPTH);
 }
 
 static bool narrows(const Job *job) {

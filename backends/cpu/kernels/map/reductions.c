@@ -120,8 +120,9 @@ ALWAYS_INLINE void across(TallyKind kind, Tally tally, Span from, int64_t rows, 
         vec samples[SAMPLES];
         UNROLLED for (int j = 0; j < SAMPLES; j++) samples[j] = vec_splat(values[sample_at(columns, j)]);
         if (kind == TALLY_MOMENTS && columns >= LONG_ROW) {
+            const real lanes = (real)VEC_BYTES / sizeof(real);
             UNROLLED for (int j = 0; j < SAMPLES; j++) samples[j] =
-                vec_splat(combine_lanes(kind, vec_load(values + sample_at(columns - LANES, j)) / (real)(LANES)));
+                vec_splat(combine_lanes(kind, vec_load(values + sample_at(columns - LANES, j)) / lanes));
         }
         const Partial start = partial_start(kind, samples);
         Partial all = start;
