@@ -16,7 +16,7 @@ def check(kind, x, attributes, opset=18, outputs="y", **weights):
     text = f"(float[] x) => ({ports}) {{{outputs} = {kind}<{', '.join(words)}>({inputs})}}"
     weights = {name: value for name, value in weights.items() if value is not None}
     model = parsed(text, opset, **weights)
-    model.producer_name = "pytorch"  # which means what ONNX Runtime does by align_corners with fractional lengths
+    model.producer_name = "pytorch"  # so that it is read as ONNX Runtime reads it, where that differs from ONNX's tests
     data = model.SerializeToString()
     for got, wanted in zip(listed(briki.load_onnx(data, tap.DEVICE)(tensor(x))), onnx_runtime(data)(x), strict=True):
         tap.close(got, wanted, 2e-5, f"{text} on {x.shape} with {weights.get('scales', '')}", 0.1)
@@ -80,6 +80,11 @@ def test_resize(seed):
         check("Resize", x, attributes, roi=None, none=None, sizes=np.array([2, 3, *random.integers(1, 20, 2)]))
     else:
         check("Resize", x, attributes, roi=None, scales=np.float32([1, 1, *random.choice([0.5, 0.7, 1.5, 2, 3], 2)]))
+
+
+def test_max_unpool_to_an_odd_size():
+    attributes, indices = {"kernel_shape": [2, 2], "strides": [2, 2]}, np.array([[[[0, 7], [16, 13]]]])
+    check("MaxUnpool", draw(1, 1, 2, 2), attributes, indices=indices, shape=np.array([1, 1, 5, 5]))
 
 
 @tap.each([(padding, corners) for padding in ("zeros", "border", "reflection") for corners in (0, 1)])

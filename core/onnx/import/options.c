@@ -25,8 +25,9 @@ static bool next_declared(const char **list, Declared *declared) {
 static const struct {
     const char *name;
     int type;
-} plain_types[] = {{"int", PB_INT},       {"type", PB_INT},      {"float", PB_FLOAT}, {"ints", PB_INTS},
-                   {"floats", PB_FLOATS}, {"tensor", PB_TENSOR}, {"graph", PB_GRAPH}, {"string", PB_STRING}};
+} plain_types[] = {{"int", PB_INT},       {"flag", PB_INT},    {"type", PB_INT},
+                   {"float", PB_FLOAT},   {"ints", PB_INTS},   {"floats", PB_FLOATS},
+                   {"tensor", PB_TENSOR}, {"graph", PB_GRAPH}, {"string", PB_STRING}};
 
 // 0 for a list of choices.
 static int plain_type(const Declared *declared) {
@@ -122,6 +123,8 @@ void load_options(Loader *loader, const Pb__Node *from, OnnxNode *node) {
         } else if (REQUIRE(loader->scope, given->type == type, BK_ERROR_FORMAT, "its attribute %s is not of type %s",
                            declared.name, declared.type)) {
             read_plain(loader, &declared, given, option);
+            if (strcmp(declared.type, "flag") == 0 && given->integer & ~1) // runtimes differ on other values
+                note_missing(loader, "%s with %s=%" PRId64, node->kind->name, declared.name, given->integer);
         }
     }
 }

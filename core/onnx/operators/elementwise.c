@@ -153,9 +153,9 @@ static void run_cast(Task *task) {
     { name, run_unary, "x", NULL, op }
 #define BINARY(name, op)                                                                                               \
     { name, run_binary, "a, b", OLD_BROADCAST, op }
-#define OLD_BROADCAST "broadcast:int axis:int"
+#define OLD_BROADCAST "broadcast:flag axis:int"
 // These matter only to the 8-bit floating types.
-#define CAST_OPTIONS "saturate:int round_mode:string"
+#define CAST_OPTIONS "saturate:flag round_mode:string"
 
 const Operator elementwise_operators[] = {
     UNARY("Abs", "abs"),
@@ -197,7 +197,7 @@ const Operator elementwise_operators[] = {
     {"Gelu", run_gelu, "x", "approximate:none|tanh"},
     {"HardSigmoid", run_hard_sigmoid, "x", "alpha:float=0.2 beta:float=0.5",
      "x, alpha, beta: clip(alpha * x + beta, 0, 1)"},
-    {"IsInf", run_is_inf, "x", "detect_negative:int=1 detect_positive:int=1"},
+    {"IsInf", run_is_inf, "x", "detect_negative:flag=1 detect_positive:flag=1"},
     {"LeakyRelu", run_with_alpha, "x", "alpha:float=0.01", "leaky_relu"},
     {"Selu", run_formula, "x", "alpha:float=1.67326324 gamma:float=1.05070099",
      "x, alpha, gamma: gamma * (x > 0 ? x : alpha * expm1(x > 0 ? 0 : x))"},
@@ -221,7 +221,7 @@ const Operator elementwise_operators[] = {
     BINARY("Xor", "logical_xor"),
     {"BitShift", run_bit_shift, "x, count", "direction:LEFT|RIGHT"},
     {"Div", run_div, "a, b", OLD_BROADCAST},
-    {"Mod", run_mod, "a, b", "fmod:int"},
+    {"Mod", run_mod, "a, b", "fmod:flag"},
     {"Pow", run_pow, "base, exponent", OLD_BROADCAST},
     {"PRelu", run_prelu, "x, slope"},
     {"Max", run_variadic, "x...", NULL, "maximum"},

@@ -79,8 +79,7 @@ static void run_one_hot(Task *task) {
 static void run_top_k(Task *task) {
     call_op_outputs(task->scope, op_find("topk"), TENSORS(task_input(task, 0)),
                     ATTRS(int_attr("k", int_input(task, 1, int_option(task, "k"))),
-                          int_attr("dim", int_option(task, "axis")),
-                          int_attr("largest", int_option(task, "largest") != 0)),
+                          int_attr("dim", int_option(task, "axis")), int_attr("largest", int_option(task, "largest"))),
                     task->out, 2);
 }
 
@@ -94,6 +93,6 @@ const Operator indexing_operators[] = {
     {"Scatter", run_scatter_elements, "x, indices, updates", SCATTER_OPTIONS},
     {"ScatterElements", run_scatter_elements, "x, indices, updates", SCATTER_OPTIONS},
     {"ScatterND", run_scatter_nd, "x, indices, updates", "reduction:none|add"},
-    {"TopK", run_top_k, "x, k!?", "axis:int=-1 k:int largest:int=1 sorted:int", .outputs = 2},
+    {"TopK", run_top_k, "x, k!?", "axis:int=-1 k:int largest:flag=1 sorted:flag", .outputs = 2},
     {0},
 };

@@ -81,7 +81,7 @@ const Operator making_operators[] = {
     // The loader makes this a value.
     {"Constant", NULL, "", "value:tensor value_float:float value_floats:floats value_int:int value_ints:ints"},
     {"ConstantOfShape", run_constant_of_shape, "shape!", "value:tensor"},
-    {"Dropout", run_dropout, "x, ratio!?, training!?", "ratio:float=0.5 seed:int is_test:int", .outputs = 2,
+    {"Dropout", run_dropout, "x, ratio!?, training!?", "ratio:float=0.5 seed:int is_test:flag", .outputs = 2,
      .lacks = dropout_lacks},
     {"EyeLike", run_eye_like, "like#", "dtype:type k:int"},
     {"RandomNormal", run_random_normal, "", NORMAL_OPTIONS " shape:ints", .random = true},

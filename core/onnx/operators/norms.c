@@ -123,7 +123,7 @@ static void run_lrn(Task *task) {
 
 const Operator norm_operators[] = {
     {"BatchNormalization", run_batch_norm, "x, scale, bias, mean%, variance%",
-     EPSILON "momentum:float=0.9 training_mode:int spatial:1 is_test:int", .outputs = 3, .lacks = batch_norm_lacks},
+     EPSILON "momentum:float=0.9 training_mode:flag spatial:1 is_test:flag", .outputs = 3, .lacks = batch_norm_lacks},
     {"GroupNormalization", run_group_norm, "x, scale, bias", EPSILON "num_groups:int stash_type:int"},
     {"InstanceNormalization", run_instance_norm, "x, scale, bias", EPSILON},
     {"LayerNormalization", run_layer_norm, "x, scale, bias?", EPSILON "axis:int=-1 stash_type:1", .outputs = 3},

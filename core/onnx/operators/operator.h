@@ -43,7 +43,7 @@ typedef struct {
 
 typedef struct {
     int opset;
-    bool from_pytorch;
+    bool from_pytorch; // where ONNX's tests and ONNX Runtime differ, such a file means the latter
 } Dialect;
 
 typedef struct {
@@ -69,8 +69,8 @@ struct Operator {
     // Names, as in "x, shape!, axes!?". "?" marks an optional one and "..." a last one that repeats. The host reads
     // one with "!", "#" is wanted only for its shape or type, and "%" is a running statistic.
     const char *inputs;
-    // The attributes, as in "axis:int=1 pads:ints mode:nearest|linear". The types are int, float, ints, floats, string,
-    // tensor, graph and type, and a list of choices, of which the first is the default. All others are unsupported.
+    // The attributes, as in "axis:int=1 pads:ints mode:nearest|linear". The types are int, flag, float, ints, floats,
+    // string, tensor, graph, type, and a list of choices that starts with the default. All others are unsupported.
     const char *options;
     const char *text; // for a `run` that serves several operators: an op's name or a formula
     int outputs;      // at most; 0 is 1

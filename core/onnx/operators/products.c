@@ -30,7 +30,7 @@ static void run_gemm(Task *task) {
 }
 
 const Operator product_operators[] = {
-    {"Gemm", run_gemm, "a, b, c?", "alpha:float=1 beta:float=1 transA:int transB:int broadcast:int"},
+    {"Gemm", run_gemm, "a, b, c?", "alpha:float=1 beta:float=1 transA:flag transB:flag broadcast:flag"},
     {"MatMul", run_matmul, "a, b"},
     {0},
 };

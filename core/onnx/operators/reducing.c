@@ -9,7 +9,7 @@ static uint32_t reduced_axes_of(Task *task, const Tensor *x) {
 }
 
 static Tensor *reduced(Task *task, const char *op, Tensor *x, uint32_t axes) {
-    const Attrs attrs = ATTRS(axes_attr("dim", axes), int_attr("keepdim", int_option(task, "keepdims") != 0));
+    const Attrs attrs = ATTRS(axes_attr("dim", axes), int_attr("keepdim", int_option(task, "keepdims")));
     return axes ? CALL(task, op, attrs, x) : x;
 }
 
@@ -130,15 +130,15 @@ static void run_loss(Task *task) {
 }
 
 #define REDUCTION(name, run, op)                                                                                       \
-    { name, run, "x, axes!?", "axes:ints keepdims:int=1 noop_with_empty_axes:int", op }
-#define SEARCH_OPTIONS "axis:int keepdims:int=1 select_last_index:int"
+    { name, run, "x, axes!?", "axes:ints keepdims:flag=1 noop_with_empty_axes:flag", op }
+#define SEARCH_OPTIONS "axis:int keepdims:flag=1 select_last_index:flag"
 #define LOSS_OPTIONS "ignore_index:int reduction:mean|sum|none"
 
 const Operator reducing_operators[] = {
     {"ArgMax", run_arg_extreme, "x", SEARCH_OPTIONS, "argmax"},
     {"ArgMin", run_arg_extreme, "x", SEARCH_OPTIONS, "argmin"},
-    {"CumProd", run_scan, "x, axis!", "exclusive:int reverse:int", "cumprod"},
-    {"CumSum", run_scan, "x, axis!", "exclusive:int reverse:int", "cumsum"},
+    {"CumProd", run_scan, "x, axis!", "exclusive:flag reverse:flag", "cumprod"},
+    {"CumSum", run_scan, "x, axis!", "exclusive:flag reverse:flag", "cumsum"},
     {"Hardmax", run_softmax, "x", "axis:int"},
     {"LogSoftmax", run_softmax, "x", "axis:int", "log_softmax"},
     {"Softmax", run_softmax, "x", "axis:int", "softmax"},

@@ -201,7 +201,7 @@ static void run_resize(Task *task) {
 
 const Operator resizing_operators[] = {
     {"Resize", run_resize, "x, region!?, scales!?, sizes!?",
-     "mode:nearest|linear|cubic antialias:int axes:ints cubic_coeff_a:float=-0.75 exclude_outside:int "
+     "mode:nearest|linear|cubic antialias:flag axes:ints cubic_coeff_a:float=-0.75 exclude_outside:flag "
      "extrapolation_value:float keep_aspect_ratio_policy:stretch|not_larger|not_smaller "
      "nearest_mode:round_prefer_floor|round_prefer_ceil|floor|ceil "
      "coordinate_transformation_mode:half_pixel|half_pixel_symmetric|pytorch_half_pixel|align_corners|asymmetric|"

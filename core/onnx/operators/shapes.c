@@ -213,7 +213,7 @@ const Operator shape_operators[] = {
     {"Flatten", run_flatten, "x", "axis:int=1"},
     {"Identity", run_identity, "x"},
     {"Pad", run_pad, "x, pads!?, value!?, axes!?", "mode:constant|reflect|edge|wrap pads:ints value:float"},
-    {"Reshape", run_reshape, "x, shape!", "allowzero:int"},
+    {"Reshape", run_reshape, "x, shape!", "allowzero:flag"},
     {"Shape", run_shape, "x#", "start:int end:int"},
     {"Size", run_size, "x#"},
     {"Slice", run_slice, "x, starts!?, ends!?, axes!?, steps!?", "starts:ints ends:ints axes:ints"},
@@ -222,7 +222,7 @@ const Operator shape_operators[] = {
     {"Squeeze", run_squeeze, "x, axes!?", "axes:ints"},
     {"Tile", run_tile, "x, repeats!"},
     {"Transpose", run_transpose, "x", "perm:ints"},
-    {"Trilu", run_trilu, "x, diagonal!?", "upper:int=1"},
+    {"Trilu", run_trilu, "x, diagonal!?", "upper:flag=1"},
     {"Unsqueeze", run_unsqueeze, "x, axes!?", "axes:ints"},
     // The loader turns this into jumps.
     {"If", NULL, "condition!", "then_branch:graph else_branch:graph", .outputs = ANY_OUTPUTS},

@@ -140,6 +140,9 @@ static void run_max_unpool(Task *task) {
     for (int axis = 0; axis < frame.dims; axis++)
         usual.shape[axis + 2] = (x->shape[axis + 2] - 1) * frame.stride[axis] + frame.size[axis] -
                                 frame.padding[axis][0] - frame.padding[axis][1];
+    // In ONNX's own tests the indices count through the usual shape, but those of MaxPool count through the wanted one.
+    for (int axis = 0; axis < wanted.count && task->dialect->from_pytorch; axis++)
+        usual.shape[axis] = wanted.items[axis];
     Tensor *y = scatter_along(scope, RESHAPE(scope, broadcast_zeros(scope, &usual), -1), 0,
                               RESHAPE(scope, task_input(task, 1), -1), RESHAPE(scope, x, -1), false);
     for (int axis = 0; axis < wanted.count && !scope->error; axis++)
@@ -205,15 +208,15 @@ static void run_global_pool(Task *task) {
 #define WINDOW "auto_pad:NOTSET|VALID|SAME_UPPER|SAME_LOWER kernel_shape:ints strides:ints dilations:ints pads:ints "
 
 const Operator window_operators[] = {
-    {"AveragePool", run_average_pool, "x", WINDOW "ceil_mode:int count_include_pad:int"},
+    {"AveragePool", run_average_pool, "x", WINDOW "ceil_mode:flag count_include_pad:flag"},
     {"Conv", run_conv, "x, weight, bias?", WINDOW "group:int=1"},
     {"ConvTranspose", run_conv_transpose, "x, weight, bias?",
      WINDOW "group:int=1 output_padding:ints output_shape:ints"},
     {"GlobalAveragePool", run_global_pool, "x", NULL, "mean"},
     {"GlobalLpPool", run_global_pool, "x", "p:int=2", "norm"},
     {"GlobalMaxPool", run_global_pool, "x", NULL, "amax"},
-    {"LpPool", run_lp_pool, "x", WINDOW "ceil_mode:int p:int=2"},
-    {"MaxPool", run_max_pool, "x", WINDOW "ceil_mode:int storage_order:0|1", .outputs = 2},
+    {"LpPool", run_lp_pool, "x", WINDOW "ceil_mode:flag p:int=2"},
+    {"MaxPool", run_max_pool, "x", WINDOW "ceil_mode:flag storage_order:0|1", .outputs = 2},
     {"MaxUnpool", run_max_unpool, "x, indices, shape!?", "kernel_shape:ints strides:ints pads:ints"},
     {0},
 };
