@@ -49,7 +49,8 @@ def make_environment(arguments: Mapping[str, str]) -> Any:
     )
     if env["sanitize"]:
         flags = [f"-fsanitize={env['sanitize']}"]
-        env.Append(CFLAGS=[*flags, "-fno-omit-frame-pointer"], LINKFLAGS=flags)
+        # The checks that a sanitizer inserts make GCC warn of paths that only they create.
+        env.Append(CFLAGS=[*flags, "-fno-omit-frame-pointer", "-Wno-error"], LINKFLAGS=flags)
     if env["coverage"]:
         env.Append(LINKFLAGS=["--coverage"])
     for action in ("CC", "SHCC", "LINK", "SHLINK"):
