@@ -160,6 +160,7 @@ int main(int argc, char **argv) {
         {2, 23, 96, 40, 2, .extent = {2, 3}, .size = {3, 3}, .pad = {1, 1}},
         {2, 11, 48, 50, .extent = {4, 4}, .size = {4, 4}, .stride = {2, 2}, .pad = {2, 2}},
         {2, 1, 600, 20, .extent = {7, 7}, .size = {3, 3}, .dilation = {4, 4}, .pad = {4, 4}},
+        {2, 2, 32, 16, .extent = {35, 33}, .size = {3, 3}, .dilation = {24, 24}, .pad = {24, 24}},
         {3, 6, 32, 32, .extent = {2, 2, 3}, .size = {3, 3, 3}, .pad = {1, 1, 1}},
     };
     const int rounds = argc > 1 ? (int)strtol(argv[1], NULL, 10) : 60;

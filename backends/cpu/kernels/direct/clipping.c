@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-enum { MOST_TAPS = 1024 };
+enum { MOST_TAPS = 1024, MOST_PAIRS = 1 << 17 }; // which bound the tables
 
 // Along one axis, the pairs that a tap joins.
 typedef struct {
@@ -40,7 +40,7 @@ bool clipping_start(Gather *gather) {
         pairs *= (double)sum;
         padded *= (double)axis->size * (double)axis->target / (double)(problem.transposed ? axis->stride : 1);
     }
-    if (!live_taps || pairs > 0.97 * padded)
+    if (!live_taps || pairs > MOST_PAIRS || pairs > 0.97 * padded)
         return false;
     gather->problem = problem;
     gather->options.clipped = true;

@@ -7,6 +7,7 @@
 #include "backends/cpu/kernels/direct/costs.h"
 
 enum { MIN_BLOCK_ROWS = 6, MAX_BLOCK_ROWS = 1024 };
+enum { MAX_CLIPPED_ROWS = 8192 }; // of one image, which cannot be cut
 
 static int64_t grid_extent(const Problem *problem, int axis) {
     const Axis *along = &problem->axes[axis];
@@ -88,11 +89,12 @@ bool gather_next_cut(const Gather *gather, int threads, Cut *cut) {
         int64_t inner = 1, outer = 1;
         for (int i = 0; i < problem->rank; i++)
             *(i < cut->axis ? &outer : &inner) *= i == cut->axis ? 1 : grid_extent(problem, i);
-        if (inner > MAX_BLOCK_ROWS || cut->count == 1)
+        if (inner > (gather->options.clipped ? MAX_CLIPPED_ROWS : MAX_BLOCK_ROWS) || cut->count == 1)
             continue;
         if (cut->count && cut->count * inner <= MIN_BLOCK_ROWS)
             return false;
-        const int64_t most = cut->count ? cut->count - MAX(1, cut->count / 4) : MIN(grid, MAX_BLOCK_ROWS / inner);
+        const int64_t most =
+            cut->count ? cut->count - MAX(1, cut->count / 4) : MIN(grid, MAX(1, MAX_BLOCK_ROWS / inner));
         int64_t parts = divide_up(grid, most);
         // Take a few more parts where that gives every thread the same number of blocks.
         for (int64_t more = parts; more <= MIN(parts + parts / 3, parts + threads); more++)
