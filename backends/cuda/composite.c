@@ -88,6 +88,13 @@ bk_error *visit_leaves(const Kernel *kernel, const Launch *launch, LeafVisitor v
     return visit_kernel(kernel, launch, false, visit, user);
 }
 
+void start_compiling(const Kernel *kernel) {
+    if (is_generated(kernel))
+        generated_start(kernel);
+    for (int i = 0; object_is(kernel, &sequence_kind) && i < ((const Sequence *)kernel)->stages.count; i++)
+        start_compiling(((const Sequence *)kernel)->stages.items[i].kernel);
+}
+
 static bk_error *run_leaf(void *user, const Kernel *leaf, const Launch *launch, bool joins) {
     (void)user, (void)joins;
     return leaf->run(leaf, launch);

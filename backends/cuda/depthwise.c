@@ -144,6 +144,7 @@ bk_error *gpu_prepare_depthwise(Gpu *gpu, const Job *job, int variant, Kernel **
     const int64_t splits = divide_up(t.runs, divide_up(t.runs, MAX(1, RESIDENT * (int64_t)gpu->processors / groups)));
 
     Recipe recipe = job_recipe(job, "depthwise", source_depthwise, THREADS);
+    recipe.start = job->modes.tune ? START_IF_USED : recipe.start;
     Text *text = &recipe.definitions;
     emit_window(text, &plane.window, &plane.x, &plane.y);
     emit_axes(text, "tile", t.tile, 2);

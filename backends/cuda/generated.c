@@ -27,6 +27,8 @@ static const ObjectKind generated_kind = {"cuda kernel", generated_destroy};
 bool is_generated(const Kernel *kernel) { return object_is(kernel, &generated_kind); }
 int generated_counter_count(const Kernel *kernel) { return ((const Generated *)kernel)->counter_count; }
 
+void generated_start(const Kernel *kernel) { program_start(((const Generated *)kernel)->program); }
+
 bk_error *generated_ready(const Kernel *kernel) {
     const Generated *self = (const Generated *)kernel;
     CUfunction function;
@@ -87,7 +89,7 @@ static bk_error *make_program(Gpu *gpu, const Recipe *recipe, Program **program)
     text_add(&source, "#define NAME %s\nenum { THREADS = %u, ARG_COUNT = %d, SIZE_COUNT = %d };\n", recipe->name,
              recipe->threads, recipe->arg_count, recipe->sizes.count);
     text_add(&source, "%s%s%s%s", source_prelude, source_reduce, text_chars(&recipe->definitions), recipe->template);
-    bk_error *error = program_get(gpu, recipe->name, &source, recipe->is_planned, program);
+    bk_error *error = program_get(gpu, recipe->name, &source, recipe->start, program);
     text_free(&source);
     return error;
 }

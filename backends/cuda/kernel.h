@@ -27,7 +27,7 @@ typedef struct {
     int counter_count; // zeros in device memory, which the function leaves zero
     const void *table; // constants, copied to the device
     size_t table_bytes;
-    bool is_planned; // it will not run before others are made, so it may compile meanwhile
+    Start start;
 } Recipe;
 
 // Frees the recipe's definitions.
@@ -89,6 +89,9 @@ bk_error *choice_new(Gpu *gpu, const Job *job, Kernel *const *candidates, int co
 typedef bk_error *(*LeafVisitor)(void *user, const Kernel *leaf, const Launch *launch, bool joins);
 bk_error *visit_leaves(const Kernel *kernel, const Launch *launch, LeafVisitor visit, void *user);
 
+// Starts compiling what `kernel` has put off. The candidates of a choice put nothing off.
+void start_compiling(const Kernel *kernel);
+void generated_start(const Kernel *kernel);
 // Compiles a generated leaf and, unless the GPU is only described, makes it ready to be launched or recorded.
 bk_error *generated_ready(const Kernel *kernel);
 

@@ -227,7 +227,7 @@ static void write_recipe(const Gpu *gpu, const Job *job, const Map *map, Recipe 
                        .template = source_map,
                        .arg_count = map_operand_count(map),
                        .threads = THREADS,
-                       .is_planned = job->modes.tune};
+                       .start = job->modes.tune ? START_NOW : START_WITH_NEXT};
     for (int i = 0; i < recipe->arg_count; i++)
         layout.walk.args[i] = i;
     choose_lanes(&layout, map_count > 1);

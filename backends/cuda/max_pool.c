@@ -25,6 +25,7 @@ bk_error *gpu_prepare_max_pool(Gpu *gpu, const Job *job, Kernel **kernel) {
     const View *output = job_output(job), *taps = &job->views[forward ? 2 : 1];
     Recipe recipe = forward ? job_recipe(job, "max_pool", source_max_pool, THREADS)
                             : job_recipe(job, "max_pool_grad", source_max_pool_grad, THREADS);
+    recipe.start = job->modes.tune ? START_IF_USED : recipe.start;
     Text *text = &recipe.definitions;
     emit_window(text, &job->window, forward ? &job->views[0] : output, forward ? output : &job->views[0]);
     const int64_t pixels = shape_product(output->shape, output->rank) / output->shape[1];

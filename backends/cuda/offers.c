@@ -7,7 +7,7 @@ Recipe job_recipe(const Job *job, const char *name, const char *template, unsign
                      .template = template,
                      .threads = threads,
                      .arg_count = job_arg_count(job),
-                     .is_planned = job->modes.tune};
+                     .start = job->modes.tune ? START_NOW : START_WITH_NEXT};
     bool wide = false;
     for (int i = 0; i < job->view_count; i++) {
         const View *view = &job->views[i];
@@ -30,7 +30,7 @@ int channel_lanes(int64_t channels, DType dtype) {
 }
 
 int job_lanes(const Job *job) {
-    int lanes = channel_lanes(job_output(job)->shape[1], job->views[0].dtype);
+    int lanes = channel_lanes(job->views[0].shape[1], job->views[0].dtype);
     for (int i = 0; i < job->view_count; i++)
         while (lanes > 1 && MIN(lanes * dtype_size(job->views[i].dtype), 16) > job->views[i].alignment)
             lanes /= 2;

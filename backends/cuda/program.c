@@ -15,6 +15,7 @@ struct Program {
     CacheKey key;
     char name[32];
     int users;
+    bool wanted;
     bool compiling; // outside the lock
     char *source;   // until it is compiled
     void *cubin;    // from then until it is loaded
@@ -33,7 +34,7 @@ struct Programs {
 };
 
 static bool is_waiting(const Program *program) {
-    return program->users && program->source && !program->failure && !program->compiling;
+    return program->wanted && program->users && program->source && !program->failure && !program->compiling;
 }
 static void hire_workers(Programs *programs, int spared);
 
@@ -90,7 +91,7 @@ static void forget_unused(ProgramList *all) {
     all->count = kept;
 }
 
-bk_error *program_get(Gpu *gpu, const char *name, const Text *source, bool announced, Program **program) {
+bk_error *program_get(Gpu *gpu, const char *name, const Text *source, Start start, Program **program) {
     if (source->failed)
         return out_of_memory();
     CacheKey key = cache_key((uint64_t)gpu->architecture << 32 | (uint64_t)(100 * nv.nvrtc_major + nv.nvrtc_minor));
@@ -100,6 +101,7 @@ bk_error *program_get(Gpu *gpu, const char *name, const Text *source, bool annou
     for (int i = 0; i < all->count; i++)
         if (memcmp(&all->items[i]->key, &key, sizeof key) == 0) {
             (*program = all->items[i])->users++;
+            all->items[i]->wanted |= start != START_IF_USED;
             return NULL;
         }
     forget_unused(all);
@@ -110,10 +112,10 @@ bk_error *program_get(Gpu *gpu, const char *name, const Text *source, bool annou
         free(copy);
         return out_of_memory();
     }
-    *made = (Program){.gpu = gpu, .key = key, .users = 1, .source = copy};
+    *made = (Program){.gpu = gpu, .key = key, .users = 1, .wanted = start != START_IF_USED, .source = copy};
     snprintf(made->name, sizeof made->name, "%s", name);
     *program = made;
-    if (announced)
+    if (start == START_NOW)
         hire_workers(gpu->programs, 0);
     return NULL;
 }
@@ -212,9 +214,17 @@ static void hire_workers(Programs *programs, int spared) {
     }
 }
 
+void program_start(Program *program) {
+    LOCKED(&program->gpu->programs->lock);
+    program->wanted = true;
+    if (is_waiting(program))
+        hire_workers(program->gpu->programs, 0);
+}
+
 bk_error *program_compile(Program *program) {
     Programs *programs = program->gpu->programs;
     LOCKED(&programs->lock);
+    program->wanted = true;
     while (program->compiling || is_waiting(program)) {
         hire_workers(programs, !program->compiling);
         if (program->compiling)

@@ -1,5 +1,4 @@
-// CUDA source on its way to a loaded function. Nothing is compiled until some program is needed or announced, and
-// then all that are waiting are compiled together, on every core.
+// CUDA source on its way to a loaded function. Programs compile on every core, while the caller carries on.
 #pragma once
 
 #include "backends/cuda/gpu.h"
@@ -8,8 +7,16 @@ typedef struct Program Program;
 
 bk_error *programs_new(Gpu *gpu);
 
-// Equal sources give the same program. Its entry point is called `name`. One that is `announced` starts compiling now.
-bk_error *program_get(Gpu *gpu, const char *name, const Text *source, bool announced, Program **program);
+// When a program starts compiling, at the latest.
+typedef enum {
+    START_IF_USED,   // a plan may well drop it for a better fusion
+    START_WITH_NEXT, // along with any other that is needed
+    START_NOW,
+} Start;
+
+// Equal sources give the same program. Its entry point is called `name`.
+bk_error *program_get(Gpu *gpu, const char *name, const Text *source, Start start, Program **program);
+void program_start(Program *program);
 void program_release(Program *program);
 
 bk_error *program_compile(Program *program);

@@ -159,6 +159,16 @@ template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16
         }
     }
 
+    // Only a struct copied whole is moved in one access, but NVRTC 13.0 can loop for ever on one of a single cell.
+    INLINE void operator=(const Vec &other) {
+        struct alignas(Vec) Whole {
+            Cell cells[N / PER_CELL];
+        };
+        if constexpr (N == PER_CELL)
+            cells[0] = other.cells[0];
+        else
+            *(Whole *)this = (const Whole &)other;
+    }
     INLINE void load(const T *from) { *this = *(const Vec *)from; }
     INLINE void store(T *to) const { *(Vec *)to = *this; }
     template <class I> INLINE void gather(const T *from, I stride, int count) {
