@@ -39,7 +39,7 @@ bk_error *gpu_init_planning(Gpu *gpu) {
     pthread_mutexattr_init(&recursive);
     pthread_mutexattr_settype(&recursive, PTHREAD_MUTEX_RECURSIVE);
     pthread_mutex_init(&gpu->record_lock, &recursive);
-    pthread_mutex_init(&gpu->cudnn_lock, NULL);
+    pthread_mutex_init(&gpu->cudnn_lock, &recursive);
     pthread_mutexattr_destroy(&recursive);
     return described ? programs_new(gpu) : out_of_memory();
 }

@@ -350,8 +350,6 @@ bk_error *gpu_prepare_cudnn(Gpu *gpu, const Job *job, const Fusion *fusion, Kern
     Kernel *engines[TIMED_ENGINES];
     int count = 0;
     TRY(find_candidates(gpu, job, fusion, engines, &count));
-    if (count && !job->modes.tune && !job->modes.deterministic)
-        return warming_new(gpu, job, fusion, engines[0], kernel);
     if (count)
         *kernel = keep_fastest(gpu, job, engines, count);
     return NULL;

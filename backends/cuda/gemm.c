@@ -12,7 +12,8 @@ enum { MASK_BITS = 30, MAX_VARIANTS = 6, WIDEST_SURPLUS = 256, KEPT_WEIGHT_BYTES
 
 typedef struct {
     Direction direction;
-    bool swapped; // a weight gradient that takes patches of dy, and so comes out as (inputs, taps, outputs)
+    bool swapped;  // a weight gradient that takes patches of dy, and so comes out as (inputs, taps, outputs)
+    bool in_parts; // full f32: each factor is split in two, for three products
     int element_bytes;
     View image, grid; // what the patches are cut from, and the pixels that have one
     Window window;
@@ -30,8 +31,7 @@ typedef struct {
 } Tiling;
 
 bool uses_tensor_cores(const Gpu *gpu, const Job *job) {
-    const DType dtype = job->views[0].dtype;
-    return gpu->architecture >= 80 && (dtype == BK_BF16 || dtype == BK_F16 || (dtype == BK_F32 && job->modes.tf32));
+    return gpu->architecture >= 80 && job->views[0].dtype != BK_F64 && (!is_full_f32(job) || job->modes.tune);
 }
 
 // ---- The job as a product ----
@@ -100,6 +100,7 @@ static bool pose(const Job *job, Problem *p) {
         counts |= axis != 1 && image->shape[axis] > 1 ? image->strides[axis] : 0;
     for (int axis = 0; axis < image->rank - 2; axis++)
         bits += is_padded(p, axis) ? p->window.size[axis] : 0;
+    p->in_parts = is_full_f32(job);
     p->element_bytes = dtype_size(image->dtype);
     p->patch_lanes = whole_lanes(counts, image);
     p->dense_lanes = whole_lanes(p->dense_width | p->dense_step, &job->views[!p->patch_arg]);
@@ -153,7 +154,7 @@ static bool complete(const Gpu *gpu, const Problem *p, Tiling *t) {
     while (t->stages > 2 && shared_bytes(p, t) > gpu->shared_bytes / (is_crowded ? 2 : 1) - 1024)
         t->stages--;
     t->shared_bytes = shared_bytes(p, t);
-    const int registers = t->m * t->n * t->warps_k / threads + (gathers ? 96 : 64);
+    const int registers = t->m * t->n * t->warps_k / threads + (gathers ? 96 : 64) + 48 * p->in_parts;
     t->resident = MIN(MIN((gpu->shared_bytes + 1024) / (t->shared_bytes + 1024), 65536 / (threads * registers)), 4);
     if (!t->resident || t->n > threads + (sums_pixels && !gathers ? WIDEST_SURPLUS : 0))
         return false;
@@ -167,7 +168,7 @@ static bool complete(const Gpu *gpu, const Problem *p, Tiling *t) {
     const double fetching = patch * (gathers ? (is_unrolled ? 0.06 : 0.2) : 0.015 * size + 0.1 / p->patch_lanes) +
                             (t->keeps_b ? 0 : dense * (0.015 * size + 0.1 / p->dense_lanes));
     const double reading = (double)(t->m * t->warps_n + t->n * t->warps_m) * t->k * size / 128;
-    const double step = fetching + reading + (double)t->m * t->n * t->k * size / 3000;
+    const double step = fetching + reading + (double)t->m * t->n * t->k * size / (p->in_parts ? 900 : 3000);
     const double run = (double)steps * step + (sums_pixels ? 0 : 0.05 * t->m * t->n * size);
     const double blocks = (double)divide_up(t->splits * groups, gpu->processors),
                  each = (double)divide_up(runs, t->splits);
@@ -200,7 +201,10 @@ static int find_tilings(const Gpu *gpu, const Problem *p, Tiling *best) {
     int count = 0;
     for (int w = 0; w < COUNT_OF(warps) && (sums_pixels || warps[w][2] == 1); w++)
         for (int down = 1; down <= 4; down++)
-            for (int across = 1; across <= 12 && down * across <= (sums_pixels ? 32 : 20); across++) {
+            for (int across = 1; across <= 12 && down * across <= (p->in_parts   ? 16
+                                                                   : sums_pixels ? 32
+                                                                                 : 20);
+                 across++) {
                 const int unit_m = 16 * warps[w][0], unit_n = 8 * warps[w][1];
                 Tiling t = {unit_m * down, unit_n * across, 0, warps[w][0], warps[w][1], warps[w][2]};
                 // A block must be the smallest that needs no more of its kind.
@@ -237,6 +241,7 @@ static Recipe write_recipe(const Job *job, const Problem *p, const Tiling *t) {
     text_add(text,
              "enum { STAGES = %d, RESIDENT = %d, A_PITCH = %d, B_PITCH = %d, RESULT_PITCH = %d, KEEPS_B = %d };\n",
              t->stages, t->resident, t->a_pitch, t->b_pitch, t->result_pitch, t->keeps_b);
+    text_add(text, "enum { IN_PARTS = %d };\n", p->in_parts);
     add_size(&recipe.sizes, p->pixels);
     recipe.grid[0] = (unsigned)t->splits;
     recipe.grid[1] = (unsigned)t->groups_n;

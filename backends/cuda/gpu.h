@@ -36,7 +36,7 @@ typedef struct {
     Pool *pool;
     Uploader *uploader;
 
-    pthread_mutex_t cudnn_lock;
+    pthread_mutex_t cudnn_lock; // recursive; taken after record_lock
     cudnnHandle_t cudnn;
     cublasLtHandle_t cublas;
 

@@ -52,13 +52,19 @@ static bool append_nodes(Nodes *to, const CUgraphNode *nodes, int count) {
     return true;
 }
 
+// cuDNN's own side streams join a recording until it ends, so no other thread may use cuDNN meanwhile.
 static bk_error *begin_recording(Gpu *gpu) {
-    return DRIVER(cuStreamBeginCapture, gpu->recorder, CU_STREAM_CAPTURE_MODE_RELAXED);
+    pthread_mutex_lock(&gpu->cudnn_lock);
+    bk_error *error = DRIVER(cuStreamBeginCapture, gpu->recorder, CU_STREAM_CAPTURE_MODE_RELAXED);
+    if (error)
+        pthread_mutex_unlock(&gpu->cudnn_lock);
+    return error;
 }
 
 // Passes on `error`, which is what the recording met.
 static bk_error *end_recording(Gpu *gpu, bk_error *error, CUgraph *recording) {
     const CUresult result = nv.cuStreamEndCapture(gpu->recorder, recording);
+    pthread_mutex_unlock(&gpu->cudnn_lock);
     return error ? error : driver_error(result, "recording a graph");
 }
 

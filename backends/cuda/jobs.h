@@ -43,13 +43,13 @@ typedef struct {
 // cuDNN or cuBLASLt, with copies before it and the epilogue after it where it needs them. Takes no prologue.
 bk_error *gpu_prepare_library(Gpu *gpu, const Job *job, Kernel **kernel);
 
+// Takes over `first`, and gives a kernel that moves on to the tuned job's if it is run often.
+bk_error *warming_new(Gpu *gpu, const Job *job, Kernel *first, Kernel **kernel);
 bool library_knows_epilogue(const Job *job);
 
 // With a fusion, these decline if the library lacks it. They ignore the job's offers, and x is channels-last.
 bk_error *cudnn_start(Gpu *gpu);
 bk_error *gpu_prepare_cudnn(Gpu *gpu, const Job *job, const Fusion *fusion, Kernel **kernel);
-// Takes over `first`, an untimed engine, and gives a kernel that moves to the fastest one if it is run often.
-bk_error *warming_new(Gpu *gpu, const Job *job, const Fusion *fusion, Kernel *first, Kernel **kernel);
 bk_error *cublas_start(Gpu *gpu);
 bool cublas_can_read(const View *view);
 bk_error *gpu_prepare_cublas(Gpu *gpu, const Job *job, const Fusion *fusion, Kernel **kernel);
@@ -61,4 +61,5 @@ bk_error *gpu_prepare_halo(Gpu *gpu, const Job *job, int variant, Kernel **kerne
 bk_error *gpu_prepare_by_rows(Gpu *gpu, const Job *job, int variant, Kernel **kernel);
 bk_error *gpu_prepare_by_columns(Gpu *gpu, const Job *job, int variant, Kernel **kernel);
 enum { WIDEST_GATHER = 64 }; // the longest patch that is best fetched an element at a time
+static inline bool is_full_f32(const Job *job) { return job->views[0].dtype == BK_F32 && !job->modes.tf32; }
 bool uses_tensor_cores(const Gpu *gpu, const Job *job);

@@ -10,7 +10,7 @@ enum {
     DEEPEST_GEMM = 1300, // and beyond these the libraries are out of reach
     DEEPEST_HALO = 2400,
 };
-enum { SMALL_PRODUCT = 1 << 26, LARGE_OUTPUT = 1 << 22, SMALL_FILTER = 64 * 64 };
+enum { WORTH_WARMING = 1 << 24, SMALL_PRODUCT = 1 << 26, LARGE_OUTPUT = 1 << 22, SMALL_FILTER = 64 * 64 };
 
 typedef struct {
     Kernel *kernels[MAX_CANDIDATES];
@@ -38,6 +38,8 @@ static int64_t multiplications(const Job *job) {
 
 static bool gemm_has_a_chance(const Job *job) {
     const View *w = conv_views(job).w;
+    if (is_full_f32(job) && job->kind != JOB_MATMUL) // cuDNN does these without tensor cores
+        return true;
     if (job->kind == JOB_CONV_WEIGHT_GRAD)
         return w->shape[0] * w->shape[1] < SMALL_FILTER && depth_of(job) > w->shape[1];
     return depth_of(job) <= DEEPEST_GEMM && (job->kind != JOB_MATMUL || multiplications(job) < 16LL * SMALL_PRODUCT);
@@ -87,6 +89,9 @@ static bk_error *find_candidates(Gpu *gpu, const Job *job, Candidates *candidate
         release(candidates->kernels[--candidates->count]);
     Kernel *kernel = NULL;
     bk_error *error = gpu_prepare_library(gpu, job, &kernel);
+    if (!error && !tune && !job->modes.deterministic && job->kind != JOB_MATMUL &&
+        multiplications(job) >= WORTH_WARMING)
+        error = warming_new(gpu, job, kernel, &kernel);
     if (error && candidates->count)
         release(error);
     else if (error)

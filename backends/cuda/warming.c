@@ -1,26 +1,26 @@
-// An eager convolution starts with the engine that cuDNN's heuristics name first, and has the others timed once it has
-// proved to recur. Shapes that come and go then cost no timing.
+// An eager convolution starts with the engine that cuDNN's heuristics name first. Once its shape has proved to recur,
+// it gets the kernel that a plan would choose. Shapes that come and go then cost no compiling and no timing.
 #include <stdlib.h>
 
 #include "backends/cuda/jobs.h"
 
-enum { UNTIMED_RUNS = 8 };
+// Between these two runs the candidates compile, along with those of the network's other layers.
+enum { RUN_THAT_PREPARES = 3, RUN_THAT_SWITCHES = 8 };
 
 typedef struct {
     Kernel kernel;
     Gpu *gpu;
     Job job;
     Map epilogue;
-    Fusion fusion;
     Kernel *first;
-    _Atomic(Kernel *) fastest;
+    _Atomic(Kernel *) tuned;
     atomic_long runs;
 } Warming;
 
 static void warming_destroy(void *object) {
     Warming *self = object;
     release(self->first);
-    release(self->fastest);
+    release(self->tuned);
     free(self);
 }
 
@@ -28,27 +28,31 @@ static const ObjectKind warming_kind = {"cuda warming kernel", warming_destroy};
 
 static bk_error *warming_run(const Kernel *kernel, const Launch *launch) {
     Warming *self = (Warming *)kernel;
-    if (!launch->stream && self->runs++ == UNTIMED_RUNS) {
-        ON_GPU(self->gpu);
-        Kernel *timed = NULL;
-        release(gpu_prepare_cudnn(self->gpu, &self->job, self->job.epilogue ? &self->fusion : NULL, &timed));
-        self->fastest = timed;
+    Device *device = &self->gpu->device;
+    const long run = launch->stream ? 0 : self->runs++;
+    if (run == RUN_THAT_PREPARES) {
+        Kernel *made = NULL;
+        release(gpu_prepare(device, &self->job, &made));
+        self->tuned = made;
     }
-    const Kernel *fastest = launch->stream ? NULL : self->fastest;
-    if (fastest && fastest->workspace_bytes <= kernel->workspace_bytes)
-        return fastest->run(fastest, launch);
+    const Kernel *tuned = run >= RUN_THAT_SWITCHES ? self->tuned : NULL;
+    if (!tuned)
+        return self->first->run(self->first, launch);
+    if (tuned->workspace_bytes <= kernel->workspace_bytes)
+        return tuned->run(tuned, launch);
+
     Launch roomier = *launch;
-    bk_error *error = fastest ? gpu_allocate(&self->gpu->device, fastest->workspace_bytes, &roomier.workspace) : NULL;
-    if (!fastest || error) {
+    bk_error *error = gpu_allocate(device, tuned->workspace_bytes, &roomier.workspace);
+    if (error) {
         release(error);
         return self->first->run(self->first, launch);
     }
-    error = fastest->run(fastest, &roomier);
-    gpu_deallocate(&self->gpu->device, roomier.workspace, fastest->workspace_bytes);
+    error = tuned->run(tuned, &roomier);
+    gpu_deallocate(device, roomier.workspace, tuned->workspace_bytes);
     return error;
 }
 
-bk_error *warming_new(Gpu *gpu, const Job *job, const Fusion *fusion, Kernel *first, Kernel **kernel) {
+bk_error *warming_new(Gpu *gpu, const Job *job, Kernel *first, Kernel **kernel) {
     Warming *self = object_new(&warming_kind, sizeof *self);
     if (!self) {
         release(first);
@@ -58,8 +62,8 @@ bk_error *warming_new(Gpu *gpu, const Job *job, const Fusion *fusion, Kernel *fi
     self->first = first;
     memcpy(&self->job, job, sizeof *job);
     self->job.modes.tune = true;
-    self->job.epilogue = fusion ? memcpy(&self->epilogue, job->epilogue, sizeof self->epilogue) : NULL;
-    self->fusion = fusion ? *fusion : (Fusion){0};
+    if (job->epilogue)
+        self->job.epilogue = memcpy(&self->epilogue, job->epilogue, sizeof self->epilogue);
     self->kernel.run = warming_run;
     self->kernel.workspace_bytes = first->workspace_bytes;
     memcpy(self->kernel.algorithm, first->algorithm, sizeof first->algorithm);

@@ -121,8 +121,9 @@ static void check_graph(Job product, const char *name) {
     release(second);
 }
 
-static void check_fused_nan(DType dtype) {
-    Job job = window_job(JOB_CONV, dtype, &(Geometry){2, 2, 256, 64, .extent = {8, 8}, .size = {3, 3}, .pad = {1, 1}});
+static void check_fused_nan(DType dtype, bool tf32, int64_t outputs) {
+    Job job =
+        window_job(JOB_CONV, dtype, &(Geometry){2, 2, 128, outputs, .extent = {8, 8}, .size = {3, 3}, .pad = {1, 1}});
     Map map = test_offer(&job.views[2]);
     const int y = test_input(&map, OPERAND_MEMORY, dtype, NULL),
               bias = test_input(&map, OPERAND_MEMORY, dtype, INTS(0, 1));
@@ -130,11 +131,13 @@ static void check_fused_nan(DType dtype) {
                 NULL);
     job.epilogue = &map;
     job.modes.winograd = false;
-    job.modes.tf32 = true;
+    job.modes.tf32 = tf32;
+    job.modes.tune = !tf32;
     Trial *trial = trial_new(&job);
-    store_float(trial->buffers[0].values, dtype, 256 * 27, NAN);
+    store_float(trial->buffers[0].values, dtype, 128 * 27, NAN);
+    store_float(trial->buffers[0].values, dtype, 128 * 100, INFINITY);
     store_float(trial->buffers[4].values, dtype, 5, INFINITY);
-    trial_check(trial, "a fused %s ReLU keeps NaN and infinity", dtype_name(dtype));
+    trial_check(trial, "a fused %s ReLU after %s keeps NaN and infinity", dtype_name(dtype), trial->kernel->algorithm);
 }
 
 int main(void) {
@@ -151,8 +154,9 @@ int main(void) {
     check_graph(conv, "cuDNN on tensor cores");
     conv.modes.tune = true;
     check_graph(conv, "a timed choice");
-    check_fused_nan(BK_BF16);
-    check_fused_nan(BK_F32);
+    check_fused_nan(BK_BF16, true, 64);
+    check_fused_nan(BK_F32, true, 64);
+    check_fused_nan(BK_F32, false, 30);
 
     Peaks peaks;
     must(backend->measure_peaks(device, BK_BF16, &conv.modes, &peaks));

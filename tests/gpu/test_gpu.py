@@ -87,6 +87,20 @@ def test_convolutions_keep_to_the_workspace_limit():
         briki.backends.cuda.workspace_limit = limit
 
 
+@tap.each(["float32", "bfloat16"])
+def test_a_recurring_convolution_stays_right_as_it_changes_kernel(name):
+    need_gpu()
+    dtype, tolerance = getattr(briki, name), 1e-5 if name == "float32" else 2**-6
+    for _ in range(11):
+        drawn = [briki.randn(shape).to(dtype) for shape in ((4, 32, 20, 20), (64, 32, 3, 3), (64,), (4, 64, 18, 18))]
+        results = []
+        for x, w, b, dy in ([t.to(tap.DEVICE) for t in drawn], [t.double() for t in drawn]):
+            y = F.conv2d(x.requires_grad_(), w.requires_grad_(), b)
+            results.append([y, *briki.autograd.grad(y, [x, w], dy)])
+        for got, expected in zip(*results):
+            tap.close(got, expected, tolerance)
+
+
 def test_more_elements_than_32_bits_count():
     need_gpu()
     try:

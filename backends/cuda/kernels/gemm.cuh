@@ -109,7 +109,7 @@ template <class Source, int ROWS, int COLUMNS, int PITCH, bool DEEP_ROWS> struct
             load_blocks<true>(r, tile + (block_k(lane / 8) + lane % 8) * PITCH + block_outer(lane / 8));
         else
             EACH(i, 4) r[i] = ((const u32 *)tile)[(block_k(i) + lane % 4) * PITCH + block_outer(i) + lane / 4];
-        if constexpr (!is_half<T>)
+        if constexpr (!is_half<T> && !IN_PARTS)
             EACH(i, 4) r[i] = round_to_tf32(r[i]);
     }
 };
@@ -134,7 +134,12 @@ struct Warp {
             u32 a[TILES_M][4], b[(TILES_N + 1) / 2][4];
             EACH(i, TILES_M) A::fragments<true>(a[i], a_tile, m + 16 * i, k, true);
             EACH(j, (TILES_N + 1) / 2) B::fragments<false>(b[j], b_tile, n + 16 * j, k, 2 * j + 1 < TILES_N);
-            EACH(j, TILES_N) EACH(i, TILES_M) multiply_add<T>(sums[i][j], a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
+            EACH(j, TILES_N) EACH(i, TILES_M) {
+                if constexpr (IN_PARTS)
+                    multiply_add_in_parts(sums[i][j], a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
+                else
+                    multiply_add<T>(sums[i][j], a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
+            }
         }
     }
 

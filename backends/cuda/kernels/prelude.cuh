@@ -7,7 +7,6 @@ typedef int i32;
 typedef unsigned char u8;
 typedef unsigned u32;
 typedef unsigned long long wide;
-// Not structs: NVRTC 13.0 never finishes compiling some conditional copies of those.
 enum class bf16 : unsigned short {};
 enum class f16 : unsigned short {};
 enum class boolean : u8 {};
@@ -27,7 +26,8 @@ struct Words {
         NAME(const __grid_constant__ Words words)
 extern __shared__ __align__(128) u8 shared_memory[];
 
-template <class T> INLINE T *address(i64 word) { return (T *)__cvta_global_to_generic(word); }
+// A plain cast: with __cvta_global_to_generic, NVRTC 13.0 never finishes compiling some copies of structs.
+template <class T> INLINE T *address(i64 word) { return (T *)word; }
 
 // A kernel may start before those it follows have finished, so it calls this before it touches their memory.
 INLINE void await_turn() {
@@ -159,16 +159,6 @@ template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16
         }
     }
 
-    // Only a struct copied whole is moved in one access, but NVRTC 13.0 can loop for ever on one of a single cell.
-    INLINE void operator=(const Vec &other) {
-        struct alignas(Vec) Whole {
-            Cell cells[N / PER_CELL];
-        };
-        if constexpr (N == PER_CELL)
-            cells[0] = other.cells[0];
-        else
-            *(Whole *)this = (const Whole &)other;
-    }
     INLINE void load(const T *from) { *this = *(const Vec *)from; }
     INLINE void store(T *to) const { *(Vec *)to = *this; }
     template <class I> INLINE void gather(const T *from, I stride, int count) {

@@ -1,14 +1,10 @@
 // Reductions. A thread's accumulator gives a Total, and totals are merged across the block. The blocks of a group then
 // either hand theirs over to the last to finish, which merges them in a fixed order, or pool them with atomics.
 
-// Totals are copied member by member, since NVRTC 13.0 never finishes compiling across() for a struct copied whole.
-
 // The unrounded sum of two doubles: to f64 what f64 is to f32.
 struct Double2 {
     f64 high, low;
     INLINE Double2(f64 high = 0, f64 low = 0) : high(high), low(low) {}
-    INLINE Double2(const Double2 &b) : high(b.high), low(b.low) {}
-    INLINE void operator=(const Double2 &b) { high = b.high, low = b.low; }
     INLINE explicit operator f64() const { return high - high == 0 && low == low ? high + low : high; }
     INLINE Double2 operator+(Double2 b) const {
         const f64 sum = __dadd_rn(high, b.high), part = __dadd_rn(sum, -high);
@@ -61,9 +57,6 @@ template <class L> struct Moments : Mean<L> {
     typedef typename Mean<L>::Precise Precise;
     struct alignas(16) Total {
         Precise sum, squares;
-        INLINE Total(Precise sum = 0, Precise squares = 0) : sum(sum), squares(squares) {}
-        INLINE Total(const Total &b) : sum(b.sum), squares(b.squares) {}
-        INLINE void operator=(const Total &b) { sum = b.sum, squares = b.squares; }
     };
     L squares = 0;
     INLINE void add(L x) {

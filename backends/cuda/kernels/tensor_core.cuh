@@ -54,3 +54,17 @@ template <class T> INLINE void multiply_add(f32 (&c)[4], const u32 (&a)[4], u32 
     else
         MMA("m16n8k8", "tf32");
 }
+
+// The same with the precision of f32. The hardware reads a factor's top 19 bits, so two more products add what the
+// rest contribute. It also truncates its sums, so those start afresh and are added outside.
+INLINE void multiply_add_in_parts(f32 (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    const auto finite = [](u32 x) { return fabsf(__uint_as_float(x)) < __uint_as_float(0x7f800000) ? x : 0; };
+    const auto rest = [&](u32 x) {
+        return round_to_tf32(__float_as_uint(__uint_as_float(finite(x)) - __uint_as_float(finite(x) & 0xffffe000)));
+    };
+    f32 sum[4] = {};
+    multiply_add<f32>(sum, {rest(a[0]), rest(a[1]), rest(a[2]), rest(a[3])}, finite(b0), finite(b1));
+    multiply_add<f32>(sum, {finite(a[0]), finite(a[1]), finite(a[2]), finite(a[3])}, rest(b0), rest(b1));
+    multiply_add<f32>(sum, a, b0, b1);
+    EACH(i, 4) c[i] += sum[i];
+}

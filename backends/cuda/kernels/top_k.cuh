@@ -8,9 +8,6 @@ struct Rank {
     typedef Rank Total;
     wide key;
     i64 index;
-    INLINE Rank(wide key, i64 index) : key(key), index(index) {}
-    INLINE Rank(const Rank &b) : key(b.key), index(b.index) {} // as in reduce.cuh
-    INLINE void operator=(const Rank &b) { key = b.key, index = b.index; }
     INLINE bool operator<(Rank b) const { return key < b.key || (key == b.key && index < b.index); }
     static INLINE Rank merge(Rank a, Rank b) { return a < b ? a : b; }
 };

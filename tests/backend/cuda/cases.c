@@ -165,9 +165,11 @@ static void add_convolutions(const Layer *layer, int number, JobKind kind) {
             add_offered(job, BARE, layer->name);
         if (dtype != BK_F32 && dtype != BK_BF16)
             continue;
+        job.modes.tune = true;
+        if (dtype == BK_F32 && number >= 6 && number <= 9) // own kernels at full precision
+            add_offered(job, BARE, layer->name);
         job.modes.tf32 = dtype == BK_F32;
         job.modes.deterministic = false;
-        job.modes.tune = true;
         add_offered(job, kind == JOB_CONV_WEIGHT_GRAD ? BARE : BIAS_RELU + (number + dtype + kind) % 3, layer->name);
         if (dtype == BK_BF16 && kind != JOB_CONV_WEIGHT_GRAD) { // own kernels, with no library to be timed against
             Job repeatable = job;
