@@ -52,8 +52,20 @@ def pip_install(environment, requirement):
 
 
 @functools.cache
+def checkout():
+    """A copy with the compiled objects. Building in place could link the library anew while other suites use it."""
+
+    def left_out(folder, names):
+        if Path(folder) == ROOT / "build":
+            return set(names) - {"obj", "generated", "signatures.dblite"}
+        return [name for name in names if name.startswith(".")]
+
+    return shutil.copytree(ROOT, SCRATCH / "checkout", symlinks=True, ignore=left_out)
+
+
+@functools.cache
 def wheel():
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", SCRATCH / "dist", ROOT)
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", SCRATCH / "dist", checkout())
     (path,) = (SCRATCH / "dist").glob("briki-*-py3-none-manylinux_*.whl")
     return path
 
@@ -65,7 +77,7 @@ def test_what_the_wheel_holds():
         metadata = archive.read(next(name for name in names if name.endswith("/METADATA"))).decode()
     plugins = [f"briki/{path.name}" for path in ROOT.glob("build/lib/libbriki_*.so")]
     assert {"briki/libbriki.so", "briki/py.typed", "briki/licenses/libcjson.txt", *plugins} <= set(names), names
-    assert all(name.startswith("briki") for name in names)
+    assert all(name.startswith("briki") and "__pycache__" not in name for name in names)
     assert any("nvidia-cudnn" in line and "extra == 'cuda'" in line for line in metadata.splitlines()), metadata
 
 
@@ -82,7 +94,7 @@ def test_a_git_url_trains():
 
 
 def test_the_c_example_builds_against_a_prefix_alone():
-    run("scons", "-Q", "install", f"prefix={SCRATCH / 'staged'}", cwd=ROOT)
+    run("scons", "-Q", "install", f"prefix={SCRATCH / 'staged'}", cwd=checkout())
     prefix = (SCRATCH / "staged").rename(SCRATCH / "moved")
     assert os.readlink(prefix / "lib/libbriki.so") == "libbriki.so.1"
     pkg_config = functools.partial(run, "pkg-config", "briki", PKG_CONFIG_PATH=str(prefix / "lib/pkgconfig"))

@@ -62,7 +62,7 @@ def test_a_folder_with_a_nested_legacy_checkpoint():
         "std": [0.229, 0.224, 0.225],
     }
     with scratch("best.pth") as path:
-        state = {"state_dict": torch.nn.DataParallel(network).state_dict()}
+        state = {"state_dict": network.state_dict(prefix="module.")}
         torch.save(state, path, _use_new_zipfile_serialization=False)
         best, line = compare(path.parent, network, usual)
     assert line.endswith(f"class {best}"), line
