@@ -6,6 +6,7 @@
 #include "backends/cuda/jobs.h"
 
 enum { MAX_DESCRIPTORS = 160, MAX_CONFIGS = 48, TIMED_ENGINES = 6, MAX_BOUND = 5, FIRST_VIRTUAL = 1000 };
+enum { UNMARKED_WINOGRAD = 17 }; // a weight gradient's engine whose notes do not say what it is
 
 typedef cudnnBackendDescriptor_t Descriptor;
 
@@ -262,8 +263,12 @@ static bool is_acceptable(Builder *builder, Descriptor config, const Job *job, i
                       1U << CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION;
     barred |= (unsigned)(job->views[0].dtype == BK_F32 && !job->modes.tf32) << CUDNN_NUMERICAL_NOTE_TENSOR_CORE;
     barred |= (unsigned)(job->modes.deterministic != 0) << CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC;
-    barred |= (unsigned)!job->modes.winograd << CUDNN_NUMERICAL_NOTE_WINOGRAD;
-    bool acceptable = true;
+    barred |= 1U << CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_13x13; // its errors pass the bound that Winograd is allowed
+    if (!job->modes.winograd)
+        barred |= 1U << CUDNN_NUMERICAL_NOTE_WINOGRAD | 1U << CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_4x4 |
+                  1U << CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_6x6;
+    bool acceptable = job->kind != JOB_CONV_WEIGHT_GRAD || *number != UNMARKED_WINOGRAD ||
+                      (job->modes.winograd && job->window.size[0] <= 3);
     for (int64_t i =
              get(builder, engine, CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE, MAX_NOTES, notes);
          i--;)

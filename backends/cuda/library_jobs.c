@@ -168,37 +168,37 @@ static bk_error *add_copied_product(Gpu *gpu, const Job *job, Kernel *sequence) 
     return sequence_add(sequence, kernel, routes, 3);
 }
 
-// Whether the library can take the job's memory as it is.
-static bool is_direct(const Job *job, bool *crops) {
+// Whether the library can take the job's memory as it is. Some of cuDNN's engines accept uneven padding and then give
+// wrong sums, so that is always written out.
+static bool is_direct(const Job *job, bool *pads) {
     if (job->kind == JOB_MATMUL)
         return cublas_can_read(&job->views[0]) && cublas_can_read(&job->views[1]);
     for (int axis = 0; axis < job->views[0].rank - 2; axis++)
-        *crops |= job->window.pad_before[axis] < 0 || padding_after(job, axis) < 0;
-    return !*crops && is_channels_last(conv_views(job).x);
+        *pads |= job->window.pad_before[axis] < 0 || padding_after(job, axis) != job->window.pad_before[axis];
+    return !*pads && is_channels_last(conv_views(job).x);
 }
 
 static bk_error *prepare_bare(Gpu *gpu, const Job *job, Kernel **kernel) {
     const Job bare = without_offers(job);
-    bool crops = false;
-    const bool direct = is_direct(job, &crops);
+    bool pads = false;
+    const bool direct = is_direct(job, &pads);
     if (job->kind == JOB_MATMUL && direct)
         return gpu_prepare_cublas(gpu, &bare, NULL, kernel);
     if (job->kind == JOB_MATMUL) {
         TRY(sequence_new(false, kernel));
         return keep_unless(add_copied_product(gpu, job, *kernel), kernel);
     }
-    bk_error *error =
-        direct ? gpu_prepare_cudnn(gpu, &bare, NULL, kernel) : copied_convolution(gpu, job, crops, kernel);
-    if (!error || error->code == BK_ERROR_MEMORY || crops)
+    bk_error *error = direct ? gpu_prepare_cudnn(gpu, &bare, NULL, kernel) : copied_convolution(gpu, job, pads, kernel);
+    if (!error || error->code == BK_ERROR_MEMORY || pads)
         return error;
-    release(error); // some paddings, uneven ones above all, have no engine
+    release(error); // some paddings have no engine
     return copied_convolution(gpu, job, true, kernel);
 }
 
 bk_error *gpu_prepare_library(Gpu *gpu, const Job *job, Kernel **kernel) {
     Fusion fusion;
-    bool crops = false;
-    if (is_direct(job, &crops) && match_fusion(job, &fusion))
+    bool pads = false;
+    if (is_direct(job, &pads) && match_fusion(job, &fusion))
         TRY((job->kind == JOB_MATMUL ? gpu_prepare_cublas : gpu_prepare_cudnn)(gpu, job, &fusion, kernel));
     if (*kernel)
         return NULL;

@@ -1,4 +1,5 @@
-// Compares each kind of CUDA kernel with the reference. An argument picks the cases whose names contain it.
+// Compares each kind of CUDA kernel with the reference. An argument picks the cases whose names contain it, and a
+// second one, --own, leaves out all that would run cuDNN or cuBLASLt.
 #include "tests/backend/cuda/cases.h"
 
 int main(int argument_count, char **arguments) {
@@ -6,9 +7,18 @@ int main(int argument_count, char **arguments) {
     static Case *cases[MAX_CASES];
     static Trial *trials[MAX_CASES];
     const int count = make_cases(argument_count > 1 ? arguments[1] : NULL, cases);
-    for (int i = 0; i < count; i++) // all are prepared first, so that they compile together
+    const bool own = argument_count > 2 && strcmp(arguments[2], "--own") == 0;
+    for (int i = 0; i < count; i++) { // all are prepared first, so that they compile together
+        cases[i]->job.modes.deterministic |= own && cases[i]->job.modes.tune; // so that no library is timed
         trials[i] = trial_new(&cases[i]->job);
-    for (int i = 0; i < count; i++)
-        trial_check(trials[i], "%s", cases[i]->name);
+    }
+    for (int i = 0; i < count; i++) {
+        char algorithm[sizeof trials[i]->kernel->algorithm];
+        snprintf(algorithm, sizeof algorithm, "%s", trials[i]->kernel ? trials[i]->kernel->algorithm : "declined");
+        if (own && (strstr(algorithm, "cudnn") || strstr(algorithm, "cublas")))
+            trial_free(trials[i]);
+        else
+            trial_check(trials[i], "%s%s%s", cases[i]->name, own ? ": " : "", own ? algorithm : "");
+    }
     return tap_done();
 }

@@ -27,6 +27,10 @@ def test_padding_in_pairs():
 
 def test_convolution_in_four_dimensions():
     x, w = random(2, 3, 4, 3, 4, 5).requires_grad_(), random(2, 3, 2, 2, 3, 2).requires_grad_()
+    if tap.DEVICE.startswith("cuda"):
+        with tap.raises(briki.Unsupported, "1 to 3 axes", "Use the CPU"):
+            call("conv", x, w)
+        return
     slices = [F.conv3d(x[:, :, i], w[:, :, 0]) + F.conv3d(x[:, :, i + 1], w[:, :, 1]) for i in range(3)]
     results = [
         [y, *briki.autograd.grad(y.square().sum(), [x, w])] for y in (call("conv", x, w), briki.stack(slices, 2))
