@@ -18,7 +18,7 @@ void row_major_strides(int rank, const int64_t *shape, int64_t *strides) {
     int64_t stride = 1;
     for (int axis = rank - 1; axis >= 0; axis--) {
         strides[axis] = stride;
-        stride *= MAX(shape[axis], 1);
+        (void)__builtin_mul_overflow(stride, MAX(shape[axis], 1), &stride); // check_shape refuses what wraps
     }
 }
 

@@ -1,5 +1,7 @@
 # The C suites, and those in Python that reach most of the core, under ASan and UBSan.
-suites=(tests/*/*.c tests/{autograd,errors,ops,properties}/test_*.py tests/capi/test_handles.py)
+suites=(tests/*/*.c tests/{autograd,errors,fuzz,layers,ops,properties}/test_*.py
+    tests/capi/test_{arguments,handles}.py tests/io/test_{bad_files,checkpoints,dlpack}.py
+    tests/plans/test_{changes,compile,stale}.py)
 folder=build/asan
 launcher=(setarch -R) # older sanitizers cannot start under a newer kernel's address randomisation
 export BRIKI_DEVICE=cpu ASAN_OPTIONS=allocator_may_return_null=1 UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1

@@ -9,9 +9,13 @@
 #include "tests/support/trainer.h"
 
 static atomic_long allocations, first_failure, last_failure, live_blocks;
+static _Thread_local bool is_caller; // a sanitizer allocates as a worker starts, and cannot do without
 
-static bool refuses(void) {
-    if (!last_failure)
+// The loader allocates before the sanitizers have started.
+#define UNCHECKED __attribute__((no_sanitize("address", "undefined")))
+
+UNCHECKED static bool refuses(void) {
+    if (!last_failure || !is_caller)
         return false;
     const long number = ++allocations;
     const bool refused = number >= first_failure && number <= last_failure;
@@ -20,7 +24,7 @@ static bool refuses(void) {
     return refused;
 }
 
-#define REPLACEMENT __attribute__((visibility("default"), no_sanitize("address", "undefined")))
+#define REPLACEMENT __attribute__((visibility("default"))) UNCHECKED
 #define FIND_NEXT(type, name, parameters)                                                                              \
     static type(*next) parameters;                                                                                     \
     if (!next)                                                                                                         \
@@ -41,6 +45,12 @@ REFUSING(void *, calloc, (size_t count, size_t bytes), (count, bytes), NULL, 1)
 REFUSING(void *, realloc, (void *old, size_t bytes), (old, bytes), NULL, !old)
 REFUSING(void *, aligned_alloc, (size_t alignment, size_t bytes), (alignment, bytes), NULL, 1)
 REFUSING(int, posix_memalign, (void **memory, size_t alignment, size_t bytes), (memory, alignment, bytes), ENOMEM, 1)
+
+#ifdef __SANITIZE_ADDRESS__ // which needs these two for itself
+enum { COUNTS_BLOCKS = false };
+#else
+enum { COUNTS_BLOCKS = true };
+
 REFUSING(void *, mmap, (void *at, size_t bytes, int access, int flags, int file, off_t offset),
          (at, bytes, access, flags, file, offset), MAP_FAILED, 0)
 
@@ -49,6 +59,7 @@ REPLACEMENT void free(void *block) {
     live_blocks -= block != NULL;
     next(block);
 }
+#endif
 // NOLINTEND(readability-inconsistent-declaration-parameter-name, performance-no-int-to-ptr)
 
 // ---- Actions ----
@@ -188,6 +199,7 @@ typedef struct {
 static bool attempt(Action *action, const Subject *subject, long first, long last, Outcome *outcome) {
     Client *client = subject->trainer.client;
     alarm(120);
+    is_caller = true;
     first_failure = first;
     last_failure = last;
     bk_error *error = action(subject, &outcome->result);
@@ -226,7 +238,7 @@ static bool is_like(const Outcome *found, const Outcome *clean, long number) {
     const bool agrees = fabsf(found->result - clean->result) <= 1e-4F * (1 + fabsf(clean->result));
     if (!agrees)
         TAP_NOTE("after failing allocation %ld, the result is %g, not %g", number, found->result, clean->result);
-    const bool leaks = found->refused && found->blocks > clean->blocks;
+    const bool leaks = COUNTS_BLOCKS && found->refused && found->blocks > clean->blocks;
     if (leaks)
         TAP_NOTE("failing allocation %ld leaked %ld blocks", number, found->blocks - clean->blocks);
     return agrees && !leaks;
