@@ -96,7 +96,7 @@ def test_fine_tuning_follows_pytorch(wrap):
     for x, labels in zip(draw(4, 5, 3, 10, 10), np.arange(20).reshape(4, 5) % 4):
         tap.close(ours(tensor(x), tensor(labels)), theirs(torch.tensor(x).double(), torch.tensor(labels)), 1e-4)
     tap.close(model.eval()(tensor(x)), original.eval()(torch.tensor(x).double()), 1e-4)
-    tap.close(model.state_dict()["5.running_var"], original[5].running_var, 1e-4)
+    tap.close(model.get_buffer("5.running_var"), original[5].running_var, 1e-4)
 
 
 def test_a_plan_sees_new_weights_and_modes():

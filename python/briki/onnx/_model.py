@@ -73,6 +73,10 @@ class OnnxModel(Module):
             # A file's names may hold dots, and must not become attributes such as `forward`.
             OrderedDict.__setitem__(registry, name, member)
 
+    def _find(self, target: str, registry: str, noun: str) -> Any:
+        members = vars(self)[registry]
+        return members[target] if target in members else super()._find(target, registry, noun)
+
     def _flipped(self) -> None:
         _set_training(self._layer, self.training)
 
