@@ -84,7 +84,7 @@ int64_t best_columns(int64_t count, int64_t fewest, int64_t most, int threads) {
     int64_t best = MIN(count, most);
     double best_use = 0;
     for (int64_t columns = best; columns >= fewest; columns--) {
-        const double use = (double)count / (double)round_up(count, columns) * (double)(threads / columns * columns) *
+        const double use = (double)count / (double)round_up(count, columns) * (double)(threads - threads % columns) *
                            (columns % 2 && columns < count ? 0.8 : 1); // an odd width splits sectors between blocks
         if (use > 1.05 * best_use) {
             best = columns;

@@ -1,4 +1,4 @@
-"""libbriki_cuda: the GPU backend. Building it takes only NVIDIA's headers, since it opens the libraries when it runs."""
+"""libbriki_cuda: the GPU backend. It opens NVIDIA's libraries when it runs, so building it takes only headers."""
 
 import os
 import sys
@@ -38,9 +38,14 @@ folders = include_folders()
 if folders is None or env["PLATFORM"] != "posix":
     Return()
 
-env["CUDA_CFLAGS"] = [*env["CFLAGS"], *(f"-isystem{folder}" for folder in folders if not folder.is_relative_to("/usr/include"))]
+env["CUDA_CFLAGS"] = [
+    *env["CFLAGS"],
+    *(f"-isystem{folder}" for folder in folders if not folder.is_relative_to("/usr/include")),
+]
 kernels = env.Command(
-    "$BUILD/obj/backends/cuda/sources.c", env.Glob("#backends/cuda/kernels/*.cuh"), env.Action(embed, "building $TARGET")
+    "$BUILD/obj/backends/cuda/sources.c",
+    env.Glob("#backends/cuda/kernels/*.cuh"),
+    env.Action(embed, "building $TARGET"),
 )
 env["CUDA_OBJECTS"] = [*env.Objects(["backends/cuda/*.c"], CFLAGS=env["CUDA_CFLAGS"]), *env.SharedObject(kernels)]
 
@@ -56,4 +61,6 @@ env.Alias(["cuda", "library"], plugin)
 
 # This test reaches inside the backend, to plan for a GPU that is not there.
 planning = "tests/backend/cuda_planning.c"
-env["OWN_OBJECTS"] = {planning: [env.Objects([planning], CFLAGS=[*env["CUDA_CFLAGS"], "-DHAVE_CUDA"]), env["CUDA_OBJECTS"]]}
+env["OWN_OBJECTS"] = {
+    planning: [env.Objects([planning], CFLAGS=[*env["CUDA_CFLAGS"], "-DHAVE_CUDA"]), env["CUDA_OBJECTS"]]
+}

@@ -3,8 +3,8 @@
 // patch of tiles reads in shared memory, so that a prologue runs about once for each pixel.
 //
 // Given: the window, tile(axis), T, DIRECTION, Image (the prologue of x, or of dy for the data gradient), and either
-// Epilogue or Gradient (the prologue of dy); LANES, COLUMNS, VECTORS, RESIDENT, PIXELS, BATCH; patch(axis), in tiles, and
-// PATCH_IMAGES.
+// Epilogue or Gradient (the prologue of dy); LANES, COLUMNS, VECTORS, RESIDENT, PIXELS and BATCH; and for staging,
+// patch(axis) in tiles, PATCH_IMAGES, and the STREAMS that Image loads.
 enum { ROWS = THREADS / COLUMNS };
 constexpr bool BACKWARDS = DIRECTION == DATA_GRAD; // then a tile is a whole number of strides
 typedef Lane<T> Real;

@@ -1,6 +1,7 @@
 // Copies an image of few channels and any strides to a dense one of four channels, with its padding written out.
 //
-// Given: the window (wide is the source, narrow the copy), step(axis), T, CHANNELS, CHANNEL_STEP, BATCH_STEP, EACH_TAKES.
+// Given: the window (wide is the source, narrow the copy), step(axis), T, CHANNELS, CHANNEL_STEP, BATCH_STEP,
+// and EACH_TAKES, the pixels of one thread.
 KERNEL(1) {
     const offset pixels = words.at[SIZES], first = offset(blockIdx.x) * THREADS * EACH_TAKES + threadIdx.x;
     Vec<T, 4> values[EACH_TAKES];
