@@ -20,7 +20,7 @@ end
         loaded = Briki.load_onnx(path; device = DEVICE)
         total, scaled = loaded(b, a)
         @test same(total, a + b) && same(scaled, b .* Float32[2, 3]) && occursin("\"scaled\"", Briki.describe_onnx(loaded))
-        @test refuses(() -> Briki.save_onnx(path, x -> only(sum(x)) * x, a), :capture)
+        @test refuses(() -> Briki.save_onnx(path, x -> only(sum(x)) * x, a), :unsupported, "host")
         @test refuses(() -> Briki.save_onnx(path, x -> 1, a), :type, "output")
         @test refuses(() -> Briki.save_onnx(path, relu, a; dynamic = (; image = 2 => "batch")), :argument, "image")
         @test same(Briki.load_onnx(path)(a, b)[1], a + b)
