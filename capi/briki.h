@@ -299,8 +299,8 @@ BK_CHECKED bk_error *bk_optimizer_step(bk_context *context, bk_optimizer *optimi
 /* Keys are "state.<parameter>.<name>" and "param_groups.<group>.<name>". */
 BK_CHECKED bk_error *bk_optimizer_state(bk_context *context, const bk_optimizer *optimizer, bk_dict **state);
 BK_CHECKED bk_error *bk_optimizer_load_state(bk_context *context, bk_optimizer *optimizer, const bk_dict *state);
-/* The learning rate for `epoch` under "step", "multi_step", "exponential" or "cosine", given the rate at epoch 0
- * and the one in force. */
+/* The learning rate for `epoch` under "step", "multi_step", "exponential", "cosine" or "linear", given the rate at
+ * epoch 0 and the one in force. */
 BK_CHECKED bk_error *bk_schedule_rate(const char *kind, const bk_attrs *attrs, int64_t epoch, double initial,
                                       double current, double *rate);
 

@@ -37,7 +37,7 @@ static double spin_arithmetic(int64_t rounds) {
         UNROLLED for (int i = 0; i < CHAINS; i++) chains[i] = chains[i] * factor + factor;
     }
     UNROLLED for (int i = 0; i < CHAINS; i++) seed = chains[i][0] + chains[i][LANES - 1];
-    return 2.0 * CHAINS * LANES * (double)rounds;
+    return (double)(rounds * 2 * CHAINS * LANES);
 }
 
 const Variant VARIANT(variant) = {
