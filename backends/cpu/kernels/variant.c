@@ -37,7 +37,8 @@ static double spin_arithmetic(int64_t rounds) {
         UNROLLED for (int i = 0; i < CHAINS; i++) chains[i] = chains[i] * factor + factor;
     }
     UNROLLED for (int i = 0; i < CHAINS; i++) seed = chains[i][0] + chains[i][LANES - 1];
-    return (double)(rounds * 2 * CHAINS * LANES);
+    const int64_t flops = rounds * 2 * CHAINS * LANES;
+    return (double)flops;
 }
 
 const Variant VARIANT(variant) = {
