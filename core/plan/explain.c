@@ -89,6 +89,10 @@ static bk_error *time_action(Executable *executable, int number) {
         for (int i = 0; i < launches && !error; i++)
             error = backend->graph_launch(graph, steps, NULL, 0);
         error = error ? error : backend->synchronize(action->device);
+        if (error && error->code == BK_ERROR_INDEX) { // zeros need not be valid indices
+            release(error);
+            error = NULL;
+        }
         action->best_seconds = (seconds_now() - start) / (launches * REPEATS);
     }
     backend->graph_free(graph);
@@ -97,6 +101,7 @@ static bk_error *time_action(Executable *executable, int number) {
 
 // A graph shows no times for its parts, so each is run alone, on zeros that are no one's state.
 static bk_error *time_on_scratch(Executable *executable) {
+    TRY(executable->device->backend->synchronize(executable->device)); // an earlier call's fault must not be lost
     const int count = executable->values.count;
     char **addresses = calloc((size_t)count + 1, sizeof(char *));
     int64_t *keys = calloc((size_t)executable->uses.count + 1, sizeof(int64_t));
