@@ -70,6 +70,10 @@ def build_model(lib, job):
             middle = 0.75 * name.endswith(("weight", "running_var"))
             values = noise * math.sqrt(12 / math.prod(shape[1:])) if len(shape) > 1 else middle + noise / 4
             state[name] = lib.tensor(values)
+    # Without quiet residual branches, ResNet-50's first gradient in f32 is 2% or more off that in f64, in any library.
+    for name, module in model.named_modules():
+        if name.endswith("branches.0") and len(module) and hasattr(module[-1], "running_var"):
+            state[f"{name}.{len(module) - 1}.weight"] *= 0.2
     model.load_state_dict(state)
     return model.train(job.training)
 
