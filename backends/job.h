@@ -14,6 +14,16 @@ typedef struct {
     int64_t shape[MAX_RANK], strides[MAX_RANK];
 } View;
 
+static inline bool is_channels_last(const View *view) {
+    int64_t stride = view->shape[1];
+    for (int axis = view->rank - 1; axis >= 0; axis--) {
+        if (view->shape[axis] > 1 && view->strides[axis] != (axis == 1 ? 1 : stride))
+            return false;
+        stride *= axis == 1 ? 1 : view->shape[axis];
+    }
+    return true;
+}
+
 // Each line lists the job's views, which are also its first Args, as inputs -> outputs.
 // Outputs overlap no input, and are written whole, except by a scatter.
 typedef enum {

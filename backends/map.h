@@ -68,6 +68,13 @@ typedef struct {
 
 static inline int map_operand_count(const Map *map) { return map ? map->input_count + map->output_count : 0; }
 
+static inline bool map_reduces(const Map *map) {
+    for (int i = map->input_count; i < map_operand_count(map); i++)
+        if (map->operands[i].reduce)
+            return true;
+    return false;
+}
+
 static inline int64_t shape_product(const int64_t *shape, int rank) {
     int64_t product = 1;
     for (int axis = 0; axis < rank; axis++)

@@ -46,13 +46,6 @@ static Name size_text(const Emitter *e, int64_t value) {
 
 // ---- What is known of a map ----
 
-bool map_reduces(const Map *map) {
-    for (int i = map->input_count; i < map_operand_count(map); i++)
-        if (map->operands[i].reduce)
-            return true;
-    return false;
-}
-
 bool map_needs_wide_offsets(const Map *map) {
     const int64_t limit = INT32_MAX / 2; // leaves room for positions just past the end
     bool wide = shape_product(map->shape, map->rank) > limit;

@@ -32,7 +32,6 @@ typedef struct {
 // The source must have defined `offset`, a signed type that holds every position and offset.
 void emit_map(Text *text, const Map *map, const Walk *walk);
 
-bool map_reduces(const Map *map);
 bool map_needs_wide_offsets(const Map *map);
 // Whether vectors of this operand can be moved whole.
 bool operand_is_vector(const Map *map, const Operand *operand, int lanes);

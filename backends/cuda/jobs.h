@@ -28,7 +28,6 @@ static inline ConvViews conv_views(const Job *job) {
     return (ConvViews){&job->views[x], &job->views[w], &job->views[y], x, w, y};
 }
 
-bool is_channels_last(const View *view);
 View as_channels_last(View view);
 // Of the paddings that give the output's extent, the nearest to the padding before. It may be negative.
 int64_t padding_after(const Job *job, int axis);

@@ -12,14 +12,6 @@ View as_channels_last(View view) {
     return view;
 }
 
-bool is_channels_last(const View *view) {
-    const View dense = as_channels_last(*view);
-    for (int axis = 0; axis < view->rank; axis++)
-        if (view->shape[axis] > 1 && view->strides[axis] != dense.strides[axis])
-            return false;
-    return true;
-}
-
 static int64_t covered_extent(const Job *job, int axis) {
     const Window *window = &job->window;
     return (conv_views(job).y->shape[axis + 2] - 1) * window->stride[axis] +

@@ -79,13 +79,6 @@ void map_normalize(Map *map) {
     map->rank = MAX(rank, 1);
 }
 
-bool map_reduces(const Map *map) {
-    for (int i = map->input_count; i < map_operand_count(map); i++)
-        if (map->operands[i].reduce)
-            return true;
-    return false;
-}
-
 bool maps_are_alike(const Map *a, const Map *b) {
     if (a->input_count != b->input_count || a->output_count != b->output_count || a->length != b->length ||
         map_reduces(a) || map_reduces(b))

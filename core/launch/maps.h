@@ -12,5 +12,3 @@ void map_normalize(Map *map);
 
 // Whether two maps may share a job.
 bool maps_are_alike(const Map *a, const Map *b);
-
-bool map_reduces(const Map *map);

@@ -73,8 +73,7 @@ static void describe_slots(Capture *capture, Cell *cells) {
         cells[i].dtype = capture->origins[i].dtype;
         if (values[i].role != ROLE_SLOT)
             continue;
-        for (int j = 0; j < values[i].accesses.count; j++)
-            cells[i].written |= values[i].accesses.items[j].writes;
+        cells[i].written = is_accessed(&capture->trace, i, 0, capture->trace.steps.count, false);
         cells[i].alignment = (int)((uintptr_t)capture->origins[i].buffer->data % 16);
         cells[i].checked = capture->origins[i].storage; // each storage has one slot
         cells[i].lent = capture->origins[i].storage->loans > 0;

@@ -5,16 +5,6 @@
 #include "backends/cpu/kernels/direct/weight_grad.h"
 #include "backends/cpu/kernels/winograd.h"
 
-static bool is_channels_last(const View *view) {
-    int64_t stride = view->shape[1];
-    for (int axis = view->rank - 1; axis >= 0; axis--) {
-        if (view->shape[axis] > 1 && view->strides[axis] != (axis == 1 ? 1 : stride))
-            return false;
-        stride *= axis == 1 ? 1 : view->shape[axis];
-    }
-    return true;
-}
-
 static bool has_unit_strides(const Job *job) {
     for (int i = 0; i < job->views[0].rank - 2; i++)
         if (job->window.stride[i] != 1)

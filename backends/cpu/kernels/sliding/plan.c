@@ -12,16 +12,6 @@ enum { LEAST_TASK_CYCLES = 6000, LEAST_LINES = 4 };
 // A reduction pays for each channel once in each tile, and more dearly once in each part.
 enum { LEAST_REDUCED_TILE = 32, LEAST_REDUCED_PART = 96 };
 
-static bool is_channels_last(const View *view) {
-    int64_t stride = view->shape[1];
-    for (int axis = view->rank - 1; axis >= 0; axis--) {
-        if (view->shape[axis] > 1 && view->strides[axis] != (axis == 1 ? 1 : stride))
-            return false;
-        stride *= axis == 1 ? 1 : view->shape[axis];
-    }
-    return true;
-}
-
 // The taps whose windows hold position `at` of the input, from the last to the first.
 static Phase gradient_phase(int64_t at, int64_t size, int64_t stride, int64_t dilation, int64_t pad) {
     Phase phase = {.step = 1, .tap_step = 1};

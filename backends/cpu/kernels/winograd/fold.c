@@ -4,14 +4,6 @@
 
 // ---- Planning ----
 
-static bool is_channels_last(const View *view) {
-    int64_t dense = view->shape[1];
-    for (int i = view->rank - 1; i >= 2; dense *= view->shape[i--])
-        if (view->shape[i] > 1 && view->strides[i] != dense)
-            return false;
-    return (view->shape[1] == 1 || view->strides[1] == 1) && (view->shape[0] == 1 || view->strides[0] == dense);
-}
-
 // Turns `axis`, which has the job's sizes, into the folded one.
 static FoldAxis fold_axis(Axis *axis, int64_t taps, int64_t stride, FoldSide side, int64_t most_taps) {
     FoldAxis fold = {.pieces = stride, .stride = stride, .shift = 1, .taps = taps};
