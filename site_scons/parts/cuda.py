@@ -43,7 +43,7 @@ env["CUDA_CFLAGS"] = [
     *(f"-isystem{folder}" for folder in folders if not folder.is_relative_to("/usr/include")),
 ]
 kernels = env.Command(
-    "$BUILD/obj/backends/cuda/sources.c",
+    "$BUILD/generated/backends/cuda/sources.c",
     env.Glob("#backends/cuda/kernels/*.cuh"),
     env.Action(embed, "building $TARGET"),
 )
