@@ -14,6 +14,10 @@ typedef struct {
     int64_t shape[MAX_RANK], strides[MAX_RANK];
 } View;
 
+static inline int64_t view_bytes(const View *view) {
+    return shape_product(view->shape, view->rank) * dtype_size(view->dtype);
+}
+
 static inline bool is_channels_last(const View *view) {
     int64_t stride = view->shape[1];
     for (int axis = view->rank - 1; axis >= 0; axis--) {

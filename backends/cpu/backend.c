@@ -1,4 +1,5 @@
 // The CPU backend's table, and the route from a job to the code that prepares it.
+#include "backends/common/host.h"
 #include "backends/cpu/allocator.h"
 #include "backends/cpu/jobs.h"
 #include "backends/cpu/map/kernel.h"
@@ -17,8 +18,6 @@ static bk_error *open_device(int index, Device **device) {
     return NULL;
 }
 
-static int device_count(void) { return 1; }
-
 static void describe(Device *device, Text *description) {
     (void)device;
     const InstructionSet *set;
@@ -29,18 +28,6 @@ static void describe(Device *device, Text *description) {
     else
         text_add(description, "%s kernels, %d thread%s", set->name, threads, threads == 1 ? "" : "s");
     release(error);
-}
-
-static bk_error *copy_bytes(Device *device, void *to, const void *from, size_t bytes) {
-    (void)device;
-    if (bytes)
-        memcpy(to, from, bytes);
-    return NULL;
-}
-
-static bk_error *synchronize(Device *device) {
-    (void)device;
-    return NULL;
 }
 
 static bk_error *prepare_untuned(const Job *job, Kernel **kernel) {
@@ -77,15 +64,15 @@ const Backend cpu_backend = {
     .name = "cpu",
     .host_memory = true,
     .open = open_device,
-    .device_count = device_count,
+    .device_count = host_device_count,
     .describe = describe,
     .allocate = cpu_allocate,
     .deallocate = cpu_deallocate,
     .memory_use = cpu_memory_use,
     .trim = cpu_trim,
-    .upload = copy_bytes,
-    .download = copy_bytes,
-    .synchronize = synchronize,
+    .upload = host_copy,
+    .download = host_copy,
+    .synchronize = host_synchronize,
     .prepare = prepare,
     .prepare_chain = cpu_prepare_chain,
     .measure_peaks = cpu_measure_peaks,

@@ -15,6 +15,15 @@ void parallel_for(int threads, int64_t count, Task task, void *context);
 // Makes a kernel for a job, or leaves `*kernel` null if the job or its offers are not for this algorithm.
 typedef bk_error *(*Prepare)(const Job *job, Kernel **kernel);
 
+// Ends a Prepare: gives the kernel that it has built, unless building it failed.
+static inline bk_error *deliver(Kernel *built, bk_error *error, Kernel **kernel) {
+    if (error)
+        release(built);
+    else
+        *kernel = built;
+    return error;
+}
+
 // Where part `index` starts when `total` things are dealt into `parts` even runs.
 static inline int64_t part_start(int64_t total, int64_t parts, int64_t index) {
     return total / parts * index + total % parts * index / parts;

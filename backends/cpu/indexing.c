@@ -4,12 +4,8 @@
 #include "backends/common/scalar.h"
 #include "backends/cpu/jobs.h"
 
-enum {
-    DIRECT,
-    INDEX,
-    INDEXED,
-    ROLES
-}; // the view that has the index's shape, the index, and the view that it points into
+// The view that has the index's shape, the index, and the view that it points into.
+enum { DIRECT, INDEX, INDEXED, ROLES };
 enum { LEAST_TASK_ELEMENTS = 8192 };
 
 typedef struct {

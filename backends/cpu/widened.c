@@ -90,10 +90,5 @@ bk_error *prepare_widened(const Job *job, Kernel **kernel) {
     if (!self)
         return out_of_memory();
     self->base.run = run;
-    bk_error *error = plan(self, job);
-    if (error)
-        release(self);
-    else
-        *kernel = &self->base;
-    return error;
+    return deliver(&self->base, plan(self, job), kernel);
 }

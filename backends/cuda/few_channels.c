@@ -116,7 +116,7 @@ static bk_error *add_repack(Gpu *gpu, const Job *job, const View *from, const Vi
 static View dense_in_workspace(View view, Kernel *sequence, Route *route) {
     view.shape[1] = FEW_CHANNELS;
     view.alignment = 16;
-    *route = sequence_reserve(sequence, view_bytes(&view));
+    *route = sequence_reserve(sequence, (size_t)view_bytes(&view));
     return as_channels_last(view);
 }
 

@@ -107,7 +107,7 @@ static bk_error *add_copied_convolution(Gpu *gpu, const Job *job, bool pad, Kern
     }
     *copy = as_channels_last(*copy);
     copy->alignment = 16;
-    const Route whole = sequence_reserve(sequence, view_bytes(copy));
+    const Route whole = sequence_reserve(sequence, (size_t)view_bytes(copy));
     Route original = {views.x_arg}, part = whole, routes[] = {{0}, {1}, {2}};
     bool overlaps = true;
     for (int axis = 2; pad && axis < copy->rank; axis++) {
@@ -149,7 +149,7 @@ static bk_error *add_copied_product(Gpu *gpu, const Job *job, Kernel *sequence) 
                        3,
                        {view->shape[0], view->shape[1], view->shape[2]},
                        {view->shape[1] * view->shape[2], view->shape[2], 1}};
-        routes[i] = sequence_reserve(sequence, view_bytes(view));
+        routes[i] = sequence_reserve(sequence, (size_t)view_bytes(view));
     }
     for (int i = 0; i < 2; i++)
         if (routes[i].from == FROM_WORKSPACE)

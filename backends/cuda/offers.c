@@ -119,10 +119,6 @@ bk_error *sequence_add_map(Gpu *gpu, const Job *job, Kernel *sequence, const Map
     return sequence_add(sequence, kernel, routes, map_operand_count(map));
 }
 
-size_t view_bytes(const View *view) {
-    return (size_t)shape_product(view->shape, view->rank) * (size_t)dtype_size(view->dtype);
-}
-
 bk_error *sequence_add_copy(Gpu *gpu, const Job *job, Kernel *sequence, const int64_t *shape, const View *from,
                             const View *to, bool channels_last, const Route *routes) {
     Map map = copy_map(0, shape, from->dtype, from->strides, to->dtype, to->strides, REDUCE_NONE);

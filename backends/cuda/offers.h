@@ -45,4 +45,3 @@ bk_error *sequence_add_map(Gpu *gpu, const Job *job, Kernel *sequence, const Map
 // Copies `shape` between two views. With `channels_last` the channels become the map's last axis.
 bk_error *sequence_add_copy(Gpu *gpu, const Job *job, Kernel *sequence, const int64_t *shape, const View *from,
                             const View *to, bool channels_last, const Route *routes);
-size_t view_bytes(const View *view);

@@ -1,6 +1,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "backends/common/host.h"
 #include "backends/reference/reference.h"
 
 typedef struct {
@@ -101,18 +102,6 @@ static MemoryUse memory_use(Device *device, bool reset_peak) {
 
 static void trim(Device *device) { (void)device; }
 
-static bk_error *copy(Device *device, void *to, const void *from, size_t bytes) {
-    (void)device;
-    if (bytes)
-        memcpy(to, from, bytes);
-    return NULL;
-}
-
-static bk_error *synchronize(Device *device) {
-    (void)device;
-    return NULL;
-}
-
 static bk_error *open_device(int index, Device **device) {
     static Device only = {.object.references = IMMORTAL, .backend = &reference_backend, .name = "reference"};
     if (index)
@@ -120,8 +109,6 @@ static bk_error *open_device(int index, Device **device) {
     *device = &only;
     return NULL;
 }
-
-static int device_count(void) { return 1; }
 
 static void describe(Device *device, Text *description) {
     (void)device;
@@ -133,14 +120,14 @@ const Backend reference_backend = {
     .name = "reference",
     .host_memory = true,
     .open = open_device,
-    .device_count = device_count,
+    .device_count = host_device_count,
     .describe = describe,
     .allocate = allocate,
     .deallocate = deallocate,
     .memory_use = memory_use,
     .trim = trim,
-    .upload = copy,
-    .download = copy,
-    .synchronize = synchronize,
+    .upload = host_copy,
+    .download = host_copy,
+    .synchronize = host_synchronize,
     .prepare = prepare,
 };

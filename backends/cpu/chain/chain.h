@@ -39,9 +39,6 @@ typedef struct {
 } Place;
 
 static inline const View *output_view(const Job *job) { return &job->views[job_input_count(job)]; }
-static inline int64_t view_bytes(const View *view) {
-    return shape_product(view->shape, view->rank) * dtype_size(view->dtype);
-}
 
 static inline char *worker_memory(const Chain *chain, const Launch *launch, int worker) {
     return (char *)launch->workspace + chain->workers_at + (size_t)worker * chain->worker_bytes;

@@ -207,24 +207,15 @@ ALWAYS_INLINE void run_tiles(int height, int vectors, Sweep *sweep, int64_t row,
 }
 
 // clang-format off
-#define UP_TO_4(TILE, vectors) TILE(1, vectors) TILE(2, vectors) TILE(3, vectors) TILE(4, vectors)
-#define UP_TO_6(TILE, vectors) UP_TO_4(TILE, vectors) TILE(5, vectors) TILE(6, vectors)
-#define UP_TO_8(TILE, vectors) UP_TO_6(TILE, vectors) TILE(7, vectors) TILE(8, vectors)
-#if VEC_REGISTERS == 32
-#define TILES(TILE) UP_TO_8(TILE, 1) UP_TO_8(TILE, 2) UP_TO_8(TILE, 3) UP_TO_6(TILE, 4)
-#else
-#define TILES(TILE) UP_TO_8(TILE, 1) UP_TO_6(TILE, 2) UP_TO_4(TILE, 3)
-#endif
-
 #define DEFINE(height, vectors) \
     static void tiles_##height##x##vectors(Sweep *sweep, int64_t row, int64_t end) { \
         run_tiles(height, vectors, sweep, row, end); \
     }
-TILES(DEFINE)
+GEMM_TILES(DEFINE)
 
 #define ENTRY(height, vectors) [vectors][height] = tiles_##height##x##vectors,
 static void (*const microkernels[GEMM_MAX_VECTORS + 1][GEMM_MAX_HEIGHT + 1])(Sweep *, int64_t, int64_t) = {
-    TILES(ENTRY)
+    GEMM_TILES(ENTRY)
 };
 // clang-format on
 

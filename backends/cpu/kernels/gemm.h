@@ -90,6 +90,18 @@ ALWAYS_INLINE int gemm_height(int vectors) {
     return MIN(fitting, GEMM_MAX_HEIGHT);
 }
 
+// Each register tile, as TILE(height, vectors).
+// clang-format off
+#define UP_TO_4(TILE, vectors) TILE(1, vectors) TILE(2, vectors) TILE(3, vectors) TILE(4, vectors)
+#define UP_TO_6(TILE, vectors) UP_TO_4(TILE, vectors) TILE(5, vectors) TILE(6, vectors)
+#define UP_TO_8(TILE, vectors) UP_TO_6(TILE, vectors) TILE(7, vectors) TILE(8, vectors)
+#if VEC_REGISTERS == 32
+#define GEMM_TILES(TILE) UP_TO_8(TILE, 1) UP_TO_8(TILE, 2) UP_TO_8(TILE, 3) UP_TO_6(TILE, 4)
+#else
+#define GEMM_TILES(TILE) UP_TO_8(TILE, 1) UP_TO_6(TILE, 2) UP_TO_4(TILE, 3)
+#endif
+// clang-format on
+
 // A packed matrix is a run of panels, each (depth, width) and row-major, so the one that starts at column j lies at
 // j * depth. All are this wide but the last, which holds the rest, padded with zeros to whole vectors.
 static inline int64_t gemm_panel_width(int64_t columns) {

@@ -1,99 +1,9 @@
 // From a map's instructions to a program's steps.
+#include "backends/cpu/map/compiler.h"
 #include "backends/cpu/map/generate.h"
 #include "base/platform.h"
 
-enum { NONE = 0, FOREVER = INT16_MAX };            // span 0 is an operand, and so never a result
-enum { SUMMED_ROWS = 256, SUMMED_COLUMNS = 4096 }; // how much is added in the lane before it joins a tally
-enum { CACHED_ELEMENTS = 8192 };                   // of a block that is passed over more than once
-
-typedef struct {
-    bool live, generated;
-    uint8_t level;
-    uint8_t stage;               // on the level of elements: loops run in even stages, generated code in odd ones
-    uint16_t home;               // the span that holds it
-    uint16_t dense[LEVEL_COUNT]; // a span that holds it as a dense block of that level, or NONE
-    uint16_t subtotal;
-} Value;
-
-typedef struct {
-    uint8_t level;
-    int16_t last_read; // the step of its level after which its slot is free
-} Life;
-
-typedef struct {
-    Program *program;
-    Map map; // a copy, simplified
-    Value values[MAP_MAX_CODE];
-    Life lives[MAX_SPANS];
-    bool stored[MAP_MAX_OPERANDS];
-    int store_count, last_stage;
-    Text machine_code;
-    bool out_of_memory, out_of_registers;
-} Compiler;
-
-static uint16_t *argument(Instruction *instruction, int number) {
-    return number == 0 ? &instruction->a : number == 1 ? &instruction->b : &instruction->c;
-}
-
-#define FOR_ARGUMENTS(name, instruction)                                                                               \
-    for (int number_ = 0, name;                                                                                        \
-         number_ < code_arity((instruction)->code) && (name = *argument(instruction, number_), true); number_++)
-
-#define FOR_OUTPUTS(i, map) for (int i = (map)->input_count; i < map_operand_count(map); i++)
-
-// ---- Analysis ----
-
-static void drop_idle_casts(Map *map) {
-    uint16_t same[MAP_MAX_CODE];
-    for (int i = 0; i < map->length; i++) {
-        Instruction *instruction = &map->code[i];
-        for (int number = 0; number < code_arity(instruction->code); number++)
-            *argument(instruction, number) = same[*argument(instruction, number)];
-        const bool idle = instruction->code == CODE_CAST && instruction->b == instruction->lane &&
-                          map->code[instruction->a].lane == instruction->lane;
-        same[i] = idle ? instruction->a : (uint16_t)i;
-    }
-    FOR_OUTPUTS(i, map) map->operands[i].value = same[map->operands[i].value];
-}
-
-static void find_live_values(Compiler *compiler) {
-    Map *map = &compiler->map;
-    FOR_OUTPUTS(i, map) {
-        compiler->values[map->operands[i].value].live = true;
-        compiler->store_count += !map->operands[i].reduce;
-    }
-    for (int i = map->length - 1; i >= 0; i--)
-        if ((compiler->values[i].live |= map->code[i].code == CODE_CHECK))
-            FOR_ARGUMENTS(read, &map->code[i]) compiler->values[read].live = true;
-}
-
-static void find_levels(Compiler *compiler) {
-    for (int i = 0; i < compiler->map.length; i++) {
-        Instruction *instruction = &compiler->map.code[i];
-        if (instruction->code == CODE_LOAD)
-            compiler->values[i].level = compiler->program->access.levels[instruction->a];
-        FOR_ARGUMENTS(read, instruction) compiler->values[i].level |= compiler->values[read].level;
-    }
-}
-
-static void find_stages(Compiler *compiler, bool generates) {
-    DType lane = 0; // generated code works in one
-    for (int i = 0; i < compiler->map.length; i++) {
-        Instruction *instruction = &compiler->map.code[i];
-        Value *value = &compiler->values[i];
-        if (!value->live || value->level != LEVEL_ELEMENT)
-            continue;
-        if (generates && can_generate(instruction->code) && instruction->lane != BK_I64) {
-            lane = lane ? lane : instruction->lane;
-            value->generated = instruction->lane == lane;
-        }
-        FOR_ARGUMENTS(read, instruction) value->stage = MAX(value->stage, compiler->values[read].stage);
-        value->stage += value->stage % 2 != value->generated;
-        compiler->last_stage = MAX(compiler->last_stage, value->stage);
-    }
-}
-
-// ---- Steps ----
+enum { NONE = 0, FOREVER = INT16_MAX }; // span 0 is an operand, and so never a result
 
 static const Lane *lane_of(const Compiler *compiler, DType lane) { return lane_loops(compiler->program->set, lane); }
 
@@ -273,29 +183,6 @@ static void add_generated(Compiler *compiler, int stage) {
     add_step(compiler, LEVEL_ELEMENT, step);
 }
 
-static void list_reductions(Program *program, const Map *map) {
-    static const uint8_t kinds[] = {[REDUCE_SUM] = TALLY_SUM,
-                                    [REDUCE_MAX] = TALLY_MAX,
-                                    [REDUCE_MIN] = TALLY_MIN,
-                                    [REDUCE_MEAN] = TALLY_MOMENTS,
-                                    [REDUCE_VARIANCE] = TALLY_MOMENTS};
-    FOR_OUTPUTS(i, map) {
-        const Operand *output = &map->operands[i];
-        if (!output->reduce)
-            continue;
-        Reduced reduced = {(uint8_t)i, output->reduce, output->dtype, kinds[output->reduce],
-                           .plane = (uint16_t)program->planes};
-        reduced.integer = map->code[output->value].lane == BK_I64 && reduced.kind != TALLY_MOMENTS;
-        for (const Reduced *other = program->reduced; other < program->reduced + program->reduced_count; other++)
-            if (other->kind == reduced.kind && map->operands[other->operand].value == output->value) {
-                reduced.shares = true;
-                reduced.plane = other->plane;
-            }
-        program->planes += reduced.shares ? 0 : reduced.kind == TALLY_MOMENTS ? MOMENT_PLANES : 1;
-        program->reduced[program->reduced_count++] = reduced;
-    }
-}
-
 static void add_reductions(Compiler *compiler, int stage) {
     const Program *program = compiler->program;
     for (const Reduced *reduced = program->reduced; reduced < program->reduced + program->reduced_count; reduced++) {
@@ -351,67 +238,9 @@ static int copied_input(const Map *map) {
     return input->kind == OPERAND_MEMORY && keeps_bits ? load->a : -1;
 }
 
-// ---- Scratch memory ----
-
-static bool has_result(const Step *step) { return step->kind < STEP_GENERATED; }
-
-static void place_results(Compiler *compiler, Level level) {
-    Program *program = compiler->program;
-    int16_t busy_until[MAX_SPANS];
-    for (int i = 0; i < program->steps[level].count; i++) {
-        Step *step = &program->steps[level].items[i];
-        if (!has_result(step))
-            continue;
-        const int area = step->kind == STEP_SUBTOTAL ? AREA_SUBTOTALS : (int)level;
-        int slot = area == AREA_SUBTOTALS ? program->slots[area] : 0;
-        while (slot < program->slots[area] && busy_until[slot] >= i)
-            slot++;
-        if (area != AREA_SUBTOTALS)
-            busy_until[slot] = compiler->lives[step->to].last_read;
-        step->slot = (uint16_t)slot;
-        program->slots[area] = MAX(program->slots[area], slot + 1);
-        program->slot_size[area] = MAX(program->slot_size[area], step->size);
-    }
-}
-
-// How many elements each of an area's slots can have.
-static int64_t capacity(const Program *program, int area, int64_t bytes) {
-    if (!program->slots[area])
-        return INT64_MAX / 2;
-    const int64_t elements = bytes / program->slots[area] / program->slot_size[area];
-    return elements < WIDEST_VECTOR ? elements : elements / WIDEST_VECTOR * WIDEST_VECTOR;
-}
-
-static void set_limits(Program *program) {
-    int passes = 0;
-    for (int i = 0; i < program->steps[LEVEL_ELEMENT].count; i++) {
-        const Step *step = &program->steps[LEVEL_ELEMENT].items[i];
-        passes += step->kind != STEP_SUBTOTAL && !step->one_row;
-        passes += step->kind == STEP_REDUCE && !step->one_row && !program->access.across; // it takes strips
-    }
-    program->max_elements = capacity(program, LEVEL_ELEMENT, BLOCK_BYTES);
-    if (passes > 1)
-        program->max_elements = MIN(program->max_elements, CACHED_ELEMENTS);
-    program->max_rows = capacity(program, LEVEL_ROW, ROW_BYTES);
-    program->max_columns =
-        MIN(capacity(program, LEVEL_COLUMN, TABLE_BYTES), capacity(program, AREA_SUBTOTALS, SUBTOTAL_BYTES));
-    program->max_columns = MIN(program->max_columns, program->max_elements);
-    if (program->reduced_count && program->access.across) {
-        program->max_columns = MIN(program->max_columns, SUMMED_COLUMNS);
-    } else if (program->reduced_count) {
-        program->max_rows = MIN(program->max_rows, SUMMED_ROWS);
-        // Joining a tally costs as much as several rows.
-        program->max_columns = MIN(program->max_columns, round_up(divide_up(program->max_elements, 16), WIDEST_VECTOR));
-    }
-}
-
 static void compile(Compiler *compiler, bool generates) {
     Program *program = compiler->program;
-    drop_idle_casts(&compiler->map);
-    find_live_values(compiler);
-    find_levels(compiler);
-    find_stages(compiler, generates);
-    list_reductions(program, &compiler->map);
+    analyse_values(compiler, generates);
     const int copied = copied_input(&compiler->map);
     if (copied >= 0 && program->access.levels[copied] != LEVEL_COLUMN) { // folded rows need a table
         add_store(compiler, compiler->map.input_count, (uint16_t)copied);
@@ -422,9 +251,7 @@ static void compile(Compiler *compiler, bool generates) {
         }
         add_stores(compiler);
     }
-    for (Level level = 0; level < LEVEL_COUNT; level++)
-        place_results(compiler, level);
-    set_limits(program);
+    plan_scratch(compiler);
 }
 
 // Leaves `*made` null if machine code was asked for and cannot be had.

@@ -250,10 +250,5 @@ bk_error *prepare_maps(const Job *job, Kernel **kernel) {
     made->operand_count = map_operand_count(job->maps);
     for (int i = 0; i < made->operand_count; i++)
         made->kinds[i] = job->maps->operands[i].kind;
-    bk_error *error = lay_out(made, job);
-    if (error)
-        release(made);
-    else
-        *kernel = &made->base;
-    return error;
+    return deliver(&made->base, lay_out(made, job), kernel);
 }

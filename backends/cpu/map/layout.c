@@ -11,13 +11,6 @@ static int64_t stride(const Map *map, int operand, int axis) {
                : map->operands[operand].strides[axis];
 }
 
-static bool has_reductions(const Map *map) {
-    for (int i = map->input_count; i < map_operand_count(map); i++)
-        if (map->operands[i].reduce)
-            return true;
-    return false;
-}
-
 static bool is_reduced(const Map *map, int axis) {
     for (int i = map->input_count; i < map_operand_count(map); i++)
         if (map->operands[i].reduce)
@@ -71,7 +64,7 @@ static double walk_cost(const Map *map, int row, int column) {
 }
 
 static void choose_axes(const Map *map, Layout *layout) {
-    const bool reduces = has_reductions(map);
+    const bool reduces = map_reduces(map);
     layout->row_axis = NO_AXIS;
     layout->column_axis = map->rank - 1;
     double best = walk_cost(map, NO_AXIS, map->rank - 1);

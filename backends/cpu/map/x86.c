@@ -210,8 +210,8 @@ static void emit_multiply_add(Encoder *encoder, int position) {
 static void emit_masking(Encoder *encoder, const Micro *micro, int result, Source value) {
     const int mask = register_of(encoder, micro->a);
     if (!encoder->wide) {
-        emit_vector(encoder, packed(encoder, micro->code == MICRO_KEEP ? 0x54 : 0x55), result, mask, value,
-                    0); // vand(n)
+        const uint8_t opcode = micro->code == MICRO_KEEP ? 0x54 : 0x55; // vand, vandn
+        emit_vector(encoder, packed(encoder, opcode), result, mask, value, 0);
         return;
     }
     if (micro->code == MICRO_DROP)

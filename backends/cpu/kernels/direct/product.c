@@ -5,7 +5,6 @@
 #include <stdlib.h>
 
 #include "backends/cpu/kernels/direct/costs.h"
-
 #include "base/hash.h"
 
 enum { MAX_DEPTH = 512 }; // of one call of the microkernel, so that its weights and the next ones share the cache
@@ -308,10 +307,5 @@ bk_error *product_new(const Job *job, const ProductPlan *plan, Kernel **kernel) 
     if (!product)
         return out_of_memory();
     product->plan = *plan;
-    bk_error *error = build_product(job, product);
-    if (error)
-        release(product);
-    else
-        *kernel = &product->kernel;
-    return error;
+    return deliver(&product->kernel, build_product(job, product), kernel);
 }

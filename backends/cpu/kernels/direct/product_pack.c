@@ -26,7 +26,6 @@ static void pack_bundle(const Problem *problem, const Panel *panel, const Phase 
 
 static void pack_rows(const Problem *problem, const Panel *panel, const Phase *phase, int64_t begin, int64_t end,
                       const real *weights, real *to) {
-
     const int64_t channels = problem->source_channels;
     for (int64_t k = begin; k < end;) {
         const int64_t limit = phase->tap_count == problem->taps ? end : MIN(end, round_up(k + 1, channels));

@@ -269,10 +269,5 @@ bk_error *weight_grad_new(const Job *job, const WeightGradPlan *plan, Kernel **k
     if (!grad)
         return out_of_memory();
     grad->plan = *plan;
-    bk_error *error = build_weight_grad(job, grad);
-    if (error)
-        release(grad);
-    else
-        *kernel = &grad->kernel;
-    return error;
+    return deliver(&grad->kernel, build_weight_grad(job, grad), kernel);
 }

@@ -66,12 +66,7 @@ static int64_t reach(const Axis *axis) {
     return low > high ? 1 : high - low + 1;
 }
 
-static bool has_reduction(const Map *epilogue) {
-    for (int i = epilogue ? epilogue->input_count : 0; i < map_operand_count(epilogue); i++)
-        if (epilogue->operands[i].reduce)
-            return true;
-    return false;
-}
+static bool has_reduction(const Map *epilogue) { return epilogue && map_reduces(epilogue); }
 
 static int64_t most_parts(const Walk *walk, const Job *job) {
     const int64_t pixels =
@@ -115,8 +110,6 @@ static void cut_patches(Walk *walk, const Job *job) {
     const int64_t least_lines = has_reduction(job->epilogue) ? divide_up(LEAST_REDUCED_TILE, across->targets) : 1;
     walk->finished_lines = walk->patches == 1 ? MAX(FINISHED_BYTES / line_bytes, least_lines) : 1;
 }
-
-static int64_t view_bytes(const View *view) { return shape_product(view->shape, view->rank) * (int64_t)sizeof(real); }
 
 static void plan_prefetching(Walk *walk, const Job *job) {
     const int64_t bytes = view_bytes(&job->views[walk->request.source]) + view_bytes(&job->views[walk->request.target]);

@@ -223,11 +223,5 @@ bk_error *prepare_winograd(const Job *job, double rival_cycles, Kernel **kernel)
     Job direct = *job;
     direct.constant_weights = 0;
     bk_error *error = prepare_direct_conv(&direct, &self->direct);
-    if (!error)
-        error = complete(self, job);
-    if (error)
-        release(self);
-    else
-        *kernel = &self->kernel;
-    return error;
+    return deliver(&self->kernel, error ? error : complete(self, job), kernel);
 }

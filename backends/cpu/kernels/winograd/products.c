@@ -138,15 +138,6 @@ ALWAYS_INLINE void multiply_tiles(TileShape shape, Panel *panel, int64_t count) 
 typedef void (*Microkernel)(Panel *panel, int64_t count);
 
 // clang-format off
-#define UP_TO_4(TILE, vectors) TILE(1, vectors) TILE(2, vectors) TILE(3, vectors) TILE(4, vectors)
-#define UP_TO_6(TILE, vectors) UP_TO_4(TILE, vectors) TILE(5, vectors) TILE(6, vectors)
-#define UP_TO_8(TILE, vectors) UP_TO_6(TILE, vectors) TILE(7, vectors) TILE(8, vectors)
-#if VEC_REGISTERS == 32
-#define TILES(TILE) UP_TO_8(TILE, 1) UP_TO_8(TILE, 2) UP_TO_8(TILE, 3) UP_TO_6(TILE, 4)
-#else
-#define TILES(TILE) UP_TO_8(TILE, 1) UP_TO_6(TILE, 2) UP_TO_4(TILE, 3)
-#endif
-
 #define DEFINE(height, vectors) \
     static void points_##height##x##vectors(Panel *panel, int64_t count) { \
         if (panel->a_row == 1) \
@@ -154,10 +145,10 @@ typedef void (*Microkernel)(Panel *panel, int64_t count);
         else \
             multiply_tiles((TileShape){height, vectors, false}, panel, count); \
     }
-TILES(DEFINE)
+GEMM_TILES(DEFINE)
 
 #define ENTRY(height, vectors) [vectors][height] = points_##height##x##vectors,
-static const Microkernel microkernels[GEMM_MAX_VECTORS + 1][GEMM_MAX_HEIGHT + 1] = {TILES(ENTRY)};
+static const Microkernel microkernels[GEMM_MAX_VECTORS + 1][GEMM_MAX_HEIGHT + 1] = {GEMM_TILES(ENTRY)};
 // clang-format on
 
 // The columns are dealt into panels, of which the first `wide` have one vector more than `vectors`.

@@ -1,0 +1,45 @@
+// What the passes that compile a map share.
+#pragma once
+
+#include "backends/cpu/map/program.h"
+
+typedef struct {
+    bool live, generated;
+    uint8_t level;
+    uint8_t stage;               // on the level of elements: loops run in even stages, generated code in odd ones
+    uint16_t home;               // the span that holds it
+    uint16_t dense[LEVEL_COUNT]; // a span that holds it as a dense block of that level, or NONE
+    uint16_t subtotal;
+} Value;
+
+typedef struct {
+    uint8_t level;
+    int16_t last_read; // the step of its level after which its slot is free
+} Life;
+
+typedef struct {
+    Program *program;
+    Map map; // a copy, simplified
+    Value values[MAP_MAX_CODE];
+    Life lives[MAX_SPANS];
+    bool stored[MAP_MAX_OPERANDS];
+    int store_count, last_stage;
+    Text machine_code;
+    bool out_of_memory, out_of_registers;
+} Compiler;
+
+static inline uint16_t *argument(Instruction *instruction, int number) {
+    return number == 0 ? &instruction->a : number == 1 ? &instruction->b : &instruction->c;
+}
+
+#define FOR_ARGUMENTS(name, instruction)                                                                               \
+    for (int number_ = 0, name;                                                                                        \
+         number_ < code_arity((instruction)->code) && (name = *argument(instruction, number_), true); number_++)
+
+#define FOR_OUTPUTS(i, map) for (int i = (map)->input_count; i < map_operand_count(map); i++)
+
+// Finds which values are live, their levels and stages, and the program's reductions.
+void analyse_values(Compiler *compiler, bool generates);
+
+// Gives each step's result a slot, and limits the blocks to what the slots hold.
+void plan_scratch(Compiler *compiler);
