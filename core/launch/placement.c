@@ -147,6 +147,41 @@ void storage_lay_out(Scope *scope, Storage *storage, DType dtype, Layout layout)
         release(storage_exchange(storage, retain(copy)));
 }
 
+static bool can_map_into(const Tensor *tensor, const Buffer *source, const void *data, size_t bytes) {
+    const uintptr_t from = (uintptr_t)source->data, to = (uintptr_t)data;
+    return tensor->device->backend->host_memory && to % (uintptr_t)dtype_size(tensor->dtype) == 0 &&
+           (to + bytes <= from || from + source->bytes <= to);
+}
+
+static void map_into(Scope *scope, const Tensor *tensor, const Placement *source, void *data, size_t bytes) {
+    Placement target = {0};
+    if (!scope_check(scope, buffer_wrap(tensor->device, data, bytes, NULL, NULL, &target.buffer)) ||
+        !scope_own(scope, target.buffer))
+        return;
+    row_major_strides(tensor->rank, tensor->shape, target.strides);
+    MapCall call = {.map = {tensor->rank, 1, 1, 1, .code = {{CODE_LOAD, (uint8_t)dtype_lane(tensor->dtype)}}}};
+    memcpy(call.map.shape, tensor->shape, (size_t)tensor->rank * sizeof *tensor->shape);
+    map_call_bind(&call, 0, tensor->dtype, source);
+    map_call_bind(&call, 1, tensor->dtype, &target);
+    submit_map(scope, tensor->device, &call);
+}
+
+void copy_to_host(Scope *scope, Tensor *tensor, void *data) {
+    const int64_t size = dtype_size(tensor->dtype);
+    const size_t bytes = (size_t)(element_count(tensor) * size);
+    Placement place = place_for_reading(scope, tensor);
+    if (place.buffer && !lies_dense(tensor, &place, ROW_MAJOR)) {
+        if (can_map_into(tensor, place.buffer, data, bytes)) { // which saves a copy and a pass over it
+            map_into(scope, tensor, &place, data, bytes);
+            return;
+        }
+        place = place_copy(scope, tensor, (Layout){0});
+    }
+    if (!scope->error)
+        scope_check(scope, tensor->device->backend->download(tensor->device, data,
+                                                             (char *)place.buffer->data + place.offset * size, bytes));
+}
+
 static Buffer *current_buffer(Scope *scope, Tensor *tensor) {
     capture_witness(scope, tensor);
     Buffer *buffer = scope->error ? NULL : scope_own(scope, storage_buffer(tensor->storage));

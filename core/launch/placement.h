@@ -32,6 +32,8 @@ void stride_reach(int rank, const int64_t *shape, const int64_t *strides, int64_
 // Gives the storage a buffer with another layout, and the same values.
 void storage_lay_out(Scope *scope, Storage *storage, DType dtype, Layout layout);
 void copy_buffer(Scope *scope, Buffer *to, Buffer *from, DType dtype);
+// Writes the values of a tensor that is not empty to `data`, in row-major order.
+void copy_to_host(Scope *scope, Tensor *tensor, void *data);
 
 // Lays convolution filters out channels-last for good, if nothing speaks against it.
 void prefer_channels_last(Scope *scope, Tensor *filters);

@@ -146,12 +146,7 @@ void tensor_read(Scope *scope, Tensor *tensor, void *data) {
         !REQUIRE(scope, tensor->device != &meta_device, BK_ERROR_DEVICE, "a tensor on 'meta' has no values to read") ||
         element_count(tensor) == 0)
         return;
-    const Placement place = place_dense(scope, tensor, ROW_MAJOR);
-    const int64_t size = dtype_size(tensor->dtype);
-    if (!scope->error)
-        scope_check(scope, tensor->device->backend->download(tensor->device, data,
-                                                             (char *)place.buffer->data + place.offset * size,
-                                                             (size_t)(element_count(tensor) * size)));
+    copy_to_host(scope, tensor, data);
 }
 
 static Tensor *number_of(Scope *scope, DType dtype, TensorKind kind, Arg value) {

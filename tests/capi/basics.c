@@ -83,6 +83,23 @@ static bk_error *try_call(const char *op, const char *attrs, bk_tensor *const *i
     return error;
 }
 
+static void test_reading_a_transposed_view_anywhere(void) {
+    enum { SIDE = 300, AREA = SIDE * SIDE };
+    static float values[AREA], wanted[AREA], room[AREA + 1];
+    for (int i = 0; i < AREA; i++)
+        wanted[i % SIDE * SIDE + i / SIDE] = values[i] = (float)i;
+    bk_device *cpu = NULL;
+    bk_tensor *turned = NULL;
+    must(bk_device_open("cpu", &cpu));
+    must(bk_tensor_wrap(cpu, BK_F32, SHAPE(SIDE, SIDE), (int64_t[]){1, SIDE}, values, NULL, NULL, &turned));
+    void *places[] = {room, (char *)room + 1, values}; // aligned, unaligned, and the tensor's own memory
+    for (int i = 0; i < COUNT(places); i++) {
+        must(bk_tensor_read(client.context, turned, places[i], sizeof wanted));
+        TAP_CHECK(memcmp(places[i], (const void *)wanted, sizeof wanted) == 0);
+    }
+    bk_release(turned);
+}
+
 static void test_ops(void) {
     bk_tensor *x = tensor_of(SHAPE(1, 1, 4), (float[]){1, 2, 3, 4}), *w = tensor_of(SHAPE(1, 1, 2), (float[]){1, 10});
     bk_tensor *half = NULL;
@@ -165,6 +182,7 @@ int main(void) {
     test_library();
     test_tensors();
     test_the_callers_memory();
+    test_reading_a_transposed_view_anywhere();
     test_ops();
     test_shape_inference();
     test_gradients();
