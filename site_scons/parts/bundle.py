@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
+from typing import Any
 
 from SCons.Script import Import
 
@@ -12,11 +13,11 @@ Import("env")
 EVERYWHERE = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s)\.so|ld-linux")
 
 
-def output(*command):
+def output(*command: object) -> str:
     return subprocess.check_output(list(map(str, command)), text=True)
 
 
-def copy_notice(name, folder):
+def copy_notice(name: str, folder: Path) -> None:
     """The licence of a library, from where distributions keep it."""
     stem = name.partition(".so")[0]
     places = f"doc/{stem}[0-9]*/copyright", f"licenses/{stem}/*", f"licenses/{stem.removeprefix('lib')}/*"
@@ -25,7 +26,7 @@ def copy_notice(name, folder):
         shutil.copyfile(notice, folder / "licenses" / f"{stem}.txt")
 
 
-def adopt_needs(library):
+def adopt_needs(library: Path) -> None:
     """The copies get names of their own, so that the process's other libraries never get them by mistake."""
     places = dict(re.findall(r"(\S+) => (/.*) \(0x", output("ldd", library)))
     for name in output("patchelf", "--print-needed", library).split():
@@ -37,7 +38,7 @@ def adopt_needs(library):
     output("patchelf", "--set-rpath", "$ORIGIN", library)
 
 
-def bundle(target, source, env):
+def bundle(target: list[Any], source: list[Any], env: Any) -> None:
     folder = Path(target[0].abspath)
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()

@@ -3,6 +3,7 @@
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 from SCons.Script import Import, Return
 
@@ -11,7 +12,7 @@ Import("env")
 HEADERS = ("cuda.h", "cuda_runtime_api.h", "crt/host_config.h", "nvrtc.h", "cudnn.h", "cublasLt.h")
 
 
-def include_folders():
+def include_folders() -> list[Path] | None:
     """The folders that hold HEADERS, from a toolkit or from NVIDIA's pip wheels; None if one is missing."""
     roots = [os.environ.get("CUDA_HOME"), os.environ.get("CONDA_PREFIX"), "/usr/local/cuda", "/usr"]
     candidates = [
@@ -25,7 +26,7 @@ def include_folders():
     return list(dict.fromkeys(found)) if all(found) else None
 
 
-def embed(target, source, env):
+def embed(target: list[Any], source: list[Any], env: Any) -> None:
     """Writes each kernel's text as a C string."""
     lines = ['#include "backends/cuda/sources.h"']
     for node in source:

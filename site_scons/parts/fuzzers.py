@@ -1,6 +1,7 @@
 """libFuzzer programs from tests/fuzz. Clang instruments the code that handles a file's contents, and no kernel."""
 
 from pathlib import Path
+from typing import Any
 
 from SCons.Script import Import
 
@@ -10,7 +11,7 @@ INSTRUMENTED = ("base/", "core/dict.c", "core/io/", "core/onnx/", "core/ops/", "
 SANITIZERS = ["-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all"]
 
 
-def for_fuzzing(plain):
+def for_fuzzing(plain: Any) -> Any:
     source, own = plain.sources[0], plain.get_build_env()
     if not source.path.startswith(INSTRUMENTED):
         return plain

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from SCons.Script import Import
 
@@ -20,7 +21,7 @@ Libs: -L${{libdir}} -lbriki
 """
 
 
-def describe(target, source, env):
+def describe(target: list[Any], source: list[Any], env: Any) -> None:
     version = re.search(r'#define BK_VERSION "(.+)"', source[0].get_text_contents())[1]
     Path(target[0].abspath).write_text(PKG_CONFIG.format(version=version))
 

@@ -2,13 +2,14 @@
 
 import shutil
 import subprocess
+from typing import Any
 
 from SCons.Script import Import
 
 Import("env")
 
 
-def find_mpi():
+def find_mpi() -> dict[str, Any] | None:
     """The flags for compiling and for linking, or None."""
     if not shutil.which("pkg-config") or env["cc"].count("-linux-"):  # a cross compiler cannot use the host's MPI
         return None

@@ -1,6 +1,8 @@
 """The C tests, benchmarks and examples. Each has an alias, such as `backend/conv`, `bench/gemm` or `examples/lenet`."""
 
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from SCons.Script import Import
 
@@ -9,7 +11,9 @@ Import("env")
 root = Path(env.Dir("#").abspath)
 
 
-def programs(pattern, folder, group, linked, includes=(), **overrides):
+def programs(
+    pattern: str, folder: str, group: str, linked: list[Any], includes: Iterable[str] = (), **overrides: Any
+) -> None:
     """Builds each source that matches `pattern` into a program of its own, in `folder`."""
     for source in sorted(root.glob(pattern)):
         name = str(source.relative_to(root))
@@ -18,7 +22,7 @@ def programs(pattern, folder, group, linked, includes=(), **overrides):
         env.Alias([group, f"{Path(folder).name}/{source.stem}"], program)
 
 
-def finding_library(path, *libraries):
+def finding_library(path: str, *libraries: str) -> dict[str, Any]:
     """Links against libbriki, which is at `path` from the program."""
     origin = env.Literal(f"\\$$ORIGIN/{path}")
     return {"LIBS": [env["LIBRARY"], *libraries, *env["LIBS"]], "RPATH": [origin]}
