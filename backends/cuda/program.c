@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "backends/cuda/compiler.h"
 #include "backends/cuda/disk_cache.h"
 #include "base/array.h"
 #include "base/platform.h"
@@ -49,12 +50,23 @@ static void await_workers(void) {
         pthread_rwlock_unlock(&nvrtc_in_use);
 }
 
-static void guard_exit(void) {
+// NVRTC adds exit handlers all through its first compilation for an architecture. Ours must be added after them, to
+// run before them.
+static void guard_exit(int architecture) {
+    static atomic_int guarded;
+    if (guarded == architecture)
+        return;
+    void *cubin = NULL;
+    size_t bytes = 0;
+    release(compile_cubin("empty", "extern \"C\" __global__ void empty() {}", architecture, &cubin, &bytes));
+    free(cubin);
     compiling_process = getpid();
     atexit(await_workers);
+    guarded = architecture;
 }
 
 bk_error *programs_new(Gpu *gpu) {
+    guard_exit(gpu->architecture);
     if (!(gpu->programs = calloc(1, sizeof *gpu->programs)))
         return out_of_memory();
     pthread_mutex_init(&gpu->programs->lock, NULL);
@@ -94,7 +106,7 @@ static void forget_unused(ProgramList *all) {
 bk_error *program_get(Gpu *gpu, const char *name, const Text *source, Start start, Program **program) {
     if (source->failed)
         return out_of_memory();
-    CacheKey key = cache_key((uint64_t)gpu->architecture << 32 | (uint64_t)(100 * nv.nvrtc_major + nv.nvrtc_minor));
+    CacheKey key = cache_key((uint64_t)gpu->architecture << 32 | (uint64_t)compiler_version());
     cache_key_add(&key, source->chars, source->length);
     ProgramList *all = &gpu->programs->all;
     LOCKED(&gpu->programs->lock);
@@ -127,46 +139,13 @@ void program_release(Program *program) {
     program->users--;
 }
 
-static bk_error *compiler_error(nvrtcProgram unit, nvrtcResult result, const char *name) {
-    size_t bytes = 0;
-    char *log = unit && nv.nvrtcGetProgramLogSize(unit, &bytes) == NVRTC_SUCCESS ? calloc(1, bytes + 1) : NULL;
-    if (log)
-        nv.nvrtcGetProgramLog(unit, log);
-    bk_error *error = fail(result == NVRTC_ERROR_OUT_OF_MEMORY ? BK_ERROR_MEMORY : BK_ERROR_DEVICE,
-                           "NVRTC %d.%d did not compile the kernel %s: %s\n%.2000s", nv.nvrtc_major, nv.nvrtc_minor,
-                           name, nv.nvrtcGetErrorString(result), log ? log : "");
-    free(log);
-    return error;
-}
-
 static bk_error *make_cubin(Program *program) {
     size_t bytes = 0;
     if ((program->cubin = disk_cache_read(program->key, &bytes)))
         return NULL;
-    char architecture[32];
-    snprintf(architecture, sizeof architecture, "-arch=sm_%d%s", program->gpu->architecture,
-             program->gpu->architecture == 90 ? "a" : "");
-    // -minimal leaves out declarations that are much of a small kernel's time, and NVRTC's cache would double ours.
-    const char *options[] = {architecture, "-std=c++17", "-default-device", "-w", "-minimal", "-no-cache"};
-    const int version = 100 * nv.nvrtc_major + nv.nvrtc_minor;
-    const int option_count = COUNT_OF(options) - (version < 1209) - (version < 1204);
-    nvrtcProgram unit = NULL;
-    nvrtcResult result = nv.nvrtcCreateProgram(&unit, program->source, program->name, 0, NULL, NULL);
-    if (result == NVRTC_SUCCESS)
-        result = nv.nvrtcCompileProgram(unit, option_count, options);
-    if (result == NVRTC_SUCCESS)
-        result = nv.nvrtcGetCUBINSize(unit, &bytes);
-    void *cubin = result == NVRTC_SUCCESS ? malloc(bytes) : NULL;
-    if (result == NVRTC_SUCCESS)
-        result = cubin ? nv.nvrtcGetCUBIN(unit, cubin) : NVRTC_ERROR_OUT_OF_MEMORY;
-    bk_error *error = result == NVRTC_SUCCESS ? NULL : compiler_error(unit, result, program->name);
-    if (unit)
-        nv.nvrtcDestroyProgram(&unit);
-    if (error)
-        free(cubin);
-    else
-        disk_cache_write(program->key, program->cubin = cubin, bytes);
-    return error;
+    TRY(compile_cubin(program->name, program->source, program->gpu->architecture, &program->cubin, &bytes));
+    disk_cache_write(program->key, program->cubin, bytes);
+    return NULL;
 }
 
 // Called with the lock held, as hire_workers() is.
@@ -174,10 +153,10 @@ static void compile_one(Programs *programs, Program *program) {
     program->compiling = true;
     pthread_mutex_unlock(&programs->lock);
     pthread_rwlock_rdlock(&nvrtc_in_use);
-    bk_error *error = make_cubin(program);
+    bk_error *error =
+        exiting ? fail(BK_ERROR_DEVICE, "the kernel %s was not compiled, since the process is exiting", program->name)
+                : make_cubin(program);
     pthread_rwlock_unlock(&nvrtc_in_use);
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, guard_exit); // now, so that it runs before the handlers that NVRTC has just added
     pthread_mutex_lock(&programs->lock);
     program->compiling = false;
     if (!(program->failure = error)) {

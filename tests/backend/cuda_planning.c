@@ -20,6 +20,8 @@ int main(void) {
     do_without("NVIDIA's headers were not found when this was built");
 }
 #else
+#include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "backends/cuda/jobs.h"
@@ -81,12 +83,34 @@ static void check_refusals(Gpu *gpu) {
     release(error);
 }
 
+// Only before this process has compiled anything, so that the child's kernel is its first.
+static void check_early_exit(void) {
+    const pid_t child = fork();
+    if (child == 0) {
+        static Gpu gpu;
+        static Kernel *kernel;
+        alarm(300);
+        setenv("BRIKI_CACHE_DIR", "/dev/null", 1);
+        describe(&gpu, 90);
+        Job job = window_job(JOB_CONV, BK_BF16, &(Geometry){2, 4, 20, 50, .extent = {12, 12}, .size = {5, 5}});
+        job.modes.tune = true;
+        must(gpu_prepare(&gpu.device, &job, &kernel));
+        nanosleep(&(struct timespec){0, 100000000}, NULL);
+        exit(0);
+    }
+    int status = -1;
+    if (!tap_ok(child > 0 && waitpid(child, &status, 0) == child && status == 0,
+                "a process can exit while its first kernel compiles"))
+        TAP_NOTE("the child gave the wait status %#x", status);
+}
+
 int main(int argument_count, char **arguments) {
     skip_if_a_device_is_named();
     alarm(1800); // NVRTC can loop for ever
     bk_error *missing = load_toolkit();
     if (missing)
         do_without(missing->message);
+    check_early_exit();
     static Case *cases[MAX_CASES];
     static Gpu hopper, turing;
     const int count = make_cases(argument_count > 1 ? arguments[1] : NULL, cases);
