@@ -261,7 +261,7 @@ static bool is_acceptable(Builder *builder, Descriptor config, const Job *job, i
     get(builder, engine, CUDNN_ATTR_ENGINE_GLOBAL_INDEX, CUDNN_TYPE_INT64, 1, number);
     unsigned barred = 1U << CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS | 1U << CUDNN_NUMERICAL_NOTE_FFT |
                       1U << CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION;
-    barred |= (unsigned)(job->views[0].dtype == BK_F32 && !job->modes.tf32) << CUDNN_NUMERICAL_NOTE_TENSOR_CORE;
+    barred |= (unsigned)is_full_f32(job) << CUDNN_NUMERICAL_NOTE_TENSOR_CORE;
     barred |= (unsigned)(job->modes.deterministic != 0) << CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC;
     barred |= 1U << CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_13x13; // its errors pass the bound that Winograd is allowed
     if (!job->modes.winograd)

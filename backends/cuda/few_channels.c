@@ -7,8 +7,8 @@ enum { LEAST_COLUMNS = 3 }; // of a window that is worth splitting into columns
 
 // ---- Few outputs ----
 
-// Tensor cores would idle on so few outputs. Instead each column of the window becomes outputs of its own, in a
-// convolution with a window one wide, and a map then shifts the columns and sums them.
+// Each column of the window becomes outputs of its own, in a convolution with a window one wide. A map then shifts the
+// columns and sums them.
 static bk_error *add_column_stages(Gpu *gpu, const Job *job, Kernel *sequence) {
     const View *w = &job->views[1], *y = &job->views[2];
     const int last = y->rank - 1;
@@ -48,8 +48,8 @@ static bk_error *add_column_stages(Gpu *gpu, const Job *job, Kernel *sequence) {
 bk_error *gpu_prepare_by_columns(Gpu *gpu, const Job *job, int variant, Kernel **kernel) {
     const View *w = &job->views[1];
     if (variant || job->kind != JOB_CONV || w->shape[0] > FEW_CHANNELS || w->shape[1] < 16 || job->window.groups > 1 ||
-        w->shape[w->rank - 1] < LEAST_COLUMNS || job->window.stride[w->rank - 3] > 1 || job->prologues[0] ||
-        job->prologues[1] || !uses_tensor_cores(gpu, job))
+        w->shape[w->rank - 1] < LEAST_COLUMNS || job->window.stride[w->rank - 3] > 1 || has_prologue(job) ||
+        !uses_tensor_cores(gpu, job))
         return NULL;
     Kernel *sequence;
     TRY(sequence_new(false, &sequence));
@@ -167,8 +167,8 @@ static bk_error *add_row_stages(Gpu *gpu, const Job *job, const Rows *rows, int 
 
 bk_error *gpu_prepare_by_rows(Gpu *gpu, const Job *job, int variant, Kernel **kernel) {
     Rows rows;
-    if (job->kind == JOB_MATMUL || job->window.groups > 1 || job->prologues[0] || job->prologues[1] ||
-        !uses_tensor_cores(gpu, job) || !pose_rows(job, &rows))
+    if (job->kind == JOB_MATMUL || job->window.groups > 1 || has_prologue(job) || !uses_tensor_cores(gpu, job) ||
+        !pose_rows(job, &rows))
         return NULL;
     Kernel *sequence;
     bool taken = false;

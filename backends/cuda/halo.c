@@ -33,8 +33,8 @@ static bool pose(const Gpu *gpu, const Job *job, Problem *p) {
     const View *image = &job->views[0], *output = &job->views[2];
     const int64_t channels = image->shape[1];
     if (gpu->architecture != 90 || (job->kind != JOB_CONV && job->kind != JOB_CONV_DATA_GRAD) ||
-        dtype_size(image->dtype) != 2 || job->window.groups > 1 || job->prologues[0] || job->prologues[1] ||
-        channels % LANES || output->shape[1] % LANES || output->shape[1] < FEWEST_OUTPUTS ||
+        dtype_size(image->dtype) != 2 || job->window.groups > 1 || has_prologue(job) || channels % LANES ||
+        output->shape[1] % LANES || output->shape[1] < FEWEST_OUTPUTS ||
         MIN(image->alignment, job->views[1].alignment) < 16 || output->shape[1] >= 1 << 20)
         return false;
     *p = (Problem){image,
@@ -77,8 +77,7 @@ static bool lay_out_frame(const Problem *p, Tiling *t) {
 
 static int panel_bytes(int64_t rows, int columns) { return (int)round_up(rows * columns * 2, PANEL_ALIGNMENT); }
 
-// Completes a tiling whose warpgroups, stages and shared axes are set, and estimates its time. False if it does not
-// fit.
+// Completes a tiling whose warpgroups, stages and shared axes are set, and estimates its time. False unless it fits.
 static bool complete(const Gpu *gpu, const Problem *p, Tiling *t) {
     const int count = t->groups_m * t->groups_n, threads = GROUP_THREADS * count;
     const int m = GROUP_M * t->groups_m, n = t->group_n * t->groups_n, k = p->block_k;

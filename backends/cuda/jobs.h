@@ -28,6 +28,9 @@ static inline ConvViews conv_views(const Job *job) {
     return (ConvViews){&job->views[x], &job->views[w], &job->views[y], x, w, y};
 }
 
+static inline bool is_full_f32(const Job *job) { return job->views[0].dtype == BK_F32 && !job->modes.tf32; }
+static inline bool has_prologue(const Job *job) { return job->prologues[0] || job->prologues[1]; }
+
 View as_channels_last(View view);
 // Of the paddings that give the output's extent, the nearest to the padding before. It may be negative.
 int64_t padding_after(const Job *job, int axis);
@@ -41,16 +44,16 @@ typedef struct {
 
 // cuDNN or cuBLASLt, with copies before it and the epilogue after it where it needs them. Takes no prologue.
 bk_error *gpu_prepare_library(Gpu *gpu, const Job *job, Kernel **kernel);
+bool library_knows_epilogue(const Job *job);
 
 // Takes over `first`, and gives a kernel that moves on to the tuned job's if it is run often.
 bk_error *warming_new(Gpu *gpu, const Job *job, Kernel *first, Kernel **kernel);
-bool library_knows_epilogue(const Job *job);
 
-// With a fusion, these decline if the library lacks it. They ignore the job's offers, and x is channels-last.
 bk_error *cudnn_start(Gpu *gpu);
-bk_error *gpu_prepare_cudnn(Gpu *gpu, const Job *job, const Fusion *fusion, Kernel **kernel);
 bk_error *cublas_start(Gpu *gpu);
 bool cublas_can_read(const View *view);
+// With a fusion, these decline if the library lacks it. They ignore the job's offers, and x is channels-last.
+bk_error *gpu_prepare_cudnn(Gpu *gpu, const Job *job, const Fusion *fusion, Kernel **kernel);
 bk_error *gpu_prepare_cublas(Gpu *gpu, const Job *job, const Fusion *fusion, Kernel **kernel);
 
 // Own kernels. Each declines a job that it cannot do, or has no such `variant` for; variant 0 is its best guess.
@@ -59,6 +62,6 @@ bk_error *gpu_prepare_gemm(Gpu *gpu, const Job *job, int variant, Kernel **kerne
 bk_error *gpu_prepare_halo(Gpu *gpu, const Job *job, int variant, Kernel **kernel);
 bk_error *gpu_prepare_by_rows(Gpu *gpu, const Job *job, int variant, Kernel **kernel);
 bk_error *gpu_prepare_by_columns(Gpu *gpu, const Job *job, int variant, Kernel **kernel);
+
 enum { WIDEST_GATHER = 64 }; // the longest patch that is best fetched an element at a time
-static inline bool is_full_f32(const Job *job) { return job->views[0].dtype == BK_F32 && !job->modes.tf32; }
 bool uses_tensor_cores(const Gpu *gpu, const Job *job);

@@ -2,7 +2,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "backends/cuda/emit.h"
+#include "backends/cuda/kernel.h"
 
 enum {
     REPEATS = 4,         // in one graph, so that the gaps between launches count as they will in a plan
