@@ -48,7 +48,7 @@ static Value rounded(Value value, DType dtype) {
     return load(&element, dtype, 0);
 }
 
-static double float_instruction(int code, double a, double b, double c) {
+double reference_float_instruction(int code, double a, double b, double c) {
     switch (code) {
 #define ROW(CODE, name, arity, floating, integer, gradients)                                                           \
     case CODE_##CODE:                                                                                                  \
@@ -102,7 +102,7 @@ static bk_error *evaluate(const Map *map, const Arg *args, const int64_t *index,
             break;
         default:
             value = step->lane == BK_I64 ? of_integer(integer_instruction(step->code, a.integer, b.integer, c.integer))
-                                         : of_real(float_instruction(step->code, a.real, b.real, c.real));
+                                         : of_real(reference_float_instruction(step->code, a.real, b.real, c.real));
         }
         values[i] = in_lane(value, step->lane);
     }
@@ -123,7 +123,7 @@ static void accumulate(Total *total, int reduce, Value next) {
     else if (next.is_integer)
         total->value = of_integer(integer_instruction(code, total->value.integer, next.integer, 0));
     else
-        total->value = of_real(float_instruction(code, total->value.real, next.real, 0));
+        total->value = of_real(reference_float_instruction(code, total->value.real, next.real, 0));
     total->sum += next.real;
     if (reduce == REDUCE_MEAN || reduce == REDUCE_VARIANCE) {
         const long double deviation = next.real - total->mean;

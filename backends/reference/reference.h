@@ -5,6 +5,7 @@
 #include "backends/common/taps.h"
 
 bk_error *reference_map(const Map *map, const Arg *args);
+double reference_float_instruction(int code, double a, double b, double c);
 
 void reference_conv(const Job *job, const Arg *args);
 void reference_conv_data_grad(const Job *job, const Arg *args);

@@ -13,8 +13,7 @@ int main(int argument_count, char **arguments) {
         trials[i] = trial_new(&cases[i]->job);
     }
     for (int i = 0; i < count; i++) {
-        char algorithm[sizeof trials[i]->kernel->algorithm];
-        snprintf(algorithm, sizeof algorithm, "%s", trials[i]->kernel ? trials[i]->kernel->algorithm : "declined");
+        const char *algorithm = trial_algorithm(trials[i]);
         if (own && (strstr(algorithm, "cudnn") || strstr(algorithm, "cublas")))
             trial_free(trials[i]);
         else

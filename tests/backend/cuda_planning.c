@@ -26,6 +26,7 @@ int main(void) {
 
 #include "backends/cuda/jobs.h"
 
+enum { H100_SHARED_BYTES = 232448 };
 static const char h100[] =
     "{\"deviceVer\": 900, \"multiProcessorCount\": 132, \"warpSize\": 32, \"maxSharedMemoryPerBlock\": 49152, "
     "\"maxSharedMemoryPerBlockOptin\": 232448, \"reservedSharedMemoryPerBlock\": 1024, \"maxRegistersPerSM\": 65536, "
@@ -35,8 +36,8 @@ static const char h100[] =
     "\"pciDeviceId\": 0, \"isTccDriver\": 0, \"cudaDeviceId\": 0, \"driverVer\": 13000, "
     "\"deviceName\": \"NVIDIA H100 80GB HBM3\"}";
 
-static void describe(Gpu *gpu, int architecture) {
-    *gpu = (Gpu){.architecture = architecture, .processors = 132, .shared_bytes = 232448};
+static void describe(Gpu *gpu, int architecture, int shared_bytes) {
+    *gpu = (Gpu){.architecture = architecture, .processors = 132, .shared_bytes = shared_bytes};
     must(gpu_init_planning(gpu));
     if (nv.cudnnBackendCreateDescriptor(CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR, &gpu->description) ||
         nv.cudnnBackendSetAttribute(gpu->description, CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION, CUDNN_TYPE_CHAR,
@@ -67,6 +68,28 @@ static void check_cases(Gpu *gpu, Case *const *cases, int count) {
     }
 }
 
+// Older GPUs have their own branches in the kernels. cuDNN still plans for the H100.
+static void check_older(Gpu *gpu, Case *const *cases, int count) {
+    static const char *const samples[] = {"map several bf16",
+                                          "map several f16",
+                                          "map reduced bf16 [6000, 24]",
+                                          "resample bf16",
+                                          "gather bf16",
+                                          "scatter add bf16",
+                                          "top 5 bf16",
+                                          "conv stem f32 t",
+                                          "weight grad stem bf16 tuned",
+                                          "conv depthwise bf16 tuned normalised",
+                                          "overlapping bf16"};
+    static Case *chosen[MAX_CASES];
+    int kept = 0;
+    for (int i = 0; i < count; i++)
+        for (int s = 0; s < COUNT_OF(samples); s++)
+            if (strstr(cases[i]->name, samples[s]))
+                chosen[kept++] = cases[i];
+    check_cases(gpu, chosen, kept);
+}
+
 static void check_refusals(Gpu *gpu) {
     Kernel *kernel = NULL;
     const Job four_axes = window_job(JOB_CONV, BK_F32, &(Geometry){4, 1, 2, 2, .extent = {3, 3, 3, 3}});
@@ -91,7 +114,7 @@ static void check_early_exit(void) {
         static Kernel *kernel;
         alarm(300);
         setenv("BRIKI_CACHE_DIR", "/dev/null", 1);
-        describe(&gpu, 90);
+        describe(&gpu, 90, H100_SHARED_BYTES);
         Job job = window_job(JOB_CONV, BK_BF16, &(Geometry){2, 4, 20, 50, .extent = {12, 12}, .size = {5, 5}});
         job.modes.tune = true;
         must(gpu_prepare(&gpu.device, &job, &kernel));
@@ -112,13 +135,15 @@ int main(int argument_count, char **arguments) {
         do_without(missing->message);
     check_early_exit();
     static Case *cases[MAX_CASES];
-    static Gpu hopper, turing;
+    static Gpu hopper, ampere, turing;
     const int count = make_cases(argument_count > 1 ? arguments[1] : NULL, cases);
-    describe(&hopper, 90);
+    describe(&hopper, 90, H100_SHARED_BYTES);
     check_cases(&hopper, cases, count);
     check_refusals(&hopper);
-    describe(&turing, 75);
-    check_cases(&turing, cases, MIN(count, 1));
+    describe(&ampere, 86, 99 << 10);
+    check_older(&ampere, cases, count);
+    describe(&turing, 75, 64 << 10);
+    check_older(&turing, cases, count);
     return tap_done();
 }
 #endif

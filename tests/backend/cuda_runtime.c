@@ -40,11 +40,11 @@ static void check_memory(void) {
 static void *check_round_trips(void *passed) {
     for (size_t bytes = 1000; bytes < 200 << 20; bytes = bytes * 50 + 8) {
         uint64_t *words = malloc(bytes);
-        for (size_t i = 0; words && i < bytes / 8; i++)
-            words[i] = i * 3 + (uintptr_t)passed;
-        void *memory = on_device(words, bytes);
         if (!words)
             tap_abandon("out of memory");
+        for (size_t i = 0; i < bytes / 8; i++)
+            words[i] = i * 3 + (uintptr_t)passed;
+        void *memory = on_device(words, bytes);
         must(backend->download(device, memset(words, 0, bytes), memory, bytes));
         for (size_t i = 0; i < bytes / 8; i++)
             *(bool *)passed &= words[i] == i * 3 + (uintptr_t)passed;
@@ -58,7 +58,8 @@ static void check_transfers(void) {
     pthread_t threads[3];
     bool passed[3] = {true, true, true};
     for (int i = 0; i < 3; i++)
-        pthread_create(&threads[i], NULL, check_round_trips, &passed[i]);
+        if (pthread_create(&threads[i], NULL, check_round_trips, &passed[i]))
+            tap_abandon("cannot start a thread");
     for (int i = 0; i < 3; i++)
         pthread_join(threads[i], NULL);
     tap_ok(passed[0] && passed[1] && passed[2], "three threads upload and download at once");
@@ -137,7 +138,7 @@ static void check_fused_nan(DType dtype, bool tf32, int64_t outputs) {
     store_float(trial->buffers[0].values, dtype, 128 * 27, NAN);
     store_float(trial->buffers[0].values, dtype, 128 * 100, INFINITY);
     store_float(trial->buffers[4].values, dtype, 5, INFINITY);
-    trial_check(trial, "a fused %s ReLU after %s keeps NaN and infinity", dtype_name(dtype), trial->kernel->algorithm);
+    trial_check(trial, "a fused %s ReLU after %s keeps NaN and infinity", dtype_name(dtype), trial_algorithm(trial));
 }
 
 int main(void) {

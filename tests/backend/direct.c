@@ -7,8 +7,6 @@ static const char *const kind_names[] = {[JOB_CONV] = "forward",
                                          [JOB_CONV_WEIGHT_GRAD] = "weight gradient",
                                          [JOB_MATMUL] = "matmul"};
 
-#define PICK(...) ((const int64_t[]){__VA_ARGS__}[random_int(0, COUNT_OF(((const int64_t[]){__VA_ARGS__})) - 1)])
-
 typedef enum { BARE, BIAS_RESIDUAL_RELU, LEAKY, SCALED, STATISTICS, MASKED_SUMS, OFFER_COUNT } Offer;
 
 static int channel_input(Map *map, DType dtype) { return test_input(map, OPERAND_MEMORY, dtype, INTS(0, 1)); }
@@ -63,9 +61,7 @@ static void check(Job job, bool with_offers) {
         trial = trial_new(&job);
     }
     prologues_taken += job.prologues[0] || job.prologues[1];
-    char algorithm[sizeof trial->kernel->algorithm] = "";
-    if (trial->kernel)
-        memcpy(algorithm, trial->kernel->algorithm, sizeof algorithm);
+    const char *algorithm = trial_algorithm(trial);
     clipped[job.kind] += strstr(algorithm, "clipped") != NULL;
     trial_check(trial, "%s %s %s, %s -> %s, %d threads, epilogue %d: %s", dtype_name(job.views[0].dtype),
                 kind_names[job.kind], SHAPE_TEXT(&job.views[0]), SHAPE_TEXT(&job.views[1]), SHAPE_TEXT(&job.views[2]),

@@ -4,6 +4,14 @@
 #include "tests/backend/harness/harness.h"
 
 typedef enum { NONE, SMALL_ERROR, NOT_A_NUMBER, WRITE_AFTER, WRITE_BEFORE, WRITE_INPUT, OVERRUN, DRIFT } Fault;
+static const char *const outcomes[] = {"a right kernel passes",
+                                       "a small error fails",
+                                       "NaN fails",
+                                       "a write after the output fails",
+                                       "a write before it fails",
+                                       "a write to the input fails",
+                                       "a write after the workspace fails",
+                                       "a second run with other bits fails"};
 enum { LENGTH = 40 };
 
 static Fault fault;
@@ -38,7 +46,7 @@ int main(void) {
         tap_quiet = true;
         const bool matches = trial_matches(trial);
         tap_quiet = false;
-        tap_ok(matches == (fault == NONE), "fault %d", fault);
+        tap_ok(matches == (fault == NONE), "%s", outcomes[fault]);
         trial_free(trial);
     }
     return tap_done();

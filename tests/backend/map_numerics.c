@@ -2,6 +2,7 @@
 #include <float.h>
 #include <math.h>
 
+#include "backends/reference/reference.h"
 #include "tests/backend/harness/harness.h"
 
 enum { COUNT = 6000 };
@@ -27,18 +28,6 @@ static double error_in_ulps(double got, double wanted, DType dtype) {
     return isfinite(got) && isfinite(wanted) ? fabs(got - wanted) / unit : INFINITY;
 }
 
-static double expected_value(int code, double a, double b, double c) {
-    switch (code) {
-#define ROW(CODE, name, arity, floating, integer, gradients)                                                           \
-    case CODE_##CODE:                                                                                                  \
-        return (floating);
-        INSTRUCTIONS(ROW) // NOLINT(bugprone-branch-clone)
-#undef ROW
-    default:
-        return NAN;
-    }
-}
-
 static void check_instruction(Code code, DType dtype) {
     Map map = test_map(1, INTS(COUNT));
     for (int i = 0; i < 3; i++)
@@ -54,7 +43,7 @@ static void check_instruction(Code code, DType dtype) {
         double in[3];
         for (int j = 0; j < 3; j++)
             in[j] = load_float(trial->buffers[j].values, dtype, i);
-        double wanted = expected_value(code, in[0], in[1], in[2]);
+        double wanted = reference_float_instruction(code, in[0], in[1], in[2]);
         wanted = dtype == BK_F32 ? (float)wanted : wanted;
         if (code == CODE_SIGMOID && wanted < (dtype == BK_F32 ? FLT_MIN : DBL_MIN))
             continue; // its formula overflows there, and gives 0 for a subnormal number

@@ -16,22 +16,20 @@ static bool matches_and_free(Trial *trial) {
 }
 
 static bool random_resample_matches(int number) {
-    static const int64_t inners[] = {1, 1, 2, 3, 7, 16, 20, 100};
     const DType dtype = types[random_int(0, FLOAT_TYPES - 1)];
-    const int64_t outer = random_int(1, 40), inner = inners[random_int(0, COUNT_OF(inners) - 1)];
+    const int64_t outer = random_int(1, 40), inner = PICK(1, 1, 2, 3, 7, 16, 20, 100);
     const int64_t in = number % 10 ? random_int(4, 40) : 300;
     int64_t out = number % 10 ? random_int(1, 60) : 2;
     Job job = job_new(JOB_RESAMPLE);
-    job.resample = (Resample){(int32_t)random_int(RESAMPLE_NEAREST, RESAMPLE_CIRCULAR),
-                              (int32_t)random_int(0, 1),
-                              (double)in / (double)out,
-                              0,
-                              -0.75,
-                              3,
-                              2,
-                              1,
-                              1,
-                              1};
+    job.resample = (Resample){.scale = (double)in / (double)out,
+                              .cubic_a = -0.75,
+                              .size = 3,
+                              .stride = 2,
+                              .dilation = 1,
+                              .pad_before = 1,
+                              .pad_after = 1};
+    job.resample.mode = (int32_t)random_int(RESAMPLE_NEAREST, RESAMPLE_CIRCULAR);
+    job.resample.transposed = (int32_t)random_int(0, 1);
     if (job.resample.mode >= RESAMPLE_AVERAGE)
         out = job.resample.mode >= RESAMPLE_REFLECT ? in + 3 : (in + 1) / 2;
     job.view_count = 2;

@@ -5,9 +5,6 @@
 
 typedef enum { BARE, SIMPLE_OFFERS, RANDOM_OFFERS } Offers;
 
-static int64_t pick(const int64_t *choices, int count) { return choices[random_int(0, count - 1)]; }
-#define PICK(...) pick((const int64_t[]){__VA_ARGS__}, (int)(sizeof((const int64_t[]){__VA_ARGS__}) / sizeof(int64_t)))
-
 static Geometry random_geometry(bool pools, bool is_usual) {
     Geometry g = {.rank = is_usual ? 2 : (int)random_int(1, 3), .batch = random_int(1, 3)};
     g.inputs = g.outputs = g.groups = PICK(2, 3, 8, 16, 20, 32, 50, 64, 150, 333);

@@ -30,8 +30,8 @@ static bool passes(Trial *trial, const Geometry *geometry) {
     const bool passed = is_winograd(trial) && trial_matches(trial);
     if (!passed) {
         TAP_NOTE("%s: kind %d, %d threads, constant %d, batch %" PRId64 ", %" PRId64 " to %" PRId64 " channels",
-                 trial->kernel ? trial->kernel->algorithm : "declined", job->kind, job->modes.threads,
-                 job->constant_weights, geometry->batch, geometry->inputs, geometry->outputs);
+                 trial_algorithm(trial), job->kind, job->modes.threads, job->constant_weights, geometry->batch,
+                 geometry->inputs, geometry->outputs);
         const int rank = geometry->rank;
         TAP_NOTE("extent %s, size %s, stride %s, dilation %s, padding %s", LIST_TEXT(geometry->extent, rank),
                  LIST_TEXT(geometry->size, rank), LIST_TEXT(geometry->stride, rank),

@@ -43,8 +43,10 @@ static inline int tap_done(void) {
     return tap_failures || !tap_count;
 }
 
-// Fails the suite where it cannot go on.
+// Fails the suite where it cannot go on. Exit handlers would tear libraries down under the threads that still use them.
 _Noreturn static inline void tap_abandon(const char *reason) {
     tap_ok(false, "%s", reason);
-    exit(tap_done());
+    const int status = tap_done();
+    fflush(stdout);
+    _Exit(status);
 }

@@ -96,7 +96,7 @@ static void add_random_numbers(void) {
 
 // ---- Offers ----
 
-typedef enum { BARE, BIAS_RELU, RESIDUAL_RELU, STATISTICS, NORMALISED, OFFER_COUNT } Offer;
+typedef enum { BARE, BIAS_RELU, RESIDUAL_RELU, STATISTICS, NORMALISED } Offer;
 static const char *const offer_names[] = {"", " bias relu", " residual relu", " statistics", " normalised"};
 
 static Map offer_map(const View *view, Offer offer) {
@@ -133,6 +133,9 @@ typedef struct {
     Geometry geometry;
 } Layer;
 
+// From "stem" to "volume", the channels do not fill 16 bytes.
+enum { FIRST_AWKWARD = 6, LAST_AWKWARD = 9 };
+
 static const Layer layers[] = {
     {"3x3", {2, 3, 32, 48, .extent = {13, 11}, .size = {3, 3}, .pad = {1, 1}}},
     {"1x1", {2, 5, 24, 144, .extent = {14, 14}}},
@@ -166,16 +169,16 @@ static void add_convolutions(const Layer *layer, int number, JobKind kind) {
         if (dtype != BK_F32 && dtype != BK_BF16)
             continue;
         job.modes.tune = true;
-        if (dtype == BK_F32 && number >= 6 && number <= 9) // own kernels at full precision
+        if (dtype == BK_F32 && number >= FIRST_AWKWARD && number <= LAST_AWKWARD) // own kernels at full precision
             add_offered(job, BARE, layer->name);
         job.modes.tf32 = dtype == BK_F32;
         job.modes.deterministic = false;
-        add_offered(job, kind == JOB_CONV_WEIGHT_GRAD ? BARE : BIAS_RELU + (number + dtype + kind) % 3, layer->name);
-        if (dtype == BK_BF16 && kind != JOB_CONV_WEIGHT_GRAD) { // own kernels, with no library to be timed against
-            Job repeatable = job;
+        const Offer offer = kind == JOB_CONV_WEIGHT_GRAD ? BARE : BIAS_RELU + (number + dtype + kind) % 3;
+        add_offered(job, offer, layer->name);
+        if (dtype == BK_BF16 && offer != BARE && offer != STATISTICS && number <= FIRST_AWKWARD) {
+            Job repeatable = job; // own kernels, with no library to be timed against
             repeatable.modes.deterministic = true;
-            if (BIAS_RELU + (number + dtype + kind) % 3 != STATISTICS && number < 7)
-                add_offered(repeatable, STATISTICS, layer->name);
+            add_offered(repeatable, STATISTICS, layer->name);
         }
         if (dtype == BK_BF16 && layer->geometry.groups == layer->geometry.inputs)
             add_offered(job, NORMALISED, layer->name);

@@ -134,9 +134,9 @@ bool trial_matches(Trial *trial) {
 }
 
 static bool report(Trial *trial, const char *name, va_list arguments) {
-    const bool matches = trial_matches(trial);
-    trial_free(trial);
-    return tap_report(matches, name, arguments);
+    const bool matches = tap_report(trial_matches(trial), name, arguments);
+    trial_free(trial); // only now, since the name may quote its algorithm
+    return matches;
 }
 
 bool trial_check(Trial *trial, const char *name, ...) {

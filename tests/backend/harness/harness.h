@@ -47,6 +47,7 @@ void test_output(Map *map, int value, DType dtype, Reduce reduce, const int64_t 
 // Seeded, so that every run draws the same.
 double random_real(double low, double high);
 int64_t random_int(int64_t low, int64_t high); // both ends included
+#define PICK(...) ((const int64_t[]){__VA_ARGS__}[random_int(0, COUNT_OF(((const int64_t[]){__VA_ARGS__})) - 1)])
 
 // ---- Running them ----
 
@@ -85,6 +86,10 @@ bk_error *trial_run(Trial *trial);
 bool trial_matches(Trial *trial);
 // The seconds that the quickest run took, of those that fit in `budget` seconds.
 double trial_seconds(Trial *trial, double budget);
+
+static inline const char *trial_algorithm(const Trial *trial) {
+    return trial->kernel ? trial->kernel->algorithm : "declined";
+}
 
 // One TAP line each. A declined offer fails. trial_check frees the trial.
 bool trial_check(Trial *trial, const char *name, ...) PRINTF_LIKE(2);
