@@ -5,6 +5,7 @@
 #include "backends/cuda/jobs.h"
 #include "backends/cuda/offers.h"
 #include "backends/cuda/sources.h"
+#include "backends/cuda/stages.h"
 
 enum { THREADS = 128, MOST_TAPS = 49, LONGEST_STRIDE = 4, WIDEST_SPAN = 100, RESIDENT = 3, STAGE_BYTES = 40 << 10 };
 

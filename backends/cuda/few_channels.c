@@ -2,6 +2,7 @@
 #include "backends/cuda/jobs.h"
 #include "backends/cuda/offers.h"
 #include "backends/cuda/sources.h"
+#include "backends/cuda/stages.h"
 
 enum { LEAST_COLUMNS = 3 }; // of a window that is worth splitting into columns
 

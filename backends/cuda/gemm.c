@@ -6,6 +6,7 @@
 #include "backends/cuda/jobs.h"
 #include "backends/cuda/offers.h"
 #include "backends/cuda/sources.h"
+#include "backends/cuda/stages.h"
 
 typedef enum { FORWARD, DATA_GRAD, WEIGHT_GRAD } Direction;
 enum { MASK_BITS = 30, MAX_VARIANTS = 6, WIDEST_SURPLUS = 256, KEPT_WEIGHT_BYTES = 48 << 10 };

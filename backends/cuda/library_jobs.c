@@ -1,6 +1,7 @@
 // Fitting a job to cuDNN or cuBLASLt: finding the epilogues that they have, and copying what they cannot read.
 #include "backends/cuda/jobs.h"
 #include "backends/cuda/offers.h"
+#include "backends/cuda/stages.h"
 
 View as_channels_last(View view) {
     int64_t stride = view.shape[1];

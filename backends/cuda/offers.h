@@ -31,17 +31,6 @@ void emit_axes(Text *text, const char *name, const int64_t *values, int count);
 // Defines SPATIAL and the window's functions, with `wide` and `narrow` for the extents before and after it.
 void emit_window(Text *text, const Window *window, const View *wide, const View *narrow);
 
-// Takes over `bare`, the kernel of the job without its epilogue, and runs the epilogue after it as a map.
-bk_error *append_epilogue(Gpu *gpu, const Job *job, Kernel *bare, Kernel **kernel);
-
-// Takes over `partial`, which writes `parts` dense arrays where the job's output would go, in that output's lane, and
-// sums them with `sum`. Null is the plain sum.
-bk_error *append_sum(Gpu *gpu, const Job *job, Kernel *partial, int64_t parts, const Map *sum, Kernel **kernel);
-
 // A map that copies or, with a `reduce`, sums. Both operands are aligned to 16 bytes.
 Map copy_map(int rank, const int64_t *shape, DType from, const int64_t *from_strides, DType to,
              const int64_t *to_strides, Reduce reduce);
-bk_error *sequence_add_map(Gpu *gpu, const Job *job, Kernel *sequence, const Map *map, const Route *routes);
-// Copies `shape` between two views. With `channels_last` the channels become the map's last axis.
-bk_error *sequence_add_copy(Gpu *gpu, const Job *job, Kernel *sequence, const int64_t *shape, const View *from,
-                            const View *to, bool channels_last, const Route *routes);
