@@ -27,7 +27,6 @@ MAX_NESTING = 100
 # Subclasses come before their bases.
 _MAPPINGS: dict[str, Any] = {"ordered_dict": OrderedDict, "counter": Counter, "dict": dict}
 _COLLECTIONS: dict[str, Any] = {"size": _types.Size, "tuple": tuple, "set": set, "frozenset": frozenset}
-_DTYPES = {each._name: each for each in _types.DTYPES.values()}
 
 
 def _kind_of(value: object, kinds: dict[str, Any]) -> str | None:
@@ -39,9 +38,9 @@ class _Writer:
         self.tensors: dict[str, Tensor] = {}
 
     def name(self, tensor: Tensor, path: tuple[str, ...]) -> str:
-        name = wanted = ".".join(path).replace("\0", "").encode(errors="replace").decode() or "tensor"
+        name = ".".join(path).replace("\0", "").encode(errors="replace").decode() or "tensor"
         while name in self.tensors or name == "__metadata__":
-            name = f"{wanted if name == wanted else name}#{len(self.tensors)}"
+            name += f"#{len(self.tensors)}"
         self.tensors[name] = tensor
         return name
 
@@ -110,7 +109,7 @@ class _Reader:
             "scalar": lambda body: self.array(*body)[()],
             "float": float,
             "bytes": base64.b64decode,
-            "dtype": _DTYPES.__getitem__,
+            "dtype": _types.DTYPES_BY_NAME.__getitem__,
             "device": _types.device,
             "path": pathlib.Path,
         }

@@ -55,6 +55,7 @@ uint8 = dtype("uint8", 7, 1)
 boolean = dtype("bool", 8, 1)
 
 DTYPES = {each._code: each for each in (float32, float64, bfloat16, float16, int64, int32, uint8, boolean)}
+DTYPES_BY_NAME = {each._name: each for each in DTYPES.values()}
 _default_dtype = float32
 
 

@@ -72,7 +72,7 @@ def _is_pytorch(path: bytes) -> bool:
     return start[4:] != b"\0\0\0\0{" and start.startswith((b"PK\3\4", b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5"))
 
 
-def _load_path(path: bytes, device: DeviceLike | None, move: Callable[[Tensor], Tensor]) -> Any:
+def _load_path(path: bytes, device: DeviceLike | None, move: Callable[[Tensor], Tensor] | None = None) -> Any:
     name = os.fsdecode(path)
     try:
         if _is_pytorch(path):
@@ -86,7 +86,7 @@ def _load_path(path: bytes, device: DeviceLike | None, move: Callable[[Tensor], 
         raise kind(f"cannot load {name}: {error.strerror or error}") from None
     handle = Handle()
     _load(context(), open_device(device), path, handle)
-    tensors = {key: move(tensor) for key, tensor in _dict.tensors_of(handle).items()}
+    tensors = {key: move(tensor) if move else tensor for key, tensor in _dict.tensors_of(handle).items()}
     try:
         return _structure.rebuild(tensors, _dict.strings_of(handle).get(_STRUCTURE))
     except FormatError as error:
@@ -107,5 +107,5 @@ def load(f: FileLike, map_location: DeviceLike | Mover | None = None, *, weights
     if isinstance(map_location, dict):
         raise Unsupported("load: map_location cannot be a dictionary. Name the one device to load onto")
     if not callable(map_location):
-        return _load_path(_encoded(f), map_location, lambda tensor: tensor)
+        return _load_path(_encoded(f), map_location)
     return _load_path(_encoded(f), None, lambda tensor: tensor if (to := map_location(tensor, "cpu")) is None else to)

@@ -121,6 +121,23 @@ def test_a_small_file_that_doubles_60_times_is_refused_quickly():
     assert time.thread_time() - start < 2
 
 
+def test_sets_that_take_for_ever_to_compare_are_refused():
+    doubled = b"q\0" + b"(h\0K\1\x86h\0K\2\x86\x91q\0" * 60
+    refused(legacy(b"(N" + doubled + b"q\1N" + doubled + b"(h\0h\1\x91t"), "nested")
+
+
+@tap.each(FORMATS)
+def test_a_function_as_map_location(options):
+    torch = tap.peer("torch")
+    weight = torch.nn.Parameter(torch.ones(2))
+    content = saved([weight, weight.detach()], **options)
+    parameter, tied = briki.load(io.BytesIO(content), lambda tensor, _: tensor.to("reference"))
+    assert parameter.device.type == "reference" and parameter.data_ptr() == tied.data_ptr()
+    assert parameter.requires_grad and not tied.requires_grad and tied.tolist() == [1, 1]
+    with tap.raises(KeyError, "cpu"):  # the function's own fault is not the file's
+        briki.load(io.BytesIO(content), lambda _, location: {}[location])
+
+
 def test_no_code_runs():
     with scratch("made") as mark:
 
@@ -135,12 +152,13 @@ def test_no_code_runs():
         assert not mark.exists()
 
 
+ONE = tensor_pickle(1, 0, (1,), (1,))
 MALFORMED = {
     "outside its storage": legacy(tensor_pickle(2, 1, (2,), (1,)), [1, 2]),
     "negative": legacy(tensor_pickle(2, 1, (2,), (-1,)), [1, 2]),
     "truncated": legacy(tensor_pickle(2**40, 0, (2**40,), (1,)), [1]),
-    "another size": legacy(tensor_pickle(1, 0, (1,), (1,)), [1, 2]),
-    "list of storages": legacy(tensor_pickle(1, 0, (1,), (1,))),
+    "another size": legacy(ONE, [1, 2]),
+    "list of storages": legacy(ONE),
     "its tensors need 8": archive({"data.pkl": tensor_pickle(2, 0, (2,), (1,)) + b".", "data/0": bytes(4)}),
     "data/0": archive({"data.pkl": tensor_pickle(2, 0, (2,), (1,)) + b"."}),
     "bytes for a file of its size": legacy(tensor_pickle(1, 0, (2**20, 2**20), (0, 0)), [1]),
@@ -149,6 +167,8 @@ MALFORMED = {
     "nested or long tuple": legacy(b"})" + b"\x85" * 100_000 + b"Ns"),
     "sets the state": legacy(b"ccollections\nOrderedDict\n}b"),
     "calls a": legacy(b"N)R"),
+    "Tensor where a dict": legacy(ONE[:-2] + b"\x89N" + ONE + b"tR", [1]),
+    "Builder where a list": legacy(b"cbuiltins\nset\nq\0h\0\x85R"),
     "EXT1": legacy(b"\x82\1"),
 }
 

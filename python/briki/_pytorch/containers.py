@@ -99,7 +99,8 @@ def _read_zip(file: IO[bytes], size: int, vocabulary: Vocabulary, destination: D
     return value
 
 
-def read(path: str, device: DeviceLike | None, move: Callable[[Tensor], Tensor]) -> Any:
+def read(path: str, device: DeviceLike | None, move: Callable[[Tensor], Tensor] | None) -> Any:
+    """Loads onto `device`, and then passes the tensors through `move`, whose failures are not the file's."""
     open_device(device)  # so that a missing device is not taken for damage
     with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size
@@ -107,8 +108,13 @@ def read(path: str, device: DeviceLike | None, move: Callable[[Tensor], Tensor])
         vocabulary, reader = Vocabulary(memory), _read_zip if file.read(2) == b"PK" else _read_legacy
         file.seek(0)
         try:
-            return vocabulary.finished(reader(file, size, vocabulary, Destination(device, move, memory)))
+            value = vocabulary.finished(reader(file, size, vocabulary, Destination(device, memory)))
         except (FormatError, Unsupported, OutOfMemoryError) as error:
             raise type(error)(f"cannot load {path}: {error}") from None
         except _SYMPTOMS_OF_DAMAGE as error:
             raise FormatError(f"cannot load {path}: it is damaged ({type(error).__name__}: {error!s:.200})") from None
+    if move:
+        for storage in vocabulary.storages.values():
+            for view in storage.views.values():
+                view.move(move)
+    return value

@@ -37,11 +37,16 @@ class View:
     strides: tuple[int, ...]
     tensors: list[tuple[Tensor, bool]] = field(default_factory=list)  # each with its requires_grad
 
+    def move(self, move: Callable[[Tensor], Tensor]) -> None:
+        """Moves the values once, so that tied tensors stay tied."""
+        moved = move(self.tensors[0][0].detach())
+        for tensor, _ in self.tensors:
+            tensor.data = moved
+
 
 @dataclass(frozen=True)
 class Destination:
     device: _types.DeviceLike | None
-    move: Callable[[Tensor], Tensor]
     memory: Budget
 
 
@@ -81,7 +86,7 @@ class Storage:
             else:
                 strided = np.empty(view.shape, words)
             dense = strided != 0 if self.dtype is _types.boolean else strided.astype(f"=u{size}", "C", copy=False)
-            values = destination.move(_host.from_bits(dense, self.dtype, destination.device))
+            values = _host.from_bits(dense, self.dtype, destination.device)
             for tensor, requires_grad in view.tensors:
                 tensor._handle = values.detach()._handle
                 tensor.requires_grad = requires_grad

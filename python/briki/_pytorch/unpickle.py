@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import pickletools
 from collections.abc import Callable, Iterable
-from typing import IO, Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import IO, Any, Protocol
 
 from briki.errors import FormatError
 
@@ -20,9 +21,11 @@ _LITERALS = frozenset(
 )
 _CONSTANTS: dict[str, Any] = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _EMPTIES: dict[str, Any] = {"EMPTY_LIST": list, "EMPTY_DICT": dict, "EMPTY_SET": set}
+_COMPOUND = (tuple, frozenset)
 
 
-class Builder(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Builder:
     """What a name stands for if the file may call it."""
 
     name: str
@@ -49,11 +52,11 @@ class Budget:
 
 
 def checked_keys(keys: Iterable[Any]) -> list[Any]:
-    """Hashing a deeply nested tuple would overflow the interpreter's stack."""
+    """Hashing nested tuples can overflow the interpreter's stack, and comparing nested sets can take for ever."""
     listed = list(keys)
     for key in listed:
-        if isinstance(key, tuple) and (len(key) > 16 or any(isinstance(part, tuple) for part in key)):
-            raise FormatError("a key is a nested or long tuple")
+        if isinstance(key, _COMPOUND) and (len(key) > 16 or any(isinstance(part, _COMPOUND) for part in key)):
+            raise FormatError("a key is a nested or long tuple or set")
     return listed
 
 
@@ -104,7 +107,7 @@ class _Machine:
                 return tuple(self.last(int(operation[-1])))
             case "FROZENSET":
                 return frozenset(checked_keys(self.marked()))
-            case "GLOBAL" | "STACK_GLOBAL" | "INST":
+            case "GLOBAL" | "STACK_GLOBAL" | "INST":  # INST only so that its refusal names what it would call
                 module, name = self.last(2) if argument is None else argument.split(" ", 1)
                 if not isinstance(module, str) or not isinstance(name, str):
                     raise FormatError("a name is not a string")

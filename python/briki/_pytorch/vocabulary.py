@@ -18,9 +18,8 @@ from briki._tensor import Tensor
 from briki.errors import FormatError, Unsupported
 from briki.nn.parameter import Parameter
 
-_DTYPES = {each._name: each for each in _types.DTYPES.values()}
 _STORAGES = {
-    f"{kind}Storage": StorageType(_DTYPES[name])
+    f"{kind}Storage": StorageType(_types.DTYPES_BY_NAME[name])
     for kind, name in zip(
         "Float Double BFloat16 Half Long Int Byte Bool".split(),
         "float32 float64 bfloat16 float16 int64 int32 uint8 bool".split(),
@@ -98,8 +97,8 @@ class Vocabulary:
             "numpy._core.numeric._frombuffer": self.whole_array,
         }
         self.names: dict[str, Any] = {name: Builder(name, build) for name, build in builders.items()}
-        self.names |= {f"torch.{name}": value for name, value in (*_DTYPES.items(), *_STORAGES.items())}
-        self.names |= {f"torch.cuda.{name}": value for name, value in _STORAGES.items()}
+        self.names |= {f"torch.{name}": value for name, value in _types.DTYPES_BY_NAME.items()}
+        self.names |= {f"{home}.{name}": kind for home in ("torch", "torch.cuda") for name, kind in _STORAGES.items()}
 
     def find(self, module: str, name: str) -> Any:
         self.steps.spend((len(module) + len(name)) // 100)
@@ -161,8 +160,9 @@ class Vocabulary:
         return array
 
     def tensor(self, storage: Any, offset: Any, shape: Any, strides: Any, *more: Any) -> Tensor:
+        """`more` is requires_grad, the hooks, and flags."""
         view = _expect(storage, Storage).view(offset, shape, strides)
-        if len(more) > 2 and more[2]:
+        if len(more) > 2 and _expect(more[2], dict, type(None)):
             raise Unsupported("it holds a lazily negated view. Save that tensor's resolve_neg() in PyTorch")
         return self.shell(Tensor, view, more[0] if more else False)
 
@@ -177,7 +177,7 @@ class Vocabulary:
         self.views[id(tensor)] = view
         return tensor
 
-    def tensor_with_attributes(self, builder: Any, _: Any, arguments: Any, state: Any) -> Tensor:
+    def tensor_with_attributes(self, builder: Any, _: Any, arguments: Any, _attributes: Any) -> Tensor:
         if _expect(builder, Builder).build != self.tensor:
             raise Unsupported("it holds a subclass of PyTorch's tensor")
         return self.tensor(*_expect(arguments, tuple))
