@@ -13,9 +13,10 @@ from typing import Any
 from briki import _context, _types
 from briki._call import adopt, tensor_array
 from briki._context import thread
-from briki._library import OUT, Handle, checked, declare, raise_error, text_of
+from briki._library import OUT, Handle, checked, declare, error_code, raise_error, text_of
 from briki._tensor import Tensor
-from briki._tree import Outline, constant, put_together, take_apart
+from briki._tree import Outline, put_together, take_apart
+from briki._variables import Fingerprint, Variables
 from briki.errors import WrongTypeError
 from briki.nn.modules.module import Module
 
@@ -29,7 +30,6 @@ _explain = checked("bk_plan_explain", c_void_p, c_void_p, OUT)
 _MOST_KEYS = 256
 _PLAIN = (numbers.Number, str, bytes, type(None), _types.Size, _types.dtype, _types.device)
 _ERROR_CAPTURE = 8
-_error_code = declare("bk_error_code", c_int32, c_void_p)
 
 
 def _check_argument(value: object) -> None:
@@ -46,33 +46,6 @@ def _check_result(value: object) -> None:
         )
 
 
-class _Variables:
-    """The globals and enclosing variables that a function names, since it may be called again with others."""
-
-    def __init__(self, function: object) -> None:
-        function = getattr(function, "__func__", function)
-        self.cells: list[types.CellType] = list(getattr(function, "__closure__", None) or ())
-        self.scope: dict[str, Any] = getattr(function, "__globals__", {})
-        named = function.__code__.co_names if isinstance(function, types.FunctionType) else ()
-        self.names = [name for name in named if not isinstance(self.scope.get(name), types.ModuleType)]
-
-    def look(self) -> tuple[Hashable, ...]:
-        values = [*map(self.scope.get, self.names)]
-        for cell in self.cells:
-            try:
-                values.append(cell.cell_contents)
-            except ValueError:
-                values.append(None)
-        return tuple([constant(each) if type(each) in (int, float, str) else id(each) for each in values])
-
-    def ignore_changes_since(self, before: tuple[Hashable, ...]) -> None:
-        """What the function sets itself is its host code's doing, which runs only at capture."""
-        same = [old == new for old, new in zip(before, self.look())]
-        if len(same) == len(before) and not all(same):
-            self.cells = list(itertools.compress(self.cells, same[len(self.names) :]))
-            self.names = list(itertools.compress(self.names, same))
-
-
 class _Captures:
     """A plan, with what its keys and tags stand for."""
 
@@ -80,16 +53,24 @@ class _Captures:
         self.plan = Handle()
         _new(self.plan)
         self.keys: dict[Hashable, c_uint64] = {}
+        self.watchers: list[list[object]] = []  # for each key that there has been
         self.outlines: dict[int, Outline] = {}
         self.serials = itertools.count()
         self.room = c_void_p * 1  # for the most results that a capture has had
+
+    def enter(self, outline: Outline, variables: Variables, key: c_uint64) -> c_uint64:
+        """The key of these arguments and the variables' present values, which is `key` if they had none."""
+        entry, keys = (outline, variables.fingerprint()), self.keys
+        if entry not in keys:
+            self.watchers.append(variables.watch(lambda _: keys.pop(entry, None)))
+        return keys.setdefault(entry, key)
 
 
 class CompiledFunction:
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function
-        self._variables = _Variables(function)
+        self._variables = Variables(function)
         self._captures = _Captures()
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -107,12 +88,12 @@ class CompiledFunction:
             outline = take_apart((args, kwargs), tensors, _check_argument)
             handles = [each._handle for each in tensors]
 
-        captures, variables = self._captures, self._variables.look()
+        captures, variables = self._captures, self._variables.fingerprint()
         if (key := captures.keys.get((outline, variables))) is not None:
             outputs, tag = captures.room(), c_int64()
             packed, room = b"".join(handles), len(outputs)
             if error := _replay(thread.context, captures.plan, key, packed, len(tensors), outputs, room, byref(tag)):
-                if _error_code(error) != _ERROR_CAPTURE or not _context.get_mode(_context.CAPTURING):
+                if error_code(error) != _ERROR_CAPTURE or not _context.get_mode(_context.CAPTURING):
                     raise_error(error)
                 Handle(error)
             elif tag.value >= 0:
@@ -121,11 +102,11 @@ class CompiledFunction:
             return self._function(*args, **kwargs)
         return self._capture(outline, variables, tensors)
 
-    def _capture(self, outline: Outline, variables: tuple[Hashable, ...], tensors: list[Tensor]) -> Any:
-        if max(len(self._captures.keys), len(self._captures.outlines)) >= _MOST_KEYS:
+    def _capture(self, outline: Outline, variables: Fingerprint, tensors: list[Tensor]) -> Any:
+        if max(len(self._captures.watchers), len(self._captures.outlines)) >= _MOST_KEYS:
             self._captures = _Captures()
         captures = self._captures
-        key = captures.keys.setdefault((outline, variables), c_uint64(next(captures.serials)))
+        key = captures.enter(outline, self._variables, c_uint64(next(captures.serials)))
         stand_ins = (c_void_p * len(tensors))()
         results: list[Tensor] = []
         try:
@@ -135,8 +116,8 @@ class CompiledFunction:
             shape = take_apart(self._function(*args, **kwargs), results, _check_result)
             del made, args, kwargs
             self._variables.ignore_changes_since(variables)
-            if len(after := self._variables.look()) != len(variables):
-                captures.keys[outline, after] = key
+            if len(self._variables.fingerprint()) != len(variables):
+                captures.enter(outline, self._variables, key)
             known = (tag for tag, other in list(captures.outlines.items()) if other == shape)
             tag = next(known, next(captures.serials))
             captures.outlines[tag] = shape

@@ -94,7 +94,7 @@ VERSION = declare("bk_version", c_char_p)().decode()
 
 retain = declare("bk_retain", None, c_void_p)
 _error_new = declare("bk_error_new", c_void_p, c_int32, c_char_p)
-_error_code = declare("bk_error_code", c_int32, c_void_p)
+error_code = declare("bk_error_code", c_int32, c_void_p)
 _error_message = declare("bk_error_message", c_char_p, c_void_p)
 _text_chars = declare("bk_text_chars", c_char_p, c_void_p)
 
@@ -132,7 +132,7 @@ _failed_callback = threading.local()
 def raise_error(address: int) -> NoReturn:
     """Takes over an error of the library."""
     error = Handle(address)
-    code = _error_code(error)
+    code = error_code(error)
     if code == _ERROR_CALLBACK and vars(_failed_callback):
         raise vars(_failed_callback).pop("exception")
     raise _EXCEPTIONS.get(code, errors.Error)(_error_message(error).decode(errors="replace"))
