@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from ctypes import c_char_p, c_void_p
 from typing import IO, Any
 
 from briki import _dict, _structure
 from briki._context import context
 from briki._library import OUT, Handle, checked
+from briki._paths import path_to_read, path_to_write
 from briki._tensor import Tensor
 from briki._types import DeviceLike, open_device
-from briki.errors import ArgumentError, FileError, FormatError, MissingFileError, Unsupported, WrongTypeError
+from briki.errors import FileError, FormatError, MissingFileError, Unsupported
 
 __all__ = ["load", "save"]
 
@@ -26,41 +26,14 @@ _load = checked("bk_dict_load", c_void_p, c_void_p, c_char_p, OUT)
 _STRUCTURE = "briki.structure"
 
 
-def _encoded(path: Any) -> bytes:
-    if not isinstance(path, (str, bytes, os.PathLike)):
-        raise WrongTypeError(f"expected a path or a binary file, not {type(path).__name__}")
-    if b"\0" in (encoded := os.fsencode(path)):
-        raise ArgumentError(f"the path {path!r} has a NUL character")
-    return encoded
-
-
-@contextlib.contextmanager
-def _scratch_file() -> Iterator[str]:
-    """The library works on paths, so an open file's contents pass through one."""
-    import tempfile
-
-    with tempfile.TemporaryDirectory() as folder:
-        yield os.path.join(folder, "stream")
-
-
-def _copy(source: IO[bytes], target: IO[bytes]) -> None:
-    while piece := source.read(1 << 20):
-        target.write(piece)
-
-
 def save(obj: Any, f: FileLike) -> None:
     """Writes tensors, arrays and plain values, nested in dictionaries, lists and tuples, as a safetensors file.
 
     A path keeps what it held until the new file is whole and on the disk.
     """
-    if hasattr(f, "write"):
-        with _scratch_file() as path:
-            save(obj, path)
-            with open(path, "rb") as written:
-                _copy(written, f)  # type: ignore[arg-type]
-        return
     tensors, structure = _structure.flatten(obj)
-    _save(context(), _dict.new_dict(tensors, {_STRUCTURE: structure} if structure else None), _encoded(f))
+    with path_to_write(f) as path:
+        _save(context(), _dict.new_dict(tensors, {_STRUCTURE: structure} if structure else None), path)
 
 
 def _is_pytorch(path: bytes) -> bool:
@@ -99,13 +72,9 @@ def load(f: FileLike, map_location: DeviceLike | Mover | None = None, *, weights
     Tensors arrive on the CPU, or on the device `map_location`, which may also be a function of a tensor and "cpu".
     No code from the file is run, whatever `weights_only` says.
     """
-    if hasattr(f, "read"):
-        with _scratch_file() as path:
-            with open(path, "wb") as copy:
-                _copy(f, copy)  # type: ignore[arg-type]
-            return load(path, map_location)
     if isinstance(map_location, dict):
         raise Unsupported("load: map_location cannot be a dictionary. Name the one device to load onto")
-    if not callable(map_location):
-        return _load_path(_encoded(f), map_location)
-    return _load_path(_encoded(f), None, lambda tensor: tensor if (to := map_location(tensor, "cpu")) is None else to)
+    with path_to_read(f) as path:
+        if not callable(map_location):
+            return _load_path(path, map_location)
+        return _load_path(path, None, lambda tensor: tensor if (to := map_location(tensor, "cpu")) is None else to)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import os
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from ctypes import c_char_p, c_int32, c_void_p
@@ -15,6 +14,7 @@ from briki import _dict
 from briki._context import context
 from briki._library import OUT, Handle, addresses, checked
 from briki._modes import no_grad
+from briki._paths import path_to_write
 from briki._tensor import Tensor
 from briki._tree import Outline, put_together, take_apart
 from briki.errors import ArgumentError, Unsupported
@@ -153,12 +153,6 @@ def _evaluating(modules: list[Module]) -> Iterator[None]:
             module.training = mode
 
 
-def _write(recordings: list[Handle], names: Handle, opset: int, path: str | os.PathLike[str]) -> None:
-    if b"\0" in (encoded := os.fsencode(path)):
-        raise ArgumentError(f"export: the path {path!r} holds a NUL character")
-    _save(context(), addresses(recordings), len(recordings), names, opset, encoded)
-
-
 def export(
     model: Callable[..., Any],
     args: Any = (),
@@ -206,10 +200,5 @@ def export(
 
     weights = model.state_dict(keep_vars=True) if isinstance(model, Module) else {}
     names = _dict.new_dict(weights, {f"{name}:{axis}": symbol for (name, axis), symbol in axes.items()})
-    if isinstance(f, (str, os.PathLike)):
-        _write(forward.recordings, names, opset_version or 0, f)
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        _write(forward.recordings, names, opset_version or 0, path := os.path.join(folder, "model.onnx"))
-        with open(path, "rb") as written:
-            f.write(written.read())
+    with path_to_write(f) as path:
+        _save(context(), addresses(forward.recordings), len(forward.recordings), names, opset_version or 0, path)

@@ -12,6 +12,7 @@ from briki import _dict, _types
 from briki._call import adopt, tensor_array
 from briki._context import context
 from briki._library import OUT, Handle, checked, text_of
+from briki._paths import encoded_path
 from briki._tensor import Tensor
 from briki.errors import ArgumentError, MissingFileError, WrongTypeError
 from briki.nn.modules.module import Module
@@ -44,8 +45,7 @@ class OnnxModel(Module):
             self._source = bytes(source)
             _decode(context(), self._source, len(self._source), _types.open_device(device), layer)
         elif isinstance(source, (str, os.PathLike)):
-            if b"\0" in (path := os.fsencode(source)):
-                raise ArgumentError(f"load_onnx: the path {source!r} holds a NUL character")
+            path = encoded_path(source)
             self._source = os.path.abspath(os.fsdecode(path))
             if not os.path.exists(path):
                 raise MissingFileError(f"cannot load {os.fsdecode(path)}: No such file or directory")
