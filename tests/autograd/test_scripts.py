@@ -148,6 +148,17 @@ def test_grad_leaves_the_slots_alone(bk):
 
 
 @like_pytorch
+def test_backward_into_chosen_inputs(bk):
+    x, other, unused, seed = bk.variable(3), bk.variable(3), bk.variable(3), bk.data(3)
+    (x + other).backward(seed, inputs=[x, unused])
+    earlier, hidden = x.grad, x * other
+    hidden.sin().sum().backward(inputs=[x, hidden])
+    yield from (x.grad, earlier, hidden.grad, other.grad, unused.grad, seed)
+    (other**3).sum().backward(inputs=other, create_graph=True)
+    yield from bk.autograd.grad(other.grad.sum(), other)
+
+
+@like_pytorch
 def test_a_gradient_penalty(bk):
     model, x = critic(bk), bk.variable(4, 2, 6, 6)
     score = model(x)

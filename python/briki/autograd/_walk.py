@@ -43,6 +43,15 @@ def _seeds(given: Any, roots: list[Tensor]) -> list[Tensor | None]:
     return seeds
 
 
+def _accumulate(gradients: list[tuple[Tensor, Tensor]], create_graph: bool) -> None:
+    """Leaves get theirs by a pass that starts at them, since only a pass averages over a replica's ranks."""
+    if leaves := [pair for pair in gradients if pair[0].is_leaf]:
+        backward([leaf for leaf, _ in leaves], [found for _, found in leaves], create_graph=create_graph)
+    for source, found in gradients:
+        if not source.is_leaf:
+            source.grad = call("clone", found) if source.grad is None else source.grad + found
+
+
 def backward(
     tensors: Tensor | Iterable[Tensor],
     grad_tensors: Tensor | Iterable[Tensor | None] | None = None,
@@ -54,9 +63,8 @@ def backward(
     """Adds the gradient of `tensors` to that of each leaf, or only of `inputs`."""
     if inputs is not None:
         sources = list(dict.fromkeys(_listed(inputs)))
-        for source, found in zip(sources, grad(tensors, sources, grad_tensors, retain_graph, create_graph, True, True)):
-            if found is not None:
-                source.grad = call("clone", found) if source.grad is None else source.grad + found
+        found = grad(tensors, sources, grad_tensors, retain_graph, create_graph, allow_unused=True)
+        _accumulate([pair for pair in zip(sources, found) if pair[1] is not None], create_graph)
         return
     roots = _listed(tensors)
     seeds = _seeds(grad_tensors, roots)
