@@ -31,6 +31,7 @@ _new_bool = checked("bk_number_bool", c_int32, OUT)
 _INTEGERS = (int, np.integer, np.bool_)
 _FLOATS = (float, np.floating)
 _NULL = bytes(sizeof(c_void_p))
+_FEW = 8  # inputs, up to which appending to bytes, though quadratic, is quickest
 _blank = object.__new__
 
 
@@ -113,6 +114,8 @@ def _operand(op: str, value: Any) -> Handle:
 
 def _pack(op: str, inputs: tuple[Any, ...]) -> tuple[bytes, tuple[Handle, ...]]:
     """The C array of inputs, and the numbers in it, which must be held until the call returns."""
+    if len(inputs) > _FEW and all(isinstance(value, _tensor.Tensor) for value in inputs):
+        return b"".join([value._handle for value in inputs]), ()
     packed = b""
     numbers: tuple[Handle, ...] = ()
     for value in inputs:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import copy
 import importlib
+import numbers
 from collections.abc import Callable, Iterator
 from ctypes import POINTER, byref, c_char_p, c_int32, c_int64, c_void_p
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -347,10 +348,11 @@ class Tensor(Methods, InPlace):
 
 
 def construct(dtype: _types.dtype, *args: Any) -> Tensor:
-    if all(isinstance(each, int) for each in args) or isinstance(args[0], Size):
+    if all(isinstance(each, numbers.Integral) for each in args) or isinstance(args[0], Size):
         return factories.empty(*args or [0], dtype=dtype)
-    (data,) = args
-    return _host.tensor(data, dtype=dtype)
+    if len(args) > 1:
+        raise WrongTypeError(f"Tensor: expected integer sizes, or one list of values, not {args!r:.200}")
+    return _host.tensor(args[0], dtype=dtype)
 
 
 def is_tensor(obj: object) -> bool:

@@ -46,7 +46,7 @@ MESSAGES = {
     "ones(2, 3).permute(0, 0)": ["permute", "[0, 0]"],
     "ones(2, 3).expand(4, 3)": ["expand", "[2, 3]", "[4, 3]"],
     "ones(2, 3)[2]": ["2"],
-    "ones(2, 3)[0, 0, 0]": [],
+    "ones(2, 3)[0, 0, 0]": ["too many", "[2, 3]"],
     "ones(2, 3)[labels([5])]": ["5"],
     "ones(2, 3).gather(1, labels([[3]]))": ["3"],
     "F.embedding(labels([-1]), ones(4, 2))": ["-1"],
@@ -62,6 +62,7 @@ MESSAGES = {
     "nn.Conv2d(3, 4, 3, groups=2)": ["groups", "3"],
     "ones(2, -3)": ["-3"],
     "ones(*[1] * 9)": ["9"],
+    "briki.Tensor(2, 0.5)": ["sizes", "0.5"],
     "ones(2).item()": ["2"],
     "bool(ones(2))": ["2"],
     "ones(2).to('tpu')": ["tpu"],
@@ -71,7 +72,7 @@ MESSAGES = {
 @tap.each(list(MESSAGES))
 def test_message(call):
     names = {"briki": briki, "F": F, "nn": nn, "ones": ones, "labels": labels}
-    with tap.raises((briki.Error, ValueError, IndexError), *MESSAGES[call]):
+    with tap.raises(briki.Error, *MESSAGES[call]):
         result = eval(call, names)
         if isinstance(result, briki.Tensor):
             result.tolist()  # a GPU reports a bad index when it is next waited for

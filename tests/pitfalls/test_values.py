@@ -7,7 +7,7 @@ import numpy as np
 import briki
 import briki.nn.functional as F
 from briki import nn
-from tests.support import tap
+from tests.support import inputs, tap
 from tests.support.device import labels, line, ones, values
 
 MODES = {"eager": lambda function: function, "compiled": lambda function: briki.compile(function)}
@@ -163,8 +163,8 @@ def test_gradients_of_a_broadcast():
 @tap.each(MODES)
 def test_batch_norm_of_a_large_constant(mode):
     norm = mode(nn.BatchNorm2d(4).to(tap.DEVICE))
-    for layout in (briki.contiguous_format, briki.channels_last):
-        assert np.abs(tap.as_array(norm((ones(8, 4, 32, 32) * 1000.1).contiguous(memory_format=layout)))).max() < 1e-4
+    for layout in (inputs.contiguous, inputs.channels_last):
+        assert np.abs(tap.as_array(norm(layout(np.full((8, 4, 32, 32), 1000.1), values)))).max() < 1e-4
 
 
 def test_long_sums_do_not_stall():

@@ -105,6 +105,7 @@ def test_construction(bk):
     yield [kind(bk.tensor(data)) for data in datas]
     yield [kind(x) for x in (bk.tensor([bk.tensor(1.0)] * 2), bk.Tensor([1, 2]), bk.LongTensor([3]), bk.Tensor())]
     yield tuple(bk.Tensor(2, 3).shape), kind(bk.tensor([1.7], dtype=bk.int32)), kind(bk.tensor([3], dtype=bk.bfloat16))
+    yield [tuple(bk.Tensor(*np.array(sizes)).shape) for sizes in ([3], [2, 3])]
     yield [kind(bk.full((2,), value)) for value in (1, 1.0, True, 2**60 + 1)]
     yield [kind(x) for x in (bk.zeros(()), bk.ones([1, 2]), bk.ones(size=(2,)), bk.arange(3), bk.arange(1, 2, 0.5))]
     x = bk.arange(2)
@@ -128,6 +129,8 @@ def test_conveniences(bk):
     )
     yield from (bk.F.cosine_similarity(x, x.flip(0)), bk.F.one_hot(i), x.where(x > 0, 2), x.log().nan_to_num(3.0))
     yield from (bk.nn.GLU()(x), bk.nn.SELU()(x), bk.nn.CELU(0.5)(x), bk.nn.ChannelShuffle(2)(x[..., None]))
+    yield from (*x.split(split_size=2), x.swapaxes(axis0=0, axis1=1), x.float().norm(dtype=bk.float64))
+    yield from ((x * 3).cumsum(1, dtype=bk.int64), x.float().cumprod(0, dtype=bk.float64))
     yield from (x.clone().unsqueeze_(1), x[:1].clone().squeeze_())
     yield [len(parts) for parts in (x.chunk(3, 1), x[:0].chunk(2), x[:0].split(2), x.split([1] * 4, -1))]
     yield bk.allclose(x.log(), x.log()), bk.allclose(x.log(), x.log(), equal_nan=True), bk.equal(x, x[:1])

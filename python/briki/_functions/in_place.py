@@ -134,7 +134,7 @@ class InPlace:
     def zero_(self: Any) -> Tensor:
         return call_in_place("fill", self, 0)
 
-    def uniform_(self: Any, a: float = 0.0, b: float = 1.0, *, generator: Generator | None = None) -> Tensor:
+    def uniform_(self: Any, a: float = 0.0, b: float = 1.0, /, *, generator: Generator | None = None) -> Tensor:
         return factories._draw_into("uniform", self, generator, a=a, b=b)
 
     def normal_(self: Any, mean: float = 0.0, std: float = 1.0, *, generator: Generator | None = None) -> Tensor:

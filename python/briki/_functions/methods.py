@@ -137,7 +137,6 @@ class Methods:
     broadcast_to = shapes.broadcast_to
     narrow = shapes.narrow
     select = shapes.select
-    split = shapes.split
     chunk = shapes.chunk
     unbind = shapes.unbind
     roll = shapes.roll
@@ -195,6 +194,9 @@ class Methods:
 
     def flip(self: Any, *axes: Any, dims: Ints = ()) -> Tensor:
         return shapes.flip(self, ints_of(axes or (dims,)))
+
+    def split(self: Any, split_size: Ints, dim: int = 0) -> tuple[Tensor, ...]:
+        return shapes.split(self, split_size, dim)
 
     def view_as(self: Any, other: Tensor) -> Tensor:
         return call("view", self, shape=other.shape)

@@ -90,9 +90,7 @@ def norm(
 ) -> Tensor:
     if isinstance(p, str) and p != "fro":
         raise Unsupported(f"norm: p must be a number or 'fro', not {p!r}")
-    return call(
-        "norm", input if dtype is None else input.to(dtype), p=None if p == "fro" else p, dim=dim, keepdim=keepdim
-    )
+    return call("norm", input, p=None if p == "fro" else p, dim=dim, keepdim=keepdim, dtype=dtype)
 
 
 def _extreme(op: str, pairwise: str) -> Callable[..., Any]:
@@ -126,11 +124,11 @@ def argsort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: b
 
 
 def cumsum(input: Tensor, dim: int, *, dtype: _types.dtype | None = None) -> Tensor:
-    return call("cumsum", input if dtype is None else input.to(dtype), dim=dim)
+    return call("cumsum", input, dim=dim, dtype=dtype)
 
 
 def cumprod(input: Tensor, dim: int, *, dtype: _types.dtype | None = None) -> Tensor:
-    return call("cumprod", input if dtype is None else input.to(dtype), dim=dim)
+    return call("cumprod", input, dim=dim, dtype=dtype)
 
 
 def softmax(input: Tensor, dim: int, dtype: _types.dtype | None = None) -> Tensor:

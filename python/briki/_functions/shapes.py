@@ -56,7 +56,8 @@ def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     return call("transpose", input, dim0=dim0, dim1=dim1)
 
 
-swapaxes = transpose
+def swapaxes(input: Tensor, axis0: int, axis1: int) -> Tensor:
+    return transpose(input, axis0, axis1)
 
 
 def t(input: Tensor) -> Tensor:

@@ -9,19 +9,14 @@ from briki._call import call
 from briki._functions.factories import empty
 from briki._tensor import Tensor
 from briki._types import DeviceLike
-from briki.errors import ShapeError, Unsupported
+from briki.distributed import _whole_world
+from briki.errors import ShapeError
 from briki.nn.modules.module import Module
 from briki.nn.modules.normalization import _Affine
 
 __all__ = [
-    "BatchNorm1d",
-    "BatchNorm2d",
-    "BatchNorm3d",
-    "InstanceNorm1d",
-    "InstanceNorm2d",
-    "InstanceNorm3d",
-    "SyncBatchNorm",
-]
+    "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "InstanceNorm1d", "InstanceNorm2d", "InstanceNorm3d", "SyncBatchNorm",
+]  # fmt: skip
 
 
 class _NormBase(_Affine):
@@ -142,8 +137,7 @@ class SyncBatchNorm(_BatchNorm):
         device: DeviceLike | None = None,
         dtype: _types.dtype | None = None,
     ) -> None:
-        if process_group is not None:
-            raise Unsupported("there is only one process group, the whole world")
+        _whole_world(process_group)
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
 
     @classmethod
