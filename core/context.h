@@ -75,6 +75,11 @@ void *scope_allocate(Scope *scope, size_t count, size_t item_bytes);
 // Takes over `error`, which may be null. True if the scope has not failed.
 bool scope_check(Scope *scope, bk_error *error);
 
+// Fails the scope as out of memory unless `allocated`. True if the scope has not failed.
+static inline bool scope_check_memory(Scope *scope, bool allocated) {
+    return scope_check(scope, allocated ? NULL : out_of_memory());
+}
+
 void refuse(Scope *scope, int32_t code, const char *format, ...) PRINTF_LIKE(3);
 
 // Fails the scope unless `condition` holds. True if the scope has not failed.

@@ -24,8 +24,7 @@ static void refuse_difference(Scope *scope, const char *first, const char *other
 }
 
 void require_same_lines(Scope *scope, const Communicator *communicator, const Text *lines) {
-    if (lines->failed)
-        scope_check(scope, out_of_memory());
+    scope_check_memory(scope, !lines->failed);
     const int size = communicator->member.size;
     int64_t room = (int64_t)lines->length + 1;
     const int64_t *rooms = gather_bytes(scope, communicator, &room, sizeof room);

@@ -243,7 +243,7 @@ static Averager *make_averager(Scope *scope, const Communicator *communicator, c
     if (attr_int(attrs, "broadcast_buffers"))
         buckets_make(scope, buffers, NULL, INFINITY, &averager->buffers);
     averager->ready = calloc((size_t)parameters->tensors.count + 1, sizeof *averager->ready);
-    return scope_check(scope, averager->ready ? NULL : out_of_memory()) ? averager : NULL;
+    return scope_check_memory(scope, averager->ready) ? averager : NULL;
 }
 
 Replica *replica_new(Scope *scope, const Communicator *communicator, const Dict *parameters, const Dict *buffers,

@@ -141,8 +141,7 @@ void read_declaration(Scope *scope, Foreign *foreign) {
         if (has_rest(&foreign->tensors[i]) && !rest_is_known)
             refuse(scope, BK_ERROR_ARGUMENT, "%s has \"...\", but no input does", foreign->tensors[i].name.chars);
     }
-    if (foreign->inputs.failed || foreign->outputs.failed)
-        scope_check(scope, out_of_memory());
+    scope_check_memory(scope, !foreign->inputs.failed && !foreign->outputs.failed);
 }
 
 // The axes that "..." stands for; `rank` is -1 until an input has told.

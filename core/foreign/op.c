@@ -149,7 +149,7 @@ void foreign_declare(Scope *scope, const char *declaration) {
         return;
     }
     foreign->declaration = strdup(declaration);
-    if (scope_check(scope, foreign->declaration ? NULL : out_of_memory()))
+    if (scope_check_memory(scope, foreign->declaration))
         read_declaration(scope, foreign);
     foreign->op = (Op){.name = foreign->name.chars,
                        .summary = foreign->declaration,

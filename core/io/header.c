@@ -89,7 +89,7 @@ void header_format(Scope *scope, const Header *header, Text *json) {
                  type_names[entry->spec.dtype], SHAPE_TEXT(&entry->spec), entry->begin, entry->end);
     }
     text_add(json, "}%*s", (int)(7 - json->length % 8), "");
-    if (scope_check(scope, json->failed ? out_of_memory() : NULL) &&
+    if (scope_check_memory(scope, !json->failed) &&
         REQUIRE(scope, json->length <= MAX_HEADER_BYTES, BK_ERROR_ARGUMENT,
                 "the names and strings take %zu bytes, which is over the limit of %d", json->length, MAX_HEADER_BYTES))
         scope_check(scope, check_text(json->chars, json->length, BK_ERROR_ARGUMENT));

@@ -7,8 +7,8 @@
 static void push_sighting(Scope *scope, Capture *capture, bool is_seed, Tensor *tensor) {
     const Sighting sighting = capture_sight(scope, capture, tensor);
     Variant *variant = capture->variant;
-    if (!(is_seed ? ARRAY_PUSH(&variant->seeds, sighting) : ARRAY_PUSH(&variant->source_grads, sighting)))
-        scope_check(scope, out_of_memory());
+    scope_check_memory(scope,
+                       is_seed ? ARRAY_PUSH(&variant->seeds, sighting) : ARRAY_PUSH(&variant->source_grads, sighting));
     if (is_seed && sighting.value >= 0)
         capture->trace.values.items[sighting.value].role = ROLE_SEED;
 }
@@ -26,8 +26,7 @@ static Tensors find_sources(Scope *scope, Capture *capture, const Nodes *nodes, 
                 continue;
             listed[witness] = true;
             leaves[variant->sources.count] = leaf;
-            if (!ARRAY_PUSH(&variant->sources, witness))
-                scope_check(scope, out_of_memory());
+            scope_check_memory(scope, ARRAY_PUSH(&variant->sources, witness));
         }
     return (Tensors){leaves, variant->sources.count};
 }

@@ -15,8 +15,6 @@ uint64_t capture_birth(const Scope *scope) {
 
 static Capture *active(const Scope *scope) { return scope->error ? NULL : scope->context->capture; }
 
-static bool enough_memory(Scope *scope, bool enough) { return scope_check(scope, enough ? NULL : out_of_memory()); }
-
 static int add_value(Scope *scope, Capture *capture, Role role, Buffer *buffer, Storage *storage) {
     const int wanted = capture->trace.values.count + 1;
     const bool fits = wanted <= capture->origin_capacity ||
@@ -26,8 +24,8 @@ static int add_value(Scope *scope, Capture *capture, Role role, Buffer *buffer, 
              : NO_VALUE;
     if (number >= 0)
         capture->origins[capture->recorded_values++] = (struct Origin){retain(buffer), retain(storage)};
-    enough_memory(scope, number >= 0 && table_put(&capture->values, buffer, number) &&
-                             (!storage || table_put(&capture->values, storage, number)));
+    scope_check_memory(scope, number >= 0 && table_put(&capture->values, buffer, number) &&
+                                  (!storage || table_put(&capture->values, storage, number)));
     return number;
 }
 
@@ -73,7 +71,7 @@ static int follow_slot(Scope *scope, Capture *capture, Storage *storage, bool ma
     capture->origins[slot].buffer = retain(buffer);
     capture->origins[slot].laid_out = true;
     capture->trace.values.items[slot].layout = buffer->layout;
-    enough_memory(scope, table_put(&capture->values, buffer, slot));
+    scope_check_memory(scope, table_put(&capture->values, buffer, slot));
     return slot;
 }
 
@@ -93,13 +91,13 @@ int capture_add_witness(Scope *scope, Capture *capture, Tensor *tensor, int foun
         witness.is_leaf = !tensor_producer(tensor);
     }
     const int number = capture->variant->witnesses.count;
-    if (scope->error || !enough_memory(scope, ARRAY_PUSH(&capture->variant->witnesses, witness)))
+    if (scope->error || !scope_check_memory(scope, ARRAY_PUSH(&capture->variant->witnesses, witness)))
         return -1;
     if (tensor) {
         retain(tensor);
         tensor->plan_references++;
         if (table_find(&capture->witnesses, tensor) < 0)
-            enough_memory(scope, table_put(&capture->witnesses, tensor, number));
+            scope_check_memory(scope, table_put(&capture->witnesses, tensor, number));
     }
     return number;
 }
@@ -186,7 +184,7 @@ void capture_record(Scope *scope, const Submission *submission) {
     }
     if (!job || job->kind != JOB_MAP) {
         step.uses = calloc((size_t)submission->binding_count + 1, sizeof(Use));
-        if (!enough_memory(scope, step.uses)) {
+        if (!scope_check_memory(scope, step.uses)) {
             free(step.uses);
             return;
         }
@@ -246,7 +244,7 @@ void plan_cancel(Context *context) {
 // A stand-in is a leaf with the argument's memory and, for a leaf, its gradient.
 static Tensor *stand_in_for(Scope *scope, Capture *capture, Tensor *input, int position) {
     Tensor *stand_in = detach(scope, input);
-    if (scope->error || !enough_memory(scope, ARRAY_PUSH(&capture->inputs, input)))
+    if (scope->error || !scope_check_memory(scope, ARRAY_PUSH(&capture->inputs, input)))
         return stand_in;
     retain(input);
     stand_in->requires_grad = needs_grad(input);
@@ -274,7 +272,7 @@ void plan_begin(Scope *scope, Plan *plan, uint64_t key, Tensors inputs, Tensor *
     capture->trace.boundary = INT32_MAX;
     if (capture->variant)
         capture->variant->conditions = conditions_now(context, key, inputs.count);
-    enough_memory(scope, capture->variant);
+    scope_check_memory(scope, capture->variant);
     for (int i = 0; i < inputs.count && !scope->error; i++)
         stand_ins[i] = stand_in_for(scope, capture, inputs.items[i], i);
     if (scope->error)

@@ -62,7 +62,7 @@ static void keep_escaped(Scope *scope, Capture *capture) {
         Capture *paused = capture_pause(scope);
         Tensor *handle = tensor_alias(scope, &whole, 1, &storage->count, &(int64_t){1}, 0);
         capture_resume(scope, paused);
-        if (scope_check(scope, table_put(&capture->values, storage, i) ? NULL : out_of_memory()))
+        if (scope_check_memory(scope, table_put(&capture->values, storage, i)))
             capture_add_witness(scope, capture, handle, BY_HANDLE, 0);
     }
 }
@@ -94,8 +94,7 @@ static void describe_slots(Capture *capture, Cell *cells) {
 
 static void *zeroed(Scope *scope, int count, size_t item_bytes) {
     void *items = calloc((size_t)count + 1, item_bytes);
-    if (!items)
-        scope_check(scope, out_of_memory());
+    scope_check_memory(scope, items);
     return items;
 }
 
@@ -139,8 +138,7 @@ static void build(Scope *scope, Capture *capture, Tensors results) {
     for (int i = 0; i < results.count && !scope->error; i++) {
         const Sighting sighting = capture_sight(scope, capture, results.items[i]);
         mark_result(capture, &sighting);
-        if (!ARRAY_PUSH(&variant->results, sighting))
-            scope_check(scope, out_of_memory());
+        scope_check_memory(scope, ARRAY_PUSH(&variant->results, sighting));
     }
     sight_gradients(scope, capture);
     variant->forward_values = capture->recorded_values;

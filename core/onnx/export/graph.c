@@ -7,10 +7,6 @@ static void *allocate(Writer *writer, size_t count, size_t item_bytes) {
     return scope_allocate(writer->scope, count, item_bytes);
 }
 
-static bool has_room(Writer *writer, bool enough) {
-    return scope_check(writer->scope, enough ? NULL : out_of_memory());
-}
-
 static char *format_text(Writer *writer, const char *format, va_list arguments) {
     va_list again;
     va_copy(again, arguments);
@@ -57,7 +53,7 @@ Name add_node(Writer *writer, const char *kind, const Name *inputs, int count) {
     Pb__Node *node = allocate(writer, 1, sizeof *node);
     char **names = (char **)allocate(writer, (size_t)count + MOST_OUTPUTS, sizeof *names);
     Pb__Attribute **attributes = (Pb__Attribute **)allocate(writer, MOST_ATTRIBUTES, sizeof *attributes);
-    if (writer->scope->error || !has_room(writer, ARRAY_PUSH(&writer->nodes, node)))
+    if (writer->scope->error || !scope_check_memory(writer->scope, ARRAY_PUSH(&writer->nodes, node)))
         return "";
     for (int i = 0; i < count; i++)
         names[i] = (char *)or_empty(inputs[i]);
@@ -139,7 +135,7 @@ static Pb__Tensor *add_initializer(Writer *writer, Name name, DType dtype, int r
     tensor->has_type = tensor->has_raw = true;
     tensor->type = onnx_type_of(dtype);
     tensor->raw = (ProtobufCBinaryData){bytes, allocate(writer, bytes, 1)};
-    return has_room(writer, ARRAY_PUSH(&writer->initializers, tensor)) ? tensor : NULL;
+    return scope_check_memory(writer->scope, ARRAY_PUSH(&writer->initializers, tensor)) ? tensor : NULL;
 }
 
 Name add_tensor(Writer *writer, Name name, Tensor *tensor) {

@@ -23,11 +23,9 @@ static void destroy_recording(void *object) {
 
 const ObjectKind recording_kind = {"recording", destroy_recording};
 
-static bool has_room(Scope *scope, bool enough) { return scope_check(scope, enough ? NULL : out_of_memory()); }
-
 static void *keep_memory(Scope *scope, size_t count, size_t item_bytes) {
     void *memory = scope_allocate(&scope->context->recording->memory, count, item_bytes);
-    return has_room(scope, memory) ? memory : NULL;
+    return scope_check_memory(scope, memory) ? memory : NULL;
 }
 
 static uint64_t version_of(const Tensor *tensor) { return tensor->storage ? tensor->storage->version : 0; }
@@ -36,13 +34,13 @@ static int add_value(Scope *scope, Tensor *handle, Tensor *constant, int call, i
     Recording *recording = scope->context->recording;
     const int value = recording->values.count;
     const NotedValue noted = {spec_of(handle), handle, constant, version_of(handle), call, view_call};
-    if (scope->error || !has_room(scope, ARRAY_PUSH(&recording->values, noted)))
+    if (scope->error || !scope_check_memory(scope, ARRAY_PUSH(&recording->values, noted)))
         return NOTHING;
     retain(handle);
     retain(constant);
-    has_room(scope, table_put(&recording->current, handle, value));
+    scope_check_memory(scope, table_put(&recording->current, handle, value));
     if (handle->storage && table_find(&recording->storages, handle->storage) < 0)
-        has_room(scope, table_put(&recording->storages, handle->storage, value));
+        scope_check_memory(scope, table_put(&recording->storages, handle->storage, value));
     return value;
 }
 
@@ -88,7 +86,8 @@ static int add_call(Scope *scope, NotedCall call) {
     call.inputs = keep_memory(scope, (size_t)room, sizeof(int));
     for (int i = 0; call.inputs && i < room; i++)
         call.inputs[i] = NOTHING;
-    return call.inputs && has_room(scope, ARRAY_PUSH(&recording->calls, call)) ? recording->calls.count - 1 : NOTHING;
+    return call.inputs && scope_check_memory(scope, ARRAY_PUSH(&recording->calls, call)) ? recording->calls.count - 1
+                                                                                         : NOTHING;
 }
 
 int recording_open_call(Scope *scope, const Op *op, Tensors inputs) {
@@ -152,7 +151,7 @@ void recording_close_call(Scope *scope, int call, Attrs attrs, Tensors outputs, 
 static void add_port(Scope *scope, NotedPorts *ports, const char *name, int value) {
     char *copy = keep_memory(scope, strlen(name) + 1, 1);
     if (copy && REQUIRE(scope, *name, BK_ERROR_ARGUMENT, "an input or output has an empty name"))
-        has_room(scope, ARRAY_PUSH(ports, (NotedPort){memcpy(copy, name, strlen(name) + 1), value}));
+        scope_check_memory(scope, ARRAY_PUSH(ports, (NotedPort){memcpy(copy, name, strlen(name) + 1), value}));
 }
 
 static void stop(Context *context) {

@@ -5,10 +5,6 @@
 
 enum { MAX_NODES = 200000 };
 
-static bool has_room(Loader *loader, bool pushed) {
-    return scope_check(loader->scope, pushed ? NULL : out_of_memory());
-}
-
 static int look_up(const Loader *loader, const char *name) {
     const char *digits = dict_get_string(loader->visible, or_empty(name));
     return digits ? (int)strtol(digits, NULL, 10) : ABSENT;
@@ -30,7 +26,7 @@ static int find_value(Loader *loader, const char *name) {
 static int add_value(Loader *loader, const char *name, Source source, Tensor *tensor) {
     OnnxModel *model = loader->model;
     const OnnxValue value = {model_string(loader, name), source, tensor};
-    return has_room(loader, ARRAY_PUSH(&model->values, value)) ? model->values.count - 1 : ABSENT;
+    return scope_check_memory(loader->scope, ARRAY_PUSH(&model->values, value)) ? model->values.count - 1 : ABSENT;
 }
 
 static int publish(Loader *loader, const char *name, int value) {
@@ -49,7 +45,7 @@ static int add_node(Loader *loader, OnnxNode node) {
     const int position = loader->model->nodes.count;
     if (REQUIRE(loader->scope, position < MAX_NODES, BK_ERROR_FORMAT, "the model has more than the limit of %d nodes",
                 MAX_NODES))
-        has_room(loader, ARRAY_PUSH(&loader->model->nodes, node));
+        scope_check_memory(loader->scope, ARRAY_PUSH(&loader->model->nodes, node));
     return position;
 }
 

@@ -129,8 +129,7 @@ const Pb__Model *unpack_model(Scope *scope, const void *data, size_t bytes) {
     if (!pool || !scope_check(scope, walk_message(&walk, &pb__model__descriptor, walk.start, walk.end, 1)))
         return NULL;
     const Pb__Model *model = pb__model__unpack(&(ProtobufCAllocator){pool_allocate, pool_keep, pool}, bytes, data);
-    if (pool->exhausted)
-        scope_check(scope, out_of_memory());
+    scope_check_memory(scope, !pool->exhausted);
     REQUIRE(scope, model, BK_ERROR_FORMAT, "it is damaged, or not an ONNX model: a field has the wrong type");
     REQUIRE(scope, model->graph, BK_ERROR_FORMAT, "it is truncated, or not an ONNX model: it has no graph");
     return scope->error ? NULL : model;
