@@ -135,6 +135,12 @@ def test_the_limit_on_nodes():
     tap.equal(model(briki.tensor([1.0], device="reference")), [1])
 
 
+def test_the_limit_on_repeated_weights():
+    copies = " ".join(f"w{i} = Identity(w)" for i in range(65))
+    with tap.raises(FormatError, '"w64"', "limit of 256 MiB"):
+        loaded(f"() => (float[] y) {{{copies} y = Neg(w0)}}", w=np.zeros(2**19))
+
+
 def test_what_is_no_file():
     with scratch("model.onnx") as path:
         with tap.raises(MissingFileError, str(path)):

@@ -3,7 +3,7 @@
 
 #include "core/onnx/import/model.h"
 
-enum { MAX_NODES = 200000 };
+enum { MAX_NODES = 200000, MAX_REPEATED_BYTES = 256 << 20 };
 
 static int look_up(const Loader *loader, const char *name) {
     const char *digits = dict_get_string(loader->visible, or_empty(name));
@@ -149,6 +149,15 @@ static const OnnxValue *repeated_vector(const Loader *loader, const OnnxNode *no
     return value && value->source == SOURCE_INITIALIZER && value->tensor && value->tensor->rank == 1 ? value : NULL;
 }
 
+// A few bytes of the file ask for each copy, so without a limit a small file could fill the memory.
+static Tensor *copy_repeated(Loader *loader, Scope *scope, Tensor *vector) {
+    loader->repeated_bytes += element_count(vector) * dtype_size(vector->dtype);
+    return REQUIRE(scope, loader->repeated_bytes <= MAX_REPEATED_BYTES, BK_ERROR_FORMAT,
+                   "the weights that the model repeats take more than the limit of %d MiB", MAX_REPEATED_BYTES >> 20)
+               ? clone_tensor(scope, vector)
+               : NULL;
+}
+
 // True if the node only gives a tensor, which is now the value's own.
 static bool load_as_tensor(Loader *loader, const OnnxNode *node) {
     const OnnxValue *repeated = repeated_vector(loader, node);
@@ -157,8 +166,8 @@ static bool load_as_tensor(Loader *loader, const OnnxNode *node) {
     Scope scope;
     scope_nest(&scope, loader->scope);
     OnnxValue *value = &loader->model->values.items[node->outputs[0]];
-    value->tensor =
-        model_keep(loader, repeated ? clone_tensor(&scope, repeated->tensor) : constant_of(loader, &scope, node));
+    Tensor *tensor = repeated ? copy_repeated(loader, &scope, repeated->tensor) : constant_of(loader, &scope, node);
+    value->tensor = model_keep(loader, tensor);
     value->source = repeated ? SOURCE_INITIALIZER : SOURCE_CONSTANT;
     scope_check(loader->scope, scope_close(&scope));
     return true;

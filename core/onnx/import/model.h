@@ -54,6 +54,7 @@ typedef struct {
     const char *path; // null for bytes
     Dict *missing;    // its strings' names are what the model needs and Briki lacks
     Dict *visible;    // its strings map the name of each value that is in scope to its number
+    int64_t repeated_bytes;
 } Loader;
 
 // ---- loader.c ----
