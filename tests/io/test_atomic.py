@@ -4,8 +4,8 @@ import os
 import shutil
 import subprocess
 import sys
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import briki
 from tests.io.files import scratch
@@ -101,11 +101,8 @@ for turn in itertools.count():
 def test_threads_save_to_one_path():
     with scratch() as path:
         states = [{"values": briki.full((100_000,), turn), "turn": turn} for turn in range(4)]
-        threads = [threading.Thread(target=briki.save, args=(state, path)) for state in states]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
+        with ThreadPoolExecutor(len(states)) as pool:
+            list(pool.map(briki.save, states, [path] * len(states)))
         assert is_whole(path) and os.listdir(path.parent) == [path.name]
 
 
