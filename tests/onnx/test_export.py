@@ -108,6 +108,13 @@ def test_two_inputs_whose_batches_must_agree():
     tap.equal(onnx_runtime(file.getvalue())(x, x)[0][:, 1], -x)
 
 
+def test_a_remainder_by_a_large_divisor():
+    def model(x):
+        return x.abs() % 1e7, -x.abs() % -1e7, x % 0.3
+
+    check(export(model, (20,)), model, (20,))
+
+
 def test_every_op_without_a_form_is_listed():
     with tap.raises(briki.Unsupported, "sort", "cumprod"):
         export(lambda x: x.sort(0)[0].relu().cumprod(0), (3,))

@@ -116,9 +116,13 @@ static Name write_division(Writer *writer, int64_t rounding) {
 static Name write_div(Writer *writer) { return write_division(writer, attr_int(writer->call->attrs, "rounding_mode")); }
 static Name write_floor_divide(Writer *writer) { return write_division(writer, 2); }
 
+#define FMOD "Mod[fmod=1](x, y)"
+
+// The divisor is added only where the signs differ, since a large one would round a small remainder away.
 static Name write_remainder(Writer *writer) {
-    return write_text(writer,
-                      dtype_is_float(compute_type(writer)) ? "Mod[fmod=1](Add(Mod[fmod=1](x, y), y), y)" : "Mod(x, y)");
+    return write_text(writer, dtype_is_float(compute_type(writer)) ? "Where(Less(Mul(Sign(" FMOD "), y), 0), Add(" FMOD
+                                                                     ", y), " FMOD ")"
+                                                                   : "Mod(x, y)");
 }
 
 static Name write_clamp(Writer *writer) {
@@ -170,7 +174,7 @@ const ExportRule elementwise_rules[] = {
     PLAIN("exp2", "Pow(2, x)"),
     PLAIN("expm1", "Sub(Exp(x), 1)"),
     PLAIN("floor", "Floor(x)"),
-    PLAIN("fmod", "Mod[fmod=1](x, y)"),
+    PLAIN("fmod", FMOD),
     PLAIN("hardshrink", "Shrink[lambd=lambd](x)"),
     PLAIN("hardsigmoid", HARD_SIGMOID),
     PLAIN("hardswish", "Mul(x, " HARD_SIGMOID ")"),
