@@ -77,16 +77,12 @@ void record_backward(Scope *scope, Capture *capture, Tensors results) {
     free(nodes.items);
 }
 
-// The node saves the block of saved values, and then for each slot or result that the backward part reads, a tensor
-// that shows its version and one that holds its buffer.
+// The node saves the block of saved values, and then two tensors for each of the variant's held values: one that shows
+// its version, unless it is derived, and one that holds its buffer.
 typedef struct {
     Plan *plan;
     Variant *variant;
-    int held_count;
-    struct Held {
-        int value;
-        char *address;
-    } * held;
+    char **addresses; // of the held values, after the keys
     int64_t keys[];
 } Replayed;
 
@@ -117,8 +113,8 @@ static void run_backward(Scope *scope, const Backward *step) {
         variant->cells[seed->value].storage = dy->storage;
         variant->addresses[seed->value] = buffer ? buffer->data : NULL;
     }
-    for (int i = 0; i < replayed->held_count; i++)
-        variant->addresses[replayed->held[i].value] = replayed->held[i].address;
+    for (int i = 0; i < variant->held.count; i++)
+        variant->addresses[variant->held.items[i]] = replayed->addresses[i];
     if (!scope->error)
         variant_place_temporaries(scope, replayed->plan, variant,
                                   step->saved[0] ? step->saved[0]->storage->buffer : NULL);
@@ -141,56 +137,58 @@ static void replay_rule(Scope *scope, const Backward *step) {
     mutex_unlock(&replayed->plan->mutex);
 }
 
-static bool is_held(const Variant *variant, int value) {
-    const Role role = variant->executable.values.items[value].role;
-    return variant->cells[value].in_backward &&
-           (role == ROLE_SLOT || (role == ROLE_RESULT && value < variant->forward_values));
-}
-
 static Tensor *holder_of(Scope *scope, Buffer *buffer) {
     return tensor_on_buffer(scope, &(Spec){BK_U8, 1, {(int64_t)buffer->bytes}, buffer->device}, buffer);
 }
 
-void note_replay(Scope *scope, Plan *plan, Variant *variant, Buffer *saved, Tensor **outputs) {
-    const int values = variant->executable.values.count, source_count = variant->sources.count;
-    Tensor **sources = scope_allocate(scope, (size_t)source_count + (size_t)variant->results.count, sizeof(Tensor *));
-    if (!sources)
+static void save_held(Scope *scope, Node *node, int slot, const Cell *cell) {
+    Buffer *buffer = cell->storage ? scope_own(scope, storage_buffer(cell->storage)) : cell->buffer;
+    if (!buffer)
         return;
-    Tensor **differentiable = sources + source_count;
-    for (int i = 0; i < source_count; i++)
-        sources[i] = variant->found[variant->sources.items[i]];
-    for (int i = 0; i < variant->results.count; i++)
-        differentiable[i] = variant->seeds.items[i].exists ? outputs[i] : NULL;
-    int held_count = 0;
-    for (int i = 0; i < values; i++)
-        held_count += is_held(variant, i);
-    const size_t key_bytes = (size_t)variant->draws * sizeof(int64_t);
-    Node *node =
-        node_new(scope, "a compiled function", replay_rule, (Tensors){sources, source_count}, variant->results.count,
-                 1 + 2 * held_count, sizeof(Replayed) + key_bytes + (size_t)held_count * sizeof(struct Held));
-    if (!node)
-        return;
-    Replayed *replayed = node->payload;
-    *replayed = (Replayed){retain(plan), retain(variant), 0, (struct Held *)(replayed->keys + variant->draws)};
-    memcpy(replayed->keys, variant->keys, key_bytes);
-    node->free_payload = free_replayed;
-    node_attach(node, differentiable);
-    node_save(scope, node, 0, saved ? holder_of(scope, saved) : NULL);
-    for (int i = 0; i < values && !scope->error; i++) {
-        if (!is_held(variant, i))
-            continue;
-        const Cell *cell = &variant->cells[i];
-        Buffer *buffer = scope_own(scope, storage_buffer(cell->storage));
-        if (!buffer)
-            return;
+    if (cell->storage) {
         Tensor whole = {.dtype = cell->dtype,
                         .rank = 1,
                         .shape = {cell->storage->count},
                         .strides = {1},
                         .device = buffer->device,
                         .storage = cell->storage};
-        node_save(scope, node, 1 + 2 * replayed->held_count, &whole);
-        node_save(scope, node, 2 + 2 * replayed->held_count, holder_of(scope, buffer));
-        replayed->held[replayed->held_count++] = (struct Held){i, variant->addresses[i]};
+        node_save(scope, node, slot, &whole);
     }
+    node_save(scope, node, slot + 1, holder_of(scope, buffer));
+}
+
+Node *note_replay(Scope *scope, Plan *plan, Variant *variant, Buffer *saved, Tensor **outputs) {
+    const int source_count = variant->sources.count, held_count = variant->held.count;
+    Tensor **sources = scope_allocate(scope, (size_t)source_count + (size_t)variant->results.count, sizeof(Tensor *));
+    if (!sources)
+        return NULL;
+    Tensor **differentiable = sources + source_count;
+    for (int i = 0; i < source_count; i++)
+        sources[i] = variant->found[variant->sources.items[i]];
+    for (int i = 0; i < variant->results.count; i++)
+        differentiable[i] = variant->seeds.items[i].exists ? outputs[i] : NULL;
+    const size_t bytes =
+        sizeof(Replayed) + (size_t)variant->draws * sizeof(int64_t) + (size_t)held_count * sizeof(char *);
+    Node *node = node_new(scope, "a compiled function", replay_rule, (Tensors){sources, source_count},
+                          variant->results.count, 1 + 2 * held_count, bytes);
+    if (!node)
+        return NULL;
+    Replayed *replayed = node->payload;
+    *replayed = (Replayed){retain(plan), retain(variant), (char **)(replayed->keys + variant->draws)};
+    node->free_payload = free_replayed;
+    node_attach(node, differentiable);
+    node_save(scope, node, 0, saved ? holder_of(scope, saved) : NULL);
+    for (int i = 0; i < held_count && !scope->error; i++) {
+        save_held(scope, node, 1 + 2 * i, &variant->cells[variant->held.items[i]]);
+        replayed->addresses[i] = variant->addresses[variant->held.items[i]];
+    }
+    return scope->error ? NULL : node;
+}
+
+void stamp_replay(Node *node) {
+    Replayed *replayed = node->payload;
+    memcpy(replayed->keys, replayed->variant->keys, (size_t)replayed->variant->draws * sizeof(int64_t));
+    for (Saved *saved = node->saved; saved < node->saved + node->saved_count; saved++)
+        if (saved->value)
+            saved->version = saved->value->storage->version;
 }

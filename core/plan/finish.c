@@ -98,6 +98,26 @@ static void *zeroed(Scope *scope, int count, size_t item_bytes) {
     return items;
 }
 
+// Those that the backward part uses, but neither makes nor finds in the block of saved values.
+static void list_held_values(Scope *scope, Variant *variant) {
+    const Executable *executable = &variant->executable;
+    bool *used = scope_allocate(scope, (size_t)executable->values.count, sizeof *used);
+    for (int i = executable->parts[PART_BACKWARD]; used && i < executable->actions.count; i++) {
+        const Action *action = &executable->actions.items[i];
+        for (int j = action->first_use; j < action->first_use + action->use_count; j++)
+            if (executable->uses.items[j].use.value >= 0)
+                used[executable->uses.items[j].use.value] = true;
+        if (action->packed >= 0)
+            used[action->packed] = true;
+    }
+    for (int i = 0; used && i < executable->values.count; i++) {
+        const Role role = executable->values.items[i].role;
+        if (used[i] &&
+            (role == ROLE_SLOT || role == ROLE_DERIVED || (role == ROLE_RESULT && i < variant->forward_values)))
+            scope_check_memory(scope, ARRAY_PUSH(&variant->held, i));
+    }
+}
+
 static void equip(Scope *scope, Capture *capture, const Cell *slots) {
     Variant *variant = capture->variant;
     const Executable *executable = &variant->executable;
@@ -108,12 +128,7 @@ static void equip(Scope *scope, Capture *capture, const Cell *slots) {
     if (scope->error)
         return;
     memcpy(variant->cells, slots, (size_t)capture->recorded_values * sizeof(Cell));
-    for (int i = executable->parts[PART_BACKWARD]; i < executable->actions.count; i++) {
-        const Action *action = &executable->actions.items[i];
-        for (int j = action->first_use; j < action->first_use + action->use_count; j++)
-            if (executable->uses.items[j].use.value >= 0)
-                variant->cells[executable->uses.items[j].use.value].in_backward = true;
-    }
+    list_held_values(scope, variant);
     for (int i = 0; i < executable->values.count && !scope->error; i++) {
         const Value *value = &executable->values.items[i];
         Cell *cell = &variant->cells[i];

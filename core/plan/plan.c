@@ -38,6 +38,7 @@ static void destroy_variant(void *object) {
                       variant->source_grads.items,
                       variant->slots.items,
                       variant->result_values.items,
+                      variant->held.items,
                       variant->cells,
                       variant->addresses,
                       variant->keys,

@@ -60,6 +60,24 @@ static bool place_slots(Scope *scope, Variant *variant) {
     return stale;
 }
 
+// An earlier call's backward part needs the derived values as they were, so one that is about to change moves out.
+static void place_held_derived(Scope *scope, Variant *variant, bool stale) {
+    for (int i = 0; i < variant->held.count && !scope->error; i++) {
+        const int number = variant->held.items[i];
+        const Value *value = &variant->executable.values.items[number];
+        Cell *cell = &variant->cells[number];
+        Buffer *fresh;
+        if (value->role != ROLE_DERIVED)
+            continue;
+        if (stale && reference_count(cell->buffer) > 1 &&
+            scope_check(scope, buffer_new(value->device, value->bytes, value->layout, false, &fresh))) {
+            release(cell->buffer);
+            cell->buffer = fresh;
+        }
+        variant->addresses[number] = cell->buffer->data;
+    }
+}
+
 // A gradient from the last replay that nobody else has seen can stay where it is.
 static bool may_stay(const Variant *variant, int number) {
     const Sighting *after = &variant->witnesses.items[number].grad_after;
@@ -131,6 +149,7 @@ static void run_forward(Scope *scope, Variant *variant, bool stale) {
 // Everything is allocated before anything runs. `grads` gets each witness's new gradient.
 static void run_variant(Scope *scope, Plan *plan, Variant *variant, Tensor **outputs, Tensor **grads) {
     const bool stale = place_slots(scope, variant);
+    place_held_derived(scope, variant, stale);
     Buffer *saved = variant->executable.saved_bytes ? buffer_in_scope(scope, variant->executable.device,
                                                                       variant->executable.saved_bytes, (Layout){0})
                                                     : NULL;
@@ -139,8 +158,10 @@ static void run_variant(Scope *scope, Plan *plan, Variant *variant, Tensor **out
     forget_results(variant);
     for (int i = 0; i < variant->witnesses.count && !scope->error; i++)
         if (variant->witnesses.items[i].grad_set && may_stay(variant, i)) {
+            const int number = variant->witnesses.items[i].grad_after.value;
             grads[i] = variant->found[i]->grad;
-            variant->cells[variant->witnesses.items[i].grad_after.value].storage = grads[i]->storage;
+            variant->cells[number].storage = grads[i]->storage;
+            variant->addresses[number] = variant->cells[number].buffer->data;
             storage_note_write(grads[i]->storage);
         }
     variant_make_results(scope, variant, false);
@@ -149,13 +170,11 @@ static void run_variant(Scope *scope, Plan *plan, Variant *variant, Tensor **out
     for (int i = 0; i < variant->witnesses.count; i++)
         if (variant->witnesses.items[i].grad_set && !grads[i])
             grads[i] = variant_show(scope, variant, &variant->witnesses.items[i].grad_after);
-    // A whole step saves nothing, so its node can come first, and no weight changes if that fails.
-    if (!scope->error && variant->sources.count && variant->no_backward)
-        note_replay(scope, plan, variant, saved, outputs);
+    Node *node = variant->sources.count ? note_replay(scope, plan, variant, saved, outputs) : NULL;
     if (!scope->error)
         run_forward(scope, variant, stale);
-    if (!scope->error && variant->sources.count && !variant->no_backward)
-        note_replay(scope, plan, variant, saved, outputs);
+    if (node)
+        stamp_replay(node);
 }
 
 void replay_and_unlock(Scope *scope, Plan *plan, Variant *variant, Tensor **outputs) {

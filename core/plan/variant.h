@@ -41,8 +41,6 @@ typedef struct {
     const Storage *checked;      // the storage that was last found distinct from the others
     Storage *derived_from;       // for a steady one, with the revision
     uint64_t revision;
-
-    bool in_backward; // the backward part uses it
 } Cell;
 
 typedef struct {
@@ -71,6 +69,7 @@ typedef struct {
     int64_t *keys;
     Tensor **found; // for each witness, while a replay lasts
     ARRAY(int) slots, result_values;
+    ARRAY(int) held;   // the slots, results and derived values that a call's node keeps for the backward part
     const void *arena; // where it was at the last replay
     bool derived;      // the steady part has run
     int64_t replays;
@@ -119,7 +118,10 @@ Tensor *variant_show(Scope *scope, const Variant *variant, const Sighting *sight
 
 // In backward.c.
 void record_backward(Scope *scope, Capture *capture, Tensors results);
-void note_replay(Scope *scope, Plan *plan, Variant *variant, Buffer *saved, Tensor **outputs);
+// Before the forward part runs: makes the outputs' node, which the scope owns. Null if the scope fails.
+Node *note_replay(Scope *scope, Plan *plan, Variant *variant, Buffer *saved, Tensor **outputs);
+// After it has run: gives the node the run's random keys, and the versions that it left. This cannot fail.
+void stamp_replay(Node *node);
 
 // Runs the variant on tensors that it has found, and unlocks the plan.
 void replay_and_unlock(Scope *scope, Plan *plan, Variant *variant, Tensor **outputs);

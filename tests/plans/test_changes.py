@@ -126,6 +126,21 @@ def test_a_compiled_module_trains_with_several_calls_in_flight(bk, wrap):
 
 
 @like_eager
+def test_calls_in_flight_keep_the_frozen_weights_that_they_saw(bk, wrap):
+    first, second, scale = bk.data(8, 8, 3, 3) / 8, bk.data(8, 8, 1, 1), bk.data(8, 1, 1)
+    function = wrap(lambda x: F.conv2d(F.conv2d(x, first * 2) * scale.exp(), second))
+    for _ in range(2):
+        inputs, loss = [bk.variable(2, 8, 6, 6) for _ in range(3)], 0
+        for x in inputs:
+            loss = loss + function(x).sin().sum()
+            first.mul_(0.5)
+            second.data = bk.data(8, 8, 1, 1)
+            scale.add_(0.25)
+        loss.backward()
+        yield from (loss, *(x.grad for x in inputs))
+
+
+@like_eager
 def test_gradients_accumulate_over_calls(bk, wrap):
     model = network(bk)
     optimizer = briki.optim.SGD(model.parameters(), 0.1)
