@@ -44,7 +44,7 @@ typedef struct {
     ARRAY(int) waits; // what the launches' `after` point into
 } Executable;
 
-// Takes the trace's values. On failure the executable must still be freed.
+// Copies the trace's values. On failure the executable must still be freed.
 bk_error *executable_build(Trace *trace, Executable *executable);
 void executable_free(Executable *executable);
 

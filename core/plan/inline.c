@@ -61,7 +61,7 @@ static bool recompute_one(Trace *trace, int reader) {
 void recompute_cheap_values(Trace *trace) {
     for (int reader = 0; reader < trace->steps.count; reader++)
         while (!trace->error && recompute_one(trace, reader))
-            ;
+            continue;
 }
 
 // The one output that an epilogue stores, if it could as well hold the raw result; else -1.

@@ -45,7 +45,7 @@ void hoist_steady_work(Trace *trace) {
 typedef struct {
     int links[MAP_MAX_CODE], count; // the first is the load
     bool scales;
-} Chain;
+} Affine;
 
 // The one instruction that uses the value at `position`, or -1.
 static int sole_user(const Map *map, int position) {
@@ -63,9 +63,9 @@ static int sole_user(const Map *map, int position) {
     return count == 1 ? user : -1;
 }
 
-static Chain find_chain(const Trace *trace, const Piece *epilogue) {
+static Affine find_affine(const Trace *trace, const Piece *epilogue) {
     const Map *map = &epilogue->map;
-    Chain chain = {0};
+    Affine affine = {0};
     bool fixed[MAP_MAX_CODE] = {0}; // steady, and the same in every row
     for (int i = 0; i < map->length; i++) {
         const Instruction *instruction = &map->code[i];
@@ -75,29 +75,29 @@ static Chain find_chain(const Trace *trace, const Piece *epilogue) {
         for (int arg = 0; arg < code_arity(instruction->code); arg++)
             fixed[i] &= fixed[args[arg]];
         if (instruction->code == CODE_LOAD && args[0] == 0)
-            chain.links[chain.count++] = i;
+            affine.links[affine.count++] = i;
     }
-    if (chain.count != 1)
-        return (Chain){0};
-    for (int last = chain.links[0], next; (next = sole_user(map, last)) >= 0; last = next) {
+    if (affine.count != 1)
+        return (Affine){0};
+    for (int last = affine.links[0], next; (next = sole_user(map, last)) >= 0; last = next) {
         const Instruction *link = &map->code[next];
         const bool commutes = link->code == CODE_ADD || link->code == CODE_MUL;
         const bool ordered = link->code == CODE_SUB || link->code == CODE_DIV;
         if (!(link->a == last ? (commutes || ordered) && fixed[link->b] : commutes && fixed[link->a]))
             break;
-        chain.scales |= link->code == CODE_MUL || link->code == CODE_DIV;
-        chain.links[chain.count++] = next;
+        affine.scales |= link->code == CODE_MUL || link->code == CODE_DIV;
+        affine.links[affine.count++] = next;
     }
-    return chain;
+    return affine;
 }
 
-// Adds a hoisted step that stores the chain's last value, laid out as `output`, in a new value.
-static Use derive(Trace *trace, int position, Piece *piece, const Chain *chain, Operand output) {
+// Adds a hoisted step that stores the last link's value, laid out as `output`, in a new value.
+static Use derive(Trace *trace, int position, Piece *piece, const Affine *affine, Operand output) {
     Map *map = &piece->map;
     Device *device = trace->steps.items[position].device;
     const size_t bytes = (size_t)(map->shape[0] * map->shape[1] * dtype_size(output.dtype));
     const Use use = {trace_add_value(trace, (Value){ROLE_DERIVED, device, bytes, .steady = true})};
-    output.value = chain->links[chain->count - 1];
+    output.value = affine->links[affine->count - 1];
     output.alignment = 16;
     map->output_count = 1;
     map->operands[map->input_count] = output;
@@ -123,35 +123,35 @@ static bool describe_weights(const Step *step, Operand *weights, int64_t *rows) 
     return view->shape[0] == 1 && view->strides[1] * view->strides[2] == (view->strides[2] == 1 ? channels : *rows);
 }
 
-// The chain is affine, so the weights go through its scales, and zero goes through all of it to give a bias.
+// The weights go through the scales, and zero goes through the shifts too, to give a bias.
 static void fold(Trace *trace, int position) {
     const Piece whole = *trace->steps.items[position].epilogue;
-    const Chain chain = find_chain(trace, &whole);
+    const Affine affine = find_affine(trace, &whole);
     Operand weights;
     int64_t rows;
-    if (!chain.scales || !describe_weights(&trace->steps.items[position], &weights, &rows) ||
+    if (!affine.scales || !describe_weights(&trace->steps.items[position], &weights, &rows) ||
         map_operand_count(&whole.map) == MAP_MAX_OPERANDS)
         return;
-    const int load = chain.links[0], end = chain.links[chain.count - 1];
+    const int load = affine.links[0], end = affine.links[affine.count - 1];
     const uint8_t lane = whole.map.code[load].lane;
 
     Piece piece = whole;
     piece.map.shape[0] = rows;
     piece.map.operands[0] = weights;
     piece.uses[0] = trace->steps.items[position].uses[1];
-    for (int i = 1; i < chain.count; i++) {
-        Instruction *link = &piece.map.code[chain.links[i]];
+    for (int i = 1; i < affine.count; i++) {
+        Instruction *link = &piece.map.code[affine.links[i]];
         if (link->code == CODE_ADD || link->code == CODE_SUB)
-            *link = (Instruction){CODE_CAST, lane, (uint16_t)chain.links[i - 1], lane};
+            *link = (Instruction){CODE_CAST, lane, (uint16_t)affine.links[i - 1], lane};
     }
-    const Use scaled = derive(trace, position, &piece, &chain, weights);
+    const Use scaled = derive(trace, position, &piece, &affine, weights);
 
     piece = whole;
     piece.map.shape[0] = 1;
     piece.uses[0].value = NO_VALUE;
     piece.map.code[load] = (Instruction){CODE_CONSTANT, lane};
     const Operand row = {OPERAND_MEMORY, lane, 16, .strides = {0, 1}};
-    const Use bias = derive(trace, position, &piece, &chain, row);
+    const Use bias = derive(trace, position, &piece, &affine, row);
     if (trace->error)
         return;
 

@@ -278,13 +278,15 @@ def stuck_rank():
     dist.barrier()
 
 
+DEATHS = {"signal": lambda: os.kill(os.getpid(), signal.SIGKILL), "exception": lambda: 1 / 0, "exit": sys.exit}
+
+
 def checkpoints(path, mode, death=None):
     """Six steps with a checkpoint after each. Rank 1 may die in the fourth."""
     rank, size = dist.get_rank(), dist.get_world_size()
     model = DDP(network(rank))
     (optimizer, step), done = trainer(model, mode), 0
     with contextlib.suppress(FileNotFoundError):
-        os.stat(path)
         saved = briki.load(path)
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
@@ -292,9 +294,7 @@ def checkpoints(path, mode, death=None):
         print(f"resumed after {done}")
     for turn in range(done, 6):
         if turn == 3 and rank == 1 and death:
-            {"signal": lambda: os.kill(os.getpid(), signal.SIGKILL), "exception": lambda: 1 / 0, "exit": sys.exit}[
-                death
-            ]()
+            DEATHS[death]()
         step(*batch(turn, rank, size))
         if rank == 0:
             briki.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "done": turn + 1}, path)

@@ -16,12 +16,8 @@ from tests.support.device import run_python
 
 def test_the_world_has_one_member():
     dist.init_process_group()
-    assert (dist.is_initialized(), dist.get_rank(), dist.get_world_size(), dist.get_node_local_rank()) == (
-        True,
-        0,
-        1,
-        0,
-    )
+    assert dist.is_initialized()
+    assert (dist.get_rank(), dist.get_world_size(), dist.get_node_local_rank()) == (0, 1, 0)
     ranks.collectives()
     ranks.gradients()
     ranks.joined_batch("eager")

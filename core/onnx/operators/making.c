@@ -54,14 +54,14 @@ static void run_random_normal(Task *task) {
 
 static void run_dropout(Task *task) {
     Scope *scope = task->scope;
-    Tensor *x = task_input(task, 0), *kept = NULL;
+    Tensor *x = task_input(task, 0);
     const bool drops = int_input(task, 2, 0) || task->training;
     const Attrs attrs = ATTRS(float_attr("p", drops ? float_input_or(task, 1, float_option(task, "ratio")) : 0));
     if (task->node->output_count == 1) {
         task->out[0] = drops ? CALL(task, "dropout", attrs, x) : x;
         return;
     }
-    kept = CALL(task, "dropout", attrs, CALL(task, "ones_like", NO_ATTRS, x));
+    Tensor *kept = CALL(task, "dropout", attrs, CALL(task, "ones_like", NO_ATTRS, x));
     task->out[0] = CALL(task, "mul", NO_ATTRS, x, kept);
     task->out[1] = task_cast(task, CALL(task, "ne", NO_ATTRS, kept, integer(scope, 0)),
                              task->dialect->opset < 10 ? x->dtype : BK_BOOL);
