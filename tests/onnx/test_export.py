@@ -115,6 +115,13 @@ def test_a_remainder_by_a_large_divisor():
     check(export(model, (20,)), model, (20,))
 
 
+def test_rolling_one_value_or_none():
+    model = of_expression("x.sum().roll(1, 0)")
+    check(export(model, (3,)), model, (3,))
+    with tap.raises(briki.Unsupported, "roll of an empty tensor"):
+        export(of_expression("x[:0].roll(1, 0)"), (3,))
+
+
 def test_every_op_without_a_form_is_listed():
     with tap.raises(briki.Unsupported, "sort", "cumprod"):
         export(lambda x: x.sort(0)[0].relu().cumprod(0), (3,))

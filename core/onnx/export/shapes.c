@@ -167,8 +167,10 @@ static Name write_roll(Writer *writer) {
     const Attrs attrs = writer->call->attrs;
     if (!attr_given(attrs, "dims"))
         return cannot(writer, "without dims");
+    if (!shape_product(input_spec(writer, 0)->shape, rank_of_input(writer)))
+        return cannot(writer, "of an empty tensor");
     Name x = input_name(writer, 0);
-    for (int i = 0; i < attr_find(attrs, "dims")->count; i++) {
+    for (int i = 0; i < attr_find(attrs, "dims")->count && rank_of_input(writer); i++) {
         const int axis = normal_axis(writer->scope, attr_find(attrs, "dims")->ints[i], rank_of_input(writer));
         const int64_t shift = attr_find(attrs, "shifts")->ints[i];
         Name extent = NODE(writer, "Gather", NODE(writer, "Shape", x), INTS(writer, axis));
