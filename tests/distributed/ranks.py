@@ -204,6 +204,19 @@ def accumulation(mode):
     tap.close(model.weight.grad, inputs[0, rank], 1e-13, "unwrapped")
 
 
+def chosen_inputs(mode):
+    """As a GAN's generator gets its gradients, through a critic that must get none."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    model, critic = (DDP(nn.Linear(n, 1, bias=False).to(place(), briki.float64)) for n in (3, 1))
+    nn.init.ones_(critic.module.weight)
+    backward = wrapper(mode)(lambda x: critic(model(x)).sum().backward(inputs=list(model.parameters())))
+    inputs = noise(0, 3, size, 1, 3)
+    for turn in range(3):
+        backward(on_device(inputs[turn, rank]))
+        tap.close(model.module.weight.grad, inputs[: turn + 1].sum(0).mean(0), 1e-13)
+    assert critic.module.weight.grad is None
+
+
 def unused_parameters():
     rank, size = dist.get_rank(), dist.get_world_size()
 

@@ -46,7 +46,10 @@ def test_ranks_equal_one_process_on_the_joined_batch(case):
     passes(case[0], "joined_batch", case[1])
 
 
-@tap.each({f"{name} {mode}": (name, mode) for name in ("plain_batch_norm", "accumulation") for mode in MODES})
+IN_EVERY_MODE = "plain_batch_norm", "accumulation", "chosen_inputs"
+
+
+@tap.each({f"{name} {mode}": (name, mode) for name in IN_EVERY_MODE for mode in MODES})
 def test_two_ranks(scenario):
     passes(2, *scenario)
 
