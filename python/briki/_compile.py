@@ -62,7 +62,8 @@ class _Captures:
         """The key of these arguments and the variables' present values, which is `key` if they had none."""
         entry, keys = (outline, variables.fingerprint()), self.keys
         if entry not in keys:
-            self.watchers.append(variables.watch(lambda _: keys.pop(entry, None)))
+            forget = functools.partial(keys.pop, entry)  # not Python code, in which a Ctrl-C would be lost
+            self.watchers.append(variables.watch(forget))
         return keys.setdefault(entry, key)
 
 
