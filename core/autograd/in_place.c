@@ -40,13 +40,38 @@ static Geometry geometry_of(const Tensor *tensor, int64_t origin) {
     return geometry;
 }
 
-static Overlay overlay_of(const Tensor *view) {
-    const Tensor *base = view->base;
-    int64_t low = 0, high = -1;
-    if (element_count(base))
-        stride_reach(base->rank, base->shape, base->strides, &low, &high);
-    return (Overlay){geometry_of(base, base->offset + low), geometry_of(view, base->offset + low), high - low + 1,
-                     is_contiguous(base)};
+// The lowest and the highest offset in its storage.
+static void find_reach(const Tensor *tensor, int64_t *low, int64_t *high) {
+    *low = 0;
+    *high = -1;
+    if (element_count(tensor))
+        stride_reach(tensor->rank, tensor->shape, tensor->strides, low, high);
+    *low += tensor->offset;
+    *high += tensor->offset;
+}
+
+// A node whose payload lays `view` over its base. Null if the scope fails.
+static Node *overlay_node(Scope *scope, const char *name, Rule rule, Tensors inputs, const Tensor *view) {
+    int64_t low, high, view_low, view_high;
+    find_reach(view->base, &low, &high);
+    find_reach(view, &view_low, &view_high);
+    REQUIRE(scope, view_low > view_high || (view_low >= low && view_high <= high), BK_ERROR_AUTOGRAD,
+            "a view of shape %s no longer lies inside its base, since the data of one was replaced. Detach the view",
+            SHAPE_TEXT(view));
+    Node *node = node_new(scope, name, rule, inputs, 1, 0, sizeof(Overlay));
+    if (node)
+        *(Overlay *)node->payload =
+            (Overlay){geometry_of(view->base, low), geometry_of(view, low), high - low + 1, is_contiguous(view->base)};
+    return node;
+}
+
+// A tensor that retains its gradient goes on doing so under its new history.
+static void renew_history(Tensor *tensor, Node *node) {
+    if (tensor->node) {
+        node->sinks[0] = tensor->node->sinks[tensor->output];
+        tensor->node->sinks[tensor->output] = NULL;
+    }
+    node_attach(node, &tensor);
 }
 
 // Zeros to lay both geometries over.
@@ -74,11 +99,10 @@ static void stale_view_rule(Scope *scope, const Backward *step) {
 }
 
 void refresh_view(Scope *scope, Tensor *view) {
-    Node *node = node_new(scope, "view", stale_view_rule, TENSORS(view->base), 1, 0, sizeof(Overlay));
+    Node *node = overlay_node(scope, "view", stale_view_rule, TENSORS(view->base), view);
     if (!node)
         return;
-    *(Overlay *)node->payload = overlay_of(view);
-    node_attach(node, &view);
+    renew_history(view, node);
     view->history = view->base->history;
 }
 
@@ -111,18 +135,33 @@ static void whole_write_rule(Scope *scope, const Backward *step) {
 static Node *write_node(Scope *scope, Tensor *target, Tensor *old, Tensor *value) {
     if (!has_base(target))
         return node_new(scope, "copy", whole_write_rule, TENSORS(old, value), 1, 0, 0);
-    Node *node = node_new(scope, "copy", partial_write_rule, TENSORS(target->base, value), 1, 0, sizeof(Overlay));
-    if (node)
-        *(Overlay *)node->payload = overlay_of(target);
-    return node;
+    return overlay_node(scope, "copy", partial_write_rule, TENSORS(target->base, value), target);
 }
 
 static void rewrite_history(Scope *scope, Tensor *target, Node *node) {
     if (!node || scope->error)
         return;
     Tensor *root = has_base(target) ? target->base : target;
-    node_attach(node, &root);
+    renew_history(root, node);
     root->history++;
+}
+
+static void new_data_rule(Scope *scope, const Backward *step) {
+    const Spec *old = &step->specs[0];
+    if (REQUIRE(scope, has_shape(step->dy[0], old->rank, old->shape), BK_ERROR_AUTOGRAD,
+                "the result had shape %s, but its data was replaced by some of shape %s", SHAPE_TEXT(old),
+                SHAPE_TEXT(step->dy[0])))
+        step->grads[0] = step->dy[0];
+}
+
+void note_new_data(Scope *scope, Tensor *tensor, const Tensor *source) {
+    const char *producer = tensor_producer(tensor);
+    if (!producer || (has_shape(tensor, source->rank, source->shape) && tensor->dtype == source->dtype &&
+                      tensor->device == source->device))
+        return;
+    Node *node = node_new(scope, producer, new_data_rule, TENSORS(tensor), 1, 0, 0);
+    if (node)
+        node_attach(node, &tensor);
 }
 
 bool check_in_place(Scope *scope, const Tensor *target, bool recording) {

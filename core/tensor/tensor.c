@@ -1,5 +1,6 @@
 #include "core/tensor/tensor.h"
 
+#include "core/autograd/autograd.h"
 #include "core/formula/formula.h"
 #include "core/launch/placement.h"
 #include "core/onnx/export/recording.h"
@@ -219,8 +220,11 @@ void tensor_set_data(Scope *scope, Tensor *tensor, Tensor *source) {
     if (unchanged ||
         !REQUIRE(scope, !scope->context->capture, BK_ERROR_CAPTURE,
                  "a compiled function replaced a tensor's data, which a replay cannot do. Use copy_() instead") ||
-        !REQUIRE(scope, dtype_is_float(source->dtype) || !(tensor->requires_grad || tensor->node), BK_ERROR_TYPE,
+        !REQUIRE(scope, dtype_is_float(source->dtype) || !needs_grad(tensor), BK_ERROR_TYPE,
                  "a tensor that requires a gradient cannot take data of type %s", dtype_name(source->dtype)))
+        return;
+    note_new_data(scope, tensor, source);
+    if (scope->error)
         return;
     Storage *old = tensor->storage;
     tensor->storage = retain(source->storage);

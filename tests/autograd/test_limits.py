@@ -51,6 +51,24 @@ def test_a_leaf_cannot_change_in_place():
     tap.equal(x, [1, 2])
 
 
+def test_a_result_given_data_of_another_shape():
+    w = ones(4, 2, 3, requires_grad=True)
+    y = F.conv1d(ones(1, 2, 8), w)
+    y.data = ones(1, 64, 60)
+    with tap.raises(briki.Error, "conv", "[1, 4, 6]", "[1, 64, 60]"):
+        y.sum().backward()
+    assert w.grad is None
+
+
+def test_a_view_outside_the_new_data_of_its_base():
+    base = ones(1000)
+    view = base[5:]
+    base.data = base.data[:2]
+    with tap.raises(briki.Error, "view", "replaced"):
+        view.mul_(values(2, grad=True))
+    tap.equal(view.sum(), 995)
+
+
 def test_a_second_backward_needs_retain_graph():
     x = values([1, 2], grad=True)
     loss = (x * x).sum()

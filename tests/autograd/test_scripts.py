@@ -139,6 +139,28 @@ def test_retain_graph_and_retain_grad(bk):
 
 
 @like_pytorch
+def test_a_retained_gradient_follows_changes_in_place(bk):
+    x = bk.variable(4)
+    for change in (bk.Tensor.relu_, lambda y: y.mul_(3), lambda y: y[1:3].zero_()):
+        hidden = x * 2
+        part = hidden[:2]
+        hidden.retain_grad()
+        part.retain_grad()
+        change(hidden)
+        (hidden.square().sum() + part.sin().sum()).backward()
+        yield from (hidden.grad, part.grad)
+
+
+@like_pytorch
+def test_a_result_given_data_of_another_type(bk):
+    x, w = bk.variable(1, 2, 5), bk.variable(3, 2, 2)
+    y = bk.F.conv1d(x, w)
+    y.data = y.data.float()
+    y.sum().backward()
+    yield from (x.grad, w.grad)
+
+
+@like_pytorch
 def test_grad_leaves_the_slots_alone(bk):
     x, unused = bk.variable(3), bk.variable(3)
     hidden = x * 3
