@@ -43,6 +43,10 @@ static void run_div(Scope *scope, Call *call) {
         give_formula(scope, call, texts[0], inputs_of(call), (FormulaOptions){.floating = true});
 }
 
+static double number_value(const Tensor *number) {
+    return dtype_is_float(number->dtype) ? number->value.real : (double)number->value.integer;
+}
+
 static void run_pow(Scope *scope, Call *call) {
     static const struct {
         double exponent;
@@ -52,7 +56,7 @@ static void run_pow(Scope *scope, Call *call) {
     const Tensor *exponent = call->in[1];
     const DType dtype = promoted_type(inputs_of(call));
     if (exponent->kind == TENSOR_NUMBER && call->in[0]->kind != TENSOR_NUMBER) {
-        const double value = dtype_is_float(exponent->dtype) ? exponent->value.real : (double)exponent->value.integer;
+        const double value = number_value(exponent);
         if (!REQUIRE(scope, dtype_is_float(dtype) || value >= 0, BK_ERROR_TYPE,
                      "an %s tensor has no negative powers. Convert it to a floating type.", dtype_name(dtype)))
             return;
@@ -70,6 +74,34 @@ static void run_bitwise(Scope *scope, Call *call) {
     if (REQUIRE(scope, !dtype_is_float(dtype), BK_ERROR_TYPE, "takes integers and bools, but got %s.",
                 dtype_name(dtype)))
         give_formula(scope, call, call->op->data, inputs_of(call), (FormulaOptions){0});
+}
+
+static Tensor *rounded_to(Scope *scope, Tensor *x, DType half) {
+    if (x->kind != TENSOR_NUMBER)
+        return cast(scope, x, half);
+    uint16_t bits;
+    store_float(&bits, half, 0, number_value(x));
+    return number(scope, load_float(&bits, half, 0));
+}
+
+// Half types compute in f32, where a tensor made from 0.1 would not equal 0.1.
+static void run_comparison(Scope *scope, Call *call) {
+    const DType dtype = promoted_type(inputs_of(call));
+    Tensor *sides[] = {call->in[0], call->in[1]};
+    for (int i = 0; i < 2 && (dtype == BK_BF16 || dtype == BK_F16); i++)
+        sides[i] = rounded_to(scope, sides[i], dtype);
+    give_formula(scope, call, call->op->data, (Tensors){sides, 2},
+                 (FormulaOptions){.compute = dtype, .dtypes = {BK_BOOL}});
+}
+
+static void run_isclose(Scope *scope, Call *call) {
+#define GAP "x, other, rtol, atol: gap = abs(x - other); "
+    const DType dtype = promoted_type(inputs_of(call));
+    const char *text = dtype_is_float(dtype) ? GAP "x == other || gap < inf && gap <= atol + rtol * abs(other)"
+                                             : GAP "f64(i64(gap) <= atol + rtol * abs(other))";
+    give_formula(scope, call, text,
+                 TENSORS(call->in[0], call->in[1], float_input(scope, call, "rtol"), float_input(scope, call, "atol")),
+                 (FormulaOptions){.compute = dtype, .dtypes = {BK_BOOL}});
 }
 
 // Unlike hardtanh, it passes the gradient of an element that is exactly on a bound.
@@ -128,6 +160,7 @@ static void run_addcmul(Scope *scope, Call *call) {
     { .name = op, .summary = text, .inputs = "x~, other~", __VA_ARGS__ }
 #define BINARY(op, text, value) PAIR(op, text, .formula = "x, other: " value)
 #define TEST(op, text, value) PAIR(op, text, .formula = "x, other: " value, .result = BK_BOOL)
+#define COMPARISON(op, value) PAIR(op, value ".", .run = run_comparison, .data = "x, other: " value)
 #define BITWISE(op, text, value) PAIR(op, text, .run = run_bitwise, .data = "x, other: " value)
 #define SCALED(sign) ((const char *const[]){"x, other: x " sign " other", "x, other, alpha: x " sign " alpha * other"})
 
@@ -147,22 +180,20 @@ static const Op arithmetic_ops[] = {
     {.name = "pow", .summary = "x to a power.", .inputs = "x~, exponent~", .run = run_pow},
     PAIR("atan2", "The angle of the point (other, x).", .formula = "x, other: atan2(x, other)", .floating = true),
     PAIR("xlogy", "x * log(other), and 0 where x is 0.", .floating = true,
-         .formula = "x, other: x * log(x == 0 && other <= 0 ? 1 : other)"),
+         .formula = "x, other: x * log(x == 0 && (other <= 0 || other == inf) ? 1 : other)"),
     BINARY("maximum", "The larger of two, or NaN.", "maximum(x, other)"),
     BINARY("minimum", "The smaller of two, or NaN.", "minimum(x, other)"),
-    TEST("eq", "x == other.", "x == other"),
-    TEST("ne", "x != other.", "x != other"),
-    TEST("lt", "x < other.", "x < other"),
-    TEST("le", "x <= other.", "x <= other"),
-    TEST("gt", "x > other.", "x > other"),
-    TEST("ge", "x >= other.", "x >= other"),
+    COMPARISON("eq", "x == other"),
+    COMPARISON("ne", "x != other"),
+    COMPARISON("lt", "x < other"),
+    COMPARISON("le", "x <= other"),
+    COMPARISON("gt", "x > other"),
+    COMPARISON("ge", "x >= other"),
     TEST("logical_and", "Whether both are non-zero.", "x && other"),
     TEST("logical_or", "Whether either is non-zero.", "x || other"),
     TEST("logical_xor", "Whether just one is non-zero.", "(x != 0) != (other != 0)"),
-    PAIR("isclose", "Whether x is within atol + rtol * abs(other) of other.", .result = BK_BOOL,
-         .attrs = SCHEMA({"rtol", ATTR_FLOAT, ATTR_NOT_NEGATIVE, 1e-5}, {"atol", ATTR_FLOAT, ATTR_NOT_NEGATIVE, 1e-8}),
-         .formula = "x, other, rtol, atol: gap = abs(x - other); "
-                    "x == other || gap < inf && gap <= atol + rtol * abs(other)"),
+    PAIR("isclose", "Whether x is within atol + rtol * abs(other) of other.", .run = run_isclose,
+         .attrs = SCHEMA({"rtol", ATTR_FLOAT, ATTR_NOT_NEGATIVE, 1e-5}, {"atol", ATTR_FLOAT, ATTR_NOT_NEGATIVE, 1e-8})),
     BITWISE("bitwise_and", "The bits that both have.", "bit_and(x, other)"),
     BITWISE("bitwise_or", "The bits that either has.", "bit_or(x, other)"),
     BITWISE("bitwise_xor", "The bits that just one has.", "bit_xor(x, other)"),

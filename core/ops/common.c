@@ -56,7 +56,8 @@ Tensor *merge_from(Scope *scope, Tensor *x, int first) {
 
 void store_into(Scope *scope, Tensor *target, Tensor *source) {
     const Spec space = spec_of(target);
-    formula_with(scope, "x: x", TENSORS(source), OPTIONS(.compute = target->dtype, .space = &space, .into = {target}));
+    const DType compute = target->dtype == BK_BOOL ? source->dtype : target->dtype; // 0.5 is true
+    formula_with(scope, "x: x", TENSORS(source), OPTIONS(.compute = compute, .space = &space, .into = {target}));
 }
 
 bool require_same_type(Scope *scope, const Tensor *x, const Tensor *other, const char *name) {

@@ -123,6 +123,8 @@ static void run_avg_pool(Scope *scope, Call *call) {
     const ResampleMode mode = overridden                                   ? RESAMPLE_SUM
                               : attr_int(call->attrs, "count_include_pad") ? RESAMPLE_AVERAGE_PADDED
                                                                            : RESAMPLE_AVERAGE;
+    if (overridden) // a sum may be too large for a half type
+        y = cast(scope, x, dtype_lane(x->dtype));
     for (int axis = 0; axis < geometry.dims; axis++)
         y = resample_axis(scope, y, axis + 2, result.shape[axis + 2],
                           (Resample){.mode = mode,
@@ -132,7 +134,8 @@ static void run_avg_pool(Scope *scope, Call *call) {
                                      .pad_before = window->pad_before[axis],
                                      .pad_after = geometry.pad_after[axis]});
     if (overridden)
-        y = FORMULA(scope, "x, divisor: x / divisor", y, integer(scope, divisor));
+        y = formula_with(scope, "x, divisor: x / divisor", TENSORS(y, integer(scope, divisor)),
+                         OPTIONS(.dtypes = {x->dtype}));
     call->out[0] = batched_like(scope, y, call->in[0]);
 }
 

@@ -18,6 +18,16 @@ static void run_bitwise_not(Scope *scope, Call *call) {
     call->out[0] = FORMULA(scope, x->dtype == BK_BOOL ? "x: !x" : "x: -1 - x", x);
 }
 
+// A power of the base in `data` must give a whole number, or floor() would be off by one. For f32 and the half types,
+// dividing in f64 sees to that.
+static void run_logarithm(Scope *scope, Call *call) {
+    const char *text = call->in[0]->dtype == BK_F64 ? "x, base: y = log(x) / log(base); n = round(y); "
+                                                      "y + detach(abs(n) < inf && pow(base, n) == x ? n - y : 0)"
+                                                    : "x, base: f64(log(x) / log(base))";
+    give_formula(scope, call, text, TENSORS(call->in[0], number(scope, *(const double *)call->op->data)),
+                 (FormulaOptions){0});
+}
+
 static void run_nan_to_num(Scope *scope, Call *call) {
     static const double largest[] = {
         [BK_F32] = 0x1.fffffep127, [BK_F64] = 0x1.fffffffffffffp1023, [BK_BF16] = 0x1.fep127, [BK_F16] = 65504};
@@ -49,8 +59,8 @@ static const Op unary_ops[] = {
     REAL("exp2", "2 to the power x.", "pow(2, x)"),
     REAL("expm1", "exp(x) - 1, accurate near zero.", "expm1(x)"),
     REAL("log", "The natural logarithm.", "log(x)"),
-    REAL("log2", "The logarithm to base 2.", "log(x) / 0.6931471805599453"),
-    REAL("log10", "The logarithm to base 10.", "log(x) / 2.302585092994046"),
+    {"log2", "The logarithm to base 2.", "x", .run = run_logarithm, .data = &(const double){2}},
+    {"log10", "The logarithm to base 10.", "x", .run = run_logarithm, .data = &(const double){10}},
     REAL("log1p", "log(1 + x), accurate near zero.", "log1p(x)"),
     REAL("logit", "The inverse of the sigmoid.", "log(x / (1 - x))"),
     REAL("sin", "The sine.", "sin(x)"),

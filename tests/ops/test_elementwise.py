@@ -64,7 +64,7 @@ ROWS = [
     # On a kink, the gradient is PyTorch's choice.
     *(Row(f"F.{name}(x)", x=KINKS, smooth=False, order=1) for name in "relu relu6 leaky_relu elu hardtanh".split()),
     Row("(x.abs(), x.clamp(-1, 3), bk.maximum(x, x.flip(0) - 1), x**2)", x=KINKS, smooth=False),
-    *(Row(f"bk.{name}(x)", x=SPECIALS) for name in "relu sigmoid tanh erf abs log sqrt floor".split()),
+    *(Row(f"bk.{name}(x)", x=SPECIALS) for name in "relu sigmoid tanh erf abs log log2 log10 sqrt floor".split()),
     *(Row(f"F.{name}(x)", x=SPECIALS) for name in "relu6 leaky_relu elu hardsigmoid hardtanh softplus".split()),
     Row("(x.clamp(0, 1), bk.maximum(x, x.flip(0)), bk.minimum(x, x.flip(0)), 1 / x)", x=SPECIALS),
 ]

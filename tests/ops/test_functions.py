@@ -8,6 +8,7 @@ NAN, INF = float("nan"), float("inf")
 SPECIALS = exactly([NAN, -INF, INF, 0.0, -100.0, 100.0, 1.0])
 EXTREMES = exactly([-1000.0, -40, 40, 1000], grad=True)
 ZERO = exactly([0.0], grad=True)
+TENTHS = exactly([0.1, 0.2, -0.1])
 ACTIVATIONS = "celu selu mish softsign logsigmoid tanhshrink hardshrink softshrink".split()
 SATURATING = "elu celu selu gelu silu mish softplus logsigmoid hardswish".split()
 IN_PLACE = [
@@ -29,8 +30,11 @@ ROWS = [
     Row("(F.logsigmoid(x), F.softplus(x), F.binary_cross_entropy_with_logits(x, bk.ones_like(x)))", x=ZERO),
     *(Row(f"bk.{name}(x)", x=SHAPE) for name in "atan sinh cosh exp2 frac".split()),
     *(Row(f"bk.{name}(x)", x=between(0.1, 0.8, *SHAPE)) for name in "asin acos atanh logit".split()),
+    Row("x.log2().floor()", x=exactly([2.0**power for power in range(-60, 60)]), half=False),
+    Row("x.log10().floor()", x=exactly([10.0**power for power in range(11)]), half=False),
+    *(Row(f"(y := x.{half}(), y == 0.1, y > 0.1, y <= x[0])", x=TENTHS) for half in ("half", "bfloat16")),
     Row("bk.xlogy(x, y)", x=SHAPE, y=positive(7)),
-    Row("bk.xlogy(x, y)", x=exactly([0.0, 0, 0, 2]), y=exactly([0.0, -1, NAN, 0])),
+    Row("bk.xlogy(x, y)", x=exactly([0.0, 0, 0, 0, 2]), y=exactly([0.0, -1, NAN, INF, 0])),
     Row("(x.nan_to_num(1, 2, 3), bk.isclose(x, x + 0.5, 0.1), bk.logical_xor(x, x.flip(0)))", x=SPECIALS),
     Row("x.nan_to_num().isfinite()", x=SPECIALS),
     Row("(x // y, x % y)", x=exactly([[-7.5], [7.5], [0.0]]), y=exactly([2.0, -2, 0, INF])),

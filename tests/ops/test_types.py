@@ -25,6 +25,9 @@ ROWS = [
     Row("x.double() * x.float()", x=(3, 5), smooth=False, order=0),
     Row("(x.bfloat16() + x.half(), x.bfloat16() * 2.5)", x=typed("float32", 5)),
     Row("(bk.cat([a, b]), bk.where(a > 2, a, b))", a=typed("int64", 4), b=typed("float32", 4)),
+    Row("(bk.isclose(a, b), bk.isclose(a, b, 0.2))", a=exactly([10**8 + 1, 5, 5]), b=exactly([10**8, 6, 8])),
+    Row("(a < 0).scatter(0, a, 0.5)", a=exactly([1, 1, 2])),
+    Row("F.avg_pool2d(x.half()[None], 2, divisor_override=4)", x=exactly([[30000.0] * 2] * 2)),
     Row("x * a + (x > 0)", x=(3, 4), a=typed("int64", 4)),
 ]
 
