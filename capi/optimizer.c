@@ -42,7 +42,7 @@ bk_error *bk_optimizer_set(bk_context *context, bk_optimizer *optimizer, int32_t
         TRY(check_group(optimizer, group));
     Scope scope;
     scope_open(&scope, context);
-    Attrs *each = scope_allocate(&scope, (size_t)optimizer->groups.count + 1, sizeof *each);
+    Attrs *each = scope_allocate(&scope, (size_t)optimizer->groups.count, sizeof *each);
     for (int i = 0; each && i < optimizer->groups.count; i++)
         each[i] = group == -1 || group == i ? attrs_of(changes) : NO_ATTRS;
     optimizer_set(&scope, optimizer, each);
@@ -56,7 +56,7 @@ bk_error *bk_optimizer_get(const bk_optimizer *optimizer, int32_t group, const c
     EXPECT_POINTER(value);
     TRY(check_group(optimizer, group));
     const Attr *attr = attr_find(settings_attrs(&optimizer->groups.items[group].settings), name);
-    if (!attr || attr->kind == VALUE_ABSENT)
+    if (attr->kind == VALUE_ABSENT)
         return fail(BK_ERROR_ARGUMENT, "%s: it has no hyperparameter \"%s\"", optimizer->rule->name, name);
     if (index < 0 || index >= attr->count)
         return fail(BK_ERROR_INDEX, "%s: %s has %d values, so none at index %d", optimizer->rule->name, name,

@@ -1,8 +1,6 @@
 // A context holds one thread's modes. A scope holds one call's temporaries and its first error.
 #pragma once
 
-#include <pthread.h>
-
 #include "backends/backend.h"
 #include "base/array.h"
 
@@ -69,7 +67,7 @@ bk_error *scope_close(Scope *scope);
 // Takes over one reference. Returns null, and fails the scope, if `object` is null or cannot be held.
 void *scope_own(Scope *scope, void *object);
 
-// Zeroed memory that lives as long as the scope. Null, with the scope failed, if there is none.
+// Zeroed memory that lives as long as the scope. Null only if the scope fails, even for a `count` of 0.
 void *scope_allocate(Scope *scope, size_t count, size_t item_bytes);
 
 // Takes over `error`, which may be null. True if the scope has not failed.

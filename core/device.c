@@ -1,9 +1,9 @@
 #include "core/device.h"
 
-#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/lock.h"
 #include "base/platform.h"
 
 const ObjectKind device_kind = {"device", NULL};
@@ -11,17 +11,16 @@ const ObjectKind device_kind = {"device", NULL};
 static const Backend meta_backend = {.version = BK_VERSION, .name = "meta"};
 Device meta_device = {{&device_kind, IMMORTAL}, &meta_backend, "meta"};
 
-static pthread_mutex_t adopting = PTHREAD_MUTEX_INITIALIZER;
-
 static bk_error *open_on(const Backend *backend, int index, Device **device) {
+    static SpinLock adopting; // a child of fork may find it held
     Device *opened;
     TRY(backend->open(index, &opened));
-    pthread_mutex_lock(&adopting);
+    spin_lock(&adopting);
     if (opened->object.kind != &device_kind) {
-        opened->object.kind = &device_kind;
         opened->object.references = IMMORTAL;
+        opened->object.kind = &device_kind;
     }
-    pthread_mutex_unlock(&adopting);
+    spin_unlock(&adopting);
     *device = opened;
     return NULL;
 }

@@ -199,13 +199,6 @@ static void list_absent(Text *report, const char *heading, const Dict *dict, con
     }
 }
 
-static bool repeats_elements(const Tensor *tensor) {
-    for (int axis = 0; axis < tensor->rank; axis++)
-        if (tensor->shape[axis] > 1 && tensor->strides[axis] == 0)
-            return element_count(tensor) > 0;
-    return false;
-}
-
 static void list_misfits(Text *report, const Dict *target, const Dict *source) {
     for (int i = 0; i < target->tensors.count; i++) {
         const char *name = target->tensors.items[i].name;

@@ -1,7 +1,7 @@
 // In-place changes, and what they do to the history of a tensor and of its views.
 #include "core/autograd/node.h"
 #include "core/formula/formula.h"
-#include "core/formula/request.h"
+#include "core/launch/placement.h"
 #include "core/plan/capture.h"
 #include "core/tensor/views.h"
 

@@ -44,11 +44,12 @@ static int output_seed(Builder *builder, const Program *program, const Derivativ
 // `flows` marks the terms that depend on a wanted input.
 static void pass_back(Builder *builder, const Program *program, const DerivativeKey *key, int position,
                       const bool *flows, int *sums) {
+    static const char arg_names[] = "abc";
     const Term *term = &program->terms.items[position];
     const int output = stored_output(program, key, position, REDUCE_NONE);
     builder->name_count = 0;
     for (int arg = 0; arg < term_arity(term); arg++)
-        build_name(builder, &"abc"[arg], 1, term -> args[arg]);
+        build_name(builder, &arg_names[arg], 1, term->args[arg]);
     build_name(builder, "y", 1, output < 0 ? position : build_reading(builder, READS_OUTPUT, output));
     build_name(builder, "g", 1, sums[position]);
     builder->text = builder->at = gradient_texts[term->code];

@@ -181,12 +181,3 @@ bool request_lower(Scope *scope, const Request *request, Tensor **outputs, MapCa
     }
     return !scope->error;
 }
-
-bool check_no_overlap(Scope *scope, const Tensor *target) {
-    for (int axis = 0; axis < target->rank; axis++)
-        REQUIRE(
-            scope, target->shape[axis] <= 1 || target->strides[axis] || !element_count(target), BK_ERROR_ARGUMENT,
-            "cannot write to a tensor of shape %s with strides %s, whose elements overlap in memory. Clone it first",
-            SHAPE_TEXT(target), LIST_TEXT(target->strides, target->rank));
-    return !scope->error;
-}

@@ -30,6 +30,3 @@ void request_run(Scope *scope, const Request *request, Tensor **outputs);
 
 // Differentiable.
 Tensor *copy_laid_out(Scope *scope, Tensor *x, DType dtype, const Layout *layout);
-
-// Fails the scope if two of the tensor's elements share an address.
-bool check_no_overlap(Scope *scope, const Tensor *target);

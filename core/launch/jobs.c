@@ -70,14 +70,14 @@ static void submit_with_bias(Scope *scope, JobCall *call, Tensor *y, int channel
     if (bias && !scope->error) {
         const int64_t channels = y->shape[channel_axis];
         const uint8_t lane = (uint8_t)dtype_lane(y->dtype);
-        MapCall offer = {.map = {2,
-                                 2,
-                                 1,
-                                 3,
-                                 {element_count(y) / channels, channels},
+        MapCall offer = {.map = {.rank = 2,
+                                 .input_count = 2,
+                                 .output_count = 1,
+                                 .length = 3,
+                                 .shape = {element_count(y) / channels, channels},
                                  .code = {{CODE_LOAD, lane, 0}, {CODE_LOAD, lane, 1}, {CODE_ADD, lane, 0, 1}}}};
-        const Placement result = {call->bindings[2].buffer, 0, {channels, 1}},
-                        row = place_dense(scope, bias, ROW_MAJOR);
+        const Placement result = {call->bindings[2].buffer, 0, {channels, 1}};
+        const Placement row = place_dense(scope, bias, ROW_MAJOR);
         map_call_bind(&offer, 0, y->dtype, &result);
         map_call_bind(&offer, 1, bias->dtype, &(Placement){row.buffer, row.offset, {0, 1}});
         map_call_bind(&offer, 2, y->dtype, &result);
@@ -121,10 +121,10 @@ Tensor *launch_conv(Scope *scope, JobKind kind, Tensor *a, Tensor *b, Tensor *bi
     JobCall call = {{kind}};
     if (kind != JOB_CONV_WEIGHT_GRAD)
         prefer_channels_last(scope, b);
-    const Tensor *x = kind == JOB_CONV ? a : kind == JOB_CONV_WEIGHT_GRAD ? b : NULL;
     for (int i = 0; i < 2; i++) {
         Tensor *input = i ? b : a;
-        if (input == x && i == (kind != JOB_CONV) && input->shape[1] <= FEW_CHANNELS)
+        const bool is_x = kind == (i ? JOB_CONV_WEIGHT_GRAD : JOB_CONV);
+        if (is_x && input->shape[1] <= FEW_CHANNELS)
             add_tensor(&call, input, place_for_reading(scope, input));
         else
             add_channels_last(&call, input, place_dense(scope, input, CHANNELS_LAST));
@@ -231,45 +231,32 @@ Tensor *launch_resample(Scope *scope, Tensor *x, int axis, int64_t length, const
     return y;
 }
 
-static bool can_index(Scope *scope, const Tensor *indexed, int axis) {
-    return REQUIRE(scope, element_count(indexed), BK_ERROR_INDEX, "cannot index axis %d of the empty shape %s", axis,
-                   SHAPE_TEXT(indexed));
-}
-
-// A 0-d tensor is indexed as one of shape [1].
-static void add_indexed(JobCall *call, const Tensor *tensor, Placement place) {
-    if (tensor->rank)
-        add_tensor(call, tensor, place);
-    else
-        add_row_major(call, tensor->dtype, 1, (int64_t[]){1}, place);
-}
-
 Tensor *launch_gather(Scope *scope, Tensor *x, int axis, Tensor *index) {
     Spec spec = spec_of(index);
     spec.dtype = x->dtype;
     Tensor *y = tensor_new(scope, &spec, order_of(x));
-    if (scope->error || !element_count(y) || !can_index(scope, x, axis))
+    if (scope->error || !element_count(y))
         return y;
     JobCall call = {{JOB_GATHER}};
-    add_indexed(&call, x, place_for_reading(scope, x));
-    add_indexed(&call, index, place_for_reading(scope, index));
-    add_indexed(&call, y, place_for_writing(scope, y, false));
+    add_tensor(&call, x, place_for_reading(scope, x));
+    add_tensor(&call, index, place_for_reading(scope, index));
+    add_tensor(&call, y, place_for_writing(scope, y, false));
     call.job.axis = axis;
     submit_call(scope, x->device, &call);
     return y;
 }
 
 void launch_scatter(Scope *scope, Tensor *y, int axis, Tensor *index, Tensor *source, bool accumulate) {
-    if (scope->error || !element_count(source) || !can_index(scope, y, axis))
+    if (scope->error || !element_count(source))
         return;
     JobCall call = {{JOB_SCATTER}};
     for (int i = 0; i < 2; i++) {
         Tensor *input = i ? index : source;
-        add_indexed(&call, input,
-                    input->storage == y->storage ? place_copy(scope, input, (Layout){0})
-                                                 : place_for_reading(scope, input));
+        add_tensor(&call, input,
+                   input->storage == y->storage ? place_copy(scope, input, (Layout){0})
+                                                : place_for_reading(scope, input));
     }
-    add_indexed(&call, y, place_for_writing(scope, y, false));
+    add_tensor(&call, y, place_for_writing(scope, y, false));
     call.job.axis = axis;
     call.job.accumulate = accumulate;
     submit_call(scope, y->device, &call);

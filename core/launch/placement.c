@@ -84,7 +84,7 @@ Order order_of(const Tensor *tensor) {
     return last ? CHANNELS_LAST : ROW_MAJOR;
 }
 
-bool lies_dense(const Tensor *tensor, const Placement *place, Order order) {
+static bool lies_dense(const Tensor *tensor, const Placement *place, Order order) {
     int64_t stride = 1;
     for (int position = tensor->rank - 1; position >= 0; position--) {
         int axis = position;

@@ -24,7 +24,6 @@ Placement place_row_major_for_writing(Scope *scope, Tensor *tensor);
 Placement place_dense(Scope *scope, Tensor *tensor, Order order);
 // A dense copy in `layout`.
 Placement place_copy(Scope *scope, Tensor *tensor, Layout layout);
-bool lies_dense(const Tensor *tensor, const Placement *place, Order order);
 
 // The lowest and the highest offset that `strides` reach over `shape`, which is not empty.
 void stride_reach(int rank, const int64_t *shape, const int64_t *strides, int64_t *low, int64_t *high);

@@ -28,7 +28,7 @@ void submit_map(Scope *scope, Device *device, MapCall *call) {
     submit(scope, &(Submission){device, call->bindings, map_operand_count(&call->map), &job});
 }
 
-JobModes job_modes(const Context *context) {
+static JobModes job_modes(const Context *context) {
     return (JobModes){.workspace_limit = context->modes[BK_MODE_WORKSPACE_LIMIT],
                       .threads = cpu_thread_count(),
                       .tf32 = context->modes[BK_MODE_TF32] != 0,

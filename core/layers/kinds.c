@@ -206,7 +206,7 @@ static const Kind *find_kind(const char *name) {
 
 // Those of `given` that the schema names, or else those that it does not.
 static Attrs select_attrs(Scope *scope, const AttrSchema *schema, Attrs given, bool named) {
-    Attr *selected = scope_allocate(scope, (size_t)given.count + 1, sizeof *selected);
+    Attr *selected = scope_allocate(scope, (size_t)given.count, sizeof *selected);
     int count = 0;
     for (int i = 0; selected && i < given.count; i++) {
         const char *name = given.items[i].name;
@@ -224,7 +224,7 @@ static Attrs select_attrs(Scope *scope, const AttrSchema *schema, Attrs given, b
 static Layer *make_op_layer(Scope *scope, const Op *op, Attrs attrs) {
     OpLayer *call = calloc(1, sizeof *call);
     Layer *layer = layer_make(scope, &op_layer, call);
-    if (!layer || !scope_check(scope, call ? NULL : out_of_memory()))
+    if (!layer || !scope_check_memory(scope, call))
         return NULL;
     const Kind *kind = find_kind(op->name);
     Attr own[MAX_ATTRS];

@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "base/hash.h"
+#include "base/table.h"
 #include "core/autograd/autograd.h"
 #include "core/plan/plan.h"
 #include "core/tensor/views.h"
@@ -94,14 +95,14 @@ void layer_set_training(Layer *layer, bool training) {
 typedef struct {
     Scope *scope;
     int which;
-    Dict *state, *seen; // `seen` is keyed by address
+    Dict *state;
+    Table seen;
     Text prefix;
 } Collector;
 
-static bool is_first_sight(Collector *collector, Tensor *tensor) {
-    char key[24];
-    snprintf(key, sizeof key, "%p", (void *)tensor);
-    return !dict_get(collector->seen, key) && scope_check(collector->scope, dict_set(collector->seen, key, tensor));
+static bool is_first_sight(Collector *collector, const Tensor *tensor) {
+    return table_find(&collector->seen, tensor) < 0 &&
+           scope_check_memory(collector->scope, table_put(&collector->seen, tensor, 0));
 }
 
 static void collect_own(Collector *collector, const Dict *own) {
@@ -127,11 +128,12 @@ static void collect(Collector *collector, const Layer *layer) {
 }
 
 Dict *layer_state(Scope *scope, const Layer *layer, int which) {
-    Collector collector = {scope, which, scope_own(scope, dict_new()), scope_own(scope, dict_new())};
+    Collector collector = {scope, which, scope_own(scope, dict_new())};
     collect(&collector, layer);
     if (collector.prefix.failed)
         scope_check(scope, out_of_memory());
     text_free(&collector.prefix);
+    table_free(&collector.seen);
     return collector.state;
 }
 
@@ -148,7 +150,7 @@ void layer_to(Scope *scope, Layer *layer, Device *device, DType dtype) {
     // Every copy is made before any tensor changes, so a failure leaves the layer whole.
     struct {
         Tensor *values, *grad;
-    } *copies = scope_allocate(scope, (size_t)state->tensors.count + 1, sizeof *copies);
+    } *copies = scope_allocate(scope, (size_t)state->tensors.count, sizeof *copies);
     const int64_t grad_mode = mode_swap(scope, BK_MODE_GRAD, 0);
     for (int i = 0; i < state->tensors.count && !scope->error; i++) {
         Tensor *tensor = state->tensors.items[i].tensor, *grad = tensor_grad(scope, tensor);

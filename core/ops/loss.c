@@ -100,7 +100,7 @@ static const Op loss_ops[] = {
          .data = smooth_l1_texts),
     LOSS("huber_loss", "Half the squared error, continued as a line beyond delta.", "x, target",
          SCHEMA(REDUCTION_ATTR, {"delta", ATTR_FLOAT, ATTR_POSITIVE, 1}), .run = run_distance, .data = huber_texts),
-    LOSS("binary_cross_entropy", "Cross-entropy of probabilities. ", "x, target, weight?", plain_schema, .run = run_bce,
+    LOSS("binary_cross_entropy", "Cross-entropy of probabilities.", "x, target, weight?", plain_schema, .run = run_bce,
          .grad = grad_bce),
     LOSS("binary_cross_entropy_with_logits", "Binary cross-entropy of sigmoid(x), without overflow.",
          "x, target, weight?, pos_weight?", plain_schema, .run = run_bce_with_logits),

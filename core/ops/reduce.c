@@ -1,9 +1,7 @@
 // Reductions over any set of axes. No "dim" means all of them.
 #include "core/ops/reduce.h"
 
-uint32_t reduced_axes(Scope *scope, const Call *call, int rank) {
-    return attr_axes(scope, call->attrs, "dim", rank) & all_axes(rank);
-}
+uint32_t reduced_axes(Scope *scope, const Call *call, int rank) { return attr_axes(scope, call->attrs, "dim", rank); }
 
 Tensor *finish_reduction(Scope *scope, const Call *call, Tensor *y, uint32_t axes) {
     return attr_int(call->attrs, "keepdim") ? y : drop_axes(scope, y, axes);
@@ -17,6 +15,10 @@ static Tensor *reduce(Scope *scope, const Call *call, const char *text, Tensor *
     const uint32_t axes = reduced_axes(scope, call, x->rank);
     Tensor *y = formula_with(scope, text, TENSORS(x), OPTIONS(.compute = compute, .dtypes = {result}, .axes = axes));
     return finish_reduction(scope, call, y, axes);
+}
+
+static DType accumulator_type(const Call *call) {
+    return dtype_or(call, dtype_is_float(call->in[0]->dtype) ? call->in[0]->dtype : BK_I64);
 }
 
 static void run_sum(Scope *scope, Call *call) {

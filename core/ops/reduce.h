@@ -12,7 +12,3 @@ Tensor *finish_reduction(Scope *scope, const Call *call, Tensor *y, uint32_t axe
 
 // The maximum or the minimum, with the axes kept. Equals share the gradient.
 Tensor *extreme_over(Scope *scope, Tensor *x, uint32_t axes, bool largest);
-
-static inline DType accumulator_type(const Call *call) {
-    return dtype_or(call, dtype_is_float(call->in[0]->dtype) ? call->in[0]->dtype : BK_I64);
-}

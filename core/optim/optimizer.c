@@ -40,23 +40,16 @@ bool outside_capture(Scope *scope, const char *action) {
                    action);
 }
 
-static bool has_attr(Attrs attrs, const char *name) {
-    for (int i = 0; i < attrs.count; i++)
-        if (strcmp(attrs.items[i].name, name) == 0)
-            return true;
-    return false;
-}
-
 // `settings` starts zeroed, and its statements are the caller's to free even after a failure.
 static void make_settings(Scope *scope, const Rule *rule, Attrs base, Attrs changes, Settings *settings) {
-    Attr *merged = scope_allocate(scope, (size_t)base.count + (size_t)changes.count + 1, sizeof *merged);
+    Attr *merged = scope_allocate(scope, (size_t)base.count + (size_t)changes.count, sizeof *merged);
     if (!merged)
         return;
     int count = 0;
     for (int i = 0; i < changes.count; i++)
         merged[count++] = changes.items[i];
     for (int i = 0; i < base.count; i++)
-        if (!has_attr(changes, base.items[i].name))
+        if (!attr_given(changes, base.items[i].name))
             merged[count++] = base.items[i];
     settings->count = attrs_resolve(scope, rule->schema, (Attrs){merged, count}, settings->attrs).count;
     if (!scope->error)
@@ -82,7 +75,7 @@ static int compare_addresses(const void *a, const void *b) {
 
 static void check_new_parameters(Scope *scope, const Optimizer *optimizer, Tensors parameters) {
     const size_t count = (size_t)optimizer->parameters.count + (size_t)parameters.count;
-    uintptr_t *all = scope_allocate(scope, count + 1, sizeof *all);
+    uintptr_t *all = scope_allocate(scope, count, sizeof *all);
     if (!all)
         return;
     for (int i = 0; i < parameters.count; i++) {
@@ -142,7 +135,7 @@ Tensor *group_rates(Scope *scope, const Rule *rule, Group *group, Device *device
     Capture *capture = capture_pause(scope);
     Tensor *rates = upload_rates(scope, values, device);
     capture_resume(scope, capture);
-    if (!scope->error && scope_check(scope, ARRAY_PUSH(&group->rates, rates) ? NULL : out_of_memory()))
+    if (!scope->error && scope_check_memory(scope, ARRAY_PUSH(&group->rates, rates)))
         retain(rates);
     return rates;
 }
@@ -168,7 +161,7 @@ static void adopt_settings(Scope *scope, const Rule *rule, Group *group, Setting
 
 void optimizer_set(Scope *scope, Optimizer *optimizer, const Attrs *changes) {
     const int count = optimizer->groups.count;
-    Settings *settings = scope_allocate(scope, (size_t)count + 1, sizeof *settings);
+    Settings *settings = scope_allocate(scope, (size_t)count, sizeof *settings);
     if (!outside_capture(scope, "setting a hyperparameter or stepping a schedule"))
         return;
     for (int i = 0; i < count; i++)

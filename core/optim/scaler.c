@@ -71,7 +71,7 @@ static Tensor *unscale_gradients(Scope *scope, const Scaler *scaler, Optimizer *
     Tensor *const *values = scaler->values;
     const Spec spec = {BK_F32, 1, {optimizer->parameters.count}, values[SCALE]->device};
     Tensor *counts = tensor_full(scope, &spec, ROW_MAJOR, 0);
-    Tensor **grads = scope_allocate(scope, (size_t)optimizer->parameters.count + 1, sizeof(Tensor *));
+    Tensor **grads = scope_allocate(scope, (size_t)optimizer->parameters.count, sizeof(Tensor *));
     for (int i = 0; i < optimizer->parameters.count && !scope->error; i++) {
         grads[i] = tensor_grad(scope, optimizer->parameters.items[i].tensor);
         if (grads[i] && grads[i]->dtype == BK_F16)

@@ -25,7 +25,7 @@ static void save_group(Scope *scope, const Optimizer *optimizer, int group, Devi
     }
     int first;
     const int count = group_span(optimizer, group, &first);
-    int64_t *members = scope_allocate(scope, (size_t)count + 1, sizeof *members);
+    int64_t *members = scope_allocate(scope, (size_t)count, sizeof *members);
     for (int i = 0; members && i < count; i++)
         members[i] = first + i;
     dict_put(scope, state, tensor_from_host(scope, &(Spec){BK_I64, 1, {count}, host}, members),
@@ -133,9 +133,9 @@ static void check_completeness(Scope *scope, const Optimizer *optimizer, const S
 
 void optimizer_load_state(Scope *scope, Optimizer *optimizer, const Dict *state) {
     const int count = optimizer->parameters.count, groups = optimizer->groups.count;
-    State *states = scope_allocate(scope, (size_t)count + 1, sizeof *states);
-    Attrs *changes = scope_allocate(scope, (size_t)groups + 1, sizeof *changes);
-    Attr(*attrs)[MAX_ATTRS] = scope_allocate(scope, (size_t)groups + 1, sizeof *attrs);
+    State *states = scope_allocate(scope, (size_t)count, sizeof *states);
+    Attrs *changes = scope_allocate(scope, (size_t)groups, sizeof *changes);
+    Attr(*attrs)[MAX_ATTRS] = scope_allocate(scope, (size_t)groups, sizeof *attrs);
     if (!outside_capture(scope, "loading an optimizer's state"))
         return;
     for (int i = 0; i < state->tensors.count && !scope->error; i++) {

@@ -138,7 +138,7 @@ static bool check_gradient(Scope *scope, int index, const Tensor *parameter, con
 
 void optimizer_step(Scope *scope, Optimizer *optimizer, Tensor *skip) {
     const int count = optimizer->parameters.count;
-    Tensor **grads = scope_allocate(scope, (size_t)count + 1, sizeof(Tensor *));
+    Tensor **grads = scope_allocate(scope, (size_t)count, sizeof(Tensor *));
     const int64_t grad_mode = mode_swap(scope, BK_MODE_GRAD, 0);
     for (int i = 0; i < count && !scope->error; i++) {
         Parameter *parameter = &optimizer->parameters.items[i];

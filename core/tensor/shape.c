@@ -37,6 +37,20 @@ bool covers_storage(const Tensor *tensor) {
            is_contiguous(tensor);
 }
 
+bool repeats_elements(const Tensor *tensor) {
+    for (int axis = 0; axis < tensor->rank; axis++)
+        if (tensor->shape[axis] > 1 && tensor->strides[axis] == 0)
+            return element_count(tensor) > 0;
+    return false;
+}
+
+bool check_no_overlap(Scope *scope, const Tensor *target) {
+    return REQUIRE(
+        scope, !repeats_elements(target), BK_ERROR_ARGUMENT,
+        "cannot write to a tensor of shape %s with strides %s, whose elements overlap in memory. Clone it first",
+        SHAPE_TEXT(target), LIST_TEXT(target->strides, target->rank));
+}
+
 bool check_shape(Scope *scope, DType dtype, int rank, const int64_t *shape) {
     if (!REQUIRE(scope, dtype_is_valid(dtype), BK_ERROR_TYPE, "%d is not an element type", dtype) ||
         !REQUIRE(scope, rank >= 0 && rank <= MAX_RANK, BK_ERROR_SHAPE, "a tensor has 0 to %d axes, not %d", MAX_RANK,
@@ -67,7 +81,7 @@ static int category(DType dtype) {
     return dtype == BK_BOOL ? 1 : dtype ? 2 : 0;
 }
 
-DType promote_types(DType a, DType b) {
+static DType promote_types(DType a, DType b) {
     if (category(a) != category(b))
         return category(a) > category(b) ? a : b;
     if (a != b && dtype_size(a) == dtype_size(b))

@@ -71,6 +71,10 @@ bool covers_storage(const Tensor *tensor); // contiguous, and all of it
 void row_major_strides(int rank, const int64_t *shape, int64_t *strides);
 Order order_of(const Tensor *tensor); // how it lies in memory
 
+// Whether two of its elements share an address. The second fails the scope if so.
+bool repeats_elements(const Tensor *tensor);
+bool check_no_overlap(Scope *scope, const Tensor *target);
+
 // Fails the scope on a bad rank, a negative extent, or a size that overflows.
 bool check_shape(Scope *scope, DType dtype, int rank, const int64_t *shape);
 
@@ -113,6 +117,5 @@ void tensor_set_data(Scope *scope, Tensor *tensor, Tensor *source);
 
 // The common type by PyTorch's rules, in which numbers and 0-d tensors count for less. Nulls are passed over.
 DType promoted_type(Tensors tensors);
-DType promote_types(DType a, DType b);
 // The one device of the tensors, passing over numbers, nulls, and 0-d tensors on the CPU. Null if there is none.
 Device *common_device(Scope *scope, Tensors tensors);
