@@ -62,11 +62,14 @@ bk_error *bk_recording_begin(bk_context *context, const bk_dict *inputs) {
 
 bk_error *bk_recording_end(bk_context *context, const bk_dict *outputs, bk_recording **recording) {
     EXPECT(context, context_kind);
-    EXPECT_OR_NULL(outputs, dict_kind);
-    if (outputs)
-        EXPECT_POINTER(recording);
     Scope scope;
     scope_open(&scope, context);
+    if (outputs && !(object_is(outputs, &dict_kind) && recording)) {
+        recording_end(&scope, NULL);
+        release(scope_close(&scope));
+        EXPECT(outputs, dict_kind);
+        return fail(BK_ERROR_ARGUMENT, "%s: recording is null", __func__);
+    }
     const Recording *made = recording_end(&scope, outputs);
     if (made)
         *recording = retain(made);

@@ -115,6 +115,12 @@ static void check_broken_captures(Client *client) {
            "a capture is over even if its end fails");
     capture(client, plan, 0, 0, x, weight, outputs);
     tap_ok(holds(client, outputs[1], FLOATS(11)), "the next capture works");
+
+    bk_dict *ports = NULL;
+    must(bk_dict_new(&ports));
+    must(bk_recording_begin(context, keep(client, ports)));
+    tap_ok(fails(bk_recording_end(context, ports, NULL), BK_ERROR_ARGUMENT, "recording") && !is_capturing(client),
+           "a recording is over even if its end is given a bad argument");
 }
 
 static void check_training(Client *client) {
