@@ -156,6 +156,19 @@ def test_reparametrised_weights():
     check(export(model, (1, 3, 5, 5)), model, (1, 3, 5, 5))
 
 
+def test_bfloat16_needs_opset_22():
+    model = seeded(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2)).eval().to(briki.bfloat16)
+
+    def forward(x):
+        return model(x.bfloat16()).float()
+
+    with tap.raises(briki.Unsupported, "conv in bfloat16 before opset 22"):
+        export(forward, (1, 3, 4, 4))
+    data, x = export(forward, (1, 3, 4, 4), opset_version=22), tensor(draw(1, 3, 4, 4))
+    tap.peer("onnx").checker.check_model(data, full_check=True)
+    tap.close(briki.load_onnx(data, tap.DEVICE)(x), forward(x), 2**-7)
+
+
 def test_a_failed_export_leaves_the_old_file():
     with scratch("model.onnx") as path:
         briki.onnx.export(briki.neg, tensor([1.0]), path)

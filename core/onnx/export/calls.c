@@ -1,6 +1,8 @@
 // From each call that the outputs need to its rule, or to a constant.
 #include "core/onnx/export/writer.h"
 
+enum { BFLOAT16_OPSET = 22 };
+
 static const NotedValue *noted(const Writer *writer, int value) { return &writer->recordings[0]->values.items[value]; }
 
 bool has_input(const Writer *writer, int position) {
@@ -179,11 +181,23 @@ static bool is_needed(const Writer *writer) {
     return false;
 }
 
+// Older opsets can cast to and from the type, but Conv and many other operators lack it.
+static bool needs_newer_opset(const Writer *writer) {
+    bool in_bfloat16 = false;
+    for (int i = 0; i < writer->call->input_count; i++)
+        in_bfloat16 |= has_input(writer, i) && input_spec(writer, i)->dtype == BK_BF16;
+    for (int i = 0; i < writer->call->output_count; i++)
+        in_bfloat16 |= output_is_needed(writer, i) && output_spec(writer, i)->dtype == BK_BF16;
+    return in_bfloat16 && writer->opset < BFLOAT16_OPSET && strcmp(writer->call->op->name, "to") != 0;
+}
+
 static void write_call(Writer *writer) {
     const ExportRule *rule = writer->rule;
     const char *varying = varying_attr(writer, writer->position, rule->varying);
     if (varying)
         cannot(writer, "whose %s depends on a dynamic axis", varying);
+    else if (needs_newer_opset(writer))
+        cannot(writer, "in bfloat16 before opset %d", BFLOAT16_OPSET);
     else if (!writer->call->stores)
         set_output(writer, 0, rule->write(writer));
     else
