@@ -80,10 +80,11 @@ function start_minibatch!(problem::Problem)
 end
 
 "Calls `f` with the loss at `w`, and gives the loss."
-function evaluate(f, problem::Problem, w::AbstractVector, needs_grad::Bool)
+function evaluate(f, problem::Problem, w::AbstractVector)
     modes = [name => mode(name) for name in (:tf32, :winograd, :workspace_limit)]
     return with_context(problem.context) do
-        foreach(setting -> mode!(setting...), [modes; :grad => needs_grad; :deterministic => true])
+        # Without :grad other kernels would run, which round differently, and a line search compares values of both kinds.
+        foreach(setting -> mode!(setting...), [modes; :grad => true; :deterministic => true])
         set_flat!(problem.parameters, w)
         seed!(problem.seed)
         before, (x, y), improved = copy.(problem.buffers), problem.train.current, false
@@ -110,18 +111,18 @@ function require_length(problem::Problem, vectors::AbstractVector...)
 end
 
 "The loss at `w`."
-objective(problem::Problem, w::AbstractVector) = evaluate(identity, problem, w, false)
+objective(problem::Problem, w::AbstractVector) = evaluate(identity, problem, w)
 
 "The loss at `w`, with its gradient in `g`."
 function objective!(problem::Problem, w::AbstractVector, g::AbstractVector)
     require_length(problem, w, g)
-    return evaluate(loss -> copyto!(g, flat(gradients(loss, nothing, problem.parameters, 0))), problem, w, true)
+    return evaluate(loss -> copyto!(g, flat(gradients(loss, nothing, problem.parameters, 0))), problem, w)
 end
 
 "The Hessian at `w` times `v`, in `product`: exactly, as the gradient of the gradient along `v`."
 function hessian_product!(problem::Problem, w::AbstractVector, v::AbstractVector, product::AbstractVector)
     require_length(problem, w, v, product)
-    evaluate(problem, w, true) do loss
+    evaluate(problem, w) do loss
         slope = flat(gradients(loss, nothing, problem.parameters, RETAIN_GRAPH | CREATE_GRAPH))
         copyto!(product, flat(gradients(slope, convert(AbstractVector{eltype(slope)}, v), problem.parameters, 0)))
     end
