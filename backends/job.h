@@ -144,4 +144,5 @@ static inline int job_input_count(const Job *job) {
     return job->kind == JOB_MAX_POOL || job->kind == JOB_RESAMPLE || job->kind == JOB_TOP_K ? 1 : 2;
 }
 
-static inline bool job_has_offer(const Job *job) { return job->epilogue || job->prologues[0] || job->prologues[1]; }
+static inline bool job_has_prologue(const Job *job) { return job->prologues[0] || job->prologues[1]; }
+static inline bool job_has_offer(const Job *job) { return job->epilogue || job_has_prologue(job); }

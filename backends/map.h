@@ -68,6 +68,8 @@ typedef struct {
 
 static inline int map_operand_count(const Map *map) { return map ? map->input_count + map->output_count : 0; }
 
+#define FOR_OUTPUTS(i, map) for (int i = (map)->input_count; i < map_operand_count(map); i++)
+
 static inline bool map_reduces(const Map *map) {
     for (int i = map->input_count; i < map_operand_count(map); i++)
         if (map->operands[i].reduce)

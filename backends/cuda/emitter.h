@@ -35,8 +35,6 @@ PRINTF_LIKE(1) static inline Name name(const char *format, ...) {
     return result;
 }
 
-#define FOR_OUTPUTS(i, map) for (int i = (map)->input_count; i < map_operand_count(map); i++)
-
 static inline int64_t stride_of(const Emitter *e, int operand, int axis) {
     const Operand *o = &e->map->operands[operand];
     return o->kind == OPERAND_SCALAR || (e->map->shape[axis] == 1 && !e->walk->ragged) ? 0 : o->strides[axis];

@@ -49,7 +49,7 @@ static bk_error *add_column_stages(Gpu *gpu, const Job *job, Kernel *sequence) {
 bk_error *gpu_prepare_by_columns(Gpu *gpu, const Job *job, int variant, Kernel **kernel) {
     const View *w = &job->views[1];
     if (variant || job->kind != JOB_CONV || w->shape[0] > FEW_CHANNELS || w->shape[1] < 16 || job->window.groups > 1 ||
-        w->shape[w->rank - 1] < LEAST_COLUMNS || job->window.stride[w->rank - 3] > 1 || has_prologue(job) ||
+        w->shape[w->rank - 1] < LEAST_COLUMNS || job->window.stride[w->rank - 3] > 1 || job_has_prologue(job) ||
         !uses_tensor_cores(gpu, job))
         return NULL;
     Kernel *sequence;
@@ -168,7 +168,7 @@ static bk_error *add_row_stages(Gpu *gpu, const Job *job, const Rows *rows, int 
 
 bk_error *gpu_prepare_by_rows(Gpu *gpu, const Job *job, int variant, Kernel **kernel) {
     Rows rows;
-    if (job->kind == JOB_MATMUL || job->window.groups > 1 || has_prologue(job) || !uses_tensor_cores(gpu, job) ||
+    if (job->kind == JOB_MATMUL || job->window.groups > 1 || job_has_prologue(job) || !uses_tensor_cores(gpu, job) ||
         !pose_rows(job, &rows))
         return NULL;
     Kernel *sequence;

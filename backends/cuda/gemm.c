@@ -277,7 +277,7 @@ static bk_error *prepare_weight_grad(Gpu *gpu, const Job *job, const Problem *p,
 bk_error *gpu_prepare_gemm(Gpu *gpu, const Job *job, int variant, Kernel **kernel) {
     Problem problem = {0};
     Tiling tilings[MAX_VARIANTS];
-    if (!uses_tensor_cores(gpu, job) || has_prologue(job) || !pose(job, &problem) ||
+    if (!uses_tensor_cores(gpu, job) || job_has_prologue(job) || !pose(job, &problem) ||
         variant >= find_tilings(gpu, &problem, tilings))
         return NULL;
     const Tiling *tiling = &tilings[variant];

@@ -33,7 +33,7 @@ static bool pose(const Gpu *gpu, const Job *job, Problem *p) {
     const View *image = &job->views[0], *output = &job->views[2];
     const int64_t channels = image->shape[1];
     if (gpu->architecture != 90 || (job->kind != JOB_CONV && job->kind != JOB_CONV_DATA_GRAD) ||
-        dtype_size(image->dtype) != 2 || job->window.groups > 1 || has_prologue(job) || channels % LANES ||
+        dtype_size(image->dtype) != 2 || job->window.groups > 1 || job_has_prologue(job) || channels % LANES ||
         output->shape[1] % LANES || output->shape[1] < FEWEST_OUTPUTS ||
         MIN(image->alignment, job->views[1].alignment) < 16 || output->shape[1] >= 1 << 20)
         return false;

@@ -29,7 +29,6 @@ static inline ConvViews conv_views(const Job *job) {
 }
 
 static inline bool is_full_f32(const Job *job) { return job->views[0].dtype == BK_F32 && !job->modes.tf32; }
-static inline bool has_prologue(const Job *job) { return job->prologues[0] || job->prologues[1]; }
 
 View as_channels_last(View view);
 // Of the paddings that give the output's extent, the nearest to the padding before. It may be negative.

@@ -83,7 +83,7 @@ static bk_error *find_candidates(Gpu *gpu, const Job *job, Candidates *candidate
         TRY(consider(gpu, job, gpu_prepare_halo, candidates));
     if (!candidates->count && (is_awkward(job) || (tune && gemm_has_a_chance(job))))
         TRY(consider(gpu, job, gpu_prepare_gemm, candidates));
-    if ((candidates->count && is_won(job)) || has_prologue(job))
+    if ((candidates->count && is_won(job)) || job_has_prologue(job))
         return NULL;
     while (job->modes.deterministic && candidates->count) // timings differ from run to run
         release(candidates->kernels[--candidates->count]);

@@ -165,8 +165,7 @@ static void settle_leaf(Scope *scope, Walk *walk, Edge edge) {
     for (int i = 0; i < walk->hooks.count; i++)
         if (walk->hooks.items[i] == hook)
             return;
-    if (!ARRAY_PUSH(&walk->hooks, hook))
-        scope_check(scope, out_of_memory());
+    scope_check_memory(scope, ARRAY_PUSH(&walk->hooks, hook));
 }
 
 static void deliver(Scope *scope, Walk *walk, Edge edge, const Spec *spec, Tensor *grad) {

@@ -189,7 +189,6 @@ Nodes nodes_behind(Scope *scope, Node *const *roots, int count, uint64_t floor) 
             fits = fits && (!node->edges[i].node || heap_push(&heap, node->edges[i].node));
     }
     free(heap.items);
-    if (!fits)
-        scope_check(scope, out_of_memory());
+    scope_check_memory(scope, fits);
     return found;
 }

@@ -103,20 +103,27 @@ void stride_reach(int rank, const int64_t *shape, const int64_t *strides, int64_
         *(strides[axis] < 0 ? low : high) += strides[axis] * (shape[axis] - 1);
 }
 
+static void submit_copy(Scope *scope, DType dtype, int rank, const int64_t *shape, const Placement *to,
+                        const Placement *from) {
+    MapCall call = {.map = {rank, 1, 1, 1, .code = {{CODE_LOAD, (uint8_t)dtype_lane(dtype)}}}};
+    memcpy(call.map.shape, shape, (size_t)rank * sizeof *shape);
+    map_call_bind(&call, 0, dtype, from);
+    map_call_bind(&call, 1, dtype, to);
+    submit_map(scope, to->buffer->device, &call);
+}
+
 // At most one of the two is channels-last, unless they are alike.
 static void copy_directly(Scope *scope, Buffer *to, Buffer *from, DType dtype) {
     const Layout layout = layout_is_plain(to->layout) ? from->layout : to->layout;
     const int64_t channels = MAX(layout.channels, 1), pixels = MAX(layout.pixels, 1);
-    MapCall call = {
-        .map = {3, 1, 1, 1, {(int64_t)to->bytes / dtype_size(dtype) / channels / pixels, channels, pixels}}};
-    call.map.code[0] = (Instruction){CODE_LOAD, (uint8_t)dtype_lane(dtype)};
+    const int64_t shape[] = {(int64_t)to->bytes / dtype_size(dtype) / channels / pixels, channels, pixels};
+    Placement places[2];
     for (int i = 0; i < 2; i++) {
-        Buffer *buffer = i ? to : from;
+        Buffer *buffer = i ? from : to;
         const bool plain = layout_is_plain(buffer->layout);
-        const Placement place = {buffer, 0, {channels * pixels, plain ? pixels : 1, plain ? 1 : channels}};
-        map_call_bind(&call, i, dtype, &place);
+        places[i] = (Placement){buffer, 0, {channels * pixels, plain ? pixels : 1, plain ? 1 : channels}};
     }
-    submit_map(scope, to->device, &call);
+    submit_copy(scope, dtype, COUNT_OF(shape), shape, &places[0], &places[1]);
 }
 
 void copy_buffer(Scope *scope, Buffer *to, Buffer *from, DType dtype) {
@@ -159,11 +166,7 @@ static void map_into(Scope *scope, const Tensor *tensor, const Placement *source
         !scope_own(scope, target.buffer))
         return;
     row_major_strides(tensor->rank, tensor->shape, target.strides);
-    MapCall call = {.map = {tensor->rank, 1, 1, 1, .code = {{CODE_LOAD, (uint8_t)dtype_lane(tensor->dtype)}}}};
-    memcpy(call.map.shape, tensor->shape, (size_t)tensor->rank * sizeof *tensor->shape);
-    map_call_bind(&call, 0, tensor->dtype, source);
-    map_call_bind(&call, 1, tensor->dtype, &target);
-    submit_map(scope, tensor->device, &call);
+    submit_copy(scope, tensor->dtype, tensor->rank, tensor->shape, &target, source);
 }
 
 void copy_to_host(Scope *scope, Tensor *tensor, void *data) {

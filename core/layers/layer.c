@@ -39,8 +39,7 @@ Layer *layer_make(Scope *scope, const LayerType *type, void *data) {
     layer->token = mix_bits((uintptr_t)&made + ++made) | 1;
     layer->parameters = dict_new();
     layer->buffers = dict_new();
-    if (!layer->parameters || !layer->buffers)
-        scope_check(scope, out_of_memory());
+    scope_check_memory(scope, layer->parameters && layer->buffers);
     scope_own(scope, layer);
     return scope->error ? NULL : layer;
 }
@@ -130,8 +129,7 @@ static void collect(Collector *collector, const Layer *layer) {
 Dict *layer_state(Scope *scope, const Layer *layer, int which) {
     Collector collector = {scope, which, scope_own(scope, dict_new())};
     collect(&collector, layer);
-    if (collector.prefix.failed)
-        scope_check(scope, out_of_memory());
+    scope_check_memory(scope, !collector.prefix.failed);
     text_free(&collector.prefix);
     table_free(&collector.seen);
     return collector.state;

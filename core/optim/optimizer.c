@@ -54,8 +54,7 @@ static void make_settings(Scope *scope, const Rule *rule, Attrs base, Attrs chan
     settings->count = attrs_resolve(scope, rule->schema, (Attrs){merged, count}, settings->attrs).count;
     if (!scope->error)
         rule->write(scope, settings_attrs(settings), &settings->update);
-    if (settings->update.statements.failed)
-        scope_check(scope, out_of_memory());
+    scope_check_memory(scope, !settings->update.statements.failed);
 }
 
 Optimizer *optimizer_new(Scope *scope, const char *kind, Attrs defaults) {

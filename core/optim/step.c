@@ -96,8 +96,7 @@ static void add_to_batch(Scope *scope, Optimizer *optimizer, Batch *batch, const
 static void launch_batch(Scope *scope, const Rule *rule, const Batch *batch) {
     Text text = {0};
     rule_formula(rule, batch->update, batch->skip, &text);
-    if (text.failed)
-        scope_check(scope, out_of_memory());
+    scope_check_memory(scope, !text.failed);
     if (batch->update->uses_step)
         formula_each(scope, batch->skip ? "step, skip: skip != 0 ? step : step + 1" : "step, skip: step + 1",
                      batch->count, batch->count_inputs, batch->count_outputs);

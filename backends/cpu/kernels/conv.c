@@ -64,7 +64,7 @@ bk_error *prepare_direct_conv(const Job *job, Kernel **kernel) {
 }
 
 bk_error *prepare_matmul(const Job *job, Kernel **kernel) {
-    if (job->prologues[0] || job->prologues[1])
+    if (job_has_prologue(job))
         return NULL;
     const Problem problem = describe_matmul(job);
     const ProductPlan plan = plan_product(job, &problem);

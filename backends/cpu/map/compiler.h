@@ -36,8 +36,6 @@ static inline uint16_t *argument(Instruction *instruction, int number) {
     for (int number_ = 0, name;                                                                                        \
          number_ < code_arity((instruction)->code) && (name = *argument(instruction, number_), true); number_++)
 
-#define FOR_OUTPUTS(i, map) for (int i = (map)->input_count; i < map_operand_count(map); i++)
-
 // Finds which values are live, their levels and stages, and the program's reductions.
 void analyse_values(Compiler *compiler, bool generates);
 

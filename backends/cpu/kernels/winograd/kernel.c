@@ -183,7 +183,7 @@ static uint64_t packing_of(const Winograd *self) {
 static bk_error *complete(Winograd *self, const Job *job) {
     const Scheme *scheme = &self->scheme;
     const Fold *fold = &self->fold;
-    const bool gradient = job->kind == JOB_CONV_WEIGHT_GRAD, has_prologue = job->prologues[0] || job->prologues[1];
+    const bool gradient = job->kind == JOB_CONV_WEIGHT_GRAD, has_prologue = job_has_prologue(job);
     self->folded_view = folded_view_of(job->kind, fold->side);
     const Memory memory = (gradient ? weight_grad_memory : convolution_memory)(scheme, has_prologue);
     const int64_t slots = self->folded_view == RESULT ? fold_slots(fold) : scheme->tile_parts;
