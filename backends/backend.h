@@ -72,6 +72,9 @@ typedef struct {
 
     // Leaves `*kernel` null to decline a job's prologue or epilogue. A job without offers is never declined.
     bk_error *(*prepare)(Device *device, const Job *job, Kernel **kernel);
+    // May be null. Whether `prepare` would take the job's offers, found without its slow parts. A plan asks this of all
+    // its jobs before it prepares any, so that their kernels can compile meanwhile.
+    bk_error *(*accepts)(Device *device, const Job *job, bool *accepted);
     // May be null. Input 0 of each job is the first output of the one before, which nothing else reads, and the jobs
     // share no other memory that one of them writes. Makes one kernel for the first `*taken`, or none. Its Args are
     // those of these jobs in order, with null for the tensors that pass between them.

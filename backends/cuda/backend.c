@@ -129,18 +129,18 @@ static bk_error *gpu_order(Device *device, void *stream, Precedence precedence) 
     return error;
 }
 
-bk_error *gpu_prepare(Device *device, const Job *job, Kernel **kernel) {
-    Gpu *gpu = (Gpu *)device;
-    ON_GPU(gpu);
+static bool is_product(const Job *job) {
+    return job->kind == JOB_CONV || job->kind == JOB_CONV_DATA_GRAD || job->kind == JOB_CONV_WEIGHT_GRAD ||
+           job->kind == JOB_MATMUL;
+}
+
+static bk_error *make_kernel(Gpu *gpu, const Job *job, Kernel **kernel) {
     *kernel = NULL;
+    if (is_product(job))
+        return gpu_prepare_product(gpu, job, kernel);
     switch (job->kind) {
     case JOB_MAP:
         return gpu_prepare_maps(gpu, job, kernel);
-    case JOB_CONV:
-    case JOB_CONV_DATA_GRAD:
-    case JOB_CONV_WEIGHT_GRAD:
-    case JOB_MATMUL:
-        return gpu_prepare_product(gpu, job, kernel);
     case JOB_MAX_POOL:
     case JOB_MAX_POOL_GRAD:
         return gpu_prepare_max_pool(gpu, job, kernel);
@@ -154,6 +154,26 @@ bk_error *gpu_prepare(Device *device, const Job *job, Kernel **kernel) {
     default:
         return fail(BK_ERROR_UNSUPPORTED, "the cuda backend has no job of kind %d", job->kind);
     }
+}
+
+bk_error *gpu_prepare(Device *device, const Job *job, Kernel **kernel) {
+    ON_GPU((Gpu *)device);
+    TRY(make_kernel((Gpu *)device, job, kernel));
+    if (*kernel && job->modes.tune)
+        start_compiling(*kernel);
+    return NULL;
+}
+
+bk_error *gpu_accepts(Device *device, const Job *job, bool *accepted) {
+    ON_GPU((Gpu *)device);
+    *accepted = false;
+    if (is_product(job))
+        return gpu_accepts_product((Gpu *)device, job, accepted);
+    Kernel *kernel;
+    TRY(make_kernel((Gpu *)device, job, &kernel));
+    *accepted = kernel;
+    release(kernel);
+    return NULL;
 }
 
 BK_API const Backend bk_plugin_backend = {
@@ -170,6 +190,7 @@ BK_API const Backend bk_plugin_backend = {
     .download = gpu_download,
     .synchronize = gpu_synchronize,
     .prepare = gpu_prepare,
+    .accepts = gpu_accepts,
     .measure_peaks = gpu_measure_peaks,
     .stream = gpu_stream,
     .order = gpu_order,

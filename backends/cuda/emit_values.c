@@ -14,6 +14,8 @@ void write_functions(Emitter *e) {
             continue;
         written[code][lane] = true;
         const char *type = cuda_type(lane), *body = bodies[code][lane == BK_I64];
+        if (code == CODE_RSQRT && lane != BK_I64)
+            body = "rsqrt(a)"; // within 2 ulps, where a root and a division take a fifth of a kernel's time to compile
         WRITE("static INLINE %s %s_%s(%s a, %s b = 0, %s c = 0) { typedef %s real; return %s; }\n", type,
               code_name(code), type, type, type, type, type, strcmp(body, "NO_INT") == 0 ? "0" : body);
     }

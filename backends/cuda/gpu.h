@@ -67,6 +67,7 @@ static inline void mutex_leave(pthread_mutex_t *const *mutex) { pthread_mutex_un
 // Sets up what preparing kernels needs, once the properties are filled in.
 bk_error *gpu_init_planning(Gpu *gpu);
 bk_error *gpu_prepare(Device *device, const Job *job, Kernel **kernel);
+bk_error *gpu_accepts(Device *device, const Job *job, bool *accepted);
 bk_error *gpu_measure_peaks(Device *device, DType dtype, const JobModes *modes, Peaks *peaks);
 
 bk_error *pool_new(Gpu *gpu, int ordinal);

@@ -199,8 +199,6 @@ static bk_error *record(Graph *graph, const GraphStep *steps) {
 
 static bk_error *build(Graph *graph, const GraphStep *steps) {
     for (int i = 0; i < graph->step_count; i++)
-        start_compiling(steps[i].kernel);
-    for (int i = 0; i < graph->step_count; i++)
         TRY(visit_leaves(steps[i].kernel, &steps[i].launch, ready_leaf, graph));
     const size_t bytes = sizeof(unsigned) * (size_t)MAX(graph->counter_count, 1);
     TRY(scratch_allocate(graph->gpu, bytes, &graph->counters));

@@ -15,6 +15,8 @@ int64_t best_columns(int64_t count, int64_t fewest, int64_t most, int threads);
 // ---- Convolutions and matrix products ----
 
 bk_error *gpu_prepare_product(Gpu *gpu, const Job *job, Kernel **kernel);
+// Leaves the libraries out, whose engines take long to plan and time.
+bk_error *gpu_accepts_product(Gpu *gpu, const Job *job, bool *accepted);
 
 // A convolution's views by what they hold, whichever of them the job computes.
 typedef struct {

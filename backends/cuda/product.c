@@ -71,25 +71,39 @@ static bk_error *consider(Gpu *gpu, const Job *job, Maker make, Candidates *cand
     return NULL;
 }
 
-static bk_error *find_candidates(Gpu *gpu, const Job *job, Candidates *candidates) {
+static void drop_candidates(Candidates *candidates) {
+    while (candidates->count)
+        release(candidates->kernels[--candidates->count]);
+}
+
+// Sets `*is_settled` if the libraries need not be asked.
+static bk_error *find_own(Gpu *gpu, const Job *job, Candidates *candidates, bool *is_settled) {
     static const Maker specialists[] = {gpu_prepare_depthwise, gpu_prepare_by_columns, gpu_prepare_by_rows};
     for (int i = 0; i < COUNT_OF(specialists); i++) {
         TRY(consider(gpu, job, specialists[i], candidates));
-        if (candidates->count)
+        if ((*is_settled = candidates->count))
             return NULL;
     }
+    // Timings differ from run to run, so a deterministic job has no contest.
+    if ((*is_settled = job_has_prologue(job)) || (job->modes.deterministic && !is_won(job)))
+        return NULL;
     const bool tune = job->modes.tune;
     if (tune && depth_of(job) > THIN && depth_of(job) <= DEEPEST_HALO)
         TRY(consider(gpu, job, gpu_prepare_halo, candidates));
     if (!candidates->count && (is_awkward(job) || (tune && gemm_has_a_chance(job))))
         TRY(consider(gpu, job, gpu_prepare_gemm, candidates));
-    if ((candidates->count && is_won(job)) || job_has_prologue(job))
+    *is_settled = candidates->count && is_won(job);
+    return NULL;
+}
+
+static bk_error *find_candidates(Gpu *gpu, const Job *job, Candidates *candidates) {
+    bool is_settled;
+    TRY(find_own(gpu, job, candidates, &is_settled));
+    if (is_settled)
         return NULL;
-    while (job->modes.deterministic && candidates->count) // timings differ from run to run
-        release(candidates->kernels[--candidates->count]);
     Kernel *kernel = NULL;
     bk_error *error = gpu_prepare_library(gpu, job, &kernel);
-    if (!error && !tune && !job->modes.deterministic && job->kind != JOB_MATMUL &&
+    if (!error && !job->modes.tune && !job->modes.deterministic && job->kind != JOB_MATMUL &&
         multiplications(job) >= WORTH_WARMING)
         error = warming_new(gpu, job, kernel, &kernel);
     if (error && candidates->count)
@@ -101,18 +115,38 @@ static bk_error *find_candidates(Gpu *gpu, const Job *job, Candidates *candidate
     return NULL;
 }
 
+static bk_error *check_axes(const Job *job) {
+    const int spatial = job->views[0].rank - 2;
+    if (job->kind != JOB_MATMUL && spatial > 3)
+        return fail(BK_ERROR_UNSUPPORTED, "a GPU convolves along 1 to 3 axes, not %d. Use the CPU", spatial);
+    return NULL;
+}
+
+static bool takes_epilogue(const Job *job) {
+    return epilogue_is_usable(job) && (job->kind != JOB_CONV_WEIGHT_GRAD || !job->epilogue);
+}
+
+bk_error *gpu_accepts_product(Gpu *gpu, const Job *job, bool *accepted) {
+    TRY(check_axes(job));
+    if (!takes_epilogue(job))
+        return NULL;
+    Candidates candidates = {0};
+    bool is_settled = false;
+    bk_error *error = find_own(gpu, job, &candidates, &is_settled);
+    *accepted = candidates.count || !is_settled; // any epilogue can follow a library's kernel
+    drop_candidates(&candidates);
+    return error;
+}
+
 bk_error *gpu_prepare_product(Gpu *gpu, const Job *job, Kernel **kernel) {
-    const View *views = job->views;
-    if (job->kind != JOB_MATMUL && views[0].rank > 5)
-        return fail(BK_ERROR_UNSUPPORTED, "a GPU convolves along 1 to 3 axes, not %d. Use the CPU", views[0].rank - 2);
-    if (!epilogue_is_usable(job) || (job->kind == JOB_CONV_WEIGHT_GRAD && job->epilogue))
+    TRY(check_axes(job));
+    if (!takes_epilogue(job))
         return NULL;
     Candidates candidates = {0};
     bk_error *error = find_candidates(gpu, job, &candidates);
     if (!error)
         return candidates.count ? choice_new(gpu, job, candidates.kernels, candidates.count, kernel) : NULL;
-    while (candidates.count)
-        release(candidates.kernels[--candidates.count]);
+    drop_candidates(&candidates);
     if (job->kind == JOB_MATMUL)
         return error;
     const ConvViews conv = conv_views(job);

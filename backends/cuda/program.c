@@ -34,8 +34,9 @@ struct Programs {
     int workers, most_workers;
 };
 
+// It may have no users yet: those of a plan's kernels come and go before the plan is built.
 static bool is_waiting(const Program *program) {
-    return program->wanted && program->users && program->source && !program->failure && !program->compiling;
+    return program->wanted && program->source && !program->failure && !program->compiling;
 }
 static void hire_workers(Programs *programs, int spared);
 
@@ -87,15 +88,17 @@ static void program_free(Program *program) {
     free(program);
 }
 
+static bool is_unused(const Program *program) { return !program->users && !program->compiling && !is_waiting(program); }
+
 // Unused programs stay for a while, since jobs that differ only in size come and go but share their source.
 static void forget_unused(ProgramList *all) {
     int unused = 0, kept = 0;
     for (int i = 0; i < all->count; i++)
-        unused += !all->items[i]->users;
+        unused += is_unused(all->items[i]);
     if (unused <= MAX_UNUSED)
         return;
     for (int i = 0; i < all->count; i++) {
-        if (!all->items[i]->users && !all->items[i]->compiling && unused-- > MAX_UNUSED / 2)
+        if (is_unused(all->items[i]) && unused-- > MAX_UNUSED / 2)
             program_free(all->items[i]);
         else
             all->items[kept++] = all->items[i];

@@ -122,9 +122,13 @@ int fastest_kernel(Gpu *gpu, const Footprint *footprint, Kernel *const *candidat
         release(error);
         return 0;
     }
-    for (int i = best = 0; i < count; i++)
+    bool all_ran = true; // one that failed may only have lacked memory
+    for (int i = best = 0; i < count; i++) {
         best = seconds[i] < seconds[best] ? i : best;
-    disk_cache_write_choice(key, best);
+        all_ran &= !isinf(seconds[i]);
+    }
+    if (all_ran)
+        disk_cache_write_choice(key, best);
     return best;
 }
 

@@ -61,12 +61,11 @@ static void settle(Trace *trace, int position) {
     const bool stores_raw = carrier >= 0 && map->code[map->operands[first].value].code == CODE_LOAD &&
                             map->code[map->operands[first].value].a == 0;
     const bool idle = stores_raw && only_copies(map);
-    Kernel *kernel = carrier >= 0 && !idle ? step_prepare(trace, step) : NULL;
-    release(kernel);
-    if (!kernel)
+    const bool accepted = carrier >= 0 && !idle && step_is_accepted(trace, step);
+    if (!accepted)
         step->epilogue = NULL;
     step_link(trace, position);
-    if (kernel)
+    if (accepted)
         return;
     if (!idle) {
         piece_prune(epilogue, ALL_OUTPUTS << stores_raw);

@@ -52,12 +52,9 @@ static void offer_value(Trace *trace, int value) {
     for (int i = 0; i < count; i++)
         if (!make_prologues(trace, &cone, readers[i], prologues[i], &offered[i]))
             return;
-    for (int i = 0; i < count; i++) {
-        Kernel *kernel = step_prepare(trace, &offered[i]);
-        release(kernel);
-        if (!kernel)
+    for (int i = 0; i < count; i++)
+        if (!step_is_accepted(trace, &offered[i]))
             return;
-    }
     for (int i = 0; i < count; i++)
         install_prologues(trace, readers[i], &offered[i]);
     step_kill(trace, writer);

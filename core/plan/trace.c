@@ -137,6 +137,20 @@ Kernel *step_prepare(Trace *trace, const Step *step) {
     return kernel;
 }
 
+bool step_is_accepted(Trace *trace, const Step *step) {
+    const Backend *backend = step->device->backend;
+    if (!backend->accepts) {
+        Kernel *kernel = step_prepare(trace, step);
+        release(kernel);
+        return kernel != NULL;
+    }
+    const Job job = step_job(step);
+    bool accepted = false;
+    if (!trace->error)
+        trace_check(trace, error_prefix(backend->accepts(step->device, &job, &accepted), "%s", step->origin));
+    return accepted;
+}
+
 bool view_as_matrix(const Job *job, int number, int64_t *rows, int64_t *channels) {
     const View *view = &job->views[number];
     const bool windowed = job->kind != JOB_MATMUL;

@@ -82,6 +82,7 @@ void step_set_map(Trace *trace, int position, int model, const Piece *piece);
 Job step_job(const Step *step); // without its maps
 // The kernel for a step that is a job or maps, or null if its offers are declined. The caller owns the reference.
 Kernel *step_prepare(Trace *trace, const Step *step);
+bool step_is_accepted(Trace *trace, const Step *step); // with its offers
 
 bool same_part(const Trace *trace, int step, int other); // hoisted, forward or backward
 // Whether some step from `first` up to but not including `last` writes the value, or with `reads_count` touches it.

@@ -55,16 +55,19 @@ static void check_cases(Gpu *gpu, Case *const *cases, int count) {
     static Kernel *kernels[MAX_CASES];
     static bk_error *errors[MAX_CASES];
     static const Arg args[MAX_CASE_MAPS * MAP_MAX_OPERANDS];
+    static bool accepted[MAX_CASES];
     for (int i = 0; i < count; i++)
-        errors[i] = gpu_prepare(&gpu->device, &cases[i]->job, &kernels[i]);
+        if (!(errors[i] = gpu_accepts(&gpu->device, &cases[i]->job, &accepted[i])))
+            errors[i] = gpu_prepare(&gpu->device, &cases[i]->job, &kernels[i]);
     for (int i = 0; i < count; i++) {
         if (!errors[i] && kernels[i])
             errors[i] = visit_leaves(kernels[i], &(Launch){.args = args}, compile_leaf, NULL);
-        if (!tap_ok(kernels[i] && !errors[i], "sm_%d %s: %s", gpu->architecture, cases[i]->name,
+        if (!tap_ok(accepted[i] && kernels[i] && !errors[i], "sm_%d %s: %s", gpu->architecture, cases[i]->name,
                     kernels[i] ? kernels[i]->algorithm : "no kernel"))
             TAP_NOTE("%s", errors[i] ? errors[i]->message : "declined");
         release(errors[i]);
         release(kernels[i]);
+        kernels[i] = NULL;
     }
 }
 
