@@ -21,6 +21,7 @@
 #define LIBRARY_SUFFIX ".dylib"
 #else
 #include <sys/auxv.h>
+#include <sys/sysinfo.h>
 #define LIBRARY_SUFFIX ".so"
 #endif
 
@@ -113,10 +114,19 @@ int64_t core_cache_bytes(void) {
     return (int64_t)kibibytes[0] << 10;
 }
 
+bool machine_could_hold(size_t bytes) {
+#ifdef __linux__
+    struct sysinfo machine;
+    if (bytes >> 30 && sysinfo(&machine) == 0) // smaller blocks are not worth a system call
+        return bytes / machine.mem_unit <= machine.totalram + machine.totalswap;
+#endif
+    return bytes <= SIZE_MAX / 2;
+}
+
 void *pages_map(size_t bytes) {
     // A huge page needs an aligned address, so map one more and cut the ends off.
     const size_t slack = bytes >= HUGE_PAGE_BYTES ? HUGE_PAGE_BYTES : 0;
-    if (bytes > SIZE_MAX / 2)
+    if (!machine_could_hold(bytes))
         return NULL;
     bytes = (size_t)round_up((int64_t)bytes, sysconf(_SC_PAGESIZE));
     char *mapped = mmap(NULL, bytes + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

@@ -21,6 +21,9 @@ bool affinity_set(const CoreSet *cores);
 // The size of the first core's second-level cache, or 1 MiB if the system does not tell.
 int64_t core_cache_bytes(void);
 
+// Whether memory and swap together are that large. A system that overcommits grants more, and kills whoever fills it.
+bool machine_could_hold(size_t bytes);
+
 // Page-aligned memory straight from the system, on huge pages where it is large. Null when there is none.
 void *pages_map(size_t bytes);
 // A copy of machine code that can be run and not written. Null where the system forbids that.

@@ -3,6 +3,7 @@
 
 #include "backends/common/host.h"
 #include "backends/reference/reference.h"
+#include "base/platform.h"
 
 typedef struct {
     Kernel kernel;
@@ -77,7 +78,7 @@ static bk_error *prepare(Device *device, const Job *job, Kernel **result) {
 static atomic_int_fast64_t bytes_in_use, peak_bytes;
 
 static bk_error *allocate(Device *device, size_t bytes, void **memory) {
-    if (posix_memalign(memory, 64, MAX(bytes, 1)))
+    if (!machine_could_hold(bytes) || posix_memalign(memory, 64, MAX(bytes, 1)))
         return fail(BK_ERROR_MEMORY, "out of memory on %s: cannot allocate %zu bytes", device->name, bytes);
     const int_fast64_t in_use = atomic_fetch_add(&bytes_in_use, bytes) + (int_fast64_t)bytes;
     int_fast64_t peak = peak_bytes;

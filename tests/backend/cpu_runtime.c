@@ -1,5 +1,6 @@
 // The CPU's allocator and its measure of the machine.
 #include "backends/cpu/cpu.h"
+#include "base/platform.h"
 #include "tests/backend/harness/harness.h"
 
 static void check_allocator(Device *device) {
@@ -27,6 +28,7 @@ static void check_allocator(Device *device) {
     bk_error *error = backend->allocate(device, SIZE_MAX, &first);
     tap_ok(error && error->code == BK_ERROR_MEMORY, "an impossible size is an error");
     release(error);
+    tap_ok(machine_could_hold(1 << 30) && !machine_could_hold((size_t)1 << 46), "the machine's size bounds a block");
 }
 
 int main(void) {
