@@ -14,6 +14,12 @@ LEAST_EXPORTED = 1000
 exported = []
 
 
+def suits_onnx_runtime(y):
+    """It hands out no bfloat16. Some of its kernels lose a NaN or misjudge empty input, and 1.30 sums int64 as f64."""
+    is_vast_sum = y.dtype == briki.int64 and y.dim() == 0 and abs(y.item()) > 2**53
+    return y.dtype != briki.bfloat16 and not y.isnan().any() and not is_vast_sum
+
+
 def check(row, opset):
     onnx, file = tap.peer("onnx"), io.BytesIO()
     setting = Setting(dtype="float32")
@@ -30,8 +36,7 @@ def check(row, opset):
     expected = forward(*inputs)
     loaded = briki.load_onnx(file.getvalue(), tap.DEVICE)(*inputs)
     results = {"load_onnx": listed(loaded)}
-    # ONNX Runtime hands out no bfloat16, and some of its kernels lose a NaN or misjudge empty input.
-    if all(x.numel() for x in inputs) and not any(y.dtype == briki.bfloat16 or y.isnan().any() for y in expected):
+    if all(x.numel() for x in inputs) and all(map(suits_onnx_runtime, expected)):
         results["ONNX Runtime"] = onnx_runtime(file.getvalue())(*map(tap.as_array, inputs))
     assert [y.dtype for y in listed(loaded)] == [y.dtype for y in expected]
     for name, outputs in results.items():

@@ -119,9 +119,11 @@ static Name write_conv(Writer *writer) {
 
 static Name write_conv_transpose(Writer *writer) {
     const int dims = input_spec(writer, 1)->rank - 2, first = input_spec(writer, 0)->rank - dims;
-    const Geometry geometry = read_geometry(writer, dims);
+    Geometry geometry = read_geometry(writer, dims);
     const Window *window = &geometry.window;
     int64_t extra[MAX_SPATIAL];
+    Size zeros[2 * MAX_RANK] = {0};
+    bool lengthens = false;
     for (int axis = 0; axis < dims; axis++) {
         Size rest = output_extent(writer, 0, first + axis);
         for (int i = 0; i < writer->recording_count; i++)
@@ -129,9 +131,14 @@ static Name write_conv_transpose(Writer *writer) {
                           window_span(window, axis) - window->pad_before[axis] - geometry.pad_after[axis];
         if (size_varies(writer, rest))
             return cannot(writer, "whose output_size depends on a dynamic axis");
-        extra[axis] = rest.in[0];
+        // ONNX Runtime takes less than a stride of it. A zero after the input stands for each whole one.
+        extra[axis] = rest.in[0] % window->stride[axis];
+        zeros[dims + 2 + axis + 2] = same_size(rest.in[0] / window->stride[axis]);
+        lengthens |= rest.in[0] >= window->stride[axis];
     }
-    Name y = convolve(writer, "ConvTranspose", batch_of(writer, dims), &geometry);
+    Name x = batch_of(writer, dims);
+    x = lengthens ? add_pad(writer, x, zeros, dims + 2, PAD_CONSTANT, 0) : x;
+    Name y = convolve(writer, "ConvTranspose", x, &geometry);
     set_ints(writer, "output_padding", extra, dims);
     return like_batch(writer, y, dims);
 }
