@@ -3,7 +3,7 @@ using Briki
 
 (; rank, size) = Briki.world()
 Briki.seed!(rank)
-network(sync) = Chain(Dense(3 => 4), BatchNorm(4, tanh; sync), Dense(4 => 2)) |> f64 |> Briki.local_device()
+network(sync) = Chain(Dense(3 => 4), BatchNorm(4, tanh; sync), Dense(4 => 2)) |> f64 |> Briki.local_device(only(ARGS))
 replica = Briki.Replica(network(true))
 alone = Briki.load!(network(false), Briki.state(replica))
 x, y, share = reshape(sin.(1.0:24.0), 3, 8), [1, 2, 2, 1, 1, 1, 2, 2], 4rank+1:4rank+4

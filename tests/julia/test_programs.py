@@ -45,7 +45,8 @@ def test_lenet_learns_from_a_part_of_the_data():
 
 
 def test_two_ranks_equal_one_process_on_the_joined_batch():
-    status, output = mpirun(2, *julia.command(HERE / "ranks.jl"))
+    crowded = tap.DEVICE.startswith("cuda") and briki.cuda.device_count() < 2
+    status, output = mpirun(2, *julia.command(HERE / "ranks.jl", "cpu" if crowded else tap.DEVICE))
     assert (status, output.count("passed")) == (0, 2), output[-3000:]
 
 
