@@ -161,30 +161,27 @@ KERNEL(RESIDENT) {
     const Weights weights = {address<T>(words.at[1])};
     Epilogue epilogue{words.at, nullptr, words.at};
     epilogue.locate(blockIdx.y * COLUMNS + column);
-    const auto fetch = [&](u32 step) {
-        if (step < STEPS) {
-            weights.fetch(step);
-            slabs.fetch_for(step);
-        }
-        commit_copies();
-    };
     await_turn();
 
 #pragma unroll 1
     for (; slabs.first < positions; slabs.first += gridDim.x * BLOCK_N) {
-#pragma unroll 1
-        for (u32 step = 0; step < AHEAD; step++)
-            fetch(step);
-        if (!IS_CROWDED && stores)
-            epilogue.start();
         Warpgroup group;
+        // One loop also fills the ring, since a second copy of the fetching would slow the compiler.
 #pragma unroll 1
-        for (u32 step = 0; step < STEPS; step++) {
-            await_copies<AHEAD - 1>();
-            asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-            __syncthreads(); // this step has arrived, and the last but one is finished
-            group.multiply(step);
-            fetch(step + AHEAD);
+        for (int step = -AHEAD; step < STEPS; step++) {
+            if (step >= 0) {
+                await_copies<AHEAD - 1>();
+                asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+                __syncthreads(); // this step has arrived, and the last but one is finished
+                group.multiply(step);
+            }
+            if (step + AHEAD < STEPS) {
+                weights.fetch(step + AHEAD);
+                slabs.fetch_for(step + AHEAD);
+            }
+            commit_copies();
+            if (!IS_CROWDED && stores && step == -1)
+                epilogue.start();
             group.await<1>();
         }
         group.await<0>();
