@@ -19,6 +19,9 @@ static Tensor *flat_positions(Scope *scope, const Tensor *x, Tensors indices) {
         REQUIRE(scope, index->dtype != BK_BOOL, BK_ERROR_UNSUPPORTED,
                 "the shape that a mask picks depends on its values. Use integer indices, where or masked_fill.");
         require_indices(scope, index, "index");
+        // Before the check below, whose fault a GPU would report a second time.
+        REQUIRE(scope, x->shape[axis] > 0 || !element_count(index) || !element_count(flat), BK_ERROR_INDEX,
+                "axis %d of input %s is empty, so no index is in range.", axis, SHAPE_TEXT(x));
         flat = formula_with(scope,
                             "flat, i, extent: flat * extent + checked(i < 0 && i >= -extent ? i + extent : i, extent)",
                             TENSORS(flat, index, integer(scope, x->shape[axis])), OPTIONS(.compute = BK_I64));
