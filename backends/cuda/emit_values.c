@@ -1,23 +1,31 @@
 // A map's instructions as CUDA statements.
 #include "backends/cuda/emitter.h"
 
-void write_functions(Emitter *e) {
+static const char *function_body(int code, DType lane) {
     static const char *const bodies[CODE_COUNT][2] = {
 #define ROW(CODE, name, arity, floating, integer, gradients) [CODE_##CODE] = {#floating, #integer},
         INSTRUCTIONS(ROW)
 #undef ROW
     };
+    // Within 2 ulps. A division that rounds correctly is a subroutine, slow to compile and to run.
+    if (code == CODE_RSQRT && lane != BK_I64)
+        return "rsqrt(a)";
+    if (code == CODE_SIGMOID && lane == BK_F32)
+        return "__fdividef(1, 1 + exp(-a))";
+    const char *body = bodies[code][lane == BK_I64];
+    return body && strcmp(body, "NO_INT") == 0 ? "0" : body;
+}
+
+void write_functions(Emitter *e) {
     bool written[CODE_COUNT][BK_BOOL] = {0};
     for (int i = 0; i < e->map->length; i++) {
         const int code = e->map->code[i].code, lane = e->map->code[i].lane;
-        if (!e->used[i] || !bodies[code][0] || written[code][lane])
+        const char *type = cuda_type(lane), *body = function_body(code, lane);
+        if (!e->used[i] || !body || written[code][lane])
             continue;
         written[code][lane] = true;
-        const char *type = cuda_type(lane), *body = bodies[code][lane == BK_I64];
-        if (code == CODE_RSQRT && lane != BK_I64)
-            body = "rsqrt(a)"; // within 2 ulps, where a root and a division take a fifth of a kernel's time to compile
         WRITE("static INLINE %s %s_%s(%s a, %s b = 0, %s c = 0) { typedef %s real; return %s; }\n", type,
-              code_name(code), type, type, type, type, type, strcmp(body, "NO_INT") == 0 ? "0" : body);
+              code_name(code), type, type, type, type, type, body);
     }
 }
 

@@ -10,7 +10,8 @@ enum {
     DEEPEST_GEMM = 1300, // and beyond these the libraries are out of reach
     DEEPEST_HALO = 2400,
 };
-enum { WORTH_WARMING = 1 << 24, SMALL_PRODUCT = 1 << 26, LARGE_OUTPUT = 1 << 22, SMALL_FILTER = 64 * 64 };
+enum { WORTH_WARMING = 1 << 24, SMALL_PRODUCT = 1 << 26, LARGE_PRODUCT = 1 << 30 };
+enum { LARGE_OUTPUT = 1 << 22, SMALL_FILTER = 64 * 64 };
 
 typedef struct {
     Kernel *kernels[MAX_CANDIDATES];
@@ -42,12 +43,14 @@ static bool gemm_has_a_chance(const Job *job) {
         return true;
     if (job->kind == JOB_CONV_WEIGHT_GRAD)
         return w->shape[0] * w->shape[1] < SMALL_FILTER && depth_of(job) > w->shape[1];
-    return depth_of(job) <= DEEPEST_GEMM && (job->kind != JOB_MATMUL || multiplications(job) < 16LL * SMALL_PRODUCT);
+    return depth_of(job) <= DEEPEST_GEMM && (job->kind != JOB_MATMUL || multiplications(job) < LARGE_PRODUCT);
 }
 
 // Whether the own kernels that were found need no timing against the libraries.
 static bool is_won(const Job *job) {
     const int64_t depth = depth_of(job);
+    if (job->modes.tune && is_awkward(job) && depth > WIDEST_GATHER && multiplications(job) >= LARGE_PRODUCT)
+        return false; // padding the channels may cost less than gathering them
     if (is_awkward(job) || (job->kind == JOB_MATMUL && multiplications(job) <= SMALL_PRODUCT))
         return !job->modes.tune || depth <= DEEPEST_GEMM;
     return dtype_size(job->views[0].dtype) == 2 && depth <= SHALLOW && !library_knows_epilogue(job);
