@@ -6,29 +6,26 @@ typedef struct {
     int axis;               // where they then start
     Spec grouped;           // the input in that order
     Tensor *source;         // the input with them as one
-    Tensor *index;          // a vector of positions along that
     Spec picked;            // the shape of x[indices]
 } Indexing;
 
-static Tensor *flat_positions(Scope *scope, const Tensor *x, Tensors indices) {
-    Tensor *flat = integer(scope, 0);
+// Broadcasts the indices into `places`.
+static bool check_indices(Scope *scope, const Tensor *x, Tensors indices, Spec *places) {
     for (int axis = 0; axis < indices.count; axis++) {
-        Tensor *index = indices.items[axis];
+        const Tensor *index = indices.items[axis];
         if (!index)
             continue;
-        REQUIRE(scope, index->dtype != BK_BOOL, BK_ERROR_UNSUPPORTED,
-                "the shape that a mask picks depends on its values. Use integer indices, where or masked_fill.");
-        require_indices(scope, index, "index");
-        // Before the check below, whose fault a GPU would report a second time.
-        REQUIRE(scope, x->shape[axis] > 0 || !element_count(index) || !element_count(flat), BK_ERROR_INDEX,
+        if (!REQUIRE(scope, index->dtype != BK_BOOL, BK_ERROR_UNSUPPORTED,
+                     "the shape that a mask picks depends on its values. Use integer indices, where or masked_fill.") ||
+            !require_indices(scope, index, "index") || !broadcast_into(scope, places, index))
+            return false;
+        REQUIRE(scope, x->shape[axis] > 0 || !shape_product(places->shape, places->rank), BK_ERROR_INDEX,
                 "axis %d of input %s is empty, so no index is in range.", axis, SHAPE_TEXT(x));
-        flat = formula_with(scope,
-                            "flat, i, extent: flat * extent + checked(i < 0 && i >= -extent ? i + extent : i, extent)",
-                            TENSORS(flat, index, integer(scope, x->shape[axis])), OPTIONS(.compute = BK_I64));
     }
-    return flat;
+    return !scope->error;
 }
 
+// Runs no kernel on the indices: after a call that fails here, a GPU must have no fault left to report.
 static bool plan_indexing(Scope *scope, Tensor *x, Tensors indices, Indexing *plan) {
     int first = -1, last = -1, count = 0;
     for (int axis = 0; axis < indices.count; axis++)
@@ -39,9 +36,10 @@ static bool plan_indexing(Scope *scope, Tensor *x, Tensors indices, Indexing *pl
     if (!REQUIRE(scope, count > 0 && indices.count <= x->rank, BK_ERROR_INDEX,
                  "input %s takes from 1 to %d indices, but got %d.", SHAPE_TEXT(x), x->rank, count ? indices.count : 0))
         return false;
-    Tensor *flat = flat_positions(scope, x, indices);
-    if (!REQUIRE(scope, x->rank - count + flat->rank <= MAX_RANK, BK_ERROR_SHAPE,
-                 "indices %s give input %s more than %d axes.", SHAPE_TEXT(flat), SHAPE_TEXT(x), MAX_RANK))
+    Spec places = {0};
+    if (!check_indices(scope, x, indices, &places) ||
+        !REQUIRE(scope, x->rank - count + places.rank <= MAX_RANK, BK_ERROR_SHAPE,
+                 "indices %s give input %s more than %d axes.", SHAPE_TEXT(&places), SHAPE_TEXT(x), MAX_RANK))
         return false;
 
     // Indexed axes that are not neighbours go to the front.
@@ -59,20 +57,32 @@ static bool plan_indexing(Scope *scope, Tensor *x, Tensors indices, Indexing *pl
     merged.shape[plan->axis] = shape_product(grouped->shape + plan->axis, count);
     merged.rank = plan->axis + 1;
     plan->picked.rank = plan->axis;
-    for (int axis = 0; axis < flat->rank; axis++)
-        plan->picked.shape[plan->picked.rank++] = flat->shape[axis];
+    for (int axis = 0; axis < places.rank; axis++)
+        plan->picked.shape[plan->picked.rank++] = places.shape[axis];
     for (int axis = plan->axis + count; axis < grouped->rank; axis++)
         merged.shape[merged.rank++] = plan->picked.shape[plan->picked.rank++] = grouped->shape[axis];
     plan->source = reshape(scope, grouped, merged.rank, merged.shape);
-    plan->index = to_device(scope, merge_from(scope, flat, 0), x->device);
     return !scope->error;
 }
 
+// A vector of positions along the indexed axes taken as one.
+static Tensor *flat_positions(Scope *scope, const Tensor *x, Tensors indices) {
+    Tensor *flat = integer(scope, 0);
+    for (int axis = 0; axis < indices.count; axis++)
+        if (indices.items[axis])
+            flat = formula_with(
+                scope, "flat, i, extent: flat * extent + checked(i < 0 && i >= -extent ? i + extent : i, extent)",
+                TENSORS(flat, indices.items[axis], integer(scope, x->shape[axis])), OPTIONS(.compute = BK_I64));
+    return to_device(scope, merge_from(scope, flat, 0), x->device);
+}
+
 static void run_index(Scope *scope, Call *call) {
+    const Tensors indices = {call->in + 1, call->input_count - 1};
     Indexing plan;
-    if (plan_indexing(scope, call->in[0], (Tensors){call->in + 1, call->input_count - 1}, &plan))
-        call->out[0] = reshape(scope, select_along(scope, plan.source, plan.axis, plan.index), plan.picked.rank,
-                               plan.picked.shape);
+    if (!plan_indexing(scope, call->in[0], indices, &plan))
+        return;
+    Tensor *rows = select_along(scope, plan.source, plan.axis, flat_positions(scope, call->in[0], indices));
+    call->out[0] = reshape(scope, rows, plan.picked.rank, plan.picked.shape);
 }
 
 // One value needs no list of the places that a mask picks.
@@ -109,12 +119,13 @@ static void run_index_put(Scope *scope, Call *call) {
         values = drop_axes(scope, values, AXIS(0));
     if (!require_broadcasts_to(scope, values, "values", &plan.picked))
         return;
+    Tensor *positions = flat_positions(scope, x, indices);
     Spec rows = spec_of(plan.source);
-    rows.shape[plan.axis] = plan.index->shape[0];
+    rows.shape[plan.axis] = positions->shape[0];
     if (values->rank > 0)
         values = reshape(scope, expand(scope, cast(scope, values, x->dtype), plan.picked.rank, plan.picked.shape),
                          rows.rank, rows.shape);
-    Tensor *index = expand(scope, along_axis(scope, plan.index, plan.axis, rows.rank), rows.rank, rows.shape);
+    Tensor *index = expand(scope, along_axis(scope, positions, plan.axis, rows.rank), rows.rank, rows.shape);
     Tensor *y = scatter_along(scope, plan.source, plan.axis, index, values, accumulate);
     int64_t back[MAX_RANK];
     for (int axis = 0; axis < x->rank; axis++)

@@ -78,5 +78,20 @@ def test_inputs(op):
         call.error([briki.ones(shape, dtype=fixed or call.dtype, device=tap.DEVICE) for _, fixed in call.specs])
 
 
+def test_indexing_checks_shapes_before_values():
+    """Else a GPU would raise the bad index as well, from some later call."""
+    beyond = briki.full((2, 2), 5, device=tap.DEVICE)
+    deep, flat, empty, values = (briki.ones(shape, device=tap.DEVICE) for shape in ((1,) * 8, (1, 3), (1, 0), (4,)))
+    with tap.raises(briki.Error, "more than 8 axes"):
+        deep[beyond]
+    with tap.raises(briki.Error, "does not broadcast"):
+        flat[beyond] = values
+    with tap.raises(briki.Error, "do not broadcast"):
+        flat[beyond, values.long()]
+    with tap.raises(briki.Error, "is empty"):
+        empty[beyond, beyond]
+    assert flat.tolist() == [[1, 1, 1]]
+
+
 if __name__ == "__main__":
     tap.main()
