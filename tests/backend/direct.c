@@ -82,6 +82,8 @@ static void scatter_input(View *x) {
 }
 
 static void check_layer(const Geometry *geometry, bool with_offers) {
+    // A depthwise layer beyond the sliding kernels' three axes declines every offer.
+    with_offers &= geometry->rank <= 3 || geometry->groups != geometry->inputs || geometry->groups != geometry->outputs;
     for (int i = 0; i < COUNT_OF(directions); i++) {
         Job job = window_job(directions[i], random_dtype(), geometry);
         if (job.kind != JOB_CONV_DATA_GRAD && geometry->inputs <= FEW_CHANNELS && !with_offers && random_int(0, 1))
@@ -159,6 +161,9 @@ int main(int argc, char **argv) {
         {2, 2, 32, 16, .extent = {35, 33}, .size = {3, 3}, .dilation = {24, 24}, .pad = {24, 24}},
         {3, 6, 32, 32, .extent = {2, 2, 3}, .size = {3, 3, 3}, .pad = {1, 1, 1}},
     };
+    // A dense layer's weight gradient at a small batch, whose tiles write straight to the weights.
+    for (int64_t batch = 1; batch <= 9; batch += 2)
+        check(matmul_job(random_dtype(), 1, 601, 523, batch, true, false), false);
     const int rounds = argc > 1 ? (int)strtol(argv[1], NULL, 10) : 60;
     for (int with_offers = 0; with_offers < 2; with_offers++) {
         for (int i = 0; i < COUNT_OF(layers); i++)

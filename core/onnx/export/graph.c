@@ -7,7 +7,7 @@ static void *allocate(Writer *writer, size_t count, size_t item_bytes) {
     return scope_allocate(writer->scope, count, item_bytes);
 }
 
-static char *format_text(Writer *writer, const char *format, va_list arguments) {
+__attribute__((nonnull(2))) static char *format_text(Writer *writer, const char *format, va_list arguments) {
     va_list again;
     va_copy(again, arguments);
     const size_t bytes = (size_t)vsnprintf(NULL, 0, format, again) + 1;

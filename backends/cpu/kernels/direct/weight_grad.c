@@ -32,6 +32,13 @@ typedef struct {
 
 enum { STORED_ROWS = 64 }; // by one task of the pass that adds the slices
 
+// Sums that one block finishes go straight to the weights, if their rows run the same way.
+static bool sums_in_place(const WeightGradPlan *plan) {
+    const Problem *problem = &plan->gather.problem;
+    return plan->gather.blocks == 1 && problem->taps == 1 && !problem->bundled && !plan->gather.options.clipped &&
+           problem->weight_strides.target_channel == 1;
+}
+
 static WeightTile tile_at(const WeightGradPlan *plan, int64_t index) {
     const int64_t span = index % plan->spans, chunk = index / plan->spans % plan->chunks;
     return (WeightTile){index, index / plan->spans / plan->chunks, chunk * plan->gather.options.channels,
@@ -155,6 +162,8 @@ static void add_block(const Run *run, const WeightTile *tile, int64_t index, boo
                  .share = 1 / (double)(tile->end_panel - tile->first_panel)};
     for (int64_t panel = tile->first_panel; panel < tile->end_panel; panel++, gemm.c += gemm.rows * plan->width) {
         const int64_t column = panel * plan->width;
+        if (sums_in_place(plan))
+            gemm.c = run->weights + weight_offset(&gather->problem, tile->group, 0, tile->channel, column);
         gemm.columns = MIN(plan->width, gather->problem.target_channels - column);
         (gather->problem.bundled ? swap_target : find_target)(
             run, block.target_row, tile->group * gather->problem.target_group_stride + column,
@@ -175,7 +184,7 @@ static void sum_slice(void *context, int64_t index, int worker) {
     real *sums = plan->slices > 1 ? run->slices + index * tile_size(plan) : (real *)(scratch + run->grad->sums_at);
     for (int64_t block = first; block < part_start(plan->gather.blocks, plan->slices, slice + 1); block++)
         add_block(run, &tile, block, block > first, scratch, sums);
-    if (plan->slices == 1)
+    if (plan->slices == 1 && !sums_in_place(plan))
         store_rows(run, &tile, sums, 0, tile_rows(plan));
 }
 
@@ -240,8 +249,9 @@ static bk_error *build_weight_grad(const Job *job, WeightGrad *grad) {
     grad->sum_rows = malloc((size_t)tile_rows(plan) * sizeof *grad->sum_rows);
     if (!grad->sum_rows)
         return out_of_memory();
+    const int64_t pitch = sums_in_place(plan) ? plan->gather.problem.weight_strides.source_channel : plan->width;
     for (int64_t row = 0; row < tile_rows(plan); row++)
-        grad->sum_rows[row] = row * plan->width;
+        grad->sum_rows[row] = row * pitch;
     for (int i = 0; i < 2; i++) {
         TRY(fusion_new(job, i, 1, &grad->prologues[i]));
         grad->prologues_at[i] = reserve_bytes(total, fusion_workspace_bytes(grad->prologues[i]));
