@@ -135,3 +135,14 @@ ALWAYS_INLINE vec vec_permute(vec value, vec_mask lanes) {
     return __builtin_shuffle(value, lanes);
 #endif
 }
+
+// For runs so short that a call to memcpy would cost more than the work.
+ALWAYS_INLINE void copy_values(real *to, const real *from, int64_t count) {
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES)
+        vec_store(to + i, vec_load(from + i));
+    if (i < count && i)
+        vec_store(to + count - LANES, vec_load(from + count - LANES));
+    else if (i < count)
+        vec_store_first(to, vec_load_first(from, (int)count), (int)count);
+}

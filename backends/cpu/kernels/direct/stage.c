@@ -8,7 +8,7 @@ typedef struct {
     int64_t channels; // at each position of the box
 } Staging;
 
-// Lines are short, and a call to memset or memcpy would cost more than the work.
+// Lines are short, and a call to memset would cost more than the work.
 ALWAYS_INLINE void zero_values(real *to, int64_t count) {
     for (; count >= LANES; count -= LANES, to += LANES) {
         vec zero = {0};
@@ -17,16 +17,6 @@ ALWAYS_INLINE void zero_values(real *to, int64_t count) {
     }
     if (count)
         vec_store_first(to, (vec){0}, (int)count);
-}
-
-ALWAYS_INLINE void copy_values(real *to, const real *from, int64_t count) {
-    int64_t i = 0;
-    for (; i + LANES <= count; i += LANES)
-        vec_store(to + i, vec_load(from + i));
-    if (i < count && i)
-        vec_store(to + count - LANES, vec_load(from + count - LANES));
-    else if (i < count)
-        vec_store_first(to, vec_load_first(from, (int)count), (int)count);
 }
 
 static void compute_line(const Staging *staging, real *to, int64_t pitch, int64_t offset, int64_t stride,

@@ -54,7 +54,23 @@ static void store_bundle(const Run *run, const WeightTile *tile, const real *sum
                 run->weights[bundled_weight_offset(problem, tile->group, tap, lane, swap)] = *sums++;
 }
 
-static void store_panels(const Run *run, const WeightTile *tile, const real *sums, int64_t begin, int64_t end) {
+// Row by row through all panels: pieces that lie a row apart are several times slower to write than one run.
+static void copy_panels(const Run *run, const WeightTile *tile, const real *sums, int64_t begin, int64_t end) {
+    const WeightGradPlan *plan = &run->grad->plan;
+    const Problem *problem = &plan->gather.problem;
+    const int64_t channels = plan->gather.options.channels, width = plan->width, panel_size = tile_rows(plan) * width;
+    const int64_t first = tile->first_panel * width;
+    const int64_t columns = MIN(tile->end_panel * width, problem->target_channels) - first;
+    for (int64_t row = begin; row < end; row++) {
+        real *to =
+            run->weights + weight_offset(problem, tile->group, row / channels, tile->channel + row % channels, first);
+        const real *from = sums + row * width;
+        for (int64_t column = 0; column < columns; column += width, from += panel_size)
+            copy_values(to + column, from, MIN(width, columns - column));
+    }
+}
+
+static void transpose_panels(const Run *run, const WeightTile *tile, const real *sums, int64_t begin, int64_t end) {
     const WeightGradPlan *plan = &run->grad->plan;
     const Problem *problem = &plan->gather.problem;
     for (int64_t panel = tile->first_panel; panel < tile->end_panel; panel++, sums += tile_rows(plan) * plan->width) {
@@ -63,20 +79,21 @@ static void store_panels(const Run *run, const WeightTile *tile, const real *sum
             const WeightRun piece = weight_run(problem, plan->gather.options.channels, row, end);
             real *to =
                 run->weights + weight_offset(problem, tile->group, piece.tap, tile->channel + piece.channel, column);
-            const real *from = sums + row * plan->width;
-            if (problem->weight_strides.target_channel == 1)
-                for (int64_t i = 0; i < piece.length; i++)
-                    memcpy(to + i * problem->weight_strides.source_channel, from + i * plan->width,
-                           (size_t)columns * sizeof(real));
-            else
-                transpose_block(to, problem->weight_strides.target_channel, from, plan->width, piece.length, columns);
+            transpose_block(to, problem->weight_strides.target_channel, sums + row * plan->width, plan->width,
+                            piece.length, columns);
             row += piece.length;
         }
     }
 }
 
 static void store_rows(const Run *run, const WeightTile *tile, const real *sums, int64_t begin, int64_t end) {
-    (run->grad->plan.gather.problem.bundled ? store_bundle : store_panels)(run, tile, sums, begin, end);
+    const Problem *problem = &run->grad->plan.gather.problem;
+    if (problem->bundled)
+        store_bundle(run, tile, sums, begin, end);
+    else if (problem->weight_strides.target_channel == 1)
+        copy_panels(run, tile, sums, begin, end);
+    else
+        transpose_panels(run, tile, sums, begin, end);
 }
 
 // Gives each row of the target's vector in every order of lanes that a bundle needs.
