@@ -99,6 +99,14 @@ static void check_statistics(int64_t rows, int64_t columns, bool across) {
         x[across ? i * columns : i] = (float)random_real(100, 200);
     tap_ok(trial_matches(trial), "statistics %s %s do not suffer from a first value far off", way, SHAPE_TEXT(&map));
 
+    // Each zero adds the same term, which rounds the same way.
+    const int64_t lines = across ? rows : columns, length = across ? columns : rows;
+    trial_fill(trial, 0, 0, 0);
+    for (int64_t i = 0; i < lines; i++)
+        for (int64_t at = 0; at < length; at += length / 3 + 1)
+            x[across ? i * columns + at : at * columns + i] = (float)random_real(10, 20);
+    tap_ok(trial_matches(trial), "statistics %s %s do not suffer from many zeros", way, SHAPE_TEXT(&map));
+
     x[0] = INFINITY;
     x[rows / 2 * columns + columns / 2] = NAN;
     x[rows * columns - 1] = -INFINITY;
@@ -132,7 +140,10 @@ int main(void) {
     }
     check_statistics(70000, 3, false);
     check_statistics(3000, 72, false);
+    check_statistics(255, 64, false);
     check_statistics(3, 70000, true);
+    check_statistics(40, 500, true);
+    check_statistics(20, 4096, true);
     check_statistics(300, 21, true);
     check_fault();
     return tap_done();

@@ -3,8 +3,9 @@
 
 #include "backends/cpu/kernels/map/map.h"
 
-enum { STRIP = 4 };                   // vectors at once: enough to hide an addition's latency
-enum { SAMPLES = 4, LONG_ROW = 512 }; // a long row's samples are means of a vector
+enum { STRIP = 4 }; // vectors at once: enough to hide an addition's latency
+enum { SAMPLES = 4 };
+enum { RUN = 32 }; // of a variance's terms, added apart from the rest: in a long chain, equal ones all round one way
 
 typedef struct {
     vec total; // the sum, the extreme, or the sum of distances from `shift`
@@ -18,7 +19,7 @@ ALWAYS_INLINE vec combine(TallyKind kind, vec total, vec value) {
                       kind == TALLY_MAX ? vec_at_least(total, value) : vec_at_most(total, value));
 }
 
-// From some of the values, which this does not count. A lone outlier as the shift would cost a variance its precision.
+// From some of the values, which this does not count.
 ALWAYS_INLINE Partial partial_start(TallyKind kind, const vec samples[SAMPLES]) {
     if (kind == TALLY_MAX || kind == TALLY_MIN)
         return (Partial){.total = samples[0]};
@@ -34,6 +35,21 @@ ALWAYS_INLINE void partial_add(TallyKind kind, Partial *partial, vec value) {
         partial->squares += value * value;
     }
     partial->total = combine(kind, partial->total, value);
+}
+
+// Both have the same shift.
+ALWAYS_INLINE void partial_merge(TallyKind kind, Partial *all, Partial part) {
+    all->total = combine(kind, all->total, part.total);
+    all->squares += part.squares;
+}
+
+// A shift over two deviations from the mean costs a variance its precision, so such a block is summed again.
+ALWAYS_INLINE vec_mask is_off_centre(Partial done, int64_t count) {
+    return done.total * done.total > (real)0.8 * (real)count * done.squares;
+}
+
+ALWAYS_INLINE Partial centred_start(Partial done, int64_t count) {
+    return (Partial){.shift = done.shift + vec_select(is_off_centre(done, count), done.total / (real)count, (vec){0})};
 }
 
 ALWAYS_INLINE void join_moments(Tally tally, int64_t cell, double count, double shift, double sum, double squares) {
@@ -68,25 +84,50 @@ static void merge_moments(Tally into, Tally from, int64_t count) {
                      cells[PLANE_SQUARES * from.plane + i]);
 }
 
-// `vectors` side by side, the last with `lanes`.
+ALWAYS_INLINE real combine_lanes(TallyKind kind, vec value) {
+    UNROLLED for (int half = LANES / 2; half > 0; half /= 2) value =
+        combine(kind, value, vec_permute(value, lane_numbers() ^ half));
+    return value[0];
+}
+
+// Of `vectors` side by side, the last with `lanes`.
+ALWAYS_INLINE vec strip_part(Span from, int64_t row, int i, int vectors, int lanes) {
+    const real *values = (const real *)(from.at + row * from.row_step) + i * LANES;
+    return i < vectors - 1 || lanes == LANES ? vec_load(values) : vec_load_first(values, lanes);
+}
+
+// The partials have just been started.
+ALWAYS_INLINE void add_rows(TallyKind kind, Partial *partials, Span from, int64_t rows, int vectors, int lanes) {
+    int64_t row = 0;
+    for (const int64_t end = kind == TALLY_MOMENTS ? MIN(RUN, rows) : rows; row < end; row++) {
+        UNROLLED for (int i = 0; i < vectors; i++)
+            partial_add(kind, &partials[i], strip_part(from, row, i, vectors, lanes));
+    }
+    while (kind == TALLY_MOMENTS && row < rows) {
+        Partial runs[STRIP];
+        UNROLLED for (int i = 0; i < vectors; i++) runs[i] = (Partial){.shift = partials[i].shift};
+        for (const int64_t end = MIN(row + RUN, rows); row < end; row++) {
+            UNROLLED for (int i = 0; i < vectors; i++)
+                partial_add(kind, &runs[i], strip_part(from, row, i, vectors, lanes));
+        }
+        UNROLLED for (int i = 0; i < vectors; i++) partial_merge(kind, &partials[i], runs[i]);
+    }
+}
+
 ALWAYS_INLINE void down_strip(TallyKind kind, Tally tally, Span from, int64_t rows, int vectors, int lanes) {
     Partial partials[STRIP];
-    const real *row;
-#define PART(i)                                                                                                        \
-    ((i) < vectors - 1 || lanes == LANES ? vec_load(row + (i)*LANES) : vec_load_first(row + (i)*LANES, lanes))
     UNROLLED for (int i = 0; i < vectors; i++) {
         vec samples[SAMPLES];
-        UNROLLED for (int j = 0; j < SAMPLES; j++) {
-            row = (const real *)span_from(from, sample_at(rows, j), 0).at;
-            samples[j] = PART(i);
-        }
+        UNROLLED for (int j = 0; j < SAMPLES; j++) samples[j] = strip_part(from, sample_at(rows, j), i, vectors, lanes);
         partials[i] = partial_start(kind, samples);
     }
-    row = (const real *)from.at;
-    for (int64_t left = rows; left > 0; left--, row = (const real *)((const char *)row + from.row_step)) {
-        UNROLLED for (int i = 0; i < vectors; i++) partial_add(kind, &partials[i], PART(i));
+    add_rows(kind, partials, from, rows, vectors, lanes);
+    vec_mask off_centre = {0};
+    UNROLLED for (int i = 0; i < vectors; i++) off_centre |= is_off_centre(partials[i], rows);
+    if (kind == TALLY_MOMENTS && combine_lanes(TALLY_SUM, vec_select(off_centre, vec_splat(1), (vec){0})) > 0) {
+        UNROLLED for (int i = 0; i < vectors; i++) partials[i] = centred_start(partials[i], rows);
+        add_rows(kind, partials, from, rows, vectors, lanes);
     }
-#undef PART
     real totals[STRIP * LANES], shifts[STRIP * LANES], squares[STRIP * LANES];
     UNROLLED for (int i = 0; i < vectors; i++) {
         vec_store(totals + i * LANES, partials[i].total);
@@ -108,10 +149,27 @@ ALWAYS_INLINE void down(TallyKind kind, Tally tally, Span from, int64_t rows, in
     }
 }
 
-ALWAYS_INLINE real combine_lanes(TallyKind kind, vec value) {
-    UNROLLED for (int half = LANES / 2; half > 0; half /= 2) value =
-        combine(kind, value, vec_permute(value, lane_numbers() ^ half));
-    return value[0];
+// Every lane of the result holds that of the whole row.
+ALWAYS_INLINE Partial add_columns(TallyKind kind, Partial start, const real *values, int64_t columns) {
+    Partial all = start;
+    int64_t done = 0;
+    if (columns >= 2 * STRIP * LANES) {
+        const int64_t rows = columns / (STRIP * LANES);
+        Partial partials[STRIP];
+        UNROLLED for (int i = 0; i < STRIP; i++) partials[i] = start;
+        add_rows(kind, partials, (Span){{(char *)values}, sizeof(vec[STRIP]), sizeof(real)}, rows, STRIP, LANES);
+        UNROLLED for (int i = 0; i < STRIP; i++) partial_merge(kind, &all, partials[i]);
+        done = rows * STRIP * LANES;
+    }
+    for (; done + LANES <= columns; done += LANES)
+        partial_add(kind, &all, vec_load(values + done));
+    if (done < columns) {
+        const int lanes = (int)(columns - done);
+        const vec neutral = kind == TALLY_MOMENTS ? start.shift : start.total;
+        partial_add(kind, &all, vec_select(lane_numbers() < lanes, vec_load_first(values + done, lanes), neutral));
+    }
+    return (Partial){vec_splat(combine_lanes(kind, all.total)), start.shift,
+                     vec_splat(combine_lanes(kind, all.squares))};
 }
 
 ALWAYS_INLINE void across(TallyKind kind, Tally tally, Span from, int64_t rows, int64_t columns) {
@@ -119,35 +177,10 @@ ALWAYS_INLINE void across(TallyKind kind, Tally tally, Span from, int64_t rows, 
         const real *values = (const real *)span_from(from, row, 0).at;
         vec samples[SAMPLES];
         UNROLLED for (int j = 0; j < SAMPLES; j++) samples[j] = vec_splat(values[sample_at(columns, j)]);
-        if (kind == TALLY_MOMENTS && columns >= LONG_ROW) {
-            const real lanes = (real)VEC_BYTES / sizeof(real);
-            UNROLLED for (int j = 0; j < SAMPLES; j++) samples[j] =
-                vec_splat(combine_lanes(kind, vec_load(values + sample_at(columns - LANES, j)) / lanes));
-        }
-        const Partial start = partial_start(kind, samples);
-        Partial all = start;
-        int64_t done = 0;
-        if (columns >= 2 * STRIP * LANES) {
-            Partial partials[STRIP];
-            UNROLLED for (int i = 0; i < STRIP; i++) partials[i] = start;
-            for (; done + STRIP * LANES <= columns; done += STRIP * LANES) {
-                UNROLLED for (int i = 0; i < STRIP; i++)
-                    partial_add(kind, &partials[i], vec_load(values + done + i * LANES));
-            }
-            UNROLLED for (int i = 0; i < STRIP; i++) {
-                all.total = combine(kind, all.total, partials[i].total);
-                all.squares += partials[i].squares;
-            }
-        }
-        for (; done + LANES <= columns; done += LANES)
-            partial_add(kind, &all, vec_load(values + done));
-        if (done < columns) {
-            const int lanes = (int)(columns - done);
-            const vec neutral = kind == TALLY_MOMENTS ? start.shift : start.total;
-            partial_add(kind, &all, vec_select(lane_numbers() < lanes, vec_load_first(values + done, lanes), neutral));
-        }
-        join(kind, tally, row, (double)columns, start.shift[0], combine_lanes(kind, all.total),
-             combine_lanes(kind, all.squares));
+        Partial all = add_columns(kind, partial_start(kind, samples), values, columns);
+        if (kind == TALLY_MOMENTS && is_off_centre(all, columns)[0])
+            all = add_columns(kind, centred_start(all, columns), values, columns);
+        join(kind, tally, row, (double)columns, all.shift[0], all.total[0], all.squares[0]);
     }
 }
 
