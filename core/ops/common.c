@@ -77,6 +77,11 @@ bool require_indices(Scope *scope, const Tensor *index, const char *name) {
                    "%s %s is %s, but must be i64 or i32.", name, SHAPE_TEXT(index), dtype_name(index->dtype));
 }
 
+bool require_indexable(Scope *scope, const Tensor *x, int axis, int64_t index_count) {
+    return REQUIRE(scope, x->shape[axis] > 0 || index_count == 0, BK_ERROR_INDEX,
+                   "axis %d of input %s is empty, so no index is in range.", axis, SHAPE_TEXT(x));
+}
+
 bool require_broadcasts_to(Scope *scope, const Tensor *tensor, const char *name, const Spec *target) {
     bool fits = !tensor || tensor->rank <= target->rank;
     for (int back = 1; tensor && fits && back <= tensor->rank; back++) {

@@ -54,6 +54,9 @@ bool require_vector(Scope *scope, const Tensor *x, const Tensor *vector, const c
 bool require_indices(Scope *scope, const Tensor *index, const char *name);
 bool require_broadcasts_to(Scope *scope, const Tensor *tensor, const char *name, const Spec *target);
 
+// An empty axis takes no indices.
+bool require_indexable(Scope *scope, const Tensor *x, int axis, int64_t index_count);
+
 // Fails the scope with `message` if the formula `fault` finds a bad element in `x`. That takes an answer at once, so
 // like PyTorch's checks of values it is for the CPU, and plans leave it out.
 #define FAULT_IF(condition) "x: max(checked(f64(" condition ") ? 1 : 0, 1))"

@@ -20,8 +20,7 @@ static bool require_covers(Scope *scope, const Tensor *x, const char *name, cons
 
 static bool check_index(Scope *scope, const Tensor *x, const Tensor *index, int axis) {
     return require_indices(scope, index, "index") && require_covers(scope, x, "input", index, axis) &&
-           REQUIRE(scope, x->shape[axis] > 0 || element_count(index) == 0, BK_ERROR_INDEX,
-                   "axis %d of input %s is empty, so no index is in range.", axis, SHAPE_TEXT(x));
+           require_indexable(scope, x, axis, element_count(index));
 }
 
 static void run_gather(Scope *scope, Call *call) {

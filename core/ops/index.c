@@ -17,12 +17,11 @@ static bool check_indices(Scope *scope, const Tensor *x, Tensors indices, Spec *
             continue;
         if (!REQUIRE(scope, index->dtype != BK_BOOL, BK_ERROR_UNSUPPORTED,
                      "the shape that a mask picks depends on its values. Use integer indices, where or masked_fill.") ||
-            !require_indices(scope, index, "index") || !broadcast_into(scope, places, index))
+            !require_indices(scope, index, "index") || !broadcast_into(scope, places, index) ||
+            !require_indexable(scope, x, axis, shape_product(places->shape, places->rank)))
             return false;
-        REQUIRE(scope, x->shape[axis] > 0 || !shape_product(places->shape, places->rank), BK_ERROR_INDEX,
-                "axis %d of input %s is empty, so no index is in range.", axis, SHAPE_TEXT(x));
     }
-    return !scope->error;
+    return true;
 }
 
 // Runs no kernel on the indices: after a call that fails here, a GPU must have no fault left to report.

@@ -83,7 +83,9 @@ static void scatter_input(View *x) {
 
 static void check_layer(const Geometry *geometry, bool with_offers) {
     // A depthwise layer beyond the sliding kernels' three axes declines every offer.
-    with_offers &= geometry->rank <= 3 || geometry->groups != geometry->inputs || geometry->groups != geometry->outputs;
+    const int64_t groups = geometry->groups;
+    const bool is_depthwise = groups > 1 && groups == geometry->inputs && groups == geometry->outputs;
+    with_offers &= !is_depthwise || geometry->rank <= 3;
     for (int i = 0; i < COUNT_OF(directions); i++) {
         Job job = window_job(directions[i], random_dtype(), geometry);
         if (job.kind != JOB_CONV_DATA_GRAD && geometry->inputs <= FEW_CHANNELS && !with_offers && random_int(0, 1))

@@ -81,11 +81,12 @@ static Trial *statistics_trial(Map *map, int64_t rows, int64_t columns, bool acr
 static void check_statistics(int64_t rows, int64_t columns, bool across) {
     Map map;
     const char *way = across ? "across" : "down";
+    const int64_t lines = across ? rows : columns, length = across ? columns : rows;
     Trial *trial = statistics_trial(&map, rows, columns, across);
     trial_fill(trial, 0, 1000.1, 1000.1);
     must(trial_run(trial));
     bool exact = true;
-    for (int64_t i = 0; i < (across ? rows : columns); i++)
+    for (int64_t i = 0; i < lines; i++)
         exact &= ((float *)trial->buffers[REDUCE_MEAN].result)[i] == 1000.1F &&
                  ((float *)trial->buffers[REDUCE_VARIANCE].result)[i] == 0;
     tap_ok(exact, "equal values %s %s have that mean and no variance", way, SHAPE_TEXT(&map));
@@ -95,12 +96,11 @@ static void check_statistics(int64_t rows, int64_t columns, bool across) {
 
     trial_fill(trial, 0, 0, 1);
     float *x = trial->buffers[0].values;
-    for (int64_t i = 0; i < (across ? rows : columns); i++)
+    for (int64_t i = 0; i < lines; i++)
         x[across ? i * columns : i] = (float)random_real(100, 200);
     tap_ok(trial_matches(trial), "statistics %s %s do not suffer from a first value far off", way, SHAPE_TEXT(&map));
 
     // Each zero adds the same term, which rounds the same way.
-    const int64_t lines = across ? rows : columns, length = across ? columns : rows;
     trial_fill(trial, 0, 0, 0);
     for (int64_t i = 0; i < lines; i++)
         for (int64_t at = 0; at < length; at += length / 3 + 1)

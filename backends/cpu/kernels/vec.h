@@ -2,6 +2,7 @@
 // Arithmetic uses the compiler's vector operators, and a * b + c contracts to one FMA.
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -118,6 +119,18 @@ ALWAYS_INLINE void vec_store_first(real *to, vec value, int count) {
 ALWAYS_INLINE vec vec_at_least(vec value, vec low) { return vec_select(value < low, low, value); }
 ALWAYS_INLINE vec vec_at_most(vec value, vec high) { return vec_select(value > high, high, value); }
 #endif
+
+ALWAYS_INLINE bool any_lane(vec_mask mask) {
+#if defined(__AVX512F__)
+    return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
+#elif defined(__AVX2__)
+    return _mm256_movemask_ps((__m256)mask);
+#else
+    real_bits any = 0;
+    UNROLLED for (int lane = 0; lane < LANES; lane++) any |= mask[lane];
+    return any;
+#endif
+}
 
 ALWAYS_INLINE vec_mask lane_numbers(void) {
     vec_mask numbers = {0};

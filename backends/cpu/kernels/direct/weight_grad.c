@@ -13,7 +13,7 @@ typedef struct {
     Fusion *prologues[2];
     int64_t *sum_rows;                             // where each row of a panel of sums starts
     size_t prologues_at[2], slices_at, workers_at; // in the workspace
-    // Each worker's box, a panel, the rows of it that one tap meets, and a tile if there is one slice.
+    // Each worker's box, a panel, the rows of it that one tap meets, and a tile if sums_in_scratch().
     size_t worker_bytes, panel_at, picked_at, sums_at;
 } WeightGrad;
 
@@ -38,6 +38,8 @@ static bool sums_in_place(const WeightGradPlan *plan) {
     return plan->gather.blocks == 1 && problem->taps == 1 && !problem->bundled && !plan->gather.options.clipped &&
            problem->weight_strides.target_channel == 1;
 }
+
+static bool sums_in_scratch(const WeightGradPlan *plan) { return plan->slices == 1 && !sums_in_place(plan); }
 
 static WeightTile tile_at(const WeightGradPlan *plan, int64_t index) {
     const int64_t span = index % plan->spans, chunk = index / plan->spans % plan->chunks;
@@ -201,7 +203,7 @@ static void sum_slice(void *context, int64_t index, int worker) {
     real *sums = plan->slices > 1 ? run->slices + index * tile_size(plan) : (real *)(scratch + run->grad->sums_at);
     for (int64_t block = first; block < part_start(plan->gather.blocks, plan->slices, slice + 1); block++)
         add_block(run, &tile, block, block > first, scratch, sums);
-    if (plan->slices == 1 && !sums_in_place(plan))
+    if (sums_in_scratch(plan))
         store_rows(run, &tile, sums, 0, tile_rows(plan));
 }
 
@@ -278,7 +280,7 @@ static bk_error *build_weight_grad(const Job *job, WeightGrad *grad) {
     const size_t panel_bytes = (size_t)(plan->gather.block_rows * plan->width) * sizeof(real);
     grad->panel_at = reserve_bytes(&grad->worker_bytes, panel_bytes);
     grad->picked_at = reserve_bytes(&grad->worker_bytes, plan->gather.options.clipped ? panel_bytes : 0);
-    grad->sums_at = reserve_bytes(&grad->worker_bytes, plan->slices > 1 ? 0 : tile_bytes);
+    grad->sums_at = reserve_bytes(&grad->worker_bytes, sums_in_scratch(plan) ? tile_bytes : 0);
     grad->slices_at =
         reserve_bytes(total, plan->slices > 1 ? (size_t)(plan->slices * tile_count(plan)) * tile_bytes : 0);
     grad->workers_at = reserve_bytes(total, (size_t)plan->threads * grad->worker_bytes);

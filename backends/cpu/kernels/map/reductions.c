@@ -84,32 +84,27 @@ static void merge_moments(Tally into, Tally from, int64_t count) {
                      cells[PLANE_SQUARES * from.plane + i]);
 }
 
-ALWAYS_INLINE real combine_lanes(TallyKind kind, vec value) {
-    UNROLLED for (int half = LANES / 2; half > 0; half /= 2) value =
-        combine(kind, value, vec_permute(value, lane_numbers() ^ half));
-    return value[0];
-}
-
 // Of `vectors` side by side, the last with `lanes`.
 ALWAYS_INLINE vec strip_part(Span from, int64_t row, int i, int vectors, int lanes) {
-    const real *values = (const real *)(from.at + row * from.row_step) + i * LANES;
+    const real *values = (const real *)span_from(from, row, 0).at + i * LANES;
     return i < vectors - 1 || lanes == LANES ? vec_load(values) : vec_load_first(values, lanes);
 }
 
-// The partials have just been started.
-ALWAYS_INLINE void add_rows(TallyKind kind, Partial *partials, Span from, int64_t rows, int vectors, int lanes) {
-    int64_t row = 0;
-    for (const int64_t end = kind == TALLY_MOMENTS ? MIN(RUN, rows) : rows; row < end; row++) {
+ALWAYS_INLINE void add_run(TallyKind kind, Partial *partials, Span from, int64_t rows, int vectors, int lanes) {
+    for (int64_t row = 0; row < rows; row++) {
         UNROLLED for (int i = 0; i < vectors; i++)
             partial_add(kind, &partials[i], strip_part(from, row, i, vectors, lanes));
     }
-    while (kind == TALLY_MOMENTS && row < rows) {
+}
+
+// The partials have just been started, so the first run needs none of its own.
+ALWAYS_INLINE void add_rows(TallyKind kind, Partial *partials, Span from, int64_t rows, int vectors, int lanes) {
+    const int64_t first_run = kind == TALLY_MOMENTS ? MIN(RUN, rows) : rows;
+    add_run(kind, partials, from, first_run, vectors, lanes);
+    for (int64_t row = first_run; row < rows; row += RUN) {
         Partial runs[STRIP];
         UNROLLED for (int i = 0; i < vectors; i++) runs[i] = (Partial){.shift = partials[i].shift};
-        for (const int64_t end = MIN(row + RUN, rows); row < end; row++) {
-            UNROLLED for (int i = 0; i < vectors; i++)
-                partial_add(kind, &runs[i], strip_part(from, row, i, vectors, lanes));
-        }
+        add_run(kind, runs, span_from(from, row, 0), MIN(RUN, rows - row), vectors, lanes);
         UNROLLED for (int i = 0; i < vectors; i++) partial_merge(kind, &partials[i], runs[i]);
     }
 }
@@ -124,7 +119,7 @@ ALWAYS_INLINE void down_strip(TallyKind kind, Tally tally, Span from, int64_t ro
     add_rows(kind, partials, from, rows, vectors, lanes);
     vec_mask off_centre = {0};
     UNROLLED for (int i = 0; i < vectors; i++) off_centre |= is_off_centre(partials[i], rows);
-    if (kind == TALLY_MOMENTS && combine_lanes(TALLY_SUM, vec_select(off_centre, vec_splat(1), (vec){0})) > 0) {
+    if (kind == TALLY_MOMENTS && any_lane(off_centre)) {
         UNROLLED for (int i = 0; i < vectors; i++) partials[i] = centred_start(partials[i], rows);
         add_rows(kind, partials, from, rows, vectors, lanes);
     }
@@ -147,6 +142,12 @@ ALWAYS_INLINE void down(TallyKind kind, Tally tally, Span from, int64_t rows, in
         else
             down_strip(kind, tally, from, rows, 1, (int)(width = MIN(columns, LANES)));
     }
+}
+
+ALWAYS_INLINE real combine_lanes(TallyKind kind, vec value) {
+    UNROLLED for (int half = LANES / 2; half > 0; half /= 2) value =
+        combine(kind, value, vec_permute(value, lane_numbers() ^ half));
+    return value[0];
 }
 
 // Every lane of the result holds that of the whole row.

@@ -29,18 +29,6 @@ ALWAYS_INLINE vec_mask raise_tap(vec_mask tap, vec_mask wins, vec_mask number) {
 #endif
 }
 
-ALWAYS_INLINE bool any_lane(vec_mask mask) {
-#if defined(__AVX512F__)
-    return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
-#elif defined(__AVX2__)
-    return _mm256_movemask_ps((__m256)mask);
-#else
-    real_bits any = 0;
-    UNROLLED for (int lane = 0; lane < LANES; lane++) any |= mask[lane];
-    return any;
-#endif
-}
-
 ALWAYS_INLINE vec_mask load_taps(const char *from, DType type, int lanes) {
     vec_mask taps = {0};
 #if defined(__AVX512F__) && REAL_BITS == 32
