@@ -72,6 +72,11 @@ static Tensor *pad_from_inside(Scope *scope, Tensor *x, int axis, int64_t before
 Tensor *pad_axes(Scope *scope, Tensor *x, const int64_t *before, const int64_t *after, PadMode mode, double value) {
     if (mode == PAD_CONSTANT)
         return pad_constant(scope, x, before, after, value);
+    Spec result = spec_of(x);
+    for (int axis = 0; axis < result.rank; axis++)
+        result.shape[axis] = MAX(result.shape[axis] + before[axis] + after[axis], 0);
+    if (!check_shape(scope, result.dtype, result.rank, result.shape)) // before one axis takes all memory
+        return failed_tensor();
     for (int axis = x->rank - 1; axis >= 0; axis--)
         if (before[axis] || after[axis])
             x = pad_from_inside(scope, x, axis, before[axis], after[axis], mode);

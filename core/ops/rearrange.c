@@ -39,12 +39,16 @@ static void run_roll(Scope *scope, Call *call) {
         count ? y : reshape(scope, roll_axis(scope, merge_from(scope, x, 0), 0, shifts->ints[0]), x->rank, x->shape);
 }
 
+static bool grow_axis(Scope *scope, const Tensor *x, int axis, int64_t times, Spec *result) {
+    return REQUIRE(scope, !__builtin_mul_overflow(x->shape[axis], times, &result->shape[axis]), BK_ERROR_SHAPE,
+                   "%" PRId64 " repeats of input %s are too many.", times, SHAPE_TEXT(x));
+}
+
 // Repeats the whole axis, or each of its elements. The result may be a view.
 static Tensor *repeat_axis(Scope *scope, Tensor *x, int axis, int64_t times, bool each) {
     Spec result = spec_of(x);
     const int64_t extent = x->shape[axis];
-    if (!REQUIRE(scope, !__builtin_mul_overflow(extent, times, &result.shape[axis]), BK_ERROR_SHAPE,
-                 "%" PRId64 " repeats of input %s are too many.", times, SHAPE_TEXT(x)))
+    if (!grow_axis(scope, x, axis, times, &result))
         return failed_tensor();
     if (times == 1 || extent == 1)
         return expand(scope, x, result.rank, result.shape);
@@ -67,6 +71,10 @@ static void run_repeat(Scope *scope, Call *call) {
         return;
     for (int rank = x->rank; rank < repeats->count; rank++)
         y = unsqueeze(scope, y, 0);
+    Spec result = spec_of(y);
+    for (int back = 1; back <= repeats->count && !scope->error; back++)
+        grow_axis(scope, y, y->rank - back, repeats->ints[repeats->count - back], &result);
+    check_shape(scope, result.dtype, result.rank, result.shape); // before one axis takes all memory
     for (int back = 1; back <= repeats->count && !scope->error; back++)
         y = repeat_axis(scope, y, y->rank - back, repeats->ints[repeats->count - back], false);
     call->out[0] = apart_from(scope, y, x);

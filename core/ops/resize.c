@@ -88,6 +88,7 @@ static bool read_sizes(Scope *scope, const Call *call, int64_t *lengths, double 
         return false;
     if (!factors)
         attr_ints(scope, call->attrs, "size", dims, lengths);
+    Spec result = spec_of(x);
     for (int axis = 0; axis < dims; axis++) {
         const double extent = (double)x->shape[axis + 2];
         const double factor = factors ? factors->floats[factors->count == 1 ? 0 : axis] : 0;
@@ -97,8 +98,9 @@ static bool read_sizes(Scope *scope, const Call *call, int64_t *lengths, double 
                 "cannot resize axis %d of input %s to %" PRId64 " elements.", axis + 2, SHAPE_TEXT(x), lengths[axis]);
         const bool as_given = factors && !attr_int(call->attrs, "recompute_scale_factor");
         scales[axis] = as_given ? 1 / factor : extent / (double)lengths[axis];
+        result.shape[axis + 2] = lengths[axis];
     }
-    return !scope->error;
+    return !scope->error && check_shape(scope, result.dtype, result.rank, result.shape);
 }
 
 static Tensor *resize_axis(Scope *scope, const Call *call, Tensor *x, int axis, int64_t length, Resample resample) {

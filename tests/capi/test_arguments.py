@@ -1,6 +1,7 @@
 """Spoils a good call of every op, one argument at a time. Each such call works, or names the op and changes nothing."""
 
 import math
+import re
 
 import briki
 from briki._call import call_outputs
@@ -16,8 +17,12 @@ BAD_VALUES = {
     "float": [-math.inf, -1.0, 0.0, 1e300, math.inf, math.nan],
     "floats": [-math.inf, -1.0, 0.0, 1e300, math.inf, math.nan, (), (1.0,) * 9],
 }
-REPETITIONS = {"n_power_iterations"}  # a huge number is valid, and takes for ever
 SHAPES = [(), (0,), (3,), (1, 3), (2, 0, 2), (0, 2, 2, 2), (2, 0, 2, 2), (2, 2, 2, 0), (3, 3, 3, 3), (1,) * 8]
+
+
+def is_only_costly(name, value):
+    """Valid, but it would take for ever, or all of a large machine's memory."""
+    return (name == "n_power_iterations" and value in HUGE) or (name == "pad" and value == (2**32,) * 2)
 
 
 class Call:
@@ -40,6 +45,8 @@ class Call:
                     result.tolist()
         except briki.Error as error:
             what = f"{error}, with {changes}"
+            if asked := re.search(r"out of memory.*?(\d+) bytes", what):  # a machine that had them would fill up
+                assert int(asked[1]) >= min(HUGE), f"the size was checked too late: {what}"
             assert self.name in str(error) or tap.DEVICE.startswith("cuda"), what  # a GPU reports faults later
             for each in filter(briki.is_tensor, inputs):
                 assert (tap.as_array(each) == 1).all(), what
@@ -56,7 +63,7 @@ def test_attributes(op):
         name = attr["name"]
         assert "wrong" in (message := call.error(**{name: "wrong"})) or name in message, message
         for value in BAD_VALUES.get(attr["type"], [-1, 99]):
-            if name not in REPETITIONS or value not in HUGE:
+            if not is_only_costly(name, value):
                 message = call.error(**{name: value})
                 assert message or attr["type"] in (*BAD_VALUES, "flag"), f"{name}={value} passed"
                 assert message or name != "dim" or value in (-1, 0, ()), f"the axis {value} passed"
@@ -76,6 +83,11 @@ def test_inputs(op):
             assert "reference" in (call.error(call.replacing(position, elsewhere)) or ""), f"input {position} moved"
     for shape in SHAPES:
         call.error([briki.ones(shape, dtype=fixed or call.dtype, device=tap.DEVICE) for _, fixed in call.specs])
+
+
+def test_padding_checks_the_whole_size_before_its_first_axis():
+    with tap.raises(briki.Error, "overflows"):
+        briki.nn.functional.pad(briki.ones(1, 2, 2, device=tap.DEVICE), (2**32,) * 4, mode="replicate")
 
 
 def test_indexing_checks_shapes_before_values():

@@ -190,6 +190,11 @@ static void run_resize(Task *task) {
     Tensor *y = widens ? task_cast(task, x, BK_F64) : x;
     Stretch stretches[MAX_RANK] = {0};
     const int count = read_stretches(task, x, stretches);
+    Spec result = spec_of(y);
+    for (int i = 0; i < count; i++)
+        result.shape[stretches[i].axis] = MAX(stretches[i].length, 0);
+    if (!check_shape(task->scope, result.dtype, result.rank, result.shape)) // before one axis takes all memory
+        return;
     // The largest pass then runs along the outermost axis, where rows are longest.
     const bool grows = count && stretches[count - 1].length > stretches[count - 1].extent;
     for (int i = 0; i < count; i++)
