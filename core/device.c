@@ -79,8 +79,10 @@ bk_error *device_open(const char *name, Device **device) {
     if (chosen && *chosen && strcmp(chosen, "auto") != 0)
         return error_prefix(open_named(chosen, device), "BRIKI_DEVICE=%s", chosen);
     bk_error *no_gpu = open_cuda(0, device);
+    if (!no_gpu || no_gpu->code == BK_ERROR_MEMORY) // a full GPU is still a GPU
+        return no_gpu;
     release(no_gpu);
-    return no_gpu ? open_named("cpu", device) : NULL;
+    return open_named("cpu", device);
 }
 
 // The device, or null if it is missing.

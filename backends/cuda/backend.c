@@ -44,8 +44,10 @@ bk_error *gpu_init_planning(Gpu *gpu) {
     return described ? programs_new(gpu) : out_of_memory();
 }
 
-static bk_error *read_properties(Gpu *gpu, CUdevice handle) {
+static bk_error *read_properties(Gpu *gpu) {
     int major = 0, minor = 0;
+    CUdevice handle;
+    TRY(DRIVER(cuDeviceGet, &handle, gpu->ordinal));
     TRY(DRIVER(cuDeviceGetName, gpu->model, sizeof gpu->model, handle));
     TRY(DRIVER(cuDeviceTotalMem, &gpu->total_bytes, handle));
     TRY(DRIVER(cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, handle));
@@ -60,41 +62,57 @@ static bk_error *read_properties(Gpu *gpu, CUdevice handle) {
     return NULL;
 }
 
-static bk_error *start_queue(Gpu *gpu, int ordinal) {
-    ON_GPU(gpu);
-    void *fault;
+static bk_error *join_context(Gpu *gpu) {
+    CUdevice handle;
+    CUcontext context;
+    TRY(DRIVER(cuDeviceGet, &handle, gpu->ordinal));
+    TRY(DRIVER(cuDevicePrimaryCtxRetain, &context, handle));
+    gpu->context = context;
+    return NULL;
+}
+
+static bk_error *make_streams(Gpu *gpu) {
     TRY(DRIVER(cuStreamCreate, &gpu->queue, CU_STREAM_NON_BLOCKING));
     TRY(DRIVER(cuStreamCreate, &gpu->recorder, CU_STREAM_NON_BLOCKING));
     TRY(DRIVER(cuEventCreate, &gpu->stopwatch[0], CU_EVENT_DEFAULT));
-    TRY(DRIVER(cuEventCreate, &gpu->stopwatch[1], CU_EVENT_DEFAULT));
-    TRY(DRIVER(cuMemHostAlloc, &fault, sizeof(Fault), CU_MEMHOSTALLOC_DEVICEMAP));
-    gpu->fault = memset(fault, 0, sizeof(Fault));
-    TRY(pool_new(gpu, ordinal));
-    TRY(uploader_new(gpu));
-    CUdeviceptr counters;
-    TRY(DRIVER(cuMemAlloc, &counters, COUNTER_COUNT * sizeof(unsigned)));
-    TRY(DRIVER(cuMemsetD8Async, counters, 0, COUNTER_COUNT * sizeof(unsigned), gpu->queue));
-    memcpy(&gpu->counters, &counters, sizeof counters);
-    TRY(cudnn_start(gpu));
-    return cublas_start(gpu);
+    return DRIVER(cuEventCreate, &gpu->stopwatch[1], CU_EVENT_DEFAULT);
 }
 
-static bk_error *start(Gpu *gpu, int index) {
-    CUdevice handle;
-    gpu->device = (Device){.object.references = IMMORTAL, .backend = &bk_plugin_backend};
-    snprintf(gpu->device.name, sizeof gpu->device.name, "cuda:%d", index);
-    TRY(DRIVER(cuDeviceGet, &handle, index));
-    TRY(read_properties(gpu, handle));
-    TRY(gpu_init_planning(gpu));
-    TRY(DRIVER(cuDevicePrimaryCtxRetain, &gpu->context, handle));
-    return start_queue(gpu, index);
+static bk_error *make_fault(Gpu *gpu) {
+    void *fault;
+    TRY(DRIVER(cuMemHostAlloc, &fault, sizeof(Fault), CU_MEMHOSTALLOC_DEVICEMAP));
+    gpu->fault = memset(fault, 0, sizeof(Fault));
+    return NULL;
+}
+
+static bk_error *make_counters(Gpu *gpu) {
+    CUdeviceptr counters;
+    TRY(DRIVER(cuMemAlloc, &counters, COUNTER_COUNT * sizeof(unsigned)));
+    memcpy(&gpu->counters, &counters, sizeof counters);
+    return DRIVER(cuMemsetD8Async, counters, 0, COUNTER_COUNT * sizeof(unsigned), gpu->queue);
+}
+
+// Goes on from the first step that has not yet succeeded.
+static bk_error *start(Gpu *gpu, int index, int *steps_done) {
+    static bk_error *(*const steps[])(Gpu *) = {read_properties, gpu_init_planning, join_context, make_streams,
+                                                make_fault,      pool_new,          uploader_new, make_counters,
+                                                cudnn_start,     cublas_start};
+    if (!*steps_done) {
+        *gpu = (Gpu){.device = {.object.references = IMMORTAL, .backend = &bk_plugin_backend}, .ordinal = index};
+        snprintf(gpu->device.name, sizeof gpu->device.name, "cuda:%d", index);
+    }
+    for (; *steps_done < COUNT_OF(steps); ++*steps_done) {
+        ON_GPU(gpu);
+        TRY(error_prefix(steps[*steps_done](gpu), "cuda:%d did not start", index));
+    }
+    return NULL;
 }
 
 static bk_error *gpu_open(int index, Device **device) {
-    // A GPU that failed to start keeps what it had made, and its error, so that asking again costs nothing.
     static struct {
         Gpu gpu;
-        bk_error *failure;
+        int steps_done;
+        bk_error *failure; // that would only happen again, unlike a lack of memory
     } slots[MAX_GPUS];
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     TRY(load_driver());
@@ -104,9 +122,11 @@ static bk_error *gpu_open(int index, Device **device) {
                     count == 1 ? "" : "s");
     TRY(load_toolkit());
     LOCKED(&lock);
-    if (!slots[index].gpu.device.backend)
-        slots[index].failure = error_prefix(start(&slots[index].gpu, index), "cuda:%d did not start", index);
     TRY(retain(slots[index].failure));
+    bk_error *error = start(&slots[index].gpu, index, &slots[index].steps_done);
+    if (error && error->code != BK_ERROR_MEMORY)
+        slots[index].failure = retain(error);
+    TRY(error);
     *device = &slots[index].gpu.device;
     return NULL;
 }

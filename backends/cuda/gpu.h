@@ -19,6 +19,7 @@ typedef struct {
 
 typedef struct {
     Device device;
+    int ordinal;
     char model[96];
     int architecture; // 90 for compute capability 9.0
     int processors, shared_bytes;
@@ -70,7 +71,7 @@ bk_error *gpu_prepare(Device *device, const Job *job, Kernel **kernel);
 bk_error *gpu_accepts(Device *device, const Job *job, bool *accepted);
 bk_error *gpu_measure_peaks(Device *device, DType dtype, const JobModes *modes, Peaks *peaks);
 
-bk_error *pool_new(Gpu *gpu, int ordinal);
+bk_error *pool_new(Gpu *gpu);
 bk_error *gpu_allocate(Device *device, size_t bytes, void **memory);
 void gpu_deallocate(Device *device, void *memory, size_t bytes);
 MemoryUse gpu_memory_use(Device *device, bool reset_peak);

@@ -21,13 +21,13 @@ static int size_class(size_t bytes) {
 
 static double mebibytes(double bytes) { return bytes / (1 << 20); }
 
-bk_error *pool_new(Gpu *gpu, int ordinal) {
+bk_error *pool_new(Gpu *gpu) {
     Pool *pool = gpu->pool = calloc(1, sizeof *pool);
     if (!pool)
         return out_of_memory();
     pthread_mutex_init(&pool->lock, NULL);
     const CUmemPoolProps properties = {.allocType = CU_MEM_ALLOCATION_TYPE_PINNED,
-                                       .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = ordinal}};
+                                       .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = gpu->ordinal}};
     cuuint64_t keep_all = UINT64_MAX;
     TRY(DRIVER(cuMemPoolCreate, &pool->driver_pool, &properties));
     return DRIVER(cuMemPoolSetAttribute, pool->driver_pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &keep_all);

@@ -60,8 +60,8 @@ env.Depends(plugin, exports)
 env["CUDA_PLUGIN"] = plugin
 env.Alias(["cuda", "library"], plugin)
 
-# This test reaches inside the backend, to plan for a GPU that is not there.
-planning = "tests/backend/cuda_planning.c"
+# These tests reach inside the backend: to plan for a GPU that is not there, and to make the driver fail.
 env["OWN_OBJECTS"] = {
-    planning: [env.Objects([planning], CFLAGS=[*env["CUDA_CFLAGS"], "-DHAVE_CUDA"]), env["CUDA_OBJECTS"]]
+    test: [env.Objects([test], CFLAGS=[*env["CUDA_CFLAGS"], "-DHAVE_CUDA"]), env["CUDA_OBJECTS"]]
+    for test in ("tests/backend/cuda_planning.c", "tests/backend/cuda_opening.c")
 }

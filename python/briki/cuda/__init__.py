@@ -37,8 +37,8 @@ def _gpus() -> dict[str, str]:
 def is_available() -> bool:
     try:
         _open(None)
-    except Error:
-        return False
+    except Error as error:
+        return isinstance(error, OutOfMemoryError)  # or the usual idiom would fall back to the CPU unnoticed
     return True
 
 
