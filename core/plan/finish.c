@@ -147,6 +147,27 @@ static void equip(Scope *scope, Capture *capture, const Cell *slots) {
     }
 }
 
+// NumPy and Julia lack bf16, so a half result is mostly cast to f32 next. A device that compiles its kernels can do
+// that one along with the plan's.
+static void foresee_widening(const Spec *result) {
+    const int64_t count = shape_product(result->shape, result->rank);
+    if (!dtype_is_float(result->dtype) || dtype_size(result->dtype) != 2 || !count || !result->device ||
+        !result->device->backend->graph_new)
+        return;
+    const Map cast = {.rank = 1,
+                      .input_count = 1,
+                      .output_count = 1,
+                      .length = 1,
+                      .shape = {count},
+                      .operands = {{.dtype = (uint8_t)result->dtype, .alignment = 16, .strides = {1}},
+                                   {.dtype = BK_F32, .alignment = 16, .strides = {1}}},
+                      .code = {{.code = CODE_LOAD, .lane = BK_F32}}};
+    const Job job = {.kind = JOB_MAP, .modes.tune = true, .map_count = 1, .maps = &cast};
+    Kernel *kernel = NULL;
+    release(result->device->backend->prepare(result->device, &job, &kernel));
+    release(kernel);
+}
+
 static void build(Scope *scope, Capture *capture, Tensors results) {
     Variant *variant = capture->variant;
     write_back(scope, capture);
@@ -172,6 +193,8 @@ static void build(Scope *scope, Capture *capture, Tensors results) {
     optimise_trace(&capture->trace);
     if (scope_check(scope, executable_build(&capture->trace, &variant->executable)))
         equip(scope, capture, slots);
+    for (int i = 0; i < variant->results.count && !scope->error; i++)
+        foresee_widening(&variant->results.items[i].spec);
 }
 
 void plan_end(Scope *scope, int64_t tag, Tensors results, Tensor **outputs) {
