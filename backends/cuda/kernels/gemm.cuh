@@ -20,7 +20,11 @@ constexpr u32 IN_RANGE = 1, NEVER = 2;
 struct Patches {
     enum { LANES = PATCH_LANES, ARG = PATCH_ARG, REREAD = TAPS > 1 };
     static INLINE Line row(offset pixel, offset pixels) {
-        Line line = {0, pixel < pixels ? IN_RANGE : 0};
+        // A row beyond the end is never stored. If it repeats the last, most gathers need no test, and compile sooner.
+        constexpr bool REPEATS_LAST = LANES == 1 && !SUMS_PIXELS;
+        Line line = {0, REPEATS_LAST || pixel < pixels ? IN_RANGE : 0};
+        if (REPEATS_LAST)
+            pixel = min(pixel, pixels - 1);
         int bit = 2;
         EACH(i, SPATIAL) {
             const int axis = SPATIAL - 1 - i;
