@@ -77,7 +77,7 @@ static const struct {
                     {"bicubic", RESAMPLE_CUBIC, 2}};
 
 // Gives each spatial axis its new extent, and the step in the input for one step in the result.
-static bool read_sizes(Scope *scope, const Call *call, int64_t *lengths, double *scales) {
+static bool read_sizes(Scope *scope, const Call *call, Spec *result, double *scales) {
     const Tensor *x = call->in[0];
     const int dims = x->rank - 2;
     const Attr *factors = attr_given(call->attrs, "scale_factor") ? attr_find(call->attrs, "scale_factor") : NULL;
@@ -86,9 +86,9 @@ static bool read_sizes(Scope *scope, const Call *call, int64_t *lengths, double 
         !REQUIRE(scope, !factors || factors->count == 1 || factors->count == dims, BK_ERROR_ARGUMENT,
                  "scale_factor has %d values, but input %s has %d spatial axes.", factors->count, SHAPE_TEXT(x), dims))
         return false;
+    int64_t *lengths = result->shape + 2;
     if (!factors)
         attr_ints(scope, call->attrs, "size", dims, lengths);
-    Spec result = spec_of(x);
     for (int axis = 0; axis < dims; axis++) {
         const double extent = (double)x->shape[axis + 2];
         const double factor = factors ? factors->floats[factors->count == 1 ? 0 : axis] : 0;
@@ -98,9 +98,8 @@ static bool read_sizes(Scope *scope, const Call *call, int64_t *lengths, double 
                 "cannot resize axis %d of input %s to %" PRId64 " elements.", axis + 2, SHAPE_TEXT(x), lengths[axis]);
         const bool as_given = factors && !attr_int(call->attrs, "recompute_scale_factor");
         scales[axis] = as_given ? 1 / factor : extent / (double)lengths[axis];
-        result.shape[axis + 2] = lengths[axis];
     }
-    return !scope->error && check_shape(scope, result.dtype, result.rank, result.shape);
+    return !scope->error && check_shape(scope, result->dtype, result->rank, result->shape);
 }
 
 static Tensor *resize_axis(Scope *scope, const Call *call, Tensor *x, int axis, int64_t length, Resample resample) {
@@ -123,7 +122,7 @@ static void run_interpolate(Scope *scope, Call *call) {
     const char *name = resize_modes[choice].name;
     const ResampleMode mode = resize_modes[choice].mode;
     const bool smooth = mode == RESAMPLE_LINEAR || mode == RESAMPLE_CUBIC;
-    int64_t lengths[MAX_SPATIAL];
+    Spec result = spec_of(x);
     double scales[MAX_SPATIAL];
     if (!REQUIRE(scope, !smooth || resize_modes[choice].dims == dims, BK_ERROR_SHAPE,
                  "mode %s is for %d spatial axes, but input %s has %d.", name, resize_modes[choice].dims, SHAPE_TEXT(x),
@@ -132,13 +131,13 @@ static void run_interpolate(Scope *scope, Call *call) {
                  BK_ERROR_ARGUMENT, "align_corners and antialias are for the linear and cubic modes, not %s.", name) ||
         !REQUIRE(scope, dtype_is_float(x->dtype) || mode == RESAMPLE_NEAREST || mode == RESAMPLE_NEAREST_EXACT,
                  BK_ERROR_TYPE, "mode %s needs a floating type, but the input is %s.", name, dtype_name(x->dtype)) ||
-        !read_sizes(scope, call, lengths, scales))
+        !read_sizes(scope, call, &result, scales))
         return;
     // The largest pass then runs along the outermost axis, where rows are longest.
-    const bool grows = lengths[0] > x->shape[2];
+    const bool grows = result.shape[2] > x->shape[2];
     for (int step = 0; step < dims; step++) {
         const int axis = grows ? dims - 1 - step : step;
-        y = resize_axis(scope, call, y, axis + 2, lengths[axis],
+        y = resize_axis(scope, call, y, axis + 2, result.shape[axis + 2],
                         (Resample){.mode = mode, .scale = scales[axis], .cubic_a = -0.75});
     }
     call->out[0] = y == x ? clone_tensor(scope, x) : y;
