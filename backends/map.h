@@ -84,6 +84,21 @@ static inline int64_t shape_product(const int64_t *shape, int rank) {
     return product;
 }
 
+// A map that copies or, with a `reduce`, sums. Both operands are aligned to 16 bytes.
+static inline Map copy_map(int rank, const int64_t *shape, DType from, const int64_t *from_strides, DType to,
+                           const int64_t *to_strides, Reduce reduce) {
+    Map map = {.rank = rank, .input_count = 1, .output_count = 1, .length = 1};
+    map.code[0] = (Instruction){.code = CODE_LOAD, .lane = (uint8_t)dtype_lane(from)};
+    map.operands[0] = (Operand){.dtype = (uint8_t)from, .alignment = 16};
+    map.operands[1] = (Operand){.dtype = (uint8_t)to, .alignment = 16, .reduce = (uint8_t)reduce};
+    for (int axis = 0; axis < rank; axis++) {
+        map.shape[axis] = shape[axis];
+        map.operands[0].strides[axis] = from_strides[axis];
+        map.operands[1].strides[axis] = to_strides[axis];
+    }
+    return map;
+}
+
 // How many of `a`, `b` and `c` name earlier instructions.
 static inline int code_arity(int code) {
     static const uint8_t arities[CODE_COUNT] = {[CODE_CAST] = 1,

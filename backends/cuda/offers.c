@@ -35,20 +35,6 @@ int job_lanes(const Job *job) {
     return lanes;
 }
 
-Map copy_map(int rank, const int64_t *shape, DType from, const int64_t *from_strides, DType to,
-             const int64_t *to_strides, Reduce reduce) {
-    Map map = {.rank = rank, .input_count = 1, .output_count = 1, .length = 1};
-    map.code[0] = (Instruction){.code = CODE_LOAD, .lane = (uint8_t)dtype_lane(from)};
-    map.operands[0] = (Operand){.dtype = (uint8_t)from, .alignment = 16};
-    map.operands[1] = (Operand){.dtype = (uint8_t)to, .alignment = 16, .reduce = (uint8_t)reduce};
-    for (int axis = 0; axis < rank; axis++) {
-        map.shape[axis] = shape[axis];
-        map.operands[0].strides[axis] = from_strides[axis];
-        map.operands[1].strides[axis] = to_strides[axis];
-    }
-    return map;
-}
-
 static void emit_offer(Recipe *recipe, const Job *job, const Map *offer, int first_arg, int view_index, Walk walk) {
     const View *view = &job->views[view_index];
     const int64_t channels = view_channels(job, view), strides[] = {channels, 1};

@@ -30,7 +30,3 @@ void emit_epilogue(Recipe *recipe, const Job *job, int lanes, int64_t columns, i
 void emit_axes(Text *text, const char *name, const int64_t *values, int count);
 // Defines SPATIAL and the window's functions, with `wide` and `narrow` for the extents before and after it.
 void emit_window(Text *text, const Window *window, const View *wide, const View *narrow);
-
-// A map that copies or, with a `reduce`, sums. Both operands are aligned to 16 bytes.
-Map copy_map(int rank, const int64_t *shape, DType from, const int64_t *from_strides, DType to,
-             const int64_t *to_strides, Reduce reduce);

@@ -163,8 +163,8 @@ bk_error *gpu_measure_peaks(Device *device, DType dtype, const JobModes *modes, 
     TRY(time_job(gpu, &product, &matrices, &seconds));
     peaks->flops_per_second = 2.0 * SIDE * SIDE * SIDE / seconds;
 
-    const Operand array = {.dtype = BK_F32, .alignment = 16, .strides = {1}};
-    const Map copy = {1, 1, 1, 1, {COPIED}, {array, array}, {{.code = CODE_LOAD, .lane = BK_F32}}};
+    const int64_t count = COPIED, dense = 1;
+    const Map copy = copy_map(1, &count, BK_F32, &dense, BK_F32, &dense, REDUCE_NONE);
     const Footprint arrays = {.arg_count = 2, .bytes = {COPIED * sizeof(float), COPIED * sizeof(float)}};
     TRY(time_job(gpu, &(Job){.kind = JOB_MAP, .modes = *modes, .map_count = 1, .maps = &copy}, &arrays, &seconds));
     peaks->bytes_per_second = 2.0 * COPIED * sizeof(float) / seconds;

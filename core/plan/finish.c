@@ -154,14 +154,8 @@ static void foresee_widening(const Spec *result) {
     if (!dtype_is_float(result->dtype) || dtype_size(result->dtype) != 2 || !count || !result->device ||
         !result->device->backend->graph_new)
         return;
-    const Map cast = {.rank = 1,
-                      .input_count = 1,
-                      .output_count = 1,
-                      .length = 1,
-                      .shape = {count},
-                      .operands = {{.dtype = (uint8_t)result->dtype, .alignment = 16, .strides = {1}},
-                                   {.dtype = BK_F32, .alignment = 16, .strides = {1}}},
-                      .code = {{.code = CODE_LOAD, .lane = BK_F32}}};
+    const int64_t dense = 1;
+    const Map cast = copy_map(1, &count, result->dtype, &dense, BK_F32, &dense, REDUCE_NONE);
     const Job job = {.kind = JOB_MAP, .modes.tune = true, .map_count = 1, .maps = &cast};
     Kernel *kernel = NULL;
     release(result->device->backend->prepare(result->device, &job, &kernel));
