@@ -259,16 +259,15 @@ static bool is_acceptable(Builder *builder, Descriptor config, const Job *job, i
     Descriptor engine = create(builder, CUDNN_BACKEND_ENGINE_DESCRIPTOR);
     get(builder, config, CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_TYPE_BACKEND_DESCRIPTOR, 1, &engine);
     get(builder, engine, CUDNN_ATTR_ENGINE_GLOBAL_INDEX, CUDNN_TYPE_INT64, 1, number);
-    unsigned barred = 1U << CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS | 1U << CUDNN_NUMERICAL_NOTE_FFT |
-                      1U << CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION;
+    unsigned barred =
+        1U << CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS | 1U << CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION;
     barred |= (unsigned)is_full_f32(job) << CUDNN_NUMERICAL_NOTE_TENSOR_CORE;
     barred |= (unsigned)(job->modes.deterministic != 0) << CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC;
-    barred |= 1U << CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_13x13; // its errors pass the bound that Winograd is allowed
-    if (!job->modes.winograd)
-        barred |= 1U << CUDNN_NUMERICAL_NOTE_WINOGRAD | 1U << CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_4x4 |
-                  1U << CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_6x6;
-    bool acceptable = job->kind != JOB_CONV_WEIGHT_GRAD || *number != UNMARKED_WINOGRAD ||
-                      (job->modes.winograd && job->window.size[0] <= 3);
+    // These transforms spread one value's rounding error, or a NaN, to outputs whose windows do not hold it.
+    barred |= 1U << CUDNN_NUMERICAL_NOTE_FFT | 1U << CUDNN_NUMERICAL_NOTE_WINOGRAD |
+              1U << CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_4x4 | 1U << CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_6x6 |
+              1U << CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_13x13;
+    bool acceptable = job->kind != JOB_CONV_WEIGHT_GRAD || *number != UNMARKED_WINOGRAD;
     for (int64_t i =
              get(builder, engine, CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE, MAX_NOTES, notes);
          i--;)

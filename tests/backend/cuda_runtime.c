@@ -131,7 +131,6 @@ static void check_fused_nan(DType dtype, bool tf32, int64_t outputs) {
     test_output(&map, test_code(&map, CODE_RELU, test_code(&map, CODE_ADD, y, bias, 0), 0, 0), dtype, REDUCE_NONE,
                 NULL);
     job.epilogue = &map;
-    job.modes.winograd = false;
     job.modes.tf32 = tf32;
     job.modes.tune = !tf32;
     Trial *trial = trial_new(&job);
