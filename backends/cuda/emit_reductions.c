@@ -60,6 +60,17 @@ void fold_reserve(Recipe *recipe, const Map *map, Walk *walk, int64_t groups, in
 
 // ---- Text ----
 
+// Kernels call `centre` before each batch of values, which keeps the branch out of their unrolled loops.
+static void write_centring(Emitter *e) {
+    const Map *map = e->map;
+    WRITE("int centred;\nINLINE void centre() {\nif (!is_due_for_centring(seen[0], centred)) return;\n"
+          "centred = seen[0];\n");
+    FOR_ACCUMULATORS(i, map)
+    if (is_moment(&map->operands[i]))
+        WRITE("EACH(i, LANES) a%d[i].centre(seen[%s]);\n", i, e->walk->ragged ? "i" : "0");
+    WRITE("}\n");
+}
+
 void declare_accumulators(Emitter *e) {
     static const char *const accumulators[] = {"", "Sum", "Max", "Min", "Mean", "Moments"};
     const Map *map = e->map;
@@ -67,6 +78,7 @@ void declare_accumulators(Emitter *e) {
     WRITE("typedef %s<%s> A%d;\nA%d a%d[LANES];\n", accumulators[map->operands[i].reduce],
           cuda_type(accumulator_lane(map, i)), i, i, i);
     WRITE("int seen[%s];\n", e->walk->ragged ? "LANES" : "1");
+    write_centring(e);
 }
 
 void write_accumulation(Emitter *e) {

@@ -177,6 +177,7 @@ KERNEL(RESIDENT) {
         EACH(t, TAPS) EACH(i, LANES) weights[t][i] = stored[(i * TAPS + t) / LANES].get((i * TAPS + t) % LANES);
     }
     each_tile(image, BATCH, active, [&](const Place &place, Source &source) {
+        epilogue.centre();
         Epilogue::Loaded out[tile(0)][tile(1)];
         EACH(h, tile(0)) EACH(w, tile(1)) if (place.has_pixel(h, w)) epilogue.load(out[h][w], place.pixel(h, w));
         Real sums[tile(0)][tile(1)][LANES] = {};

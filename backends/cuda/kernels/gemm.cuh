@@ -232,6 +232,7 @@ KERNEL(RESIDENT) {
         const int height = stores ? min(offset(BLOCK_M), pixels - use_pixel) : 0;
 #pragma unroll 1
         for (int m = row; m < height; m += BATCH * ROWS) {
+            epilogue.centre();
             Epilogue::Loaded out[BATCH];
             EACH(i, BATCH) if (i == 0 || m + i * ROWS < height) {
                 epilogue.load(out[i], use_pixel + m + i * ROWS);

@@ -193,6 +193,7 @@ KERNEL(RESIDENT) {
         __syncthreads();
 #pragma unroll 1
         for (int n = row; n < BLOCK_N && stores; n += BATCH * ROWS) {
+            epilogue.centre();
             Epilogue::Loaded out[BATCH];
             offset pixels[BATCH];
             EACH(i, BATCH) {

@@ -41,6 +41,7 @@ KERNEL(Body::REDUCES ? 2 : 1) {
         load();
         body.start();
         while (true) {
+            body.centre();
             EACH(i, BATCH) if (i == 0 || int(i * rows) < left) body.apply(batch[i]);
             if (offset(sizes[ADVANCE]) + offset(row) >= end - first)
                 break;

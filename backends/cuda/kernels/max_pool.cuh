@@ -31,6 +31,7 @@ KERNEL(1) {
         prologue.start();
         epilogue.start();
         for (offset pixel = offset(blockIdx.x) * ROWS + row; pixel < PIXELS; pixel += gridDim.x * ROWS) {
+            epilogue.centre();
             Epilogue::Loaded out;
             epilogue.load(out, pixel);
             Lane<T> best[LANES];

@@ -72,6 +72,7 @@ KERNEL(1) {
         prologue.start();
         epilogue.start();
         for (offset cell = offset(blockIdx.x) * ROWS + row; cell < CELLS; cell += gridDim.x * ROWS) {
+            epilogue.centre();
             Epilogue::Loaded out[CELL];
             EACH(m, CELL) if (const offset pixel = pixel_of(cell, m); pixel >= 0) epilogue.load(out[m], pixel);
             Lane<T> sums[CELL][LANES] = {};

@@ -41,13 +41,30 @@ template <class L, bool largest> struct Extreme {
 template <class L> using Max = Extreme<L, true>;
 template <class L> using Min = Extreme<L, false>;
 
-// A thread sums deviations from its first value, which a large mean cannot swamp, and totals are twice as precise.
+// Whether to centre an accumulator that has taken `count` values, and was last centred after `centred`. Its shift stays
+// the mean of about an eighth of its values or more, so no outlier makes the deviations much larger than they need be.
+INLINE bool is_due_for_centring(int count, int centred) { return count >= 8 && count >= min(8 * centred, centred + 64); }
+
+// A thread sums deviations from a shift, which a large mean cannot swamp, and totals are twice as precise.
+// The shift starts as the first value, and `centre` moves it to the mean so far.
 template <class L> struct Mean {
     typedef typename Either<same<L, f32>, f64, Double2>::Type Precise;
     typedef Precise Total;
     L shift = 0, sum = 0;
     INLINE void begin(L x) { shift = x - x == 0 ? x : 0; }
     INLINE void add(L x) { sum += x - shift; }
+    struct Move {
+        L step, sums; // of the shift; the old sum plus the new
+    };
+    INLINE Move centre(int count) {
+        const L moved = shift + sum * L(__fdividef(1, count)), step = moved - shift; // any shift is valid, so be quick
+        const L rest = fma(-step, L(count), sum), sums = sum + rest;
+        if (sums - sums != 0) // not finite
+            return {0, 0};
+        shift = moved;
+        sum = rest;
+        return {step, sums};
+    }
     INLINE Total total(int count) const { return Precise(shift) * Precise(count) + Precise(sum); }
     static INLINE Total merge(Total a, Total b) { return a + b; }
     static INLINE f64 mean(Total total, f64 count) { return f64(total / count); }
@@ -62,6 +79,10 @@ template <class L> struct Moments : Mean<L> {
     INLINE void add(L x) {
         Mean<L>::add(x);
         squares += (x - this->shift) * (x - this->shift);
+    }
+    INLINE void centre(int count) {
+        const auto move = Mean<L>::centre(count);
+        squares = fma(-move.step, move.sums, squares);
     }
     INLINE Total total(int count) const {
         const Precise sum = Mean<L>::total(count);
