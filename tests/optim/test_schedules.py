@@ -1,11 +1,25 @@
 """Learning-rate schedules against PyTorch's."""
 
+import copy
+import functools
+import io
 import warnings
 
 import briki
 from tests.support import tap
 
 warnings.filterwarnings("ignore", message=".*lr_scheduler.step.*")
+
+
+class Decay:
+    """A factor that keeps its own state."""
+
+    value = 1.0
+
+    def __call__(self, epoch):
+        self.value *= 0.9
+        return self.value
+
 
 CASES = {
     "step": [("StepLR", 3, 0.5)],
@@ -16,14 +30,21 @@ CASES = {
     "linear": [("LinearLR", 0.1, 0.9, 8)],
     "linear, to nothing": [("LinearLR", 1.0, 0.0, 10)],
     "lambda": [("LambdaLR", lambda epoch: 1 / (1 + epoch))],
+    "lambda with state": [("LambdaLR", Decay())],
     "two at once": [("ExponentialLR", 0.9), ("StepLR", 4)],
 }
+
+
+def schedules(lib, optimizer, case, **more):
+    return [
+        getattr(lib.optim.lr_scheduler, name)(optimizer, *options, **more) for name, *options in copy.deepcopy(case)
+    ]
 
 
 def make(lib, case):
     groups = [{"params": [lib.ones(1, requires_grad=True)], "lr": rate} for rate in (0.5, 0.1)]
     optimizer = lib.optim.SGD(groups)
-    return optimizer, [getattr(lib.optim.lr_scheduler, name)(optimizer, *options) for name, *options in case]
+    return optimizer, schedules(lib, optimizer, case)
 
 
 def rates(optimizer, schedulers, epochs):
@@ -41,34 +62,64 @@ def test_rates(case):
     tap.close(rates(*make(briki, case), 23), rates(*make(tap.peer("torch"), case), 23), 1e-13)
 
 
+def through_a_file(lib, optimizer, schedulers, reader=None):
+    file = io.BytesIO()
+    lib.save([optimizer.state_dict(), [each.state_dict() for each in schedulers]], file)
+    return (reader or lib).load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def resumed(lib, build, epochs, order, writer=None):
+    """The rates after a run of `epochs` is saved, and taken up by loading in some order."""
+    first, _ = make(writer or lib, [])
+    schedulers = build(writer or lib, first)
+    rates(first, schedulers, epochs)
+    optimizer_state, states = through_a_file(writer or lib, first, schedulers, lib)
+    optimizer, _ = make(lib, [])
+    if order[0] == "optimizer":
+        optimizer.load_state_dict(optimizer_state)
+    heirs = build(lib, optimizer, **({"last_epoch": epochs - 1} if "last_epoch" in order else {}))
+    for part in order[1:]:
+        if part == "optimizer":
+            optimizer.load_state_dict(optimizer_state)
+        elif part == "schedule":
+            for heir, state in zip(heirs, states, strict=True):
+                heir.load_state_dict(state)
+    seen = []
+    for _ in range(9):
+        seen.append([group["lr"] for group in optimizer.param_groups] + heirs[-1].get_last_lr())
+        for heir in heirs:
+            heir.step()
+    return seen
+
+
+ORDERS = [("build", "optimizer", "schedule"), ("build", "schedule", "optimizer"), ("optimizer", "build", "schedule")]
+
+
+def check_resuming(build, orders):
+    torch = tap.peer("torch")
+    for epochs in (1, 3, 4, 6, 9):
+        for order in orders:
+            expected = resumed(torch, build, epochs, order)
+            for writer in (briki, torch):
+                tap.close(resumed(briki, build, epochs, order, writer), expected, 1e-13, f"{order} after {epochs}")
+
+
 @tap.each(CASES)
 def test_resuming(case):
-    optimizer, schedulers = make(briki, case)
-    rates(optimizer, schedulers, 6)
-    loaded, loaded_schedulers = make(briki, case)
-    loaded.load_state_dict(optimizer.state_dict())
-    for heir, scheduler in zip(loaded_schedulers, schedulers, strict=True):
-        heir.load_state_dict(scheduler.state_dict())
-    told, _ = make(briki, [])
-    told.load_state_dict(optimizer.state_dict())
-    told_schedulers = [getattr(briki.optim.lr_scheduler, name)(told, *options, last_epoch=5) for name, *options in case]
-    expected = rates(optimizer, schedulers, 9)
-    tap.equal(rates(loaded, loaded_schedulers, 9), expected, "from its state")
-    tap.equal(rates(told, told_schedulers, 9), expected, "from last_epoch")
+    check_resuming(functools.partial(schedules, case=case), [*ORDERS, ("optimizer", "last_epoch")])
 
 
-def warm_up_then_decay(lib):
-    optimizer, parts = make(lib, [("LinearLR", 0.01, 1.0, 4), ("CosineAnnealingLR", 6), ("StepLR", 2)])
-    return optimizer, [lib.optim.lr_scheduler.SequentialLR(optimizer, parts, [4, 9])]
+def warm_up_then_decay(lib, optimizer):
+    class Noam(lib.optim.lr_scheduler.LRScheduler):
+        def get_lr(self):
+            return [group["lr"] / self._step_count**0.5 for group in self.optimizer.param_groups]
+
+    parts = schedules(lib, optimizer, [("LinearLR", 0.01, 1.0, 4), ("CosineAnnealingLR", 6), ("StepLR", 2)])
+    return [lib.optim.lr_scheduler.SequentialLR(optimizer, [*parts, Noam(optimizer)], [4, 9, 13])]
 
 
 def test_schedules_in_turn():
-    optimizer, schedulers = warm_up_then_decay(briki)
-    seen = rates(optimizer, schedulers, 6)
-    loaded, heirs = warm_up_then_decay(briki)
-    loaded.load_state_dict(optimizer.state_dict())
-    heirs[0].load_state_dict(schedulers[0].state_dict())
-    tap.close(seen + rates(loaded, heirs, 9), rates(*warm_up_then_decay(tap.peer("torch")), 15), 1e-13)
+    check_resuming(warm_up_then_decay, ORDERS)
 
 
 @tap.each([("min", 0.5, 1), ("max", 0.5, 0, 0.2), ("min", 0.1, 1, 0.3, "abs", 2, [1e-2, 0], 1e-3)])
@@ -76,6 +127,11 @@ def test_plateaus(options):
     def follow(lib):
         optimizer, (scheduler,) = make(lib, [("ReduceLROnPlateau", *options)])
         for epoch in range(30):
+            if epoch % 7 == 6:
+                optimizer_state, (state,) = through_a_file(lib, optimizer, [scheduler])
+                optimizer, (scheduler,) = make(lib, [("ReduceLROnPlateau",)])
+                scheduler.load_state_dict(state)
+                optimizer.load_state_dict(optimizer_state)
             scheduler.step(lib.tensor(epoch * 7 % 5 + abs(epoch - 12) / 4))
             yield [group["lr"] for group in optimizer.param_groups] + scheduler.get_last_lr()
 

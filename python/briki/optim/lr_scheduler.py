@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import inspect
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -36,8 +37,9 @@ class LRScheduler:
         self.optimizer = optimizer
         self.base_lrs = [group["initial_lr"] for group in optimizer.param_groups]
         self.last_epoch = last_epoch
-        self._step_count = 0
+        self._step_count, self._is_initial = 0, True
         self.step()
+        self._is_initial = False
 
     def get_lr(self) -> list[float]:
         raise NotImplementedError(f"{type(self).__name__} must define get_lr")
@@ -47,31 +49,42 @@ class LRScheduler:
 
     def step(self) -> None:
         self.last_epoch += 1
+        self._step_count += 1
         try:
             for group, rate in zip(self.optimizer.param_groups, self.get_lr(), strict=False):
                 group["lr"] = rate
         except Exception:
             self.last_epoch -= 1
+            self._step_count -= 1
             raise
-        self._step_count += 1
         self._last_lr: list[float] = [group["lr"] for group in self.optimizer.param_groups]
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("optimizer", "lr_lambdas")}
+        return {name: value for name, value in vars(self).items() if name != "optimizer"}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        vars(self).update({name: value for name, value in state_dict.items() if name != "lr_lambdas"})
+        vars(self).update(state_dict)
+
+
+class _Chainable(LRScheduler):
+    """Changes the rate in force, so that several can act on one optimizer."""
 
     def _rates(self, kind: str, **attrs: Any) -> list[float]:
         rates, rate, handle = [], c_double(), new_attrs(**attrs)
-        for group in self.optimizer.param_groups:
-            _rate(kind.encode(), handle, self.last_epoch, group.get("initial_lr", group["lr"]), group["lr"], rate)
-            # A loaded optimizer already has the rate of the epoch that it resumes at.
-            rates.append(group["lr"] if self.last_epoch and not self._step_count else rate.value)
+        for index, group in enumerate(self.optimizer.param_groups):
+            initial = self.base_lrs[index] if index < len(self.base_lrs) else group["lr"]
+            _rate(kind.encode(), handle, self.last_epoch, initial, group["lr"], rate)
+            rates.append(rate.value)
         return rates
 
+    def _gradual_rates(self, kind: str, **attrs: Any) -> list[float]:
+        """As in PyTorch, a schedule that moves in every epoch makes no move when `last_epoch` resumes it."""
+        if self.last_epoch and self._is_initial:
+            return [group["lr"] for group in self.optimizer.param_groups]
+        return self._rates(kind, **attrs)
 
-class StepLR(LRScheduler):
+
+class StepLR(_Chainable):
     """Multiplies the rate by `gamma` every `step_size` epochs."""
 
     def __init__(self, optimizer: Optimizer, step_size: int, gamma: float = 0.1, last_epoch: int = -1) -> None:
@@ -82,7 +95,7 @@ class StepLR(LRScheduler):
         return self._rates("step", step_size=self.step_size, gamma=self.gamma)
 
 
-class MultiStepLR(LRScheduler):
+class MultiStepLR(_Chainable):
     """Multiplies the rate by `gamma` at each of the milestones."""
 
     def __init__(
@@ -96,7 +109,7 @@ class MultiStepLR(LRScheduler):
         return self._rates("multi_step", milestones=reached or None, gamma=self.gamma)
 
 
-class ExponentialLR(LRScheduler):
+class ExponentialLR(_Chainable):
     """Multiplies the rate by `gamma` every epoch."""
 
     def __init__(self, optimizer: Optimizer, gamma: float, last_epoch: int = -1) -> None:
@@ -104,10 +117,10 @@ class ExponentialLR(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:
-        return self._rates("exponential", gamma=self.gamma)
+        return self._gradual_rates("exponential", gamma=self.gamma)
 
 
-class CosineAnnealingLR(LRScheduler):
+class CosineAnnealingLR(_Chainable):
     """Lowers the rate to `eta_min` along half a cosine of `T_max` epochs."""
 
     def __init__(self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, last_epoch: int = -1) -> None:
@@ -115,10 +128,10 @@ class CosineAnnealingLR(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:
-        return self._rates("cosine", T_max=self.T_max, eta_min=self.eta_min)
+        return self._gradual_rates("cosine", T_max=self.T_max, eta_min=self.eta_min)
 
 
-class LinearLR(LRScheduler):
+class LinearLR(_Chainable):
     """Scales the rate by a factor that goes from `start_factor` to `end_factor` in `total_iters` epochs."""
 
     def __init__(
@@ -134,7 +147,7 @@ class LinearLR(LRScheduler):
 
     def get_lr(self) -> list[float]:
         factors = {"start_factor": self.start_factor, "end_factor": self.end_factor}
-        return self._rates("linear", total_iters=self.total_iters, **factors)
+        return self._gradual_rates("linear", total_iters=self.total_iters, **factors)
 
 
 class LambdaLR(LRScheduler):
@@ -155,6 +168,17 @@ class LambdaLR(LRScheduler):
     def get_lr(self) -> list[float]:
         return [base * factor(self.last_epoch) for base, factor in zip(self.base_lrs, self.lr_lambdas, strict=True)]
 
+    def state_dict(self) -> dict[str, Any]:
+        """Holds the attributes of callable objects, but no functions."""
+        states = [None if inspect.isroutine(each) else dict(getattr(each, "__dict__", {})) for each in self.lr_lambdas]
+        return {**super().state_dict(), "lr_lambdas": states}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        for function, state in zip(self.lr_lambdas, state_dict.get("lr_lambdas", ()), strict=False):
+            if state:
+                vars(function).update(state)
+        super().load_state_dict({**state_dict, "lr_lambdas": self.lr_lambdas})
+
 
 class SequentialLR(LRScheduler):
     """Runs schedules in turn, such as a warm-up and a decay. At each milestone the next starts from its own epoch 0."""
@@ -174,9 +198,11 @@ class SequentialLR(LRScheduler):
     def get_lr(self) -> list[float]:
         current = self._schedulers[bisect.bisect_right(self._milestones, self.last_epoch)]
         if self.last_epoch in (0, *self._milestones):
-            for group, rate in zip(self.optimizer.param_groups, self.base_lrs, strict=False):
-                group["lr"] = rate
-            current.last_epoch = -1
+            # Past a milestone, a script's own schedule goes on from the rate in force, unless it has a closed form.
+            if not self.last_epoch or isinstance(current, _Chainable) or hasattr(current, "_get_closed_form_lr"):
+                for group, rate in zip(self.optimizer.param_groups, current.base_lrs, strict=False):
+                    group["lr"] = rate
+            current.last_epoch, current._step_count = -1, 0
         current.step()
         return current.get_last_lr()
 
