@@ -1,4 +1,4 @@
-"""Modules as objects: signatures, printing, initial values, members, hooks, state, copies and summaries."""
+"""Modules as objects: signatures, printing, initial values, members, hooks, copies and summaries."""
 
 import collections
 import copy
@@ -122,27 +122,6 @@ def test_hooks(bk):
     yield from (model(x), len(seen))
 
 
-@like_pytorch
-def test_loading_state(bk):
-    source, model = bk.seeded(network(bk)).state_dict(), network(bk).to(**bk.placement)
-    weight = model[4].weight
-    partial = {key: value for key, value in source.items() if not key.endswith(("4.bias", "tracked"))}
-    yield tuple(model.load_state_dict({**partial, "other": bk.ones(1)}, strict=False)), weight is model[4].weight
-    with tap.raises(RuntimeError, "4.bias", "other"):
-        model.load_state_dict({**partial, "other": bk.ones(1)})
-    yield repr(model.load_state_dict(source))
-    yield from model.state_dict().values()
-
-
-def test_conversion_keeps_identities_and_gradients():
-    model = network(briki)
-    weight = model[4].weight
-    model(briki.ones(2, 2, 4, 4)).sum().backward()
-    model.to(tap.DEVICE, briki.float64, memory_format=briki.channels_last)
-    assert weight is model[4].weight and weight.dtype is weight.grad.dtype is model.scratch.dtype is briki.float64
-    assert model[0].norm.num_batches_tracked.dtype is briki.int64 and weight.device == ones(1).device
-
-
 NORMS = ["spectral_norm", "weight_norm", "parametrizations.spectral_norm", "parametrizations.weight_norm"]
 
 
@@ -211,11 +190,24 @@ def test_flat_vectors():
     count = sum(each.numel() for each in parameters)
     flat = briki.arange(float(count), device=tap.DEVICE)
     tap.equal(nn.utils.gradients_to_vector(parameters), flat * 0)
-    nn.utils.vector_to_parameters(flat, parameters)
     nn.utils.vector_to_gradients(-flat, parameters)
-    tap.equal(nn.utils.parameters_to_vector(parameters), flat)
     tap.equal(parameters[-1].grad, -flat[-4:])
-    tap.equal(parameters[0], flat[:54].view(3, 2, 3, 3))
+    with tap.raises(ValueError, str(count - 1)):
+        nn.utils.vector_to_parameters(flat[1:], parameters)
+
+
+@like_pytorch
+def test_parameters_become_views_of_a_vector(bk):
+    model, x = bk.seeded(network(bk)), bk.data(2, 2, 4, 4)
+    optimizer = bk.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
+    for _ in range(2):
+        flat = bk.data(len(bk.nn.utils.parameters_to_vector(model.parameters())))
+        bk.nn.utils.vector_to_parameters(flat, model.parameters())
+        model(x).square().sum().backward()
+        optimizer.step()
+        yield flat
+        flat.mul_(0.5)
+        yield model(x)
 
 
 def test_a_checkpoint_changes_no_gradient():

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from briki import _types
 from briki._call import call
-from briki._functions.factories import empty
+from briki._functions.factories import empty, zeros
 from briki._tensor import Tensor
 from briki._types import DeviceLike
 from briki.distributed import _whole_world
@@ -21,6 +21,7 @@ __all__ = [
 
 class _NormBase(_Affine):
     _ranks: ClassVar[tuple[int, ...]]  # of the input
+    _version = 2  # added num_batches_tracked
     _shown = (
         "{num_features}, eps={eps}, momentum={momentum}, affine={affine}, track_running_stats={track_running_stats}"
     )
@@ -61,10 +62,14 @@ class _NormBase(_Affine):
                 f"{self._get_name()}: expected {ranks} input (got {input.dim()}D input {list(input.shape)})"
             )
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        # Many published weights are older than this buffer.
-        if self.num_batches_tracked is not None:
-            state_dict.setdefault(prefix + "num_batches_tracked", self.num_batches_tracked)
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> None:
+        count = self._buffers.get("num_batches_tracked")
+        if count is not None and (local_metadata.get("version") or 1) < 2:
+            count = zeros((), dtype=_types.int64) if count.is_meta else count
+            state_dict.setdefault(prefix + "num_batches_tracked", count)
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **kwargs)
 
 
 class _BatchNorm(_NormBase):

@@ -38,6 +38,7 @@ class Module:
     _forward_pre_hooks: Registry[int, tuple[Hook, bool]]  # the flag: the hook also takes keyword arguments
     _forward_hooks: Registry[int, tuple[Hook, bool]]
     _non_persistent_buffers_set: set[str]
+    _version = 1  # of the keys and values in this module's state, for `_load_from_state_dict`
     _used = False  # from then on, a plan may depend on this module as it is
 
     def __init__(self) -> None:
@@ -268,23 +269,52 @@ class Module:
 
     # ---- State ----
 
-    def state_dict(
-        self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False
-    ) -> OrderedDict[str, Tensor]:
-        state: OrderedDict[str, Tensor] = OrderedDict() if destination is None else destination
-        for name, tensor in _state.own_state(self, prefix):
-            state[name] = tensor if keep_vars else tensor.detach()
+    def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
+        state: Any = destination
+        if destination is None:
+            state = OrderedDict()
+            state._metadata = OrderedDict()
+        if hasattr(state, "_metadata"):
+            state._metadata[prefix[:-1]] = {"version": self._version}
+        self._save_to_state_dict(state, prefix, keep_vars)
         for name, child in self._modules.items():
             if child is not None:
                 child.state_dict(destination=state, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
         return state
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> _state.IncompatibleKeys:
-        """Copies the values in. After an error, no tensor has changed."""
-        return _state.load(self, state_dict, strict)
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        _state.save_own(self, destination, prefix, keep_vars)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        """A subclass may edit `state_dict` here, before anything is checked or copied."""
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> _state.IncompatibleKeys:
+        """Copies the values in, or with `assign` takes the tensors themselves. After an error, none has changed."""
+        return _state.load(self, state_dict, strict, assign)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        """Loads this module's own tensors. A subclass may convert an older version's state first."""
+        keys = _state.IncompatibleKeys(missing_keys, unexpected_keys)
+        _state.load_own(self, state_dict, prefix, local_metadata, strict, keys, error_msgs)
+
+    def _customises_loading(self) -> bool:
+        method = getattr(self._load_from_state_dict, "__func__", None)
+        return method is not Module._load_from_state_dict or hasattr(self, "set_extra_state")
+
+    def _apply(self: M, fn: _state.Conversion, recurse: bool = True) -> M:
+        """A subclass may extend this to convert tensors that it has not registered."""
+        for child in self.children() if recurse else ():
+            child._apply(fn)
+        _state.convert_own(self, fn)
+        return self
 
     def to(self: M, *args: Any, **kwargs: Any) -> M:
         """Moves every tensor, and converts the floating ones."""

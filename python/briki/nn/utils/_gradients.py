@@ -38,10 +38,11 @@ def parameters_to_vector(parameters: Iterable[Tensor]) -> Tensor:
     return call("parameters_to_vector", *parameters)
 
 
-@no_grad()
 def vector_to_parameters(vec: Tensor, parameters: Iterable[Tensor]) -> None:
-    """Copies the values: the parameters do not become views of `vec`."""
-    call_outputs("vector_to_parameters", 0, vec, *parameters)
+    """The parameters become views of `vec`, so they take its type and device too."""
+    listed = list(parameters)
+    for each, part in zip(listed, vec.detach().split([each.numel() for each in listed])):
+        each.data = part.view_as(each)
 
 
 def gradients_to_vector(parameters: Iterable[Tensor]) -> Tensor:
@@ -51,6 +52,6 @@ def gradients_to_vector(parameters: Iterable[Tensor]) -> Tensor:
 
 def vector_to_gradients(vec: Tensor, parameters: Iterable[Tensor]) -> None:
     grads = [(each, zeros_like(each)) for each in parameters]
-    vector_to_parameters(vec, [grad for _, grad in grads])
+    call_outputs("vector_to_parameters", 0, vec.detach(), *[grad for _, grad in grads])
     for each, grad in grads:
         each.grad = grad

@@ -54,10 +54,21 @@ def _read(name: str, module: Module) -> Any:
     return module.parametrizations[name]()
 
 
+def _load(module: Module, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+    """Also takes the keys of `nn.utils.weight_norm`, which most published checkpoints have."""
+    for name, entry in module.parametrizations.items():
+        old_keys = [f"{prefix}{name}_g", f"{prefix}{name}_v"]
+        if isinstance(entry[0], _WeightNorm) and all(key in state_dict for key in old_keys):
+            for original, key in zip(entry._parameters, old_keys):
+                state_dict[f"{prefix}parametrizations.{name}.{original}"] = state_dict.pop(key)
+    module._unparametrized._load_from_state_dict(module, state_dict, prefix, *args, **kwargs)
+
+
 def _blank(kind: type, names: tuple[str, ...]) -> Any:
     """An instance of a subclass of `kind` in which `names` are properties."""
     members: dict[str, Any] = {name: property(functools.partial(_read, name)) for name in names}
     members["_unparametrized"] = kind
+    members["_load_from_state_dict"] = _load
     members["__reduce__"] = lambda self: (_blank, (kind, names), self.__getstate__())
     return object.__new__(type(f"Parametrized{kind.__name__}", (kind,), members))
 
