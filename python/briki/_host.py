@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Sequence
 from ctypes import c_int32, c_int64, c_void_p
 from typing import TYPE_CHECKING, Any
@@ -25,6 +27,7 @@ wrap = checked("bk_tensor_wrap", c_void_p, c_int32, c_int32, c_void_p, c_void_p,
 _read = checked("bk_tensor_read", c_void_p, c_void_p, c_void_p, c_int64)
 _borrow = checked("bk_tensor_borrow", c_void_p, c_void_p, OUT, OUT)
 
+_MAX_RANK = 8  # BK_MAX_RANK
 FROM_NUMPY = {each._numpy: each for each in _types.DTYPES.values() if each._numpy is not None}
 
 
@@ -70,16 +73,43 @@ def from_numpy(ndarray: NDArray[Any], /) -> Tensor:
     return adopt(handle)
 
 
-def _first_leaf(data: Any) -> Any:
-    while isinstance(data, (list, tuple)) and data:
-        data = data[0]
-    return data
+def _leaves(data: Any) -> tuple[Sequence[Any], set[type]]:
+    """What the nested lists hold, and its classes. A level at a time, which is quick for long lists."""
+    level: Sequence[Any] = data if isinstance(data, (list, tuple)) else [data]
+    for _ in range(_MAX_RANK):
+        kinds = set(map(type, level))
+        nested = {kind for kind in kinds if issubclass(kind, (list, tuple))}
+        if not nested:
+            return level, kinds
+        rows = level if nested == kinds else (each if type(each) in nested else [each] for each in level)
+        level = list(itertools.chain.from_iterable(rows))
+    raise ArgumentError(f"tensor: the lists are nested deeper than the {_MAX_RANK} axes that a shape can have")
 
 
 def _plain(data: Any) -> Any:
+    """In a list, a tensor of one element counts as a number."""
     if isinstance(data, (list, tuple)):
         return [_plain(each) for each in data]
-    return read(data) if isinstance(data, _tensor.Tensor) else data
+    if isinstance(data, _tensor.Tensor):
+        return data.item() if data.numel() == 1 else read(data)
+    return data
+
+
+def _leaf_type(leaf: Any) -> _types.dtype:
+    if isinstance(leaf, _tensor.Tensor):
+        return leaf.dtype
+    array = np.asarray(leaf)
+    if array.dtype == np.float64 and not hasattr(leaf, "dtype"):
+        return get_default_dtype()
+    return _dtype_of(array)
+
+
+def _inferred_type(array: NDArray[Any], leaves: Sequence[Any], kinds: set[type]) -> _types.dtype:
+    """Python's floats count as the default type. Tensors and NumPy's values bring their own."""
+    if kinds <= {bool, int, float}:
+        return get_default_dtype() if array.dtype == np.float64 else _dtype_of(array)
+    samples = {(type(leaf), getattr(leaf, "dtype", None)): leaf for leaf in leaves}
+    return functools.reduce(_types.promote_types, map(_leaf_type, samples.values()))
 
 
 def tensor(
@@ -89,18 +119,24 @@ def tensor(
     if isinstance(data, _tensor.Tensor):
         result = data.detach().to(device=device, dtype=dtype, copy=True)
     else:
-        leaf = _first_leaf(data)
+        leaves, kinds = _leaves(data)
+        plain = _plain(data) if any(issubclass(kind, _tensor.Tensor) for kind in kinds) else data
         try:
-            array = np.asarray(_plain(data) if isinstance(leaf, _tensor.Tensor) else data)
+            array = np.asarray(plain)
         except ValueError as error:
             raise ArgumentError(f"tensor: {error}") from None
         if array.dtype.kind not in "biuf":
             raise WrongTypeError(f"tensor: expected real numbers of at most 64 bits, not {array.dtype} values")
-        if dtype is None:
-            untyped = array.dtype == np.float64 and not hasattr(leaf, "dtype")
-            dtype = get_default_dtype() if untyped else _dtype_of(array)
-        result = _copy(array, checked_dtype(dtype), device)
+        result = _copy(array, checked_dtype(dtype or _inferred_type(array, leaves, kinds)), device)
     return result.requires_grad_() if requires_grad else result
+
+
+def as_operand(array: NDArray[Any], beside: Tensor) -> Tensor:
+    """For an operator between a tensor and an array, whose result has the type that NumPy would give."""
+    if array.dtype.kind not in "biuf":
+        raise WrongTypeError(f"an array of {array.dtype} values cannot be an operand")
+    common = np.promote_types(array.dtype, beside.dtype._numpy or np.float32)
+    return tensor(array, dtype=FROM_NUMPY.get(common, _types.int64), device=beside.device)
 
 
 def as_tensor(data: Any, dtype: _types.dtype | None = None, device: DeviceLike | None = None) -> Tensor:

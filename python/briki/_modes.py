@@ -116,18 +116,29 @@ def is_autocast_enabled(device_type: str = "cuda") -> bool:
     return bool(get_mode(autocast_mode(device_type)))
 
 
+# PyTorch has two switches for each of these modes, with these defaults.
+switches = {"matmul_tf32": False, "cudnn_tf32": True, "deterministic": False, "cudnn_deterministic": False}
+
+
+def set_switches(**values: bool) -> None:
+    """The more careful switch of a pair wins, so that no op is less exact than was asked."""
+    switches.update({name: bool(value) for name, value in values.items()})
+    set_process_mode(_context.TF32, switches["matmul_tf32"] and switches["cudnn_tf32"])
+    set_process_mode(_context.DETERMINISTIC, switches["deterministic"] or switches["cudnn_deterministic"])
+
+
 def allow_tf32(allowed: bool) -> None:
     """Lets a GPU round the float32 inputs of convolutions and matrix products to 10 bits. Off by default."""
-    set_process_mode(_context.TF32, bool(allowed))
+    set_switches(matmul_tf32=allowed, cudnn_tf32=allowed)
 
 
 def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:
     """Makes a GPU repeat bit for bit, as the CPU always does. Every op can, so `warn_only` never has cause to warn."""
-    set_process_mode(_context.DETERMINISTIC, bool(mode))
+    set_switches(deterministic=mode)
 
 
 def are_deterministic_algorithms_enabled() -> bool:
-    return bool(get_mode(_context.DETERMINISTIC))
+    return switches["deterministic"]
 
 
 def set_num_threads(count: int, /) -> None:

@@ -11,7 +11,7 @@ from ctypes import POINTER, byref, c_char_p, c_int32, c_int64, c_void_p
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from briki import _host, _types
-from briki._call import adopt, call, call_or_keep, handle_of, is_number
+from briki._call import adopt, call, call_or_keep, handle_of
 from briki._context import context
 from briki._functions import conversions, factories
 from briki._functions.in_place import InPlace
@@ -271,6 +271,10 @@ class Tensor(Methods, InPlace):
             raise ValueError(f"converting {self.dtype} to {dtype} needs a copy")
         return array.astype(array.dtype if dtype is None else dtype, copy=builtins.bool(copy))
 
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: Bool = False) -> Any:
+        """NumPy's functions of a tensor give a tensor."""
+        return _host.from_numpy(array) if array.dtype in _host.FROM_NUMPY else array
+
     def __dlpack__(self, **options: Any) -> Any:
         return importlib.import_module("briki._dlpack").export(self, **options)
 
@@ -312,14 +316,6 @@ class Tensor(Methods, InPlace):
 
     def __pos__(self) -> Tensor:
         return self
-
-    def __eq__(self, other: object) -> Any:
-        return call("eq", self, other) if isinstance(other, Tensor) or is_number(other) else NotImplemented
-
-    def __ne__(self, other: object) -> Any:
-        return call("ne", self, other) if isinstance(other, Tensor) or is_number(other) else NotImplemented
-
-    __hash__ = object.__hash__
 
     def _extras(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_handle", "_described")}

@@ -77,6 +77,13 @@ def checked_dtype(value: object) -> dtype:
     return value
 
 
+def promote_types(type1: dtype, type2: dtype) -> dtype:
+    """The type that an op on tensors of both gives."""
+    if {type1, type2} == {float16, bfloat16}:
+        return float32
+    return max(type1, type2, key=lambda each: (each.is_floating_point, each.itemsize, each is not boolean))
+
+
 class finfo:
     """The limits of a floating type."""
 
@@ -191,6 +198,9 @@ class Size(tuple[int, ...]):
     def __getitem__(self, index: Any) -> Any:
         item = tuple.__getitem__(self, index)
         return Size(item) if isinstance(index, slice) else item
+
+    def __add__(self, other: Any) -> Any:
+        return Size(tuple.__add__(self, other))
 
     def __repr__(self) -> str:
         return f"briki.Size({list(self)})"

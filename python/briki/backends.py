@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from briki import _context
+from briki import _context, _modes
 from briki import cuda as _cuda
 from briki._call import int64_of
 
@@ -17,6 +17,10 @@ def _switch(mode: int, kind: type = bool) -> Any:
     )
 
 
+def _shared_switch(name: str) -> Any:
+    return property(lambda _: _modes.switches[name], lambda _, value: _modes.set_switches(**{name: value}))
+
+
 # Empty slots make a misspelt or unknown switch an error.
 class _Cpu:
     __slots__ = ()
@@ -25,7 +29,7 @@ class _Cpu:
 
 class _Matmul:
     __slots__ = ()
-    allow_tf32: bool = _switch(_context.TF32)
+    allow_tf32: bool = _shared_switch("matmul_tf32")
 
 
 class _Cuda:
@@ -36,8 +40,8 @@ class _Cuda:
 
 class _Cudnn:
     __slots__ = ("benchmark",)
-    allow_tf32: bool = _switch(_context.TF32)
-    deterministic: bool = _switch(_context.DETERMINISTIC)
+    allow_tf32: bool = _shared_switch("cudnn_tf32")
+    deterministic: bool = _shared_switch("cudnn_deterministic")
     is_available = staticmethod(_cuda.is_available)
 
     def __init__(self) -> None:

@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import io
+import operator
 import pickle
 import threading
 import weakref
@@ -9,7 +11,7 @@ import weakref
 import numpy as np
 
 import briki
-from briki import _call, _library
+from briki import _call, _context, _library
 from tests.support import tap
 from tests.support.device import ones, run_python, values
 from tests.support.scripts import compare_with_pytorch, like_pytorch
@@ -92,7 +94,9 @@ def test_conversions_that_are_refused():
     with tap.raises(briki.Error, "64 bits"):
         ones(2) + 2**70
     with tap.raises(TypeError, "add", "ndarray"):
-        ones(2) + np.ones(2)
+        briki.add(ones(2), np.ones(2))
+    with tap.raises(TypeError, "complex"):
+        _ = ones(2) == np.ones(2, complex)
 
 
 def kind(tensor):
@@ -110,6 +114,37 @@ def test_construction(bk):
     yield [kind(x) for x in (bk.zeros(()), bk.ones([1, 2]), bk.ones(size=(2,)), bk.arange(3), bk.arange(1, 2, 0.5))]
     x = bk.arange(2)
     yield [kind(y) for y in (x.new_full((1,), 3), x.new_tensor([4.5]), bk.ones_like(x, dtype=bk.float32))]
+
+
+@like_pytorch
+def test_tensors_as_values(bk):
+    t, f32 = bk.tensor, np.float32
+    lists = [t(1.0), 2.0], [2, t(1.5).double()], [t(1).half(), 2], [t(1).bfloat16()], [t(1), 2.5], [t(True), t(2).int()]
+    yield [kind(t(data)) for data in (*lists, [t([1.0]), t([2.0])], [[1.0], [t(2.0, requires_grad=True)]])]
+    yield [kind(t(data)) for data in ([f32(1), 2.0], [1.0, np.float64(2)], [1, f32(2)], [np.ones(1, f32), [2]])]
+    fills = t(0.75), t(0.75).double(), t(3).int(), t(True), t(0.75, device=bk.placement["device"])
+    yield [kind(bk.full((2,), value)) for value in fills], kind(bk.full_like(bk.ones(1), t(0.75)))
+    yield [kind(x) for x in (bk.arange(t(3)), bk.arange(t(0.5), 2), bk.linspace(t(0.0), t(1.0), 3))]
+
+
+@tap.each(["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "eq", "iadd"])
+def test_an_array_as_an_operand(name):
+    torch, apply = tap.peer("torch"), getattr(operator, name)
+    arrays = np.array([2.0, 0.1]), np.array([2, 3]), np.array([2, 4], "f4"), np.array([2, 3], "i4")
+    for array in arrays if name == "matmul" else (*arrays, np.array(2.0)):
+        for data in ([2.0, 0.1], [2, 5]):
+            ours = briki.tensor(data, device=tap.DEVICE)
+            got, expected = apply(ours, array), apply(torch.tensor(data), array)
+            assert kind(got)[:2] == kind(expected)[:2] and kind(ours) == kind(torch.tensor(data))
+            tap.close(got, expected, 1e-6)
+
+
+def test_an_array_on_either_side_acts_as_in_numpy():
+    left, right = np.array([2, 0, 1]), np.array([2, 3, 1], "i2")
+    for apply in (operator.eq, operator.ne, operator.lt, operator.ge, operator.sub, operator.and_):
+        tap.equal(apply(briki.tensor(left, device=tap.DEVICE), right), apply(left, right))
+        tap.equal(apply(right, briki.tensor(left, device=tap.DEVICE)), apply(right, left))
+    assert kind(np.maximum(briki.tensor([1.0, 4]), right[:2])) == ("float32", (2,), [2, 4])
 
 
 @like_pytorch
@@ -147,6 +182,9 @@ KEYS = [
     ":, np.array([[2], [0]]), [1, 3]",
     "bk.tensor(1)",
     "bk.tensor(1), :, [2, 0]",
+    "bk.tensor(1), ..., bk.tensor(-1, dtype=bk.int32)",
+    "[bk.tensor(0), bk.tensor(1)]",
+    "[[0, 1], [2, 1]]",
     "[]",
     "True",
     "[True, False]",
@@ -171,6 +209,35 @@ def test_index(text):
             yield from (y, *bk.autograd.grad(y, x, bk.data(2, 3, 4)))
 
     compare_with_pytorch(script)
+
+
+@like_pytorch
+def test_a_0d_index_gives_a_view(bk):
+    x, counts = bk.data(3, 4), bk.zeros(3, 3, **bk.placement)
+    for truth, guess in zip(bk.labels(3, 20), bk.labels(3, 20)):
+        counts[truth][guess] += 1
+        counts[guess, truth] += 100
+        counts[truth] *= -1
+    yield counts
+    i, j = x[:, 0].argmax(), bk.tensor(-1, dtype=bk.int32)
+    row = x[i]
+    x[:, j].zero_()
+    x[np.array(1)][None, j - 1] = 7
+    x[i - 1] = x[i][None]
+    yield from (x, row)
+    weight = bk.variable(3, 4)
+    y = weight * 2
+    y[i].mul_(weight[j])
+    yield from bk.autograd.grad(y, weight, bk.data(3, 4))
+
+
+def test_a_0d_index_without_a_value():
+    x, i = briki.empty(2, 3, 4, device="meta"), briki.zeros((), dtype=briki.int64, device="meta")
+    assert x[i].shape == (3, 4) and x[i, :, i].shape == (3,)
+    runtime, file = tap.peer("onnxruntime"), io.BytesIO()
+    briki.onnx.export(lambda x: x[x[:, 0].argmax()][x[0].argmin()] * x[x[:, 1].argmax()], ones(3, 2), file)
+    session = runtime.InferenceSession(file.getvalue())
+    tap.equal(session.run(None, {"input": np.array([[2, 1], [5, 3], [0, 4]], "f4")})[0], [0, 12])
 
 
 def test_bad_indices():
@@ -265,10 +332,23 @@ def test_threads_share_the_generator_and_switches_but_not_modes():
     with briki.no_grad(), briki.autocast("cpu"):
         assert on_another_thread(lambda: (briki.is_grad_enabled(), briki.is_autocast_enabled("cpu"))) == (True, False)
     on_another_thread(lambda: briki.allow_tf32(True))
-    assert briki.backends.cudnn.allow_tf32 and on_another_thread(lambda: briki.backends.cuda.matmul.allow_tf32)
-    briki.backends.cudnn.allow_tf32 = False
+    assert _context.get_mode(_context.TF32) and on_another_thread(lambda: _context.get_mode(_context.TF32))
+    briki.backends.cuda.matmul.allow_tf32 = False
     with tap.raises(AttributeError):
         briki.backends.cpu.vinograd = False
+
+
+def test_one_switch_of_a_pair_does_not_undo_the_other():
+    cudnn, matmul = briki.backends.cudnn, briki.backends.cuda.matmul
+    for first, second in ((True, True), (False, True), (False, False), (True, False)):
+        matmul.allow_tf32, cudnn.allow_tf32 = second, first
+        assert (cudnn.allow_tf32, matmul.allow_tf32) == (first, second)
+        assert _context.get_mode(_context.TF32) == (first and second)
+    for first, second in ((True, False), (False, True), (False, False)):
+        briki.use_deterministic_algorithms(first)
+        cudnn.deterministic = second
+        assert (briki.are_deterministic_algorithms_enabled(), cudnn.deterministic) == (first, second)
+        assert _context.get_mode(_context.DETERMINISTIC) == (first or second)
 
 
 def test_modes_as_decorators():

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from briki import _types
+from briki import _tensor, _types
 from briki._call import call, call_in_place
 from briki._functions import named
 from briki._types import DeviceLike, Number, check_memory_format, checked_dtype, device_name, get_default_dtype, ints_of
@@ -46,10 +46,19 @@ def _make(
     return result.requires_grad_() if requires_grad else result
 
 
-def _type_of(*values: Number) -> _types.dtype:
-    if any(isinstance(value, (float, np.floating)) for value in values):
+def _type_of(*values: Number | Tensor) -> _types.dtype:
+    """Only the kind of each value counts, a tensor's too."""
+    types = [each.dtype if isinstance(each, _tensor.Tensor) else type(each) for each in values]
+    if any(
+        each.is_floating_point if isinstance(each, _types.dtype) else issubclass(each, (float, np.floating))
+        for each in types
+    ):
         return get_default_dtype()
-    return _types.boolean if all(isinstance(value, (bool, np.bool_)) for value in values) else _types.int64
+    return _types.boolean if all(each in (bool, np.bool_, _types.boolean) for each in types) else _types.int64
+
+
+def _numbers(**values: Number | Tensor) -> dict[str, Any]:
+    return {name: each.item() if isinstance(each, _tensor.Tensor) else each for name, each in values.items()}
 
 
 def _size(op: str, given: tuple[Any, ...], size: Sequence[int] | None) -> dict[str, Any]:
@@ -82,13 +91,13 @@ rand = _random("rand")
 randn = _random("randn")
 
 
-def _filled(tensor: Tensor, value: Number) -> Tensor:
+def _filled(tensor: Tensor, value: Number | Tensor) -> Tensor:
     """An input, unlike an attribute, holds any 64-bit integer exactly."""
-    tensor.detach().fill_(value)
+    tensor.detach().fill_(value.detach().to(tensor.device) if isinstance(value, _tensor.Tensor) else value)
     return tensor
 
 
-def full(size: Sequence[int], fill_value: Number, **options: Any) -> Tensor:
+def full(size: Sequence[int], fill_value: Number | Tensor, **options: Any) -> Tensor:
     return _filled(_make("empty", _type_of(fill_value), {"size": ints_of((size,))}, **options), fill_value)
 
 
@@ -110,11 +119,11 @@ def randperm(n: int, *, generator: Generator | None = None, **options: Any) -> T
 def arange(start: Number = 0, end: Number | None = None, step: Number = 1, **options: Any) -> Tensor:
     """Also `arange(end)`."""
     start, end = (0, start) if end is None else (start, end)
-    return _make("arange", _type_of(start, end, step), {"start": start, "end": end, "step": step}, **options)
+    return _make("arange", _type_of(start, end, step), _numbers(start=start, end=end, step=step), **options)
 
 
 def linspace(start: Number, end: Number, steps: int, **options: Any) -> Tensor:
-    return _make("linspace", None, {"start": start, "end": end, "steps": steps}, **options)
+    return _make("linspace", None, _numbers(start=start, end=end, steps=steps), **options)
 
 
 def eye(n: int, m: int | None = None, **options: Any) -> Tensor:
@@ -135,7 +144,7 @@ rand_like = _like("rand_like")
 randn_like = _like("randn_like")
 
 
-def full_like(input: Tensor, fill_value: Number, **options: Any) -> Tensor:
+def full_like(input: Tensor, fill_value: Number | Tensor, **options: Any) -> Tensor:
     return _filled(empty_like(input, **options), fill_value)
 
 

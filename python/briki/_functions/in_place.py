@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
-from briki._call import call_in_place
+from briki._call import call_in_place, is_number
 from briki._functions import factories, named
 from briki._types import Ints, Number
 from briki.errors import Unsupported
@@ -27,6 +27,11 @@ def _binary(op: str) -> Callable[[Any, Tensor | Number], Tensor]:
         return call_in_place(op, self, other)
 
     return named(op + "_", method)
+
+
+def _augmented(change: Callable[[Any, Any], Tensor]) -> Callable[[Any, Any], Any]:
+    """As in PyTorch, `tensor += array` is `tensor = tensor + array`."""
+    return lambda self, other: change(self, other) if isinstance(other, InPlace) or is_number(other) else NotImplemented
 
 
 class InPlace:
@@ -143,6 +148,6 @@ class InPlace:
     def bernoulli_(self: Any, p: float = 0.5, *, generator: Generator | None = None) -> Tensor:
         return factories._draw_into("bernoulli", self, generator, p=p)
 
-    __iadd__, __isub__, __imul__, __itruediv__ = add_, sub_, mul_, div_
-    __ifloordiv__, __imod__, __ipow__ = floor_divide_, remainder_, pow_
-    __iand__, __ior__, __ixor__ = bitwise_and_, bitwise_or_, bitwise_xor_
+    __iadd__, __isub__, __imul__, __itruediv__ = map(_augmented, (add_, sub_, mul_, div_))
+    __ifloordiv__, __imod__, __ipow__ = map(_augmented, (floor_divide_, remainder_, pow_))
+    __iand__, __ior__, __ixor__ = map(_augmented, (bitwise_and_, bitwise_or_, bitwise_xor_))

@@ -10,7 +10,7 @@ import numpy as np
 from briki import _host, _tensor, _types
 from briki._call import call, call_in_place, is_number
 from briki._types import Number
-from briki.errors import OutOfRangeError, WrongTypeError
+from briki.errors import OutOfRangeError, Unsupported, WrongTypeError
 
 if TYPE_CHECKING:
     from briki._tensor import Tensor
@@ -28,6 +28,7 @@ __all__ = [
 ]
 
 _WHOLE = slice(None)
+_LONG_LIST = 32
 
 
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
@@ -75,17 +76,42 @@ def _is_mask(item: Any) -> bool:
     return isinstance(item, _tensor.Tensor) and item.dtype in (_types.boolean, _types.uint8)
 
 
-def _item(input: Tensor, item: Any) -> Any:
-    """None, an ellipsis, a slice, an int, or a tensor on the input's device."""
-    if item is None or item is ... or isinstance(item, slice):
+def _is_position(item: Any) -> bool:
+    return isinstance(item, _tensor.Tensor) and not item.dim() and item.dtype in (_types.int64, _types.int32)
+
+
+def _item(item: Any) -> Any:
+    """None, an ellipsis, a slice, an int, or a tensor."""
+    if item is None or item is ... or isinstance(item, (slice, _tensor.Tensor)):
         return item
-    if isinstance(item, (int, np.integer)) and not isinstance(item, bool):
-        return int(item)
     if isinstance(item, (list, tuple, range)):
-        item = _host.tensor(item, dtype=None if item else _types.int64)
-    if not isinstance(item, (_tensor.Tensor, np.ndarray, bool, np.bool_)):
+        return _host.tensor(item, dtype=None if item else _types.int64)
+    if isinstance(item, (bool, np.bool_)):
+        return _host.tensor(item)
+    if isinstance(item, np.ndarray) and (item.ndim or item.dtype.kind != "i"):
+        return _host.as_tensor(item)
+    if not hasattr(item, "__index__"):
         raise WrongTypeError(f"cannot index with a {type(item).__name__}: use integers, slices, None, ... or tensors")
-    return _host.as_tensor(item, device=input.device)
+    return operator.index(item)
+
+
+def _items(key: Any) -> list[Any]:
+    """As in PyTorch, a short list that holds more than numbers stands for a tuple."""
+    is_tuple = isinstance(key, tuple) or (
+        isinstance(key, list) and len(key) < _LONG_LIST and not all(map(is_number, key))
+    )
+    return [_item(item) for item in (key if is_tuple else [key])]
+
+
+def _read_positions(items: list[Any]) -> list[Any]:
+    """A 0-d tensor acts as its integer, so that the result is a view."""
+    try:
+        return [(0 if item.is_meta else int(item)) if _is_position(item) else item for item in items]
+    except Unsupported:
+        # An export has no values to read. Gathering gives the same elements, unless there are other index tensors.
+        if all(_is_position(item) for item in items if isinstance(item, _tensor.Tensor)):
+            return items
+        raise
 
 
 def _sliced(input: Tensor, dim: int, part: slice) -> Tensor:
@@ -94,11 +120,8 @@ def _sliced(input: Tensor, dim: int, part: slice) -> Tensor:
     return call("slice", input, dim=dim, start=start, stop=stop, step=step)
 
 
-def _resolve(input: Tensor, key: Any) -> tuple[Tensor, list[Tensor | None]]:
+def _resolve(input: Tensor, items: list[Any]) -> tuple[Tensor, list[Tensor | None]]:
     """The view that the integers and slices give, and for each of its leading axes an index, a mask or None."""
-    items = [_item(input, item) for item in (key if isinstance(key, tuple) else (key,))]
-    if sum(isinstance(item, _tensor.Tensor) for item in items) > 1:
-        items = [int(x) if isinstance(x, _tensor.Tensor) and not (x.dim() or _is_mask(x)) else x for x in items]
     spare = input.dim() - sum(x.dim() if _is_mask(x) else x is not None and x is not ... for x in items)
     if spare < 0:
         raise OutOfRangeError(f"too many indices for a tensor of shape {list(input.shape)}")
@@ -120,7 +143,7 @@ def _resolve(input: Tensor, key: Any) -> tuple[Tensor, list[Tensor | None]]:
             width = item.dim()
             if item.shape != input.shape[dim : dim + width]:
                 raise OutOfRangeError(f"mask {list(item.shape)} does not fit {list(input.shape)} at axis {dim}")
-        indices += [item] if isinstance(item, _tensor.Tensor) else [None] * width
+        indices += [item.to(input.device)] if isinstance(item, _tensor.Tensor) else [None] * width
         dim += width
     while indices and indices[-1] is None:
         indices.pop()
@@ -134,14 +157,17 @@ def _positions(indices: list[Any]) -> list[Tensor | None]:
 def _get(input: Tensor, key: Any) -> Tensor:
     if type(key) is int:
         return call("select", input, dim=0, index=key)
-    view, indices = _resolve(input, key)
+    view, indices = _resolve(input, _read_positions(_items(key)))
     if indices:
         return call("index", view, *_positions(indices))
     return view.broadcast_to(view.shape) if view is input else view
 
 
 def _put(input: Tensor, key: Any, value: Any) -> None:
-    view, indices = _resolve(input, key)
+    items = _items(key)
+    if sum(isinstance(item, _tensor.Tensor) for item in items) > 1:  # a lone index need not be waited for
+        items = _read_positions(items)
+    view, indices = _resolve(input, items)
     if not is_number(value):
         value = _host.as_tensor(value, view.dtype, view.device)
     single = is_number(value) or not value.dim()

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from briki import _host
-from briki._call import call
+from briki._call import call, is_number
 from briki._functions import conversions, factories, indexing, pointwise, products, reductions, shapes
 from briki._types import Ints, Number, ints_of
 
@@ -14,8 +16,26 @@ if TYPE_CHECKING:
     from briki._tensor import Tensor
 
 
-def _operators(op: str) -> tuple[Callable[[Any, Tensor | Number], Tensor], Callable[[Any, Tensor | Number], Tensor]]:
-    return lambda self, other: call(op, self, other), lambda self, other: call(op, other, self)
+Operator = Callable[[Any, Any], "Tensor"]
+
+
+def _operator(op: str, reflected: bool = False) -> Operator:
+    """Takes a tensor, a number or an array. Anything else is left to its own class."""
+
+    def method(self: Any, other: Any) -> Any:
+        if not isinstance(other, Methods) and not is_number(other):
+            if not isinstance(other, np.ndarray):
+                return NotImplemented
+            other = _host.as_operand(other, self)
+            other = other.double() if op == "div" and not other.is_floating_point() else other
+            self = self.to(other.dtype)
+        return call(op, other, self) if reflected else call(op, self, other)
+
+    return method
+
+
+def _operators(op: str) -> tuple[Operator, Operator]:
+    return _operator(op), _operator(op, reflected=True)
 
 
 class Methods:
@@ -168,7 +188,10 @@ class Methods:
     __and__, __rand__ = _operators("bitwise_and")
     __or__, __ror__ = _operators("bitwise_or")
     __xor__, __rxor__ = _operators("bitwise_xor")
-    __lt__, __le__, __gt__, __ge__ = lt, le, gt, ge
+    __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
+    __eq__: Any = _operator("eq")
+    __ne__: Any = _operator("ne")
+    __hash__ = object.__hash__
     __neg__, __abs__, __invert__ = neg, abs, bitwise_not
     __getitem__, __setitem__ = indexing._get, indexing._put
 
