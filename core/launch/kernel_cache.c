@@ -12,6 +12,7 @@ typedef struct {
     char *key; // null for an empty entry
     size_t key_bytes;
     Kernel *kernel;
+    bool on_gpu;
 } Entry;
 
 static Entry entries[SETS][WAYS];
@@ -21,8 +22,17 @@ static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static void lock(void) { pthread_mutex_lock(&mutex); }
 static void unlock(void) { pthread_mutex_unlock(&mutex); }
 
+// Freeing a GPU kernel calls the driver, which a child of fork cannot do. One more reference keeps each for good.
+static void unlock_in_child(void) {
+    for (int set = 0; set < SETS; set++)
+        for (int way = 0; way < WAYS; way++)
+            if (entries[set][way].on_gpu)
+                retain(entries[set][way].kernel);
+    unlock();
+}
+
 // A child of fork must not inherit a lock that another thread held.
-__attribute__((constructor)) static void guard_fork(void) { pthread_atfork(lock, unlock, unlock); }
+__attribute__((constructor)) static void guard_fork(void) { pthread_atfork(lock, unlock, unlock_in_child); }
 
 // With a null `key`, these only measure.
 static size_t put(char *key, size_t at, const void *bytes, size_t count) {
@@ -84,7 +94,7 @@ static void remember(Entry entry) {
 
 bk_error *kernel_for(Device *device, const Job *job, Kernel **kernel) {
     char small[SMALL_KEY_BYTES];
-    Entry wanted = {.key_bytes = put_job(NULL, device, job)};
+    Entry wanted = {.key_bytes = put_job(NULL, device, job), .on_gpu = !device->backend->host_memory};
     wanted.key = wanted.key_bytes <= sizeof small ? small : malloc(wanted.key_bytes);
     if (!wanted.key)
         return out_of_memory();

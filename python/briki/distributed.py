@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import functools
 from collections.abc import Sequence
 from ctypes import POINTER, c_char_p, c_int32, c_void_p
 from datetime import timedelta
@@ -25,7 +24,11 @@ _open = checked("bk_communicator_open", c_void_p, OUT)
 _describe = checked("bk_communicator_describe", c_void_p, *[POINTER(c_int32)] * 4)
 _device = checked("bk_communicator_device", c_void_p, c_char_p, OUT)
 
+_Membership = tuple[int, ...]  # rank, size, local rank and local size
+
+# A loader's workers are given these two, since they cannot join the job.
 _initialized = False
+_known_membership: _Membership | None = None
 
 
 class ReduceOp(enum.Enum):
@@ -42,11 +45,13 @@ def _communicator(timeout: float | None = None) -> Handle:
     return handle
 
 
-@functools.cache
-def _membership() -> tuple[int, ...]:
-    values = [c_int32() for _ in range(4)]
-    _describe(_communicator(), *values)
-    return tuple(each.value for each in values)
+def _membership() -> _Membership:
+    global _known_membership
+    if _known_membership is None:
+        values = [c_int32() for _ in range(4)]
+        _describe(_communicator(), *values)
+        _known_membership = tuple(each.value for each in values)
+    return _known_membership
 
 
 def _whole_world(group: object, async_op: bool = False) -> None:
@@ -62,6 +67,7 @@ def init_process_group(backend: str | None = None, *, timeout: timedelta | None 
     if backend not in (None, "mpi", "nccl", "gloo"):
         raise ArgumentError(f"unknown backend {backend!r}")
     _communicator(None if timeout is None else timeout.total_seconds())
+    _membership()
     _initialized = True
 
 

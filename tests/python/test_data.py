@@ -1,7 +1,6 @@
 """Datasets and loaders."""
 
 import collections
-import threading
 
 import numpy as np
 
@@ -52,51 +51,56 @@ def test_shuffling_visits_all_and_repeats_with_a_seed(workers):
     assert runs[0] == runs[1] and runs[0][0] != runs[0][1] and sorted(runs[0][0]) == list(range(50))
 
 
-class Noise(data.Dataset):
-    def __len__(self):
-        return 40
-
-    def __getitem__(self, index):
-        return (briki.rand(()),)
-
-
-def test_workers_draw_repeatably():
+def test_the_number_of_workers_changes_no_draw():
     runs = []
-    for workers in (1, 4):
-        briki.manual_seed(0)
-        runs.append(flat(data.DataLoader(Noise(), 2, num_workers=workers)))
-    assert runs[0] == runs[1] and len(set(runs[0])) == 40
+    for workers in (0, 2):
+        briki.manual_seed(4)
+        loader = data.DataLoader(data.TensorDataset(briki.arange(20)), 8, shuffle=True, num_workers=workers)
+        runs.append([flat(loader), flat(loader), briki.rand(()).item()])
+    assert runs[0] == runs[1]
 
 
-def test_workers_run_ahead_by_a_bounded_amount():
-    loaded, ahead = [], threading.Event()
-
-    def note(samples):
-        loaded.extend(samples)
-        if len(loaded) == 3:
-            ahead.set()
-
-    batches = iter(data.DataLoader(range(100), num_workers=1, collate_fn=note))
-    next(batches)
-    assert ahead.wait(60)
-    batches.close()
-    assert loaded == [0, 1, 2]
+@like_pytorch
+def test_samples_without_batches(bk):
+    sample = collections.OrderedDict(a=(np.ones(2, np.float32), 3, "c"), b=Pair(np.int64(4), np.array(["d"])))
+    (got,) = bk.utils.data.DataLoader([sample], None)
+    (batch,) = bk.utils.data.DataLoader([collections.UserDict(a=1)])
+    yield type(got), type(batch), type(got["a"]), got["a"][1:], type(got["b"]), type(got["b"].second)
+    yield from (got["a"][0], got["b"].first, batch["a"])
 
 
-def test_a_workers_exception_reaches_the_loop():
-    seen = []
-    with tap.raises(ZeroDivisionError):
-        seen.extend(data.DataLoader([2, 1, 0, 4], None, num_workers=2, collate_fn=lambda n: 2 // n))
-    assert seen == [1, 2]
-
-
-@tap.each([0, 2])
-def test_a_stream(workers):
-    class Stream(data.IterableDataset):
+@like_pytorch
+def test_chained_streams(bk):
+    class Countdown(bk.utils.data.IterableDataset):
         def __iter__(self):
-            return iter(range(5))
+            self.left = 3
+            return self
 
-    assert [batch.tolist() for batch in data.DataLoader(Stream(), 2, num_workers=workers)] == [[0, 1], [2, 3], [4]]
+        def __next__(self):
+            self.left -= 1
+            if self.left < 0:
+                raise StopIteration
+            return self.left
+
+    for stream in (Countdown(), Countdown() + Countdown()):
+        for options in ({"batch_size": 2}, {"batch_size": 4, "drop_last": True}):
+            yield [batch.tolist() for batch in bk.utils.data.DataLoader(stream, **options)]
+
+
+def test_a_subset_loads_whole_batches():
+    class Table(data.Dataset):
+        def __getitem__(self, index):
+            return index
+
+        def __getitems__(self, indices):
+            return [10 * index for index in indices]
+
+    class Negated(data.Subset):
+        def __getitem__(self, index):
+            return -super().__getitem__(index)
+
+    for kind, expected in ((data.Subset, [30, 10]), (Negated, [-3, -1])):
+        tap.equal(next(iter(data.DataLoader(kind(Table(), [3, 1]), 2))), expected)
 
 
 def test_random_split():
@@ -109,6 +113,8 @@ def test_mistakes():
     for mistake, word in (
         (lambda: data.DataLoader(numbers(3), 0), "batch_size"),
         (lambda: data.DataLoader(numbers(3), shuffle=True, sampler=[0]), "shuffle"),
+        (lambda: data.DataLoader(numbers(3), timeout=-1), "timeout"),
+        (lambda: data.DataLoader(numbers(3), num_workers=1, multiprocessing_context="thread"), "spawn"),
         (lambda: data.TensorDataset(briki.ones(2), briki.ones(3)), "[2, 3]"),
         (lambda: data.random_split(numbers(3), [2, 2]), "3"),
         (lambda: data.default_collate([np.ones(2), np.ones(3)]), "(3,)"),

@@ -1,34 +1,79 @@
-"""Batches, made ahead of time on threads."""
+"""Batches, made in this process or ahead of time in others."""
 
 from __future__ import annotations
 
-import collections
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from briki._functions.factories import randint
-from briki.errors import ArgumentError
-from briki.random import Generator, drawing_from
-from briki.utils.data.collate import default_collate
-from briki.utils.data.dataset import IterableDataset, Subset, TensorDataset
+from briki.errors import ArgumentError, WrongTypeError
+from briki.random import Generator
+from briki.utils.data._fetcher import Fetcher
+from briki.utils.data.collate import default_collate, default_convert
+from briki.utils.data.dataset import ConcatDataset, IterableDataset, Subset, TensorDataset
 from briki.utils.data.sampler import BatchSampler, RandomSampler, SequentialSampler
+
+if TYPE_CHECKING:
+    from multiprocessing.context import BaseContext
+
+    from briki.utils.data._pool import WorkerIterator
 
 T_co = TypeVar("T_co", covariant=True)
 
-_END = object()
+
+def _is_on_gpu(dataset: Any) -> bool:
+    if isinstance(dataset, Subset):
+        return _is_on_gpu(dataset.dataset)
+    if isinstance(dataset, ConcatDataset):
+        return any(map(_is_on_gpu, dataset.datasets))
+    return isinstance(dataset, TensorDataset) and any(getattr(each, "is_cuda", False) for each in dataset.tensors)
 
 
-def _gathers(dataset: Any) -> bool:
-    """Whether indexing with a list gives a whole batch at once."""
-    return _gathers(dataset.dataset) if type(dataset) is Subset else type(dataset) is TensorDataset
+def _process_context(choice: str | BaseContext | None) -> BaseContext | None:
+    if choice is None:
+        return None
+    import multiprocessing  # slow to import
+
+    if isinstance(choice, multiprocessing.context.BaseContext):
+        return choice
+    if not isinstance(choice, str):
+        raise WrongTypeError(f"DataLoader: multiprocessing_context must be a name or a context, not {choice!r}")
+    if choice not in (methods := multiprocessing.get_all_start_methods()):
+        raise ArgumentError(f"DataLoader: multiprocessing_context must be one of {methods}, not {choice!r}")
+    return multiprocessing.get_context(choice)
+
+
+class _Requests:
+    """What an epoch asks for: indices, lists of them, or from an IterableDataset just more."""
+
+    def __init__(self, source: Any, streams: bool) -> None:
+        self._source, self._streams = source, streams
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.repeat(None) if self._streams else iter(self._source)
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+
+class _LocalIterator(Iterator[Any]):
+    def __init__(self, fetcher: Fetcher, requests: _Requests) -> None:
+        self._fetcher, self._requests, self._rest = fetcher, requests, iter(requests)
+        fetcher.restart()
+
+    def __next__(self) -> Any:
+        return self._fetcher.fetch(next(self._rest))
+
+    def __len__(self) -> int:
+        return len(self._requests)
+
+    def close(self) -> None:
+        self._rest = iter(())
 
 
 class DataLoader(Generic[T_co]):
-    """Workers are threads, so a dataset is shared and not copied. `pin_memory` and `persistent_workers` are hints.
-
-    With workers, each batch draws from a generator of its own, so a seeded run repeats whatever their timing.
-    """
+    """Each worker is a process, with its own copy of the dataset and its own seeds. `pin_memory` is a hint."""
 
     def __init__(
         self,
@@ -41,14 +86,20 @@ class DataLoader(Generic[T_co]):
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
-        *,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], object] | None = None,
+        multiprocessing_context: str | BaseContext | None = None,
         generator: Generator | None = None,
+        *,
         prefetch_factor: int | None = None,
         persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
     ) -> None:
         streams, ordered = isinstance(dataset, IterableDataset), bool(shuffle) or sampler is not None
         for conflict, reason in (
             (num_workers < 0, "num_workers cannot be negative"),
+            (not timeout >= 0, "timeout cannot be negative"),
             (prefetch_factor is not None and min(prefetch_factor, num_workers) < 1, "prefetch_factor needs workers"),
             (shuffle and sampler is not None, "sampler excludes shuffle"),
             (streams and (ordered or batch_sampler is not None), "an IterableDataset has an order of its own"),
@@ -68,51 +119,38 @@ class DataLoader(Generic[T_co]):
         if self.batch_size is not None:
             batch_sampler = BatchSampler(self.sampler, self.batch_size, drop_last)
         self.batch_sampler, self.drop_last = batch_sampler, drop_last
-        self.collate_fn = collate_fn or (None if batch_sampler is None else default_collate)
+        self.collate_fn = collate_fn or (default_convert if batch_sampler is None else default_collate)
         self.num_workers, self.prefetch_factor, self.generator = num_workers, prefetch_factor or 2, generator
-        self.pin_memory, self.persistent_workers = pin_memory, persistent_workers
+        self.pin_memory, self.pin_memory_device = pin_memory, pin_memory_device
+        self.timeout, self.in_order, self.worker_init_fn = timeout, in_order, worker_init_fn
+        self.multiprocessing_context = _process_context(multiprocessing_context)
+        self.persistent_workers = persistent_workers
+        self._persistent: WorkerIterator | None = None
 
-    def _requests(self) -> Any:
-        """Indices or lists of them; from an IterableDataset, the samples themselves."""
-        return self.sampler if self.batch_sampler is None else self.batch_sampler
+    def _requests(self) -> _Requests:
+        source = self.sampler if self.batch_sampler is None else self.batch_sampler
+        return _Requests(source, isinstance(self.dataset, IterableDataset))
 
     def __len__(self) -> int:
         return len(self._requests())
 
-    def _load(self, request: Any) -> Any:
-        dataset = self.dataset
-        if isinstance(dataset, IterableDataset):
-            loaded = request
-        elif self.batch_sampler is None:
-            loaded = dataset[request]
-        elif self.collate_fn is default_collate and _gathers(dataset):
-            return list(dataset[list(request)])
-        elif hasattr(dataset, "__getitems__"):
-            loaded = dataset.__getitems__(request)
-        else:
-            loaded = [dataset[index] for index in request]
-        return self.collate_fn(loaded) if self.collate_fn else loaded
-
     def __iter__(self) -> Iterator[Any]:
-        return self._prefetch() if self.num_workers else (self._load(request) for request in self._requests())
+        fetcher = Fetcher(
+            self.dataset, self.collate_fn, self.batch_sampler is not None, self.batch_size, self.drop_last
+        )
+        # Drawn with or without workers, so that their number changes neither the order nor the program's later draws.
+        base_seed = randint(2**53, (), generator=self.generator)
+        if not self.num_workers or _is_on_gpu(self.dataset):
+            return _LocalIterator(fetcher, self._requests())
+        from briki.utils.data import _pool, _worker  # slow to import
 
-    def _prefetch(self) -> Iterator[Any]:
-        from concurrent.futures import ThreadPoolExecutor  # slow to import
+        batches = self._persistent
+        if batches is None or not batches.running:
+            setup = _worker.Setup(fetcher, self.worker_init_fn, self.num_workers, int(base_seed))
+            batches = _pool.WorkerIterator(self, setup)
+            self._persistent = batches if self.persistent_workers else None
+        batches.start_epoch()
+        return batches
 
-        streams, requests = isinstance(self.dataset, IterableDataset), iter(self._requests())
-        first_seed = int(randint(2**31, (), generator=self.generator))
-
-        def load(number: int, request: Any) -> Any:
-            with drawing_from(Generator().manual_seed(first_seed << 32 | number)):
-                request = next(requests, _END) if streams else request  # reading a stream is the work itself
-                return _END if request is _END else self._load(request)
-
-        pool = ThreadPoolExecutor(1 if streams else self.num_workers, "briki-loader")
-        futures = (pool.submit(load, *job) for job in enumerate(itertools.repeat(None) if streams else requests))
-        try:
-            pending = collections.deque(itertools.islice(futures, self.num_workers * self.prefetch_factor))
-            while pending and (batch := pending.popleft().result()) is not _END:
-                pending.extend(itertools.islice(futures, 1))
-                yield batch
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_persistent": None}

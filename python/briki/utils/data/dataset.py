@@ -30,6 +30,25 @@ class IterableDataset(Dataset[T_co]):
     def __iter__(self) -> Iterator[T_co]:
         raise NotImplementedError("Subclasses of IterableDataset should implement __iter__.")
 
+    def __add__(self, other: Dataset[T_co]) -> ChainDataset[T_co]:  # type: ignore[override]
+        return ChainDataset([self, other])
+
+
+class ChainDataset(IterableDataset[T_co]):
+    def __init__(self, datasets: Iterable[Any]) -> None:
+        self.datasets = list(datasets)
+
+    def __iter__(self) -> Iterator[T_co]:
+        return itertools.chain.from_iterable(self.datasets)
+
+    def __len__(self) -> int:
+        return sum(map(len, self.datasets))
+
+
+def get_items(dataset: Any, indices: Sequence[Any]) -> Any:
+    batched = getattr(dataset, "__getitems__", None)
+    return batched(indices) if batched else [dataset[index] for index in indices]
+
 
 class TensorDataset(Dataset[tuple[Tensor, ...]]):
     def __init__(self, *tensors: Tensor) -> None:
@@ -50,6 +69,11 @@ class Subset(Dataset[T_co]):
 
     def __getitem__(self, index: Any) -> T_co:
         return self.dataset[[self.indices[each] for each in index] if isinstance(index, list) else self.indices[index]]
+
+    def __getitems__(self, indices: Sequence[int]) -> Any:
+        if type(self).__getitem__ is not Subset.__getitem__:  # a subclass that transforms its samples
+            return [self[index] for index in indices]
+        return get_items(self.dataset, [self.indices[index] for index in indices])
 
     def __len__(self) -> int:
         return len(self.indices)
