@@ -67,6 +67,8 @@ class _Writer:
             pairs = [
                 [self.node(key, (*path, "key")), self.node(item, (*path, str(key)))] for key, item in value.items()
             ]
+            if isinstance(value, OrderedDict) and (versions := getattr(value, "_metadata", None)):
+                return {"state_dict": [pairs, self.node(versions, (*path, "_metadata"))]}
             return {_kind_of(value, _MAPPINGS) or "dict": pairs}
         if (kind := _kind_of(value, _COLLECTIONS)) or isinstance(value, list):
             items = [self.node(item, (*path, str(index))) for index, item in enumerate(value)]
@@ -95,6 +97,8 @@ def flatten(value: Any) -> tuple[dict[str, Tensor], str | None]:
     plain = [[name, {"tensor": name}] for name in writer.tensors]
     if root in ({"dict": plain}, {"ordered_dict": plain}):
         return writer.tensors, None
+    if isinstance(root, dict) and "state_dict" in root and root["state_dict"][0] == plain:
+        root["state_dict"][0] = []  # `rebuild` adds the tensors that the text leaves out
     return writer.tensors, json.dumps(root, separators=(",", ":"))
 
 
@@ -135,6 +139,10 @@ class _Reader:
         ((kind, body),) = node.items()
         if kind in _MAPPINGS:
             return _MAPPINGS[kind]({self.value(key, depth + 1): self.value(item, depth + 1) for key, item in body})
+        if kind == "state_dict":
+            state = self.value({"ordered_dict": body[0]}, depth)
+            state._metadata = self.value(body[1], depth + 1)
+            return state
         if kind in _COLLECTIONS:
             return _COLLECTIONS[kind](self.value(list(body), depth))
         if kind == "namespace":

@@ -1,6 +1,7 @@
 """A module's state: loading it, versions, subclasses that take part, and conversion."""
 
 import collections
+import io
 
 import briki
 from briki import nn
@@ -55,6 +56,16 @@ def test_versions(bk):
     for given in (state, dict(state)):
         model.load_state_dict(given)
         yield from (model[1][0].mean, model[1][0].doubled, given["1.0.mean"])
+
+
+@tap.each({"alone": None, "in a checkpoint": "model"})
+def test_versions_are_saved(key):
+    state, file = nn.Sequential(network(briki), nn.Identity()).state_dict(), io.BytesIO()
+    briki.save({key: state, "epoch": 1} if key else state, file)
+    loaded = briki.load(io.BytesIO(file.getvalue()))
+    loaded = loaded[key] if key else loaded
+    assert list(loaded) == list(state) and loaded._metadata == state._metadata
+    assert loaded._metadata["0.0.norm"] == {"version": 2}
 
 
 @like_pytorch
