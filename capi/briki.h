@@ -23,7 +23,7 @@ extern "C" {
 #endif
 
 #define BK_VERSION "0.1.0"
-#define BK_ABI_VERSION 1 /* grows when calls are added; a library serves every version up to its own */
+#define BK_ABI_VERSION 2 /* grows when calls are added; a library serves every version up to its own */
 #define BK_MAX_RANK 8
 
 typedef struct bk_attrs bk_attrs;
@@ -238,8 +238,14 @@ BK_CHECKED bk_error *bk_dict_select(const bk_dict *dict, const char *prefix, bk_
 
 /* The path keeps what it held until the new file is whole and on the disk. */
 BK_CHECKED bk_error *bk_dict_save(bk_context *context, const bk_dict *dict, const char *path);
-/* Opens any safetensors file. On "meta" only its header is read. */
+/* Opens a safetensors file, a file of PyTorch's, or the JSON index of shards in either format. No code in it is run.
+ * A nested value is named by its path, such as "model.0.weight", and plain values become strings. Types such as int8
+ * and float8 are widened exactly. A tensor that Briki cannot hold becomes a string that gives its type and shape.
+ * On "meta" no values are read. */
 BK_CHECKED bk_error *bk_dict_load(bk_context *context, bk_device *device, const char *path, bk_dict **dict);
+/* The same for a binding that rebuilds the saved containers and objects: the string "briki.structure", if there is
+ * one, is JSON that describes them and names their tensors. docs/files.md has the details. */
+BK_CHECKED bk_error *bk_dict_load_structured(bk_context *context, bk_device *device, const char *path, bk_dict **dict);
 
 /* ---- Layers ---- */
 

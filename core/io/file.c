@@ -113,7 +113,7 @@ bk_error *file_begin(const char *path, OutputFile *file) {
     if (file->descriptor < 0 && !name_draft(file))
         return file_finish(file, system_error());
     if (replaces)
-        (void)fchmod(file->descriptor, old.st_mode & 0777); // some file systems have no permissions
+        file_copy_permissions(path, &old, file->descriptor);
     return NULL;
 }
 

@@ -2,8 +2,11 @@
 #pragma once
 
 #include <limits.h>
+#include <sys/stat.h>
 
 #include "base/error.h"
+
+enum { FILE_START_BYTES = 512 }; // enough to tell the formats apart
 
 typedef struct {
     int descriptor;
@@ -26,11 +29,14 @@ typedef struct {
     char name[NAME_MAX + 1], draft[64];
 } OutputFile;
 
-// Follows a symbolic link, and keeps the permissions of the file that is replaced. Finish it unless this fails.
+// Follows a symbolic link, and keeps the replaced file's owner and permissions. Finish it unless this fails.
 bk_error *file_begin(const char *path, OutputFile *file);
 bk_error *file_write(const OutputFile *file, const void *bytes, size_t count);
 // Syncs the new file and puts it in place. If `error` is not null, discards the file and hands `error` back.
 bk_error *file_finish(OutputFile *file, bk_error *error);
+
+// For file_begin. `old` is the status of `path`.
+void file_copy_permissions(const char *path, const struct stat *old, int descriptor);
 
 // All three steps.
 bk_error *file_replace(const char *path, const void *bytes, size_t count);

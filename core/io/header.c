@@ -1,7 +1,6 @@
 #include "core/io/header.h"
 
-#include <cjson/cJSON.h>
-#include <errno.h>
+#include "core/io/json.h"
 
 #define METADATA "__metadata__"
 // Briki's own metadata, which dictionaries do not show.
@@ -9,52 +8,7 @@
 #define FORMAT_VERSION "1"
 #define TIE_PREFIX "briki.tie."
 
-enum { MAX_VALUES = 4000000, MAX_NESTING = 16 };
-
-static const char *const type_names[] = {
-    [BK_F32] = "F32", [BK_F64] = "F64", [BK_BF16] = "BF16", [BK_F16] = "F16",
-    [BK_I64] = "I64", [BK_I32] = "I32", [BK_U8] = "U8",     [BK_BOOL] = "BOOL",
-};
-
 static bool is_tie(const char *key) { return strncmp(key, TIE_PREFIX, strlen(TIE_PREFIX)) == 0; }
-
-// The length of the UTF-8 character at `at`, or 0 if there is none or it is NUL.
-static size_t character_length(const unsigned char *at, size_t room) {
-    if (at[0] < 0x80)
-        return at[0] != 0;
-    const size_t length = at[0] >= 0xf0 ? 4 : at[0] >= 0xe0 ? 3 : 2;
-    if (at[0] < 0xc2 || at[0] > 0xf4 || length > room)
-        return 0;
-    for (size_t i = 1; i < length; i++)
-        if ((at[i] & 0xc0) != 0x80)
-            return 0;
-    const int lowest = at[0] == 0xe0 ? 0xa0 : at[0] == 0xf0 ? 0x90 : 0x80;
-    const int highest = at[0] == 0xed ? 0x9f : at[0] == 0xf4 ? 0x8f : 0xbf;
-    return at[1] >= lowest && at[1] <= highest ? length : 0;
-}
-
-// What the parser lets through: bad text, and documents whose trees would exhaust the stack or the memory.
-static bk_error *check_text(const char *json, size_t length, int32_t code) {
-    int depth = 0, values = 0;
-    bool quoted = false, escaped = false;
-    for (size_t at = 0, step; at < length; at += step) {
-        const char c = json[at];
-        step = character_length((const unsigned char *)json + at, length - at);
-        if (!step || (escaped && length - at > 4 && memcmp(json + at, "u0000", 5) == 0))
-            return fail(code, "the header is not UTF-8 text without NUL characters, at byte %zu", at);
-        quoted ^= c == '"' && !escaped;
-        escaped = quoted && c == '\\' && !escaped;
-        if (quoted)
-            continue;
-        depth += (c == '{' || c == '[') - (c == '}' || c == ']');
-        values += c == ',' || c == '{' || c == '[';
-        if (depth > MAX_NESTING)
-            return fail(code, "the header nests deeper than the limit of %d", MAX_NESTING);
-        if (values > MAX_VALUES)
-            return fail(code, "the header has more than the limit of %d values", MAX_VALUES);
-    }
-    return NULL;
-}
 
 static void format_string(Text *json, const char *prefix, const char *key, const char *value) {
     Text whole = {0};
@@ -86,13 +40,13 @@ void header_format(Scope *scope, const Header *header, Text *json) {
         text_add(json, ",");
         text_add_json(json, entry->name);
         text_add(json, ":{\"dtype\":\"%s\",\"shape\":%s,\"data_offsets\":[%" PRId64 ", %" PRId64 "]}",
-                 type_names[entry->spec.dtype], SHAPE_TEXT(&entry->spec), entry->begin, entry->end);
+                 entry->type->names[SAFETENSORS_DTYPE], SHAPE_TEXT(&entry->spec), entry->begin, entry->end);
     }
     text_add(json, "}%*s", (int)(7 - json->length % 8), "");
     if (scope_check_memory(scope, !json->failed) &&
-        REQUIRE(scope, json->length <= MAX_HEADER_BYTES, BK_ERROR_ARGUMENT,
-                "the names and strings take %zu bytes, which is over the limit of %d", json->length, MAX_HEADER_BYTES))
-        scope_check(scope, check_text(json->chars, json->length, BK_ERROR_ARGUMENT));
+        REQUIRE(scope, json->length <= MAX_JSON_BYTES, BK_ERROR_ARGUMENT,
+                "the names and strings take %zu bytes, which is over the limit of %d", json->length, MAX_JSON_BYTES))
+        scope_check(scope, json_check("the header", json->chars, json->length, BK_ERROR_ARGUMENT));
 }
 
 // How many there are, or -1 unless it is a list of sizes. Only the first `capacity` are kept.
@@ -110,28 +64,43 @@ static int read_sizes(const cJSON *list, int64_t *sizes, int capacity) {
     return count;
 }
 
-static bk_error *read_entry(const cJSON *item, Entry *entry) {
+static const char *describe(Scope *scope, const char *type, const cJSON *shape) {
+    Text text = {0};
+    text_add(&text, "{\"dtype\": ");
+    text_add_json(&text, type);
+    text_add(&text, ", \"shape\": [");
+    for (const cJSON *size = shape->child; size; size = size->next)
+        text_add(&text, "%" PRId64 "%s", (int64_t)size->valuedouble, size->next ? ", " : "");
+    text_add(&text, "]}");
+    char *kept = scope_check_memory(scope, !text.failed) ? scope_allocate(scope, text.length + 1, 1) : NULL;
+    if (kept)
+        memcpy(kept, text.chars, text.length);
+    text_free(&text);
+    return kept;
+}
+
+static bk_error *read_entry(Scope *scope, const cJSON *item, Entry *entry) {
     Spec *spec = &entry->spec;
     int64_t offsets[2];
     const char *type = cJSON_GetStringValue(cJSON_GetObjectItemCaseSensitive(item, "dtype"));
-    spec->rank = read_sizes(cJSON_GetObjectItemCaseSensitive(item, "shape"), spec->shape, MAX_RANK);
-    if (!type || spec->rank < 0 || read_sizes(cJSON_GetObjectItemCaseSensitive(item, "data_offsets"), offsets, 2) != 2)
+    const cJSON *shape = cJSON_GetObjectItemCaseSensitive(item, "shape");
+    spec->rank = read_sizes(shape, spec->shape, MAX_RANK);
+    if (!type || spec->rank < 0 ||
+        read_sizes(cJSON_GetObjectItemCaseSensitive(item, "data_offsets"), offsets, 2) != 2 || offsets[1] < offsets[0])
         return fail(BK_ERROR_FORMAT, "it lacks a valid dtype, shape or data_offsets");
-    for (DType dtype = BK_F32; dtype <= BK_BOOL; dtype++)
-        if (strcmp(type, type_names[dtype]) == 0)
-            spec->dtype = dtype;
-    if (!spec->dtype)
-        return fail(BK_ERROR_UNSUPPORTED,
-                    "its type is %.40s, and Briki has only F64, F32, BF16, F16, I64, I32, U8 and BOOL", type);
-    if (spec->rank > MAX_RANK)
-        return fail(BK_ERROR_UNSUPPORTED, "it has %d axes, which is over the limit of %d", spec->rank, MAX_RANK);
-    int64_t room = dtype_size(spec->dtype);
+    entry->begin = offsets[0];
+    entry->end = offsets[1];
+    entry->type = spec->rank <= MAX_RANK ? element_type_named(SAFETENSORS_DTYPE, type) : NULL;
+    if (!entry->type || !entry->type->dtype || entry->type->widen)
+        entry->description = describe(scope, entry->type ? entry->type->names[PYTORCH_DTYPE] : type, shape);
+    if (!entry->type)
+        return NULL;
+    spec->dtype = entry->type->dtype;
+    int64_t room = spec->dtype ? dtype_size(spec->dtype) : entry->type->size;
     for (int axis = 0; axis < spec->rank; axis++)
         if (__builtin_mul_overflow(room, MAX(spec->shape[axis], 1), &room) || room > INT64_MAX / 2)
             return fail(BK_ERROR_FORMAT, "the size of its shape %s overflows 64 bits", SHAPE_TEXT(spec));
-    const int64_t bytes = shape_product(spec->shape, spec->rank) * dtype_size(spec->dtype);
-    entry->begin = offsets[0];
-    entry->end = offsets[1];
+    const int64_t bytes = shape_product(spec->shape, spec->rank) * entry->type->size;
     if (entry->end - entry->begin != bytes)
         return fail(BK_ERROR_FORMAT, "its shape %s of %s takes %" PRId64 " bytes, but its data_offsets are %s",
                     SHAPE_TEXT(spec), type, bytes, LIST_TEXT(offsets, 2));
@@ -175,7 +144,7 @@ static Header read_document(Scope *scope, const cJSON *root) {
         Entry *entry = &header.entries[header.count++];
         entry->name = names->strings.items[names->strings.count - 1].name;
         entry->tied_to = dict_get_string(ties, entry->name);
-        scope_check(scope, error_prefix(read_entry(item, entry), "the tensor \"%.200s\"", entry->name));
+        scope_check(scope, error_prefix(read_entry(scope, item, entry), "the tensor \"%.200s\"", entry->name));
     }
     return header;
 }
@@ -215,17 +184,8 @@ static void check_tiling(Scope *scope, const Header *header, int64_t data_bytes)
 
 Header header_parse(Scope *scope, const char *json, size_t length, int64_t data_bytes) {
     Header header = {0};
-    if (scope->error || !scope_check(scope, check_text(json, length, BK_ERROR_FORMAT)))
-        return header;
-    const char *end = json;
-    errno = 0; // the parser's only sign of having run out of memory
-    cJSON *root = cJSON_ParseWithLengthOpts(json, length, &end, false);
-    if (!root && errno == ENOMEM)
-        scope_check(scope, out_of_memory());
-    while (root && end < json + length && strchr(" \t\r\n", *end))
-        end++;
-    if (REQUIRE(scope, root && cJSON_IsObject(root) && end == json + length, BK_ERROR_FORMAT,
-                "the header is not valid JSON, at byte %td", end - json))
+    cJSON *root = json_parse(scope, "the header", json, length);
+    if (!scope->error)
         header = read_document(scope, root);
     cJSON_Delete(root);
     check_tiling(scope, &header, data_bytes);

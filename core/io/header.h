@@ -2,14 +2,17 @@
 #pragma once
 
 #include "core/dict.h"
+#include "core/io/elements.h"
 
-enum { HEADER_LENGTH_BYTES = 8, MAX_HEADER_BYTES = 100000000 };
+enum { HEADER_LENGTH_BYTES = 8 };
 
 typedef struct {
     const char *name;
     Spec spec;
-    int64_t begin, end;  // of its bytes, counted from the end of the header
-    const char *tied_to; // the name of an earlier entry that was the same tensor, or null
+    int64_t begin, end;      // of its bytes, counted from the end of the header
+    const char *tied_to;     // the name of an earlier entry that was the same tensor, or null
+    const ElementType *type; // null for an unknown type, or more axes than `spec` has room for
+    const char *description; // for put_opaque, unless the bytes are a tensor of Briki's as they are
 } Entry;
 
 typedef struct {

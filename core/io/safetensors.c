@@ -2,19 +2,14 @@
 
 #include <stdio.h>
 
-#include "core/io/file.h"
 #include "core/io/header.h"
+#include "core/io/json.h"
 #include "core/launch/placement.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "values are copied as they lie in the file");
 
 // A GPU's tensors pass through host memory in pieces of this size.
 enum { STAGING_BYTES = 16 << 20 };
-
-static bool outside_plans(Scope *scope) {
-    return REQUIRE(scope, !scope->context->capture, BK_ERROR_CAPTURE,
-                   "a compiled function used a file, which a replay cannot do. Save and load outside it");
-}
 
 // The name under which `seen` first met this very view of memory, or null if that is now.
 static const char *first_name(Scope *scope, Dict *seen, const DictEntry *item) {
@@ -36,7 +31,8 @@ static Header header_of(Scope *scope, const Dict *dict) {
         const DictEntry *item = &dict->tensors.items[i];
         if (REQUIRE(scope, item->tensor->device != &meta_device, BK_ERROR_DEVICE,
                     "\"%s\" is on 'meta', where it has no values", item->name))
-            entries[i] = (Entry){item->name, spec_of(item->tensor), .tied_to = first_name(scope, seen, item)};
+            entries[i] = (Entry){item->name, spec_of(item->tensor), .tied_to = first_name(scope, seen, item),
+                                 .type = element_type_of(item->tensor->dtype)};
     }
     // Wide types go first, so that every tensor is aligned for readers that map the file.
     int64_t end = 0;
@@ -91,7 +87,7 @@ static void write_file(Scope *scope, const Dict *dict, const Header *header, con
 }
 
 void safetensors_save(Scope *scope, const Dict *dict, const char *path) {
-    if (!outside_plans(scope))
+    if (!check_outside_plans(scope))
         return;
     Text json = {0};
     const Header header = header_of(scope, dict);
@@ -115,19 +111,12 @@ static bk_error *read_header_length(const InputFile *file, uint64_t *length) {
     if (!opens)
         return fail(BK_ERROR_FORMAT, "it is not a safetensors file%s",
                     start[0] == 8 && start[1] < 32 ? ". It may be an ONNX model, which has a loader of its own" : "");
-    if (*length > MAX_HEADER_BYTES)
+    if (*length > MAX_JSON_BYTES)
         return fail(BK_ERROR_FORMAT, "the header claims %" PRIu64 " bytes, which is over the limit of %d", *length,
-                    MAX_HEADER_BYTES);
+                    MAX_JSON_BYTES);
     if ((int64_t)*length > file->size - HEADER_LENGTH_BYTES)
         return fail(BK_ERROR_FORMAT, "the file is truncated: it has %" PRId64 " bytes, but its header takes %" PRIu64,
                     file->size, *length);
-    return NULL;
-}
-
-static bk_error *read_piece(const InputFile *file, int64_t offset, DType dtype, unsigned char *to, size_t count) {
-    TRY(file_read(file, offset, to, count));
-    for (size_t i = 0; dtype == BK_BOOL && i < count; i++)
-        to[i] = to[i] != 0;
     return NULL;
 }
 
@@ -137,17 +126,30 @@ static Tensor *read_values(Scope *scope, const InputFile *file, int64_t offset, 
     if (!buffer || !buffer->data)
         return tensor;
     if (spec->device->backend->host_memory) {
-        scope_check(scope, read_piece(file, offset, spec->dtype, buffer->data, buffer->bytes));
+        scope_check(scope, file_read(file, offset, buffer->data, buffer->bytes));
         return tensor;
     }
     unsigned char *staging = scope_allocate(scope, MIN(buffer->bytes, STAGING_BYTES), 1);
     for (size_t done = 0; done < buffer->bytes && !scope->error; done += STAGING_BYTES) {
         const size_t count = MIN(buffer->bytes - done, STAGING_BYTES);
-        if (scope_check(scope, read_piece(file, offset + (int64_t)done, spec->dtype, staging, count)))
+        if (scope_check(scope, file_read(file, offset + (int64_t)done, staging, count)))
             scope_check(scope,
                         spec->device->backend->upload(spec->device, (char *)buffer->data + done, staging, count));
     }
     return tensor;
+}
+
+// Null if it is opaque.
+static Tensor *read_tensor(Scope *scope, const InputFile *file, int64_t offset, const Entry *entry) {
+    if (!entry->type || !entry->type->dtype)
+        return NULL;
+    if (!entry->type->widen)
+        return read_values(scope, file, offset, &entry->spec);
+    const size_t bytes = entry->spec.device == &meta_device ? 0 : (size_t)(entry->end - entry->begin);
+    void *narrow = scope_allocate(scope, bytes, 1);
+    if (narrow)
+        scope_check(scope, file_read(file, offset, narrow, bytes));
+    return tensor_from_elements(scope, entry->type, entry->spec, narrow);
 }
 
 // Another program may have changed one of two tied tensors and kept the metadata, so the values have the last word.
@@ -164,9 +166,9 @@ static bool still_tied(Scope *scope, Tensor *first, Tensor *second) {
     return memcmp(values, values + bytes, bytes) == 0;
 }
 
-static void read_file(Scope *scope, const InputFile *file, Device *device, Dict *dict) {
+void safetensors_read(Scope *scope, const InputFile *file, const LoadOptions *options, Dict *dict) {
     uint64_t length = 0;
-    if (!scope_check(scope, read_header_length(file, &length)))
+    if (scope->error || !scope_check(scope, read_header_length(file, &length)))
         return;
     const int64_t start = HEADER_LENGTH_BYTES + (int64_t)length;
     char *json = scope_allocate(scope, length + 1, 1);
@@ -175,25 +177,19 @@ static void read_file(Scope *scope, const InputFile *file, Device *device, Dict 
     const Header header = header_parse(scope, json, length, file->size - start);
     for (int i = 0; i < header.count && !scope->error; i++) {
         Entry *entry = &header.entries[i];
-        entry->spec.device = device;
+        entry->spec.device = options->device;
         Scope one;
         scope_nest(&one, scope);
-        Tensor *tensor = read_values(&one, file, start + entry->begin, &entry->spec);
+        Tensor *tensor = read_tensor(&one, file, start + entry->begin, entry);
         Tensor *first = entry->tied_to ? dict_get(dict, entry->tied_to) : NULL;
-        dict_put(&one, dict, still_tied(&one, first, tensor) ? first : tensor, "%s", entry->name);
+        const Spec raw = {BK_U8, 1, {entry->end - entry->begin}, options->device};
+        if (tensor)
+            dict_put(&one, dict, still_tied(&one, first, tensor) ? first : tensor, "%s", entry->name);
+        else
+            put_opaque(&one, options, dict, entry->name, entry->description,
+                       options->keeps_opaque ? read_values(&one, file, start + entry->begin, &raw) : NULL);
         scope_check(scope, scope_close(&one));
     }
     if (!scope->error)
         scope_check(scope, dict_merge(dict, "", header.metadata));
-}
-
-Dict *safetensors_load(Scope *scope, const char *path, Device *device) {
-    Dict *dict = outside_plans(scope) ? scope_own(scope, dict_new()) : NULL;
-    InputFile file;
-    if (dict && scope_check(scope, file_open(path, &file))) {
-        read_file(scope, &file, device, dict);
-        file_close(&file);
-    }
-    scope->error = error_prefix(scope->error, "cannot load %s", path);
-    return scope->error ? NULL : dict;
 }

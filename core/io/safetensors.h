@@ -1,8 +1,8 @@
 // The safetensors format, which is Briki's checkpoint: the header's length in 8 bytes, a JSON header, and the values.
 #pragma once
 
-#include "core/dict.h"
+#include "core/io/load.h"
 
-// See bk_dict_save and bk_dict_load. The scope owns the dictionary, which is null after an error.
+// See bk_dict_save.
 void safetensors_save(Scope *scope, const Dict *dict, const char *path);
-Dict *safetensors_load(Scope *scope, const char *path, Device *device);
+void safetensors_read(Scope *scope, const InputFile *file, const LoadOptions *options, Dict *dict);

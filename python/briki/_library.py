@@ -17,7 +17,7 @@ from briki import errors
 
 T = TypeVar("T")
 
-ABI_VERSION = 1
+ABI_VERSION = 2
 
 
 def _find() -> str:

@@ -98,8 +98,6 @@ def test_a_damaged_structure(text):
 
 def test_what_a_later_release_may_read():
     refused(safetensors_bytes({"__metadata__": {"briki.format": "2"}}), "format 2", "newer", kind=briki.Unsupported)
-    refused(safetensors_bytes({"q": entry(dtype="F8_E4M3")}), '"q"', "F8_E4M3", kind=briki.Unsupported)
-    refused(safetensors_bytes({"a": entry((1,) * 9)}, bytes(4)), "9 axes", kind=briki.Unsupported)
 
 
 @tap.each([0x280, 0x580, 0x227B, 0x8B1F])

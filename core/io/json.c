@@ -1,0 +1,57 @@
+#include "core/io/json.h"
+
+#include <errno.h>
+
+enum { MAX_VALUES = 4000000, MAX_NESTING = 16 };
+
+// The length of the UTF-8 character at `at`, or 0 if there is none or it is NUL.
+static size_t character_length(const unsigned char *at, size_t room) {
+    if (at[0] < 0x80)
+        return at[0] != 0;
+    const size_t length = at[0] >= 0xf0 ? 4 : at[0] >= 0xe0 ? 3 : 2;
+    if (at[0] < 0xc2 || at[0] > 0xf4 || length > room)
+        return 0;
+    for (size_t i = 1; i < length; i++)
+        if ((at[i] & 0xc0) != 0x80)
+            return 0;
+    const int lowest = at[0] == 0xe0 ? 0xa0 : at[0] == 0xf0 ? 0x90 : 0x80;
+    const int highest = at[0] == 0xed ? 0x9f : at[0] == 0xf4 ? 0x8f : 0xbf;
+    return at[1] >= lowest && at[1] <= highest ? length : 0;
+}
+
+bk_error *json_check(const char *subject, const char *json, size_t length, int32_t code) {
+    int depth = 0, values = 0;
+    bool quoted = false, escaped = false;
+    for (size_t at = 0, step; at < length; at += step) {
+        const char c = json[at];
+        step = character_length((const unsigned char *)json + at, length - at);
+        if (!step || (escaped && length - at > 4 && memcmp(json + at, "u0000", 5) == 0))
+            return fail(code, "%s is not UTF-8 text without NUL characters, at byte %zu", subject, at);
+        quoted ^= c == '"' && !escaped;
+        escaped = quoted && c == '\\' && !escaped;
+        if (quoted)
+            continue;
+        depth += (c == '{' || c == '[') - (c == '}' || c == ']');
+        values += c == ',' || c == '{' || c == '[';
+        if (depth > MAX_NESTING)
+            return fail(code, "%s nests deeper than the limit of %d", subject, MAX_NESTING);
+        if (values > MAX_VALUES)
+            return fail(code, "%s has more than the limit of %d values", subject, MAX_VALUES);
+    }
+    return NULL;
+}
+
+cJSON *json_parse(Scope *scope, const char *subject, const char *json, size_t length) {
+    if (scope->error || !scope_check(scope, json_check(subject, json, length, BK_ERROR_FORMAT)))
+        return NULL;
+    const char *end = json;
+    errno = 0; // the parser's only sign of having run out of memory
+    cJSON *root = cJSON_ParseWithLengthOpts(json, length, &end, false);
+    if (!root && errno == ENOMEM)
+        scope_check(scope, out_of_memory());
+    while (root && end < json + length && strchr(" \t\r\n", *end))
+        end++;
+    if (!cJSON_IsObject(root) || end != json + length)
+        refuse(scope, BK_ERROR_FORMAT, "%s is not valid JSON, at byte %td", subject, end - json);
+    return root;
+}

@@ -1,0 +1,27 @@
+// Loading a checkpoint in any format, which its first bytes tell.
+#pragma once
+
+#include "core/dict.h"
+#include "core/io/file.h"
+
+// Strings that only Python's side of a checkpoint reads. docs/files.md describes them.
+#define STRUCTURE_KEY "briki.structure"
+#define VERSIONS_KEY "briki.versions"
+#define OPAQUE_PREFIX "briki.opaque."
+
+typedef struct {
+    Device *device;
+    bool structured;   // a PyTorch file gives numbered tensors and STRUCTURE_KEY, instead of tensors named by path
+    bool keeps_opaque; // see put_opaque
+} LoadOptions;
+
+// See bk_dict_load. The scope owns the dictionary, which is null after an error.
+Dict *checkpoint_load(Scope *scope, const char *path, const LoadOptions *options);
+
+// Fails the scope during a capture.
+bool check_outside_plans(Scope *scope);
+
+// An opaque tensor is one whose type or rank Briki lacks. Its description, {"dtype", "shape"}, becomes a string of
+// its name. With `keeps_opaque` its bytes become the tensor of that name, and the string's name has OPAQUE_PREFIX.
+void put_opaque(Scope *scope, const LoadOptions *options, Dict *dict, const char *name, const char *description,
+                Tensor *bytes);
