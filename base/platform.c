@@ -15,6 +15,8 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "base/cgroup.h"
+
 #ifdef __APPLE__
 #include <mach-o/dyld.h>
 #include <xlocale.h>
@@ -34,27 +36,20 @@ double seconds_now(void) {
 }
 
 #ifdef __linux__
-// The first two numbers of a file, with 0 for any that is missing.
-static void read_numbers(const char *path, long numbers[2]) {
-    char line[64] = "", *end;
+// Leaves `line` empty if the file cannot be read.
+static char *read_line(const char *path, char *line, int capacity) {
     FILE *file = fopen(path, "re");
-    if (file) {
-        if (!fgets(line, sizeof line, file))
-            line[0] = '\0';
+    if (!file || !fgets(line, capacity, file))
+        line[0] = '\0';
+    if (file)
         fclose(file);
-    }
-    numbers[0] = strtol(line, &end, 10);
-    numbers[1] = strtol(end, NULL, 10);
+    return line;
 }
 
-static long cgroup_cores(void) {
-    long quota[2], period[2];
-    read_numbers("/sys/fs/cgroup/cpu.max", quota);
-    if (quota[0] > 0 && quota[1] > 0)
-        return divide_up(quota[0], quota[1]);
-    read_numbers("/sys/fs/cgroup/cpu/cpu.cfs_quota_us", quota);
-    read_numbers("/sys/fs/cgroup/cpu/cpu.cfs_period_us", period);
-    return quota[0] > 0 && period[0] > 0 ? divide_up(quota[0], period[0]) : LONG_MAX;
+// The number that a file starts with, or 0.
+static long read_number(const char *path) {
+    char line[64];
+    return strtol(read_line(path, line, sizeof line), NULL, 10);
 }
 #endif
 
@@ -64,7 +59,7 @@ int allowed_cores(void) {
     cpu_set_t allowed;
     if (sched_getaffinity(0, sizeof allowed, &allowed) == 0)
         cores = CPU_COUNT(&allowed);
-    const long quota = cgroup_cores();
+    const long quota = cgroup_cores("/proc/self");
     cores = MIN(cores, quota);
 #endif
     return (int)MAX(cores, 1);
@@ -96,22 +91,46 @@ bool affinity_get(int process, CoreSet *cores) {
     return sched_getaffinity(process, sizeof *cores, (cpu_set_t *)cores) == 0;
 }
 bool affinity_set(const CoreSet *cores) { return sched_setaffinity(0, sizeof *cores, (const cpu_set_t *)cores) == 0; }
+
+bool is_one_physical_core(const CoreSet *cores) {
+    long first = -1;
+    for (int core = 0; core < CPU_SETSIZE; core++) {
+        if (!CPU_ISSET(core, (const cpu_set_t *)cores))
+            continue;
+        char path[80];
+        snprintf(path, sizeof path, "/sys/devices/system/cpu/cpu%d/topology/thread_siblings_list", core);
+        const long sibling = read_number(path);
+        if (first >= 0 && sibling != first)
+            return false;
+        first = sibling;
+    }
+    return true;
+}
+
+int process_group_parent(void) {
+    char path[40], line[256];
+    snprintf(path, sizeof path, "/proc/%d/stat", (int)getpgrp());
+    const char *name_end = strrchr(read_line(path, line, sizeof line), ')'); // the line is "pid (name) state parent"
+    return name_end ? (int)strtol(name_end + strlen(") S"), NULL, 10) : getppid();
+}
 #else
+bool is_one_physical_core(const CoreSet *cores) { return (void)cores, false; }
+int process_group_parent(void) { return getppid(); }
 bool affinity_get(int process, CoreSet *cores) { return (void)process, (void)cores, false; }
 bool affinity_set(const CoreSet *cores) { return (void)cores, false; }
 #endif
 
 int64_t core_cache_bytes(void) {
     static atomic_long known;
-    long kibibytes[2] = {atomic_load(&known)};
+    long kibibytes = atomic_load(&known);
 #ifdef __linux__
     // Not sysconf, whose answer depends on the calling core where cores differ.
-    if (!kibibytes[0])
-        read_numbers("/sys/devices/system/cpu/cpu0/cache/index2/size", kibibytes);
+    if (!kibibytes)
+        kibibytes = read_number("/sys/devices/system/cpu/cpu0/cache/index2/size");
 #endif
-    kibibytes[0] = kibibytes[0] > 0 ? kibibytes[0] : 1024;
-    atomic_store(&known, kibibytes[0]);
-    return (int64_t)kibibytes[0] << 10;
+    kibibytes = kibibytes > 0 ? kibibytes : 1024;
+    atomic_store(&known, kibibytes);
+    return (int64_t)kibibytes << 10;
 }
 
 bool machine_could_hold(size_t bytes) {

@@ -17,6 +17,10 @@ typedef struct {
 // The cores that a process, or for 0 this thread, may run on. Both give false where the system has no such sets.
 bool affinity_get(int process, CoreSet *cores);
 bool affinity_set(const CoreSet *cores);
+bool is_one_physical_core(const CoreSet *cores); // perhaps with several hardware threads
+
+// The process that started this one's process group: its launcher, whatever scripts stand between the two.
+int process_group_parent(void);
 
 // The size of the first core's second-level cache, or 1 MiB if the system does not tell.
 int64_t core_cache_bytes(void);

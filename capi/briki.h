@@ -342,8 +342,9 @@ BK_CHECKED bk_error *bk_op_add_kernel(const char *op, const char *backend, const
  * The ops "all_reduce", "broadcast", "all_gather", "barrier" and "sync_batch_norm" span the processes of the job.
  * Every process makes the same such calls in the same order, from one thread at a time. */
 
-/* Joins the job that mpirun started; without a launcher the world has one member. Each call gives the same
- * communicator. `attrs` may hold `timeout`, the seconds to wait for another rank (1800 by default). */
+/* Joins the job that mpirun started; without a launcher the world has one member. Fails under a launcher whose
+ * other processes it cannot reach, such as torchrun. Each call gives the same communicator. `attrs` may hold `timeout`,
+ * the seconds to wait for another rank (1800 by default). */
 BK_CHECKED bk_error *bk_communicator_open(const bk_attrs *attrs, bk_communicator **communicator);
 /* Any out-parameter may be null. The local ones count the processes on this machine. */
 BK_CHECKED bk_error *bk_communicator_describe(const bk_communicator *communicator, int32_t *rank, int32_t *size,

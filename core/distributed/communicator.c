@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "base/platform.h"
+#include "core/distributed/launcher.h"
 #include "core/launch/jobs.h"
 #include "core/tensor/views.h"
 
@@ -10,11 +11,8 @@ const ObjectKind communicator_kind = {"communicator"};
 
 enum { DEFAULT_TIMEOUT = 1800 };
 
-// Open MPI's mpirun, MPICH's and Slurm's.
-static bool has_launcher(void) { return getenv("OMPI_COMM_WORLD_SIZE") || getenv("PMI_SIZE") || getenv("PMIX_RANK"); }
-
 static bk_error *join_job(Communicator *communicator) {
-    if (!has_launcher())
+    if (!started_by_mpi())
         return NULL;
     void *symbol;
     TRY(error_prefix(plugin_open("mpi", TRANSPORT_PLUGIN_SYMBOL, &symbol),
@@ -42,7 +40,8 @@ const Communicator *communicator_open(Scope *scope, Attrs attrs) {
     attrs = attrs_resolve(scope, SCHEMA({"timeout", ATTR_FLOAT, ATTR_OPTIONAL | ATTR_POSITIVE}), attrs, resolved);
     if (!joined && !scope->error) {
         pthread_mutex_lock(&lock);
-        joined = only.transport || scope_check(scope, join_job(&only));
+        joined = (only.transport || scope_check(scope, join_job(&only))) &&
+                 scope_check(scope, check_all_joined(only.member.size));
         pthread_mutex_unlock(&lock);
     }
     if (scope->error)

@@ -26,8 +26,10 @@ def mpirun(ranks, *command, options=(), timeout=240, **variables):
     if not shutil.which("mpirun") or not (ROOT / "build/lib/libbriki_mpi.so").exists():
         tap.skip("Open MPI is not installed, or the plug-in is not built")
     merged = {**os.environ, **SETTINGS, "BRIKI_NUM_THREADS": "1", **variables}
+    if ranks > 1:  # with this Open MPI 5 binds no rank, so a job of one is left to show its default
+        merged["PRTE_MCA_rmaps_default_mapping_policy"] = ":oversubscribe"
     done = subprocess.run(
-        ["mpirun", "--timeout", str(timeout), "-n", str(ranks), *options, *map(str, command)],
+        ["mpirun", "--timeout", str(timeout), "-n", str(ranks), *map(str, (*options, *command))],
         env={name: value for name, value in merged.items() if value is not None},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,

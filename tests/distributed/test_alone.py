@@ -38,6 +38,35 @@ def test_a_launcher_without_the_plug_in_is_an_error():
     assert "libbriki_mpi.so" in output and "libopenmpi-dev" in output, output
 
 
+JOINING = """
+    import briki
+    from briki.utils.data import DistributedSampler
+    for attempt in (briki.distributed.init_process_group, briki.distributed.get_rank, lambda: DistributedSampler([1])):
+        try:
+            attempt()
+        except briki.Unsupported as error:
+            print(error)
+"""
+FOREIGN_LAUNCHERS = {
+    "torchrun": {"WORLD_SIZE": "2", "RANK": "0"},
+    "torchrun under srun": {"WORLD_SIZE": "2", "RANK": "0", "TORCHELASTIC_RUN_ID": "a", "PMIX_RANK": "0"},
+    "srun": {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "0"},
+    "MVAPICH": {"MV2_COMM_WORLD_SIZE": "2", "MV2_COMM_WORLD_RANK": "1"},
+    "aprun": {"ALPS_APP_PE": "1"},
+}
+
+
+@tap.each(FOREIGN_LAUNCHERS)
+def test_no_process_is_silently_alone_under(variables):
+    output = run_python(JOINING, **variables)
+    assert output.count(f"unset {next(iter(variables))}") == 3, output
+
+
+def test_a_launcher_of_one_process_is_no_error():
+    assert not run_python(JOINING, WORLD_SIZE="1", RANK="0", SLURM_STEP_NUM_TASKS="1", SLURM_PROCID="0")
+    assert not run_python(JOINING, SLURM_NTASKS="4", SLURM_PROCID="0", WORLD_SIZE="4")  # as in a batch script
+
+
 @tap.each({f"{count} {drop}": (count, drop) for count in (0, 1, 8, 10) for drop in (False, True)})
 def test_samplers_deal_like_pytorch(case):
     (count, drop_last), peer = case, tap.peer("torch.utils.data").DistributedSampler

@@ -1,5 +1,6 @@
 """Jobs of several processes under mpirun. The scenarios are in ranks.py."""
 
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -107,6 +108,20 @@ def test_ranks_share_the_cores():
     passes(1, "threads", cores, BRIKI_NUM_THREADS=None)
     passes(2, "threads", max(cores // 2, 1), BRIKI_NUM_THREADS=None)
     passes(1, "threads", 1, options=["--bind-to", "hwthread"], BRIKI_NUM_THREADS=None)
+    passes(1, "threads", 1, options=["--cpu-set", min(os.sched_getaffinity(0))], BRIKI_NUM_THREADS=None)
+
+
+def test_a_rank_behind_a_script_gets_the_cores_too():
+    cores = run_python("import briki; print(briki.get_num_threads())", BRIKI_NUM_THREADS="").strip()
+    rank = sys.executable, ROOT / "tests/distributed/ranks.py", "threads", cores
+    status, output = mpirun(1, "sh", "-c", '"$@"; exit $?', "sh", *rank, BRIKI_NUM_THREADS=None)
+    assert status == 0 and "passed" in output, output
+
+
+def test_mpirun_inside_another_launcher():
+    passes(2, "collectives", SLURM_STEP_NUM_TASKS="4", SLURM_PROCID="0", WORLD_SIZE="2", RANK="0")
+    status, output = start(1, "collectives", WORLD_SIZE="2", RANK="0")
+    assert status != 0 and "WORLD_SIZE=2" in output, output
 
 
 if __name__ == "__main__":
