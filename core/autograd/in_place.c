@@ -234,7 +234,7 @@ static void rescue_saved(Scope *scope, const Tensor *target, const Nodes *nodes)
     for (int i = 0; i < nodes->count; i++)
         for (int j = 0; j < nodes->items[i]->saved_count; j++) {
             Saved *saved = &nodes->items[i]->saved[j];
-            if (!saved->value || saved->value->storage != target->storage)
+            if (!saved->value || saved->value->storage != target->storage || saved->version != target->storage->version)
                 continue;
             Tensor *copy = clone_tensor(scope, saved->value);
             if (scope->error)
@@ -243,6 +243,14 @@ static void rescue_saved(Scope *scope, const Tensor *target, const Nodes *nodes)
             saved->value = retain(copy);
             saved->version = copy->storage->version;
         }
+}
+
+void copy_before_write(Scope *scope, const Tensor *target) {
+    Node *node = has_base(target) ? target->base->node : target->node;
+    if (node && (node->rule == whole_write_rule || node->rule == partial_write_rule))
+        node = node->edges[1].node;
+    if (node && node->copy_on_write)
+        rescue_saved(scope, target, &(Nodes){.items = &node, .count = 1});
 }
 
 void store_result(Scope *scope, Tensor *target, Tensor *result, Tensors inputs, uint64_t first) {

@@ -36,7 +36,8 @@ struct Node {
     Rule rule;
     uint64_t sequence; // greater than that of every node that it leads to
     int input_count, output_count, saved_count;
-    bool spent; // a backward pass has freed what it saved
+    bool spent;         // a backward pass has freed what it saved
+    bool copy_on_write; // if its output is changed in place, it keeps a copy of what it saved
     Edge *edges;
     Spec *specs;
     Saved *saved;
@@ -78,6 +79,8 @@ bool view_is_stale(const Tensor *tensor);
 
 // Fails the scope if `target` may not be changed in place. `recording` says whether the change would be noted.
 bool check_in_place(Scope *scope, const Tensor *target, bool recording);
+// Before a change of `target`: lets the node that made it take its copy, if that is `copy_on_write`.
+void copy_before_write(Scope *scope, const Tensor *target);
 // Stores in `target` the `result` of a call on `inputs`, whose nodes start at the sequence number `first`.
 void store_result(Scope *scope, Tensor *target, Tensor *result, Tensors inputs, uint64_t first);
 

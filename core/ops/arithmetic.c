@@ -1,6 +1,38 @@
 // Functions of several elements, with broadcasting and type promotion.
 #include "core/ops/common.h"
 
+static double number_value(const Tensor *number) {
+    return dtype_is_float(number->dtype) ? number->value.real : (double)number->value.integer;
+}
+
+// Narrow integers compute in i64, where -1 would not equal the 255 that it becomes in a u8.
+static Tensor *wrapped_to(Scope *scope, Tensor *x, DType dtype) {
+    if (dtype != BK_U8 && dtype != BK_I32)
+        return x;
+    if (x->kind != TENSOR_NUMBER)
+        return x->dtype == BK_I64 || x->dtype == BK_I32 ? cast(scope, x, dtype) : x;
+    return integer(scope, dtype == BK_U8 ? (uint8_t)x->value.integer : (int32_t)x->value.integer);
+}
+
+// Half types compute in f32, where a tensor made from 0.1 would not equal 0.1.
+static Tensor *rounded_to(Scope *scope, Tensor *x, DType dtype) {
+    if (dtype != BK_BF16 && dtype != BK_F16)
+        return wrapped_to(scope, x, dtype);
+    if (x->kind != TENSOR_NUMBER)
+        return cast(scope, x, dtype);
+    uint16_t bits;
+    store_float(&bits, dtype, 0, number_value(x));
+    return number(scope, load_float(&bits, dtype, 0));
+}
+
+// A formula of two inputs, which first take the values that they have in their common type.
+static void give_converted(Scope *scope, Call *call, const char *text, DType result) {
+    const DType dtype = promoted_type(inputs_of(call));
+    give_formula(scope, call, text,
+                 TENSORS(rounded_to(scope, call->in[0], dtype), rounded_to(scope, call->in[1], dtype)),
+                 (FormulaOptions){.compute = dtype, .dtypes = {result}});
+}
+
 // `data` holds the formula without a factor and the one with.
 static void run_scaled(Scope *scope, Call *call) {
     const char *const *texts = call->op->data;
@@ -27,9 +59,10 @@ static void run_sub(Scope *scope, Call *call) {
 #define FLOOR_DIVIDE REMAINDER "floor(other == 0 ? x / other : round((x - rest) / other) - wraps)"
 
 static void divide_whole(Scope *scope, Call *call, const char *text) {
-    if (dtype_is_float(promoted_type(inputs_of(call))) ||
-        require_values(scope, call->in[1], FAULT_IF("x == 0"), "integer division by zero."))
-        give_formula(scope, call, text, inputs_of(call), (FormulaOptions){0});
+    const DType dtype = promoted_type(inputs_of(call));
+    Tensor *x = wrapped_to(scope, call->in[0], dtype), *other = wrapped_to(scope, call->in[1], dtype);
+    if (dtype_is_float(dtype) || require_values(scope, other, FAULT_IF("x == 0"), "integer division by zero."))
+        give_formula(scope, call, text, TENSORS(x, other), (FormulaOptions){.compute = dtype});
 }
 
 static void run_divide_whole(Scope *scope, Call *call) { divide_whole(scope, call, call->op->data); }
@@ -43,16 +76,12 @@ static void run_div(Scope *scope, Call *call) {
         give_formula(scope, call, texts[0], inputs_of(call), (FormulaOptions){.floating = true});
 }
 
-static double number_value(const Tensor *number) {
-    return dtype_is_float(number->dtype) ? number->value.real : (double)number->value.integer;
-}
-
 static void run_pow(Scope *scope, Call *call) {
     static const struct {
         double exponent;
         const char *text;
     } cheap[] = {{1, "x: x"},         {2, "x: x * x"},       {3, "x: x * x * x"}, {4, "x: s = x * x; s * s"},
-                 {0.5, "x: sqrt(x)"}, {-0.5, "x: rsqrt(x)"}, {-1, "x: 1 / x"},    {-2, "x: 1 / (x * x)"}};
+                 {0.5, "x: sqrt(x)"}, {-0.5, "x: rsqrt(x)"}, {-1, "x: 1 / x"},    {-2, "x: r = 1 / x; r * r"}};
     const Tensor *exponent = call->in[1];
     const DType dtype = promoted_type(inputs_of(call));
     if (exponent->kind == TENSOR_NUMBER && call->in[0]->kind != TENSOR_NUMBER) {
@@ -76,23 +105,8 @@ static void run_bitwise(Scope *scope, Call *call) {
         give_formula(scope, call, call->op->data, inputs_of(call), (FormulaOptions){0});
 }
 
-static Tensor *rounded_to(Scope *scope, Tensor *x, DType half) {
-    if (x->kind != TENSOR_NUMBER)
-        return cast(scope, x, half);
-    uint16_t bits;
-    store_float(&bits, half, 0, number_value(x));
-    return number(scope, load_float(&bits, half, 0));
-}
-
-// Half types compute in f32, where a tensor made from 0.1 would not equal 0.1.
-static void run_comparison(Scope *scope, Call *call) {
-    const DType dtype = promoted_type(inputs_of(call));
-    Tensor *sides[] = {call->in[0], call->in[1]};
-    for (int i = 0; i < 2 && (dtype == BK_BF16 || dtype == BK_F16); i++)
-        sides[i] = rounded_to(scope, sides[i], dtype);
-    give_formula(scope, call, call->op->data, (Tensors){sides, 2},
-                 (FormulaOptions){.compute = dtype, .dtypes = {BK_BOOL}});
-}
+static void run_comparison(Scope *scope, Call *call) { give_converted(scope, call, call->op->data, BK_BOOL); }
+static void run_converted(Scope *scope, Call *call) { give_converted(scope, call, call->op->data, 0); }
 
 static void run_isclose(Scope *scope, Call *call) {
 #define GAP "x, other, rtol, atol: gap = abs(x - other); "
@@ -104,16 +118,31 @@ static void run_isclose(Scope *scope, Call *call) {
                  (FormulaOptions){.compute = dtype, .dtypes = {BK_BOOL}});
 }
 
-// Unlike hardtanh, it passes the gradient of an element that is exactly on a bound.
+// Whether `value` can be stored in an integer type. As in PyTorch, u8 also takes negative numbers, which wrap.
+static bool require_in_range(Scope *scope, const Tensor *value, DType dtype) {
+    if (!value || value->kind != TENSOR_NUMBER || dtype_is_float(dtype) || dtype == BK_BOOL)
+        return !scope->error;
+    const double given = number_value(value), most = dtype == BK_U8 ? UINT8_MAX : dtype == BK_I32 ? INT32_MAX : 0x1p63;
+    return REQUIRE(scope, given <= most && given >= (dtype == BK_I32 ? INT32_MIN : -most), BK_ERROR_ARGUMENT,
+                   "%g is outside the range of %s.", given, dtype_name(dtype));
+}
+
+// Unlike hardtanh, it passes the gradient of an element that is exactly on a bound. A NaN passes none.
 static void run_clamp(Scope *scope, Call *call) {
-#define RAISED "x, low, high: raised = x < low || low != low ? low : x; "
+#define RAISED(x) x " >= low ? " x " : " x " < low ? low : detach(" x " + low)"
+#define LOWERED(x) x " <= high ? " x " : " x " > high ? high : detach(" x " + high)"
     Tensor *low = call->in[1], *high = call->in[2];
-    if (!REQUIRE(scope, low || high, BK_ERROR_ARGUMENT, "needs min or max."))
+    const DType dtype = promoted_type(inputs_of(call));
+    if (!REQUIRE(scope, low || high, BK_ERROR_ARGUMENT, "needs min or max.") || !require_in_range(scope, low, dtype) ||
+        !require_in_range(scope, high, dtype))
         return;
-    const char *text = !high  ? RAISED "raised"
-                       : !low ? "x, low, high: x > high || high != high ? high : x"
-                              : RAISED "raised > high || high != high ? high : raised";
-    give_formula(scope, call, text, inputs_of(call), (FormulaOptions){0});
+    const char *text = !high  ? "x, low, high: " RAISED("x")
+                       : !low ? "x, low, high: " LOWERED("x")
+                              : "x, low, high: raised = " RAISED("x") "; " LOWERED("raised");
+    give_formula(
+        scope, call, text,
+        TENSORS(call->in[0], low ? wrapped_to(scope, low, dtype) : NULL, high ? wrapped_to(scope, high, dtype) : NULL),
+        (FormulaOptions){.compute = dtype});
 }
 
 static bool require_mask(Scope *scope, const Tensor *mask, const char *name) {
@@ -127,9 +156,10 @@ static void run_where(Scope *scope, Call *call) {
                                     OPTIONS(.compute = promoted_type(TENSORS(call->in[1], call->in[2]))));
 }
 
-static bool require_one_value(Scope *scope, const Tensor *value) {
+static bool require_one_value(Scope *scope, const Tensor *value, DType dtype) {
     return REQUIRE(scope, value->rank == 0, BK_ERROR_SHAPE, "value has shape %s, but must be a number or 0-d.",
-                   SHAPE_TEXT(value));
+                   SHAPE_TEXT(value)) &&
+           require_in_range(scope, value, dtype);
 }
 
 // A number is not cut to an integer before it becomes a bool.
@@ -138,7 +168,7 @@ static FormulaOptions filling(const Tensor *x) {
 }
 
 static void run_masked_fill(Scope *scope, Call *call) {
-    if (require_mask(scope, call->in[1], "mask") && require_one_value(scope, call->in[2]))
+    if (require_mask(scope, call->in[1], "mask") && require_one_value(scope, call->in[2], call->in[0]->dtype))
         give_formula(scope, call, "x, mask, value: mask ? value : x", inputs_of(call), filling(call->in[0]));
 }
 
@@ -146,7 +176,7 @@ static void run_fill(Scope *scope, Call *call) {
     const Spec space = spec_of(call->in[0]);
     FormulaOptions options = filling(call->in[0]);
     options.space = &space;
-    if (require_one_value(scope, call->in[1]))
+    if (require_one_value(scope, call->in[1], space.dtype))
         give_formula(scope, call, "value: value", TENSORS(call->in[1]), options);
 }
 
@@ -164,6 +194,11 @@ static void run_addcmul(Scope *scope, Call *call) {
 #define BITWISE(op, text, value) PAIR(op, text, .run = run_bitwise, .data = "x, other: " value)
 #define SCALED(sign) ((const char *const[]){"x, other: x " sign " other", "x, other, alpha: x " sign " alpha * other"})
 
+// An element that is masked out gives x no gradient, whatever its logarithm.
+static const char *const xlogy_gradients[] = {
+    "dy, x, other: dy * log(dy == 0 && (other <= 0 || other == inf) || x == 0 && other <= 0 ? 1 : other)",
+    "dy, x, other: dy * x / (x == 0 && other == 0 ? 1 : other)"};
+
 static const AttrSchema alpha_schema[] = {{"alpha", ATTR_FLOAT, .fallback = 1}, {0}};
 static const AttrSchema value_schema[] = {{"value", ATTR_FLOAT, .fallback = 1}, {0}};
 
@@ -177,12 +212,21 @@ static const Op arithmetic_ops[] = {
     PAIR("remainder", "The remainder with the sign of other.", .run = run_divide_whole,
          .data = REMAINDER "wraps ? rest + other : rest"),
     PAIR("fmod", "The remainder with the sign of x.", .run = run_divide_whole, .data = "x, other: fmod(x, other)"),
-    {.name = "pow", .summary = "x to a power.", .inputs = "x~, exponent~", .run = run_pow},
-    PAIR("atan2", "The angle of the point (other, x).", .formula = "x, other: atan2(x, other)", .floating = true),
+    {.name = "pow",
+     .summary = "x to a power.",
+     .inputs = "x~, exponent~",
+     .autocast = AUTOCAST_GPU_F32,
+     .copy_on_write = true,
+     .run = run_pow},
+    // At the origin the gradient is 0, not 0 / 0.
+    PAIR("atan2", "The angle of the point (other, x).", .floating = true,
+         .formula = "x, other: origin = x == 0 && other == 0; "
+                    "atan2(origin ? detach(x) : x, origin ? detach(other) : other)"),
     PAIR("xlogy", "x * log(other), and 0 where x is 0.", .floating = true,
-         .formula = "x, other: x * log(x == 0 && (other <= 0 || other == inf) ? 1 : other)"),
-    BINARY("maximum", "The larger of two, or NaN.", "maximum(x, other)"),
-    BINARY("minimum", "The smaller of two, or NaN.", "minimum(x, other)"),
+         .formula = "x, other: x * log(x == 0 && (other <= 0 || other == inf) ? 1 : other)", .grad = grad_by_formulas,
+         .data = xlogy_gradients),
+    PAIR("maximum", "The larger of two, or NaN.", .run = run_converted, .data = "x, other: maximum(x, other)"),
+    PAIR("minimum", "The smaller of two, or NaN.", .run = run_converted, .data = "x, other: minimum(x, other)"),
     COMPARISON("eq", "x == other"),
     COMPARISON("ne", "x != other"),
     COMPARISON("lt", "x < other"),

@@ -10,6 +10,15 @@ void give_formula(Scope *scope, Call *call, const char *text, Tensors inputs, Fo
     call->out[0] = formula_with(scope, text, inputs, &options);
 }
 
+void grad_by_formulas(Scope *scope, const Call *call, Tensor *const *dy, Tensor **grads) {
+    const char *const *texts = call->op->data;
+    Tensor *terms[1 + MAX_SAVED] = {dy[0]};
+    memcpy((void *)(terms + 1), (const void *)call->saved, sizeof call->saved);
+    for (int i = 0; i < call->input_count; i++)
+        if (call->wants_grad[i])
+            grads[i] = formula(scope, texts[i], (Tensors){terms, 1 + call->input_count});
+}
+
 Tensor *narrowest_number(Scope *scope, double value) {
     return value == trunc(value) && fabs(value) < 0x1p63 ? integer(scope, (int64_t)value) : number(scope, value);
 }

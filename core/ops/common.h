@@ -34,6 +34,9 @@ static inline DType counting_lane(DType dtype, int64_t count) { return count > 1
 // Makes a formula without reductions the op's result, stored straight into the target of an in-place call.
 void give_formula(Scope *scope, Call *call, const char *text, Tensors inputs, FormulaOptions options);
 
+// A rule for an op that is one formula. Its `data` lists each input's gradient, as a formula of dy and the inputs.
+void grad_by_formulas(Scope *scope, const Call *call, Tensor *const *dy, Tensor **grads);
+
 // An integer where `value` is whole, so that it leaves integer arithmetic as it is.
 Tensor *narrowest_number(Scope *scope, double value);
 // The number of elements over the axes in the bit mask.

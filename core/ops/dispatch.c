@@ -71,8 +71,10 @@ static void apply_autocast(Scope *scope, const Op *op, Tensor **inputs, int coun
         Tensor *input = inputs[i];
         if (!input || !input->device || !dtype_is_float(input->dtype) || input->dtype == BK_F64)
             continue;
-        const DType half =
-            (DType)scope->context->modes[input->device->backend->stream ? BK_MODE_AUTOCAST_CUDA : BK_MODE_AUTOCAST_CPU];
+        const bool on_gpu = input->device->backend->stream;
+        if (op->autocast == AUTOCAST_GPU_F32 && !on_gpu)
+            continue;
+        const DType half = (DType)scope->context->modes[on_gpu ? BK_MODE_AUTOCAST_CUDA : BK_MODE_AUTOCAST_CPU];
         if (half && i && i == op->filters)
             prefer_channels_last(scope, input);
         if (half)
@@ -140,6 +142,8 @@ static void run_op(Scope *scope, Call *call) {
         Tensor *all[FORMULA_MAX_INPUTS];
         const FormulaOptions options = formula_options(call);
         call->out[0] = formula_with(scope, call->op->formula, formula_inputs(scope, call, all), &options);
+        for (int i = 0; i < call->input_count && call->op->grad; i++)
+            call->saved[i] = call->in[i];
     } else {
         call->op->run(scope, call);
     }
@@ -200,8 +204,10 @@ static void run_frame(Scope *scope, Frame *frame) {
         Tensor *output = call->out[i];
         if (output && !output->storage)
             call->out[i] = clone_tensor(scope, output);
-        if (output && output->node && output->node->sequence >= first)
+        if (output && output->node && output->node->sequence >= first) {
             output->node->name = call->op->name; // what the user called, rather than its last part
+            output->node->copy_on_write |= call->op->copy_on_write;
+        }
     }
 }
 
@@ -255,6 +261,7 @@ static void run_in_place(Scope *scope, Frame *frame, Tensor *target) {
     if (!REQUIRE(scope, target, BK_ERROR_ARGUMENT, "there is no input to change in place") ||
         !check_in_place(scope, target, recording && dtype_is_float(target->dtype)))
         return;
+    copy_before_write(scope, target);
     if (call->op->in_place && call->in[0] == target) {
         call->op->in_place(scope, call);
     } else if (call->op->formula && !recording) {

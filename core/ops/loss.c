@@ -14,16 +14,18 @@ static Tensor *reduce_loss(Scope *scope, Reduction reduction, const char *const 
 
 static const char *const mse_texts[] = TEXTS("x, target, limit: gap = x - target; ", "gap * gap");
 static const char *const l1_texts[] = TEXTS("x, target, limit: ", "abs(x - target)");
+// The square must not see a far gap: for an infinite one its gradient would be 0 * inf, even if that is masked out.
+#define NEAR_OR_FAR "x, target, limit: gap = x - target; far = abs(gap) >= limit; near = far ? 0 : gap; "
 static const char *const smooth_l1_texts[] =
-    TEXTS("x, target, beta: gap = x - target; ",
-          "abs(gap) < beta ? gap * gap * (0.5 / (beta == 0 ? 1 : beta)) : abs(gap) - 0.5 * beta");
-static const char *const huber_texts[] = TEXTS("x, target, delta: gap = x - target; ",
-                                               "abs(gap) < delta ? 0.5 * gap * gap : delta * (abs(gap) - 0.5 * delta)");
+    TEXTS(NEAR_OR_FAR, "far ? abs(gap) - 0.5 * limit : near * near * (0.5 / limit)");
+static const char *const huber_texts[] =
+    TEXTS(NEAR_OR_FAR, "far ? limit * (abs(gap) - 0.5 * limit) : 0.5 * near * near");
 
 // A second attribute, if the op has one, is the formula's third input.
 static void run_distance(Scope *scope, Call *call) {
     const char *limit = call->op->attrs[1].name;
-    call->out[0] = reduce_loss(scope, reduction_of(call), call->op->data,
+    const bool has_no_square = limit && attr_float(call->attrs, limit) == 0;
+    call->out[0] = reduce_loss(scope, reduction_of(call), has_no_square ? l1_texts : call->op->data,
                                TENSORS(call->in[0], call->in[1], limit ? float_input(scope, call, limit) : NULL));
 }
 

@@ -12,8 +12,9 @@ typedef struct Op Op;
 // Nulls are passed over. Autocast changes only f32 and half tensors.
 typedef enum {
     AUTOCAST_NONE,
-    AUTOCAST_LOWER, // inputs go to the half type
-    AUTOCAST_F32,   // half inputs go to f32
+    AUTOCAST_LOWER,   // inputs go to the half type
+    AUTOCAST_F32,     // half inputs go to f32
+    AUTOCAST_GPU_F32, // the same on a GPU alone, whose usual f16 is too narrow for powers and their kin
 } Autocast;
 
 // What the first input may be. Ops check the others themselves.
@@ -54,6 +55,8 @@ struct Op {
     int filters;     // the input, if not 0, that holds convolution filters, which are best kept channels-last
     bool any_device; // the inputs may be on different devices
     bool internal;   // not listed, and not callable from outside
+    // The gradient reads the result where PyTorch's reads the input, so scripts expect to be free to change the result.
+    bool copy_on_write;
 
     // Checks the inputs and computes the outputs, with formulas, launches and other ops. The dispatcher has seen to
     // the attributes and to a common device, and puts the op's name before any error. On "meta" nothing runs, so
@@ -68,7 +71,8 @@ struct Op {
     // Optional: changes the first input itself, where `run` and a copy would be wasteful.
     void (*in_place)(Scope *scope, Call *call);
 
-    // Instead of `run`: one formula over the inputs and then the float attributes, in the schema's order.
+    // Instead of `run`: one formula over the inputs and then the float attributes, in the schema's order. If there is a
+    // rule too, all inputs are saved for it.
     const char *formula;
     bool floating; // with `formula`: integer inputs compute in f32
     DType result;  // with `formula`: the result's type, if not the promoted one

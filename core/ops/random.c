@@ -52,7 +52,7 @@ static void run_randint(Scope *scope, Call *call) {
     const int64_t low = attr_int(call->attrs, "low"), high = attr_int(call->attrs, "high");
     if (REQUIRE(scope, low < high, BK_ERROR_ARGUMENT, "low %" PRId64 " must be below high %" PRId64 ".", low, high))
         call->out[0] = draw(scope, "key, i, low, span: low + f64(floor(uniform(key, i) * span))", &spec, BK_I64,
-                            integer(scope, low), number(scope, (double)high - (double)low));
+                            integer(scope, low), number(scope, (double)((uint64_t)high - (uint64_t)low)));
 }
 
 static void run_randperm(Scope *scope, Call *call) {

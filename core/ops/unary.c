@@ -5,7 +5,17 @@
     { .name = op, .summary = text, .inputs = "x", .formula = "x: " value, __VA_ARGS__ }
 #define REAL(op, text, value) UNARY(op, text, value, .floating = true)
 #define EXACT(op, text, value) UNARY(op, text, value, .floating = false)
+// For values that leave the range of f16 easily, or lose their digits in it.
+#define WIDE(op, text, value) UNARY(op, text, value, .floating = true, .autocast = AUTOCAST_GPU_F32)
+// With a slope of its own, where the derivative of the value's formula would meet 0 * inf or overflow.
+#define SLOPED(op, text, value, slope, cast)                                                                           \
+    UNARY(op, text, value, .floating = true, .autocast = cast, .grad = grad_by_formulas,                               \
+          .data = (const char *const[]){"dy, x: dy * (" slope ")"})
 #define TEST(op, text, value) UNARY(op, text, value, .result = BK_BOOL)
+
+// From half the argument, since exp(x) overflows before these do.
+#define SINH "0.5 * (expm1(0.5 * x) - expm1(-0.5 * x)) * (expm1(0.5 * x) + expm1(-0.5 * x) + 2)"
+#define COSH "1 + 0.5 * (expm1(0.5 * x) - expm1(-0.5 * x)) * (expm1(0.5 * x) - expm1(-0.5 * x))"
 
 static void run_neg(Scope *scope, Call *call) {
     if (REQUIRE(scope, call->in[0]->dtype != BK_BOOL, BK_ERROR_TYPE,
@@ -51,26 +61,31 @@ static const Op unary_ops[] = {
     EXACT("round", "Rounds to the nearest integer, halves to even.", "round(x)"),
     EXACT("trunc", "Rounds towards zero.", "trunc(x)"),
     EXACT("frac", "The part after the point.", "x - trunc(x)"),
-    EXACT("square", "x * x.", "x * x"),
-    REAL("reciprocal", "1 / x.", "1 / x"),
+    UNARY("square", "x * x.", "x * x", .autocast = AUTOCAST_GPU_F32),
+    WIDE("reciprocal", "1 / x.", "1 / x"),
     REAL("sqrt", "The square root.", "sqrt(x)"),
-    REAL("rsqrt", "1 / sqrt(x).", "rsqrt(x)"),
-    REAL("exp", "e to the power x.", "exp(x)"),
+    WIDE("rsqrt", "1 / sqrt(x).", "rsqrt(x)"),
+    WIDE("exp", "e to the power x.", "exp(x)"),
     REAL("exp2", "2 to the power x.", "pow(2, x)"),
-    REAL("expm1", "exp(x) - 1, accurate near zero.", "expm1(x)"),
-    REAL("log", "The natural logarithm.", "log(x)"),
-    {"log2", "The logarithm to base 2.", "x", .run = run_logarithm, .data = &(const double){2}},
-    {"log10", "The logarithm to base 10.", "x", .run = run_logarithm, .data = &(const double){10}},
-    REAL("log1p", "log(1 + x), accurate near zero.", "log1p(x)"),
-    REAL("logit", "The inverse of the sigmoid.", "log(x / (1 - x))"),
+    WIDE("expm1", "exp(x) - 1, accurate near zero.", "expm1(x)"),
+    WIDE("log", "The natural logarithm.", "log(x)"),
+    {"log2", "The logarithm to base 2.", "x", .autocast = AUTOCAST_GPU_F32, .run = run_logarithm,
+     .data = &(const double){2}},
+    {"log10", "The logarithm to base 10.", "x", .autocast = AUTOCAST_GPU_F32, .run = run_logarithm,
+     .data = &(const double){10}},
+    WIDE("log1p", "log(1 + x), accurate near zero.", "log1p(x)"),
+    SLOPED("logit", "The inverse of the sigmoid.", "log(x / (1 - x))", "x < 0 || x > 1 ? nan : 1 / (x * (1 - x))",
+           AUTOCAST_NONE),
     REAL("sin", "The sine.", "sin(x)"),
     REAL("cos", "The cosine.", "cos(x)"),
-    REAL("tan", "The tangent.", "tan(x)"),
-    REAL("asin", "The inverse sine.", "atan2(x, sqrt((1 - x) * (1 + x)))"),
-    REAL("acos", "The inverse cosine.", "atan2(sqrt((1 - x) * (1 + x)), x)"),
+    WIDE("tan", "The tangent.", "tan(x)"),
+    SLOPED("asin", "The inverse sine.", "atan2(x, sqrt((1 - x) * (1 + x)))", "rsqrt((1 - x) * (1 + x))",
+           AUTOCAST_GPU_F32),
+    SLOPED("acos", "The inverse cosine.", "atan2(sqrt((1 - x) * (1 + x)), x)", "-rsqrt((1 - x) * (1 + x))",
+           AUTOCAST_GPU_F32),
     REAL("atan", "The inverse tangent.", "atan2(x, 1)"),
-    REAL("sinh", "The hyperbolic sine.", "0.5 * (expm1(x) - expm1(-x))"),
-    REAL("cosh", "The hyperbolic cosine.", "0.5 * (exp(x) + exp(-x))"),
+    SLOPED("sinh", "The hyperbolic sine.", SINH, COSH, AUTOCAST_GPU_F32),
+    SLOPED("cosh", "The hyperbolic cosine.", COSH, SINH, AUTOCAST_GPU_F32),
     REAL("tanh", "The hyperbolic tangent.", "tanh(x)"),
     REAL("atanh", "The inverse hyperbolic tangent.", "0.5 * (log1p(x) - log1p(-x))"),
     REAL("erf", "The error function.", "erf(x)"),

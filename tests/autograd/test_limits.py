@@ -24,6 +24,13 @@ def test_a_changed_input_of_a_convolution(change):
     assert w.grad is None
 
 
+def test_a_copy_of_a_clipped_result_does_not_hide_an_earlier_change():
+    y = F.relu6(ones(2, requires_grad=True))
+    y.detach().fill_(7)
+    with tap.raises(briki.Error, "relu6", "in-place"):
+        y.add_(1).sum().backward()
+
+
 def test_a_change_that_no_gradient_reads_is_allowed():
     x = values([1, 2], grad=True)
     y = x * 2

@@ -8,6 +8,7 @@ IGNORING = {"x": (6, 5), "t": exactly([0, 2, 4, 2, 1, 3]), "w": positive(5, grad
 PAIR = {"x": (3, 7), "t": (3, 7)}
 PROBABILITIES = between(0.1, 0.9, 3, 7)
 TARGETS = between(0.1, 0.9, 3, 7, grad=False)
+UNKNOWN = exactly([3.0, 0.5, float("inf"), -float("inf")], grad=True)
 
 IN_EVERY_REDUCTION = [
     ("F.cross_entropy(x, t", CLASSES),
@@ -38,6 +39,10 @@ ROWS = [
     Row("F.cross_entropy(x, t)", x=(2, 4), t=exactly([-100, -100]), order=0),
     Row("F.nll_loss(F.log_softmax(x, 1), t)", x=(2, 4, 3, 3), t=indices(4, 2, 3, 3)),
     Row("(F.smooth_l1_loss(x, t), F.smooth_l1_loss(x, t, beta=0.0), F.huber_loss(x, t, delta=0.5))", **PAIR),
+    *(
+        Row(f"(y := F.{call}, reduction='none'))[:2], y", x=(4,), t=UNKNOWN, smooth=False, order=1)
+        for call in ("smooth_l1_loss(x, t", "smooth_l1_loss(x, t, beta=0.0", "huber_loss(x, t", "l1_loss(x, t")
+    ),
     Row("F.binary_cross_entropy(x, t, w)", x=PROBABILITIES, t=TARGETS, w=positive(7, grad=False)),
     Row("F.binary_cross_entropy(x, t, reduction='none')", x=exactly([0.0, 1, 0, 1]), t=exactly([0.0, 0, 1, 1])),
     Row(

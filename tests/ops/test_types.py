@@ -1,11 +1,14 @@
 """The op table: integers, conversions and type promotion."""
 
+import numpy as np
+
 from tests.support.inputs import exactly, typed
 from tests.support.table import Row, main
 
 TYPES = ["bool", "uint8", "int32", "int64", "float16", "float32", "float64"]
 INTEGERS = ["uint8", "int32", "int64"]
 SIGNED = {"a": exactly([-7, 7, -7, 7, 0, 6]), "b": exactly([2, -2, -2, 2, 5, 3])}
+BYTES = exactly(np.array([0, 1, 44, 200, 255], np.uint8))
 
 ROWS = [
     *(Row("(a + b, a * b, a < b)", a=typed(first, 2, 3), b=typed(second, 3)) for first in TYPES for second in TYPES),
@@ -20,6 +23,13 @@ ROWS = [
     Row("(a.abs(), a.sign(), a.clamp(-1, 3), a.relu(), bk.maximum(a, b), bk.where(a > b, a, b))", **SIGNED),
     Row("(a + 1, a * 1, a - b, a.sum(), a.max(), a > b)", a=exactly([2**60 + 1, 3]), b=exactly([2**60, 3])),
     Row("(a + a, a * 3)", a=typed("uint8", 9, low=100, high=256)),
+    # A number or a 0-d tensor wraps into a narrow type before the op.
+    *(
+        Row(f"(a == {n}, a > {n}, {n} >= a, a // {n}, a % {n}, {n} % (a | 1), a / {n})", a=a, n=exactly(value))
+        for a, value in ((BYTES, -1), (BYTES, 300), (typed("int32", 9), 2**32 + 3))
+        for n in ("n", value)
+    ),
+    Row("(bk.maximum(a, n), bk.minimum(a, n), a.clamp(max=n), a.clamp(max=-56))", a=BYTES, n=exactly(300)),
     Row("(x.long(), x.int(), x.bool())", x=exactly([-2.75, -0.5, 0.0, 0.5, 2.75])),
     Row("(x.float(), x.double(), x.half(), x.bfloat16())", x=(3, 5), order=0),
     Row("x.double() * x.float()", x=(3, 5), smooth=False, order=0),

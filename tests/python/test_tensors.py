@@ -338,6 +338,15 @@ def test_threads_share_the_generator_and_switches_but_not_modes():
         briki.backends.cpu.vinograd = False
 
 
+def test_autocast_on_a_gpu_widens_what_would_overflow():
+    x = values([300, 1e-5]).half()
+    with briki.autocast(x.device.type, dtype=briki.float16):
+        results = x**2, x.square(), x.reciprocal(), (x / 20).exp()
+    for y in results:
+        assert y.dtype == (briki.float32 if x.is_cuda else briki.float16)
+        assert bool(y.isfinite().all()) == x.is_cuda
+
+
 def test_one_switch_of_a_pair_does_not_undo_the_other():
     cudnn, matmul = briki.backends.cudnn, briki.backends.cuda.matmul
     for first, second in ((True, True), (False, True), (False, False), (True, False)):

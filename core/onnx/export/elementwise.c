@@ -11,6 +11,7 @@ typedef struct {
     Writer *writer;
     const char *at;
     DType dtype;
+    bool bytes; // the inputs count as u8, though `dtype` is wider
     Name inputs[3];
 } Parser;
 
@@ -37,6 +38,11 @@ static double read_number(Parser *parser) {
     return value;
 }
 
+static Name convert_input(const Parser *parser, int position) {
+    const DType own = parser->bytes ? BK_U8 : parser->dtype;
+    return add_cast(parser->writer, input_as(parser->writer, position, own), own, parser->dtype);
+}
+
 static Name read_expression(Parser *parser) {
     Writer *writer = parser->writer;
     const char *input = isalnum((unsigned char)parser->at[1]) ? NULL : strchr("xyzXYZ", *parser->at);
@@ -45,7 +51,7 @@ static Name read_expression(Parser *parser) {
         if (isupper((unsigned char)*input))
             return input_as(writer, position, BK_BOOL);
         return parser->inputs[position] =
-                   parser->inputs[position] ? parser->inputs[position] : input_as(writer, position, parser->dtype);
+                   parser->inputs[position] ? parser->inputs[position] : convert_input(parser, position);
     }
     if (!isupper((unsigned char)*parser->at))
         return add_scalar(writer, parser->dtype, read_number(parser));
@@ -76,10 +82,12 @@ static DType compute_type(const Writer *writer) {
 }
 
 static Name write_text(Writer *writer, const char *text) {
-    const DType dtype = compute_type(writer) == BK_U8 ? BK_I32 : compute_type(writer); // few operators take bytes
+    const bool bytes = compute_type(writer) == BK_U8;
+    const DType dtype = bytes ? BK_I32 : compute_type(writer); // few operators take bytes
     if (dtype == BK_BOOL)
         return cannot(writer, "of bools");
-    return add_cast(writer, read_expression(&(Parser){writer, text, dtype}), dtype, output_spec(writer, 0)->dtype);
+    return add_cast(writer, read_expression(&(Parser){writer, text, dtype, bytes}), dtype,
+                    output_spec(writer, 0)->dtype);
 }
 
 static Name write_plain(Writer *writer) { return write_text(writer, writer->rule->text); }
