@@ -241,7 +241,7 @@ BK_CHECKED bk_error *bk_dict_save(bk_context *context, const bk_dict *dict, cons
 /* Opens a safetensors file, a file of PyTorch's, or the JSON index of shards in either format. No code in it is run.
  * A nested value is named by its path, such as "model.0.weight", and plain values become strings. Types such as int8
  * and float8 are widened exactly. A tensor that Briki cannot hold becomes a string that gives its type and shape.
- * On "meta" no values are read. */
+ * A pickled module gives its state_dict. On "meta" no values are read. */
 BK_CHECKED bk_error *bk_dict_load(bk_context *context, bk_device *device, const char *path, bk_dict **dict);
 /* The same for a binding that rebuilds the saved containers and objects: the string "briki.structure", if there is
  * one, is JSON that describes them and names their tensors. docs/files.md has the details. */

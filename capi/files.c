@@ -1,5 +1,6 @@
 // Checkpoints.
 #include "capi/check.h"
+#include "core/io/load.h"
 #include "core/io/safetensors.h"
 
 bk_error *bk_dict_save(bk_context *context, const bk_dict *dict, const char *path) {

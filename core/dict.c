@@ -120,6 +120,11 @@ const char *dict_get_string(const Dict *dict, const char *name) {
     return entry ? entry->string : NULL;
 }
 
+int dict_string_position(const Dict *dict, const char *name) {
+    const DictEntry *entry = find_entry(&dict->strings, name);
+    return entry ? (int)(entry - dict->strings.items) : -1;
+}
+
 // Sets the entries of `source` whose names start with `dropped`, with `added` in its place.
 static bk_error *copy_entries(Dict *target, const Dict *source, const char *dropped, const char *added) {
     const size_t length = strlen(dropped);

@@ -40,6 +40,7 @@ void dict_put(Scope *scope, Dict *dict, Tensor *tensor, const char *format, ...)
 // Borrowed, and null if the name is absent.
 Tensor *dict_get(const Dict *dict, const char *name);
 const char *dict_get_string(const Dict *dict, const char *name);
+int dict_string_position(const Dict *dict, const char *name); // among the strings, or -1
 
 // See bk_dict_merge, bk_dict_select and bk_dict_assign.
 bk_error *dict_merge(Dict *target, const char *prefix, const Dict *source);

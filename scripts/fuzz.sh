@@ -4,7 +4,7 @@ cd "$root"
 seconds=600
 if [[ ${1:-} =~ ^[0-9]+$ ]]; then seconds=$1 && shift; fi
 mapfile -t known < <(basename -s .c tests/fuzz/*.c)
-known+=(pytorch structure)
+known+=(objects structure)
 (($#)) || set -- "${known[@]}"
 
 need_packages clang libclang-rt-dev

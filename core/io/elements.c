@@ -82,9 +82,9 @@ static const ElementType types[] = {
     {{"qint32", "QInt32Storage"}, 4, BK_I32},
     {{"quint4x2", "QUInt4x2Storage"}, 1},
     {{"quint2x4", "QUInt2x4Storage"}, 1},
-    {{"complex32"}, 4},
-    {{"complex64", "ComplexFloatStorage", "C64", "c8"}, 8},
-    {{"complex128", "ComplexDoubleStorage", NULL, "c16"}, 16},
+    {{"complex32"}, 4, .word = 2},
+    {{"complex64", "ComplexFloatStorage", "C64", "c8"}, 8, .word = 4},
+    {{"complex128", "ComplexDoubleStorage", NULL, "c16"}, 16, .word = 8},
     {{"float4_e2m1fn_x2"}, 1},
 };
 

@@ -11,6 +11,7 @@ typedef struct {
     DType dtype; // the type of Briki's that holds each value exactly, or 0
     // Null if the bits are those of `dtype` already. False for a value that `dtype` cannot hold after all.
     bool (*widen)(const void *from, void *to, int64_t count);
+    int word; // the size of the parts that have a byte order, unless that is `size`
 } ElementType;
 
 const ElementType *element_type_named(Naming naming, const char *name); // null if there is none

@@ -3,18 +3,18 @@
 
 #include "core/io/file.h"
 
-#define CONVERT_FIRST "Python's briki.load opens PyTorch's weights, and `python -m briki convert IN OUT` converts them"
+#define LOAD_INSTEAD "PyTorch's files hold weights, which load opens (in C, bk_dict_load), but no graph"
 #define DOWNLOAD_AGAIN "The download probably failed"
 
 static const struct {
     const char *start, *kind, *cure;
 } kinds[] = {
     {"version https://git-lfs", "a Git LFS pointer", "Fetch the real file with `git lfs pull`"},
-    {"PK\3\4", "a zip archive", CONVERT_FIRST},
-    {"\x80\2", "a Python pickle", CONVERT_FIRST},
-    {"\x80\3", "a Python pickle", CONVERT_FIRST},
-    {"\x80\4", "a Python pickle", CONVERT_FIRST},
-    {"\x80\5", "a Python pickle", CONVERT_FIRST},
+    {"PK\3\4", "a zip archive", LOAD_INSTEAD},
+    {"\x80\2", "a Python pickle", LOAD_INSTEAD},
+    {"\x80\3", "a Python pickle", LOAD_INSTEAD},
+    {"\x80\4", "a Python pickle", LOAD_INSTEAD},
+    {"\x80\5", "a Python pickle", LOAD_INSTEAD},
     {"<!DOCTYPE", "an HTML page", DOWNLOAD_AGAIN},
     {"<!doctype", "an HTML page", DOWNLOAD_AGAIN},
     {"<html", "an HTML page", DOWNLOAD_AGAIN},

@@ -90,9 +90,10 @@ static bk_error *read_entry(Scope *scope, const cJSON *item, Entry *entry) {
         return fail(BK_ERROR_FORMAT, "it lacks a valid dtype, shape or data_offsets");
     entry->begin = offsets[0];
     entry->end = offsets[1];
-    entry->type = spec->rank <= MAX_RANK ? element_type_named(SAFETENSORS_DTYPE, type) : NULL;
+    const ElementType *known = element_type_named(SAFETENSORS_DTYPE, type);
+    entry->type = spec->rank <= MAX_RANK ? known : NULL;
     if (!entry->type || !entry->type->dtype || entry->type->widen)
-        entry->description = describe(scope, entry->type ? entry->type->names[PYTORCH_DTYPE] : type, shape);
+        entry->description = describe(scope, known ? known->names[PYTORCH_DTYPE] : type, shape);
     if (!entry->type)
         return NULL;
     spec->dtype = entry->type->dtype;

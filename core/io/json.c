@@ -19,6 +19,19 @@ static size_t character_length(const unsigned char *at, size_t room) {
     return at[1] >= lowest && at[1] <= highest ? length : 0;
 }
 
+void text_add_utf8(Text *text, const char *bytes, size_t count) {
+    text_add_bytes(text, "", 0);
+    for (size_t at = 0, step; at < count; at += MAX(step, 1)) {
+        const unsigned char *first = (const unsigned char *)bytes + at;
+        if ((step = character_length(first, count - at)))
+            text_add_bytes(text, first, step);
+        else if (*first)
+            text_add_bytes(text, (unsigned char[]){0xc0 | *first >> 6, 0x80 | (*first & 0x3f)}, 2);
+        else
+            text_add(text, "\xef\xbf\xbd");
+    }
+}
+
 bk_error *json_check(const char *subject, const char *json, size_t length, int32_t code) {
     int depth = 0, values = 0;
     bool quoted = false, escaped = false;

@@ -3,9 +3,13 @@
 
 #include <cjson/cJSON.h>
 
+#include "base/text.h"
 #include "core/context.h"
 
 enum { MAX_JSON_BYTES = 100000000 };
+
+// Adds bytes as text that a header can hold. A byte that is not UTF-8 is taken for Latin-1, and NUL becomes U+FFFD.
+void text_add_utf8(Text *text, const char *bytes, size_t count);
 
 // Refuses what the parser lets through: bad text, and documents whose trees would exhaust the stack or the memory.
 bk_error *json_check(const char *subject, const char *json, size_t length, int32_t code);

@@ -1,5 +1,6 @@
 #include "core/io/load.h"
 
+#include "core/io/pytorch/pytorch.h"
 #include "core/io/safetensors.h"
 #include "core/io/shards.h"
 
@@ -35,7 +36,7 @@ static void read_file(Scope *scope, const InputFile *file, const char *path, con
     const char *index = !is_safetensors && may_be_index ? shards_read_index(scope, file, start) : NULL;
     if (index)
         shards_load(scope, index, path, options, load_shard, dict);
-    else
+    else if (is_safetensors || !pytorch_read(scope, file, start, options, dict))
         safetensors_read(scope, file, options, dict);
 }
 

@@ -6,8 +6,8 @@
 
 // Strings that only Python's side of a checkpoint reads. docs/files.md describes them.
 #define STRUCTURE_KEY "briki.structure"
-#define VERSIONS_KEY "briki.versions"
 #define OPAQUE_PREFIX "briki.opaque."
+#define LOCATION_PREFIX "briki.location."
 
 typedef struct {
     Device *device;

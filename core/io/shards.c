@@ -50,8 +50,7 @@ static void take_shard(Scope *scope, const Dict *homes, const char *shard_name, 
     }
     for (int i = 0; i < shard->strings.count && !scope->error; i++) {
         const DictEntry *entry = &shard->strings.items[i];
-        const bool is_shards_own = strcmp(entry->name, STRUCTURE_KEY) == 0 || strcmp(entry->name, VERSIONS_KEY) == 0;
-        if (!is_shards_own && belongs(homes, entry->name, shard_name))
+        if (strcmp(entry->name, STRUCTURE_KEY) != 0 && belongs(homes, entry->name, shard_name))
             scope_check(scope, dict_set_string(all, entry->name, entry->string));
     }
 }

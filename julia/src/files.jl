@@ -38,7 +38,8 @@ end
 """
     load(path; device = "cpu")
 
-The `State` in a safetensors file. On `"meta"` only the header is read.
+The `State` in a safetensors file, a file of PyTorch's, or the JSON index of shards. No code in it is run. Nested values are
+named by their paths, and plain ones are in `metadata`. On `"meta"` no values are read.
 """
 function load(path::AbstractString; device = "cpu")
     relieve_pressure()

@@ -28,12 +28,19 @@ end
     end
 end
 
+@case "a file of PyTorch's gives its weights and plain values" begin
+    saved = Briki.load(joinpath(@__DIR__, "..", "..", "tests", "fixtures", "pytorch.pth"); device = DEVICE)
+    model = Briki.load!(DEVICE(Chain(Dense(3 => 2))), Briki.part(saved, :model))
+    @test Array(model(Float32[1, 10, 100])) == [331, 674] && Array(saved["transposed"]) == [1 2 3; 4 5 6]
+    @test Array(saved["codes"]) == [-128, 127] && saved.metadata["epoch"] == "7" && saved.metadata["names.1"] == "été"
+end
+
 @case "bad files and values are errors that lose nothing" begin
     mktempdir() do folder
         path = joinpath(folder, "weights")
         @test refuses(() -> Briki.load(path), :io, path)
         write(path, "PK\3\4", zeros(UInt8, 99))
-        @test refuses(() -> Briki.load(path), :format, "python -m briki convert")
+        @test refuses(() -> Briki.load(path), :format, "zip archive has no directory")
         @test refuses(() -> Briki.save(path, (; note = "text")), :type, "metadata") && refuses(() -> Briki.save(path, [1.0]), :argument, "name")
         @test refuses(() -> Briki.save(path, Dict("a.b" => 1, "a" => (; b = 2))), :argument, "a.b")
         @test refuses(() -> Briki.save(path, (; x = 1); metadata = (; epoch = 1)), :type, "epoch") && filesize(path) == 103

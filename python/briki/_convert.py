@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,12 +17,16 @@ def _mapping(value: Any, option: str) -> Mapping[Any, Any]:
     return value
 
 
-def _without_prefix(value: Mapping[Any, Any], prefix: str) -> dict[Any, Any]:
-    stripped = {name.removeprefix(prefix) if isinstance(name, str) else name: item for name, item in value.items()}
+def _without_prefix(value: Mapping[Any, Any], prefix: str) -> Any:
+    stripped: Any = OrderedDict(
+        (name.removeprefix(prefix) if isinstance(name, str) else name, item) for name, item in value.items()
+    )
     if len(stripped) != len(value):
         raise ArgumentError(f"without {prefix!r}, two names would be the same")
     if list(stripped) == list(value):
         raise ArgumentError(f"no name starts with {prefix!r}")
+    if isinstance(versions := getattr(value, "_metadata", None), Mapping):  # by module, whose name has no last dot
+        stripped._metadata = {f"{name}.".removeprefix(prefix)[:-1]: each for name, each in versions.items()}
     return stripped
 
 

@@ -10,7 +10,7 @@ from SCons.Script import Import
 
 Import("env")
 
-EVERYWHERE = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s)\.so|ld-linux")
+EVERYWHERE = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|z)\.so|ld-linux")
 
 
 def output(*command: object) -> str:

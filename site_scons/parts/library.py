@@ -72,7 +72,7 @@ env["LIBRARY"] = env.SharedLibrary(
     "$BUILD/lib/briki",
     [env["BASE_OBJECTS"], env["BACKEND_OBJECTS"], env["CORE_OBJECTS"]],
     SHLIBVERSION="1",
-    LIBS=[*env["LIBS"], "ffi", "cjson", "protobuf-c"],
+    LIBS=[*env["LIBS"], "ffi", "cjson", "protobuf-c", "z"],
     # The pool's threads and the fork handlers outlive any dlclose.
     LINKFLAGS=[*env["LINKFLAGS"], f"-Wl,--version-script={exports.path}", "-Wl,-z,nodelete"],
 )

@@ -133,6 +133,22 @@ static bk_error *load(const Subject *subject, float *result) {
     return error;
 }
 
+// Both forms, since the first is named by path and the second is described.
+static bk_error *load_pytorch(const Subject *subject, float *result) {
+    static const char path[] = "tests/fixtures/pytorch.pth";
+    bk_device *device = subject->trainer.client->device;
+    bk_dict *loaded = NULL, *described = NULL;
+    bk_tensor *weight = NULL;
+    bk_error *error = bk_dict_load(context_of(subject), device, path, &loaded);
+    error = error ? error : bk_dict_load_structured(context_of(subject), device, path, &described);
+    error = error ? error : bk_dict_get(loaded, "transposed", &weight);
+    error = error ? error : sum_up(subject, weight, result);
+    bk_release(loaded);
+    bk_release(described);
+    bk_release(weight);
+    return error;
+}
+
 // Whether or not it works, the file must stay whole.
 static bk_error *save(const Subject *subject, float *result) {
     bk_error *error = bk_dict_save(context_of(subject), subject->state, subject->checkpoint);
@@ -268,6 +284,7 @@ int main(int count, char **arguments) {
                    {"a compiled module's backward", compiled_module},
                    {"a save", save},
                    {"a load", load},
+                   {"reading a file of PyTorch's", load_pytorch},
                    {"an ONNX export", export_onnx},
                    {"an ONNX import", import_onnx}};
     Client client = client_new();

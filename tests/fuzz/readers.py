@@ -1,4 +1,4 @@
-"""The readers that are written in Python, as fuzz targets, and the first inputs of every target.
+"""The Python side of loading, as fuzz targets, and the first inputs of every target.
 
 readers.py seed NAME FOLDER     writes those inputs
 readers.py run NAME OPTION...   fuzzes with atheris, which takes libFuzzer's options
@@ -7,6 +7,7 @@ readers.py run NAME OPTION...   fuzzes with atheris, which takes libFuzzer's opt
 import argparse
 import collections
 import contextlib
+import datetime
 import functools
 import importlib
 import json
@@ -15,13 +16,14 @@ import pickletools
 import random
 import sys
 import tempfile
+import types
 import zipfile
 from pathlib import Path
 
 import numpy as np
 
 import briki
-from tests.io.files import ROOT, archive, legacy, tensor_pickle
+from tests.io.files import ROOT, archive, legacy, tar, tensor_pickle
 from tests.onnx.cases import fuzzing_seeds
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -48,7 +50,7 @@ def load(content):
         briki.load(SCRATCH.name)
 
 
-def fuzz_pytorch(data):
+def fuzz_objects(data):
     """After "L" or "Z" comes a bare pickle, so that a mutation need not also mend a container and its checksums."""
     if data[:1] == b"L":
         data = legacy(data[1:], STORAGE)
@@ -60,7 +62,7 @@ def fuzz_pytorch(data):
 def fuzz_structure(data):
     tensors = {"a": briki.ones(2), "b": briki.ones(1, 8, dtype=briki.uint8), "c": briki.tensor(1, device="meta")}
     with contextlib.suppress(briki.errors.FormatError):
-        importlib.import_module("briki._structure").rebuild(tensors, data.decode("latin-1"))
+        importlib.import_module("briki._structure").rebuild(tensors, {"briki.structure": data.decode("latin-1")}, bytes)
 
 
 def mutate_pickle(data, draws):
@@ -87,6 +89,7 @@ def mutate_json(data, draws):
     """Puts a word, a number or a container in the place of one value."""
     kinds = (
         "tensor variable parameter array scalar float bytes dtype device path namespace dict counter size set".split()
+        + "object state_dict object_array hex_string".split()
     )
     leaves = [
         *"abc",
@@ -128,10 +131,17 @@ def pytorch_seeds():
     values = [
         *(np.float32(2), np.arange(4).reshape(2, 2).T, Path("a/b"), {1: [None, 0.5, "é"], (2,): {b"x"}}),
         *(argparse.Namespace(lr=1), collections.Counter("ab")),
+        *(np.array(["a", "bc"], ">U2"), np.array([None, 1j]), np.array([2**63], np.uint64), -(2**70), range(3)),
+        *(collections.deque([1], 2), types.SimpleNamespace(day=datetime.date(2020, 1, 2))),
     ]
     bodies = [pickle.dumps(value, protocol)[2:-1] for value in values for protocol in (2, 5)]
     bodies += [
         tensor,
+        b"cm\nNet\n)\x81q\1}(U\13_parameters}U\1w" + tensor + b"sU\10_buffers}U\10_modules}U\1mh\1sub",
+        b"(cm\nOptions\nK\1oq\1(U\1ah\1u}U\1b]q\2h\2asb",
+        b"ctorch.nn.parameter\nParameter\n)\x81(" + tensor + b"NN\x88\x89tb",
+        tensor.replace(b"_tensor", b"_tensor_v3")[:-2] + b"\x89Nctorch\nfloat8_e5m2\ntR",
+        tensor.replace(b"_tensor", b"_tensor_v3")[:-2] + b"\x89Nctorch\ncomplex32\ntR",
         b"ccollections\nOrderedDict\n)RU\1w" + tensor + b"s}b",
         b"ctorch._utils\n_rebuild_parameter\n" + tensor + b"\x88N\x87R",
         b"ctorch._tensor\n_rebuild_from_type_v2\n(" + tensor[:-1].replace(b"\n(", b"\nctorch\nTensor\n(", 1) + b"}tR",
@@ -140,6 +150,7 @@ def pytorch_seeds():
     ]
     members = {"data.pkl": tensor + b".", "data/0": bytes(4 * len(STORAGE)), "byteorder": b"big"}
     whole = [legacy(tensor, STORAGE), archive(members), archive(members, zipfile.ZIP_DEFLATED)]
+    whole += [tar(b"U\0013Q", STORAGE, 1, 2, 2, 1).rstrip(b"\0"), (FIXTURES / "pytorch.pth").read_bytes()]
     return [*whole, *(kind + body for kind in (b"L", b"Z") for body in bodies)]
 
 
@@ -147,6 +158,12 @@ def structure_seeds():
     text = HEADER["__metadata__"]["briki.structure"]
     parts = [part for _, part in json.loads(text)["dict"]]
     parts += [{"parameter": ["a", True]}, {"variable": "a"}, {"array": ["b", "<u4", [2]]}, {"scalar": ["b", "<f8", []]}]
+    parts += [{"state_dict": [{"ordered_dict": []}, {"dict": []}]}, {"object_array": [[{"hex_integer": "ff"}], [1]]}]
+    rows = [
+        ["module", "m.Net", None, {"object": 1}, [["w", {"tensor": "a"}]]],
+        ["list", "collections.deque", {"tuple": []}, None, [1]],
+    ]
+    parts += [{"with_objects": [{"object": 0}, rows]}]
     return [json.dumps(part).encode() for part in parts]
 
 
@@ -158,10 +175,11 @@ def safetensors_seeds():
     return [CHECKPOINT, *(json.dumps(header).encode() + b"\0" + values for header, values in parts)]
 
 
-TARGETS = {"pytorch": fuzz_pytorch, "structure": fuzz_structure}
-MUTATORS = {"pytorch": mutate_pickle, "structure": mutate_json}
+TARGETS = {"objects": fuzz_objects, "structure": fuzz_structure}
+MUTATORS = {"objects": mutate_pickle, "structure": mutate_json}
 SEEDS = {
     "pytorch": pytorch_seeds,
+    "objects": pytorch_seeds,
     "structure": structure_seeds,
     "safetensors": safetensors_seeds,
     "onnx": fuzzing_seeds,
@@ -176,7 +194,7 @@ def main(command, name, *arguments):
     import atheris
 
     with atheris.instrument_imports(include=["briki"]):
-        for module in ("briki._structure", "briki._pytorch", "briki.serialization"):
+        for module in ("briki._structure", "briki._stand_ins", "briki.serialization"):
             importlib.import_module(module)
 
     def mutate(data, limit, seed):

@@ -4,6 +4,8 @@ import contextlib
 import io
 import json
 import pickle
+import struct
+import tarfile
 import tempfile
 import zipfile
 from pathlib import Path
@@ -15,6 +17,7 @@ from tests.support import tap
 
 ROOT = Path(__file__).resolve().parents[2]
 DTYPES = "float32 float64 bfloat16 float16 int64 int32 uint8 bool".split()
+FORMATS = {"zip": {}, "legacy": {"_use_new_zipfile_serialization": False}}
 
 
 @contextlib.contextmanager
@@ -22,6 +25,27 @@ def scratch(name="weights.safetensors"):
     """A path in a folder of its own."""
     with tempfile.TemporaryDirectory() as folder:
         yield Path(folder, name)
+
+
+def saved(value, **options):
+    """As PyTorch writes it."""
+    stream = io.BytesIO()
+    tap.peer("torch").save(value, stream, **options)
+    return stream.getvalue()
+
+
+def opened(content):
+    return briki.load(io.BytesIO(content), tap.DEVICE)
+
+
+def saved_again(value):
+    stream = io.BytesIO()
+    briki.save(value, stream)
+    return opened(stream.getvalue())
+
+
+def entry(shape=(1,), offsets=(0, 4), dtype="F32"):
+    return {"dtype": dtype, "shape": shape, "data_offsets": offsets}
 
 
 def safetensors_bytes(header, data=b""):
@@ -52,6 +76,30 @@ def legacy(body, *storages):
     keys = pickle.dumps([str(key) for key in range(len(storages))], 2)
     data = b"".join(len(each).to_bytes(8, "little") + np.array(each, "<f4").tobytes() for each in storages)
     return start + b"\x80\2" + body + b"." + keys + data
+
+
+def tar(body, storage, *geometry):
+    """PyTorch's first format. The tensor "3" views the window "2", which is the storage without its first value."""
+
+    def pickles(*items):
+        return b"".join(pickle.dumps(item, 2) for item in items)
+
+    values = struct.pack(f"<q{len(storage)}f", len(storage), *storage)
+    members = {
+        "pickle": b"\x80\2" + body + b".",
+        "tensors": pickles(1, (3, 2, None)) + struct.pack(f"<{len(geometry)}q", *geometry),
+        "storages": pickles(1)
+        + b"K\1U\3cpuctorch\nFloatStorage\n\x87."
+        + values
+        + pickles([(2, 1, 1, len(storage) - 1)]),
+    }
+    stream = io.BytesIO()
+    with tarfile.open(fileobj=stream, mode="w", format=tarfile.PAX_FORMAT) as file:
+        for name, content in members.items():
+            member = tarfile.TarInfo(name)
+            member.size, member.mtime = len(content), 0.5  # a fraction needs a header of its own
+            file.addfile(member, io.BytesIO(content))
+    return stream.getvalue()
 
 
 def same(got, expected, where="the value"):

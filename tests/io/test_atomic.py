@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import struct
 import subprocess
 import sys
 import time
@@ -114,6 +115,36 @@ def test_links_and_permissions_are_kept():
         path.chmod(0o640)
         briki.save(2, link)
         assert link.is_symlink() and briki.load(path) == 2 and path.stat().st_mode & 0o777 == 0o640
+
+
+def test_the_owner_is_kept():
+    with scratch() as path:
+        briki.save(1, path)
+        try:
+            os.chown(path, 1234, 5678)
+        except OSError:
+            tap.skip("only root may give a file away")
+        path.chmod(0o660)
+        briki.save(2, path)
+        status = path.stat()
+        assert (status.st_uid, status.st_gid, status.st_mode & 0o777, briki.load(path)) == (1234, 5678, 0o660, 2)
+
+
+def test_an_access_list_is_kept():
+    # Linux's form of: the owner and the user 1234 may read and write, and nobody else.
+    rows = [(1, 6, -1), (2, 6, 1234), (4, 0, -1), (16, 6, -1), (32, 0, -1)]
+    name, allowed = (
+        "system.posix_acl_access",
+        struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *row) for row in rows),
+    )
+    with scratch() as path:
+        briki.save(1, path)
+        try:
+            os.setxattr(path, name, allowed)
+        except OSError:
+            tap.skip("the file system has no access lists")
+        briki.save(2, path)
+        assert os.getxattr(path, name) == allowed
 
 
 def test_the_longest_name():

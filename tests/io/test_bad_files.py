@@ -8,12 +8,8 @@ import os
 import numpy as np
 
 import briki
-from tests.io.files import refused, safetensors_bytes, scratch
+from tests.io.files import entry, refused, safetensors_bytes, scratch
 from tests.support import tap
-
-
-def entry(shape=(1,), offsets=(0, 4), dtype="F32"):
-    return {"dtype": dtype, "shape": shape, "data_offsets": offsets}
 
 
 def good_file():

@@ -184,7 +184,7 @@ def test_what_cannot_be_saved_leaves_the_file_alone():
     cases = [
         ({"model": nn.Linear(1, 1)}, "'model'", "state_dict()"),
         ({"a": [print]}, "'a.0'", "never code"),
-        ({"a": np.array([None])}, "ndarray"),
+        ({"a": np.zeros(1, "i4,f4")}, "ndarray"),
         ({"a": briki.ones(1, device="meta")}, '"a"', "meta"),
         (circle, "holds itself"),
     ]

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import briki
+from briki import _convert
 from tests.io.files import legacy, scratch, tensor_pickle
 from tests.support import tap
 
@@ -31,6 +32,14 @@ def test_weights_under_a_key_and_a_prefix():
         assert "wrote 1 tensors" in convert(source, target, "--key", "params", "--strip-prefix", "module.").stdout
         loaded = tap.peer("safetensors.numpy").load_file(target)
     assert {name: array.tolist() for name, array in loaded.items()} == {"weight": [1, 2]}
+
+
+def test_the_versions_of_modules_lose_the_prefix_too():
+    state = briki.nn.ModuleDict({"module": briki.nn.Sequential(briki.nn.BatchNorm1d(1))}).state_dict()
+    with scratch() as path:
+        briki.save(state, path)
+        _convert.convert(str(path), str(path), [], "module.")
+        assert briki.load(path)._metadata == {"": {"version": 1}, "0": {"version": 2}}
 
 
 REFUSALS = {

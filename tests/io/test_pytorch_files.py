@@ -8,25 +8,14 @@ import pickle
 import time
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 import briki
-from tests.io.files import DTYPES, archive, legacy, refused, same, scratch, tensor_pickle
+from tests.io.files import DTYPES, FORMATS, archive, legacy, opened, refused, same, saved, scratch, tar, tensor_pickle
 from tests.support import tap
 from tests.support.device import run_python
-
-FORMATS = {"zip": {}, "legacy": {"_use_new_zipfile_serialization": False}}
-
-
-def saved(value, **options):
-    stream = io.BytesIO()
-    tap.peer("torch").save(value, stream, **options)
-    return stream.getvalue()
-
-
-def opened(content):
-    return briki.load(io.BytesIO(content), tap.DEVICE)
 
 
 @tap.each({f"{name}, protocol {n}": {**FORMATS[name], "pickle_protocol": n} for name in FORMATS for n in (2, 4, 5)})
@@ -97,17 +86,44 @@ def test_a_file_cut_anywhere(options):
         refused(whole[:length], "truncated")
 
 
-def test_what_briki_cannot_hold():
-    torch = tap.peer("torch")
-    script = io.BytesIO()
+def test_torchscript_is_refused():
+    torch, script = tap.peer("torch"), io.BytesIO()
     torch.jit.save(torch.jit.trace(torch.nn.ReLU(), torch.ones(1)), script)
-    for options in FORMATS.values():
-        refused(saved(torch.nn.Linear(1, 1), **options), "Linear", "state_dict()", kind=briki.Unsupported)
     refused(script.getvalue(), "TorchScript", kind=briki.Unsupported)
-    refused(saved(torch.ones(1, dtype=torch.int8)), "CharStorage", kind=briki.Unsupported)
-    refused(saved(torch.eye(2).to_sparse()), "dense", kind=briki.Unsupported)
-    refused(saved(torch.ones(1)._neg_view()), "negated", kind=briki.Unsupported)
-    refused(saved(np.array([None])), "only numbers", kind=briki.Unsupported)
+
+
+# {"w": Parameter}, as the first torchvision models were published
+OLD_PARAMETER = b"ccollections\nOrderedDict\n)RU\1wctorch.nn.parameter\nParameter\n)\x81(U\0013QNN\x88\x89tbs"
+
+
+def test_the_tar_format():
+    content = tar(OLD_PARAMETER, range(8), 2, 2, 3, 1, 2, 1)
+    weight = opened(content)["w"]
+    assert weight.tolist() == [[2, 4, 6], [3, 5, 7]] and isinstance(weight, briki.nn.Parameter) and weight.requires_grad
+    for length in range(300, len(content.rstrip(b"\0")), 97):
+        refused(content[:length], "truncated")
+    refused(tar(OLD_PARAMETER, range(8), 1, 2, -1, 1), "outside its storage")
+    refused(content.replace(b"storages", b"model.pt"), "tar archive", "unpack")
+    with scratch() as path:
+        path.write_bytes(content)
+        tap.equal(weight, tap.peer("torch").load(path, weights_only=False)["w"])
+
+
+def test_an_archive_with_the_fields_of_one_over_4_gb():
+    with mock.patch.object(zipfile, "ZIP64_LIMIT", 4):
+        content = archive({"data.pkl": tensor_pickle(2, 0, (2,), (1,)) + b".", "data/0": np.float32([1, 2]).tobytes()})
+    assert b"PK\6\6" in content and opened(content).tolist() == [1, 2]
+
+
+def test_no_values_are_read_on_meta():
+    damaged = saved(tap.peer("torch").full((100,), 7.0)).replace(np.float32(7).tobytes(), bytes(4))
+    assert briki.load(io.BytesIO(damaged), "meta").shape == (100,)
+
+
+def test_a_dictionary_as_map_location():
+    content = legacy(tensor_pickle(1, 0, (1,), (1,)), [5])  # saved from cuda:0
+    for places, expected in (({"cuda:0": "reference"}, "reference"), ({"cuda:1": "reference"}, "cpu")):
+        assert briki.load(io.BytesIO(content), places).device.type == expected
 
 
 def test_other_archives_and_pickles():
@@ -123,7 +139,7 @@ def test_a_small_file_that_doubles_60_times_is_refused_quickly():
 
 def test_sets_that_take_for_ever_to_compare_are_refused():
     doubled = b"q\0" + b"(h\0K\1\x86h\0K\2\x86\x91q\0" * 60
-    refused(legacy(b"(N" + doubled + b"q\1N" + doubled + b"(h\0h\1\x91t"), "nested")
+    refused(legacy(b"(N" + doubled + b"q\1N" + doubled + b"(h\0h\1\x91t"), "limit of 10000000")
 
 
 @tap.each(FORMATS)
@@ -146,9 +162,9 @@ def test_no_code_runs():
                 return os.mkdir, (str(mark),)
 
         pickles = [pickle.dumps(MakesAFolder(), protocol) for protocol in (2, 4)]
-        for content in (*pickles, *(archive({"data.pkl": each}) for each in pickles)):
-            refused(content, "mkdir", "runs no code", kind=briki.Unsupported)
-        refused(legacy(b"(S'%s'\nios\nmkdir\n" % bytes(mark)), "mkdir", kind=briki.Unsupported)
+        for each in pickles:
+            refused(each, "not one that torch.save wrote")
+            assert "mkdir" in opened(archive({"data.pkl": each})).pickled_class
         assert not mark.exists()
 
 
@@ -164,12 +180,14 @@ MALFORMED = {
     "bytes for a file of its size": legacy(tensor_pickle(1, 0, (2**20, 2**20), (0, 0)), [1]),
     "limit of 100": legacy(b")" + b"\x85" * 100_000),
     "holds itself": legacy(b"]q\0h\0a"),
-    "nested or long tuple": legacy(b"})" + b"\x85" * 100_000 + b"Ns"),
+    "nests deeper": legacy(b"})" + b"\x85" * 100_000 + b"Ns"),
     "sets the state": legacy(b"ccollections\nOrderedDict\n}b"),
     "calls a": legacy(b"N)R"),
-    "Tensor where a dict": legacy(ONE[:-2] + b"\x89N" + ONE + b"tR", [1]),
-    "Builder where a list": legacy(b"cbuiltins\nset\nq\0h\0\x85R"),
-    "EXT1": legacy(b"\x82\1"),
+    "lacks its operands": legacy(b"N(\x85"),
+    "never stored": legacy(b"h\7"),
+    "two sizes": legacy(b"(" + ONE + tensor_pickle(2, 0, (1,), (1,)) + b"t", [1]),
+    "overflows": legacy(tensor_pickle(1, 0, (2**40, 2**40), (0, 0)), [1]),
+    "instruction 0x82": legacy(b"\x82\1"),
 }
 
 
