@@ -112,6 +112,15 @@ def _inferred_type(array: NDArray[Any], leaves: Sequence[Any], kinds: set[type])
     return functools.reduce(_types.promote_types, map(_leaf_type, samples.values()))
 
 
+def _check_range(array: NDArray[Any], dtype: _types.dtype) -> None:
+    """Python's numbers must fit an integer type. As in PyTorch, uint8 also takes negative ones, which wrap."""
+    if dtype._numpy is not None and dtype._numpy.kind in "iu" and array.size:
+        limits = np.iinfo(dtype._numpy)
+        for value in (array.min().item(), array.max().item()):
+            if not (limits.min or -limits.max) <= value < limits.max + 1:
+                raise ArgumentError(f"tensor: {value} is outside the range of {dtype}")
+
+
 def tensor(
     data: Any, *, dtype: _types.dtype | None = None, device: DeviceLike | None = None, requires_grad: bool = False
 ) -> Tensor:
@@ -127,7 +136,10 @@ def tensor(
             raise ArgumentError(f"tensor: {error}") from None
         if array.dtype.kind not in "biuf":
             raise WrongTypeError(f"tensor: expected real numbers of at most 64 bits, not {array.dtype} values")
-        result = _copy(array, checked_dtype(dtype or _inferred_type(array, leaves, kinds)), device)
+        dtype = checked_dtype(dtype or _inferred_type(array, leaves, kinds))
+        if kinds <= {bool, int, float}:
+            _check_range(array, dtype)
+        result = _copy(array, dtype, device)
     return result.requires_grad_() if requires_grad else result
 
 

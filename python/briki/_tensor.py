@@ -74,7 +74,7 @@ class Tensor(Methods, InPlace):
     _described: tuple[_types.dtype, Size] | None = None  # asked for on first use
 
     def __init__(self, *args: Any) -> None:
-        """PyTorch's old constructor: from sizes, or from values, in the default type."""
+        """PyTorch's old constructor: from sizes, or from values, in the default type. It copies only to convert."""
         self._handle = construct(_types.get_default_dtype(), *args)._handle
 
     # ---- Description ----
@@ -348,7 +348,8 @@ def construct(dtype: _types.dtype, *args: Any) -> Tensor:
         return factories.empty(*args or [0], dtype=dtype)
     if len(args) > 1:
         raise WrongTypeError(f"Tensor: expected integer sizes, or one list of values, not {args!r:.200}")
-    return _host.tensor(args[0], dtype=dtype)
+    result = _host.as_tensor(args[0], dtype)
+    return result.view_as(result) if result is args[0] else result
 
 
 def is_tensor(obj: object) -> bool:

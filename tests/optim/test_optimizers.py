@@ -219,6 +219,26 @@ def test_a_users_own_optimizer():
     tap.equal(weight, [0.25, 0.25])
 
 
+@tap.each(["SGD", "Adam"])
+def test_groups_are_the_scripts_own_dictionaries(kind):
+    def train(lib):
+        weight = values(lib, 0, (6,), np.float64).requires_grad_()
+        group = {"params": iter([weight]), "lr": 0.1}
+        optimizer = getattr(lib.optim, kind)([group])
+        weight.grad, group["lr"] = weight.detach().sin(), 0.5
+        optimizer.step()
+        state = copy.deepcopy(optimizer.state_dict())
+        lib.optim.lr_scheduler.ExponentialLR(optimizer, 0.5).step()
+        assert group["lr"] == 0.25
+        lib.optim.RMSprop(optimizer.param_groups).step()
+        optimizer.load_state_dict(state)
+        assert "initial_lr" not in optimizer.param_groups[0]
+        optimizer.step()
+        return [weight]
+
+    same_weights(train(briki), train(tap.peer("torch")))
+
+
 def test_bad_arguments():
     weight, optim = briki.ones(2, requires_grad=True), briki.optim
     for make_it, kind, word in [
@@ -239,9 +259,10 @@ def test_bad_arguments():
     with tap.raises(ValueError, "lr"):
         optimizer.param_groups[0]["lr"] = -1
     assert optimizer.param_groups[0]["lr"] == 0.5
-    optimizer.param_groups[0]["params"].append(briki.ones(1))
-    with tap.raises(briki.Unsupported, "add_param_group"):
-        optimizer.step()
+    for parameters in ([weight, briki.ones(1)], [briki.ones(2)]):
+        optimizer.param_groups[0]["params"][:] = parameters
+        with tap.raises(briki.Unsupported, "add_param_group"):
+            optimizer.step()
 
 
 def test_a_bad_state_changes_nothing():

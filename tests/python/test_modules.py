@@ -106,6 +106,40 @@ def test_containers(bk):
 
 
 @like_pytorch
+def test_the_order_of_entries(bk):
+    class Backwards(bk.nn.Sequential):
+        def __iter__(self):
+            return reversed(self._modules.values())
+
+    table = bk.nn.ParameterDict({"b": bk.ones(1)})
+    table.update({"z": bk.ones(1), "a": bk.ones(1)})
+    yield from (list(table), Backwards(bk.nn.ReLU(), bk.nn.Sigmoid())(-bk.data(3).abs()))
+
+
+@like_pytorch
+def test_a_module_that_takes_over_anothers_attributes(bk):
+    old, new = bk.seeded(bk.nn.Linear(2, 2)), bk.nn.Linear(2, 2)
+    vars(new).update(vars(old))
+    new.bias = bk.nn.Parameter(bk.data(2))
+    yield new(bk.data(2))
+
+
+@like_pytorch
+def test_batch_norm_counts_only_in_training(bk):
+    norm = bk.nn.BatchNorm1d(2).to(**bk.placement)
+    norm.running_mean = norm.running_var = None
+    yield from (norm(bk.data(4, 2)), norm.eval()(bk.data(4, 2)), norm.num_batches_tracked)
+
+
+@like_pytorch
+def test_which_axes_share_a_dropout_mask(bk):
+    for function, ranks in ((bk.F.dropout1d, (2, 3)), (bk.F.dropout2d, (2, 3, 4, 5)), (bk.F.dropout3d, (3, 4, 5))):
+        for rank in ranks:
+            y = function(bk.ones((40, 4, 2, 2, 2)[:rank], **bk.placement))
+            yield [bool((y == y.narrow(axis, 0, 1)).all()) for axis in range(rank)]
+
+
+@like_pytorch
 def test_hooks(bk):
     model, x, seen = bk.seeded(network(bk)), bk.data(2, 2, 4, 4), []
     handles = [

@@ -127,6 +127,43 @@ def test_tensors_as_values(bk):
     yield [kind(x) for x in (bk.arange(t(3)), bk.arange(t(0.5), 2), bk.linspace(t(0.0), t(1.0), 3))]
 
 
+@like_pytorch
+def test_the_old_constructors_copy_only_to_convert(bk):
+    x, array = bk.ones(2, requires_grad=True), np.ones(2, np.float32)
+    (bk.Tensor(x * 2) + bk.FloatTensor(x)).sum().backward()
+    tensors = bk.Tensor(array), bk.DoubleTensor(array), bk.Tensor(bk.from_numpy(array))
+    array[0] = 5
+    yield from (x.grad, *tensors)
+
+
+@like_pytorch
+def test_large_integers(bk):
+    ranges = (2**53, 2**53 + 3), (2**60 + 1, 2**60 + 8, 3), (-(2**62), -(2**62) - 5, -2), (0, 2**62, 2**61 - 1)
+    yield [bk.arange(*bounds, device=bk.placement["device"]).tolist() for bounds in ranges]
+    yield set(bk.randint(2**62, 2**62 + 2, (99,)).tolist()), bk.tensor([255, -1], dtype=bk.uint8).tolist()
+    for value, dtype in ((256, bk.uint8), (2**31, bk.int32), (float("nan"), bk.int64)):
+        with tap.raises(RuntimeError):
+            bk.tensor([0, value], dtype=dtype)
+
+
+@like_pytorch
+def test_an_empty_list_of_axes(bk):
+    x = bk.data(1, 2, 3).relu()
+    yield from (x.squeeze(()), x.any(()), x.all([]), x.sum(()))
+
+
+@like_pytorch
+def test_integers_become_the_default_type(bk):
+    n, narrow = bk.labels(9, 5) + 1, bk.ones(5, device=bk.placement["device"])
+    bk.set_default_dtype(bk.float64)
+    try:
+        results = [n / 3, 0.1 * n, n / n, (n > 4) * 0.1, n**0.5, n.sqrt(), n.log2(), n.clamp(4.1), n.add(0.1, alpha=3)]
+        results += [n.logsumexp(0), bk.where(n > 4, 1.0, 0.1), bk.atan2(n, n + 1), n // 2, n > 0.1, n * narrow]
+    finally:
+        bk.set_default_dtype(bk.float32)
+    yield from ([kind(each)[0] for each in results], *results)
+
+
 @tap.each(["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "eq", "iadd"])
 def test_an_array_as_an_operand(name):
     torch, apply = tap.peer("torch"), getattr(operator, name)

@@ -22,6 +22,8 @@ __all__ = [
     "rand", "rand_like", "randint", "randint_like", "randn", "randn_like", "randperm", "zeros", "zeros_like",
 ]  # fmt: skip
 
+_EXACT = 2**52  # attributes are doubles, in which the differences of larger integers may round
+
 
 def _make(
     op: str,
@@ -119,7 +121,16 @@ def randperm(n: int, *, generator: Generator | None = None, **options: Any) -> T
 def arange(start: Number = 0, end: Number | None = None, step: Number = 1, **options: Any) -> Tensor:
     """Also `arange(end)`."""
     start, end = (0, start) if end is None else (start, end)
-    return _make("arange", _type_of(start, end, step), _numbers(start=start, end=end, step=step), **options)
+    usual, bounds = _type_of(start, end, step), _numbers(start=start, end=end, step=step)
+    if (
+        usual is _types.int64
+        and options.get("dtype") in (None, usual)
+        and step
+        and max(map(abs, bounds.values())) > _EXACT
+    ):
+        first, last, stride = map(int, bounds.values())
+        return _make("arange", usual, {"end": -((first - last) // stride)}, **options) * stride + first
+    return _make("arange", usual, bounds, **options)
 
 
 def linspace(start: Number, end: Number, steps: int, **options: Any) -> Tensor:

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from briki import _host
+from briki import _host, _types
 from briki._call import call, is_number
 from briki._functions import conversions, factories, indexing, pointwise, products, reductions, shapes
+from briki._functions.promotion import call_promoting
 from briki._types import Ints, Number, ints_of
 
 if TYPE_CHECKING:
@@ -29,7 +30,8 @@ def _operator(op: str, reflected: bool = False) -> Operator:
             other = _host.as_operand(other, self)
             other = other.double() if op == "div" and not other.is_floating_point() else other
             self = self.to(other.dtype)
-        return call(op, other, self) if reflected else call(op, self, other)
+        run = call if _types.get_default_dtype() is _types.float32 else call_promoting
+        return run(op, other, self) if reflected else run(op, self, other)
 
     return method
 
@@ -231,7 +233,7 @@ class Methods:
         return shapes.broadcast_to(self, other.shape)
 
     def where(self: Any, condition: Tensor, other: Tensor | Number) -> Tensor:
-        return call("where", condition, self, other)
+        return pointwise.where(condition, self, other)
 
     @property
     def T(self: Any) -> Tensor:

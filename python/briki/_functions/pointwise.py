@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from briki._call import call
 from briki._functions import named
+from briki._functions.promotion import call_promoting
 from briki._types import Number
 
 if TYPE_CHECKING:
@@ -25,14 +26,14 @@ __all__ = [
 
 def _unary(op: str) -> Callable[[Tensor], Tensor]:
     def function(input: Tensor) -> Tensor:
-        return call(op, input)
+        return call_promoting(op, input)
 
     return named(op, function)
 
 
 def _binary(op: str) -> Callable[[Tensor | Number, Tensor | Number], Tensor]:
     def function(input: Tensor | Number, other: Tensor | Number) -> Tensor:
-        return call(op, input, other)
+        return call_promoting(op, input, other)
 
     return named(op, function)
 
@@ -99,41 +100,41 @@ minimum = _binary("minimum")
 
 
 def add(input: Tensor | Number, other: Tensor | Number, *, alpha: Number = 1) -> Tensor:
-    return call("add", input, other) if alpha == 1 else call("add", input, other, alpha=alpha)
+    return call_promoting("add", input, other, alpha=None if alpha == 1 else alpha)
 
 
 def sub(input: Tensor | Number, other: Tensor | Number, *, alpha: Number = 1) -> Tensor:
-    return call("sub", input, other) if alpha == 1 else call("sub", input, other, alpha=alpha)
+    return call_promoting("sub", input, other, alpha=None if alpha == 1 else alpha)
 
 
 def div(input: Tensor | Number, other: Tensor | Number, *, rounding_mode: str | None = None) -> Tensor:
-    return call("div", input, other, rounding_mode=rounding_mode)
+    return call_promoting("div", input, other, rounding_mode=rounding_mode)
 
 
 subtract, multiply, divide, negative, absolute = sub, mul, div, neg, abs
 
 
 def pow(input: Tensor | Number, exponent: Tensor | Number) -> Tensor:
-    return call("pow", input, exponent)
+    return call_promoting("pow", input, exponent)
 
 
 def clamp(input: Tensor, min: Tensor | Number | None = None, max: Tensor | Number | None = None) -> Tensor:
-    return call("clamp", input, min, max)
+    return call_promoting("clamp", input, min, max)
 
 
 clip = clamp
 
 
 def clamp_min(input: Tensor, min: Tensor | Number) -> Tensor:
-    return call("clamp", input, min)
+    return clamp(input, min)
 
 
 def clamp_max(input: Tensor, max: Tensor | Number) -> Tensor:
-    return call("clamp", input, None, max)
+    return clamp(input, None, max)
 
 
 def where(condition: Tensor, input: Tensor | Number, other: Tensor | Number) -> Tensor:
-    return call("where", condition, input, other)
+    return call_promoting("where", condition, input, other)
 
 
 def masked_fill(input: Tensor, mask: Tensor, value: Tensor | Number) -> Tensor:

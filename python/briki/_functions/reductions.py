@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from briki import _tensor, _types
 from briki._call import call, call_outputs
 from briki._functions import named
+from briki._functions.promotion import call_promoting
 from briki._types import Ints
 from briki.errors import ArgumentError, Unsupported
 
@@ -47,11 +48,26 @@ def _plain(op: str) -> Callable[..., Tensor]:
 
 amax = _plain("amax")
 amin = _plain("amin")
-logsumexp = _plain("logsumexp")
-any = _plain("any")
-all = _plain("all")
 argmax = _plain("argmax")
 argmin = _plain("argmin")
+
+
+def logsumexp(input: Tensor, dim: Ints | None = None, keepdim: bool = False) -> Tensor:
+    return call_promoting("logsumexp", input, dim=dim, keepdim=keepdim)
+
+
+def _logical(op: str) -> Callable[..., Tensor]:
+    def function(input: Tensor, dim: Ints | None = None, keepdim: bool = False) -> Tensor:
+        """Unlike in other reductions, an empty list means no axes."""
+        if isinstance(dim, (tuple, list)) and not dim:
+            return call(op, input.unsqueeze(0), dim=0)
+        return call(op, input, dim=dim, keepdim=keepdim)
+
+    return named(op, function)
+
+
+any = _logical("any")
+all = _logical("all")
 
 
 def _spread(op: str, count: int) -> Callable[..., Any]:

@@ -41,6 +41,8 @@ def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
 
 
 def squeeze(input: Tensor, dim: Ints | None = None) -> Tensor:
+    if isinstance(dim, (tuple, list)) and not dim:  # no axes, which the library would take for all
+        return broadcast_to(input, input.shape)
     return call("squeeze", input, dim=dim)
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from ctypes import c_char_p, c_int32, c_void_p
 from types import MappingProxyType
 from typing import Any, ClassVar
@@ -46,20 +47,34 @@ def _settings(names: tuple[str, ...], values: Mapping[str, Any]) -> dict[str, An
     return {name: _plain(name, values[name]) for name in names if name in values}
 
 
-class _Group(dict[str, Any]):
-    """A parameter group, which passes each change on to the library before it keeps it."""
+def _identical(these: Sequence[Any], those: Sequence[Any]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
 
-    def __init__(self, values: dict[str, Any], handle: Handle, index: int, names: tuple[str, ...]) -> None:
-        super().__init__(values)
+
+class _Group(dict[str, Any]):
+    """A parameter group, which passes each change on to the library before it keeps it.
+
+    In PyTorch a group is the script's own dictionary, so this one keeps in step with that `source`.
+    """
+
+    def __init__(self, source: dict[str, Any], handle: Handle, index: int, names: tuple[str, ...]) -> None:
+        super().__init__(source)
         self._handle, self._index, self._names = handle, index, names
+        self.source: dict[str, Any] | None = source
+
+    def follow_source(self) -> None:
+        if self.source and (changes := {key: x for key, x in self.source.items() if self.get(key) is not x}):
+            self.update(changes)
 
     def update(self, *others: Any, **named: Any) -> None:
         changes = dict(*others, **named)
-        if changes.get("params", self["params"]) is not self["params"]:
+        if "params" in changes and not _identical(list(changes.pop("params")), self["params"]):
             raise Unsupported("a group's parameters cannot be replaced. Make a new optimizer")
         if settings := _settings(self._names, changes):
             _set(context(), self._handle, self._index, new_attrs(**settings))
         super().update(changes)
+        if self.source:
+            self.source.update(changes)
 
     def __setitem__(self, name: str, value: Any) -> None:
         self.update({name: value})
@@ -78,7 +93,7 @@ class BuiltIn(Optimizer):
     def __init__(self, params: Params, **defaults: Any) -> None:
         self._names = tuple(name for name in defaults if name not in _HINTS)
         self._handle = Handle()
-        self._sizes: list[int] = []
+        self._members: list[tuple[_Group, tuple[Tensor, ...]]] = []  # as the library has them
         _new(self._kind.encode(), new_attrs(**_settings(self._names, defaults)), self._handle)
         super().__init__(params, defaults)
 
@@ -86,12 +101,18 @@ class BuiltIn(Optimizer):
         group = self._completed(param_group)
         parameters, settings = group["params"], new_attrs(**_settings(self._names, group))
         _add_group(context(), self._handle, tensor_array(parameters, "a parameter"), len(parameters), settings)
-        self.param_groups.append(_Group(group, self._handle, len(self._sizes), self._names))
-        self._sizes.append(len(parameters))
+        param_group.update(group)
+        own = _Group(param_group, self._handle, len(self._members), self._names)
+        self.param_groups.append(own)
+        self._members.append((own, tuple(parameters)))
 
     def _checked_handle(self) -> Handle:
-        if [len(group["params"]) if isinstance(group, _Group) else -1 for group in self.param_groups] != self._sizes:
+        if not _identical(self.param_groups, [group for group, _ in self._members]) or not all(
+            _identical(group["params"], parameters) for group, parameters in self._members
+        ):
             raise Unsupported("groups or parameters were changed by hand. Use add_param_group, or a new optimizer")
+        for group, _ in self._members:
+            group.follow_source()
         return self._handle
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -133,9 +154,11 @@ class BuiltIn(Optimizer):
             if value is not None
         }
         _load_state(context(), self._checked_handle(), new_dict(tensors))
+        for own, _ in self._members:
+            own.source = None
 
     def __getstate__(self) -> dict[str, Any]:
-        plain = {name: value for name, value in vars(self).items() if name != "_handle"}
+        plain = {name: value for name, value in vars(self).items() if name not in ("_handle", "_members")}
         return plain | {"_state": self.state_dict()}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:

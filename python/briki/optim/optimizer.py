@@ -52,7 +52,9 @@ class Optimizer:
         return group | {name: value for name, value in self.defaults.items() if name not in group}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        self.param_groups.append(self._completed(param_group))
+        completed = self._completed(param_group)
+        param_group.update(completed)  # the group stays the script's own dictionary
+        self.param_groups.append(param_group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for parameter in self._parameters():
@@ -82,12 +84,14 @@ class Optimizer:
         positions = {key: at for at, key in enumerate(key for group in saved for key in group["params"])}
         if strays := [key for key in state_dict["state"] if key not in positions]:
             raise ArgumentError(f"the state has entries for {strays}, which are in none of its groups")
+        kept = {*self.defaults, "param_names"}  # what a script or a schedule has added goes, such as initial_lr
         groups = [
-            {**own, **copy.deepcopy(dict(group)), "params": own["params"]}
+            {name: own[name] for name in own if name in kept} | copy.deepcopy(dict(group)) | {"params": own["params"]}
             for own, group in zip(self.param_groups, saved, strict=True)
         ]
         self._load({positions[key]: own for key, own in state_dict["state"].items()}, groups)
         for own, group in zip(self.param_groups, groups, strict=True):
+            dict.clear(own)
             dict.update(own, group)
 
     def _load(self, state: dict[int, dict[str, Any]], groups: list[dict[str, Any]]) -> None:

@@ -116,7 +116,9 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
 
 def _dropout_nd(dims: int) -> Callable[..., Tensor]:
     def function(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-        return _apply("channel_dropout", input, inplace and training, p=p, training=training, dims=dims)
+        # As in PyTorch, dropout2d takes any input for a batch, and the others only one of their own rank.
+        spatial = None if dims == 2 or input.dim() == dims + 2 else input.dim() - 1
+        return _apply("channel_dropout", input, inplace and training, p=p, training=training, dims=spatial)
 
     return named(f"dropout{dims}d", function)
 

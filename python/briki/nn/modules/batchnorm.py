@@ -81,7 +81,7 @@ class _BatchNorm(_NormBase):
         if self.training and not self.track_running_stats:
             mean = variance = count = None
         training, momentum = self.training or mean is None, self.momentum
-        tensors = mean, variance, self.weight, self.bias, count
+        tensors = mean, variance, self.weight, self.bias, count if self.training else None
         return call(
             self._op,
             input,

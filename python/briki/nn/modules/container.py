@@ -117,7 +117,7 @@ class Sequential(_List):
         return Sequential(*self, *other)
 
     def forward(self, input: Any) -> Any:
-        for module in self._modules.values():
+        for module in self:
             input = module(input)
         return input
 
@@ -190,5 +190,8 @@ class ModuleDict(_Dict):
 class ParameterDict(_OfParameters, _Dict):
     def __init__(self, parameters: Mapping[str, Tensor] | Iterable[Any] | None = None) -> None:
         super().__init__()
+        self.update(parameters or ())
+
+    def update(self, entries: Any, /) -> None:
         # PyTorch sorts the keys of a plain dict, which fixes the order of an optimizer's state.
-        self.update(sorted(parameters.items()) if type(parameters) is dict else parameters or ())
+        super().update(sorted(entries.items()) if type(entries) is dict else entries)

@@ -121,6 +121,7 @@ class Module:
         if name not in vars(self)[registry] and hasattr(self, name):
             raise KeyError(f"attribute '{name}' already exists")
         vars(self)[registry][name] = value
+        vars(self)[name] = value  # the registry may mirror into another module, whose `__dict__` was copied
 
     def register_parameter(self, name: str, param: Tensor | None) -> None:
         self._register("_parameters", name, param, Parameter)

@@ -54,16 +54,23 @@ class ConstantPad3d(_ConstantPadNd):
     _rank = 3
 
 
-class ZeroPad1d(_PadNd):
-    _rank, _mode = 1, "constant"
+class _ZeroPadNd(_ConstantPadNd):
+    _shown = "{padding}"
+
+    def __init__(self, padding: Ints) -> None:
+        super().__init__(padding, 0.0)
 
 
-class ZeroPad2d(_PadNd):
-    _rank, _mode = 2, "constant"
+class ZeroPad1d(_ZeroPadNd, ConstantPad1d):
+    pass
 
 
-class ZeroPad3d(_PadNd):
-    _rank, _mode = 3, "constant"
+class ZeroPad2d(_ZeroPadNd, ConstantPad2d):
+    pass
+
+
+class ZeroPad3d(_ZeroPadNd, ConstantPad3d):
+    pass
 
 
 class ReflectionPad1d(_PadNd):
