@@ -23,6 +23,12 @@ static void run_neg(Scope *scope, Call *call) {
         give_formula(scope, call, "x: -x", inputs_of(call), (FormulaOptions){0});
 }
 
+static void run_square(Scope *scope, Call *call) {
+    const DType dtype = call->in[0]->dtype;
+    give_formula(scope, call, "x: x * x", inputs_of(call),
+                 (FormulaOptions){.compute = dtype == BK_BOOL ? BK_I64 : dtype});
+}
+
 static void run_bitwise_not(Scope *scope, Call *call) {
     Tensor *x = call->in[0];
     call->out[0] = FORMULA(scope, x->dtype == BK_BOOL ? "x: !x" : "x: -1 - x", x);
@@ -61,7 +67,7 @@ static const Op unary_ops[] = {
     EXACT("round", "Rounds to the nearest integer, halves to even.", "round(x)"),
     EXACT("trunc", "Rounds towards zero.", "trunc(x)"),
     EXACT("frac", "The part after the point.", "x - trunc(x)"),
-    UNARY("square", "x * x.", "x * x", .autocast = AUTOCAST_GPU_F32),
+    {.name = "square", .summary = "x * x.", .inputs = "x", .autocast = AUTOCAST_GPU_F32, .run = run_square},
     WIDE("reciprocal", "1 / x.", "1 / x"),
     REAL("sqrt", "The square root.", "sqrt(x)"),
     WIDE("rsqrt", "1 / sqrt(x).", "rsqrt(x)"),

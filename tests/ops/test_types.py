@@ -12,7 +12,7 @@ BYTES = exactly(np.array([0, 1, 44, 200, 255], np.uint8))
 
 ROWS = [
     *(Row("(a + b, a * b, a < b)", a=typed(first, 2, 3), b=typed(second, 3)) for first in TYPES for second in TYPES),
-    *(Row("(a + 2, a * 2.5, a / 2, a * True, a == 1)", a=typed(name, 5)) for name in TYPES),
+    *(Row("(a + 2, a * 2.5, a / 2, a * True, a == 1, a.square())", a=typed(name, 5)) for name in TYPES),
     *(Row("(a * b, b + a)", a=typed(name, 5), b=typed(wide)) for name in TYPES for wide in ("int64", "float64")),
     *(Row("(a.sum(), a.max(), a.sum(0), a.any(), a.all(1))", a=typed(name, 3, 4)) for name in TYPES),
     *(Row(f"[a.to(getattr(bk, name)) for name in {TYPES}]", a=typed(name, 5)) for name in TYPES),
