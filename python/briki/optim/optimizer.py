@@ -84,7 +84,7 @@ class Optimizer:
         positions = {key: at for at, key in enumerate(key for group in saved for key in group["params"])}
         if strays := [key for key in state_dict["state"] if key not in positions]:
             raise ArgumentError(f"the state has entries for {strays}, which are in none of its groups")
-        kept = {*self.defaults, "param_names"}  # what a script or a schedule has added goes, such as initial_lr
+        kept = {*self.defaults, "params", "param_names"}  # what was added later goes, such as initial_lr
         groups = [
             {name: own[name] for name in own if name in kept} | copy.deepcopy(dict(group)) | {"params": own["params"]}
             for own, group in zip(self.param_groups, saved, strict=True)
