@@ -32,7 +32,9 @@ static const struct {
              {"float4e2m1"},
              {"float8e8m0"},
              {"uint2"},
-             {"int2"}};
+             {"int2"},
+             {"float6e2m3"},
+             {"float6e3m2"}};
 
 DType dtype_of_onnx(int64_t type) { return type >= 0 && type < COUNT_OF(types) ? types[type].dtype : 0; }
 

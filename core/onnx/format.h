@@ -4,7 +4,7 @@
 #include "core/dict.h"
 #include "core/onnx/schema.pb-c.h"
 
-enum { OLDEST_OPSET = 6, NEWEST_OPSET = 26 };
+enum { OLDEST_OPSET = 6, NEWEST_OPSET = 29 };
 
 // Values of Pb__Attribute.type.
 enum { PB_FLOAT = 1, PB_INT, PB_STRING, PB_TENSOR, PB_GRAPH, PB_FLOATS, PB_INTS, PB_STRINGS };

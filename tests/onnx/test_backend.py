@@ -8,9 +8,16 @@ import numpy as np
 import briki
 from tests.onnx.cases import cases, numbered
 from tests.onnx.graphs import listed
+from tests.onnx.networks import onnx_runtime
 from tests.support import tap
 
 LEAST_NODE_CASES = 1000
+# The outputs stored for these contradict ONNX Runtime and PyTorch, and onnx 1.24 has corrected them.
+CORRECTED = {
+    "test_maxunpool_export_with_output_shape",
+    "test_resize_downsample_scales_cubic_align_corners",
+    "test_resize_downsample_scales_linear_align_corners",
+}
 passed = collections.Counter()
 
 
@@ -27,7 +34,11 @@ def check(case):
         tap.skip(str(error).rpartition("lacks: ")[2])
     for folder in case.glob("test_data_set_*"):
         got = model(*(x.to(tap.DEVICE) for x in read(folder, "input")))
-        for one, expected in zip(listed(got), read(folder, "output"), strict=True):
+        outputs = read(folder, "output")
+        if case.name in CORRECTED:
+            inputs = (x.numpy() for x in read(folder, "input"))
+            outputs = map(briki.tensor, onnx_runtime((case / "model.onnx").read_bytes())(*inputs))
+        for one, expected in zip(listed(got), outputs, strict=True):
             assert (one.dtype, one.shape) == (expected.dtype, expected.shape), (one.dtype, one.shape, expected)
             # The package's own tolerances, which hold for every case.
             rtol = 2**-6 if expected.dtype == briki.bfloat16 else 1e-3

@@ -15,6 +15,7 @@ from tests.support import tap
 
 SCALED = "(float[2] x) => (float[2] y) {y = Mul(x, w)}"
 WEIGHT = np.float32([2, 3])
+BRANCHES = "then_branch = t () => (float[2] u) {u = Neg(a)}, else_branch = f () => (float[2] v) {v = Abs(x)}"
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + 64 * b"0" + b"\nsize 102400\n"
 
 
@@ -50,14 +51,17 @@ def test_the_manual_lists_exactly_the_operators_that_load():
 
     table = (ROOT / "docs/onnx.md").read_text().split("| kind | operators |")[1].split("\n\n")[0]
     names = {schema.name for schema in tap.peer("onnx").defs.get_all_schemas() if not schema.domain}
-    difference = set(filter(is_known, names)) ^ set(re.findall(r"[A-Z]\w+", table))
+    listed = set(re.findall(r"[A-Z]\w+", table))
+    difference = set(filter(is_known, names | listed)) ^ listed
     assert not difference, difference
 
 
 @tap.each(
     {
         "an unknown value": ("{y = Relu(z)}", "Relu", '"z"'),
-        "a cycle": ("{a = Relu(y) y = Relu(a)}", '"y"'),
+        "a cycle": ("{b = Neg(a) a = Relu(y) y = Abs(a)}", "cycle", 'Abs node "y"'),
+        "a node that reads itself": ("{y = Add(x, y)}", "cycle", 'Add node "y"'),
+        "a cycle through a branch": (f"{{a = Neg(y) y = If(x) <{BRANCHES}>}}", "cycle", "If"),
         "a name given twice": ("{y = Relu(x) y = Abs(x)}", "two values", '"y"'),
         "no output": ("{z = Relu(x)}", 'output "y"'),
         "too many inputs": ("{y = Relu(x, x)}", "2 inputs"),
@@ -68,6 +72,24 @@ def test_the_manual_lists_exactly_the_operators_that_load():
 def test_a_malformed_graph(case):
     with tap.raises(FormatError, *case[1:]):
         loaded(f"(float[2] x) => (float[2] y) {case[0]}")
+
+
+def test_nodes_in_any_order():
+    nodes = [
+        "a = Neg(x)",
+        "b = Mul(a, a)",
+        "c = Greater(x, a)",
+        """y = If(c) <
+            then_branch = t () => (float y) {y = Add(u, b) u = Neg(a)},
+            else_branch = f () => (float w) {w = If(c) <
+                then_branch = t () => (float x) {}, else_branch = f () => (float late) {}
+            >}
+        >""",
+        "late = Add(b, b)",
+    ]
+    for order in itertools.permutations(nodes):
+        model = loaded(f"(float x) => (float y) {{{' '.join(order)}}}")
+        assert (model(tensor(3.0)).item(), model(tensor(-3.0)).item()) == (12, 18), order
 
 
 def test_a_weight_that_claims_more_than_it_holds():
@@ -119,16 +141,17 @@ def test_deep_nesting():
         briki.load_onnx(field(7, graph))
 
 
-def chain(length):
+def chain(length, step=1):
     names = [b"v%d" % i for i in range(length + 1)]
-    nodes = b"".join(field(1, field(1, a) + field(2, b) + field(4, b"Neg")) for a, b in itertools.pairwise(names))
+    links = list(itertools.pairwise(names))[::step]
+    nodes = b"".join(field(1, field(1, a) + field(2, b) + field(4, b"Neg")) for a, b in links)
     ports = field(11, field(1, names[0])) + field(12, field(1, names[-1]))
     return field(7, nodes + ports) + field(8, b"\x10\x12")
 
 
 def test_the_limit_on_nodes():
     began = time.process_time()
-    model = briki.load_onnx(chain(200_000), "reference")
+    model = briki.load_onnx(chain(200_000, step=-1), "reference")
     with tap.raises(FormatError, "limit of 200000 nodes"):
         briki.load_onnx(chain(200_001))
     assert time.process_time() - began < 30, "loading is not linear in the nodes"
@@ -174,6 +197,26 @@ def test_external_data_as_onnx_writes_it():
         check_weight(path)
         with tap.raises(ArgumentError, "from its path"):
             briki.load_onnx(path.read_bytes())
+
+
+def naming_the_same_bytes(path, count):
+    """Each weight is nearly all of one file of 4 MiB, under a path and at an offset of its own."""
+    model = parsed(f"() => (float[] y) {{y = Add(w0, w{count - 1})}}")
+    path.with_name("data").write_bytes(np.ones(2**20, np.float32).tobytes())
+    for i in range(count):
+        os.link(path.with_name("data"), path.with_name(f"data{i}"))
+        weight = model.graph.initializer.add(name=f"w{i}", data_type=1, dims=[2**20 - count], data_location=1)
+        weight.external_data.add(key="location", value=f"data{i}")
+        weight.external_data.add(key="offset", value=str(4 * i))
+    path.write_bytes(model.SerializeToString())
+    return path
+
+
+def test_the_limit_on_shared_external_data():
+    with scratch("model.onnx") as path:
+        assert briki.load_onnx(naming_the_same_bytes(path, 20))().min().item() == 2
+    with scratch("model.onnx") as path, tap.raises(FormatError, '"w20"', "same bytes", "limit of 4 times"):
+        briki.load_onnx(naming_the_same_bytes(path, 500))
 
 
 def test_external_data_in_a_download_cache():

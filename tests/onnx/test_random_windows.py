@@ -3,7 +3,7 @@
 import numpy as np
 
 import briki
-from tests.onnx.graphs import listed, parsed, tensor
+from tests.onnx.graphs import listed, loaded, parsed, tensor
 from tests.onnx.networks import draw, onnx_runtime
 from tests.support import tap
 from tests.support.table import SEEDS
@@ -15,9 +15,7 @@ def check(kind, x, attributes, opset=18, outputs="y", **weights):
     ports = "float[] y" + ", int64[] i" * ("i" in outputs)
     text = f"(float[] x) => ({ports}) {{{outputs} = {kind}<{', '.join(words)}>({inputs})}}"
     weights = {name: value for name, value in weights.items() if value is not None}
-    model = parsed(text, opset, **weights)
-    model.producer_name = "pytorch"  # so that it is read as ONNX Runtime reads it, where that differs from ONNX's tests
-    data = model.SerializeToString()
+    data = parsed(text, opset, **weights).SerializeToString()
     for got, wanted in zip(listed(briki.load_onnx(data, tap.DEVICE)(tensor(x))), onnx_runtime(data)(x), strict=True):
         tap.close(got, wanted, 2e-5, f"{text} on {x.shape} with {weights.get('scales', '')}", 0.1)
 
@@ -80,6 +78,32 @@ def test_resize(seed):
         check("Resize", x, attributes, roi=None, none=None, sizes=np.array([2, 3, *random.integers(1, 20, 2)]))
     else:
         check("Resize", x, attributes, roi=None, scales=np.float32([1, 1, *random.choice([0.5, 0.7, 1.5, 2, 3], 2)]))
+
+
+@tap.each([("linear", "floor"), *(("nearest", way) for way in ("round_prefer_floor", "round_prefer_ceil", "ceil"))])
+def test_tf_half_pixel_leaves_other_axes_alone(case):
+    attributes = {"mode": case[0], "nearest_mode": case[1], "coordinate_transformation_mode": "tf_half_pixel_for_nn"}
+    for scales in ([1, 1, 2, 2], [1, 1, 1, 1.5]):
+        check("Resize", draw(2, 3, 4, 6), attributes, 11, roi=np.float32([]), scales=np.float32(scales))
+
+
+def antialiased(x, mode, *sizes):
+    text = f'(float[] x) => (float[] y) {{y = Resize<mode = "{mode}", antialias = 1>(x, "", "", sizes)}}'
+    return loaded(text, sizes=np.array(sizes))(tensor(x)).cpu().numpy()
+
+
+@tap.each({"linear": ("linear", 2), "cubic": ("cubic", 4)})
+def test_antialiasing_keeps_a_nan_in_its_windows(case):
+    x = np.ones((1, 1, 40, 40), np.float32)
+    x[0, 0, 20, 20] = np.nan
+    y = antialiased(x, case[0], 1, 1, 10, 10)
+    assert np.isnan(y).sum() == case[1] ** 2
+    np.testing.assert_allclose(y[~np.isnan(y)], 1, rtol=1e-6)
+
+
+def test_antialiasing_a_long_axis():
+    y = antialiased(np.arange(10**6, dtype=np.float32), "linear", 10**6 // 2)  # a dense filter would take 4 TB
+    np.testing.assert_allclose(y[1:-1], 2 * np.arange(1, len(y) - 1) + 0.5, rtol=1e-6)
 
 
 def test_max_unpool_to_an_odd_size():

@@ -143,8 +143,8 @@ void onnx_save(Scope *scope, Recording *const *recordings, int count, const Dict
     REQUIRE(scope, !scope->context->capture, BK_ERROR_CAPTURE, "the context is capturing");
     REQUIRE(scope, count >= 1 && count <= MAX_RECORDINGS, BK_ERROR_ARGUMENT, "it takes 1 to %d recordings, not %d",
             MAX_RECORDINGS, count);
-    REQUIRE(scope, opset >= OLDEST_WRITTEN_OPSET && opset <= NEWEST_OPSET, BK_ERROR_UNSUPPORTED,
-            "export writes opsets %d to %d, not %d", OLDEST_WRITTEN_OPSET, NEWEST_OPSET, opset);
+    REQUIRE(scope, opset >= OLDEST_WRITTEN_OPSET && opset <= NEWEST_WRITTEN_OPSET, BK_ERROR_UNSUPPORTED,
+            "export writes opsets %d to %d, not %d", OLDEST_WRITTEN_OPSET, NEWEST_WRITTEN_OPSET, opset);
     for (int i = 1; i < count; i++)
         REQUIRE(scope, same_pass(recordings[0], recordings[i]), BK_ERROR_UNSUPPORTED,
                 "the pass makes other calls, or tensors of other ranks, when a dynamic axis has another size");

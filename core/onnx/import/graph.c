@@ -1,25 +1,11 @@
 // From a graph's names to numbered values and a flat list of nodes.
-#include <stdio.h>
-
 #include "core/onnx/import/model.h"
 
 enum { MAX_NODES = 200000, MAX_REPEATED_BYTES = 256 << 20 };
 
-static int look_up(const Loader *loader, const char *name) {
-    const char *digits = dict_get_string(loader->visible, or_empty(name));
-    return digits ? (int)strtol(digits, NULL, 10) : ABSENT;
-}
-
-static void set_visible(Loader *loader, const char *name, int value) {
-    char digits[16];
-    snprintf(digits, sizeof digits, "%d", value);
-    scope_check(loader->scope, dict_set_string(loader->visible, name, digits));
-}
-
 static int find_value(Loader *loader, const char *name) {
-    const int value = look_up(loader, name);
-    REQUIRE(loader->scope, value != ABSENT, BK_ERROR_FORMAT, "nothing before it gives the value \"%s\"",
-            or_empty(name));
+    const int value = find_number(loader->visible, name);
+    REQUIRE(loader->scope, value != ABSENT, BK_ERROR_FORMAT, "nothing gives the value \"%s\"", or_empty(name));
     return value;
 }
 
@@ -31,8 +17,9 @@ static int add_value(Loader *loader, const char *name, Source source, Tensor *te
 
 static int publish(Loader *loader, const char *name, int value) {
     if (REQUIRE(loader->scope, *or_empty(name), BK_ERROR_FORMAT, "a value has no name") &&
-        REQUIRE(loader->scope, look_up(loader, name) == ABSENT, BK_ERROR_FORMAT, "two values are named \"%s\"", name))
-        set_visible(loader, name, value);
+        REQUIRE(loader->scope, find_number(loader->visible, name) == ABSENT, BK_ERROR_FORMAT,
+                "two values are named \"%s\"", name))
+        set_number(loader->scope, loader->visible, name, value);
     return value;
 }
 
@@ -93,7 +80,7 @@ static void load_nodes(Loader *loader, const Pb__Graph *graph);
 // The names that a subgraph defines are its own.
 static void hide_since(Loader *loader, int first) {
     for (int value = first; value < loader->model->values.count && !loader->scope->error; value++)
-        set_visible(loader, loader->model->values.items[value].name, ABSENT);
+        set_number(loader->scope, loader->visible, loader->model->values.items[value].name, ABSENT);
 }
 
 // The branch's nodes, then one that hands each result to the If's own output.
@@ -233,7 +220,7 @@ static void load_node(Loader *loader, const Pb__Node *from) {
     }
     if (loader->scope->error)
         return;
-    const char *lack = node.kind && node.kind->lacks ? node.kind->lacks(&node, &loader->model->dialect) : NULL;
+    const char *lack = node.kind && node.kind->lacks ? node.kind->lacks(&node, loader->model->opset) : NULL;
     if (lack)
         note_missing(loader, "%s %s", node.kind->name, lack);
     if (!node.kind)
@@ -249,12 +236,11 @@ static void load_node(Loader *loader, const Pb__Node *from) {
 
 static void load_nodes(Loader *loader, const Pb__Graph *graph) {
     Scope *scope = loader->scope;
-    for (size_t i = 0; i < graph->n_nodes && !scope->error; i++) {
-        const Pb__Node *node = graph->nodes[i];
+    const int *order = sort_nodes(scope, graph);
+    for (size_t i = 0; order && i < graph->n_nodes && !scope->error; i++) {
+        const Pb__Node *node = graph->nodes[order[i]];
         load_node(loader, node);
-        scope->error =
-            error_prefix(scope->error, "%s node \"%s\"", or_empty(node->kind),
-                         *or_empty(node->name) || !node->n_outputs ? or_empty(node->name) : node->outputs[0]);
+        scope->error = error_prefix(scope->error, "%s node \"%s\"", or_empty(node->kind), node_label(node));
     }
 }
 
@@ -266,7 +252,7 @@ void load_graph(Loader *loader, const Pb__Graph *graph) {
     load_initializers(loader, graph);
     const int initializers = loader->model->values.count;
     for (size_t i = 0; i < graph->n_inputs && !loader->scope->error; i++) {
-        const int same = look_up(loader, graph->inputs[i]->name);
+        const int same = find_number(loader->visible, graph->inputs[i]->name);
         if (same != ABSENT && same < initializers) // older files list their weights as inputs too
             continue;
         OnnxPort *port = &inputs->items[inputs->count++];
@@ -276,7 +262,7 @@ void load_graph(Loader *loader, const Pb__Graph *graph) {
     load_nodes(loader, graph);
     for (size_t i = 0; i < graph->n_outputs && !loader->scope->error; i++) {
         OnnxPort *port = &outputs->items[outputs->count++];
-        port->value = look_up(loader, graph->outputs[i]->name);
+        port->value = find_number(loader->visible, graph->outputs[i]->name);
         REQUIRE(loader->scope, port->value != ABSENT, BK_ERROR_FORMAT, "nothing gives its output \"%s\"",
                 or_empty(graph->outputs[i]->name));
         load_port(loader, graph->outputs[i], port);

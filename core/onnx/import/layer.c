@@ -14,8 +14,7 @@ static void destroy_model(void *data) {
 
 const LayerType onnx_layer = {run_model, destroy_model};
 
-static void load_dialect(Loader *loader, const Pb__Model *from) {
-    Dialect *dialect = &loader->model->dialect;
+static void load_opset(Loader *loader, const Pb__Model *from) {
     int64_t opset = from->n_opsets ? NEWEST_OPSET : 0; // a model may use only other domains
     for (size_t i = 0; i < from->n_opsets; i++) {
         const char *domain = or_empty(from->opsets[i]->domain);
@@ -25,9 +24,7 @@ static void load_dialect(Loader *loader, const Pb__Model *from) {
     REQUIRE(loader->scope, opset > 0, BK_ERROR_FORMAT, "it is truncated, or not an ONNX model: it names no opset");
     if (opset < OLDEST_OPSET || opset > NEWEST_OPSET)
         note_missing(loader, "opset %" PRId64 " (it reads %d to %d)", opset, OLDEST_OPSET, NEWEST_OPSET);
-    dialect->opset = (int)MIN(MAX(opset, OLDEST_OPSET), NEWEST_OPSET);
-    dialect->from_pytorch =
-        strcmp(or_empty(from->producer), "pytorch") == 0 || strcmp(or_empty(from->producer), "briki") == 0;
+    loader->model->opset = (int)MIN(MAX(opset, OLDEST_OPSET), NEWEST_OPSET);
 }
 
 static Layer *load_model(Scope *scope, const Pb__Model *from, const char *path, Device *device) {
@@ -40,11 +37,12 @@ static Layer *load_model(Scope *scope, const Pb__Model *from, const char *path, 
     scope_open(&model->memory, NULL);
     model->device = device;
     Layer *layer = layer_make(scope, &onnx_layer, model);
-    Loader loader = {scope, model, path, scope_own(scope, dict_new()), scope_own(scope, dict_new())};
+    Loader loader = {
+        scope, model, path, scope_own(scope, dict_new()), scope_own(scope, dict_new()), scope_own(scope, dict_new())};
     if (scope->error || !scope_check(scope, device_open("reference", &model->host)))
         return NULL;
     layer->training = false;
-    load_dialect(&loader, from);
+    load_opset(&loader, from);
     load_graph(&loader, from->graph);
     refuse_missing(scope, loader.missing, "it needs what Briki lacks");
     if (!scope->error)
@@ -101,7 +99,7 @@ void onnx_describe(const Layer *layer, int *input_count, int *output_count, Text
     const OnnxModel *model = layer->data;
     *input_count = model->inputs.count;
     *output_count = model->outputs.count;
-    text_add(json, "{\"opset\": %d, \"inputs\": [", model->dialect.opset);
+    text_add(json, "{\"opset\": %d, \"inputs\": [", model->opset);
     describe_ports(model, model->inputs, json);
     text_add(json, "], \"outputs\": [");
     describe_ports(model, model->outputs, json);

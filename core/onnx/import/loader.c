@@ -38,3 +38,19 @@ DType load_type(Loader *loader, int64_t type) {
         note_missing(loader, "the element type %s", onnx_type_name(type));
     return dtype;
 }
+
+int find_number(const Dict *numbers, const char *name) {
+    const char *digits = dict_get_string(numbers, or_empty(name));
+    return digits ? (int)strtol(digits, NULL, 10) : ABSENT;
+}
+
+void set_number(Scope *scope, Dict *numbers, const char *name, int number) {
+    char digits[16];
+    snprintf(digits, sizeof digits, "%d", number);
+    if (!scope->error)
+        scope_check(scope, dict_set_string(numbers, or_empty(name), digits));
+}
+
+const char *node_label(const Pb__Node *node) {
+    return *or_empty(node->name) || !node->n_outputs ? or_empty(node->name) : node->outputs[0];
+}

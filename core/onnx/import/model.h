@@ -39,7 +39,7 @@ typedef struct {
 
 typedef struct {
     Scope memory; // owns the names, lists and tensors
-    Dialect dialect;
+    int opset;
     Device *device, *host;
     ARRAY(OnnxValue) values;
     ARRAY(OnnxNode) nodes;
@@ -54,7 +54,9 @@ typedef struct {
     const char *path; // null for bytes
     Dict *missing;    // its strings' names are what the model needs and Briki lacks
     Dict *visible;    // its strings map the name of each value that is in scope to its number
-    int64_t repeated_bytes;
+    Dict *files;      // its strings' names identify the files of external data that have been opened
+    int64_t repeated_bytes, external_bytes;
+    double file_bytes; // the sizes of `files` together, which sparse ones could take past any integer
 } Loader;
 
 // ---- loader.c ----
@@ -68,6 +70,12 @@ void note_missing(Loader *loader, const char *format, ...) PRINTF_LIKE(2);
 // 0, and noted as missing, for one that Briki lacks.
 DType load_type(Loader *loader, int64_t type);
 
+// Numbers by name, kept among a dictionary's strings. An unknown name gives ABSENT.
+int find_number(const Dict *numbers, const char *name);
+void set_number(Scope *scope, Dict *numbers, const char *name, int number);
+
+const char *node_label(const Pb__Node *node); // its name, or else that of its output
+
 // ---- The steps of loading, each in a file of its own ----
 
 // On the host. Null if the scope fails or something is missing. The model does not hold it yet.
@@ -75,8 +83,17 @@ Tensor *load_tensor(Loader *loader, Scope *scope, const Pb__Tensor *tensor);
 const Pb__Attribute *find_attribute(const Pb__Node *node, const char *name); // null if it is absent
 // Checks the attributes against the operator's list, and adds the defaults.
 void load_options(Loader *loader, const Pb__Node *from, OnnxNode *node);
+// The positions of the nodes, each after those whose outputs it reads. Null if the scope fails, as on a cycle.
+const int *sort_nodes(Scope *outer, const Pb__Graph *graph);
 void load_graph(Loader *loader, const Pb__Graph *graph);
 // Decides what runs on the host, when values can go, and which tensors are the layer's parameters and buffers.
 void assign_roles(Loader *loader, Layer *layer);
+
+// ---- Running ----
+
+// Sets the task's `half_type`.
+void choose_precision(Task *task, const OnnxModel *model);
+// Whether an output of a finished task is float32 that stands for float16.
+bool is_widened(const Task *task, int output);
 
 void run_model(Scope *scope, Layer *layer, Tensors inputs, Tensor **outputs, int output_count);

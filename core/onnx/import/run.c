@@ -55,12 +55,15 @@ static bool run_node(Scope *outer, Pass *pass, const OnnxNode *node) {
     Scope scope;
     scope_nest(&scope, outer);
     const bool on_host = !node->skips_to && runs_on_host(pass, node);
-    Task task = {&scope,         node,       &pass->model->dialect, on_host ? pass->model->host : pass->device,
+    Task task = {&scope,         node,       pass->model->opset, on_host ? pass->model->host : pass->device,
                  pass->training, pass->slots};
     Tensor *few[MAX_FIXED_OUTPUTS] = {0};
     task.out = node->output_count <= COUNT_OF(few)
                    ? few
                    : scope_allocate(&scope, (size_t)node->output_count, sizeof(Tensor *));
+    choose_precision(&task, pass->model);
+    // TF32 has float16's precision and float32's range.
+    const int64_t tf32 = mode_swap(&scope, BK_MODE_TF32, task.half_type || scope.context->modes[BK_MODE_TF32]);
     bool skips = false;
     if (node->skips_to)
         skips = !node->input_count || !int_input(&task, 0, 0);
@@ -68,9 +71,10 @@ static bool run_node(Scope *outer, Pass *pass, const OnnxNode *node) {
         run_on_host(&task);
     else if (task.out)
         node->kind->run(&task);
+    mode_swap(&scope, BK_MODE_TF32, tf32);
     for (int i = 0; i < node->output_count && !scope.error; i++)
         if (REQUIRE(&scope, task.out[i], BK_ERROR_FORMAT, "it has no output %d", i))
-            set_slot(&pass->slots[node->outputs[i]], (Slot){task.out[i], on_host});
+            set_slot(&pass->slots[node->outputs[i]], (Slot){task.out[i], on_host, .widened = is_widened(&task, i)});
     const char *name =
         *node->name || !node->output_count ? node->name : pass->model->values.items[node->outputs[0]].name;
     scope_check(outer, error_prefix(scope_close(&scope), "%s node \"%s\"", node->kind->name, name));
@@ -124,8 +128,9 @@ void run_model(Scope *scope, Layer *layer, Tensors inputs, Tensor **outputs, int
 
     run_nodes(scope, &pass);
     for (int i = 0; i < output_count && !scope->error; i++) {
-        Tensor *result = slot_on_device(scope, pass.slots[model->outputs.items[i].value], pass.device);
-        outputs[i] = as_output(scope, model, result);
+        const Slot slot = pass.slots[model->outputs.items[i].value];
+        Tensor *result = slot_on_device(scope, slot, pass.device);
+        outputs[i] = as_output(scope, model, slot.widened ? cast(scope, result, BK_F16) : result);
     }
     for (int i = 0; i < model->values.count; i++)
         release(pass.slots[i].tensor);

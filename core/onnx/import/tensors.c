@@ -1,9 +1,13 @@
 // A tensor's values: raw, listed, or in a file beside the model.
 #include <errno.h>
 #include <libgen.h>
+#include <stdio.h>
+#include <sys/stat.h>
 
 #include "core/io/file.h"
 #include "core/onnx/import/model.h"
+
+enum { MAX_EXTERNAL_COPIES = 4, SPARE_EXTERNAL_BYTES = 64 << 20 };
 
 static const char *external_entry(const Pb__Tensor *tensor, const char *key) {
     for (size_t i = 0; i < tensor->n_external; i++)
@@ -57,7 +61,29 @@ static bool climbs(const char *location) {
     return *location == '/';
 }
 
-static bk_error *read_open_range(Scope *scope, const InputFile *file, size_t offset, size_t bytes, void **values) {
+// Tensors that name the same bytes each get a copy, to train apart. Without a limit, a small file could fill the
+// memory.
+static bk_error *count_external_bytes(Loader *loader, const InputFile *file, size_t bytes) {
+    struct stat status;
+    char identity[48]; // not the path, since a file may have many
+    if (fstat(file->descriptor, &status) != 0)
+        return fail(BK_ERROR_IO, "%s", strerror(errno));
+    snprintf(identity, sizeof identity, "%jx %jx", (uintmax_t)status.st_dev, (uintmax_t)status.st_ino);
+    if (!dict_get_string(loader->files, identity)) {
+        TRY(dict_set_string(loader->files, identity, ""));
+        loader->file_bytes += (double)file->size;
+    }
+    loader->external_bytes += (int64_t)bytes;
+    if ((double)loader->external_bytes > MAX_EXTERNAL_COPIES * loader->file_bytes + SPARE_EXTERNAL_BYTES)
+        return fail(BK_ERROR_FORMAT,
+                    "tensors name the same bytes so often that they pass the limit of %d times their files' size plus "
+                    "%d MiB",
+                    MAX_EXTERNAL_COPIES, SPARE_EXTERNAL_BYTES >> 20);
+    return NULL;
+}
+
+static bk_error *read_open_range(Loader *loader, Scope *scope, const InputFile *file, size_t offset, size_t bytes,
+                                 void **values) {
     static const char pointer[] = "version https://git-lfs";
     char start[sizeof pointer] = "";
     TRY(file_read(file, 0, start, MIN((size_t)file->size, sizeof start - 1)));
@@ -66,14 +92,16 @@ static bk_error *read_open_range(Scope *scope, const InputFile *file, size_t off
     if (offset + bytes > (size_t)file->size)
         return fail(BK_ERROR_FORMAT, "it is truncated: it has %" PRId64 " bytes, but the tensor ends at %zu",
                     file->size, offset + bytes);
+    TRY(count_external_bytes(loader, file, bytes));
     *values = scope_allocate(scope, bytes, 1);
     return *values ? file_read(file, (int64_t)offset, *values, bytes) : NULL;
 }
 
-static bk_error *read_range(Scope *scope, const char *path, size_t offset, size_t bytes, void **values) {
+static bk_error *read_range(Loader *loader, Scope *scope, const char *path, size_t offset, size_t bytes,
+                            void **values) {
     InputFile file;
     TRY(file_open(path, &file));
-    bk_error *error = read_open_range(scope, &file, offset, bytes, values);
+    bk_error *error = read_open_range(loader, scope, &file, offset, bytes, values);
     file_close(&file);
     return error;
 }
@@ -92,8 +120,8 @@ static const void *external_values(Loader *loader, Scope *scope, const Pb__Tenso
     char *path = find_external(scope, loader->path, location);
     void *values = NULL;
     if (path)
-        scope_check(scope,
-                    error_prefix(read_range(scope, path, offset, bytes, &values), "external data \"%s\"", location));
+        scope_check(scope, error_prefix(read_range(loader, scope, path, offset, bytes, &values), "external data \"%s\"",
+                                        location));
     free(path);
     return values;
 }

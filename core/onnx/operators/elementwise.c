@@ -50,7 +50,7 @@ static Tensor *aligned(Task *task, const Tensor *a, Tensor *b, int axis) {
 static void read_pair(Task *task, Tensor **a, Tensor **b) {
     const Slot first = input_slot(task, 0), second = input_slot(task, 1);
     if (first.on_host && !second.on_host) {
-        *b = second.tensor;
+        *b = task_input(task, 1);
         *a = task_operand(task, 0, *b);
     } else {
         *a = task_input(task, 0);
@@ -77,6 +77,8 @@ static void run_mod(Task *task) {
     Tensor *a, *b;
     read_pair(task, &a, &b);
     task->out[0] = CALL(task, int_option(task, "fmod") ? "fmod" : "remainder", NO_ATTRS, a, b);
+    if (task->opset >= 28 && !int_option(task, "fmod") && dtype_is_float(task->out[0]->dtype))
+        task->out[0] = FORMULA(task->scope, "rest, b: b < 0 ? -abs(rest) : abs(rest)", task->out[0], b); // signs a zero
 }
 
 // The result has the base's type, whatever the exponent's.
@@ -89,10 +91,13 @@ static void run_pow(Task *task) {
     task->out[0] = task_cast(task, CALL(task, "pow", NO_ATTRS, base, exponent), base->dtype);
 }
 
+// A negative count, or one past the type's width, leaves only copies of the sign bit or zeros.
 static void run_bit_shift(Task *task) {
+    static const char left[] = "x, n: n < 0 || n > 63 ? 0 : x * pow(2, n < 0 || n > 63 ? 0 : n)";
+    static const char right[] = "x, n: kept = x < 0 ? -1 - x : x; all = n < 0 || n > 62; "
+                                "shifted = all ? 0 : kept / pow(2, all ? 0 : n); x < 0 ? -1 - shifted : shifted";
     task->out[0] =
-        FORMULA(task->scope, int_option(task, "direction") ? "x, n: n > 62 ? 0 : x / pow(2, n)" : "x, n: x * pow(2, n)",
-                task_input(task, 0), task_input(task, 1));
+        FORMULA(task->scope, int_option(task, "direction") ? right : left, task_input(task, 0), task_input(task, 1));
 }
 
 static void run_variadic(Task *task) {
@@ -109,7 +114,7 @@ static void run_mean(Task *task) {
 
 static void run_prelu(Task *task) {
     Tensor *x = task_input(task, 0), *slope = task_input(task, 1);
-    if (task->dialect->opset < 7 && slope->rank == 1)
+    if (task->opset < 7 && slope->rank == 1)
         slope = aligned(task, x, slope, 1);
     const int channel = slope->rank - x->rank + 1;
     const int64_t count = element_count(slope);
@@ -144,9 +149,13 @@ static void run_where(Task *task) {
 }
 
 static void run_cast(Task *task) {
-    const Tensor *like = input_slot(task, 1).tensor;
-    if (REQUIRE(task->scope, like || has_option(task, "to"), BK_ERROR_FORMAT, "it lacks the attribute to"))
-        task->out[0] = task_cast(task, task_input(task, 0), like ? like->dtype : (DType)int_option(task, "to"));
+    const Slot like = input_slot(task, 1);
+    if (!REQUIRE(task->scope, like.tensor || has_option(task, "to"), BK_ERROR_FORMAT, "it lacks the attribute to"))
+        return;
+    const DType dtype = like.tensor ? slot_dtype(like) : (DType)int_option(task, "to");
+    if (dtype != BK_F16)
+        task->half_type = 0; // a float32 result is just that. Otherwise a widened value has nothing to convert
+    task->out[0] = task_cast(task, task_input(task, 0), task->half_type ? task->half_type : dtype);
 }
 
 #define UNARY(name, op)                                                                                                \
@@ -169,15 +178,16 @@ const Operator elementwise_operators[] = {
     UNARY("Cosh", "cosh"),
     UNARY("Erf", "erf"),
     UNARY("Exp", "exp"),
+    UNARY("Expm1", "expm1"),
     UNARY("Floor", "floor"),
     UNARY("HardSwish", "hardswish"),
     UNARY("IsNaN", "isnan"),
     UNARY("Log", "log"),
+    UNARY("Log1p", "log1p"),
     UNARY("Mish", "mish"),
     UNARY("Neg", "neg"),
     UNARY("Not", "logical_not"),
     UNARY("Reciprocal", "reciprocal"),
-    UNARY("Relu", "relu"),
     UNARY("Round", "round"),
     UNARY("Sigmoid", "sigmoid"),
     UNARY("Sign", "sign"),
@@ -199,6 +209,7 @@ const Operator elementwise_operators[] = {
      "x, alpha, beta: clip(alpha * x + beta, 0, 1)"},
     {"IsInf", run_is_inf, "x", "detect_negative:flag=1 detect_positive:flag=1"},
     {"LeakyRelu", run_with_alpha, "x", "alpha:float=0.01", "leaky_relu"},
+    {"Relu", run_unary, "x", NULL, "relu", .half_rule = HALF_SELECTS},
     {"Selu", run_formula, "x", "alpha:float=1.67326324 gamma:float=1.05070099",
      "x, alpha, gamma: gamma * (x > 0 ? x : alpha * expm1(x > 0 ? 0 : x))"},
     {"Shrink", run_formula, "x", "bias:float=0 lambd:float=0.5",
@@ -222,15 +233,15 @@ const Operator elementwise_operators[] = {
     {"BitShift", run_bit_shift, "x, count", "direction:LEFT|RIGHT"},
     {"Div", run_div, "a, b", OLD_BROADCAST},
     {"Mod", run_mod, "a, b", "fmod:flag"},
-    {"Pow", run_pow, "base, exponent", OLD_BROADCAST},
+    {"Pow", run_pow, "base=, exponent", OLD_BROADCAST},
     {"PRelu", run_prelu, "x, slope"},
     {"Max", run_variadic, "x...", NULL, "maximum"},
     {"Mean", run_mean, "x...", NULL, "add"},
     {"Min", run_variadic, "x...", NULL, "minimum"},
     {"Sum", run_variadic, "x...", NULL, "add"},
-    {"Clip", run_clip, "x, min?, max?", "min:float max:float"},
-    {"Where", run_where, "condition, a, b"},
-    {"Cast", run_cast, "x", "to:type " CAST_OPTIONS},
-    {"CastLike", run_cast, "x, like#", CAST_OPTIONS},
+    {"Clip", run_clip, "x, min?, max?", "min:float max:float", .half_rule = HALF_SELECTS},
+    {"Where", run_where, "condition, a, b", .half_rule = HALF_SELECTS},
+    {"Cast", run_cast, "x", "to:type " CAST_OPTIONS, .half_rule = HALF_SELECTS},
+    {"CastLike", run_cast, "x, like#", CAST_OPTIONS, .half_rule = HALF_SELECTS},
     {0},
 };

@@ -69,7 +69,7 @@ static void run_one_hot(Task *task) {
     if (!require_rank(task, index, 0, MAX_RANK - 1))
         return;
     const int axis = axis_option(task, "axis", index->rank + 1);
-    Tensor *label = unsqueeze(scope, task->dialect->opset < 11 ? index : from_the_end(task, index, depth), axis);
+    Tensor *label = unsqueeze(scope, task->opset < 11 ? index : from_the_end(task, index, depth), axis);
     task->out[0] = formula_with(scope, "label, class, off, on: i64(label == class) ? on : off",
                                 TENSORS(label, positions_along(scope, task->device, index->rank + 1, axis, depth),
                                         slice(scope, values, 0, 0, 1, 1), slice(scope, values, 0, 1, 2, 1)),
@@ -86,13 +86,14 @@ static void run_top_k(Task *task) {
 #define SCATTER_OPTIONS "axis:int reduction:none|add"
 
 const Operator indexing_operators[] = {
-    {"Gather", run_gather, "x, indices", "axis:int"},
-    {"GatherElements", run_gather_elements, "x, indices", "axis:int"},
-    {"GatherND", run_gather_nd, "x, indices", "batch_dims:int"},
-    {"OneHot", run_one_hot, "indices, depth!, values", "axis:int=-1"},
-    {"Scatter", run_scatter_elements, "x, indices, updates", SCATTER_OPTIONS},
-    {"ScatterElements", run_scatter_elements, "x, indices, updates", SCATTER_OPTIONS},
-    {"ScatterND", run_scatter_nd, "x, indices, updates", "reduction:none|add"},
-    {"TopK", run_top_k, "x, k!?", "axis:int=-1 k:int largest:flag=1 sorted:flag", .outputs = 2},
+    {"Gather", run_gather, "x, indices", "axis:int", .half_rule = HALF_SELECTS},
+    {"GatherElements", run_gather_elements, "x, indices", "axis:int", .half_rule = HALF_SELECTS},
+    {"GatherND", run_gather_nd, "x, indices", "batch_dims:int", .half_rule = HALF_SELECTS},
+    {"OneHot", run_one_hot, "indices, depth!, values=", "axis:int=-1"},
+    {"Scatter", run_scatter_elements, "x, indices, updates", SCATTER_OPTIONS, .half_rule = HALF_SELECTS},
+    {"ScatterElements", run_scatter_elements, "x, indices, updates", SCATTER_OPTIONS, .half_rule = HALF_SELECTS},
+    {"ScatterND", run_scatter_nd, "x, indices, updates", "reduction:none|add", .half_rule = HALF_SELECTS},
+    {"TopK", run_top_k, "x, k!?", "axis:int=-1 k:int largest:flag=1 sorted:flag", .outputs = 2,
+     .half_rule = HALF_SELECTS},
     {0},
 };

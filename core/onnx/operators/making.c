@@ -13,7 +13,7 @@ static void run_constant_of_shape(Task *task) {
 
 static void run_range(Task *task) {
     Scope *scope = task->scope;
-    const DType dtype = input_slot(task, 0).tensor->dtype;
+    const DType dtype = slot_dtype(input_slot(task, 0));
     const double start = float_input_or(task, 0, 0), step = float_input_or(task, 2, 1);
     const double count = fmax(ceil((float_input_or(task, 1, 0) - start) / step), 0);
     if (!REQUIRE(scope, step != 0 && count < 0x1p48, BK_ERROR_SHAPE, "a step of %g gives too many values", step))
@@ -30,7 +30,9 @@ static void run_range(Task *task) {
 static Spec spec_to_make(Task *task) {
     const Tensor *like = input_slot(task, 0).tensor;
     Spec spec = like ? spec_of(like) : listed_spec(task, ints_option(task, "shape"), BK_F32);
-    spec.dtype = has_option(task, "dtype") ? (DType)int_option(task, "dtype") : spec.dtype;
+    spec.dtype = has_option(task, "dtype") ? (DType)int_option(task, "dtype")
+                 : like                    ? slot_dtype(input_slot(task, 0))
+                                           : BK_F32;
     spec.device = task->device;
     return spec;
 }
@@ -63,13 +65,13 @@ static void run_dropout(Task *task) {
     }
     Tensor *kept = CALL(task, "dropout", attrs, CALL(task, "ones_like", NO_ATTRS, x));
     task->out[0] = CALL(task, "mul", NO_ATTRS, x, kept);
-    task->out[1] = task_cast(task, CALL(task, "ne", NO_ATTRS, kept, integer(scope, 0)),
-                             task->dialect->opset < 10 ? x->dtype : BK_BOOL);
+    task->out[1] =
+        task_cast(task, CALL(task, "ne", NO_ATTRS, kept, integer(scope, 0)), task->opset < 10 ? x->dtype : BK_BOOL);
 }
 
 // A seed promises one mask, and Briki's generator would give another.
-static const char *dropout_lacks(const OnnxNode *node, const Dialect *dialect) {
-    (void)dialect;
+static const char *dropout_lacks(const OnnxNode *node, int opset) {
+    (void)opset;
     return node_option(node, "seed") && node->input_count > 2 && node->inputs[2] != ABSENT
                ? "with a seed and training_mode"
                : NULL;
@@ -86,6 +88,6 @@ const Operator making_operators[] = {
     {"EyeLike", run_eye_like, "like#", "dtype:type k:int"},
     {"RandomNormal", run_random_normal, "", NORMAL_OPTIONS " shape:ints", .random = true},
     {"RandomNormalLike", run_random_normal, "like#", NORMAL_OPTIONS, .random = true},
-    {"Range", run_range, "start!, limit!, step!"},
+    {"Range", run_range, "start!, limit!, step!", "stash_type:int"},
     {0},
 };

@@ -19,7 +19,7 @@ static void give_statistics(Task *task, Tensor *x) {
         task->out[1 + i] =
             formula_with(scope, "old, new, momentum: old * momentum + new * (1 - momentum)",
                          TENSORS(old, RESHAPE(scope, moments[i], -1), number(scope, float_option(task, "momentum"))),
-                         OPTIONS(.dtypes = {old->dtype}));
+                         OPTIONS(.dtypes = {slot_dtype(input_slot(task, 3 + i))}));
     }
 }
 
@@ -35,10 +35,14 @@ static void run_batch_norm(Task *task) {
                         ATTRS(int_attr("training", always_trains || updates), epsilon_of(task),
                               float_attr("momentum", 1 - float_option(task, "momentum"))),
                         x, mean, variance, task_input(task, 1), task_input(task, 2));
+    Tensor *updated[] = {mean, variance};
+    for (int i = 0; updates && i < COUNT_OF(updated); i++)
+        if (updated[i] != input_slot(task, 3 + i).tensor) // a float32 copy
+            assign(task->scope, input_slot(task, 3 + i).tensor, updated[i]);
 }
 
-static const char *batch_norm_lacks(const OnnxNode *node, const Dialect *dialect) {
-    return dialect->opset < 14 && node->output_count > 1 ? "with statistics as outputs before opset 14" : NULL;
+static const char *batch_norm_lacks(const OnnxNode *node, int opset) {
+    return opset < 14 && node->output_count > 1 ? "with statistics as outputs before opset 14" : NULL;
 }
 
 static void run_instance_norm(Task *task) {
@@ -91,11 +95,13 @@ static void run_rms_norm(Task *task) {
 static void run_mean_variance_norm(Task *task) {
     static const int64_t usual[] = {0, 2, 3};
     Tensor *x = task_input(task, 0), *moments[2];
-    const Ints axes = has_option(task, "axes") ? ints_option(task, "axes") : (Ints){usual, COUNT_OF(usual), true};
+    Ints axes = has_option(task, "axes") ? ints_option(task, "axes") : (Ints){usual, COUNT_OF(usual)};
+    axes.given = axes.count > 0;
     REQUIRE(task->scope, dtype_is_float(x->dtype), BK_ERROR_TYPE, "it needs a floating type");
     find_moments(task, x, axes_mask(task, axes, x->rank), moments);
-    task->out[0] = formula_with(task->scope, "x, centre, spread: (x - centre) / (sqrt(spread) + 1e-9)",
-                                TENSORS(x, moments[0], moments[1]), OPTIONS(.dtypes = {x->dtype}));
+    task->out[0] = formula_with(task->scope, "x, centre, spread, eps: (x - centre) / (sqrt(spread) + eps)",
+                                TENSORS(x, moments[0], moments[1], number(task->scope, float_option(task, "epsilon"))),
+                                OPTIONS(.dtypes = {x->dtype}));
 }
 
 static void run_lp_norm(Task *task) {
@@ -122,14 +128,16 @@ static void run_lrn(Task *task) {
 #define EPSILON "epsilon:float=1e-5 "
 
 const Operator norm_operators[] = {
-    {"BatchNormalization", run_batch_norm, "x, scale, bias, mean%, variance%",
-     EPSILON "momentum:float=0.9 training_mode:flag spatial:1 is_test:flag", .outputs = 3, .lacks = batch_norm_lacks},
+    {"BatchNormalization", run_batch_norm, "x=, scale, bias, mean%, variance%",
+     EPSILON "momentum:float=0.9 training_mode:flag spatial:1 is_test:flag", .outputs = 3, .lacks = batch_norm_lacks,
+     .half_rule = HALF_GIVES_STATISTICS},
     {"GroupNormalization", run_group_norm, "x, scale, bias", EPSILON "num_groups:int stash_type:int"},
     {"InstanceNormalization", run_instance_norm, "x, scale, bias", EPSILON},
-    {"LayerNormalization", run_layer_norm, "x, scale, bias?", EPSILON "axis:int=-1 stash_type:1", .outputs = 3},
+    {"LayerNormalization", run_layer_norm, "x, scale, bias?", EPSILON "axis:int=-1 stash_type:1", .outputs = 3,
+     .half_rule = HALF_GIVES_STATISTICS},
     {"LpNormalization", run_lp_norm, "x", "axis:int=-1 p:int=2"},
     {"LRN", run_lrn, "x", "size:int alpha:float=0.0001 beta:float=0.75 bias:float=1"},
-    {"MeanVarianceNormalization", run_mean_variance_norm, "x", "axes:ints"},
-    {"RMSNormalization", run_rms_norm, "x, scale", EPSILON "axis:int=-1 stash_type:int"},
+    {"MeanVarianceNormalization", run_mean_variance_norm, "x", "axes:ints epsilon:float=1e-9"},
+    {"RMSNormalization", run_rms_norm, "x, scale=", EPSILON "axis:int=-1 stash_type:int"},
     {0},
 };

@@ -42,32 +42,40 @@ typedef struct {
 } OnnxNode;
 
 typedef struct {
-    int opset;
-    bool from_pytorch; // where ONNX's tests and ONNX Runtime differ, such a file means the latter
-} Dialect;
-
-typedef struct {
     Tensor *tensor;
     bool on_host;  // it has its values even during a capture
     bool is_state; // a parameter or a buffer of the layer
+    bool widened;  // float32 that stands for the graph's float16
 } Slot;
+
+static inline DType slot_dtype(Slot slot) { return slot.widened ? BK_F16 : slot.tensor->dtype; }
 
 // One run of one node.
 typedef struct {
     Scope *scope;
     const OnnxNode *node;
-    const Dialect *dialect;
+    int opset;
     Device *device;
     bool training;
     const Slot *slots;
-    Tensor **out; // has room for MAX_FIXED_OUTPUTS at least
+    Tensor **out;    // has room for MAX_FIXED_OUTPUTS at least
+    DType half_type; // what task_input() gives float16 values as, where the node's result is float16. Otherwise 0
 } Task;
+
+// What an operator does in a float16 model. See import/precision.c.
+typedef enum {
+    HALF_COMPUTES,
+    HALF_SELECTS, // it only moves or picks values, so it cannot overflow
+    HALF_MULTIPLIES,
+    HALF_GIVES_STATISTICS, // it computes, and its outputs after the first have types of their own
+} HalfRule;
 
 struct Operator {
     const char *name;
     void (*run)(Task *task);
     // Names, as in "x, shape!, axes!?". "?" marks an optional one and "..." a last one that repeats. The host reads
-    // one with "!", "#" is wanted only for its shape or type, and "%" is a running statistic.
+    // one with "!", "#" is wanted only for its shape or type, "%" is a running statistic, and "=" gives the result
+    // its type where the inputs' types may differ.
     const char *inputs;
     // The attributes, as in "axis:int=1 pads:ints mode:nearest|linear". The types are int, flag, float, ints, floats,
     // string, tensor, graph, type, and a list of choices that starts with the default. All others are unsupported.
@@ -75,14 +83,15 @@ struct Operator {
     const char *text; // for a `run` that serves several operators: an op's name or a formula
     int outputs;      // at most; 0 is 1
     bool random;
+    HalfRule half_rule;
     // Optional: words for what Briki lacks to run this node, or null.
-    const char *(*lacks)(const OnnxNode *node, const Dialect *dialect);
+    const char *(*lacks)(const OnnxNode *node, int opset);
 };
 
 // ---- registry.c ----
 
 typedef struct {
-    bool exists, optional, repeats, read, form_only, statistic;
+    bool exists, optional, repeats, read, form_only, statistic, gives_type;
 } InputPort;
 
 const Operator *operator_find(const char *name); // null if there is none

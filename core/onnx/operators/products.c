@@ -13,16 +13,17 @@ static void run_gemm(Task *task) {
     Tensor *a = task_input(task, 0), *b = task_input(task, 1);
     const double alpha = float_option(task, "alpha"), beta = float_option(task, "beta");
     Tensor *c = beta != 0 ? task_input(task, 2) : NULL;
-    if (!require_rank(task, a, 2, 2) || !require_rank(task, b, 2, 2))
+    if (!require_rank(task, a, 1, MAX_RANK) || !require_rank(task, b, 2, 2))
         return;
-    a = int_option(task, "transA") ? PERMUTED(task, a, 1, 0) : a;
+    if (int_option(task, "transA") && a->rank > 1)
+        a = CALL(task, "transpose", ATTRS(int_attr("dim0", -2), int_attr("dim1", -1)), a);
     if (int_option(task, "transB") && dtype_is_float(a->dtype) && alpha == 1 &&
         (!c || (beta == 1 && has_shape(c, 1, b->shape)))) {
         task->out[0] = CALL(task, "linear", NO_ATTRS, a, b, c);
         return;
     }
-    Tensor *y =
-        scaled(task, CALL(task, "mm", NO_ATTRS, a, int_option(task, "transB") ? PERMUTED(task, b, 1, 0) : b), alpha);
+    Tensor *y = scaled(
+        task, CALL(task, "matmul", NO_ATTRS, a, int_option(task, "transB") ? PERMUTED(task, b, 1, 0) : b), alpha);
     const Spec result = spec_of(y);
     require_broadcasts_to(task->scope, c, "C", &result);
     y = c ? CALL(task, "add", NO_ATTRS, y, scaled(task, c, beta)) : y;
@@ -30,7 +31,8 @@ static void run_gemm(Task *task) {
 }
 
 const Operator product_operators[] = {
-    {"Gemm", run_gemm, "a, b, c?", "alpha:float=1 beta:float=1 transA:flag transB:flag broadcast:flag"},
-    {"MatMul", run_matmul, "a, b"},
+    {"Gemm", run_gemm, "a, b, c?", "alpha:float=1 beta:float=1 transA:flag transB:flag broadcast:flag",
+     .half_rule = HALF_MULTIPLIES},
+    {"MatMul", run_matmul, "a, b", .half_rule = HALF_MULTIPLIES},
     {0},
 };

@@ -107,7 +107,7 @@ static Tensor *hardmax(Task *task, Tensor *x, int axis) {
 static void run_softmax(Task *task) {
     Tensor *x = task_input(task, 0), *y = x;
     const char *op = task->node->kind->text;
-    const bool old = task->dialect->opset < 13;
+    const bool old = task->opset < 13;
     const int axis = has_option(task, "axis") ? axis_option(task, "axis", x->rank)
                      : old                    ? MIN(1, x->rank - 1)
                                               : x->rank - 1;

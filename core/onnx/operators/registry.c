@@ -21,6 +21,7 @@ InputPort operator_input(const Operator *kind, int position) {
             port.read |= *at == '!';
             port.form_only |= *at == '#';
             port.statistic |= *at == '%';
+            port.gives_type |= *at == '=';
         }
         if (port.repeats || position-- == 0)
             return port;

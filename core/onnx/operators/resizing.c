@@ -26,7 +26,7 @@ static Line line_of(const Stretch *stretch) {
     case PYTORCH_HALF_PIXEL:
         return (Line){step, stretch->length > 1 ? 0.5 * step - 0.5 : 0};
     case ALIGN_CORNERS:
-        return (Line){stretch->length > 1 ? last / (length - 1) : 0};
+        return (Line){stretch->length > 1 ? last / (double)(stretch->length - 1) : 0};
     case ASYMMETRIC:
         return (Line){step};
     case TF_HALF_PIXEL:
@@ -53,7 +53,7 @@ static float narrow_position(const Stretch *stretch, Line line, int64_t i) {
 }
 
 static Tensor *pick_nearest(Task *task, Tensor *x, const Stretch *stretch, Line line) {
-    const bool old = task->dialect->opset < 11;
+    const bool old = task->opset < 11;
     const int64_t rounding = !old ? int_option(task, "nearest_mode") : stretch->scale < 1 ? CEIL : FLOOR;
     const int64_t factor = MAX(stretch->length / stretch->extent, 1);
     int64_t *sources = scope_allocate(task->scope, (size_t)stretch->length, sizeof *sources);
@@ -81,30 +81,39 @@ static double filter_weight(int64_t mode, double distance, double a) {
     return distance < 2 ? a * (((distance - 5) * distance + 8) * distance - 4) : 0;
 }
 
-// A filter that widens, or that leaves out what lies outside, goes in a dense matrix.
-static Tensor *filter_densely(Task *task, Tensor *x, const Stretch *stretch, Line line, double width) {
+// For a filter that widens, or that leaves out what lies outside: gathers each element's window, and weighs it.
+static Tensor *filter_windows(Task *task, Tensor *x, const Stretch *stretch, Line line, double width) {
     Scope *scope = task->scope;
-    const Spec spec = {BK_F64, 2, {stretch->extent, stretch->length}, task->device};
     const int64_t mode = int_option(task, "mode"), reach = (int64_t)ceil(width * (mode == CUBIC ? 2 : 1));
+    const int64_t taps = 2 * reach, count = stretch->length * taps;
     const bool excludes = int_option(task, "exclude_outside");
     const double a = float_option(task, "cubic_coeff_a");
-    double *matrix = scope_allocate(scope, (size_t)(stretch->extent * stretch->length), sizeof *matrix);
-    for (int64_t i = 0; matrix && i < stretch->length; i++) {
+    int64_t *sources = scope_allocate(scope, (size_t)count, sizeof *sources);
+    double *weights = scope_allocate(scope, (size_t)count, sizeof *weights);
+    if (!sources || !weights)
+        return failed_tensor();
+    for (int64_t i = 0; i < stretch->length; i++) {
         const double at = (double)i * line.step + line.shift;
         double total = 0;
-        for (int64_t tap = (int64_t)floor(at) - reach; tap <= (int64_t)floor(at) + reach; tap++) {
-            const int64_t source = MIN(MAX(tap, 0), stretch->extent - 1);
-            const double weight =
-                excludes && source != tap ? 0 : filter_weight(mode, fabs((double)tap - at) / width, a);
-            matrix[source * stretch->length + i] += weight;
-            total += weight;
+        for (int64_t k = i * taps, tap = (int64_t)floor(at) - reach + 1; k < (i + 1) * taps; k++, tap++) {
+            sources[k] = MIN(MAX(tap, 0), stretch->extent - 1);
+            weights[k] = excludes && sources[k] != tap ? 0 : filter_weight(mode, fabs((double)tap - at) / width, a);
+            total += weights[k];
         }
-        for (int64_t source = 0; total != 0 && source < stretch->extent; source++)
-            matrix[source * stretch->length + i] /= total;
+        for (int64_t k = i * taps; total != 0 && k < (i + 1) * taps; k++)
+            weights[k] /= total;
     }
-    Tensor *taps = cast(scope, tensor_from_host(scope, &spec, matrix), x->dtype);
-    const int last = x->rank - 1;
-    return move_axis(scope, matrix_product(scope, move_axis(scope, x, stretch->axis, last), taps), last, stretch->axis);
+    const int axis = stretch->axis;
+    const int64_t outer = shape_product(x->shape, axis), inner = shape_product(x->shape + axis + 1, x->rank - axis - 1);
+    Tensor *windows = select_along(scope, x, axis, task_vector(task, BK_I64, count, sources));
+    Tensor *filters = cast(scope, task_vector(task, BK_F64, count, weights), dtype_lane(x->dtype));
+    Tensor *y = formula_with(scope, "x, weight: sum(weight * (weight == 0 ? 0 : x))",
+                             TENSORS(RESHAPE(scope, windows, outer, stretch->length, taps, inner),
+                                     RESHAPE(scope, filters, stretch->length, taps, 1)),
+                             OPTIONS(.axes = AXIS(2), .dtypes = {x->dtype}));
+    Spec result = spec_of(x);
+    result.shape[axis] = stretch->length;
+    return reshape(scope, y, result.rank, result.shape);
 }
 
 static Tensor *interpolate_axis(Task *task, Tensor *x, const Stretch *stretch, Line line) {
@@ -113,7 +122,7 @@ static Tensor *interpolate_axis(Task *task, Tensor *x, const Stretch *stretch, L
     if (line.step == 1 && line.shift == 0 && stretch->length == stretch->extent)
         return x;
     if (width > 1 || (cubic && int_option(task, "exclude_outside")))
-        return filter_densely(task, x, stretch, line, width);
+        return filter_windows(task, x, stretch, line, width);
     return resample_axis(task->scope, x, stretch->axis, stretch->length,
                          (Resample){cubic ? RESAMPLE_CUBIC : RESAMPLE_LINEAR, .scale = line.step, .shift = line.shift,
                                     .cubic_a = float_option(task, "cubic_coeff_a")});
@@ -143,7 +152,7 @@ static void keep_aspect_ratio(Stretch *stretches, int count, bool not_larger) {
 
 // Gives their number.
 static int read_stretches(Task *task, const Tensor *x, Stretch stretches[MAX_RANK]) {
-    const bool old = task->dialect->opset < 11;
+    const bool old = task->opset < 11;
     const int coordinates = old ? ASYMMETRIC : (int)int_option(task, "coordinate_transformation_mode");
     const Floats scales = floats_input(task, old ? 1 : 2, "scales");
     const Floats region = coordinates == CROP ? floats_input(task, 1, NULL) : (Floats){0};
@@ -161,9 +170,7 @@ static int read_stretches(Task *task, const Tensor *x, Stretch stretches[MAX_RAN
                              .from = region.count ? region.items[i] : 0};
         stretch->length = sizes.count ? sizes.items[i] : float_to_int((float)(extent * scales.items[i]));
         stretch->scale = sizes.count ? (double)stretch->length / extent : scales.items[i];
-        // ONNX's own tests line the corners up with the unrounded length, but PyTorch means the rounded one.
-        const bool whole = sizes.count || (coordinates == ALIGN_CORNERS && task->dialect->from_pytorch);
-        stretch->exact_length = whole ? (double)stretch->length : extent * stretch->scale;
+        stretch->exact_length = sizes.count ? (double)stretch->length : extent * stretch->scale;
     }
     if (count && sizes.count && int_option(task, "keep_aspect_ratio_policy") != STRETCH)
         keep_aspect_ratio(stretches, count, int_option(task, "keep_aspect_ratio_policy") == NOT_LARGER);
@@ -171,7 +178,9 @@ static int read_stretches(Task *task, const Tensor *x, Stretch stretches[MAX_RAN
 }
 
 static Tensor *resize_axis(Task *task, Tensor *x, const Stretch *stretch) {
-    if (!stretch->extent && !stretch->length)
+    // TF_HALF_PIXEL would move the elements of an axis that is not resized by half a place.
+    if (stretch->length == stretch->extent &&
+        (!stretch->extent || (stretch->coordinates == TF_HALF_PIXEL && stretch->scale == 1)))
         return x;
     const Line line = line_of(stretch);
     if (!REQUIRE(task->scope,

@@ -71,7 +71,7 @@ static void run_grid_sample(Task *task) {
 }
 
 const Operator sampling_operators[] = {
-    {"GridSample", run_grid_sample, "x, grid",
+    {"GridSample", run_grid_sample, "x=, grid",
      "mode:linear|bilinear|nearest padding_mode:zeros|border|reflection align_corners:flag"},
     {0},
 };

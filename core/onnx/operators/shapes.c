@@ -197,7 +197,7 @@ static void run_depth_to_space(Task *task) {
 static void run_space_to_depth(Task *task) {
     Tensor *x = task_input(task, 0);
     Tensor *y = CALL(task, "pixel_unshuffle", ATTRS(int_attr("downscale_factor", block_size(task, x))), x);
-    task->out[0] = swap_channel_order(task, y, x->shape[1]);
+    task->out[0] = int_option(task, "mode") == 0 ? swap_channel_order(task, y, x->shape[1]) : y;
 }
 
 static void run_trilu(Task *task) {
@@ -206,24 +206,27 @@ static void run_trilu(Task *task) {
 }
 
 const Operator shape_operators[] = {
-    {"CenterCropPad", run_center_crop_pad, "x, shape!", "axes:ints"},
-    {"Concat", run_concat, "parts...", "axis:int"},
-    {"DepthToSpace", run_depth_to_space, "x", "blocksize:int mode:DCR|CRD"},
-    {"Expand", run_expand, "x, shape!"},
-    {"Flatten", run_flatten, "x", "axis:int=1"},
-    {"Identity", run_identity, "x"},
-    {"Pad", run_pad, "x, pads!?, value!?, axes!?", "mode:constant|reflect|edge|wrap pads:ints value:float"},
-    {"Reshape", run_reshape, "x, shape!", "allowzero:flag"},
+    {"CenterCropPad", run_center_crop_pad, "x, shape!", "axes:ints", .half_rule = HALF_SELECTS},
+    {"Concat", run_concat, "parts...", "axis:int", .half_rule = HALF_SELECTS},
+    {"DepthToSpace", run_depth_to_space, "x", "blocksize:int mode:DCR|CRD", .half_rule = HALF_SELECTS},
+    {"Expand", run_expand, "x, shape!", .half_rule = HALF_SELECTS},
+    {"Flatten", run_flatten, "x", "axis:int=1", .half_rule = HALF_SELECTS},
+    {"Identity", run_identity, "x", .half_rule = HALF_SELECTS},
+    {"Pad", run_pad, "x, pads!?, value!?, axes!?", "mode:constant|reflect|edge|wrap pads:ints value:float",
+     .half_rule = HALF_SELECTS},
+    {"Reshape", run_reshape, "x, shape!", "allowzero:flag", .half_rule = HALF_SELECTS},
     {"Shape", run_shape, "x#", "start:int end:int"},
     {"Size", run_size, "x#"},
-    {"Slice", run_slice, "x, starts!?, ends!?, axes!?, steps!?", "starts:ints ends:ints axes:ints"},
-    {"SpaceToDepth", run_space_to_depth, "x", "blocksize:int"},
-    {"Split", run_split, "x, sizes!?", "axis:int split:ints num_outputs:int", .outputs = ANY_OUTPUTS},
-    {"Squeeze", run_squeeze, "x, axes!?", "axes:ints"},
-    {"Tile", run_tile, "x, repeats!"},
-    {"Transpose", run_transpose, "x", "perm:ints"},
-    {"Trilu", run_trilu, "x, diagonal!?", "upper:flag=1"},
-    {"Unsqueeze", run_unsqueeze, "x, axes!?", "axes:ints"},
+    {"Slice", run_slice, "x, starts!?, ends!?, axes!?, steps!?", "starts:ints ends:ints axes:ints",
+     .half_rule = HALF_SELECTS},
+    {"SpaceToDepth", run_space_to_depth, "x", "blocksize:int mode:DCR|CRD", .half_rule = HALF_SELECTS},
+    {"Split", run_split, "x, sizes!?", "axis:int split:ints num_outputs:int", .outputs = ANY_OUTPUTS,
+     .half_rule = HALF_SELECTS},
+    {"Squeeze", run_squeeze, "x, axes!?", "axes:ints", .half_rule = HALF_SELECTS},
+    {"Tile", run_tile, "x, repeats!", .half_rule = HALF_SELECTS},
+    {"Transpose", run_transpose, "x", "perm:ints", .half_rule = HALF_SELECTS},
+    {"Trilu", run_trilu, "x, diagonal!?", "upper:flag=1", .half_rule = HALF_SELECTS},
+    {"Unsqueeze", run_unsqueeze, "x, axes!?", "axes:ints", .half_rule = HALF_SELECTS},
     // The loader turns this into jumps.
     {"If", NULL, "condition!", "then_branch:graph else_branch:graph", .outputs = ANY_OUTPUTS},
     {0},

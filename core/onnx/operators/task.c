@@ -56,7 +56,9 @@ Slot input_slot(const Task *task, int position) {
 }
 
 Tensor *task_input(const Task *task, int position) {
-    return slot_on_device(task->scope, input_slot(task, position), task->device);
+    const Slot slot = input_slot(task, position);
+    Tensor *x = slot_on_device(task->scope, slot, task->device);
+    return x && task->half_type && slot_dtype(slot) == BK_F16 ? task_cast(task, x, task->half_type) : x;
 }
 
 Tensor *task_operand(const Task *task, int position, const Tensor *beside) {

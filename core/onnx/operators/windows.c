@@ -135,19 +135,15 @@ static void run_max_unpool(Task *task) {
     Frame frame;
     if (!read_frame(task, x, NULL, &frame) || (wanted.given && !require_modest(task, wanted, "output_shape", x->rank)))
         return;
-    Spec usual = spec_of(x);
-    int64_t before[MAX_RANK] = {0}, after[MAX_RANK] = {0};
+    Spec result = spec_of(x);
     for (int axis = 0; axis < frame.dims; axis++)
-        usual.shape[axis + 2] = (x->shape[axis + 2] - 1) * frame.stride[axis] + frame.size[axis] -
-                                frame.padding[axis][0] - frame.padding[axis][1];
-    // In ONNX's own tests the indices count through the usual shape, but those of MaxPool count through the wanted one.
-    for (int axis = 0; axis < wanted.count && task->dialect->from_pytorch; axis++)
-        usual.shape[axis] = wanted.items[axis];
-    Tensor *y = scatter_along(scope, RESHAPE(scope, broadcast_zeros(scope, &usual), -1), 0,
+        result.shape[axis + 2] = (x->shape[axis + 2] - 1) * frame.stride[axis] + frame.size[axis] -
+                                 frame.padding[axis][0] - frame.padding[axis][1];
+    for (int axis = 0; axis < wanted.count; axis++)
+        result.shape[axis] = wanted.items[axis];
+    Tensor *y = scatter_along(scope, RESHAPE(scope, broadcast_zeros(scope, &result), -1), 0,
                               RESHAPE(scope, task_input(task, 1), -1), RESHAPE(scope, x, -1), false);
-    for (int axis = 0; axis < wanted.count && !scope->error; axis++)
-        after[axis] = wanted.items[axis] - usual.shape[axis];
-    task->out[0] = pad_axes(scope, reshape(scope, y, usual.rank, usual.shape), before, after, PAD_CONSTANT, 0);
+    task->out[0] = reshape(scope, y, result.rank, result.shape);
 }
 
 // For the windows that avg_pool does not take.
@@ -209,14 +205,14 @@ static void run_global_pool(Task *task) {
 
 const Operator window_operators[] = {
     {"AveragePool", run_average_pool, "x", WINDOW "ceil_mode:flag count_include_pad:flag"},
-    {"Conv", run_conv, "x, weight, bias?", WINDOW "group:int=1"},
+    {"Conv", run_conv, "x, weight, bias?", WINDOW "group:int=1", .half_rule = HALF_MULTIPLIES},
     {"ConvTranspose", run_conv_transpose, "x, weight, bias?",
-     WINDOW "group:int=1 output_padding:ints output_shape:ints"},
+     WINDOW "group:int=1 output_padding:ints output_shape:ints", .half_rule = HALF_MULTIPLIES},
     {"GlobalAveragePool", run_global_pool, "x", NULL, "mean"},
     {"GlobalLpPool", run_global_pool, "x", "p:int=2", "norm"},
-    {"GlobalMaxPool", run_global_pool, "x", NULL, "amax"},
+    {"GlobalMaxPool", run_global_pool, "x", NULL, "amax", .half_rule = HALF_SELECTS},
     {"LpPool", run_lp_pool, "x", WINDOW "ceil_mode:flag p:int=2"},
-    {"MaxPool", run_max_pool, "x", WINDOW "ceil_mode:flag storage_order:0|1", .outputs = 2},
+    {"MaxPool", run_max_pool, "x", WINDOW "ceil_mode:flag storage_order:0|1", .outputs = 2, .half_rule = HALF_SELECTS},
     {"MaxUnpool", run_max_unpool, "x, indices, shape!?", "kernel_shape:ints strides:ints pads:ints"},
     {0},
 };
