@@ -326,6 +326,21 @@ def beside_mpi4py(order):
     assert pending.wait() == (world.rank + 1) % world.size
 
 
+def loader_workers():
+    dist.init_process_group()
+    indices = briki.arange(8)
+    sampler = briki.utils.data.DistributedSampler(indices)
+    loader = briki.utils.data.DataLoader(
+        indices, 2, sampler=sampler, num_workers=2, collate_fn=lambda batch: (sum(batch), dist.get_rank())
+    )
+    total = 0
+    for part, rank in loader:
+        assert rank == dist.get_rank()
+        dist.all_reduce(part)
+        total += part.item()
+    assert total == 28, total
+
+
 def threads(expected):
     dist.init_process_group()
     assert briki.get_num_threads() == int(expected), briki.get_num_threads()

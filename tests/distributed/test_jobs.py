@@ -103,6 +103,10 @@ def test_the_demo_runs_unchanged(mode):
     assert float(output.split()[-1].rstrip("%")) > 65, output
 
 
+def test_each_rank_has_loader_workers():
+    passes(2, "loader_workers")
+
+
 def test_ranks_share_the_cores():
     cores = int(run_python("import briki; print(briki.get_num_threads())", BRIKI_NUM_THREADS=""))
     passes(1, "threads", cores, BRIKI_NUM_THREADS=None)
