@@ -1,4 +1,5 @@
 // Convolution and pooling.
+#include "core/launch/placement.h"
 #include "core/onnx/operators/operator.h"
 #include "core/ops/window.h"
 
@@ -62,8 +63,15 @@ static bool read_frame(Task *task, const Tensor *x, const Tensor *weight, Frame 
     FRAME_ATTRS(frame), ints_attr("kernel_size", (frame).size, (frame).dims), int_attr("ceil_mode", (frame).ceil_mode)
 #define DILATION_ATTR(frame) ints_attr("dilation", (frame).dilation, (frame).dims)
 
+// The convolution would reorder a widened copy on every call, so the original is reordered once.
+static Tensor *filters_input(Task *task) {
+    if (task->half_type && input_slot(task, 1).is_state)
+        prefer_channels_last(task->scope, input_slot(task, 1).tensor);
+    return task_input(task, 1);
+}
+
 static void run_conv(Task *task) {
-    Tensor *x = task_input(task, 0), *weight = task_input(task, 1);
+    Tensor *x = task_input(task, 0), *weight = filters_input(task);
     Frame frame;
     if (read_frame(task, x, weight, &frame))
         task->out[0] =
@@ -73,7 +81,7 @@ static void run_conv(Task *task) {
 }
 
 static void run_conv_transpose(Task *task) {
-    Tensor *x = task_input(task, 0), *weight = task_input(task, 1);
+    Tensor *x = task_input(task, 0), *weight = filters_input(task);
     Frame frame;
     Ints wanted = ints_option(task, "output_shape");
     const int64_t automatic = int_option(task, "auto_pad");
