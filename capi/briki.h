@@ -116,7 +116,8 @@ enum {
     BK_MODE_WINOGRAD = 5,        /* 1 (default) */
     BK_MODE_WORKSPACE_LIMIT = 6, /* bytes of scratch memory for one GPU kernel; 1 GiB by default */
     BK_MODE_CAPTURING = 7,       /* read only: 1 between bk_plan_begin and bk_plan_end */
-    BK_MODE_FLOPS = 8            /* a running count of the flops in convolutions and matrix products */
+    BK_MODE_FLOPS = 8,           /* a running count of the flops in convolutions and matrix products */
+    BK_MODE_DEFERRING = 9        /* read only: 1 between bk_plan_enter and bk_plan_leave, unless the call is eager */
 };
 
 /* Starts with the default modes. It shares the random generator of `sibling`, or has its own if that is null. */
@@ -362,13 +363,41 @@ BK_CHECKED bk_error *bk_replica_set_sync(bk_replica *replica, int32_t sync);
 
 /* ---- Plans ----
  *
- * A plan stands for one function of tensors. Call bk_plan_replay; if it misses, call bk_plan_begin, run the
+ * A plan stands for one function of tensors. There are two ways to run it.
+ *
+ * Any function: call bk_plan_enter, run the function as usual, and finish with bk_plan_leave, or with bk_plan_abort
+ * if it failed. Its results and effects are those of the eager calls.
+ *
+ * A function whose host code need run only once: call bk_plan_replay; if it misses, call bk_plan_begin, run the
  * function on the stand-ins, and finish with bk_plan_end, or with bk_plan_cancel if the function failed. */
 
 BK_CHECKED bk_error *bk_plan_new(bk_plan **plan);
+/* From here the context defers kernels, and runs them fused when a value is read or the call ends. A tensor that is
+ * still held by then is stored, so release the others first. `inputs` are the function's arguments. If their sizes are
+ * too rare to plan for, the call stays eager, and the next six functions do nothing. Calls do not nest. */
+BK_CHECKED bk_error *bk_plan_enter(bk_context *context, bk_plan *plan, bk_tensor *const *inputs, int32_t input_count);
+/* Before the function runs: promises that it has no effect outside the library, and that what it does follows from
+ * `key`, the modes, and the sizes, types and gradient flags of the inputs and the `watched` tensors. Then
+ * bk_plan_replay can stand in for later calls. */
+BK_CHECKED bk_error *bk_plan_vouch(bk_context *context, uint64_t key, bk_tensor *const *watched, int32_t watched_count);
+/* Withdraws the promise, before the function does anything that would break it. */
+BK_CHECKED bk_error *bk_plan_doubt(bk_context *context);
+/* Runs the kernels deferred so far, as before a wait for the device, and withdraws any promise. */
+BK_CHECKED bk_error *bk_plan_split(bk_context *context);
+/* The first thing that the function has done which a replay would not repeat, as a static text, or null. */
+BK_API const char *bk_plan_obstacle(const bk_context *context);
+/* Runs what is deferred. A `tag` of 0 or more upholds the promise, and a replay then gives it with `results` made
+ * afresh. `*obstacle`, unless that is null, is set to null if the call can be replayed, and else to the reason. The call
+ * is over even if this fails; tensors that it made may then have no values. */
+BK_CHECKED bk_error *bk_plan_leave(bk_context *context, int64_t tag, bk_tensor *const *results, int32_t result_count,
+                                   const char **obstacle);
+/* Runs what is deferred without planning it, and ends the call. */
+BK_CHECKED bk_error *bk_plan_abort(bk_context *context);
+/* Drops the replays for `key`, and with them their hold on tensors. */
+BK_CHECKED bk_error *bk_plan_forget(bk_context *context, bk_plan *plan, uint64_t key);
 /* Runs the capture that fits the inputs, the modes and `key`, which stands for the function's other arguments.
  * `*tag` is what bk_plan_end was given for that capture, or -1 if none fits and nothing ran. Outputs beyond
- * that capture's results are set to null. */
+ * that capture's results are set to null. Inside a deferred call it misses. */
 BK_CHECKED bk_error *bk_plan_replay(bk_context *context, bk_plan *plan, uint64_t key, bk_tensor *const *inputs,
                                     int32_t input_count, bk_tensor **outputs, int32_t output_capacity, int64_t *tag);
 /* From here the context records calls instead of running them, so reading a value is an error. */

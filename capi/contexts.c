@@ -1,5 +1,6 @@
 // Contexts, their modes and their generator.
 #include "capi/check.h"
+#include "core/plan/capture.h"
 
 bk_error *bk_context_new(const bk_context *sibling, bk_context **context) {
     EXPECT_OR_NULL(sibling, context_kind);
@@ -26,17 +27,21 @@ bk_error *bk_context_set(bk_context *context, int32_t mode, int64_t value) {
 bk_error *bk_context_get(const bk_context *context, int32_t mode, int64_t *value) {
     EXPECT(context, context_kind);
     EXPECT_POINTER(value);
-    if (mode < 0 || mode >= MODE_COUNT)
+    if (mode < 0 || mode > BK_MODE_DEFERRING)
         return fail(BK_ERROR_ARGUMENT, "%s: there is no mode %d", __func__, mode);
-    *value = mode == BK_MODE_CAPTURING ? context->capture != NULL : context->modes[mode];
+    if (mode == BK_MODE_CAPTURING || mode == BK_MODE_DEFERRING)
+        *value = context->capture && capture_is_strict(context) == (mode == BK_MODE_CAPTURING);
+    else
+        *value = context->modes[mode];
     return NULL;
 }
 
 bk_error *bk_random_set(bk_context *context, uint64_t seed, uint64_t draws) {
     EXPECT(context, context_kind);
-    if (context->capture)
-        return fail(BK_ERROR_CAPTURE,
-                    "a compiled function set the random seed, which a replay cannot do. Set it outside");
+    Scope scope;
+    scope_open(&scope, context);
+    capture_permits(&scope, "sets the random seed");
+    TRY(scope_close(&scope));
     context->generator->seed = seed;
     context->generator->draws = draws;
     return NULL;

@@ -1,5 +1,6 @@
 // Plans.
 #include "capi/check.h"
+#include "core/plan/capture.h"
 #include "core/plan/plan.h"
 
 bk_error *bk_plan_new(bk_plan **plan) {
@@ -43,7 +44,7 @@ bk_error *bk_plan_begin(bk_context *context, bk_plan *plan, uint64_t key, bk_ten
 static bk_error *check_capturing(const bk_context *context, const char *function) {
     if (!object_is(context, &context_kind))
         return wrong_handle(context, &context_kind, function, "context");
-    return context->capture ? NULL : fail(BK_ERROR_CAPTURE, "%s: the context is not capturing", function);
+    return capture_is_strict(context) ? NULL : fail(BK_ERROR_CAPTURE, "%s: the context is not capturing", function);
 }
 
 bk_error *bk_plan_end(bk_context *context, int64_t tag, bk_tensor *const *results, int32_t result_count,
@@ -67,6 +68,82 @@ bk_error *bk_plan_cancel(bk_context *context) {
     TRY(check_capturing(context, __func__));
     plan_cancel(context);
     return NULL;
+}
+
+bk_error *bk_plan_enter(bk_context *context, bk_plan *plan, bk_tensor *const *inputs, int32_t input_count) {
+    EXPECT(context, context_kind);
+    EXPECT(plan, plan_kind);
+    EXPECT_TENSORS(inputs, input_count);
+    Scope scope;
+    scope_open(&scope, context);
+    plan_enter(&scope, plan, (Tensors){inputs, input_count});
+    return scope_close(&scope);
+}
+
+static bool is_deferring(const bk_context *context) { return context->capture && !capture_is_strict(context); }
+
+bk_error *bk_plan_vouch(bk_context *context, uint64_t key, bk_tensor *const *watched, int32_t watched_count) {
+    EXPECT(context, context_kind);
+    EXPECT_TENSORS(watched, watched_count);
+    Scope scope;
+    scope_open(&scope, context);
+    if (is_deferring(context))
+        plan_vouch(&scope, key, (Tensors){watched, watched_count});
+    return scope_close(&scope);
+}
+
+bk_error *bk_plan_doubt(bk_context *context) {
+    EXPECT(context, context_kind);
+    Scope scope;
+    scope_open(&scope, context);
+    if (is_deferring(context))
+        plan_doubt(&scope);
+    return scope_close(&scope);
+}
+
+bk_error *bk_plan_split(bk_context *context) {
+    EXPECT(context, context_kind);
+    Scope scope;
+    scope_open(&scope, context);
+    if (is_deferring(context))
+        capture_split(&scope, "waits for its kernels");
+    return scope_close(&scope);
+}
+
+const char *bk_plan_obstacle(const bk_context *context) {
+    return object_is(context, &context_kind) && is_deferring(context) ? plan_obstacle(context) : NULL;
+}
+
+bk_error *bk_plan_leave(bk_context *context, int64_t tag, bk_tensor *const *results, int32_t result_count,
+                        const char **obstacle) {
+    EXPECT(context, context_kind);
+    Scope scope;
+    scope_open(&scope, context);
+    bk_error *error = check_tensors(results, result_count, false, __func__, "results");
+    const char *found = "has sizes that are too rare to plan for";
+    if (is_deferring(context))
+        found = plan_leave(&scope, error ? -1 : tag, (Tensors){results, result_count});
+    if (scope_check(&scope, error) && obstacle)
+        *obstacle = found;
+    return scope_close(&scope);
+}
+
+bk_error *bk_plan_abort(bk_context *context) {
+    EXPECT(context, context_kind);
+    Scope scope;
+    scope_open(&scope, context);
+    if (is_deferring(context))
+        plan_abort(&scope);
+    return scope_close(&scope);
+}
+
+bk_error *bk_plan_forget(bk_context *context, bk_plan *plan, uint64_t key) {
+    EXPECT(context, context_kind);
+    EXPECT(plan, plan_kind);
+    Scope scope;
+    scope_open(&scope, context);
+    plan_forget(&scope, plan, key);
+    return scope_close(&scope);
 }
 
 bk_error *bk_plan_explain(bk_context *context, bk_plan *plan, bk_text **text) {

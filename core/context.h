@@ -6,7 +6,15 @@
 
 typedef struct bk_context Context;
 typedef struct Capture Capture;
+typedef struct Segment Segment;
+typedef struct RoutineCache RoutineCache;
 typedef struct bk_recording Recording;
+
+// The nodes of a compiled call carry its stamp, so that a later backward pass through them is planned too.
+typedef struct {
+    RoutineCache *routines; // null for an eager call
+    uint64_t call;
+} CallStamp;
 
 enum { MODE_COUNT = BK_MODE_FLOPS + 1 };
 

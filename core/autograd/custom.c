@@ -2,19 +2,23 @@
 #include "core/autograd/node.h"
 
 typedef struct {
+    Object object;
     bk_gradient_rule rule;
     bk_destructor destructor;
     void *user;
 } Custom;
 
-static void free_custom(void *payload) {
-    const Custom *custom = payload;
+static void destroy_custom(void *object) {
+    Custom *custom = object;
     if (custom->destructor)
         custom->destructor(custom->user);
+    free(custom);
 }
 
+static const ObjectKind custom_kind = {"custom rule", destroy_custom};
+
 static void custom_rule(Scope *scope, const Backward *step) {
-    const Custom *custom = step->payload;
+    const Custom *custom = step->node->attachment;
     scope_check(scope, custom->rule(custom->user, scope->context, step->saved, step->dy, step->grads));
     for (int i = 0; i < step->node->input_count; i++) {
         Tensor *grad = step->grads[i];
@@ -32,7 +36,7 @@ void note_custom(Scope *scope, Tensors inputs, Tensors saved, Tensors results, b
         outputs[i] = detach(scope, results.items[i]);
     const bool recording = is_recording(scope, inputs);
     Node *node = node_new(scope, "a custom function", custom_rule, recording ? inputs : NO_TENSORS, results.count,
-                          saved.count, sizeof(Custom));
+                          saved.count, 0);
     if (node && recording) {
         node_attach(node, outputs);
         for (int i = 0; i < saved.count; i++) {
@@ -42,8 +46,11 @@ void note_custom(Scope *scope, Tensors inputs, Tensors saved, Tensors results, b
             node_save(scope, node, i, tensor);
         }
     }
-    if (node && !scope->error) {
-        *(Custom *)node->payload = (Custom){rule, destructor, user};
-        node->free_payload = free_custom;
+    Custom *custom = node && !scope->error ? scope_own(scope, object_new(&custom_kind, sizeof *custom)) : NULL;
+    if (custom) {
+        custom->rule = rule;
+        custom->destructor = destructor;
+        custom->user = user;
+        node->attachment = retain(custom);
     }
 }

@@ -82,8 +82,8 @@ static void list_leaves(Scope *scope, Walk *walk, const Edge *roots, int root_co
 }
 
 static void check_node(Scope *scope, const Node *node) {
-    REQUIRE(scope, !capture_follows(scope, node->sequence), BK_ERROR_CAPTURE,
-            "a compiled function differentiates a call of %s that was made outside it. Detach that tensor", node->name);
+    if (capture_follows(scope, node->sequence))
+        capture_permits(scope, "differentiates a call that was made outside it");
     REQUIRE(scope, !node->spent, BK_ERROR_AUTOGRAD,
             "backward passes %s a second time, but the first freed its saved tensors. Use retain_graph=True",
             node->name);
@@ -234,6 +234,20 @@ static void pass_node(Scope *scope, Walk *walk, int position, int flags) {
     scope_check(scope, scope_close(&stage));
 }
 
+// The nodes of one compiled call stand together, and their gradients are planned together.
+static void pass_nodes(Scope *scope, Walk *walk, int flags) {
+    const bool is_eager = !scope->context->capture;
+    for (int i = 0; i < walk->nodes.count && !scope->error;) {
+        const CallStamp stamp = walk->nodes.items[i]->stamp;
+        if (is_eager && stamp.routines)
+            capture_begin_backward(scope, stamp.routines);
+        for (; i < walk->nodes.count && !scope->error && walk->nodes.items[i]->stamp.call == stamp.call; i++)
+            pass_node(scope, walk, i, flags);
+        if (is_eager && stamp.routines)
+            capture_end_backward(scope);
+    }
+}
+
 static void check_root(Scope *scope, Tensor *root, const Tensor *seed, int position) {
     REQUIRE(scope, needs_grad(root), BK_ERROR_AUTOGRAD,
             "backward: output %d does not require a gradient, since nothing that it came from did", position);
@@ -279,8 +293,8 @@ static void run_walk(Scope *scope, Walk *walk, Tensors roots, Tensor *const *see
         deliver(&inner, walk, edges[i], &spec, seeds && seeds[i] ? seeds[i] : tensor_full(&inner, &spec, ROW_MAJOR, 1));
         settle_leaf(&inner, walk, edges[i]);
     }
-    for (int i = 0; i < walk->nodes.count && !scope->error && !inner.error; i++)
-        pass_node(&inner, walk, i, flags);
+    if (!scope->error)
+        pass_nodes(&inner, walk, flags);
     for (int i = 0; i < walk->hooks.count && !inner.error; i++)
         walk->hooks.items[i]->finished(&inner, walk->hooks.items[i]);
     mode_swap(scope, BK_MODE_GRAD, grad_mode);

@@ -174,8 +174,8 @@ bool check_in_place(Scope *scope, const Tensor *target, bool recording) {
                 "no_grad()");
         REQUIRE(scope, !target->untracked_view, BK_ERROR_AUTOGRAD,
                 "a view made under no_grad() cannot take an in-place change that is noted for gradients");
-        REQUIRE(scope, !scope->context->capture || root->birth == capture_birth(scope), BK_ERROR_CAPTURE,
-                "a compiled function made an in-place change, noted for gradients, to a tensor from outside it");
+        if (scope->context->capture && root->birth != capture_birth(scope))
+            capture_permits(scope, "makes an in-place change, noted for gradients, to a tensor from outside");
     }
     return check_no_overlap(scope, target);
 }

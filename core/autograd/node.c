@@ -34,8 +34,8 @@ static void destroy_nodes(void *first) {
             drop_edge(&node->edges[i], &dead);
         for (int i = 0; i < node->output_count; i++)
             release(node->sinks[i]);
-        if (node->free_payload)
-            node->free_payload(node->payload);
+        release(node->attachment);
+        release(node->stamp.routines);
         free(node);
     }
 }
@@ -78,23 +78,33 @@ Edge edge_of(Scope *scope, Tensor *tensor) {
 
 static Edge held(Edge edge) { return (Edge){retain(edge.node), retain(edge.leaf), edge.output}; }
 
-Node *node_new(Scope *scope, const char *name, Rule rule, Tensors inputs, int output_count, int saved_count,
-               size_t payload_bytes) {
-    const size_t bytes = sizeof(Node) + (size_t)inputs.count * (sizeof(Edge) + sizeof(Spec)) +
+static Node *blank_node(Scope *scope, int input_count, int output_count, int saved_count, size_t payload_bytes) {
+    const size_t bytes = sizeof(Node) + (size_t)input_count * (sizeof(Edge) + sizeof(Spec)) +
                          (size_t)saved_count * sizeof(Saved) + (size_t)output_count * sizeof(Tensor *);
     Node *node = scope->error ? NULL : scope_own(scope, object_new(&node_kind, bytes + payload_bytes));
     if (!node)
         return NULL;
-    node->name = name;
-    node->rule = rule;
-    node->input_count = inputs.count;
+    node->input_count = input_count;
     node->output_count = output_count;
     node->saved_count = saved_count;
     node->edges = (Edge *)(node + 1);
-    node->specs = (Spec *)(node->edges + inputs.count);
-    node->saved = (Saved *)(node->specs + inputs.count);
+    node->specs = (Spec *)(node->edges + input_count);
+    node->saved = (Saved *)(node->specs + input_count);
     node->sinks = (Tensor **)(node->saved + saved_count);
     node->payload = node->sinks + output_count;
+    node->payload_bytes = payload_bytes;
+    return node;
+}
+
+Node *node_new(Scope *scope, const char *name, Rule rule, Tensors inputs, int output_count, int saved_count,
+               size_t payload_bytes) {
+    Node *node = blank_node(scope, inputs.count, output_count, saved_count, payload_bytes);
+    if (!node)
+        return NULL;
+    node->name = name;
+    node->rule = rule;
+    node->stamp = capture_stamp(scope);
+    retain(node->stamp.routines);
     for (int i = 0; i < inputs.count; i++) {
         node->edges[i] = held(edge_of(scope, inputs.items[i]));
         if (inputs.items[i])
@@ -102,6 +112,20 @@ Node *node_new(Scope *scope, const char *name, Rule rule, Tensors inputs, int ou
     }
     node->sequence = next_sequence++;
     return scope->error ? NULL : node;
+}
+
+Node *node_copy(Scope *scope, const Node *model) {
+    Node *node = blank_node(scope, model->input_count, model->output_count, model->saved_count, model->payload_bytes);
+    if (!node)
+        return NULL;
+    node->name = model->name;
+    node->rule = model->rule;
+    node->spent = model->spent;
+    node->attachment = retain(model->attachment);
+    memcpy(node->specs, model->specs, (size_t)model->input_count * sizeof(Spec));
+    memcpy(node->payload, model->payload, model->payload_bytes);
+    node->sequence = next_sequence++;
+    return node;
 }
 
 void node_attach(Node *node, Tensor *const *outputs) {

@@ -43,13 +43,17 @@ struct Node {
     Saved *saved;
     Tensor **sinks; // for each output that retains its gradient, a bare handle whose slot holds it
     void *payload;
-    void (*free_payload)(void *payload); // may be null
+    size_t payload_bytes;
+    void *attachment; // an object that the payload needs, or null
+    CallStamp stamp;
     Node *next_dead;
 };
 
 // The scope owns the node, whose payload is zeroed. Null if the scope fails.
 Node *node_new(Scope *scope, const char *name, Rule rule, Tensors inputs, int output_count, int saved_count,
                size_t payload_bytes);
+// A new node like `model`, but with no edges, saved tensors or stamp.
+Node *node_copy(Scope *scope, const Node *model);
 // Makes the node the history of those outputs that are floating and not null.
 void node_attach(Node *node, Tensor *const *outputs);
 // After node_attach. A null saves nothing.

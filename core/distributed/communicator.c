@@ -104,7 +104,7 @@ static void launch_phase(Scope *scope, const Transport *transport, Collective co
     own->collective = collective;
     own->phase = phase;
     own->out = in != out;
-    launch_external(scope, &own->kernel, true, (Tensors){&in, own->out}, TENSORS(out));
+    launch_external(scope, &own->kernel, sizeof *own, true, (Tensors){&in, own->out}, TENSORS(out));
 }
 
 void launch_collective(Scope *scope, const Communicator *communicator, Collective collective, Tensor *in, Tensor *out) {

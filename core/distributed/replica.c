@@ -2,10 +2,9 @@
 
 #include <math.h>
 
-#include "base/hash.h"
 #include "core/autograd/autograd.h"
 #include "core/distributed/buckets.h"
-#include "core/plan/plan.h"
+#include "core/plan/capture.h"
 #include "core/tensor/views.h"
 
 // The parameters hold it and it holds them, until the replica lets go.
@@ -16,6 +15,7 @@ typedef struct {
     const Channel *host; // for waiting without a context
     bool finds_unused;
     atomic_bool sync;
+    Version *version; // of `sync`, and of whether it still averages
 
     // The backward pass in progress.
     bool *ready; // for each member of `gradients`
@@ -40,6 +40,7 @@ static void destroy_averager(void *object) {
     restart(averager);
     buckets_free(&averager->gradients);
     buckets_free(&averager->buffers);
+    release(averager->version);
     free(averager->ready);
     free(averager);
 }
@@ -53,7 +54,7 @@ static void destroy_replica(void *object) {
         for (int i = 0; i < parameters->count; i++)
             if (parameters->items[i].tensor->hook == &averager->hook)
                 tensor_set_hook(parameters->items[i].tensor, NULL);
-        plans_notify(0);
+        version_advance(averager->version);
     }
     release(averager);
     free(object);
@@ -96,6 +97,7 @@ static bool can_send_next(const Averager *averager) {
 
 static void note_gradient(Scope *scope, GradHook *hook, Tensor *leaf) {
     Averager *averager = (Averager *)hook;
+    capture_depends_on(scope, averager->version);
     if (!averager->sync || !element_count(leaf))
         return;
     int found = 0;
@@ -127,7 +129,7 @@ static void adopt_others_gradients(Scope *scope, const Averager *averager, Tenso
     const Member *members = averager->gradients.members.items, *unused = find_unused(averager, grads);
     uint8_t *used = scope_allocate(scope, (size_t)count, sizeof *used);
     if (!REQUIRE(
-            scope, !unused || !scope->context->capture, BK_ERROR_CAPTURE,
+            scope, !unused || !capture_is_strict(scope->context), BK_ERROR_CAPTURE,
             "\"%s\" got no gradient, and a compiled step cannot ask whether other ranks gave it one. Freeze it, or "
             "run the step eagerly",
             unused->name))
@@ -239,6 +241,7 @@ static Averager *make_averager(Scope *scope, const Communicator *communicator, c
     averager->communicator = communicator;
     averager->finds_unused = attr_int(attrs, "find_unused_parameters");
     averager->sync = true;
+    averager->version = version_new(scope);
     buckets_make(scope, parameters, needs_grad, attr_float(attrs, "bucket_cap_mb") * (1 << 20), &averager->gradients);
     if (attr_int(attrs, "broadcast_buffers"))
         buckets_make(scope, buffers, NULL, INFINITY, &averager->buffers);
@@ -255,8 +258,7 @@ Replica *replica_new(Scope *scope, const Communicator *communicator, const Dict 
                           attrs, resolved);
     Replica *replica = scope_own(scope, object_new(&replica_kind, sizeof *replica));
     buffers = buffers ? buffers : scope_own(scope, dict_new());
-    if (!REQUIRE(scope, !scope->context->capture, BK_ERROR_CAPTURE,
-                 "replicate the model outside the compiled function") ||
+    if (!capture_interrupt(scope, "replicates a model") ||
         !communicator->transport)
         return replica;
     check_agreement(scope, communicator, parameters, buffers, attrs);
@@ -268,11 +270,10 @@ Replica *replica_new(Scope *scope, const Communicator *communicator, const Dict 
     replica->averager = retain(averager);
     for (int i = 0; i < parameters->tensors.count; i++)
         tensor_set_hook(parameters->tensors.items[i].tensor, &averager->hook);
-    plans_notify(0);
     return replica;
 }
 
 void replica_set_sync(Replica *replica, bool sync) {
     if (replica->averager && atomic_exchange(&replica->averager->sync, sync) != sync)
-        plans_notify(mix_bits((uintptr_t)replica) | 1);
+        version_flip(replica->averager->version);
 }

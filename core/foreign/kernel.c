@@ -108,6 +108,6 @@ void launch_function(Scope *scope, const Foreign *foreign, const Function *funct
         else
             bound->args[i] = operands.positions[passing->kind == PASS_GRADIENT][passing->tensor];
     }
-    launch_external(scope, &bound->kernel, function->recordable, (Tensors){operands.items, read_count},
+    launch_external(scope, &bound->kernel, sizeof *bound, function->recordable, (Tensors){operands.items, read_count},
                     (Tensors){operands.items + read_count, operands.count - read_count});
 }

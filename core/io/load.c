@@ -3,11 +3,9 @@
 #include "core/io/pytorch/pytorch.h"
 #include "core/io/safetensors.h"
 #include "core/io/shards.h"
+#include "core/plan/capture.h"
 
-bool check_outside_plans(Scope *scope) {
-    return REQUIRE(scope, !scope->context->capture, BK_ERROR_CAPTURE,
-                   "a compiled function used a file, which a replay cannot do. Save and load outside it");
-}
+bool check_outside_plans(Scope *scope) { return capture_interrupt(scope, "saves or loads a file"); }
 
 void put_opaque(Scope *scope, const LoadOptions *options, Dict *dict, const char *name, const char *description,
                 Tensor *bytes) {

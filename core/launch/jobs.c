@@ -281,7 +281,7 @@ void launch_top_k(Scope *scope, Tensor *x, int64_t k, bool largest, Tensor *resu
     submit_call(scope, x->device, &call);
 }
 
-void launch_external(Scope *scope, Kernel *kernel, bool recordable, Tensors reads, Tensors writes) {
+void launch_external(Scope *scope, Kernel *kernel, size_t bytes, bool recordable, Tensors reads, Tensors writes) {
     const int count = reads.count + writes.count;
     Binding *bindings = scope_allocate(scope, (size_t)count, sizeof *bindings);
     Device *device = common_device(scope, writes.count ? writes : reads);
@@ -295,6 +295,6 @@ void launch_external(Scope *scope, Kernel *kernel, bool recordable, Tensors read
             i < reads.count ? place_dense(scope, tensor, ROW_MAJOR) : place_row_major_for_writing(scope, tensor);
         bindings[i] = binding_of(&place, tensor->dtype);
     }
-    submit(scope, &(Submission){device, bindings, count, .external = kernel, .read_count = reads.count,
+    submit(scope, &(Submission){device, bindings, count, .external = kernel, bytes, .read_count = reads.count,
                                 .recordable = recordable});
 }

@@ -30,4 +30,4 @@ void launch_top_k(Scope *scope, Tensor *x, int64_t k, bool largest, Tensor *resu
 // then of `writes`, which it may also read. All are row-major in memory: inputs are copied if need be, and outputs
 // must be contiguous. Launch.stream is always set on a GPU. A plan keeps a reference to the kernel, never drops or
 // reorders such calls among themselves, and records one in a CUDA graph only if it is `recordable`.
-void launch_external(Scope *scope, Kernel *kernel, bool recordable, Tensors reads, Tensors writes);
+void launch_external(Scope *scope, Kernel *kernel, size_t bytes, bool recordable, Tensors reads, Tensors writes);

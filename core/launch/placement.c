@@ -103,7 +103,7 @@ void stride_reach(int rank, const int64_t *shape, const int64_t *strides, int64_
         *(strides[axis] < 0 ? low : high) += strides[axis] * (shape[axis] - 1);
 }
 
-static void submit_copy(Scope *scope, DType dtype, int rank, const int64_t *shape, const Placement *to,
+void submit_copy(Scope *scope, DType dtype, int rank, const int64_t *shape, const Placement *to,
                         const Placement *from) {
     MapCall call = {.map = {rank, 1, 1, 1, .code = {{CODE_LOAD, (uint8_t)dtype_lane(dtype)}}}};
     memcpy(call.map.shape, shape, (size_t)rank * sizeof *shape);
@@ -145,13 +145,28 @@ static Buffer *laid_out_copy(Scope *scope, Buffer *buffer, DType dtype, Layout l
     return scope->error ? NULL : copy;
 }
 
-void storage_lay_out(Scope *scope, Storage *storage, DType dtype, Layout layout) {
-    Buffer *buffer = scope->error ? NULL : scope_own(scope, storage_buffer(storage));
-    if (!buffer || layout_equals(buffer->layout, layout))
-        return;
+// Gives the new buffer, or null if the scope fails. A deferred call lays out a storage from outside at once, so that
+// a failure further on cannot leave it without values.
+static Buffer *swap_layout(Scope *scope, Storage *storage, Buffer *buffer, DType dtype, Layout layout) {
+    Capture *capture = scope->context->capture;
+    if (capture_is_strict(scope->context)) {
+        capture_keep_home(scope, storage, buffer);
+    } else if (capture && !buffer->pending) {
+        if (capture_has_used(scope, storage))
+            capture_split(scope, "writes a tensor from outside in another memory order than it has read it in");
+        capture_pause(scope);
+    }
     Buffer *copy = laid_out_copy(scope, buffer, dtype, layout);
+    capture_resume(scope, capture);
     if (copy)
         release(storage_exchange(storage, retain(copy)));
+    return copy;
+}
+
+void storage_lay_out(Scope *scope, Storage *storage, DType dtype, Layout layout) {
+    Buffer *buffer = scope->error ? NULL : scope_own(scope, storage_buffer(storage));
+    if (buffer && !layout_equals(buffer->layout, layout))
+        swap_layout(scope, storage, buffer, dtype, layout);
 }
 
 static bool can_map_into(const Tensor *tensor, const Buffer *source, const void *data, size_t bytes) {
@@ -188,10 +203,8 @@ void copy_to_host(Scope *scope, Tensor *tensor, void *data) {
 static Buffer *current_buffer(Scope *scope, Tensor *tensor) {
     capture_witness(scope, tensor);
     Buffer *buffer = scope->error ? NULL : scope_own(scope, storage_buffer(tensor->storage));
-    if (buffer && buffer->pending)
-        REQUIRE(scope, capture_owns(scope, buffer), BK_ERROR_CAPTURE,
-                "a tensor of shape %s has no values: it was made by a compiled function that has not finished",
-                SHAPE_TEXT(tensor));
+    if (buffer && (scope->context->capture || buffer->pending))
+        capture_use(scope, tensor, buffer);
     return scope->error ? NULL : buffer;
 }
 
@@ -216,21 +229,18 @@ Placement place_for_writing(Scope *scope, Tensor *tensor, bool replaces) {
     Placement place = {scope->error ? NULL : current_buffer(scope, tensor)};
     if (!place.buffer)
         return place;
-    Buffer *other = NULL;
     if (!translate(tensor, place.buffer->layout, &place)) {
         tensor->storage->stays_plain = true;
-        other = laid_out_copy(scope, place.buffer, tensor->dtype, (Layout){0});
+        swap_layout(scope, tensor->storage, place.buffer, tensor->dtype, (Layout){0});
+        place.buffer = current_buffer(scope, tensor);
         translate(tensor, (Layout){0}, &place);
-    } else if (replaces && place.buffer->pending && covers_storage(tensor) && tensor->storage->version) {
+    } else if (replaces && place.buffer->pending && covers_storage(tensor) && tensor->storage->version &&
+               (place.buffer = buffer_in_scope(scope, tensor->device, place.buffer->bytes, place.buffer->layout))) {
         // A buffer that is written once is one that a plan can fuse away.
-        other = buffer_in_scope(scope, tensor->device, place.buffer->bytes, place.buffer->layout);
+        release(storage_exchange(tensor->storage, retain(place.buffer)));
     }
     if (scope->error)
         return (Placement){0};
-    if (other) {
-        release(storage_exchange(tensor->storage, retain(other)));
-        place.buffer = other;
-    }
     storage_note_write(tensor->storage);
     return place;
 }

@@ -30,6 +30,7 @@ void stride_reach(int rank, const int64_t *shape, const int64_t *strides, int64_
 
 // Gives the storage a buffer with another layout, and the same values.
 void storage_lay_out(Scope *scope, Storage *storage, DType dtype, Layout layout);
+void submit_copy(Scope *scope, DType dtype, int rank, const int64_t *shape, const Placement *to, const Placement *from);
 void copy_buffer(Scope *scope, Buffer *to, Buffer *from, DType dtype);
 // Writes the values of a tensor that is not empty to `data`, in row-major order.
 void copy_to_host(Scope *scope, Tensor *tensor, void *data);

@@ -94,11 +94,23 @@ static void run(Scope *scope, const Submission *submission, const Kernel *kernel
         device->backend->deallocate(device, launch.workspace, kernel->workspace_bytes);
 }
 
+bool run_submission(Scope *scope, const Submission *submission) {
+    Kernel *kernel = NULL;
+    if (!submission->job) {
+        run(scope, submission, submission->external);
+    } else if (scope_check(scope, kernel_for(submission->device, submission->job, &kernel))) {
+        if (!kernel)
+            return false;
+        run(scope, submission, kernel);
+        release(kernel);
+    }
+    return true;
+}
+
 bool submit(Scope *scope, const Submission *submission) {
     if (scope->error)
         return true;
     Job *job = submission->job;
-    Kernel *kernel = NULL;
     if (job)
         job->modes = job_modes(scope->context);
     if (submission->device == &meta_device) {
@@ -107,15 +119,10 @@ bool submit(Scope *scope, const Submission *submission) {
         if (job && job_has_offer(job))
             return false; // a plan makes its own offers
         capture_record(scope, submission);
-    } else if (!job) {
-        run(scope, submission, submission->external);
-    } else if (scope_check(scope, kernel_for(submission->device, job, &kernel))) {
-        if (!kernel)
-            return false;
-        run(scope, submission, kernel);
-        release(kernel);
+    } else if (!run_submission(scope, submission)) {
+        return false;
     }
-    if (job && !scope->context->capture)
+    if (job && !capture_is_strict(scope->context))
         count_flops(scope->context, job_flops(job));
     return true;
 }

@@ -8,7 +8,7 @@
 typedef struct {
     Buffer *buffer; // null for a value
     Arg arg;        // the value, or the offset into the buffer in bytes
-    bool random;    // the value is the capture's random key number `arg.integer`
+    bool random;    // the value is a random key
 } Binding;
 
 typedef struct {
@@ -21,12 +21,15 @@ typedef struct {
 
     // Instead of a job. It reads the first `read_count` bindings, and updates the rest.
     Kernel *external;
+    size_t external_bytes; // of the struct that it starts: two with the same bytes do the same
     int read_count;
     bool recordable;
 } Submission;
 
 // False if the backend declined the job's offers, and nothing ran.
 bool submit(Scope *scope, const Submission *submission);
+// The same at once, with the modes that the job has.
+bool run_submission(Scope *scope, const Submission *submission);
 
 typedef struct {
     Map map;

@@ -48,6 +48,6 @@ Tensor *transfer(Scope *scope, Tensor *tensor, Device *device) {
     move->bytes = target.buffer->bytes;
     snprintf(move->kernel.algorithm, sizeof move->kernel.algorithm, "%s to %s", tensor->device->name, device->name);
     const Binding bindings[] = {binding_of(&source, spec.dtype), binding_of(&target, spec.dtype)};
-    submit(scope, &(Submission){device, bindings, 2, .external = &move->kernel, .read_count = 1});
+    submit(scope, &(Submission){device, bindings, 2, .external = &move->kernel, sizeof *move, .read_count = 1});
     return scope->error ? failed_tensor() : copy;
 }

@@ -1,6 +1,7 @@
 // The built-in layers. Each calls the op of its own name, with its tensors after its input.
 #include <math.h>
 
+#include "core/plan/capture.h"
 #include "core/autograd/autograd.h"
 #include "core/layers/layer.h"
 #include "core/ops/op.h"
@@ -244,8 +245,7 @@ static Layer *make_op_layer(Scope *scope, const Op *op, Attrs attrs) {
     maker.device = attr_device(maker.own, "device");
     if (REQUIRE(scope, dtype_is_float(maker.dtype), BK_ERROR_TYPE, "parameters cannot be %s",
                 dtype_name(maker.dtype)) &&
-        REQUIRE(scope, !scope->context->capture, BK_ERROR_CAPTURE,
-                "its parameters would be drawn afresh by every replay. Make the layer outside the compiled function") &&
+        capture_permits(scope, "makes a layer with parameters") &&
         (maker.device || scope_check(scope, device_open("cpu", &maker.device))))
         kind->make(&maker);
     return layer;

@@ -2,10 +2,8 @@
 
 #include <stdio.h>
 
-#include "base/hash.h"
 #include "base/table.h"
 #include "core/autograd/autograd.h"
-#include "core/plan/plan.h"
 #include "core/tensor/views.h"
 
 static void destroy_layer(void *object) {
@@ -19,13 +17,13 @@ static void destroy_layer(void *object) {
     free(layer->children.items);
     release(layer->parameters);
     release(layer->buffers);
+    release(layer->version);
     free(layer);
 }
 
 const ObjectKind layer_kind = {"layer", destroy_layer};
 
 Layer *layer_make(Scope *scope, const LayerType *type, void *data) {
-    static _Atomic uint64_t made;
     Layer *layer = object_new(&layer_kind, sizeof *layer);
     if (!layer) {
         if (type->destroy)
@@ -36,7 +34,7 @@ Layer *layer_make(Scope *scope, const LayerType *type, void *data) {
     layer->type = type;
     layer->data = data;
     layer->training = true;
-    layer->token = mix_bits((uintptr_t)&made + ++made) | 1;
+    layer->version = version_new(scope);
     layer->parameters = dict_new();
     layer->buffers = dict_new();
     scope_check_memory(scope, layer->parameters && layer->buffers);
@@ -70,23 +68,21 @@ bk_error *layer_add(Layer *container, const char *name, Layer *child) {
         return out_of_memory();
     }
     retain(child);
-    if (container->captured)
-        plans_notify(0);
+    version_advance(container->version);
     return NULL;
 }
 
 void layer_forward(Scope *scope, Layer *layer, Tensors inputs, Tensor **outputs, int output_count) {
     for (int i = 0; i < output_count; i++)
         outputs[i] = failed_tensor();
-    if (scope->context->capture)
-        layer->captured = true;
+    capture_depends_on(scope, layer->version);
     if (!scope->error)
         layer->type->forward(scope, layer, inputs, outputs, output_count);
 }
 
 void layer_set_training(Layer *layer, bool training) {
     if (atomic_exchange(&layer->training, training) != training)
-        plans_notify(layer->token);
+        version_flip(layer->version);
     for (int i = 0; i < layer->children.count; i++)
         layer_set_training(layer->children.items[i].layer, training);
 }

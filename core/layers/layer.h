@@ -1,6 +1,7 @@
 // Layers: named parameters and buffers, children, and a train/eval mode, as a convenience over ops.
 #pragma once
 
+#include "core/plan/capture.h"
 #include "core/dict.h"
 #include "core/ops/attrs.h"
 
@@ -26,8 +27,7 @@ struct bk_layer {
     Dict *parameters, *buffers; // its own, without its children's
     ARRAY(Child) children;
     atomic_bool training;
-    atomic_bool captured; // a plan may hold its calls
-    uint64_t token;       // for bk_plans_notify
+    Version *version; // of its mode and its children
 };
 
 extern const ObjectKind layer_kind;

@@ -2,7 +2,6 @@
 #include "core/optim/optimizer.h"
 
 #include "core/autograd/autograd.h"
-#include "core/plan/plan.h"
 #include "core/tensor/views.h"
 
 void state_release(State *state) {
@@ -25,6 +24,7 @@ static void destroy_optimizer(void *object) {
         text_free(&group->settings.update.statements);
     }
     text_free(&optimizer->defaults.update.statements);
+    release(optimizer->version);
     release(optimizer->overflowed);
     release(optimizer->unscaled_in);
     free(optimizer->parameters.items);
@@ -33,12 +33,6 @@ static void destroy_optimizer(void *object) {
 }
 
 const ObjectKind optimizer_kind = {"optimizer", destroy_optimizer};
-
-bool outside_capture(Scope *scope, const char *action) {
-    return REQUIRE(scope, !scope->context->capture, BK_ERROR_CAPTURE,
-                   "%s would happen only once, when the function is captured. Do it outside the compiled function",
-                   action);
-}
 
 // `settings` starts zeroed, and its statements are the caller's to free even after a failure.
 static void make_settings(Scope *scope, const Rule *rule, Attrs base, Attrs changes, Settings *settings) {
@@ -62,6 +56,7 @@ Optimizer *optimizer_new(Scope *scope, const char *kind, Attrs defaults) {
     Optimizer *optimizer = rule ? scope_own(scope, object_new(&optimizer_kind, sizeof *optimizer)) : NULL;
     if (optimizer) {
         optimizer->rule = rule;
+        optimizer->version = version_new(scope);
         make_settings(scope, rule, rule->defaults, defaults, &optimizer->defaults);
     }
     return optimizer;
@@ -94,7 +89,7 @@ static void check_new_parameters(Scope *scope, const Optimizer *optimizer, Tenso
 }
 
 void optimizer_add_group(Scope *scope, Optimizer *optimizer, Tensors parameters, Attrs overrides) {
-    if (!outside_capture(scope, "adding a parameter group"))
+    if (!capture_permits(scope, "adds a parameter group"))
         return;
     Group group = {0};
     check_new_parameters(scope, optimizer, parameters);
@@ -109,8 +104,7 @@ void optimizer_add_group(Scope *scope, Optimizer *optimizer, Tensors parameters,
     for (int i = 0; i < parameters.count; i++)
         optimizer->parameters.items[optimizer->parameters.count++] =
             (Parameter){retain(parameters.items[i]), optimizer->groups.count};
-    if (optimizer->groups.count)
-        plans_notify(0);
+    version_advance(optimizer->version);
     optimizer->groups.items[optimizer->groups.count++] = group;
 }
 
@@ -140,20 +134,28 @@ Tensor *group_rates(Scope *scope, const Rule *rule, Group *group, Device *device
 }
 
 // Swaps the group's settings with `settings`, unless the new rates cannot be written.
-static void adopt_settings(Scope *scope, const Rule *rule, Group *group, Settings *settings) {
+static void adopt_settings(Scope *scope, Optimizer *optimizer, Group *group, Settings *settings) {
+    const Rule *rule = optimizer->rule;
     double old_rates[MAX_RATES], rates[MAX_RATES];
     read_rates(rule, &group->settings, old_rates);
     read_rates(rule, settings, rates);
     bool changed = false;
     for (int i = 0; i < MAX_RATES; i++)
         changed |= rates[i] != old_rates[i];
-    for (int i = 0; changed && i < group->rates.count; i++)
-        assign(scope, group->rates.items[i], upload_rates(scope, rates, group->rates.items[i]->device));
+    Capture *capture = capture_pause(scope);
+    for (int i = 0; changed && i < group->rates.count; i++) {
+        Tensor *old = group->rates.items[i], *fresh = upload_rates(scope, rates, old->device);
+        if (capture) // steps that are recorded but have not run still need the old rates
+            tensor_set_data(scope, old, fresh);
+        else
+            assign(scope, old, fresh);
+    }
+    capture_resume(scope, capture);
     if (scope->error)
         return;
     const Settings old = group->settings;
     if (strcmp(text_chars(&old.update.statements), text_chars(&settings->update.statements)) != 0)
-        plans_notify(0);
+        version_advance(optimizer->version);
     group->settings = *settings;
     *settings = old;
 }
@@ -161,7 +163,7 @@ static void adopt_settings(Scope *scope, const Rule *rule, Group *group, Setting
 void optimizer_set(Scope *scope, Optimizer *optimizer, const Attrs *changes) {
     const int count = optimizer->groups.count;
     Settings *settings = scope_allocate(scope, (size_t)count, sizeof *settings);
-    if (!outside_capture(scope, "setting a hyperparameter or stepping a schedule"))
+    if (!capture_permits(scope, "sets a hyperparameter or steps a schedule"))
         return;
     for (int i = 0; i < count; i++)
         if (changes[i].count)
@@ -169,12 +171,13 @@ void optimizer_set(Scope *scope, Optimizer *optimizer, const Attrs *changes) {
                           &settings[i]);
     for (int i = 0; i < count; i++) {
         if (changes[i].count && !scope->error)
-            adopt_settings(scope, optimizer->rule, &optimizer->groups.items[i], &settings[i]);
+            adopt_settings(scope, optimizer, &optimizer->groups.items[i], &settings[i]);
         text_free(&settings[i].update.statements);
     }
 }
 
 void optimizer_zero_grad(Scope *scope, Optimizer *optimizer) {
+    capture_depends_on(scope, optimizer->version);
     for (int i = 0; i < optimizer->parameters.count; i++)
         tensor_set_grad(scope, optimizer->parameters.items[i].tensor, NULL);
 }

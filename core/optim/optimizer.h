@@ -3,6 +3,7 @@
 
 #include "core/dict.h"
 #include "core/optim/rules.h"
+#include "core/plan/capture.h"
 
 typedef struct bk_optimizer Optimizer;
 
@@ -32,6 +33,7 @@ typedef struct {
 struct bk_optimizer {
     Object object;
     const Rule *rule;
+    Version *version; // of what a step does, apart from the values of tensors
     Settings defaults;
     ARRAY(Group) groups;
     ARRAY(Parameter) parameters; // group after group
@@ -69,5 +71,3 @@ void state_release(State *state);
 void keep_scalar(Scope *scope, Tensor **slot, Device *device, DType dtype, double value);
 // `value` as a fresh tensor with the type, device and memory order of `model`.
 Tensor *copy_like(Scope *scope, const Tensor *model, Tensor *value);
-// Fails the scope during a capture.
-bool outside_capture(Scope *scope, const char *action);

@@ -1,6 +1,5 @@
 // An optimizer's state as a dictionary, and back.
 #include "core/optim/optimizer.h"
-#include "core/plan/plan.h"
 #include "core/tensor/views.h"
 
 // How many parameters the group has, and where they start.
@@ -34,6 +33,8 @@ static void save_group(Scope *scope, const Optimizer *optimizer, int group, Devi
 
 void optimizer_state(Scope *scope, const Optimizer *optimizer, Dict *state) {
     const Rule *rule = optimizer->rule;
+    if (!capture_is_strict(scope->context))
+        capture_permits(scope, "reads an optimizer's state");
     for (int i = 0; i < optimizer->parameters.count; i++) {
         const State *own = &optimizer->parameters.items[i].state;
         if (own->step && rule->saves_step)
@@ -136,7 +137,7 @@ void optimizer_load_state(Scope *scope, Optimizer *optimizer, const Dict *state)
     State *states = scope_allocate(scope, (size_t)count, sizeof *states);
     Attrs *changes = scope_allocate(scope, (size_t)groups, sizeof *changes);
     Attr(*attrs)[MAX_ATTRS] = scope_allocate(scope, (size_t)groups, sizeof *attrs);
-    if (!outside_capture(scope, "loading an optimizer's state"))
+    if (!capture_interrupt(scope, "loads an optimizer's state"))
         return;
     for (int i = 0; i < state->tensors.count && !scope->error; i++) {
         const DictEntry *entry = &state->tensors.items[i];
@@ -158,5 +159,5 @@ void optimizer_load_state(Scope *scope, Optimizer *optimizer, const Dict *state)
             *own = states[i];
     }
     if (!scope->error)
-        plans_notify(0);
+        version_advance(optimizer->version);
 }

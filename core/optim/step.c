@@ -7,6 +7,8 @@
 void keep_scalar(Scope *scope, Tensor **slot, Device *device, DType dtype, double value) {
     if (scope->error || (*slot && (*slot)->device == device))
         return;
+    if (*slot)
+        capture_split_for(scope, *slot, "moves an optimizer's state between two steps");
     Capture *capture = capture_pause(scope);
     if (*slot) {
         tensor_set_data(scope, *slot, to_device(scope, *slot, device));
@@ -34,6 +36,8 @@ static void keep_moment(Scope *scope, Tensor **slot, const Tensor *parameter) {
     if (moment && moment->device == parameter->device && moment->dtype == parameter->dtype &&
         (order_of(moment) == order_of(parameter) || storage_is_pinned(moment->storage)))
         return;
+    if (moment)
+        capture_split_for(scope, moment, "moves an optimizer's state between two steps");
     Capture *capture = capture_pause(scope);
     if (moment) {
         tensor_set_data(scope, moment, copy_like(scope, parameter, moment));
@@ -137,6 +141,7 @@ static bool check_gradient(Scope *scope, int index, const Tensor *parameter, con
 
 void optimizer_step(Scope *scope, Optimizer *optimizer, Tensor *skip) {
     const int count = optimizer->parameters.count;
+    capture_depends_on(scope, optimizer->version);
     Tensor **grads = scope_allocate(scope, (size_t)count, sizeof(Tensor *));
     const int64_t grad_mode = mode_swap(scope, BK_MODE_GRAD, 0);
     for (int i = 0; i < count && !scope->error; i++) {

@@ -64,7 +64,7 @@ void step_unlink(Trace *trace, int position) {
 
 bool same_part(const Trace *trace, int step, int other) {
     const Step *a = &trace->steps.items[step], *b = &trace->steps.items[other];
-    return a->device == b->device && a->hoisted == b->hoisted && (step < trace->boundary) == (other < trace->boundary);
+    return a->device == b->device && a->hoisted == b->hoisted;
 }
 
 bool may_move(const Trace *trace, int position, int target) {

@@ -21,26 +21,21 @@ static void note_use(Life *life, int action, int until) {
 static void find_lives(Executable *executable, Life *lives) {
     for (int i = 0; i < executable->values.count; i++)
         lives[i] = (Life){-1, -1, i, (size_t)round_up((int64_t)executable->values.items[i].bytes, ALIGNMENT)};
-    for (Part part = 0; part < PART_COUNT; part++)
-        for (int i = executable->parts[part]; i < executable->parts[part + 1]; i++) {
-            const Action *action = &executable->actions.items[i];
-            const int delay = action->on_the_side && action->recordable ? SIDE_DELAY : 0;
-            const int until = MIN(i + delay, executable->parts[part + 1] - 1);
-            for (int j = action->first_use; j < action->first_use + action->use_count; j++)
-                if (executable->uses.items[j].use.value >= 0)
-                    note_use(&lives[executable->uses.items[j].use.value], i, until);
-            if (action->workspace >= 0)
-                note_use(&lives[action->workspace], i, until);
-            if (action->packed >= 0)
-                note_use(&lives[action->packed], i, until);
-        }
-    const int boundary = executable->parts[PART_BACKWARD];
+    for (int i = 0; i < executable->actions.count; i++) {
+        const Action *action = &executable->actions.items[i];
+        const int until = i + (action->on_the_side && action->recordable ? SIDE_DELAY : 0);
+        for (int j = action->first_use; j < action->first_use + action->use_count; j++)
+            if (executable->uses.items[j].use.value >= 0)
+                note_use(&lives[executable->uses.items[j].use.value], i, until);
+        if (action->workspace >= 0)
+            note_use(&lives[action->workspace], i, until);
+        if (action->packed >= 0)
+            note_use(&lives[action->packed], i, until);
+    }
     for (int i = 0; i < executable->values.count; i++) {
         Value *value = &executable->values.items[i];
         if (lives[i].first < 0 && (value->role == ROLE_TEMPORARY || value->role == ROLE_DERIVED))
             value->bytes = 0; // fused away
-        else if (value->role == ROLE_TEMPORARY && lives[i].first < boundary && lives[i].last >= boundary)
-            value->role = ROLE_SAVED;
         else if (value->role == ROLE_TEMPORARY && value->device != executable->device)
             value->role = ROLE_REMOTE;
     }
@@ -119,23 +114,15 @@ bk_error *lay_out_arena(Executable *executable, const Trace *trace, const int *s
         if (step_is_map(&trace->steps.items[step_of_action[i]]))
             reuse_in_place(executable, trace->steps.items[step_of_action[i]].pieces, i, lives);
     int roots = 0;
-    bool saves_remotely = false;
     for (int i = 0; i < executable->values.count; i++) {
         const Value *value = &executable->values.items[i];
         if (value->role == ROLE_TEMPORARY && value->bytes && lives[i].root == i)
             order[roots++] = &lives[i];
-        if (value->role == ROLE_SAVED) {
-            lives[i].offset = executable->saved_bytes;
-            executable->saved_bytes += lives[i].bytes;
-            saves_remotely |= value->device != executable->device;
-        }
     }
     executable->arena_bytes = place_all(order, roots);
     for (int i = 0; i < executable->values.count; i++)
-        executable->values.items[i].offset = lives[lives[i].root].offset;
+        if (executable->values.items[i].role == ROLE_TEMPORARY)
+            executable->values.items[i].offset = lives[lives[i].root].offset;
     free(lives);
-    if (saves_remotely)
-        return fail(BK_ERROR_CAPTURE, "the gradient of a compiled function needs values from two devices. Compile the "
-                                      "whole step, or each device's part");
     return NULL;
 }

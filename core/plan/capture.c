@@ -1,7 +1,6 @@
 // Recording calls instead of running them.
 #include "core/plan/capture.h"
 
-#include "core/autograd/node.h"
 #include "core/plan/variant.h"
 
 #define NOT_CAPTURED ((uint64_t)1 << 63)
@@ -13,224 +12,77 @@ uint64_t capture_birth(const Scope *scope) {
     return capture ? capture->serial : atomic_load_explicit(&captures_begun, memory_order_relaxed) | NOT_CAPTURED;
 }
 
+bool capture_saw_birth(const Capture *capture, const Tensor *tensor) {
+    return tensor->birth >= (capture->serial | NOT_CAPTURED);
+}
+
 static Capture *active(const Scope *scope) { return scope->error ? NULL : scope->context->capture; }
 
-static int add_value(Scope *scope, Capture *capture, Role role, Buffer *buffer, Storage *storage) {
-    const int wanted = capture->trace.values.count + 1;
-    const bool fits = wanted <= capture->origin_capacity ||
-                      array_reserve(&capture->origins, &capture->origin_capacity, wanted, sizeof *capture->origins);
-    const int number =
-        fits ? trace_add_value(&capture->trace, (Value){role, buffer->device, buffer->bytes, buffer->layout})
-             : NO_VALUE;
-    if (number >= 0)
-        capture->origins[capture->recorded_values++] = (struct Origin){retain(buffer), retain(storage)};
-    scope_check_memory(scope, number >= 0 && table_put(&capture->values, buffer, number) &&
-                                  (!storage || table_put(&capture->values, storage, number)));
-    return number;
-}
+bool capture_is_strict(const Context *context) { return context->capture && context->capture->segment->strict; }
 
-void capture_adopt(Scope *scope, Buffer *pending) {
-    if (active(scope))
-        add_value(scope, active(scope), ROLE_TEMPORARY, pending, NULL);
-}
-
-bool capture_owns(const Scope *scope, const Buffer *pending) {
-    const Capture *capture = scope->context->capture;
-    const int number = capture ? table_find(&capture->values, pending) : -1;
-    return number >= 0 && capture->origins[number].buffer == pending;
-}
-
-static int find_slot(const Capture *capture, const Storage *storage) {
-    const int number = table_find(&capture->values, storage);
-    return number >= 0 && capture->origins[number].storage == storage ? number : NO_VALUE;
-}
-
-bool capture_has_used(const Scope *scope, Storage *storage) {
-    const Capture *capture = scope->context->capture;
-    Buffer *buffer = storage_buffer(storage);
-    const bool pending = buffer->pending;
-    release(buffer);
-    const int slot = capture ? find_slot(capture, storage) : NO_VALUE;
-    return pending || (slot >= 0 && capture->trace.values.items[slot].accesses.count);
-}
-
-// Until a step uses a slot, its storage may still be laid out afresh.
-static int follow_slot(Scope *scope, Capture *capture, Storage *storage, bool may_add) {
-    int slot = find_slot(capture, storage);
-    Buffer *buffer = slot >= 0 || may_add ? scope_own(scope, storage_buffer(storage)) : NULL;
-    if (!buffer)
-        return slot;
-    if (slot < 0 && REQUIRE(scope, !buffer->pending, BK_ERROR_CAPTURE,
-                            "a tensor has no values: it was made by a compiled function that has not finished"))
-        return add_value(scope, capture, ROLE_SLOT, buffer, storage);
-    if (slot < 0 || buffer->pending || buffer == capture->origins[slot].buffer ||
-        !REQUIRE(scope, !capture->trace.values.items[slot].accesses.count, BK_ERROR_CAPTURE,
-                 "another thread asked for a tensor's memory while a compiled function was using it. Call again"))
-        return slot;
-    release(capture->origins[slot].buffer);
-    capture->origins[slot].buffer = retain(buffer);
-    capture->origins[slot].laid_out = true;
-    capture->trace.values.items[slot].layout = buffer->layout;
-    scope_check_memory(scope, table_put(&capture->values, buffer, slot));
-    return slot;
-}
-
-static Sighting sighting_of(const Tensor *tensor, int value) {
-    Sighting sighting = {true, value, spec_of(tensor), .offset = tensor->offset};
-    memcpy(sighting.strides, tensor->strides, sizeof sighting.strides);
-    return sighting;
-}
-
-int capture_add_witness(Scope *scope, Capture *capture, Tensor *tensor, int found, int index) {
-    Witness witness = {found, index, .seen.value = NO_VALUE};
-    if (tensor) {
-        witness.handle = tensor;
-        witness.own = tensor->birth >= (capture->serial | NOT_CAPTURED);
-        witness.seen = sighting_of(tensor, follow_slot(scope, capture, tensor->storage, true));
-        witness.needs_grad = needs_grad(tensor);
-        witness.is_leaf = !tensor_producer(tensor);
-    }
-    const int number = capture->variant->witnesses.count;
-    if (scope->error || !scope_check_memory(scope, ARRAY_PUSH(&capture->variant->witnesses, witness)))
-        return -1;
-    if (tensor) {
-        retain(tensor);
-        tensor->plan_references++;
-        if (table_find(&capture->witnesses, tensor) < 0)
-            scope_check_memory(scope, table_put(&capture->witnesses, tensor, number));
-    }
-    return number;
-}
-
-// -1 for a tensor that the capture made.
-static int witness_of(Scope *scope, Capture *capture, const Tensor *tensor) {
-    if (!tensor->storage)
-        return -1;
-    follow_slot(scope, capture, tensor->storage, false);
-    const int number = table_find(&capture->witnesses, tensor);
-    if (number >= 0 || tensor->birth == capture->serial)
-        return number;
-    return capture_add_witness(scope, capture, (Tensor *)tensor, BY_HANDLE, 0);
-}
-
-void capture_witness(Scope *scope, const Tensor *tensor) {
-    if (active(scope))
-        witness_of(scope, active(scope), tensor);
-}
-
-Sighting capture_sight(Scope *scope, Capture *capture, Tensor *tensor) {
-    if (!tensor || scope->error)
-        return (Sighting){.value = NO_VALUE};
-    witness_of(scope, capture, tensor);
-    int value = find_slot(capture, tensor->storage);
-    if (value < 0 && tensor->storage->buffer->pending)
-        value = table_find(&capture->values, tensor->storage->buffer);
-    return sighting_of(tensor, value);
-}
-
-void capture_grad_access(Scope *scope, Tensor *tensor, bool sets) {
-    Capture *capture = active(scope);
-    const int number = capture ? witness_of(scope, capture, tensor) : -1;
-    if (number < 0)
-        return;
-    Witness *witness = &capture->variant->witnesses.items[number];
-    if (sets && !witness->grad_set) {
-        witness->grad_set = true;
-        witness->grad_before = retain(tensor->grad);
-    } else if (!sets && !witness->grad_set && !witness->grad_read) {
-        witness->grad_read = true;
-        if (witness->is_leaf || witness->found != BY_ARGUMENT)
-            capture_add_witness(scope, capture, tensor->grad, BY_GRAD, number);
-    }
-}
+bool capture_records_into(const Capture *capture, const Segment *segment) { return capture->segment == segment; }
 
 bool capture_follows(const Scope *scope, uint64_t sequence) {
     return scope->context->capture && sequence < scope->context->capture->first_node;
 }
 
-int64_t capture_draw(Scope *scope) { return scope->context->capture->variant->draws++; }
-
-static void copy_uses(Scope *scope, Capture *capture, const Binding *bindings, int count, Use *uses) {
-    for (int i = 0; i < count; i++) {
-        const Buffer *buffer = bindings[i].buffer;
-        uses[i] = (Use){buffer && buffer->bytes ? table_find(&capture->values, buffer) : NO_VALUE, bindings[i].random,
-                        bindings[i].arg};
-        REQUIRE(scope, !buffer || !buffer->bytes || uses[i].value >= 0, BK_ERROR_CAPTURE,
-                "a compiled function used memory that it cannot find again");
-    }
+CallStamp capture_stamp(const Scope *scope) {
+    const Capture *capture = scope->context->capture;
+    return capture ? (CallStamp){capture->segment->routines, capture->serial} : (CallStamp){0};
 }
 
-void capture_record(Scope *scope, const Submission *submission) {
-    Capture *capture = active(scope);
-    if (!capture)
-        return;
-    Trace *trace = &capture->trace;
-    const Job *job = submission->job;
-    capture->trains |= scope->trains;
-    if (!trace->device || (trace->device->backend->host_memory && !submission->device->backend->host_memory))
-        trace->device = submission->device;
-    Step step = {true, .device = submission->device, .origin = scope->origin ? scope->origin : "update"};
-    if (job)
-        step.job = *job;
-    step.job.maps = NULL;
-    step.job.map_count = 0;
+CallStamp replay_stamp(const Plan *plan) { return (CallStamp){plan->routines, ++captures_begun}; }
 
-    // The maps of one job become steps of their own, and are gathered again once each has been fused.
-    for (int i = 0; job && i < job->map_count && (step.pieces = trace_copy_piece(trace, &(Piece){job->maps[i]})); i++) {
-        const int count = map_operand_count(job->maps);
-        step.piece_count = 1;
-        copy_uses(scope, capture, submission->bindings + (ptrdiff_t)i * count, count, step.pieces->uses);
-        trace_add_step(trace, step);
+// ---- Beginning and ending ----
+
+Capture *capture_new(Scope *scope, Plan *plan, RoutineCache *routines, Tensors inputs) {
+    Segment *segment = REQUIRE(scope, !scope->context->capture, BK_ERROR_CAPTURE, "the context is already capturing")
+                           ? segment_new(scope, routines, inputs)
+                           : NULL;
+    Capture *capture = segment ? calloc(1, sizeof *capture) : NULL;
+    if (!capture) {
+        scope_check(scope, out_of_memory());
+        return NULL;
     }
-    if (!job || job->kind != JOB_MAP) {
-        step.uses = calloc((size_t)submission->binding_count + 1, sizeof(Use));
-        if (!scope_check_memory(scope, step.uses)) {
-            free(step.uses);
-            return;
+    *capture = (Capture){++captures_begun, node_sequence_now(), retain(segment), retain(plan)};
+    for (int i = 0; i < inputs.count && !scope->error; i++)
+        if (scope_check_memory(scope, ARRAY_PUSH(&capture->inputs, inputs.items[i]))) {
+            const Storage *storage = ((const Tensor *)retain(inputs.items[i]))->storage;
+            scope_check_memory(scope, !storage || table_put(&capture->steadiness, storage, CHANGES_OFTEN));
         }
-        step.use_count = submission->binding_count;
-        step.read_count = job ? job_input_count(job) : submission->read_count;
-        step.external = retain(submission->external);
-        step.recordable = submission->recordable;
-        copy_uses(scope, capture, submission->bindings, step.use_count, step.uses);
-        trace_add_step(trace, step);
-        trace_add_step(trace, (Step){0});
-    }
-    scope_check(scope, retain(trace->error));
+    if (scope->error)
+        capture_discard(capture);
+    return scope->error ? NULL : capture;
 }
 
-// Everything that recording changed outside is put back: a replay makes those changes for real.
+static bool lacks_values(const Tensor *tensor) { return tensor && tensor->storage && tensor->storage->buffer->pending; }
+
+// After a flush. If that failed, no parameter may be left with data or a gradient that has no values.
+void capture_undo_failed_changes(Capture *capture) {
+    while (capture->changes.count) {
+        const Change change = capture->changes.items[--capture->changes.count];
+        if (change.old_data && lacks_values(change.handle))
+            tensor_show(change.handle, change.old_data);
+        if (lacks_values(change.handle->grad)) {
+            release(change.handle->grad);
+            change.handle->grad = NULL;
+        }
+        release(change.handle);
+        release(change.old_data);
+    }
+}
+
 void capture_discard(Capture *capture) {
-    for (int i = 0; capture->variant && i < capture->variant->witnesses.count; i++) {
-        Witness *witness = &capture->variant->witnesses.items[i];
-        if (witness->grad_set) {
-            release(witness->handle->grad);
-            witness->handle->grad = witness->grad_before;
-            witness->grad_before = NULL;
-        }
-        if (witness->handle && witness->found != BY_HANDLE) {
-            witness->handle->plan_references--;
-            release(witness->handle);
-            witness->handle = NULL;
-        }
-    }
-    for (int i = 0; i < capture->recorded_values; i++) {
-        const struct Origin *origin = &capture->origins[i];
-        Buffer *current = origin->storage ? storage_buffer(origin->storage) : NULL;
-        if (current && current->pending && current != origin->buffer)
-            release(storage_exchange(origin->storage, retain(origin->buffer)));
-        release(current);
-        release(origin->storage);
-        release(origin->buffer);
-    }
+    capture_drop_variant(capture);
+    segment_close(capture->segment);
+    capture_undo_failed_changes(capture);
     for (int i = 0; i < capture->inputs.count; i++)
         release(capture->inputs.items[i]);
     free(capture->inputs.items);
-    free(capture->origins);
-    table_free(&capture->values);
-    table_free(&capture->witnesses);
-    trace_free(&capture->trace);
-    release(capture->variant);
+    free(capture->draws.items);
+    free(capture->changes.items);
+    table_free(&capture->steadiness);
+    release(capture->segment);
     release(capture->plan);
     free(capture);
 }
@@ -241,42 +93,166 @@ void plan_cancel(Context *context) {
     capture_discard(capture);
 }
 
-// A stand-in is a leaf with the argument's memory and, for a leaf, its gradient.
-static Tensor *stand_in_for(Scope *scope, Capture *capture, Tensor *input, int position) {
-    Tensor *stand_in = detach(scope, input);
-    if (scope->error || !scope_check_memory(scope, ARRAY_PUSH(&capture->inputs, input)))
-        return stand_in;
-    retain(input);
-    stand_in->requires_grad = needs_grad(input);
-    const bool is_leaf = !tensor_producer(input);
-    stand_in->grad = is_leaf ? retain(input->grad) : NULL;
-    const int number = capture_add_witness(scope, capture, stand_in, BY_ARGUMENT, position);
-    if (number >= 0)
-        capture->variant->witnesses.items[number].is_leaf = is_leaf;
-    return stand_in;
+void capture_flush(Scope *scope, Capture *capture, Effort effort) {
+    segment_flush(scope, capture->segment, effort);
+    capture_undo_failed_changes(capture);
 }
 
-void plan_begin(Scope *scope, Plan *plan, uint64_t key, Tensors inputs, Tensor **stand_ins) {
-    Context *context = scope->context;
-    if (!REQUIRE(scope, !context->capture, BK_ERROR_CAPTURE, "the context is already capturing"))
+void capture_begin_backward(Scope *scope, RoutineCache *routines) {
+    if (scope->error || !(scope->context->capture = capture_new(scope, NULL, routines, NO_TENSORS)))
         return;
-    Capture *capture = calloc(1, sizeof *capture);
-    if (!capture) {
-        scope_check(scope, out_of_memory());
+    scope->context->capture->segment->call.is_backward = true;
+}
+
+void capture_end_backward(Scope *scope) {
+    if (!scope->context->capture)
         return;
+    capture_flush(scope, scope->context->capture, scope->error ? INTERPRET : PLAN_IF_LARGE);
+    plan_cancel(scope->context);
+}
+
+// ---- What a replay cannot do ----
+
+bool capture_permits(Scope *scope, const char *action) {
+    Capture *capture = active(scope);
+    if (capture && REQUIRE(scope, !capture->segment->strict, BK_ERROR_CAPTURE,
+                           scope->context->recording ? "export cannot follow a pass that %s"
+                                                     : "a captured function %s, which a replay cannot do. Do that "
+                                                       "outside it, or use bk_plan_enter",
+                           action)) {
+        capture->obstacle = capture->obstacle ? capture->obstacle : action;
+        capture_drop_variant(capture);
     }
-    capture->serial = ++captures_begun;
-    capture->first_node = node_sequence_now();
-    capture->plan = retain(plan);
-    capture->variant = variant_new();
-    capture->trace.boundary = INT32_MAX;
+    return !scope->error;
+}
+
+bool capture_split(Scope *scope, const char *action) {
+    if (capture_permits(scope, action) && scope->context->capture)
+        capture_flush(scope, scope->context->capture, PLAN_IF_LARGE);
+    return !scope->error;
+}
+
+bool capture_split_for(Scope *scope, const Tensor *tensor, const char *action) {
+    const bool is_used = active(scope) && tensor->storage && capture_has_used(scope, tensor->storage);
+    return is_used ? capture_split(scope, action) : !scope->error;
+}
+
+typedef struct {
+    Object object;
+    Context *context;
+    Capture *capture;
+} Interruption;
+
+static void end_interruption(void *object) {
+    Interruption *interruption = object;
+    if (interruption->context)
+        interruption->context->capture = interruption->capture;
+    free(interruption);
+}
+
+bool capture_interrupt(Scope *scope, const char *action) {
+    static const ObjectKind interruption_kind = {"interruption", end_interruption};
+    if (!capture_split(scope, action) || !scope->context->capture)
+        return !scope->error;
+    Interruption *interruption = scope_own(scope, object_new(&interruption_kind, sizeof *interruption));
+    if (interruption) {
+        interruption->context = scope->context;
+        interruption->capture = capture_pause(scope);
+    }
+    return !scope->error;
+}
+
+// ---- Memory and calls ----
+
+static void note_steadiness(Scope *scope, Capture *capture, const Tensor *tensor, Steadiness steadiness) {
+    const int known = table_find(&capture->steadiness, tensor->storage);
+    if (known < 0 || known > (int)steadiness)
+        scope_check_memory(scope, table_put(&capture->steadiness, tensor->storage, (int)steadiness));
+}
+
+void capture_witness(Scope *scope, const Tensor *tensor) {
+    Capture *capture = active(scope);
+    if (!capture || !tensor->storage || tensor->birth == capture->serial)
+        return;
     if (capture->variant)
-        capture->variant->conditions = conditions_now(context, key, inputs.count);
-    scope_check_memory(scope, capture->variant);
-    for (int i = 0; i < inputs.count && !scope->error; i++)
-        stand_ins[i] = stand_in_for(scope, capture, inputs.items[i], i);
-    if (scope->error)
-        capture_discard(capture);
-    else
-        context->capture = capture;
+        capture_witness_of(scope, capture, tensor);
+    // What a backward pass finds outside is mostly what the forward pass has just saved.
+    const bool is_old = capture->plan && !capture_saw_birth(capture, tensor);
+    note_steadiness(scope, capture, tensor,
+                    !is_old              ? CHANGES_OFTEN
+                    : needs_grad(tensor) ? CHANGES_IN_TRAINING
+                                         : CHANGES_RARELY);
+}
+
+void capture_adopt(Scope *scope, Buffer *pending) {
+    if (!active(scope))
+        return;
+    pending->segment = retain(active(scope)->segment);
+    segment_adopt(scope, pending->segment, pending);
+}
+
+void capture_use(Scope *scope, const Tensor *tensor, Buffer *buffer) {
+    Capture *capture = active(scope);
+    if (buffer->pending && buffer->segment && !(capture && capture->segment == buffer->segment) &&
+        !buffer->segment->strict)
+        segment_flush(scope, buffer->segment, PLAN_IF_LARGE);
+    const bool has_values =
+        capture ? segment_hold(scope, capture->segment, buffer, tensor->storage,
+                               (Steadiness)MAX(table_find(&capture->steadiness, tensor->storage), CHANGES_OFTEN))
+                : !buffer->pending;
+    REQUIRE(scope, has_values, BK_ERROR_CAPTURE,
+            "a tensor of shape %s has no values: the compiled function that made it has failed, or has not finished",
+            SHAPE_TEXT(tensor));
+}
+
+bool capture_has_used(const Scope *scope, Storage *storage) {
+    const Capture *capture = scope->context->capture;
+    Buffer *buffer = storage_buffer(storage);
+    const bool used = buffer->pending || (capture && segment_uses(capture->segment, buffer));
+    release(buffer);
+    return used;
+}
+
+void capture_record(Scope *scope, const Submission *submission) {
+    if (active(scope))
+        segment_record(scope, active(scope)->segment, submission);
+}
+
+// A strict capture leaves the generator alone: its first run draws, as later ones do.
+int64_t capture_draw(Scope *scope) {
+    Capture *capture = scope->context->capture;
+    const int64_t key = capture->segment->strict ? capture->draws.count : generator_draw(scope->context->generator);
+    scope_check_memory(scope, ARRAY_PUSH(&capture->draws, key));
+    return key;
+}
+
+// ---- Changes to handles ----
+
+static void note_change(Scope *scope, Capture *capture, Tensor *tensor, Tensor *old_data) {
+    if (!capture->segment->strict && tensor->birth != capture->serial &&
+        scope_check_memory(scope, ARRAY_PUSH(&capture->changes, (Change){tensor, old_data}))) {
+        retain(tensor);
+        retain(old_data);
+    }
+}
+
+void capture_grad_access(Scope *scope, Tensor *tensor, bool sets) {
+    Capture *capture = active(scope);
+    if (!capture)
+        return;
+    if (sets)
+        note_change(scope, capture, tensor, NULL);
+    else if (tensor->grad && tensor->grad->storage && tensor->grad->birth != capture->serial)
+        note_steadiness(scope, capture, tensor->grad, CHANGES_OFTEN);
+    if (!tensor->storage && tensor->birth != capture->serial && !capture->segment->strict)
+        capture_permits(scope, "uses the retained gradient of a tensor from outside");
+    if (capture->variant)
+        capture_witness_grad(scope, capture, tensor, sets);
+}
+
+bool capture_data_change(Scope *scope, Tensor *tensor) {
+    Capture *capture = active(scope);
+    if (capture && capture_permits(scope, "replaces a tensor's data") && tensor->storage && !lacks_values(tensor))
+        note_change(scope, capture, tensor, detach(scope, tensor));
+    return !scope->error;
 }

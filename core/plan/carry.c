@@ -33,6 +33,7 @@ static void carry(Trace *trace, int position) {
     step_set_map(trace, updater, updater, &woven);
     trace->steps.items[position].hoisted = true; // for the first replay, and for when others change the weights
     copy->role = ROLE_DERIVED;
+    copy->written = true;
     weights->steady = true;
 }
 

@@ -1,9 +1,7 @@
-// An optimised trace, ready to run: kernels, their Args, and where each value lies.
+// An optimised trace: its kernels, and where each value lies. Once it is built, threads share it.
 #pragma once
 
-#include "core/plan/trace.h"
-
-typedef enum { PART_STEADY, PART_FORWARD, PART_BACKWARD, PART_COUNT } Part;
+#include "core/plan/log.h"
 
 typedef struct {
     Kernel *kernel;
@@ -14,14 +12,18 @@ typedef struct {
     bool external, recordable;
     bool on_the_side; // nothing waits for it soon
 
-    Graph *graph;    // on the first action of a run that is launched as one
-    int graph_count; // the length of that run, or 0
+    uint64_t recipe;                      // a hash of how it derives its outputs, or packs its weights
+    int weights[MAX_CHAIN], weight_count; // which of its uses it packs
+
+    int graph_count; // on the first action of a run that is launched as one: the length of that run
+    int first_wait, wait_count;
 
     // For explain().
     char *text;
     DType dtype;
     JobModes modes;
-    double flops, bytes, best_seconds;
+    double flops, bytes;
+    _Atomic double best_seconds;
 } Action;
 
 typedef struct {
@@ -29,31 +31,32 @@ typedef struct {
     bool writes;
 } ActionUse;
 
+// What runs have taught about a log's inputs, which are its values and then its numbers.
 typedef struct {
+    bool *varies; // for each input: it changes too often for anything to be derived from it
+    bool has_varying, avoids_folding;
+    int patience; // after this many runs without a change, the varying inputs count as steady again
+} Assumptions;
+
+typedef struct {
+    Object object;
     Device *device;
+    Assumptions assumptions;
     ARRAY(Value) values; // without their accesses
     ARRAY(Action) actions;
     ARRAY(ActionUse) uses;
-    int parts[PART_COUNT + 1]; // where the actions of each start
-    size_t arena_bytes, saved_bytes;
-    double flops[PART_COUNT];
-
-    GraphStep *launches; // one for each action
-    Arg *args;           // one for each use
-    int *changed;
-    ARRAY(int) waits; // what the launches' `after` point into
+    ARRAY(int) waits;   // the earlier actions that each must wait for
+    ARRAY(int) watched; // the inputs that derived values come from, and those that are assumed to vary
+    int hoisted_count;  // the first actions, which run only when such an input has changed
+    size_t arena_bytes;
 } Executable;
 
-// Copies the trace's values. On failure the executable must still be freed.
-bk_error *executable_build(Trace *trace, Executable *executable);
-void executable_free(Executable *executable);
+// In lower.c. `twins` names for each number the first that is known to equal it. The scope owns the result.
+Executable *executable_from_log(Scope *scope, const Log *log, const int *twins, const Assumptions *assumptions);
+// For each number, the first that has its value, where a pass gains from knowing that.
+void find_twin_numbers(Scope *scope, const Log *log, const Arg *numbers, int *twins);
 
-// `addresses` has one for each value that the part uses. Running the steady part also packs weights.
-bk_error *executable_run(Executable *executable, Part part, char *const *addresses, const int64_t *keys);
-// Points an action's launch at these addresses, and tells whether any of its Args changed.
-bool executable_bind(Executable *executable, int action, char *const *addresses, const int64_t *keys);
-// Needed when the arena has moved.
-void executable_forget_graphs(Executable *executable);
+Executable *executable_build(Scope *scope, Trace *trace); // the scope owns it
 
 // The steps that one kernel runs: several if the backend takes them as a chain.
 typedef struct {
@@ -69,4 +72,4 @@ bk_error *order_actions(Executable *executable);
 void describe_step(const Step *step, Action *action, Text *text);
 
 // Appends a table of the actions.
-bk_error *executable_explain(Executable *executable, Text *text);
+bk_error *executable_explain(Executable *executable, int number_count, Text *text);

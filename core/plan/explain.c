@@ -1,7 +1,6 @@
 // Telling what a plan runs, and how well.
 #include "base/platform.h"
-#include "core/launch/submit.h"
-#include "core/plan/executable.h"
+#include "core/plan/runner.h"
 
 static void describe_piece(const Piece *piece, Text *text) {
     static const char *const reductions[] = {"", "sum", "max", "min", "mean", "variance"};
@@ -72,15 +71,15 @@ static bk_error *zeroed_buffer(Device *device, size_t bytes, Buffer **buffer) {
     return error;
 }
 
-static bk_error *time_action(Executable *executable, int number) {
+static bk_error *time_action(Runner *runner, int number) {
     enum { REPEATS = 8 };
     static const int previous[REPEATS] = {0, 0, 1, 2, 3, 4, 5, 6};
-    Action *action = &executable->actions.items[number];
+    Action *action = &runner->executable->actions.items[number];
     const Backend *backend = action->device->backend;
     GraphStep steps[REPEATS];
     for (int i = 0; i < REPEATS; i++)
         steps[i] =
-            (GraphStep){action->kernel, executable->launches[number].launch, action->use_count, &previous[i], i > 0};
+            (GraphStep){action->kernel, runner->launches[number].launch, action->use_count, &previous[i], i > 0};
     Graph *graph = NULL;
     TRY(backend->graph_new(action->device, steps, REPEATS, &graph));
     bk_error *error = NULL;
@@ -100,35 +99,34 @@ static bk_error *time_action(Executable *executable, int number) {
 }
 
 // A graph shows no times for its parts, so each is run alone, on zeros that are no one's state.
-static bk_error *time_on_scratch(Executable *executable) {
+static bk_error *time_on_scratch(Executable *executable, int number_count) {
+    enum { ALIGNMENT = 256 };
     TRY(executable->device->backend->synchronize(executable->device)); // an earlier call's fault must not be lost
-    const int count = executable->values.count;
-    char **addresses = calloc((size_t)count + 1, sizeof(char *));
-    int64_t *keys = calloc((size_t)executable->uses.count + 1, sizeof(int64_t));
-    bk_error *error = addresses && keys ? NULL : out_of_memory();
-    size_t total = executable->arena_bytes + 256;
-    for (int i = 0; i < count; i++)
-        if (executable->values.items[i].role != ROLE_TEMPORARY)
-            total += (size_t)round_up((int64_t)executable->values.items[i].bytes, 256);
+    const Value *values = executable->values.items;
+    size_t total = executable->arena_bytes + ALIGNMENT;
+    for (int i = 0; i < executable->values.count; i++)
+        total += values[i].role == ROLE_TEMPORARY ? 0 : (size_t)round_up((int64_t)values[i].bytes, ALIGNMENT);
+    Scope scope;
+    scope_open(&scope, NULL);
+    Runner *runner = scope_own(&scope, runner_new(&scope, executable));
+    const Arg *numbers = scope_allocate(&scope, (size_t)number_count, sizeof *numbers);
     Buffer *scratch = NULL;
-    error = error ? error : zeroed_buffer(executable->device, total, &scratch);
+    if (numbers)
+        scope_check(&scope, zeroed_buffer(executable->device, total, &scratch));
     total = executable->arena_bytes;
-    for (int i = 0; i < count && !error; i++) {
-        const Value *value = &executable->values.items[i];
-        addresses[i] = (char *)scratch->data + (value->role == ROLE_TEMPORARY ? value->offset : total);
-        total += value->role == ROLE_TEMPORARY ? 0 : (size_t)round_up((int64_t)value->bytes, 256);
+    for (int i = 0; i < executable->values.count && !scope.error; i++) {
+        const bool in_arena = values[i].role == ROLE_TEMPORARY;
+        runner->locations[i].address = (char *)scratch->data + (in_arena ? 0 : total) + values[i].offset;
+        total += in_arena ? 0 : (size_t)round_up((int64_t)values[i].bytes, ALIGNMENT);
     }
-    for (int i = 0; i < executable->actions.count && !error; i++) {
+    for (int i = 0; i < executable->actions.count && !scope.error; i++) {
         if (!executable->actions.items[i].recordable || executable->actions.items[i].external)
             continue;
-        executable_bind(executable, i, addresses, keys);
-        error = time_action(executable, i);
+        runner_bind(runner, i, numbers);
+        scope_check(&scope, time_action(runner, i));
     }
-    executable_forget_graphs(executable); // the Args no longer say what the graphs hold
     release(scratch);
-    free(addresses);
-    free(keys);
-    return error;
+    return scope_close(&scope);
 }
 
 // The share of the time that the machine's limit, in arithmetic or in memory, accounts for.
@@ -145,13 +143,13 @@ static void add_row(const Action *action, const Peaks *peaks, Text *text) {
              action->text);
 }
 
-bk_error *executable_explain(Executable *executable, Text *text) {
-    static const char *const titles[] = {"when weights change", "each call", "backward"};
+bk_error *executable_explain(Executable *executable, int number_count, Text *text) {
+    static const char *const titles[] = {"when weights change", "each call"};
     Device *device = executable->device;
     if (!device)
         return NULL;
     if (device->backend->graph_new)
-        TRY(time_on_scratch(executable));
+        TRY(time_on_scratch(executable, number_count));
     const Action *heaviest = NULL;
     for (int i = 0; i < executable->actions.count; i++)
         if (!heaviest || executable->actions.items[i].flops > heaviest->flops)
@@ -162,11 +160,12 @@ bk_error *executable_explain(Executable *executable, Text *text) {
     size_t derived = 0;
     for (int i = 0; i < executable->values.count; i++)
         derived += executable->values.items[i].role == ROLE_DERIVED ? executable->values.items[i].bytes : 0;
-    text_add(text, "%s: peak %.0f GFLOP/s and %.0f GB/s; arena %.1f MB, saved %.1f MB, derived weights %.1f MB\n",
+    text_add(text, "%s: peak %.0f GFLOP/s and %.0f GB/s; arena %.1f MB, derived weights %.1f MB\n",
              device->name, peaks.flops_per_second / 1e9, peaks.bytes_per_second / 1e9,
-             (double)executable->arena_bytes / 1e6, (double)executable->saved_bytes / 1e6, (double)derived / 1e6);
-    for (Part part = 0; part < PART_COUNT; part++) {
-        const int first = executable->parts[part], count = executable->parts[part + 1] - first;
+             (double)executable->arena_bytes / 1e6, (double)derived / 1e6);
+    const int starts[] = {0, executable->hoisted_count, executable->actions.count};
+    for (int part = 0; part < COUNT_OF(titles); part++) {
+        const int first = starts[part], count = starts[part + 1] - first;
         double seconds = 0;
         for (int i = first; i < first + count; i++)
             seconds += executable->actions.items[i].best_seconds;

@@ -1,27 +1,32 @@
 // Finding the tensors for a replay, and checking that the capture holds for them.
-#include "core/autograd/autograd.h"
 #include "core/plan/variant.h"
 
-static bool looks_as_seen(const Tensor *tensor, const Witness *witness) {
+bool witness_fits(const Witness *witness, const Tensor *tensor) {
     const Spec *spec = &witness->seen.spec;
     if (tensor->dtype != spec->dtype || tensor->device != spec->device || tensor->rank != spec->rank ||
-        needs_grad(tensor) != witness->needs_grad)
+        needs_grad(tensor) != witness->needs_grad || (witness->grad_set && tensor->hook != witness->hook))
         return false;
     for (int axis = 0; axis < spec->rank; axis++)
         if (tensor->shape[axis] != spec->shape[axis] ||
             (spec->shape[axis] > 1 && tensor->strides[axis] != witness->seen.strides[axis]))
             return false;
-    return !(witness->grad_read || witness->grad_set) || !tensor_producer(tensor) == witness->is_leaf;
+    return !witness->needs_grad || !tensor_producer(tensor) == witness->is_leaf;
 }
 
-// In plain order a slot may lie anywhere in any storage, as a batch that is a slice of a data set does.
-static bool storage_fits(const Cell *cell, const Value *value) {
-    Buffer *buffer = storage_buffer(cell->storage);
-    const bool same_layout = layout_equals(buffer->layout, value->layout), pinned = storage_is_pinned(cell->storage);
-    const bool in_place = !cell->shift && buffer->bytes == value->bytes;
+bool dependencies_hold(const Variant *variant) {
+    for (int i = 0; i < variant->dependencies.count; i++)
+        if (variant->dependencies.items[i].version->value != variant->dependencies.items[i].value)
+            return false;
+    return true;
+}
+
+// In plain order a cell may lie anywhere in any storage, as a batch that is a slice of a data set does.
+static bool storage_fits(const Cell *cell, Storage *storage, int64_t shift) {
+    Buffer *buffer = storage_buffer(storage);
+    const bool same_layout = layout_equals(buffer->layout, cell->layout), pinned = storage_is_pinned(storage);
+    const bool in_place = !shift && buffer->bytes == cell->bytes, pending = buffer->pending;
     const uintptr_t address =
-        (same_layout ? (uintptr_t)buffer->data : 0) + (uintptr_t)(cell->shift * dtype_size(cell->dtype));
-    const bool pending = buffer->pending;
+        (same_layout && !pending ? (uintptr_t)buffer->data : 0) + (uintptr_t)(shift * dtype_size(cell->dtype));
     release(buffer);
     if (pending || (int)(address % 16) != cell->alignment)
         return false;
@@ -29,53 +34,87 @@ static bool storage_fits(const Cell *cell, const Value *value) {
         return false; // captured in a layout that only the loan called for
     if (!same_layout)
         return cell->movable && !pinned && in_place;
-    return layout_is_plain(value->layout) || in_place;
+    return layout_is_plain(cell->layout) || in_place;
 }
 
-// Slots that were apart must be so now. Only one that has changed can have met another.
-static bool is_distinct(const Variant *variant, int slot) {
-    for (int i = 0; i < variant->slots.count; i++) {
-        const int other = variant->slots.items[i];
-        if (other != slot && variant->cells[other].storage == variant->cells[slot].storage &&
-            (variant->cells[other].written || variant->cells[slot].written))
+// Two storages share memory only if both are the caller's, such as two tensors over one array.
+static bool share_memory(const Storage *a, const Storage *b) {
+    if (a == b || !a->foreign || !b->foreign)
+        return a == b;
+    const uintptr_t first = (uintptr_t)a->buffer->data, second = (uintptr_t)b->buffer->data;
+    return first < second + b->buffer->bytes && second < first + a->buffer->bytes;
+}
+
+// Cells that were apart must be so now, if one is written.
+static bool is_distinct(const Variant *variant, const Match *match, int cell) {
+    const Cell *cells = variant->cells.items;
+    for (int other = 0; other < variant->cells.count; other++)
+        if (other != cell && !cells[other].is_made && cells[other].value >= 0 &&
+            (cells[other].written || cells[cell].written) &&
+            (variant->by_identity ? share_memory(match->storages[other], match->storages[cell])
+                                  : match->storages[other] == match->storages[cell]))
             return false;
-    }
     return true;
 }
 
-Fit variant_find_tensors(Variant *variant, Tensors inputs) {
+static bool identities_fit(const Variant *variant, const Match *match) {
+    const Witness *witnesses = variant->witnesses.items;
+    for (int i = 0; i < variant->conditions.input_count; i++)
+        for (int j = i + 1; j < variant->witnesses.count; j++)
+            if ((match->found[i] == match->found[j]) != (witnesses[i].first == witnesses[j].first))
+                return false;
+    return true;
+}
+
+static Fit find_witnesses(const Variant *variant, Tensors inputs, const Match *match) {
     Fit fit = FITS;
-    for (int i = 0; i < variant->slots.count; i++)
-        variant->cells[variant->slots.items[i]].storage = NULL;
     for (int i = 0; i < variant->witnesses.count; i++) {
         const Witness *witness = &variant->witnesses.items[i];
         Tensor *tensor = witness->handle;
         if (witness->found == BY_ARGUMENT)
             tensor = inputs.items[witness->index];
         else if (witness->found == BY_GRAD)
-            tensor = variant->found[witness->index]->grad;
+            tensor = match->found[witness->index]->grad;
         else if (!witness->own && reference_count(tensor) <= tensor->plan_references)
             fit = OUTLIVED;
-        variant->found[i] = tensor;
-        if (!tensor != !witness->seen.exists || (tensor && !looks_as_seen(tensor, witness)))
+        match->found[i] = tensor;
+        if (!tensor != !witness->seen.exists || (tensor && !witness_fits(witness, tensor)))
             return MISFITS;
-        if (!tensor)
+        const int cell = witness->seen.cell;
+        if (!tensor || cell == NO_CELL)
             continue;
-        Cell *cell = &variant->cells[witness->seen.value];
         const int64_t shift = tensor->offset - witness->seen.offset;
-        if (cell->storage && (cell->storage != tensor->storage || cell->shift != shift))
+        if (!tensor->storage ||
+            (match->storages[cell] && (match->storages[cell] != tensor->storage || match->shifts[cell] != shift)))
             return MISFITS;
-        cell->storage = tensor->storage;
-        cell->shift = shift;
+        match->storages[cell] = tensor->storage;
+        match->shifts[cell] = shift;
     }
-    for (int i = 0; i < variant->slots.count; i++) {
-        const int slot = variant->slots.items[i];
-        const Cell *cell = &variant->cells[slot];
-        if (!storage_fits(cell, &variant->executable.values.items[slot]) ||
-            (cell->checked != cell->storage && !is_distinct(variant, slot)))
+    return fit;
+}
+
+Fit variant_find_tensors(Scope *scope, Variant *variant, Tensors inputs, Match *match) {
+    const size_t witnesses = (size_t)variant->witnesses.count, cells = (size_t)variant->cells.count;
+    if (!dependencies_hold(variant) ||
+        !(match->shifts = scope_allocate(scope, 2 * cells + (size_t)variant->draws + witnesses, sizeof(int64_t))))
+        return MISFITS;
+    match->keys = match->shifts + cells;
+    match->storages = (Storage **)(match->keys + variant->draws);
+    match->found = (Tensor **)(match->storages + cells);
+    const Fit fit = find_witnesses(variant, inputs, match);
+    if (fit == MISFITS || (variant->by_identity && !identities_fit(variant, match)))
+        return MISFITS;
+    for (int i = 0; i < variant->cells.count; i++) {
+        const Cell *cell = &variant->cells.items[i];
+        Storage *storage = match->storages[i];
+        // Only a cell whose storage has changed can have met another.
+        if (!cell->is_made && cell->value >= 0 &&
+            (!storage_fits(cell, storage, match->shifts[i]) ||
+             (cell->checked != storage_serial(storage) && !is_distinct(variant, match, i))))
             return MISFITS;
     }
-    for (int i = 0; i < variant->slots.count; i++)
-        variant->cells[variant->slots.items[i]].checked = variant->cells[variant->slots.items[i]].storage;
+    for (int i = 0; i < variant->cells.count; i++)
+        if (!variant->cells.items[i].is_made && variant->cells.items[i].value >= 0)
+            variant->cells.items[i].checked = storage_serial(match->storages[i]);
     return fit;
 }

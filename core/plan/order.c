@@ -55,13 +55,13 @@ static void touch(Ordering *ordering, int number, bool writes) {
     ordering->failed |= !ARRAY_PUSH(&history->actions, ordering->action);
 }
 
-static void order_part(Ordering *ordering, Part part) {
+static void order_all(Ordering *ordering) {
     Executable *executable = ordering->executable;
     int last_external = -1;
-    ordering->first = executable->parts[part];
-    for (int i = executable->parts[part]; i < executable->parts[part + 1]; i++) {
-        const Action *action = &executable->actions.items[i];
-        const int before = executable->waits.count;
+    ordering->first = executable->hoisted_count;
+    for (int i = executable->hoisted_count; i < executable->actions.count; i++) {
+        Action *action = &executable->actions.items[i];
+        action->first_wait = executable->waits.count;
         ordering->action = i;
         if (action->recordable)
             executable->actions.items[ordering->first].graph_count++;
@@ -74,7 +74,7 @@ static void order_part(Ordering *ordering, Part part) {
             wait_for(ordering, last_external);
             last_external = i;
         }
-        executable->launches[i].after_count = executable->waits.count - before;
+        action->wait_count = executable->waits.count - action->first_wait;
     }
 }
 
@@ -84,11 +84,8 @@ bk_error *order_actions(Executable *executable) {
     Ordering ordering = {executable, calloc((size_t)executable->values.count + 1, sizeof(History)),
                          calloc((size_t)executable->actions.count + 1, sizeof(int))};
     ordering.failed = !ordering.histories || !ordering.listed || !ARRAY_RESERVE(&executable->waits, 1);
-    for (Part part = 0; part < PART_COUNT && !ordering.failed; part++)
-        order_part(&ordering, part);
-    for (int i = 0, at = 0; i < executable->actions.count && !ordering.failed;
-         at += executable->launches[i++].after_count)
-        executable->launches[i].after = executable->waits.items + at;
+    if (!ordering.failed)
+        order_all(&ordering);
     for (int i = 0; ordering.histories && i < executable->values.count; i++)
         free(ordering.histories[i].actions.items);
     free(ordering.histories);

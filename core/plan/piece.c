@@ -42,7 +42,7 @@ bool operands_coincide(const Piece *a, int in_a, const Piece *b, int in_b) {
         if (a->map.shape[axis] > 1 && left->strides[axis] != right->strides[axis])
             return false;
     return left->kind == right->kind && left->dtype == right->dtype && first->value == second->value &&
-           first->random == second->random && first->arg.integer == second->arg.integer;
+           first->number == second->number && first->arg.integer == second->arg.integer;
 }
 
 bool piece_has_code(const Piece *piece, int code) {

@@ -5,11 +5,14 @@
 
 enum { NO_VALUE = -1, RAW_RESULT = -2 /* an epilogue's input 0 */ };
 
+// Plain numbers are inputs of a plan. Work on a steady one may be kept for as long as it stays the same.
+enum { NOT_A_NUMBER, STEADY_NUMBER, VARYING_NUMBER };
+
 // One Arg of a recorded call.
 typedef struct {
-    int value;   // which of the trace's values it points into
-    bool random; // it is the random key number `arg.integer`
-    Arg arg;     // the offset into the value in bytes, or the Arg itself
+    int32_t value;  // which of the trace's values it points into
+    int32_t number; // unless NOT_A_NUMBER, `arg.integer` says which of the run's numbers it is
+    Arg arg;        // the offset into the value in bytes, or the Arg itself
 } Use;
 
 typedef struct {

@@ -1,18 +1,19 @@
-// A plan is a bounded cache of variants.
+// A plan is a cache of routines, and a bounded list of the variants that replay them.
 #include "base/hash.h"
 #include "core/plan/variant.h"
 
-enum { MOST_VARIANTS = 12 };
+enum { MOST_VARIANTS = 48 };
 
-static _Atomic uint64_t epoch;
+// Only bk_plans_notify changes it: the library's own state has versions, which only their dependents look at.
+static _Atomic uint64_t notices;
 
 void plans_notify(uint64_t token) {
     static _Atomic uint64_t fresh;
-    epoch ^= token ? mix_bits(token) : mix_bits(++fresh * GOLDEN_GAMMA);
+    notices ^= token ? mix_bits(token) : mix_bits(++fresh * GOLDEN_GAMMA);
 }
 
 Conditions conditions_now(const Context *context, uint64_t key, int input_count) {
-    Conditions conditions = {key, epoch, input_count, cpu_thread_count()};
+    Conditions conditions = {key, notices, input_count, cpu_thread_count()};
     memcpy(conditions.modes, context->modes, sizeof conditions.modes);
     return conditions;
 }
@@ -25,24 +26,12 @@ static void destroy_variant(void *object) {
             handle->plan_references--;
         release(handle);
     }
-    for (int i = 0; variant->cells && i < variant->executable.values.count; i++) {
-        release(variant->cells[i].buffer);
-        release(variant->cells[i].derived_from);
-    }
-    executable_free(&variant->executable);
-    release(variant->no_backward);
-    void *arrays[] = {variant->witnesses.items,
-                      variant->results.items,
-                      variant->sources.items,
-                      variant->seeds.items,
-                      variant->source_grads.items,
-                      variant->slots.items,
-                      variant->result_values.items,
-                      variant->held.items,
-                      variant->cells,
-                      variant->addresses,
-                      variant->keys,
-                      variant->found};
+    for (int i = 0; i < variant->dependencies.count; i++)
+        release(variant->dependencies.items[i].version);
+    history_free(&variant->history);
+    release(variant->routine);
+    void *arrays[] = {variant->witnesses.items, variant->dependencies.items, variant->cells.items,
+                      variant->results.items,   variant->numbers.items,      variant->random_numbers.items};
     for (int i = 0; i < COUNT_OF(arrays); i++)
         free(arrays[i]);
     free(variant);
@@ -58,7 +47,7 @@ static void destroy_plan(void *object) {
     for (int i = 0; i < plan->variants.count; i++)
         release(plan->variants.items[i]);
     free(plan->variants.items);
-    release(plan->arena);
+    release(plan->routines);
     mutex_destroy(&plan->mutex);
     free(plan);
 }
@@ -70,7 +59,7 @@ bk_error *plan_new(Plan **plan) {
     if (!made)
         return out_of_memory();
     mutex_init(&made->mutex);
-    if (!ARRAY_RESERVE(&made->variants, MOST_VARIANTS)) {
+    if (!ARRAY_RESERVE(&made->variants, MOST_VARIANTS) || !(made->routines = routine_cache_new())) {
         release(made);
         return out_of_memory();
     }
@@ -78,12 +67,9 @@ bk_error *plan_new(Plan **plan) {
     return NULL;
 }
 
-void plan_lock(Plan *plan) {
-    if (mutex_lock(&plan->mutex))
-        return;
-    // Another thread was using the plan when this process was forked, so nothing in it is safe to run or to free.
-    plan->variants.count = 0;
-    plan->arena = NULL;
+static void lock(Plan *plan) {
+    if (!mutex_lock(&plan->mutex)) // at a fork, another thread was changing the list
+        plan->variants.count = 0;
 }
 
 // The scope takes the variant, which is then freed outside the plan's lock.
@@ -99,53 +85,58 @@ static void put_first(Plan *plan, Variant *variant) {
 }
 
 void plan_keep(Scope *scope, Plan *plan, Variant *variant) {
+    lock(plan);
     if (plan->variants.count == MOST_VARIANTS)
         take_out(scope, plan, MOST_VARIANTS - 1);
     variant->provisional &= !plan->second_try;
     plan->second_try = false;
     put_first(plan, variant);
+    mutex_unlock(&plan->mutex);
 }
 
-int64_t plan_replay(Scope *scope, Plan *plan, uint64_t key, Tensors inputs, Tensor **outputs, int capacity) {
-    if (!REQUIRE(scope, !scope->context->capture, BK_ERROR_CAPTURE,
-                 "a plan cannot be replayed inside a capture. Call its function instead"))
-        return -1;
+void plan_forget(Scope *scope, Plan *plan, uint64_t key) {
+    lock(plan);
+    for (int i = plan->variants.count - 1; i >= 0; i--)
+        if (plan->variants.items[i]->conditions.key == key)
+            take_out(scope, plan, i);
+    mutex_unlock(&plan->mutex);
+}
+
+// The scope holds the variant.
+static Variant *find_variant(Scope *scope, Plan *plan, uint64_t key, Tensors inputs, Match *match) {
     const Conditions now = conditions_now(scope->context, key, inputs.count);
-    plan_lock(plan);
     for (int i = 0; i < plan->variants.count && !scope->error; i++) {
         Variant *variant = plan->variants.items[i];
-        const Fit fit =
-            memcmp(&now, &variant->conditions, sizeof now) ? MISFITS : variant_find_tensors(variant, inputs);
+        const Fit fit = memcmp(&now, &variant->conditions, sizeof now)
+                            ? MISFITS
+                            : variant_find_tensors(scope, variant, inputs, match);
         if (fit == MISFITS)
             continue;
         const bool usable = fit == FITS && !variant->provisional;
         plan->second_try |= variant->provisional;
-        if (!take_out(scope, plan, i--) || !usable)
-            continue;
-        put_first(plan, variant);
-        REQUIRE(scope, variant->results.count <= capacity, BK_ERROR_ARGUMENT,
-                "the plan has %d outputs, but there is room for %d", variant->results.count, capacity);
-        replay_and_unlock(scope, plan, variant, outputs);
-        return variant->tag;
+        if (take_out(scope, plan, i--) && usable) {
+            put_first(plan, variant);
+            return variant;
+        }
     }
-    mutex_unlock(&plan->mutex);
-    return -1;
+    return NULL;
 }
 
-bk_error *plan_explain(Plan *plan, Text *text) {
-    bk_error *error = NULL;
-    plan_lock(plan);
-    text_add(text, "captured %" PRId64 " times; %d kept\n", plan->captures, plan->variants.count);
-    for (int i = 0; i < plan->variants.count && !error; i++) {
-        Variant *variant = plan->variants.items[i];
-        text_add(text, "\nplan for (");
-        for (int j = 0; j < variant->conditions.input_count; j++) {
-            const Spec *spec = &variant->witnesses.items[j].seen.spec;
-            text_add(text, "%s%s %s", j ? ", " : "", dtype_name(spec->dtype), SHAPE_TEXT(spec));
-        }
-        text_add(text, "), run %" PRId64 " times\n", variant->replays);
-        error = executable_explain(&variant->executable, text);
+int64_t plan_replay(Scope *scope, Plan *plan, uint64_t key, Tensors inputs, Tensor **outputs, int capacity) {
+    if (scope->context->capture) {
+        REQUIRE(scope, !capture_is_strict(scope->context), BK_ERROR_CAPTURE,
+                "a plan cannot be replayed inside a capture. Call its function instead");
+        return -1;
     }
+    Match match;
+    lock(plan);
+    const Variant *variant = find_variant(scope, plan, key, inputs, &match);
     mutex_unlock(&plan->mutex);
-    return error;
+    if (!variant || !REQUIRE(scope, variant->results.count <= capacity, BK_ERROR_ARGUMENT,
+                             "the plan has %d outputs, but there is room for %d", variant->results.count, capacity))
+        return -1;
+    variant_run(scope, plan, variant, &match, NULL, outputs);
+    return variant->tag;
 }
+
+bk_error *plan_explain(Plan *plan, Text *text) { return routines_explain(plan->routines, text); }

@@ -11,10 +11,20 @@ bk_error *plan_new(Plan **plan);
 
 // Gives the tag, or -1. `outputs` has room for `capacity`, and those beyond the results are left alone.
 int64_t plan_replay(Scope *scope, Plan *plan, uint64_t key, Tensors inputs, Tensor **outputs, int capacity);
+void plan_forget(Scope *scope, Plan *plan, uint64_t key);
 
 void plan_begin(Scope *scope, Plan *plan, uint64_t key, Tensors inputs, Tensor **stand_ins);
 void plan_end(Scope *scope, int64_t tag, Tensors results, Tensor **outputs);
 void plan_cancel(Context *context);
+
+// The rest needs a context in a deferred call, which plan_enter may decline to start.
+void plan_enter(Scope *scope, Plan *plan, Tensors inputs);
+void plan_vouch(Scope *scope, uint64_t key, Tensors watched);
+void plan_doubt(Scope *scope);
+const char *plan_obstacle(const Context *context);
+// Gives null if the call can be replayed from now on, and else why not.
+const char *plan_leave(Scope *scope, int64_t tag, Tensors results);
+void plan_abort(Scope *scope);
 
 bk_error *plan_explain(Plan *plan, Text *text);
 

@@ -2,7 +2,7 @@
 #include "core/plan/trace.h"
 
 static bool is_steady(const Trace *trace, const Use *use) {
-    return use->value == NO_VALUE ? !use->random : use->value >= 0 && trace->values.items[use->value].steady;
+    return use->value == NO_VALUE ? use->number != VARYING_NUMBER : use->value >= 0 && trace->values.items[use->value].steady;
 }
 
 // Only maps that make nothing larger than what they read: a whole network whose input happens to be steady would
@@ -96,7 +96,10 @@ static Use derive(Trace *trace, int position, Piece *piece, const Affine *affine
     Map *map = &piece->map;
     Device *device = trace->steps.items[position].device;
     const size_t bytes = (size_t)(map->shape[0] * map->shape[1] * dtype_size(output.dtype));
-    const Use use = {trace_add_value(trace, (Value){ROLE_DERIVED, device, bytes, .steady = true})};
+    // A scale that is not finite shows in the bias. Only f16 has so little range that finite ones overflow the weights.
+    const bool checked = map->shape[0] == 1 ? output.dtype != BK_BF16 : output.dtype == BK_F16;
+    const Value derived = {ROLE_DERIVED, device, bytes, true, .must_be_finite = checked, .finite_as = output.dtype};
+    const Use use = {trace_add_value(trace, derived)};
     output.value = affine->links[affine->count - 1];
     output.alignment = 16;
     map->output_count = 1;
@@ -174,7 +177,7 @@ static void fold(Trace *trace, int position) {
 }
 
 void fold_scales_into_weights(Trace *trace) {
-    for (int position = 0, count = trace->steps.count; position < count && !trace->error; position++) {
+    for (int position = 0, count = trace->steps.count; position < count && !trace->error && !trace->avoids_folding; position++) {
         const Step *step = &trace->steps.items[position];
         if (step->epilogue && step->job.constant_weights && step->epilogue->map.length < MAP_MAX_CODE)
             fold(trace, position);

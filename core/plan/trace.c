@@ -85,15 +85,6 @@ Use *step_use(const Step *step, int position, bool *writes) {
     return &piece->uses[position];
 }
 
-bool step_touches(const Step *step, int value, bool writes) {
-    for (int i = 0, count = step_use_count(step); i < count; i++) {
-        bool written;
-        if (step_use(step, i, &written)->value == value && written == writes)
-            return true;
-    }
-    return false;
-}
-
 void step_kill(Trace *trace, int position) {
     step_unlink(trace, position);
     free_step(&trace->steps.items[position]);

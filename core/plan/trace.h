@@ -9,8 +9,6 @@ typedef enum {
     ROLE_TEMPORARY, // in the arena
     ROLE_SLOT,      // a storage from outside, which each replay looks up
     ROLE_RESULT,    // handed out, so each replay has its own
-    ROLE_SEED,      // the gradient of a result, given to the backward part
-    ROLE_SAVED,     // passes from the forward part to the backward part, in a block that each call has to itself
     ROLE_DERIVED,   // follows from steady values alone, and is kept between replays
     ROLE_REMOTE,    // a temporary on another device than the arena's
 } Role;
@@ -24,11 +22,13 @@ typedef struct {
     Role role;
     Device *device;
     size_t bytes;
-    Layout layout;
     bool steady;   // rarely changes between replays: a weight in inference, or what is derived from such
-    bool resident; // a slot that every replay finds by the same handles
+    bool resident; // a slot that is mostly the same storage in every replay
+    bool written;  // a slot or a derived value that each replay writes
+    bool must_be_finite;
+    DType finite_as;
     ARRAY(Access) accesses;
-    size_t offset; // in the arena or the saved block
+    size_t offset; // in the arena; of a slot, where its offsets counted from when it was recorded
 } Value;
 
 typedef struct {
@@ -52,8 +52,8 @@ typedef struct {
 typedef struct {
     ARRAY(Value) values;
     ARRAY(Step) steps; // a dead step follows each job, as room for an epilogue that is declined
-    int boundary;      // the first step of the backward part
     Device *device;    // the arena's
+    bool avoids_folding;
     bk_error *error;   // the first; the passes stop changing things once there is one
 } Trace;
 
@@ -67,7 +67,6 @@ Piece *trace_copy_piece(Trace *trace, const Piece *piece); // null on failure
 // A step's uses, in the order of its Args.
 int step_use_count(const Step *step);
 Use *step_use(const Step *step, int position, bool *writes);
-bool step_touches(const Step *step, int value, bool writes);
 static inline bool step_is_map(const Step *step) { return step->alive && step->piece_count == 1; }
 static inline bool step_is_job(const Step *step) { return step->alive && !step->external && !step->piece_count; }
 
@@ -84,7 +83,7 @@ Job step_job(const Step *step); // without its maps
 Kernel *step_prepare(Trace *trace, const Step *step);
 bool step_is_accepted(Trace *trace, const Step *step); // with its offers
 
-bool same_part(const Trace *trace, int step, int other); // hoisted, forward or backward
+bool same_part(const Trace *trace, int step, int other); // on one device, and both hoisted or neither
 // Whether some step from `first` up to but not including `last` writes the value, or with `reads_count` touches it.
 bool is_accessed(const Trace *trace, int number, int first, int last, bool reads_count);
 // Whether the step could run right beside `target` instead, as far as the steps between them go.

@@ -2,6 +2,7 @@
 
 #include "core/device.h"
 #include "core/launch/placement.h"
+#include "core/plan/capture.h"
 
 struct bk_loan {
     Object object;
@@ -23,10 +24,7 @@ static void end_loan(void *object) {
 static const ObjectKind loan_kind = {"loan", end_loan};
 
 bk_loan *tensor_lend(Scope *scope, Tensor *tensor, void **data) {
-    if (!REQUIRE(scope, !scope->context->capture, BK_ERROR_CAPTURE,
-                 "a compiled function asked for the memory of a tensor of shape %s on the host, which a replay cannot "
-                 "do. Return the tensor, and read it outside",
-                 SHAPE_TEXT(tensor)) ||
+    if (!capture_interrupt(scope, "lends a tensor's memory to the host") ||
         !REQUIRE(scope, tensor->device != &meta_device, BK_ERROR_DEVICE, "a tensor on 'meta' has no memory"))
         return NULL;
     bk_loan *loan = object_new(&loan_kind, sizeof *loan);

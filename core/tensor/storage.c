@@ -11,14 +11,25 @@ struct Packed {
     int next;
 };
 
+bk_error *buffer_allocate(Buffer *buffer) {
+    return buffer->data ? NULL : buffer->device->backend->allocate(buffer->device, buffer->bytes, &buffer->data);
+}
+
+void buffer_deallocate(Buffer *buffer) {
+    if (buffer->data)
+        buffer->device->backend->deallocate(buffer->device, buffer->data, buffer->bytes);
+    buffer->data = NULL;
+}
+
 static void destroy_buffer(void *object) {
     Buffer *buffer = object;
     if (buffer->destructor) {
         release(device_order(buffer->device, NULL, QUEUE_FIRST)); // its owner may use the memory again at once
         buffer->destructor(buffer->user);
     }
-    if (buffer->data && !buffer->foreign)
-        buffer->device->backend->deallocate(buffer->device, buffer->data, buffer->bytes);
+    if (!buffer->foreign)
+        buffer_deallocate(buffer);
+    release(buffer->segment);
     free(buffer);
 }
 
@@ -115,6 +126,13 @@ Buffer *storage_exchange(Storage *storage, Buffer *buffer) {
 void storage_note_write(Storage *storage) {
     storage->version++;
     storage->revision++;
+}
+
+uint64_t storage_serial(Storage *storage) {
+    static _Atomic uint64_t serials;
+    if (!storage->serial)
+        atomic_compare_exchange_strong(&storage->serial, &(uint64_t){0}, ++serials);
+    return storage->serial;
 }
 
 bool storage_is_pinned(Storage *storage) { return storage->foreign || storage->loans; }

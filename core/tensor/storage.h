@@ -22,7 +22,8 @@ typedef struct {
     bool foreign; // the caller's memory, given back through `destructor`
     bk_destructor destructor;
     void *user;
-    bool pending;    // it has no memory yet, because a capture has only recorded how to compute it
+    atomic_bool pending; // it has no values yet, because a capture has only recorded how to compute them
+    Segment *segment;    // which did that
     Storage *holder; // while it is pending: the storage that still shows it, if any
 } Buffer;
 
@@ -33,6 +34,7 @@ struct Storage {
     int64_t count;             // of elements
     _Atomic uint64_t version;  // counts writes through ops: autograd compares it
     _Atomic uint64_t revision; // counts ended loans too: derived copies compare it
+    _Atomic uint64_t serial;   // see storage_serial()
     atomic_int loans;          // while not 0, someone may write through a raw address
     bool foreign;              // its buffer is the caller's memory
     atomic_bool stays_plain;   // it has been viewed in a way that only plain order allows
@@ -41,6 +43,9 @@ struct Storage {
 
 // Allocates at once unless `pending`. The caller owns the reference.
 bk_error *buffer_new(Device *device, size_t bytes, Layout layout, bool pending, Buffer **buffer);
+// For a pending buffer: gives it memory unless it has some, and takes that away again.
+bk_error *buffer_allocate(Buffer *buffer);
+void buffer_deallocate(Buffer *buffer);
 bk_error *buffer_wrap(Device *device, void *data, size_t bytes, bk_destructor destructor, void *user, Buffer **buffer);
 
 // Takes over the reference to `buffer`, even when it fails and returns null.
@@ -53,6 +58,9 @@ Buffer *storage_buffer(Storage *storage);
 Buffer *storage_exchange(Storage *storage, Buffer *buffer);
 
 void storage_note_write(Storage *storage);
+
+// Unlike an address, it is never that of another storage.
+uint64_t storage_serial(Storage *storage);
 
 // Someone outside holds its address, so its buffer must stay, and can change unseen.
 bool storage_is_pinned(Storage *storage);

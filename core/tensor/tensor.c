@@ -137,17 +137,17 @@ Tensor *tensor_wrap(Scope *scope, const Spec *spec, const int64_t *strides, void
 }
 
 void tensor_read(Scope *scope, Tensor *tensor, void *data) {
+    static const char *const action = "reads a tensor's values on the host";
     REQUIRE(scope, !scope->context->capture || !scope->context->recording, BK_ERROR_UNSUPPORTED,
             "export cannot follow a pass that reads the values of a tensor of shape %s on the host",
             SHAPE_TEXT(tensor));
-    if (!REQUIRE(scope, !scope->context->capture, BK_ERROR_CAPTURE,
-                 "a compiled function read the values of a tensor of shape %s on the host, which a replay cannot do. "
-                 "Return the tensor, and read it outside",
-                 SHAPE_TEXT(tensor)) ||
+    if (!capture_permits(scope, action) || !capture_split_for(scope, tensor, action) ||
         !REQUIRE(scope, tensor->device != &meta_device, BK_ERROR_DEVICE, "a tensor on 'meta' has no values to read") ||
         element_count(tensor) == 0)
         return;
+    Capture *capture = capture_pause(scope);
     copy_to_host(scope, tensor, data);
+    capture_resume(scope, capture);
 }
 
 static Tensor *number_of(Scope *scope, DType dtype, TensorKind kind, Arg value) {
@@ -217,15 +217,16 @@ void tensor_set_data(Scope *scope, Tensor *tensor, Tensor *source) {
     const bool unchanged = tensor->storage == source->storage && tensor->offset == source->offset &&
                            has_shape(tensor, source->rank, source->shape) &&
                            memcmp(tensor->strides, source->strides, (size_t)source->rank * sizeof(int64_t)) == 0;
-    if (unchanged ||
-        !REQUIRE(scope, !scope->context->capture, BK_ERROR_CAPTURE,
-                 "a compiled function replaced a tensor's data, which a replay cannot do. Use copy_() instead") ||
+    if (unchanged || !capture_data_change(scope, tensor) ||
         !REQUIRE(scope, dtype_is_float(source->dtype) || !needs_grad(tensor), BK_ERROR_TYPE,
                  "a tensor that requires a gradient cannot take data of type %s", dtype_name(source->dtype)))
         return;
     note_new_data(scope, tensor, source);
-    if (scope->error)
-        return;
+    if (!scope->error)
+        tensor_show(tensor, source);
+}
+
+void tensor_show(Tensor *tensor, const Tensor *source) {
     Storage *old = tensor->storage;
     tensor->storage = retain(source->storage);
     tensor->dtype = source->dtype;

@@ -13,7 +13,7 @@ typedef enum {
     // The rest have no storage, and only formulas read them.
     TENSOR_NUMBER,     // `value`, on no device
     TENSOR_INDEX,      // each element's value is its own offset
-    TENSOR_RANDOM_KEY, // a number that a plan draws afresh for each replay
+    TENSOR_RANDOM_KEY, // a number that a replay draws afresh
 } TensorKind;
 
 struct bk_tensor {
@@ -89,7 +89,7 @@ Tensor *tensor_new_like(Scope *scope, const Tensor *model, DType dtype);
 Tensor *tensor_full(Scope *scope, const Spec *spec, Order order, double value);
 Tensor *tensor_full_like(Scope *scope, const Tensor *model, double value);
 Tensor *tensor_from_host(Scope *scope, const Spec *spec, const void *data);
-// Row-major. An error during a capture.
+// Row-major. An error during a strict capture.
 void tensor_read(Scope *scope, Tensor *tensor, void *data);
 
 // A contiguous handle on all of `buffer`, in a storage of its own.
@@ -112,8 +112,9 @@ Tensor *tensor_alias(Scope *scope, const Tensor *tensor, int rank, const int64_t
                      int64_t offset);
 Tensor *detach(Scope *scope, const Tensor *tensor);
 
-// Makes `tensor` show what `source` shows, keeping its identity. An error during a capture.
+// Makes `tensor` show what `source` shows, keeping its identity. An error during a strict capture.
 void tensor_set_data(Scope *scope, Tensor *tensor, Tensor *source);
+void tensor_show(Tensor *tensor, const Tensor *source); // the same without any check
 
 // The common type by PyTorch's rules, in which numbers and 0-d tensors count for less. Nulls are passed over.
 DType promoted_type(Tensors tensors);

@@ -10,13 +10,13 @@ from ctypes import POINTER, c_int32, c_int64, c_uint64, c_void_p
 from briki._library import OUT, Handle, checked, declare
 
 # BK_MODE_*
-GRAD, AUTOCAST_CPU, AUTOCAST_CUDA, TF32, DETERMINISTIC, WINOGRAD, WORKSPACE_LIMIT, CAPTURING, FLOPS = range(9)
+GRAD, AUTOCAST_CPU, AUTOCAST_CUDA, TF32, DETERMINISTIC, WINOGRAD, WORKSPACE_LIMIT, CAPTURING, FLOPS, DEFERRING = range(10)
 
 _new = checked("bk_context_new", c_void_p, OUT)
 _set = checked("bk_context_set", c_void_p, c_int32, c_int64)
 _get = checked("bk_context_get", c_void_p, c_int32, POINTER(c_int64))
-
-notify_plans = declare("bk_plans_notify", None, c_uint64)
+_split = checked("bk_plan_split", c_void_p)
+abort = declare("bk_plan_abort", c_void_p, c_void_p)
 
 _first = Handle()
 _new(None, _first)
@@ -53,6 +53,20 @@ def get_mode(mode: int) -> int:
     value = c_int64()
     _get(thread.context, mode, value)
     return value.value
+
+
+def is_recording() -> bool:
+    """Whether this thread is inside a compiled call or an export."""
+    return bool(get_mode(DEFERRING) or get_mode(CAPTURING))
+
+
+def run_deferred() -> None:
+    """Inside a compiled call, runs the kernels that it has gathered so far."""
+    _split(thread.context)
+
+
+# A child that is forked inside a compiled call never comes to its end.
+os.register_at_fork(before=run_deferred, after_in_child=lambda: Handle(abort(thread.context)))
 
 
 def set_mode(mode: int, value: int) -> None:

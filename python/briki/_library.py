@@ -72,6 +72,7 @@ def checked(name: str, *arguments: Any) -> Callable[..., None]:
         if error := function(*values):
             raise_error(error)
 
+    vars(call)["symbol"] = name  # for `compile`, which must tell these calls from plain functions
     return call
 
 

@@ -87,7 +87,8 @@ def drawing_from(generator: Generator | None) -> Iterator[None]:
         yield
         return
     if _context.get_mode(_context.CAPTURING):
-        raise Unsupported("a compiled function cannot draw from a Generator of its own. Leave `generator` out")
+        raise Unsupported("an exported model cannot draw from a Generator of its own. Leave `generator` out")
+    _context.run_deferred()
     usual, recording = _context.thread.context, _context.get_mode(_context.GRAD)
     _context.thread.context = _context.new_context(generator._own)
     try:

@@ -185,31 +185,6 @@ def test_copies_are_independent(duplicate):
     assert names(twin) == names(model) and twin[1] is twin[5] and twin[0][4].weight is twin[0][4]._parameters["weight"]
 
 
-def test_what_plans_hear_of():
-    with mock.patch("briki.nn.modules.module.notify_plans") as notify:
-
-        def tokens(change):
-            notify.reset_mock()
-            change()
-            return [call.args[0] for call in notify.call_args_list]
-
-        model = nn.Sequential(network(briki), nn.utils.spectral_norm(nn.Linear(4, 2)), nn.Dropout())
-        assert not tokens(lambda: (network(briki), model(briki.ones(2, 2, 4, 4)), model(briki.ones(2, 2, 4, 4))))
-        flips = tokens(model.eval)
-        assert len(set(flips) - {0}) == len(list(model.modules())) and not tokens(model.eval)
-        assert tokens(model.train) == flips and not tokens(lambda: setattr(model[2], "p", 0.5))
-        for change in (
-            lambda: setattr(model[2], "p", 0.1),
-            lambda: setattr(model[0][4], "bias", nn.Parameter(briki.ones(4))),
-            lambda: setattr(model[0], "scratch", briki.ones(2)),
-            lambda: model.append(nn.ELU()),
-            lambda: setattr(model[-1], "alpha", 2.0),
-            lambda: model[2].register_forward_hook(print).remove(),
-            lambda: model._modules.pop("2"),
-        ):
-            assert set(tokens(change)) == {0}
-
-
 @like_pytorch
 def test_clipping(bk):
     model = bk.seeded(network(bk))

@@ -5,6 +5,7 @@
 
 #include "backends/cpu/jobs.h"
 #include "backends/cpu/map/program.h"
+#include "base/hash.h"
 
 enum { LEAST_PASSED_BYTES = 128 << 10, WORKER_STEP_BYTES = 512 << 10 };
 enum { MOST_LIGHT_DEPTH = 64 }; // a larger filter gains more from Winograd, which wants whole images
@@ -113,6 +114,11 @@ bk_error *chain_add_portion(Chain *chain, int link, int64_t channel, Job job, in
     chain->portion_workspace_bytes = MAX(chain->portion_workspace_bytes, portion->kernel->workspace_bytes);
     if (portion->kernel->packed_bytes)
         place_packed_weights(chain, portion);
+    if (portion->packs && chain->links[link].constant_weights) {
+        const uint64_t facts[] = {chain->base.packing, portion->kernel->packing, (uint64_t)link, (uint64_t)channel,
+                                  portion->packed_at};
+        chain->base.packing = hash_bytes(&job.views[1], sizeof(View), hash_bytes(facts, sizeof facts, 0));
+    }
     return NULL;
 }
 

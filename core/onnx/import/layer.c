@@ -1,4 +1,5 @@
 // A model as a layer.
+#include "core/plan/capture.h"
 #include "core/io/file.h"
 #include "core/onnx/import/model.h"
 #include "core/onnx/import/wire.h"
@@ -28,7 +29,7 @@ static void load_opset(Loader *loader, const Pb__Model *from) {
 }
 
 static Layer *load_model(Scope *scope, const Pb__Model *from, const char *path, Device *device) {
-    REQUIRE(scope, !scope->context->capture, BK_ERROR_CAPTURE, "a compiled function cannot load a model");
+    capture_interrupt(scope, "loads a model");
     OnnxModel *model = scope->error ? NULL : calloc(1, sizeof *model);
     if (!model) {
         scope_check(scope, out_of_memory());

@@ -1,5 +1,6 @@
 // How an operator gets at its attributes and inputs.
 #include "core/onnx/operators/operator.h"
+#include "core/plan/capture.h"
 
 enum { LONGEST_LIST = 1 << 20 };
 
@@ -32,8 +33,8 @@ int axis_option(const Task *task, const char *name, int rank) { return axis_of(t
 
 // Row-major, in the tensor's own type. Null if the scope fails.
 static void *read_slot(Scope *scope, Slot slot) {
-    if (!REQUIRE(scope, slot.on_host || !scope->context->capture, BK_ERROR_CAPTURE,
-                 "a size or setting here depends on the values of the model's inputs, so it cannot be compiled"))
+    if (!slot.on_host &&
+        !capture_split(scope, "runs a model in which a size or setting depends on the values of the inputs"))
         return NULL;
     void *values = scope_allocate(scope, (size_t)element_count(slot.tensor), (size_t)dtype_size(slot.tensor->dtype));
     Capture *capture = capture_pause(scope);

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ctypes import POINTER, c_int64, c_void_p
 
-from briki import _types
+from briki import _context, _types
 from briki._devices import devices
 from briki._library import Handle, checked
 from briki._types import DeviceLike, open_device
@@ -62,6 +62,7 @@ def get_device_name(device: DeviceLike | None = None) -> str:
 
 def synchronize(device: DeviceLike | None = None) -> None:
     """Waits for the device, and raises any fault that a kernel has met."""
+    _context.run_deferred()
     _synchronize(_open(device))
 
 

@@ -48,7 +48,7 @@ class DistributedDataParallel(Module):
             raise ArgumentError(f"device_ids and output_device must name the one device of the module, not {named}")
         self.module = module
         self.device_ids = list(places) if device_ids else None
-        self._pauses: list[None] = []  # setting an attribute in no_sync would end every plan
+        self._pauses = 0
         self._replica = Handle()
         attrs = new_attrs(
             bucket_cap_mb=bucket_cap_mb,
@@ -66,12 +66,12 @@ class DistributedDataParallel(Module):
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """In here gradients only accumulate. The first `backward` after it averages the sums."""
-        self._pauses.append(None)
+        self._pauses += 1
         _set_sync(self._replica, False)
         try:
             yield
         finally:
-            self._pauses.pop()
+            self._pauses -= 1
             _set_sync(self._replica, not self._pauses)
 
     def __getstate__(self) -> Any:

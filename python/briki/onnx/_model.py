@@ -77,8 +77,10 @@ class OnnxModel(Module):
         members = vars(self)[registry]
         return members[target] if target in members else super()._find(target, registry, noun)
 
-    def _flipped(self) -> None:
-        _set_training(self._layer, self.training)
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "training":
+            _set_training(self._layer, bool(value))
 
     def forward(self, *inputs: Tensor, **named: Tensor) -> Any:
         if named:

@@ -61,8 +61,8 @@ def checkpoint(
     preserve_rng_state: bool = True,
     **kwargs: Any,
 ) -> Any:
-    """Gives `function(*args, **kwargs)`. Inside a compiled step, the plan alone decides what to keep."""
-    if _context.get_mode(_context.CAPTURING):
+    """Gives `function(*args, **kwargs)`."""
+    if _context.get_mode(_context.CAPTURING):  # an export
         return function(*args, **kwargs)
     # Without `use_reentrant`, parameters get their gradients even if no argument needs one.
     anchor = empty(0, requires_grad=not use_reentrant)

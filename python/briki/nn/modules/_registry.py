@@ -15,9 +15,9 @@ V = TypeVar("V")
 
 
 class Registry(OrderedDict[K, V]):
-    """Tells its module of each change, since scripts also edit `_modules` and its kin directly.
+    """Mirrors entries named by strings as attributes of its module, which read ten times faster than by `__getattr__`.
 
-    Entries named by strings are mirrored as plain attributes, which are ten times faster to read than `__getattr__`.
+    It does so itself, since scripts also edit `_modules` and its kin directly.
     """
 
     def __init__(self, owner: Module, entries: Any = ()) -> None:
@@ -25,20 +25,14 @@ class Registry(OrderedDict[K, V]):
         super().__init__(entries)
 
     def __setitem__(self, key: K, value: V) -> None:
-        if key in self and self[key] is value:
-            return
         super().__setitem__(key, value)
-        if (owner := self._owner()) is not None:
-            if isinstance(key, str):
-                vars(owner)[key] = value
-            owner._changed()
+        if (owner := self._owner()) is not None and isinstance(key, str):
+            vars(owner)[key] = value
 
     def __delitem__(self, key: K) -> None:
         super().__delitem__(key)
-        if (owner := self._owner()) is not None:
-            if isinstance(key, str):
-                vars(owner).pop(key, None)
-            owner._changed()
+        if (owner := self._owner()) is not None and isinstance(key, str):
+            vars(owner).pop(key, None)
 
     def pop(self, key: K, *default: Any) -> Any:
         if key not in self and default:

@@ -25,11 +25,6 @@ class _Container(Module):
     def _put(self, name: str, value: Any) -> None:
         self.add_module(name, value)
 
-    def _read(self) -> Registry[str, Any]:
-        """Most containers are never called: reading one is how a step comes to depend on it."""
-        vars(self)["_used"] = True
-        return self._entries()
-
     def __len__(self) -> int:
         return len(self._entries())
 
@@ -63,7 +58,7 @@ class _List(_Container):
         return type(self)(list(self)[index])  # type: ignore[call-arg]
 
     def __getitem__(self, index: int | slice) -> Any:
-        return self._part(index) if isinstance(index, slice) else self._read()[self._name_at(index)]
+        return self._part(index) if isinstance(index, slice) else self._entries()[self._name_at(index)]
 
     def __setitem__(self, index: int, value: Any) -> None:
         self._put(self._name_at(index), value)
@@ -74,7 +69,7 @@ class _List(_Container):
         self._renumber(values)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._read().values())
+        return iter(self._entries().values())
 
     def __iadd__(self: L, values: Iterable[Any]) -> L:
         return self.extend(values)
@@ -111,7 +106,7 @@ class Sequential(_List):
             self.extend(args)
 
     def _part(self, index: slice) -> Any:
-        return type(self)(OrderedDict(list(self._read().items())[index]))
+        return type(self)(OrderedDict(list(self._entries().items())[index]))
 
     def __add__(self, other: Sequential) -> Sequential:
         return Sequential(*self, *other)
@@ -147,7 +142,7 @@ class ParameterList(_OfParameters, _List):
 
 class _Dict(_Container):
     def __getitem__(self, key: str) -> Any:
-        return self._read()[key]
+        return self._entries()[key]
 
     def __setitem__(self, key: str, value: Any) -> None:
         self._put(key, value)
@@ -156,19 +151,19 @@ class _Dict(_Container):
         del self._entries()[key]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._read())
+        return iter(self._entries())
 
     def __contains__(self, key: str) -> bool:
-        return key in self._read()
+        return key in self._entries()
 
     def keys(self) -> KeysView[str]:
-        return self._read().keys()
+        return self._entries().keys()
 
     def values(self) -> ValuesView[Any]:
-        return self._read().values()
+        return self._entries().values()
 
     def items(self) -> ItemsView[str, Any]:
-        return self._read().items()
+        return self._entries().items()
 
     def pop(self, key: str) -> Any:
         return self._entries().pop(key)

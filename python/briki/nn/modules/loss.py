@@ -17,15 +17,16 @@ __all__ = [
 
 class _Loss(Module):
     _function: ClassVar[Callable[..., Tensor]]
-    _options: ClassVar[tuple[str, ...]] = ()  # attributes that go to the function under their own names
 
     def __init__(self, *, reduction: str = "mean") -> None:
         super().__init__()
         self.reduction = reduction
 
+    def _options(self) -> dict[str, object]:
+        return {}
+
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        options = {name: getattr(self, name) for name in self._options}
-        return type(self)._function(input, target, reduction=self.reduction, **options)
+        return type(self)._function(input, target, reduction=self.reduction, **self._options())
 
 
 class _WeightedLoss(_Loss):
@@ -43,35 +44,47 @@ class MSELoss(_Loss):
 
 
 class SmoothL1Loss(_Loss):
-    _function, _options = F.smooth_l1_loss, ("beta",)
+    _function = F.smooth_l1_loss
 
     def __init__(self, *, reduction: str = "mean", beta: float = 1.0) -> None:
         super().__init__(reduction=reduction)
         self.beta = beta
 
+    def _options(self) -> dict[str, object]:
+        return {"beta": self.beta}
+
 
 class HuberLoss(_Loss):
-    _function, _options = F.huber_loss, ("delta",)
+    _function = F.huber_loss
 
     def __init__(self, reduction: str = "mean", delta: float = 1.0) -> None:
         super().__init__(reduction=reduction)
         self.delta = delta
 
+    def _options(self) -> dict[str, object]:
+        return {"delta": self.delta}
+
 
 class KLDivLoss(_Loss):
-    _function, _options = F.kl_div, ("log_target",)
+    _function = F.kl_div
 
     def __init__(self, *, reduction: str = "mean", log_target: bool = False) -> None:
         super().__init__(reduction=reduction)
         self.log_target = log_target
 
+    def _options(self) -> dict[str, object]:
+        return {"log_target": self.log_target}
+
 
 class BCELoss(_WeightedLoss):
-    _function, _options = F.binary_cross_entropy, ("weight",)
+    _function = F.binary_cross_entropy
+
+    def _options(self) -> dict[str, object]:
+        return {"weight": self.weight}
 
 
 class BCEWithLogitsLoss(_WeightedLoss):
-    _function, _options = F.binary_cross_entropy_with_logits, ("weight", "pos_weight")
+    _function = F.binary_cross_entropy_with_logits
 
     def __init__(
         self, weight: Tensor | None = None, *, reduction: str = "mean", pos_weight: Tensor | None = None
@@ -79,17 +92,23 @@ class BCEWithLogitsLoss(_WeightedLoss):
         super().__init__(weight, reduction=reduction)
         self.register_buffer("pos_weight", pos_weight)
 
+    def _options(self) -> dict[str, object]:
+        return {"weight": self.weight, "pos_weight": self.pos_weight}
+
 
 class NLLLoss(_WeightedLoss):
-    _function, _options = F.nll_loss, ("weight", "ignore_index")
+    _function = F.nll_loss
 
     def __init__(self, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean") -> None:
         super().__init__(weight, reduction=reduction)
         self.ignore_index = ignore_index
 
+    def _options(self) -> dict[str, object]:
+        return {"weight": self.weight, "ignore_index": self.ignore_index}
+
 
 class CrossEntropyLoss(_WeightedLoss):
-    _function, _options = F.cross_entropy, ("weight", "ignore_index", "label_smoothing")
+    _function = F.cross_entropy
 
     def __init__(
         self,
@@ -101,3 +120,6 @@ class CrossEntropyLoss(_WeightedLoss):
     ) -> None:
         super().__init__(weight, reduction=reduction)
         self.ignore_index, self.label_smoothing = ignore_index, label_smoothing
+
+    def _options(self) -> dict[str, object]:
+        return {"weight": self.weight, "ignore_index": self.ignore_index, "label_smoothing": self.label_smoothing}

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from briki import _types
-from briki._context import notify_plans
 from briki._functions.conversions import parse_destination
 from briki._tensor import Tensor
 from briki.errors import Unsupported
@@ -18,14 +16,10 @@ from briki.nn.parameter import Parameter
 
 M = TypeVar("M", bound="Module")
 Hook = Callable[..., Any]
+Members = Callable[["Module"], Mapping[str, Any]]
 
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 _REGISTRIES = (*_MEMBERS, "_forward_pre_hooks", "_forward_hooks")
-_ABSENT = object()
-
-
-def _same(old: object, new: object) -> bool:
-    return old is new or (type(old) is type(new) and isinstance(new, (int, float, str)) and old == new)
 
 
 class Module:
@@ -39,7 +33,6 @@ class Module:
     _forward_hooks: Registry[int, tuple[Hook, bool]]
     _non_persistent_buffers_set: set[str]
     _version = 1  # of the keys and values in this module's state, for `_load_from_state_dict`
-    _used = False  # from then on, a plan may depend on this module as it is
 
     def __init__(self) -> None:
         vars(self).update({name: Registry(self) for name in _REGISTRIES})
@@ -57,8 +50,6 @@ class Module:
             raise NotImplementedError(f'Module [{type(self).__name__}] is missing the required "forward" function')
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._used:
-            self._mark_used()
         if not (self._forward_pre_hooks or self._forward_hooks):
             return self.forward(*args, **kwargs)
         for hook, with_kwargs in tuple(self._forward_pre_hooks.values()):
@@ -88,24 +79,6 @@ class Module:
 
     def register_full_backward_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
         raise Unsupported("backward hooks: call retain_grad() on the output in a forward hook, or use autograd.grad")
-
-    # ---- What plans must hear of ----
-
-    def _mark_used(self) -> None:
-        for module in self.modules():
-            vars(module)["_used"] = True
-
-    def _changed(self) -> None:
-        if self._used:
-            notify_plans(0)
-            for child in self._modules.values():
-                if child is not None and not child._used:
-                    child._mark_used()
-
-    def _flipped(self) -> None:
-        if "_token" not in vars(self):
-            vars(self)["_token"] = int.from_bytes(os.urandom(8), "little") or 1
-        notify_plans(self._token)
 
     # ---- Members ----
 
@@ -149,13 +122,7 @@ class Module:
             state[name].clear()
             state[name].update(entries)
         else:
-            old = state.get(name, _ABSENT)
             object.__setattr__(self, name, value)
-            if name == "training":
-                if bool(old) != bool(value):
-                    self._flipped()
-            elif not _same(old, value):
-                self._changed()
 
     def __delattr__(self, name: str) -> None:
         for registry in _MEMBERS:
@@ -164,10 +131,9 @@ class Module:
                 self._non_persistent_buffers_set.discard(name)
                 return
         object.__delattr__(self, name)
-        self._changed()
 
     def __getstate__(self) -> dict[str, Any]:
-        derived = {"_used", "_token", *self._parameters, *self._buffers, *self._modules}
+        derived = {*self._parameters, *self._buffers, *self._modules}
         state = {name: value for name, value in vars(self).items() if name not in derived}
         # A result of the last call, such as a normalised weight, is copied without its history.
         return state | {name: x.detach() for name, x in state.items() if isinstance(x, Tensor) and not x.is_leaf}
@@ -190,10 +156,10 @@ class Module:
                 if child is not None:
                     yield from child.named_modules(memo, f"{prefix}.{name}" if prefix else name, remove_duplicate)
 
-    def _named(self, registry: str, prefix: str, recurse: bool, unique: bool) -> Iterator[tuple[str, Any]]:
+    def _named(self, members: Members, prefix: str, recurse: bool, unique: bool) -> Iterator[tuple[str, Any]]:
         seen = set()
         for path, module in self.named_modules(None, prefix, unique) if recurse else [(prefix, self)]:
-            for name, member in vars(module)[registry].items():
+            for name, member in members(module).items():
                 if member is not None and not (unique and id(member) in seen):
                     seen.add(id(member))
                     yield f"{path}.{name}" if path else name, member
@@ -201,15 +167,15 @@ class Module:
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
-        return self._named("_parameters", prefix, recurse, remove_duplicate)
+        return self._named(lambda module: module._parameters, prefix, recurse, remove_duplicate)
 
     def named_buffers(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Tensor]]:
-        return self._named("_buffers", prefix, recurse, remove_duplicate)
+        return self._named(lambda module: module._buffers, prefix, recurse, remove_duplicate)
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
-        return self._named("_modules", "", False, True)
+        return self._named(lambda module: module._modules, "", False, True)
 
     def modules(self) -> Iterator[Module]:
         return (module for _, module in self.named_modules())

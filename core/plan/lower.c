@@ -1,0 +1,133 @@
+// From a log to a trace, and on to an executable.
+#include "core/plan/executable.h"
+
+static bool compares_with_bounds(const Map *map) {
+    for (int i = 0; i < map->length; i++)
+        if (map->code[i].code == CODE_CLIP || map->code[i].code == CODE_LE)
+            return true;
+    return false;
+}
+
+// Only a clamp's bounds: simplify_masks must see that its gradient compares with the same ones.
+void find_twin_numbers(Scope *scope, const Log *log, const Arg *numbers, int *twins) {
+    ARRAY(int) bounds = {0};
+    LogReader reader = {log};
+    for (int i = 0; i < log->number_count; i++)
+        twins[i] = i;
+    while (!scope->error && log_read_call(&reader)) {
+        if (!reader.job.map_count || !compares_with_bounds(reader.job.maps))
+            continue;
+        for (const Use *use = reader.uses.items; use < reader.uses.items + reader.header.use_count; use++) {
+            if (use->number != STEADY_NUMBER)
+                continue;
+            const int number = (int)use->arg.integer;
+            int at = 0;
+            while (at < bounds.count && numbers[bounds.items[at]].integer != numbers[number].integer)
+                at++;
+            if (at < bounds.count || scope_check_memory(scope, ARRAY_PUSH(&bounds, number)))
+                twins[number] = bounds.items[at];
+        }
+    }
+    scope_check_memory(scope, !reader.failed);
+    log_reader_free(&reader);
+    free(bounds.items);
+}
+
+static void add_steps(Trace *trace, const LogReader *call) {
+    const CallHeader *header = &call->header;
+    if (!trace->device || (trace->device->backend->host_memory && !header->device->backend->host_memory))
+        trace->device = header->device;
+    Step step = {true, .device = header->device, .origin = header->origin, .job = call->job};
+    step.job.maps = NULL;
+    step.job.map_count = 0;
+
+    // The maps of one job become steps of their own, and are gathered again once each has been fused.
+    const int count = map_operand_count(call->job.maps);
+    for (int i = 0; i < call->job.map_count && (step.pieces = trace_copy_piece(trace, &(Piece){call->job.maps[i]}));
+         i++) {
+        step.piece_count = 1;
+        memcpy(step.pieces->uses, call->uses.items + (ptrdiff_t)i * count, (size_t)count * sizeof(Use));
+        trace_add_step(trace, step);
+    }
+    if (call->job.map_count)
+        return;
+    if (!(step.uses = calloc((size_t)header->use_count + 1, sizeof(Use)))) {
+        trace_check(trace, out_of_memory());
+        return;
+    }
+    memcpy(step.uses, call->uses.items, (size_t)header->use_count * sizeof(Use));
+    step.use_count = header->use_count;
+    step.read_count = header->read_count;
+    step.external = retain(call->external);
+    step.recordable = header->recordable;
+    trace_add_step(trace, step);
+    trace_add_step(trace, (Step){0});
+}
+
+static void fill_trace(Trace *trace, const Log *log, const int *twins, const bool *varies) {
+    for (int i = 0; i < log->values.count; i++) {
+        Value value = log->values.items[i];
+        value.steady &= !varies[i];
+        value.resident &= !varies[i];
+        trace_add_value(trace, value);
+    }
+    LogReader reader = {log};
+    while (!trace->error && log_read_call(&reader)) {
+        for (Use *use = reader.uses.items; use < reader.uses.items + reader.header.use_count; use++) {
+            if (use->number)
+                use->arg.integer = twins[use->arg.integer];
+            if (use->number && varies[log->values.count + use->arg.integer])
+                use->number = VARYING_NUMBER;
+        }
+        add_steps(trace, &reader);
+    }
+    if (reader.failed)
+        trace_check(trace, out_of_memory());
+    log_reader_free(&reader);
+}
+
+static void mark_watched(const Executable *executable, const Log *log, const Use *use, bool *watched) {
+    if (use->number)
+        watched[log->values.count + use->arg.integer] = true;
+    else if (use->value >= 0 && executable->values.items[use->value].role == ROLE_SLOT)
+        watched[use->value] = true;
+}
+
+static void list_watched(Scope *scope, Executable *executable, const Log *log, int input_count) {
+    bool *watched = scope_allocate(scope, (size_t)input_count, sizeof *watched);
+    for (int i = 0; watched && i < executable->actions.count; i++) {
+        const Action *action = &executable->actions.items[i];
+        const ActionUse *uses = executable->uses.items + action->first_use;
+        for (int j = 0; i < executable->hoisted_count && j < action->use_count; j++)
+            mark_watched(executable, log, &uses[j].use, watched);
+        for (int j = 0; j < action->weight_count; j++)
+            mark_watched(executable, log, &uses[action->weights[j]].use, watched);
+    }
+    for (int i = 0; watched && i < input_count; i++)
+        if (watched[i] || executable->assumptions.varies[i])
+            scope_check_memory(scope, ARRAY_PUSH(&executable->watched, i));
+}
+
+Executable *executable_from_log(Scope *scope, const Log *log, const int *twins, const Assumptions *assumptions) {
+    const int input_count = log->values.count + log->number_count;
+    bool *varies = scope->error ? NULL : calloc((size_t)input_count + 1, sizeof *varies);
+    if (!varies) {
+        scope_check(scope, out_of_memory());
+        return NULL;
+    }
+    if (assumptions->varies)
+        memcpy(varies, assumptions->varies, (size_t)input_count * sizeof *varies);
+    Trace trace = {.avoids_folding = assumptions->avoids_folding};
+    fill_trace(&trace, log, twins, varies);
+    optimise_trace(&trace);
+    Executable *executable = executable_build(scope, &trace);
+    trace_free(&trace);
+    if (!executable) {
+        free(varies);
+        return NULL;
+    }
+    executable->assumptions = *assumptions;
+    executable->assumptions.varies = varies;
+    list_watched(scope, executable, log, input_count);
+    return scope->error ? NULL : executable;
+}
