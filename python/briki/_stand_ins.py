@@ -107,6 +107,7 @@ def class_name(kind: type) -> str:
 _BUILDERS: dict[str, tuple[Callable[..., Any], tuple[type, ...]]] = {
     **{class_name(kind): (kind, allowed) for kind, allowed in PLAIN_CLASSES.items()},
     "builtins.bytearray": (bytes, (bytes,)),
+    "builtins.int": (int, (str,)),
     "builtins.xrange": (range, (int,)),  # as protocol 2 names it
     "pathlib.PosixPath": (pathlib.Path, (str,)),
     "pathlib.PurePosixPath": (pathlib.Path, (str,)),

@@ -173,28 +173,25 @@ def _opaque(description: str, raw: Tensor) -> Any:
     return stand_in("torch.Tensor", state={"dtype": dtype, "shape": tuple(fields["shape"]), "data": raw})
 
 
+_LEAVES: dict[str, Callable[[Any], Any]] = {
+    "float": float,
+    "bytes": base64.b64decode,
+    "dtype": _types.DTYPES_BY_NAME.__getitem__,
+    "device": _types.device,
+    "path": pathlib.Path,
+    "hex_bytes": bytes.fromhex,
+    "hex_integer": lambda body: int.from_bytes(bytes.fromhex(body), "little", signed=True),
+    "left_out": lambda _: stand_in("..."),
+}
+
+
 class _Reader:
     def __init__(self, tensors: Mapping[str, Any], decode: Callable[[bytes], Any]) -> None:
         self.tensors = tensors
         self.used: dict[str, Any] = {}  # what each tensor has become, since a structure may name it again
         self.rows: list[Any] = []
         self.objects: dict[int, Any] = {}
-        self.leaves: dict[str, Callable[[Any], Any]] = {
-            "tensor": lambda name: self.once(name, Tensor.detach),
-            "variable": lambda name: self.once(name, lambda tensor: tensor.detach().requires_grad_()),
-            "parameter": lambda body: self.once(body[0], lambda tensor: Parameter(tensor, body[1])),
-            "array": lambda body: self.array(*body),
-            "scalar": lambda body: self.array(*body)[()],
-            "float": float,
-            "bytes": base64.b64decode,
-            "dtype": _types.DTYPES_BY_NAME.__getitem__,
-            "device": _types.device,
-            "path": pathlib.Path,
-            "hex_bytes": bytes.fromhex,
-            "hex_integer": lambda body: int.from_bytes(bytes.fromhex(body), "little", signed=True),
-            "hex_string": lambda body: decode(bytes.fromhex(body)),
-            "left_out": lambda _: stand_in("..."),
-        }
+        self.decode = decode
 
     def once(self, name: str, make: Callable[[Tensor], Any]) -> Any:
         if name not in self.tensors:
@@ -239,22 +236,35 @@ class _Reader:
         if not isinstance(node, dict):
             return node
         ((kind, body),) = node.items()
-        if kind in self.leaves:
-            return self.leaves[kind](body)
+        if kind in _LEAVES:
+            return _LEAVES[kind](body)
         if kind in _MAPPINGS:
             return _MAPPINGS[kind]({self.value(key, depth + 1): self.value(item, depth + 1) for key, item in body})
         if kind in _COLLECTIONS:
             return _COLLECTIONS[kind](self.value(list(body), depth))
-        if kind == "object":
-            return self.object(body, depth)
-        if kind == "namespace":
-            return argparse.Namespace(**self.value(body, depth))
-        if kind == "state_dict":
-            state: Any = OrderedDict(self.value(body[0], depth))
-            state._metadata = self.value(body[1], depth + 1)
-            return state
-        if kind == "object_array":
-            return np.fromiter(self.value(list(body[0]), depth), object).reshape(self.value(body[1], depth + 1))
+        match kind:
+            case "tensor":
+                return self.once(body, Tensor.detach)
+            case "variable":
+                return self.once(body, lambda tensor: tensor.detach().requires_grad_())
+            case "parameter":
+                return self.once(body[0], lambda tensor: Parameter(tensor, body[1]))
+            case "array":
+                return self.array(*body)
+            case "scalar":
+                return self.array(*body)[()]
+            case "object_array":
+                return np.fromiter(self.value(list(body[0]), depth), object).reshape(self.value(body[1], depth + 1))
+            case "hex_string":
+                return self.decode(bytes.fromhex(body))
+            case "object":
+                return self.object(body, depth)
+            case "namespace":
+                return argparse.Namespace(**self.value(body, depth))
+            case "state_dict":
+                state: Any = OrderedDict(self.value(body[0], depth))
+                state._metadata = self.value(body[1], depth + 1)
+                return state
         raise ValueError(f"it has a value of the unknown kind {kind!r}, perhaps from a newer release")
 
     def whole(self, root: Any) -> Any:

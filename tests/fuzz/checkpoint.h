@@ -50,7 +50,8 @@ static void read_tensor(const bk_dict *dict, int64_t index) {
 static bk_dict *load(bk_error *(*loader)(bk_context *, bk_device *, const char *, bk_dict **)) {
     bk_dict *dict = NULL;
     bk_error *error = loader(context, device, path, &dict);
-    if (error && bk_error_code(error) != BK_ERROR_FORMAT && bk_error_code(error) != BK_ERROR_UNSUPPORTED)
+    const int32_t code = bk_error_code(error); // an index may name a shard that is missing
+    if (code != BK_ERROR_FORMAT && code != BK_ERROR_UNSUPPORTED && code != BK_ERROR_IO)
         check(error);
     bk_release(error);
     return dict;

@@ -79,6 +79,11 @@ def test_plain_data_comes_as_itself(options):
     same(saved_again(loaded), plain_data())
 
 
+def test_the_digits_of_protocol_1():
+    numbers = [True, False, 2**40, -(2**70)]
+    same(opened(saved(numbers, pickle_protocol=1)), numbers)
+
+
 @tap.each(PROTOCOLS)
 def test_numpy_arrays_of_any_kind(options):
     arrays = [np.array([["cat", "é"], ["", "dog"]]).T, np.array([b"ab", b"c"]), np.array(["big"], ">U3")]

@@ -2,10 +2,12 @@
 
 import argparse
 import collections
+import gc
 import io
 import os
 import pickle
 import time
+import weakref
 import zipfile
 from pathlib import Path
 from unittest import mock
@@ -47,6 +49,15 @@ def test_ties_survive(options):
     layer = torch.nn.Linear(2, 2)
     loaded = opened(saved(torch.nn.Sequential(layer, layer).state_dict(), **options))
     assert loaded["0.weight"].data_ptr() == loaded["1.weight"].data_ptr() != loaded["0.bias"].data_ptr()
+
+
+def test_dropping_a_checkpoint_frees_it_without_the_collector():
+    content = legacy(b"}U\1w" + tensor_pickle(1, 0, (1,), (1,)) + b"s", [5])
+    gc.disable()
+    try:
+        assert weakref.ref(opened(content)["w"])() is None
+    finally:
+        gc.enable()
 
 
 def test_a_tensor_with_attributes_and_a_defaultdict():

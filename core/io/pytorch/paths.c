@@ -22,7 +22,7 @@ static bool add_plain_text(Text *text, const Pickled *value) {
         text_add(text, "%" PRId64, value->integer);
         return true;
     case PICKLED_FLOAT:
-        text_add_real(text, value->real);
+        text_add_real(text, value->real, true);
         return true;
     case PICKLED_TEXT:
     case PICKLED_PYTHON2_STRING:

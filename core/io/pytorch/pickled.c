@@ -113,13 +113,12 @@ bool can_enter(PickleHeap *heap, const Pickled *value, int depth, bool is_in_obj
     return can;
 }
 
-void text_add_real(Text *text, double real) {
+void text_add_real(Text *text, double real, bool is_brief) {
     char digits[40];
-    for (int precision = 15; precision <= 17; precision++) {
-        snprintf(digits, sizeof digits, "%.*g", precision, real);
-        if (strtod(digits, NULL) == real)
-            break;
-    }
+    int precision = is_brief ? 15 : 16;
+    do
+        snprintf(digits, sizeof digits, is_brief ? "%.*g" : "%.*e", precision, real);
+    while (is_brief && precision++ < 17 && strtod(digits, NULL) != real);
     static const char portable[] = "0123456789+-aefin"; // all but the locale's decimal point
     const size_t whole = strspn(digits, portable), point = strcspn(digits + whole, portable);
     text_add(text, "%.*s%s%s", (int)whole, digits, point ? "." : "", digits + whole + point);

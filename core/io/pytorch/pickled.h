@@ -106,5 +106,6 @@ int64_t pickled_size(PickleHeap *heap, const Pickled *value);
 // object can make a file unreadable. Elsewhere it fails the scope.
 bool can_enter(PickleHeap *heap, const Pickled *value, int depth, bool is_in_object);
 
-// The fewest of 15 to 17 digits that give the number back, whatever the locale.
-void text_add_real(Text *text, double real);
+// Digits that give the number back, whatever the locale. Unless `is_brief`, which is slower, there are 17 and an
+// exponent.
+void text_add_real(Text *text, double real, bool is_brief);

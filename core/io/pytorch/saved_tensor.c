@@ -95,21 +95,36 @@ static void reverse_words(char *bytes, int64_t count, int word) {
         }
 }
 
+// Inlined with a constant `bytes`, each copy is one move.
+static inline void copy_strided(char *to, const char *from, int64_t count, int64_t step, size_t bytes) {
+    for (int64_t i = 0; i < count; i++)
+        memcpy(to + (size_t)i * bytes, from + i * step, bytes);
+}
+
+// Copies the runs along `axis` and the later axes before `run_axis`. Gives the end of what it wrote.
+static char *gather_runs(const SavedTensor *tensor, int axis, int run_axis, size_t bytes, const char *from, char *to) {
+    const int64_t count = axis < run_axis ? tensor->shape[axis] : 1;
+    const int64_t step = count > 1 ? tensor->strides[axis] * tensor->type->size : 0;
+    if (axis + 1 < run_axis) {
+        for (int64_t i = 0; i < count; i++)
+            to = gather_runs(tensor, axis + 1, run_axis, bytes, from + i * step, to);
+        return to;
+    }
+    if (bytes == sizeof(float))
+        copy_strided(to, from, count, step, sizeof(float));
+    else if (bytes == sizeof(uint16_t))
+        copy_strided(to, from, count, step, sizeof(uint16_t));
+    else
+        copy_strided(to, from, count, step, bytes);
+    return to + (size_t)count * bytes;
+}
+
 void gather_values(const SavedTensor *tensor, const char *storage, char *values) {
     const int64_t size = tensor->type->size;
-    int64_t run, index[MAX_SAVED_RANK] = {0}, from = 0;
-    const int outer_axes = find_run(tensor, &run);
-    for (int64_t done = 0; done < tensor->count; done += run) {
-        memcpy(values + done * size, storage + tensor->start + from * size, (size_t)(run * size));
-        for (int axis = outer_axes - 1; axis >= 0; axis--) {
-            if (++index[axis] < tensor->shape[axis]) {
-                from += tensor->strides[axis];
-                break;
-            }
-            from -= (tensor->shape[axis] - 1) * tensor->strides[axis];
-            index[axis] = 0;
-        }
-    }
+    int64_t run;
+    const int run_axis = find_run(tensor, &run);
+    if (tensor->count)
+        gather_runs(tensor, 0, run_axis, (size_t)(run * size), storage + tensor->start, values);
     if (tensor->storage->is_big_endian)
         reverse_words(values, tensor->count * size, tensor->type->word ? tensor->type->word : (int)size);
 }

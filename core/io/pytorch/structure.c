@@ -1,4 +1,5 @@
 // A saved value as JSON, in the kinds that python/briki/_structure.py describes.
+#include <math.h>
 #include <stdio.h>
 
 #include "core/io/pytorch/modules.h"
@@ -146,9 +147,9 @@ static void write_value(StructureWriter *writer, Pickled *value, int depth) {
         text_add(&writer->json, "%" PRId64, value->integer);
         break;
     case PICKLED_FLOAT:
-        put(writer, "{\"float\":\"");
-        text_add_real(&writer->json, value->real);
-        put(writer, "\"}");
+        put(writer, isfinite(value->real) ? "" : "{\"float\":\"");
+        text_add_real(&writer->json, value->real, false);
+        put(writer, isfinite(value->real) ? "" : "\"}");
         break;
     case PICKLED_TEXT:
         write_string(writer, value->text);

@@ -152,16 +152,6 @@ static PickledText read_line(Unpickler *u, char line[MAX_LINE]) {
     return (PickledText){line, length};
 }
 
-static Pickled *read_decimal(Unpickler *u) {
-    char line[MAX_LINE], *end;
-    read_line(u, line);
-    errno = 0;
-    const int64_t integer = strtoll(line, &end, 10);
-    expect(u, !errno && end != line && (!*end || *end == 'L'), "a decimal integer is malformed or over 64 bits");
-    const bool is_bool = strcmp(line, "00") == 0 || strcmp(line, "01") == 0;
-    return new_integer(u, is_bool ? PICKLED_BOOL : PICKLED_INTEGER, integer);
-}
-
 static Pickled *read_float(Unpickler *u) {
     const uint64_t bits = __builtin_bswap64(stream_number(u->stream, sizeof bits));
     Pickled *value = pickled_new(u->heap, PICKLED_FLOAT);
@@ -206,6 +196,22 @@ static Pickled *new_object(Unpickler *u, const Pickled *callee, Pickled *argumen
     value->object = object;
     rebuild_from_call(u->heap, value);
     return value;
+}
+
+// Protocol 1 writes bools and long integers in digits, and Python 2 does so for those of 64 bits.
+static Pickled *read_decimal(Unpickler *u) {
+    char line[MAX_LINE], *end, *digits;
+    read_line(u, line);
+    errno = 0;
+    const int64_t integer = strtoll(line, &end, 10);
+    const bool fits = !errno, is_bool = strcmp(line, "00") == 0 || strcmp(line, "01") == 0;
+    if (!expect(u, end != line && (!*end || *end == 'L'), "an integer is malformed") || fits)
+        return new_integer(u, is_bool ? PICKLED_BOOL : PICKLED_INTEGER, integer);
+    Pickled *text = pickled_new_text(u->heap, PICKLED_TEXT, end - line, &digits);
+    if (digits)
+        memcpy(digits, line, (size_t)(end - line));
+    return new_object(u, new_name(u, (PickledText){"builtins", 8}, (PickledText){"int", 3}),
+                      new_collection(u, PICKLED_TUPLE, (PickledList){&text, 1}));
 }
 
 static Pickled *pop_call(Unpickler *u, bool has_keywords) {

@@ -14,4 +14,4 @@ ZipArchive *zip_open(Scope *scope, const InputFile *file);
 int zip_find(const ZipArchive *zip, const char *name);
 int64_t zip_size(const ZipArchive *zip, int member);
 // Unpacks a member, once only, and checks its checksum. A failure is that of the archive's scope.
-void zip_read(ZipArchive *zip, int member, void *to);
+void zip_read(ZipArchive *zip, int number, void *to);
