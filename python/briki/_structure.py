@@ -216,14 +216,22 @@ class _Reader:
                 self.objects[number] = plain
         return self.objects[number]
 
+    def part(self, node: Any, kind: type | tuple[type, ...], depth: int) -> Any:
+        """Nothing else may be iterated over: a range can be of any length."""
+        if node is None:
+            return ()
+        if not isinstance(value := self.value(node, depth), kind):
+            raise ValueError(f"it has a {type(value).__name__} in the wrong place")
+        return value
+
     def fill(self, number: int) -> None:
         value, (arguments, state, contents) = self.object(number, 0), self.rows[number][2:]
         if isinstance(value, StandIn):
-            value.pickled_args, value.pickled_state = tuple(self.value(arguments, 0) or ()), self.value(state, 0)
+            value.pickled_args, value.pickled_state = self.part(arguments, tuple, 0), self.value(state, 0)
         elif isinstance(value, types.SimpleNamespace):
-            vars(value).update(self.value(state, 0) or {})
+            vars(value).update(self.part(state, dict, 0))
         if isinstance(value, (list, deque)):
-            value.extend(self.value(contents, 0))
+            value.extend(self.part(contents, list, 0))
         elif isinstance(value, dict):
             for key, item in self.value({"dict": contents}, 0).items():
                 value[key] = item.detach() if isinstance(value, StandInModule) and isinstance(item, Tensor) else item
@@ -254,7 +262,9 @@ class _Reader:
             case "scalar":
                 return self.array(*body)[()]
             case "object_array":
-                return np.fromiter(self.value(list(body[0]), depth), object).reshape(self.value(body[1], depth + 1))
+                return np.fromiter(self.part(body[0], list, depth), object).reshape(
+                    [int.__index__(extent) for extent in self.part(body[1], (tuple, list), depth + 1)]
+                )
             case "hex_string":
                 return self.decode(bytes.fromhex(body))
             case "object":
@@ -262,7 +272,7 @@ class _Reader:
             case "namespace":
                 return argparse.Namespace(**self.value(body, depth))
             case "state_dict":
-                state: Any = OrderedDict(self.value(body[0], depth))
+                state: Any = OrderedDict(self.part(body[0], dict, depth))
                 state._metadata = self.value(body[1], depth + 1)
                 return state
         raise ValueError(f"it has a value of the unknown kind {kind!r}, perhaps from a newer release")

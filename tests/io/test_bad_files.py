@@ -83,6 +83,8 @@ STRUCTURES = {
     "no tensor": '{"tensor": "gone"}',
     "unknown": '{"code": 1}',
     "no pairs": '{"dict": 1}',
+    "endless": '{"with_objects": [0, [["list", "a", null, null, {"object": 1}], '
+    '["object", "builtins.range", {"tuple": [1000000000000000]}, null, []]]]}',
     "objects": '{"array": ["a", "O", [1]]}',
 }
 
