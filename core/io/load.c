@@ -5,7 +5,7 @@
 #include "core/io/shards.h"
 #include "core/plan/capture.h"
 
-bool check_outside_plans(Scope *scope) { return capture_interrupt(scope, "saves or loads a file"); }
+bool interrupt_capture_for_file(Scope *scope) { return capture_interrupt(scope, "saves or loads a file"); }
 
 void put_opaque(Scope *scope, const LoadOptions *options, Dict *dict, const char *name, const char *description,
                 Tensor *bytes) {
@@ -41,7 +41,7 @@ static void read_file(Scope *scope, const InputFile *file, const char *path, con
 static Dict *load_file(Scope *scope, const char *path, const LoadOptions *options, bool may_be_index) {
     Dict *dict = scope_own(scope, dict_new());
     InputFile file;
-    if (check_outside_plans(scope) && scope_check(scope, file_open(path, &file))) {
+    if (interrupt_capture_for_file(scope) && scope_check(scope, file_open(path, &file))) {
         read_file(scope, &file, path, options, may_be_index, dict);
         file_close(&file);
     }

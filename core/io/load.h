@@ -18,8 +18,8 @@ typedef struct {
 // See bk_dict_load. The scope owns the dictionary, which is null after an error.
 Dict *checkpoint_load(Scope *scope, const char *path, const LoadOptions *options);
 
-// Fails the scope during a capture.
-bool check_outside_plans(Scope *scope);
+// Runs what a compiled call has deferred, since a replay cannot use a file. True if the scope has not failed.
+bool interrupt_capture_for_file(Scope *scope);
 
 // An opaque tensor is one whose type or rank Briki lacks. Its description, {"dtype", "shape"}, becomes a string of
 // its name. With `keeps_opaque` its bytes become the tensor of that name, and the string's name has OPAQUE_PREFIX.

@@ -87,7 +87,7 @@ static void write_file(Scope *scope, const Dict *dict, const Header *header, con
 }
 
 void safetensors_save(Scope *scope, const Dict *dict, const char *path) {
-    if (!check_outside_plans(scope))
+    if (!interrupt_capture_for_file(scope))
         return;
     Text json = {0};
     const Header header = header_of(scope, dict);

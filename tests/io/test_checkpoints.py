@@ -196,9 +196,16 @@ def test_what_cannot_be_saved_leaves_the_file_alone():
         assert briki.load(path) == 1 and list(path.parent.iterdir()) == [path]
 
 
-def test_a_compiled_function_cannot_save():
-    with scratch() as path, tap.raises(briki.Error, "compiled", "outside"):
-        briki.compile(lambda x: briki.save(x + 1, path))(ones(1))
+def test_a_compiled_function_saves_and_loads_on_every_call():
+    with scratch() as path:
+
+        @briki.compile
+        def through_a_file(x):
+            briki.save(x + 1, path)
+            return briki.load(path, tap.DEVICE) * 2
+
+        for turn in range(5):
+            assert through_a_file(ones(1) * turn).item() == 2 * (turn + 1) and briki.load(path).item() == turn + 1
 
 
 if __name__ == "__main__":
