@@ -1,4 +1,6 @@
 // The CPU's direct convolutions and matrix products against the reference, with random geometry, offers and threads.
+#include <math.h>
+
 #include "tests/backend/harness/harness.h"
 
 static const JobKind directions[] = {JOB_CONV, JOB_CONV_DATA_GRAD, JOB_CONV_WEIGHT_GRAD};
@@ -141,6 +143,16 @@ static void check_random_matmul(bool with_offers) {
     check(job, with_offers);
 }
 
+// Only the first of the nine taps meets the corner, whichever operand the kernel pads.
+static void check_nan_in_corner(void) {
+    const Geometry geometry = {2, 1, 64, 3, .extent = {18, 17}, .size = {3, 3}};
+    Job job = window_job(JOB_CONV_WEIGHT_GRAD, BK_F32, &geometry);
+    job.modes.winograd = 0;
+    Trial *trial = trial_new(&job);
+    store_float(trial->buffers[1].values, BK_F32, 0, NAN);
+    trial_check(trial, "a NaN in the corner of x reaches one tap of the weight gradient");
+}
+
 int main(int argc, char **argv) {
     require_backend("cpu");
     // Large enough for several blocks, spans, slices and pieces of the depth.
@@ -166,6 +178,7 @@ int main(int argc, char **argv) {
     // A dense layer's weight gradient at a small batch, whose tiles write straight to the weights.
     for (int64_t batch = 1; batch <= 9; batch += 2)
         check(matmul_job(random_dtype(), 1, 601, 523, batch, true, false), false);
+    check_nan_in_corner();
     const int rounds = argc > 1 ? (int)strtol(argv[1], NULL, 10) : 60;
     for (int with_offers = 0; with_offers < 2; with_offers++) {
         for (int i = 0; i < COUNT_OF(layers); i++)

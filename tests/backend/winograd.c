@@ -1,4 +1,4 @@
-// The CPU's Winograd kernels against the reference: geometry, offers, values that are not finite, and the error bound.
+// The CPU's Winograd kernels against the reference: geometry, offers, uneven values, NaN, and the error bound.
 #include <math.h>
 
 #include "tests/backend/harness/harness.h"
@@ -24,10 +24,8 @@ static bool is_winograd(const Trial *trial) {
     return trial->kernel && strstr(trial->kernel->algorithm, "winograd") == trial->kernel->algorithm;
 }
 
-static bool passes(Trial *trial, const Geometry *geometry) {
+static bool note_failure(const Trial *trial, const Geometry *geometry, bool passed) {
     const Job *job = &trial->job;
-    trial->tolerance = largest_error(job->views[0].dtype);
-    const bool passed = is_winograd(trial) && trial_matches(trial);
     if (!passed) {
         TAP_NOTE("%s: kind %d, %d threads, constant %d, batch %" PRId64 ", %" PRId64 " to %" PRId64 " channels",
                  trial_algorithm(trial), job->kind, job->modes.threads, job->constant_weights, geometry->batch,
@@ -37,6 +35,12 @@ static bool passes(Trial *trial, const Geometry *geometry) {
                  LIST_TEXT(geometry->size, rank), LIST_TEXT(geometry->stride, rank),
                  LIST_TEXT(geometry->dilation, rank), LIST_TEXT(geometry->pad, rank));
     }
+    return passed;
+}
+
+static bool passes(Trial *trial, const Geometry *geometry) {
+    trial->tolerance = largest_error(trial->job.views[0].dtype);
+    const bool passed = note_failure(trial, geometry, is_winograd(trial) && trial_matches(trial));
     trial_free(trial);
     return passed;
 }
@@ -101,6 +105,163 @@ static void check_geometry(int direction, Style style, int count) {
     tap_ok(passed, "%s with %s", kind_names[direction], style_names[style]);
 }
 
+// ---- Uneven values ----
+
+// Multiplies a box of pixels of a channels-last input, in one channel or in all (-1), and what lies outside it.
+typedef struct {
+    int64_t first[MAX_RANK], end[MAX_RANK], channel;
+    double inside, outside;
+} Patch;
+
+static void apply_patch(Trial *trial, int arg, const Patch *patch) {
+    const View *view = &trial->job.views[arg < JOB_MAX_VIEWS ? arg : 0]; // later Args are those of prologue 0
+    const Buffer *buffer = &trial->buffers[arg];
+    for (int64_t i = 0; i < buffer->count; i++) {
+        if (patch->channel >= 0 && i % view->shape[1] != patch->channel)
+            continue;
+        bool inside = true;
+        int64_t pixel = i / view->shape[1];
+        for (int axis = view->rank - 1; axis >= 2; pixel /= view->shape[axis--])
+            inside &= pixel % view->shape[axis] >= patch->first[axis] && pixel % view->shape[axis] < patch->end[axis];
+        store_float(buffer->values, view->dtype, i,
+                    load_float(buffer->values, view->dtype, i) * (inside ? patch->inside : patch->outside));
+    }
+}
+
+static Patch draw_patch(const View *view, int64_t longest, double inside, double outside) {
+    Patch patch = {.channel = -1, .inside = inside, .outside = outside};
+    for (int axis = 2; axis < view->rank; axis++) {
+        patch.first[axis] = random_int(0, view->shape[axis] - 1);
+        patch.end[axis] = patch.first[axis] + random_int(1, longest);
+    }
+    return patch;
+}
+
+typedef enum { HOT_PIXEL, HOT_VALUE, HOLE, ISLAND, QUIET_PART, PATTERNS } Pattern;
+static const char *const pattern_names[] = {"a hot pixel", "one hot value", "a hole", "an island", "a quiet part"};
+
+static Patch draw_pattern(const View *view, Pattern pattern) {
+    if (pattern >= HOLE)
+        return draw_patch(view, pattern == ISLAND ? 3 : 20,
+                          pattern == HOLE     ? 0
+                          : pattern == ISLAND ? 1
+                                              : 1e-6,
+                          pattern != ISLAND);
+    Patch patch = draw_patch(view, 1, pow(10, (double)PICK(4, 6, 9, 30)), 1);
+    patch.channel = pattern == HOT_VALUE ? random_int(0, view->shape[1] - 1) : -1;
+    return patch;
+}
+
+// In a weight gradient the other image is masked where it would meet the patch, as by a loss that ignores it.
+static void make_uneven(Trial *trial, Pattern pattern) {
+    const Job *job = &trial->job;
+    for (const Buffer *buffer = trial->buffers; buffer < trial->buffers + 2; buffer++) // none small by chance
+        for (int64_t i = 0; i < buffer->count; i++)
+            store_float(buffer->values, buffer->dtype, i, random_real(0.5, 1) * (double)PICK(-1, 1));
+    const int arg = job->kind == JOB_CONV_WEIGHT_GRAD ? (int)random_int(0, 1) : 0;
+    Patch patch = draw_pattern(&job->views[arg], pattern);
+    if (job->kind == JOB_CONV_WEIGHT_GRAD && pattern == ISLAND && random_int(0, 1))
+        patch.channel = random_int(0, job->views[arg].shape[1] - 1);
+    apply_patch(trial, arg, &patch);
+    if (job->kind != JOB_CONV_WEIGHT_GRAD)
+        return;
+    const Window *window = &job->window;
+    for (int axis = 2; axis < job->views[0].rank; axis++) {
+        const int64_t stride = window->stride[axis - 2], pad = window->pad_before[axis - 2];
+        const int64_t reach = (window->size[axis - 2] - 1) * window->dilation[axis - 2];
+        patch.first[axis] = arg ? (patch.first[axis] + pad - reach) / stride : patch.first[axis] * stride - pad;
+        patch.end[axis] =
+            arg ? (patch.end[axis] - 1 + pad) / stride + 1 : (patch.end[axis] - 1) * stride - pad + reach + 1;
+    }
+    patch.channel = -1;
+    patch.inside = pattern == HOLE || pattern == QUIET_PART;
+    patch.outside = !patch.inside;
+    apply_patch(trial, !arg, &patch);
+}
+
+// Direct convolution in f64 of the trial's values, or of their magnitudes.
+static Trial *run_exactly(const Trial *trial, const Geometry *geometry, bool magnitudes) {
+    Job job = window_job(trial->job.kind, BK_F64, geometry);
+    job.modes.winograd = 0;
+    Trial *exact = trial_new(&job);
+    for (int arg = 0; arg < 2; arg++)
+        for (int64_t i = 0; i < trial->buffers[arg].count; i++) {
+            const double value = load_float(trial->buffers[arg].values, trial->buffers[arg].dtype, i);
+            store_float(exact->buffers[arg].values, BK_F64, i, magnitudes ? fabs(value) : value);
+        }
+    must(trial_run(exact));
+    return exact;
+}
+
+// The largest error as a share of the magnitudes of that result's own products. One that has only zeros must be 0.
+static double local_error(Trial *trial, const Geometry *geometry) {
+    const DType dtype = trial->buffers[2].dtype;
+    must(trial_run(trial));
+    Trial *exact = run_exactly(trial, geometry, false), *scale = run_exactly(trial, geometry, true);
+    double error = 0;
+    for (int64_t j = 0; j < trial->buffers[2].count; j++) {
+        const double difference =
+            fabs(load_float(trial->buffers[2].result, dtype, j) - load_float(exact->buffers[2].result, BK_F64, j));
+        if (difference != 0)
+            error = isnan(difference) ? INFINITY
+                                      : fmax(error, difference / load_float(scale->buffers[2].result, BK_F64, j));
+    }
+    trial_free(exact);
+    trial_free(scale);
+    return error;
+}
+
+static void check_uneven_values(int direction, Pattern pattern, int count) {
+    bool passed = true;
+    double worst = 0;
+    for (int i = 0; i < count; i++) {
+        const Geometry geometry = draw_geometry((Style)(i % STYLES));
+        const DType dtype = i % 4 == 3 ? BK_F64 : BK_F32;
+        const Job job = winograd_job(kinds[direction], dtype, &geometry);
+        Trial *trial = trial_new(&job);
+        make_uneven(trial, pattern);
+        const double error = local_error(trial, &geometry);
+        worst = fmax(worst, error / largest_error(dtype));
+        passed &= note_failure(trial, &geometry, is_winograd(trial) && error < largest_error(dtype));
+        trial_free(trial);
+    }
+    tap_ok(passed, "%s keeps errors within their windows, with %s: %.2g of the bound for even values",
+           kind_names[direction], pattern_names[pattern], worst);
+}
+
+// Only the first line of one image holds values. Taps that reach it from the other image's padding must be 0.
+static void check_border_of_weight_gradient(int count) {
+    bool passed = true;
+    for (int i = 0; i < count; i++) {
+        const Geometry geometry = draw_geometry((Style)(i % STYLES));
+        const Job job = winograd_job(JOB_CONV_WEIGHT_GRAD, BK_F32, &geometry);
+        Trial *trial = trial_new(&job);
+        trial_fill(trial, 0, 0.5, 1);
+        trial_fill(trial, 1, 0.5, 1);
+        const Patch border = {.end = {0, 0, 1, INT64_MAX, INT64_MAX}, .channel = i % 4 < 2 ? -1 : 0, .inside = 1};
+        apply_patch(trial, i % 2, &border);
+        passed &= note_failure(trial, &geometry, local_error(trial, &geometry) < largest_error(BK_F32));
+        trial_free(trial);
+    }
+    tap_ok(passed, "a weight gradient's taps that meet only zeros are 0");
+}
+
+// Half of the other image is zeros, as behind a ReLU. So only half of the weights that the value could reach hold it.
+static void check_hot_value_in_sparse_gradient(int arg, double size) {
+    const Geometry geometry = {2, 2, 64, 64, .extent = {24, 24}, .size = {3, 3}, .pad = {1, 1}};
+    Job job = winograd_job(JOB_CONV_WEIGHT_GRAD, BK_F32, &geometry);
+    job.modes.threads = 2;
+    Trial *trial = trial_new(&job);
+    const Buffer *other = &trial->buffers[!arg];
+    for (int64_t i = 0; i < other->count; i++)
+        store_float(other->values, BK_F32, i, random_real(0.5, 1) * (double)PICK(-1, 0, 0, 1));
+    store_float(trial->buffers[arg].values, BK_F32, (9 * 24 + 8) * INT64_C(64) + 5, size);
+    const double error = local_error(trial, &geometry);
+    tap_ok(is_winograd(trial) && error < mean_error(BK_F32), "%g in %s of a sparse weight gradient: error %.1e", size,
+           arg ? "x" : "dy", error);
+    trial_free(trial);
+}
+
 // ---- Offers ----
 
 typedef enum { CLIPPED, SLOPED, GENERAL, FORMS } Form;
@@ -144,6 +305,27 @@ static void check_offers(int direction, int count) {
     tap_ok(passed, "%s with prologues and epilogues", kind_names[direction]);
 }
 
+// An offer's residual and statistics must meet each result once, whether its tile is transformed or direct.
+static void check_offers_with_holes(int direction, int count) {
+    bool passed = true;
+    for (int i = 0; i < count; i++) {
+        const Geometry geometry = draw_geometry((Style)(i % STYLES));
+        Job job = winograd_job(kinds[direction], BK_F32, &geometry);
+        const Map epilogue = make_offer(&job.views[2], (Form)(i % FORMS), true);
+        Map prologue = test_offer(&job.views[0]);
+        const int x = test_input(&prologue, OPERAND_MEMORY, BK_F32, NULL);
+        test_output(&prologue, test_code(&prologue, CODE_RELU, x, 0, 0), BK_F32, REDUCE_NONE, NULL);
+        job.prologues[0] = i % 2 ? &prologue : NULL;
+        job.epilogue = job.kind != JOB_CONV_WEIGHT_GRAD ? &epilogue : NULL;
+        Trial *trial = trial_new(&job);
+        Patch patch = draw_pattern(&job.views[0], job.epilogue ? HOLE : ISLAND);
+        patch.channel = job.epilogue ? -1 : random_int(0, job.views[0].shape[1] - 1);
+        apply_patch(trial, job.prologues[0] ? job_offer_args(&job, 0) : 0, &patch);
+        passed &= passes(trial, &geometry);
+    }
+    tap_ok(passed, "%s with offers and holes", kind_names[direction]);
+}
+
 // ---- Values ----
 
 static void check_spoilt_inputs(int direction, int count) {
@@ -182,15 +364,10 @@ static void check_one_spoilt_pixel(double spoiler) {
 
 // Compared with direct convolution in f64, on the same values.
 static void check_mean_error(int direction, DType dtype, const Geometry *geometry) {
-    Job job = winograd_job(kinds[direction], dtype, geometry), exact_job = window_job(job.kind, BK_F64, geometry);
+    Job job = winograd_job(kinds[direction], dtype, geometry);
     job.modes.threads = 1;
-    exact_job.modes.winograd = 0;
-    Trial *trial = trial_new(&job), *exact = trial_new(&exact_job);
-    for (int arg = 0; arg < 2; arg++)
-        for (int64_t i = 0; i < trial->buffers[arg].count; i++)
-            store_float(exact->buffers[arg].values, BK_F64, i, load_float(trial->buffers[arg].values, dtype, i));
+    Trial *trial = trial_new(&job), *exact = run_exactly(trial, geometry, false);
     must(trial_run(trial));
-    must(trial_run(exact));
     double difference = 0, size = 0;
     for (int64_t i = 0; i < trial->buffers[2].count; i++) {
         const double wanted = load_float(exact->buffers[2].result, BK_F64, i);
@@ -230,6 +407,9 @@ int main(int count, char **arguments) {
         for (Style style = 0; style < STYLES; style++)
             check_geometry(direction, style, draws);
         check_offers(direction, 2 * draws);
+        check_offers_with_holes(direction, 2 * draws);
+        for (Pattern pattern = 0; pattern < PATTERNS; pattern++)
+            check_uneven_values(direction, pattern, 2 * draws);
         check_spoilt_inputs(direction, draws);
         for (int i = 0; i < COUNT_OF(layers); i++)
             check_mean_error(direction, BK_F32, &layers[i]);
@@ -237,6 +417,11 @@ int main(int count, char **arguments) {
     }
     check_one_spoilt_pixel(NAN);
     check_one_spoilt_pixel(INFINITY);
+    for (int arg = 0; arg < 2; arg++) {
+        check_hot_value_in_sparse_gradient(arg, 65504);
+        check_hot_value_in_sparse_gradient(arg, 1e20);
+    }
+    check_border_of_weight_gradient(4 * draws);
     check_modes();
     return tap_done();
 }

@@ -23,8 +23,8 @@ static bk_error *prepare_weight_grad(const Job *job, Kernel **kernel) {
     WeightGradPlan plan = {0};
     plan_weight_grad(job, &from_x, 1, &plan);
     if (has_unit_strides(job) && is_channels_last(&job->views[1])) {
-        // This form multiplies x by the padding of dy, which carries a NaN at x's border to taps that never meet it.
-        // So with several taps it must gain much, as it does where dy has too few channels to fill a vector.
+        // With several taps, this form has to check its result for NaN and keep the other ready. So it must gain much,
+        // as it does where dy has too few channels to fill a vector.
         const Problem from_dy = describe_conv(job, true);
         WeightGradPlan rival = {0};
         plan_weight_grad(job, &from_dy, 0, &rival);

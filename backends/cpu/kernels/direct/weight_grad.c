@@ -1,15 +1,18 @@
 // Runs a weight gradient.
 #include "backends/cpu/kernels/direct/weight_grad.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "backends/cpu/kernels/conv.h"
 #include "backends/cpu/kernels/direct/clipping.h"
 #include "backends/cpu/kernels/shuffles.h"
 
 typedef struct {
     Kernel kernel;
     WeightGradPlan plan;
+    Kernel *from_x; // where this one pads dy, which carries a NaN at the border of x to taps that never meet it
     Fusion *prologues[2];
     int64_t *sum_rows;                             // where each row of a panel of sums starts
     size_t prologues_at[2], slices_at, workers_at; // in the workspace
@@ -231,6 +234,14 @@ static void add_slices(void *context, int64_t index, int worker) {
     store_rows(run, &tile, sums, begin, end);
 }
 
+static bool has_nan(const Problem *problem, const real *weights) {
+    const int64_t groups = problem->bundled ? problem->groups * LANES / problem->bundled : problem->groups;
+    bool found = false;
+    for (int64_t i = 0; i < groups * problem->weight_strides.group; i++)
+        found |= isnan(weights[i]);
+    return found;
+}
+
 static bk_error *run_weight_grad(const Kernel *kernel, const Launch *launch) {
     const WeightGrad *grad = (const WeightGrad *)kernel;
     const WeightGradPlan *plan = &grad->plan;
@@ -249,7 +260,7 @@ static bk_error *run_weight_grad(const Kernel *kernel, const Launch *launch) {
     parallel_for(plan->threads, tile_count(plan) * plan->slices, sum_slice, &run);
     if (plan->slices > 1)
         parallel_for(plan->threads, tile_count(plan) * divide_up(tile_rows(plan), STORED_ROWS), add_slices, &run);
-    return NULL;
+    return grad->from_x && has_nan(&plan->gather.problem, run.weights) ? grad->from_x->run(grad->from_x, launch) : NULL;
 }
 
 static void destroy_weight_grad(void *object) {
@@ -257,6 +268,7 @@ static void destroy_weight_grad(void *object) {
     gather_free(&grad->plan.gather);
     fusion_free(grad->prologues[0]);
     fusion_free(grad->prologues[1]);
+    release(grad->from_x);
     free(grad->sum_rows);
     free(grad);
 }
@@ -284,6 +296,10 @@ static bk_error *build_weight_grad(const Job *job, WeightGrad *grad) {
     grad->slices_at =
         reserve_bytes(total, plan->slices > 1 ? (size_t)(plan->slices * tile_count(plan)) * tile_bytes : 0);
     grad->workers_at = reserve_bytes(total, (size_t)plan->threads * grad->worker_bytes);
+    if (plan->gather.problem.transposed && plan->gather.problem.taps > 1) {
+        TRY(prepare_direct_conv(job, &grad->from_x));
+        *total = MAX(*total, grad->from_x->workspace_bytes);
+    }
     grad->kernel.run = run_weight_grad;
     (void)snprintf(grad->kernel.algorithm, sizeof grad->kernel.algorithm, "%s %dx%d by %d, %dx%d tasks",
                    plan->gather.options.clipped ? "clipped" : "direct", (int)tile_rows(plan),

@@ -4,7 +4,7 @@
 // The most by which the transforms together may amplify rounding errors.
 #define MAX_ERROR_GROWTH 23.0
 
-enum { WIDE_BLOCK = 256 / sizeof(real), NARROW_BLOCK = WIDE_BLOCK / 2, TASKS_PER_THREAD = 8 };
+enum { NARROW_BLOCK = WIDE_BLOCK / 2, TASKS_PER_THREAD = 8 };
 
 typedef struct {
     Scheme scheme, *best;
@@ -116,13 +116,12 @@ bool choose_scheme(Scheme *scheme) {
     if (scheme->kind == JOB_CONV_DATA_GRAD) {
         search.scheme.spreads = true;
         for (int i = 0; i < AXES; i++)
-            search.scheme.spreads &= axes[i].pad == 0 && axes[i].dilation == 1;
+            search.scheme.spreads &= axes[i].pad == 0 && axes[i].dilation == 1 && !axes[i].lead && !axes[i].trail;
         if (search.scheme.spreads)
             try_axes(&search, DEPTH, 1);
         search.scheme.spreads = false;
         for (Axis *axis = axes; axis < axes + AXES; axis++)
-            *axis =
-                (Axis){axis->out, axis->in, (axis->taps - 1) * axis->dilation - axis->pad, axis->dilation, axis->taps};
+            *axis = turned_round(*axis);
     }
     try_axes(&search, DEPTH, 1);
     return scheme->cycles < rival;

@@ -214,9 +214,12 @@ static void transform_inputs(const Run *run, const Work *work, int64_t shares, i
     const Range tiles = {work->tiles.first + some.first, work->tiles.first + some.end};
     Source source = run->operands->input;
     source.staging = scratch_of(run, work->worker) + layout->staging;
-    for (int64_t i = 0; i < layout->input_blocks; i++)
-        image_to_points(&layout->input_grid, &source, block_at(tiles, &run->scheme->inputs, i),
-                        work->order.rows + some.first, inputs_of(run, work->worker, work->index, i));
+    const Channels *inputs = &run->scheme->inputs;
+    const PointBlocks points = {inputs_of(run, work->worker, work->index, 0), inputs->block,
+                                layout->points * layout->input_point};
+    vec peaks[MAX_BLOCK_TILES];
+    image_to_points(&layout->input_grid, &source, (Block){tiles, 0, inputs->count}, work->order.rows + some.first,
+                    points, peaks, run->operands->marks);
 }
 
 static void shared_inputs_task(void *context, int64_t index, int worker) {
@@ -295,8 +298,14 @@ static void make_outputs(Run *run, const Work *work, int64_t output_block, bool 
             fetch_images(run, work, block, is_last, &fetch);
         multiply_points(&products);
     }
-    if (!points_to_image(&layout->output_grid, products.c, work->order.rows, block, sink))
+    if (!points_to_image(&layout->output_grid, products.c, work->order.rows, block, sink, run->operands->marks))
         atomic_store(&run->spoilt, true);
+}
+
+static bool all_marked(const Mark *marks, Range tiles) {
+    while (tiles.first < tiles.end && is_marked(marks + tiles.first))
+        tiles.first++;
+    return tiles.first == tiles.end;
 }
 
 static void convolve_task(void *context, int64_t index, int worker) {
@@ -320,6 +329,8 @@ static void convolve_task(void *context, int64_t index, int worker) {
         const Work work = work_at(run, worker, t);
         if (!scheme->shared_inputs)
             transform_inputs(run, &work, 1, 0);
+        if (all_marked(run->operands->marks, work.tiles))
+            continue;
         for (int64_t o = output_blocks.first; o < output_blocks.end; o++)
             make_outputs(run, &work, o, o == output_blocks.end - 1, &sink);
     }

@@ -25,8 +25,10 @@ static FoldAxis fold_axis(Axis *axis, int64_t taps, int64_t stride, FoldSide sid
     }
     fold.extent = axis->in;
     const int64_t lead = (stride - axis->pad % stride) % stride;
-    if (fold.pieces == stride && divide_up(taps + lead, stride) == fold.folded_taps) {
+    if (fold.pieces == stride && divide_up(taps + lead, stride) == fold.folded_taps &&
+        (!lead || taps + lead >= 2 * stride)) {
         // Zero taps in front align the phases with the image, so that no padding is stored.
+        // The guard needs one folded tap without such zeros.
         fold.lead = lead;
         axis->in = divide_up(axis->in, stride);
         axis->pad = (axis->pad + lead) / stride;
@@ -64,7 +66,7 @@ bool plan_fold(const Job *job, FoldSide side, int64_t most_taps, Fold *fold, Sch
         *axis = given < 0 ? (Axis){1, 1, 0, 1}
                           : (Axis){x->shape[2 + given], y->shape[2 + given], window->pad_before[given],
                                    taps > 1 ? window->dilation[given] : 1};
-        if (axis->pad < 0 || (stride > 1 && side != FOLD_X))
+        if (axis->pad < 0 || (stride > 1 && side != FOLD_X) || taps < stride)
             return false;
         const FoldAxis folded = fold_axis(axis, taps, stride, side, most_taps);
         fold->pieces *= MIN(folded.pieces, MAX_PIECES + 1);
@@ -72,12 +74,17 @@ bool plan_fold(const Job *job, FoldSide side, int64_t most_taps, Fold *fold, Sch
             fold->pieces > MAX_PIECES)
             return false;
         axis->taps = (int)folded.folded_taps;
+        const int64_t last_piece = (folded.pieces - 1) * llabs(folded.shift) - folded.lead; // the tap that it starts at
+        axis->lead = folded.lead > 0;
+        axis->trail = axis->taps - (int)divide_up(taps - last_piece, stride);
         fold->axes[i] = folded;
         fold->axes[i].memory_stride = given < 0 ? 0 : image->strides[2 + given];
         pixels *= folded.folded_extent;
     }
-    scheme->inputs.count = fold->inputs * (side == FOLD_X ? fold->pieces : 1);
-    scheme->outputs.count = fold->outputs * (side == FOLD_Y ? fold->pieces : 1);
+    scheme->inputs.pieces = side == FOLD_X ? fold->pieces : 1;
+    scheme->outputs.pieces = side == FOLD_Y ? fold->pieces : 1;
+    scheme->inputs.count = fold->inputs * scheme->inputs.pieces;
+    scheme->outputs.count = fold->outputs * scheme->outputs.pieces;
     if (side != FOLD_NOTHING) {
         fold->image_count = pixels * fold->pieces * fold->channels;
         fold->filter_count = scheme->inputs.count * scheme_taps(scheme) * scheme->outputs.count;

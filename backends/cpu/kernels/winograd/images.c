@@ -1,15 +1,8 @@
 #include "backends/cpu/kernels/winograd/images.h"
 
+#include "backends/cpu/kernels/winograd/guards.h"
+
 enum { STAGED_BYTES = 96 << 10 };
-
-// Adjacent tiles along the width.
-typedef struct {
-    int64_t tiles;
-    int64_t pixel;                  // of the first tile's first value, which may be padding
-    int64_t first[AXES], end[AXES]; // the values that lie in the image, counted from there
-} Strip;
-
-static int64_t columns_of(const struct GridAxis *axis, int64_t tiles) { return (tiles - 1) * axis->step + axis->span; }
 
 Grid grid_of(Matrix matrix, const Axis *axes, int64_t channels) {
     Grid grid = {.channels = channels};
@@ -27,6 +20,10 @@ Grid grid_of(Matrix matrix, const Axis *axes, int64_t channels) {
             .dilation = axis->dilation,
             .phase_tiles = phase_tiles(axis),
             .pitch = pixels * axis->dilation,
+            .results = {.span = has_terms(matrix) ? points[i] : axis->tile,
+                        .offset = has_terms(matrix) ? 1 - axis->taps + axis->trail : axis->lead,
+                        .length = axis->taps - axis->lead - axis->trail,
+                        .extent = has_terms(matrix) ? axis->in : axis->out},
         };
         pixels *= grid.axes[i].extent;
     }
@@ -64,46 +61,6 @@ void order_tiles(const Axis *axes, Range tiles, bool may_skip, TileOrder *order)
         order->rows[i] = (uint8_t)starts[order->rows[i]]++;
 }
 
-static int64_t take_digit(int64_t *number, int64_t base) {
-    if (base == 1) // common, and a division is slow
-        return 0;
-    const int64_t digit = *number % base;
-    *number /= base;
-    return digit;
-}
-
-static Strip strip_at(const Grid *grid, int64_t tile, int64_t most) {
-    Strip strip = {0};
-    int64_t pixels = 1;
-    for (int i = AXES - 1; i >= 0; i--) {
-        const struct GridAxis *axis = &grid->axes[i];
-        const int64_t index = take_digit(&tile, axis->phase_tiles), dilation = axis->dilation;
-        int64_t start = index * axis->step * dilation - axis->pad, before = -start, inside = axis->extent - start;
-
-        if (dilation > 1) {
-            start += take_digit(&tile, dilation);
-            before = divide_up(-start, dilation);
-            inside = divide_up(axis->extent - start, dilation);
-        }
-        if (i == WIDTH)
-            strip.tiles = MIN(most, axis->phase_tiles - index);
-        const int64_t count = columns_of(axis, i == WIDTH ? strip.tiles : 1);
-        strip.first[i] = MIN(count, MAX(0, before));
-        strip.end[i] = MAX(strip.first[i], MIN(count, inside));
-        strip.pixel += start * pixels;
-        pixels *= axis->extent;
-    }
-    strip.pixel += tile * pixels;
-    return strip;
-}
-
-static Place place_in_view(const Grid *grid, const real *view, const Strip *strip, int64_t channel) {
-    Place place = {(real *)view + strip->pixel * grid->channels + channel};
-    for (int i = 0; i < AXES; i++)
-        place.strides[i] = grid->axes[i].pitch * grid->channels;
-    return place;
-}
-
 typedef void (*Visit)(void *context, const Tile *tile);
 
 // Calls `visit` on the part of a strip that lies in the image, in as few pieces as the layouts allow.
@@ -139,7 +96,7 @@ static Place stage(const Grid *grid, const Source *source, const Strip *strip, B
 
 // Either way, by the grid's matrix. Neighbours go together where they are alike and have adjacent rows.
 static void transform_strip(const Grid *grid, const Strip *strip, Place image, Points points, const uint8_t *rows,
-                            int64_t channels, Finish *finish) {
+                            int64_t channels, Finish *finish, vec *peaks) {
     const struct GridAxis *width = &grid->axes[WIDTH];
     Tiles tiles = {.channels = channels,
                    .inside = {bit_range(strip->first[DEPTH], strip->end[DEPTH]),
@@ -155,23 +112,37 @@ static void transform_strip(const Grid *grid, const Strip *strip, Place image, P
             tiles.count++;
         *(finish ? &tiles.to : &tiles.from) = image;
         *(finish ? &tiles.from : &tiles.to) = place_of_points(&grid->transform, points, rows[i]);
+        tiles.peaks = peaks ? peaks + i : NULL;
         transform_tiles(&grid->transform, &tiles);
     }
 }
 
-void image_to_points(const Grid *grid, const Source *source, Block block, const uint8_t *rows, Points points) {
+void image_to_points(const Grid *grid, const Source *source, Block block, const uint8_t *rows, PointBlocks points,
+                     vec *peaks, Mark *marks) {
+    memset(peaks, 0, (size_t)(block.tiles.end - block.tiles.first) * sizeof *peaks);
     for (int64_t tile = block.tiles.first; tile < block.tiles.end;) {
         const int64_t left = block.tiles.end - tile;
         const Strip strip = strip_at(grid, tile, source->prologue ? MIN(left, grid->staged_tiles) : left);
         const Place place = source->prologue ? stage(grid, source, &strip, block)
                                              : place_in_view(grid, source->view, &strip, block.channel);
-        transform_strip(grid, &strip, place, points, rows, block.channels, NULL);
+        Place from = place;
+        Points to = points.first;
+        for (int64_t rest = block.channels; rest > 0; rest -= points.channels) {
+            transform_strip(grid, &strip, from, to, rows, MIN(points.channels, rest), NULL, peaks);
+            from.data += points.channels;
+            to.data += points.stride;
+        }
+        for (int64_t i = 0; marks && i < strip.tiles; i++)
+            if (!is_even(grid, &strip, i, place, peaks[i]))
+                set_mark(marks + tile + i);
+        peaks += strip.tiles;
         tile += strip.tiles;
         rows += strip.tiles;
     }
 }
 
-static bool spread_to_images(const Grid *grid, Points points, const uint8_t *rows, Block block, const Sink *sink) {
+static bool spread_to_images(const Grid *grid, Points points, const uint8_t *rows, Block block, const Sink *sink,
+                             const Mark *marks) {
     int64_t tiles = 1, pixels = 1;
     for (int i = 0; i < AXES; i++) {
         tiles *= grid->axes[i].phase_tiles;
@@ -179,6 +150,10 @@ static bool spread_to_images(const Grid *grid, Points points, const uint8_t *row
     }
     Finish finish = {&(Simple){.residual = sink->view}, sink->view, block.channel};
     for (int64_t image = block.tiles.first / tiles; image < block.tiles.end / tiles; image++) {
+        if (any_mark(marks + image * tiles, tiles)) {
+            rows += tiles;
+            continue;
+        }
         const Tile whole = {sink->view + image * pixels * grid->channels + block.channel,
                             grid->channels,
                             image * pixels,
@@ -190,7 +165,7 @@ static bool spread_to_images(const Grid *grid, Points points, const uint8_t *row
         for (int64_t tile = image * tiles; tile < (image + 1) * tiles; tile += grid->axes[WIDTH].phase_tiles) {
             const Strip strip = strip_at(grid, tile, tiles);
             transform_strip(grid, &strip, place_in_view(grid, sink->view, &strip, block.channel), points, rows,
-                            block.channels, &finish);
+                            block.channels, &finish, NULL);
             rows += strip.tiles;
         }
         fusion_tile(sink->epilogue, &whole);
@@ -198,14 +173,22 @@ static bool spread_to_images(const Grid *grid, Points points, const uint8_t *row
     return finish_is_finite(&finish);
 }
 
-bool points_to_image(const Grid *grid, Points points, const uint8_t *rows, Block block, const Sink *sink) {
+bool points_to_image(const Grid *grid, Points points, const uint8_t *rows, Block block, const Sink *sink,
+                     const Mark *marks) {
     if (grid->transform.matrix == SPREAD)
-        return spread_to_images(grid, points, rows, block, sink);
+        return spread_to_images(grid, points, rows, block, sink, marks);
     Finish finish = {sink->simple ? &sink->epilogue->simple : NULL, sink->view, block.channel};
-    for (int64_t tile = block.tiles.first; tile < block.tiles.end;) {
-        const Strip strip = strip_at(grid, tile, block.tiles.end - tile);
+    for (int64_t tile = block.tiles.first, end = tile; tile < block.tiles.end;) {
+        while (end < block.tiles.end && !is_marked(marks + end))
+            end++;
+        if (tile == end) {
+            end = ++tile;
+            rows++;
+            continue;
+        }
+        const Strip strip = strip_at(grid, tile, end - tile);
         const Place place = place_in_view(grid, sink->view, &strip, block.channel);
-        transform_strip(grid, &strip, place, points, rows, block.channels, &finish);
+        transform_strip(grid, &strip, place, points, rows, block.channels, &finish, NULL);
         if (sink->epilogue && (!sink->simple || sink->epilogue->has_rest))
             visit_rows(grid, &strip, place,
                        (Tile){.channel = block.channel, .channels = block.channels, .slot = sink->slot},
@@ -214,6 +197,57 @@ bool points_to_image(const Grid *grid, Points points, const uint8_t *rows, Block
         rows += strip.tiles;
     }
     return finish_is_finite(&finish);
+}
+
+// A box, and the image whose tile it holds.
+typedef struct {
+    real *view;
+    int64_t channels;
+    vec poison; // as in a Finish
+} Copy;
+
+static real *row_in_view(const Copy *copy, const Tile *tile, int64_t row) {
+    return copy->view + (tile->row + row * tile->row_step) * copy->channels + tile->channel;
+}
+
+static void load_rows(void *copy, const Tile *tile) {
+    for (int64_t row = 0; row < tile->rows; row++)
+        copy_values(tile->data + row * tile->stride, row_in_view(copy, tile, row), tile->channels);
+}
+
+static void store_rows(void *context, const Tile *tile) {
+    Copy *copy = context;
+    for (int64_t row = 0; row < tile->rows; row++)
+        for (int64_t channel = 0; channel < tile->channels; channel += LANES) {
+            const int lanes = (int)MIN(LANES, tile->channels - channel);
+            const vec value = vec_load_some(tile->data + row * tile->stride + channel, lanes);
+            vec_store_some(row_in_view(copy, tile, row) + channel, value, lanes);
+            copy->poison += value * 0;
+        }
+}
+
+static Place place_of_box(const Grid *grid, const real *box, int64_t channels) {
+    return place_of_points(&grid->transform, (Points){(real *)box, .point_stride = round_up(channels, LANES)}, 0);
+}
+
+void tile_to_box(const Grid *grid, const Source *source, int64_t tile, real *box) {
+    const Strip strip = strip_at(grid, tile, 1);
+    const Place place = place_of_box(grid, box, grid->channels);
+    const Tile all = {.channels = grid->channels};
+    memset(box, 0, (size_t)(grid->transform.points[DEPTH] * place.strides[DEPTH]) * sizeof *box);
+    if (source->prologue)
+        visit_rows(grid, &strip, place, all, run_offer, source->prologue);
+    else
+        visit_rows(grid, &strip, place, all, load_rows, &(Copy){(real *)source->view, grid->channels});
+}
+
+bool box_to_tile(const Grid *grid, const real *box, Block block, const Sink *sink) {
+    const Strip strip = strip_at(grid, block.tiles.first, 1);
+    const Tile some = {.channel = block.channel, .channels = block.channels, .slot = sink->slot};
+    Copy copy = {sink->view, grid->channels};
+    visit_rows(grid, &strip, place_of_box(grid, box, block.channels), some, store_rows, &copy);
+    visit_rows(grid, &strip, place_in_view(grid, sink->view, &strip, block.channel), some, run_offer, sink->epilogue);
+    return !any_lane(copy.poison != 0);
 }
 
 void fetch_image(const Grid *grid, const real *view, Block block, Fetch *fetch) {

@@ -8,12 +8,21 @@
 #define image_to_points VARIANT(image_to_points)
 #define points_to_image VARIANT(points_to_image)
 #define fetch_image VARIANT(fetch_image)
+#define tile_to_box VARIANT(tile_to_box)
+#define box_to_tile VARIANT(box_to_tile)
 
 // One axis of a correlation with stride 1, cut up for F(tile, taps). Each phase of a dilation is tiled apart.
 typedef struct {
     int64_t in, out, pad, dilation;
     int taps, tile;
+    int lead, trail; // the taps at each end in which folding has put zeros, for some channels
 } Axis;
+
+// The correlation that gives the data gradient.
+static inline Axis turned_round(Axis axis) {
+    const int64_t pad = (axis.taps - 1) * axis.dilation - axis.pad;
+    return (Axis){axis.out, axis.in, pad, axis.dilation, axis.taps, axis.tile, axis.trail, axis.lead};
+}
 
 static inline int axis_points(const Axis *axis) { return axis->tile + axis->taps - 1; }
 static inline int64_t phase_tiles(const Axis *axis) { return divide_up(axis->out, axis->dilation * axis->tile); }
@@ -31,6 +40,11 @@ typedef struct {
         int span, step; // a tile covers `span` values, and the next starts `step` further on
         int64_t extent, pad, dilation, phase_tiles;
         int64_t pitch; // in pixels, from one value to the next
+        // Where this is the input: a tile has `span` results, and result i reads `length` values from i + offset on.
+        struct {
+            int span, offset, length;
+            int64_t extent;
+        } results;
     } axes[AXES];
     int64_t channels;
     int64_t staged_tiles; // how many a prologue makes at a time
@@ -72,11 +86,51 @@ typedef struct {
     int64_t slot;
 } Sink;
 
-// Tile i of the block has row `rows[i]` of each point's matrix.
-void image_to_points(const Grid *grid, const Source *source, Block block, const uint8_t *rows, Points points);
+// Says that a tile or a tap is to be computed directly. Several tasks may set the same one.
+typedef atomic_bool Mark;
 
-// False if a result was not finite before the epilogue. Tiles that spread overlap, so their block is whole images.
-bool points_to_image(const Grid *grid, Points points, const uint8_t *rows, Block block, const Sink *sink);
+static inline void set_mark(Mark *mark) { atomic_store_explicit(mark, true, memory_order_relaxed); }
+static inline bool is_marked(const Mark *mark) { return atomic_load_explicit(mark, memory_order_relaxed); }
+
+static inline bool any_mark(const Mark *marks, int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        if (is_marked(marks + i))
+            return true;
+    return false;
+}
+
+// Matrices for `channels` channels each, `stride` elements apart.
+typedef struct {
+    Points first;
+    int64_t channels, stride;
+} PointBlocks;
+
+// Tile i of the block has row `rows[i]` of each point's matrix. Its largest magnitude goes to a lane of `peaks[i]`.
+// Given `marks`, the block has all channels, and tiles that are not even are marked.
+void image_to_points(const Grid *grid, const Source *source, Block block, const uint8_t *rows, PointBlocks points,
+                     vec *peaks, Mark *marks);
+
+// Leaves out the marked tiles. Tiles that spread overlap, so they come and are left out in whole images.
+// False if a result was not finite before the epilogue.
+bool points_to_image(const Grid *grid, Points points, const uint8_t *rows, Block block, const Sink *sink,
+                     const Mark *marks);
+
+// A box holds one tile as it is. It has a pixel of whole vectors for each point, which is 0 where the tile has none.
+void tile_to_box(const Grid *grid, const Source *source, int64_t tile, real *box);
+bool box_to_tile(const Grid *grid, const real *box, Block block, const Sink *sink); // false as for points_to_image
+
+static inline int64_t pixel_in_box(const Axis *axes, int64_t index, int64_t height, int64_t width) {
+    return (index / width / height * axis_points(&axes[HEIGHT]) + index / width % height) * axis_points(&axes[WIDTH]) +
+           index % width;
+}
+
+static inline int64_t result_in_box(const Axis *axes, int64_t result) {
+    return pixel_in_box(axes, result, axes[HEIGHT].tile, axes[WIDTH].tile);
+}
+
+static inline int64_t tap_in_box(const Axis *axes, int64_t tap) {
+    return pixel_in_box(axes, tap, axes[HEIGHT].taps, axes[WIDTH].taps);
+}
 
 // Ignores a null view.
 void fetch_image(const Grid *grid, const real *view, Block block, Fetch *fetch);

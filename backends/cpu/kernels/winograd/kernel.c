@@ -1,4 +1,4 @@
-// The kernel: folds the job if that pays, runs its scheme, and leaves what is not finite to a direct kernel.
+// The kernel: folds the job if that pays, runs its scheme, and computes directly what the transforms would spoil.
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -6,6 +6,7 @@
 #include "backends/cpu/kernels/conv.h"
 #include "backends/cpu/kernels/winograd.h"
 #include "backends/cpu/kernels/winograd/fold.h"
+#include "backends/cpu/kernels/winograd/redo.h"
 #include "base/hash.h"
 
 enum { OFFERS = 3, RESULT = 2, WHEREVER_POSSIBLE = 2 };
@@ -17,7 +18,8 @@ typedef struct {
     int folded_view; // -1 if none
     Kernel *direct;
     Fusion *fusions[OFFERS];
-    size_t fusion_offsets[OFFERS], image_offset, filters_offset, staging_offset, scheme_offset; // in the workspace
+    // In the workspace.
+    size_t fusion_offsets[OFFERS], image_offset, filters_offset, staging_offset, marks_offset, scheme_offset;
     int64_t packed_count; // the scheme's. The folded filters follow
 } Winograd;
 
@@ -54,6 +56,10 @@ static Source source_of(const Winograd *self, const Launch *launch, const Fusion
     return (Source){in_workspace(launch, self->image_offset)};
 }
 
+static Mark *clear_marks(const Winograd *self, const Launch *launch) {
+    return memset(in_workspace(launch, self->marks_offset), 0, (size_t)mark_count(&self->scheme) * sizeof(Mark));
+}
+
 static bool convolve(const Winograd *self, const Launch *launch, const FusionRun *const *offers) {
     const Sink result = {launch->args[RESULT].pointer, offers[EPILOGUE], fusion_is_simple(self->fusions[EPILOGUE])};
     Operands operands = {.input = source_of(self, launch, offers, 0),
@@ -61,12 +67,15 @@ static bool convolve(const Winograd *self, const Launch *launch, const FusionRun
                              self->folded_view == RESULT ? (Sink){in_workspace(launch, self->image_offset)} : result,
                          .weights = launch->args[1].pointer,
                          .packed = self->scheme.constant_weights ? launch->packed : NULL,
-                         .workspace = in_workspace(launch, self->scheme_offset)};
-    if (self->folded_view >= 0 && !operands.packed) {
+                         .workspace = in_workspace(launch, self->scheme_offset),
+                         .marks = clear_marks(self, launch)};
+    if (self->folded_view >= 0 && operands.packed) {
+        operands.weights = (real *)operands.packed + self->packed_count;
+    } else if (self->folded_view >= 0) {
         operands.weights = in_workspace(launch, self->filters_offset);
         fold_filters(&self->fold, launch->args[1].pointer, operands.weights);
     }
-    if (!run_convolution(&self->scheme, &operands))
+    if (!run_convolution(&self->scheme, &operands) || !redo_tiles(&self->scheme, &operands))
         return false;
     if (self->folded_view == RESULT)
         unfold_image(&self->fold, operands.output.view, &result);
@@ -78,8 +87,9 @@ static bool find_weight_grad(const Winograd *self, const Launch *launch, const F
     const Operands operands = {.input = source_of(self, launch, offers, 1),
                                .other = source_of(self, launch, offers, 0),
                                .weights = self->folded_view >= 0 ? in_workspace(launch, self->filters_offset) : result,
-                               .workspace = in_workspace(launch, self->scheme_offset)};
-    if (!run_weight_grad(&self->scheme, &operands))
+                               .workspace = in_workspace(launch, self->scheme_offset),
+                               .marks = clear_marks(self, launch)};
+    if (!run_weight_grad(&self->scheme, &operands) || !redo_taps(&self->scheme, &operands))
         return false;
     if (self->folded_view >= 0)
         unfold_filters(&self->fold, operands.weights, result);
@@ -196,7 +206,9 @@ static bk_error *complete(Winograd *self, const Job *job) {
     self->staging_offset = reserve_bytes(&bytes, staging * sizeof(real));
     self->image_offset = reserve_bytes(&bytes, (fold->image_count + FEW_CHANNELS) * sizeof(real));
     self->filters_offset = reserve_bytes(&bytes, memory.packed ? 0 : fold->filter_count * sizeof(real));
-    self->scheme_offset = reserve_bytes(&bytes, memory.workspace * sizeof(real));
+    self->marks_offset = reserve_bytes(&bytes, mark_count(scheme) * sizeof(Mark));
+    const int64_t redo = (gradient ? redo_taps_workspace : redo_tiles_workspace)(scheme);
+    self->scheme_offset = reserve_bytes(&bytes, MAX(memory.workspace, redo) * sizeof(real));
     self->kernel.workspace_bytes = MAX(bytes, self->direct->workspace_bytes);
     self->kernel.run = run;
     if (memory.packed) {

@@ -1,13 +1,17 @@
 // Transforms along one axis, of every size.
 #include "backends/cpu/kernels/winograd/line.h"
 
+enum { PEAKS = VEC_REGISTERS == 32 ? 4 : 2 }; // kept apart, so that none waits for the one before
+
 static const vec zeros[PIECE_VECTORS];
 
 // An odd count of points is served by the next even one, with infinity neither read nor written.
 ALWAYS_INLINE void enter_line(Matrix matrix, int points, int terms, const Factors *factors, const real *const *from,
-                              int64_t channel, int lanes, real *to, int64_t step, bool has_infinity) {
+                              int64_t channel, int lanes, real *to, int64_t step, bool has_infinity, vec *peaks) {
     vec in[MAX_POINTS], out[MAX_POINTS];
     EACH(i, values_in(matrix, points, terms)) in[i] = vec_load_some(from[i] + channel, lanes);
+    if (peaks)
+        EACH(i, values_in(matrix, points, terms)) peaks[i % PEAKS] = raise_peak(peaks[i % PEAKS], in[i]);
     transform_line(matrix, points, terms, factors, in, out);
     EACH(i, points - 1) {
         vec_store(to, out[i]);
@@ -19,11 +23,12 @@ ALWAYS_INLINE void enter_line(Matrix matrix, int points, int terms, const Factor
 
 // Values outside the image are read from `zeros`, which leaves no test in the innermost loop.
 ALWAYS_INLINE void enter(Matrix matrix, int points, int terms, const Lines *lines, const real *from, real *to,
-                         int64_t channels) {
+                         int64_t channels, bool finds_peak) {
     const int ins = values_in(matrix, points, terms);
     const int64_t step = lines->to_step, whole = channels / LANES * LANES;
     const Factors factors = factors_of(points);
     const bool has_infinity = lines->has_infinity;
+    vec kept[PEAKS] = {0}, *peaks = finds_peak ? kept : NULL;
     int64_t moves[MAX_POINTS];
     EACH(i, ins) moves[i] = lines->inside >> i & 1 ? lines->inner.from : 0;
     for (int64_t outer = lines->outer.count; outer > 0; outer--, from += lines->outer.from, to += lines->outer.to) {
@@ -33,14 +38,17 @@ ALWAYS_INLINE void enter(Matrix matrix, int points, int terms, const Lines *line
         for (int64_t inner = lines->inner.count; inner > 0; inner--, line += lines->inner.to) {
             for (int64_t channel = 0; channel < whole; channel += LANES) {
                 OPAQUE(channel);
-                enter_line(matrix, points, terms, &factors, values, channel, LANES, line + channel, step, has_infinity);
+                enter_line(matrix, points, terms, &factors, values, channel, LANES, line + channel, step, has_infinity,
+                           peaks);
             }
             if (__builtin_expect(whole < channels, false))
                 enter_line(matrix, points, terms, &factors, values, whole, (int)(channels % LANES), line + whole, step,
-                           has_infinity);
+                           has_infinity, peaks);
             EACH(i, ins) values[i] += moves[i];
         }
     }
+    if (finds_peak)
+        EACH(i, PEAKS) *lines->peak = raise_peak(*lines->peak, kept[i]);
 }
 
 ALWAYS_INLINE void leave_line(Matrix matrix, int points, int terms, const Factors *factors, const real *from,
@@ -130,8 +138,10 @@ ALWAYS_INLINE void leave(Matrix matrix, int points, int terms, const Lines *line
 
 ALWAYS_INLINE void transform(Matrix matrix, int points, int terms, const Lines *lines, const real *from, real *to,
                              int64_t channels) {
-    if (!leaves_points(matrix))
-        enter(matrix, points, terms, lines, from, to, channels);
+    if (!leaves_points(matrix) && lines->peak)
+        enter(matrix, points, terms, lines, from, to, channels, true);
+    else if (!leaves_points(matrix))
+        enter(matrix, points, terms, lines, from, to, channels, false);
     else if (lines->finish)
         leave(matrix, points, terms, lines, from, to, channels, lines->finish);
     else

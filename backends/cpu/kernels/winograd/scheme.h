@@ -10,9 +10,14 @@
 #define weight_grad_memory VARIANT(weight_grad_memory)
 #define run_weight_grad VARIANT(run_weight_grad)
 
+enum {
+    WIDE_BLOCK = 256 / sizeof(real)
+}; // the most output channels in a block, and in a weight gradient input channels
+
 // Things are dealt evenly into blocks, which are worked on in cache, and blocks into parts, which make tasks.
 typedef struct {
     int64_t count, block, parts;
+    int64_t pieces; // how many of them folding has made of each real one
 } Channels;
 
 // A data gradient is a correlation from dy to dx, with the filters turned round. Or else it `spreads`: it runs the
@@ -119,9 +124,17 @@ typedef struct {
     real *weights;
     const real *packed;
     real *workspace;
+    Mark *marks; // `mark_count` of them, all clear
 } Operands;
 
-// Both `run` functions are false if a result was not finite.
+// One for each tile, or in a weight gradient for each tap of each input channel, and then of each output channel.
+static inline int64_t mark_count(const Scheme *scheme) {
+    if (scheme->kind != JOB_CONV_WEIGHT_GRAD)
+        return scheme_tiles(scheme);
+    return (scheme->inputs.count + scheme->outputs.count) * scheme_taps(scheme);
+}
+
+// Both `run` functions are false if a result was not finite. What they mark is left to redo.h.
 Memory convolution_memory(const Scheme *scheme, bool has_prologue);
 void pack_filters(const Scheme *scheme, const real *weights, real *packed);
 bool run_convolution(const Scheme *scheme, const Operands *operands);

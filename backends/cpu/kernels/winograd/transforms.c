@@ -70,6 +70,7 @@ static void transform_by_lines(const Transform *transform, const Tiles *tiles) {
     for (int64_t tile = 0; tile < tiles->count; tile++)
         for (int64_t channel = 0; channel < tiles->channels; channel += piece) {
             const int64_t channels = MIN(piece, tiles->channels - channel);
+            passes[0].lines.peak = tiles->peaks ? tiles->peaks + tile : NULL;
             if (tiles->finish)
                 tiles->finish->channel = first + channel;
             for (int i = 0; i < count; i++) {

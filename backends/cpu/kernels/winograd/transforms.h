@@ -57,6 +57,7 @@ typedef struct {
     unsigned inside[AXES]; // on the other side, a bit for each value that exists. The rest are read as 0
     Finish *finish;        // for what leaves the points
     const real *ahead;     // a plane transform fetches AHEAD_VECTORS from here on for each vector of filters
+    vec *peaks;            // if not null, one for each tile, raised to the magnitudes that go to the points
 } Tiles;
 
 // `count` repeats, and how far each moves the source and the target, in elements.
@@ -74,6 +75,7 @@ typedef struct {
     unsigned inside; // a bit for each value that exists, on the side away from the points
     bool has_infinity;
     Finish *finish;
+    vec *peak; // see Tiles
 } Lines;
 
 // Stores are padded to whole vectors, unless there is a finish.
@@ -106,6 +108,18 @@ ALWAYS_INLINE void vec_store_some(real *to, vec value, int count) {
         vec_store(to, value);
     else
         vec_store_first(to, value, count);
+}
+
+ALWAYS_INLINE vec magnitude(vec value) { return (vec)((vec_mask)value & ~(vec_mask)(-(vec){0})); }
+
+// May drop a NaN, which the check of the results finds.
+ALWAYS_INLINE vec raise_peak(vec peak, vec value) {
+#ifdef __AVX512F__
+    enum { LARGER_MAGNITUDE = 11 };
+    return INTRINSIC(_mm512_range)(peak, value, LARGER_MAGNITUDE);
+#else
+    return vec_at_least(magnitude(value), peak);
+#endif
 }
 
 static inline unsigned bit_range(int64_t first, int64_t end) { return first < end ? (1U << end) - (1U << first) : 0; }

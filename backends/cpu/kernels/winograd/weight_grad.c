@@ -1,6 +1,6 @@
 // The weight gradient: at each point, the transformed dy times the transformed x, summed over the tiles.
 // Each part of the tiles makes a gradient of its own, and those are added in order.
-#include "backends/cpu/kernels/winograd/scheme.h"
+#include "backends/cpu/kernels/winograd/guards.h"
 
 // Sizes and offsets in elements. A task holds one block of inputs and all its blocks of dy. It holds all its blocks
 // of sums if it has several blocks of tiles, and else turns each into filters at once.
@@ -90,7 +90,15 @@ static void fetch_images(const Run *run, Progress next, Fetch *fetch) {
                     block_at(tiles, &run->scheme->outputs, next.o), fetch);
 }
 
-static void take_step(Run *run, const Progress *at, const TileOrder *order) {
+static void transform_block(const Grid *grid, const Source *source, Block block, const TileOrder *order, Points points,
+                            Scales *scales) {
+    vec peaks[MAX_BLOCK_TILES];
+    image_to_points(grid, source, block, order->rows, (PointBlocks){points, block.channels}, peaks, NULL);
+    add_scales(scales, peaks, block.tiles.end - block.tiles.first);
+}
+
+// `scales` are those of x and dy.
+static void take_step(Run *run, const Progress *at, const TileOrder *order, Scales *scales) {
     const Scheme *scheme = run->scheme;
     const Layout *layout = &run->layout;
     const Channels *inputs = &scheme->inputs, *outputs = &scheme->outputs;
@@ -118,9 +126,9 @@ static void take_step(Run *run, const Progress *at, const TileOrder *order) {
     Source x = run->operands->input, dy = run->operands->other;
     x.staging = dy.staging = at->scratch + layout->staging;
     if (o == 0)
-        image_to_points(&layout->input_grid, &x, columns, order->rows, products.b);
+        transform_block(&layout->input_grid, &x, columns, order, products.b, &scales[0]);
     if (i == 0)
-        image_to_points(&layout->output_grid, &dy, rows, order->rows, products.a);
+        transform_block(&layout->output_grid, &dy, rows, order, products.a, &scales[1]);
 
     const int64_t taps = scheme_taps(scheme);
     const Filters filters = {at->gradient + rows.channel * taps * inputs->count + columns.channel, rows.channels,
@@ -139,6 +147,11 @@ static void take_step(Run *run, const Progress *at, const TileOrder *order) {
     transform_filters(&layout->filter_transform, filters, products.c, &finish);
     if (!finish_is_finite(&finish))
         atomic_store(&run->spoilt, true);
+    Mark *marks = run->operands->marks;
+    const bool wary = has_outliers(&scales[0]) || has_outliers(&scales[1]);
+    mark_cancelled(&layout->filter_transform, products.c, filters,
+                   marking_of(marks + (inputs->count + rows.channel) * taps, inputs, wary),
+                   marking_of(marks + columns.channel * taps, outputs, wary));
 }
 
 static void gradient_task(void *context, int64_t index, int worker) {
@@ -160,10 +173,11 @@ static void gradient_task(void *context, int64_t index, int worker) {
     fetch_images(run, at, &fetch);
     fetch_now(&fetch);
     TileOrder order;
+    Scales scales[2] = {0};
     do {
         if (at.i == at.input_blocks.first && at.o == at.output_blocks.first)
             order_tiles(scheme->axes, tiles_at(run, &at), true, &order);
-        take_step(run, &at, &order);
+        take_step(run, &at, &order, scales);
     } while (advance(&at));
 }
 

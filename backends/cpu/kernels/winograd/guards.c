@@ -1,0 +1,189 @@
+#include "backends/cpu/kernels/winograd/guards.h"
+
+// How far an even tile's largest value may exceed that of any of its windows.
+#define MAX_UNEVENNESS ((real)32)
+
+// Chance makes about 2% of a gradient's weights this small beside their largest sum, and 0.1% as small as the second.
+#define CANCELLED ((real)1 / 512)
+#define SURELY_CANCELLED (CANCELLED / 16)
+
+enum { OUTLIER_BITS = 8 };
+
+// ---- Tiles ----
+
+// Along one axis of a tile. Result i has the window of `length` values from i + offset on.
+typedef struct {
+    int first, end; // the values in the image
+    int results, offset, length;
+    int64_t stride;
+} Extent;
+
+ALWAYS_INLINE bool exceeds(const real *pixel, int64_t channels, vec least) {
+    for (int64_t channel = 0; channel < channels; channel += LANES)
+        if (any_lane(magnitude(vec_load_some(pixel + channel, (int)MIN(LANES, channels - channel))) > least))
+            return true;
+    return false;
+}
+
+// Looks in the window of `result` for a pixel that exceeds `least`, from the far corner, which most later windows
+// share.
+ALWAYS_INLINE bool find_large_pixel(const real *tile, const Extent *axes, int64_t channels, vec least,
+                                    const int *result, int *at) {
+    int first[AXES], end[AXES];
+    EACH(i, AXES) {
+        first[i] = MAX(axes[i].first, result[i] + axes[i].offset);
+        end[i] = MIN(axes[i].end, result[i] + axes[i].offset + axes[i].length);
+    }
+    for (at[DEPTH] = end[DEPTH] - 1; at[DEPTH] >= first[DEPTH]; at[DEPTH]--)
+        for (at[HEIGHT] = end[HEIGHT] - 1; at[HEIGHT] >= first[HEIGHT]; at[HEIGHT]--)
+            for (at[WIDTH] = end[WIDTH] - 1; at[WIDTH] >= first[WIDTH]; at[WIDTH]--)
+                if (exceeds(tile + at[DEPTH] * axes[DEPTH].stride + at[HEIGHT] * axes[HEIGHT].stride +
+                                at[WIDTH] * axes[WIDTH].stride,
+                            channels, least))
+                    return true;
+    return false;
+}
+
+// A plane of a tile's results as bits, with a byte for each row. Neither range is empty.
+ALWAYS_INLINE uint64_t plane_bits(int first_row, int end_row, int first_column, int end_column) {
+    const uint64_t rows = UINT64_C(0x0101010101010101) >> 8 * (MAX_POINTS - end_row + first_row) << 8 * first_row;
+    return rows * ((1U << end_column) - (1U << first_column));
+}
+
+bool is_even(const Grid *grid, const Strip *strip, int64_t index, Place image, vec peak) {
+    EACH(i, __builtin_ctz(LANES)) peak = raise_peak(peak, vec_permute(peak, lane_numbers() ^ 1 << i));
+    if (peak[0] == 0)
+        return true;
+    Extent axes[AXES];
+    EACH(i, AXES) {
+        const struct GridAxis *axis = &grid->axes[i];
+        const int64_t skipped = i == WIDTH ? index * axis->step : 0;
+        axes[i] = (Extent){(int)MAX(0, strip->first[i] - skipped),
+                           (int)MIN(axis->span, strip->end[i] - skipped),
+                           (int)MIN(axis->results.span, strip->results[i] - skipped),
+                           axis->results.offset,
+                           axis->results.length,
+                           image.strides[i]};
+        if (axes[i].results <= 0)
+            return true;
+    }
+    const real *tile = image.data + index * grid->axes[WIDTH].step * image.strides[WIDTH];
+    const vec least = peak * (1 / MAX_UNEVENNESS);
+    // One large pixel settles all windows that hold it, so four looks are enough for most 6x6 results.
+    uint64_t unsettled[MAX_POINTS];
+    EACH(d, MAX_POINTS) unsettled[d] = plane_bits(0, axes[HEIGHT].results, 0, axes[WIDTH].results);
+    for (int d = 0; d < axes[DEPTH].results; d++)
+        while (unsettled[d]) {
+            const int bit = __builtin_ctzll(unsettled[d]);
+            int at[AXES], first[AXES], end[AXES];
+            if (!find_large_pixel(tile, axes, grid->channels, least, (int[]){d, bit / 8, bit % 8}, at))
+                return false;
+            EACH(i, AXES) {
+                first[i] = MAX(0, at[i] - axes[i].offset - axes[i].length + 1);
+                end[i] = MIN(axes[i].results, at[i] - axes[i].offset + 1);
+            }
+            for (int plane = d; plane < end[DEPTH]; plane++)
+                unsettled[plane] &= ~plane_bits(first[HEIGHT], end[HEIGHT], first[WIDTH], end[WIDTH]);
+        }
+    return true;
+}
+
+// ---- Weight gradients ----
+
+void add_scales(Scales *scales, const vec *peaks, int64_t count) {
+    enum { FRACTION_BITS = REAL_BITS == 64 ? 52 : 23 };
+    Scales sum = *scales;
+    for (int64_t i = 0; i < count; i++) {
+        const vec exponent = __builtin_convertvector((vec_mask)peaks[i] >> FRACTION_BITS, vec); // with its bias
+        sum.count += vec_select(exponent > 0, vec_splat(1), (vec){0});
+        sum.total += exponent;
+        sum.largest = vec_at_least(exponent, sum.largest);
+    }
+    *scales = sum;
+}
+
+bool has_outliers(const Scales *scales) {
+    return any_lane((scales->largest - (real)OUTLIER_BITS) * scales->count > scales->total);
+}
+
+ALWAYS_INLINE int count_lanes(vec_mask mask) {
+#if defined(__AVX512F__)
+    return __builtin_popcount(_mm512_movepi32_mask((__m512i)mask)) / (REAL_BITS / 32);
+#elif defined(__AVX2__)
+    return __builtin_popcount((unsigned)INTRINSIC(_mm256_movemask)((vec)mask));
+#else
+    real_bits count = 0;
+    EACH(lane, LANES) count -= mask[lane];
+    return (int)count;
+#endif
+}
+
+// Every value of a tile reaches one of three points along each axis: the first, the second or the last. So those show
+// how large the sums are. Gives their number.
+static int telling_points(const Transform *transform, int64_t point_stride, int64_t *offsets) {
+    int count = 1;
+    offsets[0] = 0;
+    for (int axis = AXES - 1; axis >= 0; point_stride *= transform->points[axis--]) {
+        if (transform->points[axis] == 1)
+            continue;
+        for (int i = 0; i < count; i++) {
+            offsets[count + i] = offsets[i] + point_stride;
+            offsets[2 * count + i] = offsets[i] + (transform->points[axis] - 1) * point_stride;
+        }
+        count *= 3;
+    }
+    return count;
+}
+
+// If a tap meets only zeros, all its weights cancel. A lower share would mark the many that a ReLU leaves at zero, so
+// it is kept for outliers, which may meet those zeros. A folded tap stands for several, each with a share of the
+// weights.
+Marking marking_of(Mark *marks, const Channels *along, bool wary) {
+    return (Marking){marks, wary || along->pieces == 1 ? CANCELLED : SURELY_CANCELLED,
+                     (real)(wary ? 0.25 : 0.75) / (real)along->pieces};
+}
+
+// Only filters with a sum that is not zero take part, because the others are exact.
+void mark_cancelled(const Transform *transform, Points sums, Filters filters, Marking rows, Marking channels) {
+    enum { VECTORS = WIDE_BLOCK / LANES };
+    const int taps = transform->values[DEPTH] * transform->values[HEIGHT] * transform->values[WIDTH];
+    const int64_t vectors = divide_up(filters.channels, LANES);
+    int64_t offsets[3 * 3 * 3];
+    const int points = telling_points(transform, sums.point_stride, offsets);
+    vec peaks[WIDE_BLOCK][VECTORS];
+    vec_mask channel_counts[VECTORS] = {0};
+    int row_counts[WIDE_BLOCK] = {0};
+    for (int64_t row = 0; row < filters.rows; row++)
+        for (int64_t v = 0; v < vectors; v++) {
+            const real *from = sums.data + row * sums.row_stride + v * LANES;
+            vec peak = {0};
+            for (int point = 0; point < points; point++)
+                peak = raise_peak(peak, vec_load(from + offsets[point]));
+            peaks[row][v] = peak;
+            channel_counts[v] -= peaks[row][v] > 0;
+            row_counts[row] += count_lanes(peaks[row][v] > 0);
+        }
+    for (int64_t tap = 0; tap < taps; tap++) {
+        vec_mask in_channels[VECTORS] = {0};
+        for (int64_t row = 0; row < filters.rows; row++) {
+            const real *from = filters.data + row * filters.row_stride + tap * filters.tap_stride;
+            int in_row = 0;
+            EACH(v, VECTORS) {
+                if (v >= vectors)
+                    break;
+                const vec value = vec_load_some(from + v * LANES, (int)MIN(LANES, filters.channels - v * LANES));
+                in_channels[v] -= magnitude(value) < peaks[row][v] * channels.ratio;
+                in_row += count_lanes(magnitude(value) < peaks[row][v] * rows.ratio);
+            }
+            if ((real)in_row > rows.share * (real)row_counts[row])
+                set_mark(rows.marks + row * taps + tap);
+        }
+        for (int64_t v = 0; v < vectors; v++) {
+            const vec_mask marked = __builtin_convertvector(in_channels[v], vec) >
+                                    channels.share * __builtin_convertvector(channel_counts[v], vec);
+            for (int lane = 0; any_lane(marked) && lane < LANES; lane++)
+                if (marked[lane])
+                    set_mark(channels.marks + (v * LANES + lane) * taps + tap);
+        }
+    }
+}
