@@ -17,7 +17,7 @@ static Tensor *reduce(Scope *scope, const Call *call, const char *text, Tensor *
     return finish_reduction(scope, call, y, axes);
 }
 
-static DType accumulator_type(const Call *call) {
+DType accumulator_type(const Call *call) {
     return dtype_or(call, dtype_is_float(call->in[0]->dtype) ? call->in[0]->dtype : BK_I64);
 }
 
@@ -125,31 +125,9 @@ static void run_prod(Scope *scope, Call *call) {
     call->out[0] = finish_reduction(scope, call, cast(scope, y, dtype), axes);
 }
 
-typedef struct {
-    const char *text;
-    double identity;
-} Scan;
-
-// Each pass doubles the number of elements that every partial result covers.
-static void run_scan(Scope *scope, Call *call) {
-    const Scan *scan = call->op->data;
-    Tensor *x = call->in[0];
-    const DType dtype = accumulator_type(call);
-    const int axis = axis_attr(scope, call, x->rank);
-    Tensor *y = cast(scope, x, dtype_lane(dtype));
-    int64_t before[MAX_RANK] = {0}, after[MAX_RANK] = {0};
-    for (int64_t shift = 1; x->rank > 0 && shift < x->shape[axis]; shift *= 2) {
-        before[axis] = shift;
-        after[axis] = -shift;
-        y = FORMULA(scope, scan->text, y, pad_axes(scope, y, before, after, PAD_CONSTANT, scan->identity));
-    }
-    call->out[0] = cast(scope, y == x ? clone_tensor(scope, x) : y, dtype);
-}
-
 static const AttrSchema plain_schema[] = {REDUCE_ATTRS, {0}};
 static const AttrSchema typed_schema[] = {REDUCE_ATTRS, {"dtype", ATTR_DTYPE}, {0}};
 static const AttrSchema spread_schema[] = {REDUCE_ATTRS, {"correction", ATTR_FLOAT, .fallback = 1}, {0}};
-static const AttrSchema scan_schema[] = {{"dim", ATTR_INT, ATTR_REQUIRED}, {"dtype", ATTR_DTYPE}, {0}};
 
 #define REDUCTION(op, text, schema, function, ...)                                                                     \
     { .name = op, .summary = text, .inputs = "x", .attrs = schema, .run = function, __VA_ARGS__ }
@@ -172,9 +150,5 @@ static const Op reduce_ops[] = {
     REDUCTION("any", "Whether any element is non-zero.", plain_schema, run_any, .data = NULL),
     REDUCTION("all", "Whether every element is non-zero.", plain_schema, run_any, .data = "all"),
     REDUCTION("count_nonzero", "The number of non-zero elements.", plain_schema, run_count_nonzero, .types = ANY_TYPE),
-    REDUCTION("cumsum", "Running sums along an axis.", scan_schema, run_scan, WIDE,
-              .data = &(const Scan){"a, b: a + b", 0}),
-    REDUCTION("cumprod", "Running products along an axis.", scan_schema, run_scan, WIDE,
-              .data = &(const Scan){"a, b: a * b", 1}),
 };
 REGISTER_OP_TABLE(reduce_ops)

@@ -7,6 +7,8 @@
     {"dim", ATTR_INTS, ATTR_OPTIONAL}, { "keepdim", ATTR_FLAG }
 
 uint32_t reduced_axes(Scope *scope, const Call *call, int rank);
+// The "dtype" that was given, or else the input's, with i64 for integers.
+DType accumulator_type(const Call *call);
 // Drops the reduced axes, unless "keepdim" is set.
 Tensor *finish_reduction(Scope *scope, const Call *call, Tensor *y, uint32_t axes);
 
