@@ -144,6 +144,8 @@ static bk_error *add_row_stages(Gpu *gpu, const Job *job, const Rows *rows, int 
     View *x = &inner.views[views.x_arg], *w = &inner.views[views.w_arg];
     *x = image, *w = filter, inner.views[views.y_arg] = rows->grid;
     x->shape[1] = w->shape[1] = FEW_CHANNELS * filter.shape[last];
+    if (!sums_pixels) // a pixel beyond the window must not be read, because a NaN there survives a weight of 0
+        x->shape[1] = FEW_CHANNELS * rows->filter.shape[last];
     x->shape[last] = rows->grid.shape[last];
     x->strides[last] *= stride;
     w->shape[last] = inner.window.size[last - 2] = inner.window.stride[last - 2] = 1;

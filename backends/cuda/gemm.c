@@ -21,6 +21,7 @@ typedef struct {
     int patch_arg, patch_lanes, dense_lanes;
     int64_t dense_width, dense_step;
     int64_t pixels, patch_width, outputs;
+    int64_t read_channels; // the image may have fewer than the weights, and the rest count as zeros
 } Problem;
 
 typedef struct {
@@ -57,6 +58,9 @@ static bool pose_convolution(const Job *job, Problem *p) {
     p->swapped = p->direction == WEIGHT_GRAD && outputs <= FEW_CHANNELS && inputs > FEW_CHANNELS;
     const bool reversed = p->direction == DATA_GRAD || p->swapped;
     p->image = reversed ? as_channels_last(*views.y) : *views.x;
+    p->read_channels = p->image.shape[1];
+    if (!reversed)
+        p->image.shape[1] = inputs;
     p->grid = reversed ? *views.x : *views.y;
     p->patch_arg = reversed ? views.y_arg : views.x_arg;
     p->outputs = reversed ? inputs : outputs;
@@ -73,6 +77,7 @@ static bool pose_matmul(const Job *job, Problem *p) {
     const View *image = &job->views[p->patch_arg], *dense = &job->views[!p->patch_arg];
     p->grid = p->image = (View){
         image->dtype, image->alignment, 2, {image->shape[1], image->shape[2]}, {image->strides[1], image->strides[2]}};
+    p->read_channels = p->image.shape[1];
     const int fast = p->direction == DATA_GRAD ? 2 : 1;
     p->outputs = p->direction == WEIGHT_GRAD ? a->shape[1] : b->shape[2];
     p->dense_width = dense->shape[fast];
@@ -242,7 +247,7 @@ static Recipe write_recipe(const Job *job, const Problem *p, const Tiling *t) {
     text_add(text,
              "enum { STAGES = %d, RESIDENT = %d, A_PITCH = %d, B_PITCH = %d, RESULT_PITCH = %d, KEEPS_B = %d };\n",
              t->stages, t->resident, t->a_pitch, t->b_pitch, t->result_pitch, t->keeps_b);
-    text_add(text, "enum { IN_PARTS = %d };\n", p->in_parts);
+    text_add(text, "enum { IN_PARTS = %d, READ_CHANNELS = %" PRId64 " };\n", p->in_parts, p->read_channels);
     add_size(&recipe.sizes, p->pixels);
     recipe.grid[0] = (unsigned)t->splits;
     recipe.grid[1] = (unsigned)t->groups_n;

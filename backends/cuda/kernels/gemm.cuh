@@ -49,6 +49,13 @@ struct Patches {
         }
         return line;
     }
+    // How many of the LANES columns from `k` on are read. The others are zeros.
+    static INLINE int read_lanes(offset k) {
+        if constexpr (offset(READ_CHANNELS) == CHANNELS)
+            return LANES;
+        else
+            return min(int(LANES), int(READ_CHANNELS) - int(k % CHANNELS));
+    }
 };
 
 struct Dense {
@@ -61,6 +68,7 @@ struct Dense {
         return {channel * DENSE_STEP + i * DENSE_WIDTH, bits};
     }
     static INLINE Line column(offset i) { return {i, i < DENSE_WIDTH ? IN_RANGE : NEVER}; }
+    static INLINE int read_lanes(offset) { return LANES; }
 };
 
 // ROWS by COLUMNS of a source in shared memory, with K along the columns unless DEEP_ROWS.
@@ -94,7 +102,9 @@ template <class Source, int ROWS, int COLUMNS, int PITCH, bool DEEP_ROWS> struct
                     if constexpr (LANES == 1)
                         gathered.put(i, present ? line[columns[i].at] : T{});
                     else
-                        copy_async<LANES * sizeof(T), Source::REREAD>(to + i * LANES, line + columns[i].at, present);
+                        copy_async<LANES * sizeof(T), Source::REREAD>(
+                            to + i * LANES, line + columns[i].at, present,
+                            Source::read_lanes(first_column + chunk * CHUNK + i * LANES) * int(sizeof(T)));
                 }
                 if (LANES == 1)
                     gathered.store(to);

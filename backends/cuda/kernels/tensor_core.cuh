@@ -3,14 +3,15 @@
 INLINE u32 shared_address(const void *pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // Starts a copy to shared memory, or of zeros unless `present`. With `reread` it goes through the first-level cache.
-template <int bytes, bool reread> INLINE void copy_async(void *to, const void *from, bool present) {
+// The bytes after the first `read` are zeros too.
+template <int bytes, bool reread> INLINE void copy_async(void *to, const void *from, bool present, int read = bytes) {
     if constexpr (bytes == 16 && !reread)
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-                     "r"(present ? 16 : 0)
+                     "r"(present ? read : 0)
                      : "memory");
     else
         asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from), "n"(bytes),
-                     "r"(present ? bytes : 0)
+                     "r"(present ? read : 0)
                      : "memory");
 }
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
