@@ -85,6 +85,9 @@ typedef struct {
     int32_t transposed; // the gradient: x has the matrix's output length, and y its input length
     double scale, shift, cubic_a;
     int64_t size, stride, dilation, pad_before, pad_after;
+    // For the linear and cubic modes. With either, each row's weights are scaled to add up to 1.
+    double widening;       // above 1, stretches the filter, against aliasing
+    int64_t drops_outside; // leaves out the taps beyond the edges
 } Resample;
 
 typedef struct {

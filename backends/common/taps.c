@@ -34,8 +34,32 @@ static double cubic_weight(double distance, double a) {
     return a * (((distance - 5) * distance + 8) * distance - 4);
 }
 
+static double filter_weight(const Resample *resample, double distance) {
+    if (resample->mode == RESAMPLE_LINEAR)
+        return fmax(1 - distance, 0);
+    return distance < 2 ? cubic_weight(distance, resample->cubic_a) : 0;
+}
+
+static void add_filter(Builder *builder, const Resample *resample, int64_t i, double position) {
+    const double width = fmax(resample->widening, 1), reach = resample->mode == RESAMPLE_LINEAR ? width : 2 * width;
+    int64_t first = (int64_t)ceil(position - reach), last = (int64_t)floor(position + reach);
+    if (resample->drops_outside) {
+        first = MAX(first, 0);
+        last = MIN(last, builder->in - 1);
+    }
+    double total = 0;
+    for (int64_t j = first; j <= last; j++)
+        total += filter_weight(resample, fabs((double)j - position) / width);
+    for (int64_t j = first; j <= last && total != 0; j++)
+        add_tap(builder, i, j, filter_weight(resample, fabs((double)j - position) / width) / total);
+}
+
 static void add_interpolation(Builder *builder, const Resample *resample, int64_t i) {
     const double exact = (double)i * resample->scale + resample->shift;
+    if (resample->widening > 1 || resample->drops_outside) {
+        add_filter(builder, resample, i, exact);
+        return;
+    }
     const double position = resample->mode == RESAMPLE_LINEAR ? fmax(exact, 0) : exact;
     const int64_t left = (int64_t)floor(position);
     const double fraction = position - floor(position);

@@ -13,7 +13,9 @@ static Resample resample_of(const Call *call) {
                       .stride = window[1],
                       .dilation = window[2],
                       .pad_before = window[3],
-                      .pad_after = window[4]};
+                      .pad_after = window[4],
+                      .widening = line[3],
+                      .drops_outside = window[5]};
 }
 
 static void run_resample(Scope *scope, Call *call) {
@@ -40,31 +42,13 @@ static const Op op_resample = {
 };
 
 Tensor *resample_axis(Scope *scope, Tensor *x, int axis, int64_t length, Resample resample) {
-    const double line[] = {resample.scale, resample.shift, resample.cubic_a};
-    const int64_t window[] = {resample.size, resample.stride, resample.dilation, resample.pad_before,
-                              resample.pad_after};
+    const double line[] = {resample.scale, resample.shift, resample.cubic_a, resample.widening};
+    const int64_t window[] = {resample.size,       resample.stride,    resample.dilation,
+                              resample.pad_before, resample.pad_after, resample.drops_outside};
     return call_op(scope, &op_resample, TENSORS(x),
                    ATTRS(int_attr("axis", axis), int_attr("length", length), int_attr("mode", resample.mode),
                          int_attr("transposed", resample.transposed), floats_attr("line", line, COUNT_OF(line)),
                          ints_attr("window", window, COUNT_OF(window))));
-}
-
-// When shrinking, the filter widens with the scale. Its taps go in a dense matrix, as there may be many.
-static Tensor *antialiased_axis(Scope *scope, Tensor *x, int axis, int64_t length, const Resample *resample) {
-#define DISTANCE "from, to, scale, width: d = abs(from + 0.5 - scale * (to + 0.5)) / width; "
-    const char *filter = resample->mode == RESAMPLE_LINEAR ? DISTANCE "relu(1 - d)"
-                                                           : DISTANCE "d < 1 ? (1.5 * d - 2.5) * d * d + 1 : "
-                                                                      "d < 2 ? -0.5 * (((d - 5) * d + 8) * d - 4) : 0";
-    Tensor *taps = formula_with(scope, filter,
-                                TENSORS(positions_along(scope, x->device, 2, 0, x->shape[axis]),
-                                        positions_along(scope, x->device, 2, 1, length), number(scope, resample->scale),
-                                        number(scope, fmax(resample->scale, 1))),
-                                OPTIONS(.compute = BK_F64));
-    taps = formula_with(scope, "taps, total: taps / total", TENSORS(taps, sum_over(scope, taps, AXIS(0))),
-                        OPTIONS(.dtypes = {x->dtype}));
-    const int last = x->rank - 1;
-    return contiguous(scope,
-                      move_axis(scope, matrix_product(scope, move_axis(scope, x, axis, last), taps), last, axis));
 }
 
 static const struct {
@@ -102,16 +86,31 @@ static bool read_sizes(Scope *scope, const Call *call, Spec *result, double *sca
     return !scope->error && check_shape(scope, result->dtype, result->rank, result->shape);
 }
 
+// Whether a fractional factor gives way to the ratio of the sizes, as it does in PyTorch's kernels for the CPU.
+static bool scales_by_ratio(const Call *call, ResampleMode mode, const Spec *result, int axis) {
+    enum { SMALL_IMAGE = 128 }; // its height plus its width. PyTorch resizes those with a kernel of their own
+    const int64_t extent = call->in[0]->shape[axis], length = result->shape[axis];
+    if (mode == RESAMPLE_NEAREST)
+        return result->rank == 4 && result->shape[2] + result->shape[3] <= SMALL_IMAGE &&
+               (length == extent || length == 2 * extent);
+    return length == extent &&
+           (mode == RESAMPLE_LINEAR || mode == RESAMPLE_ADAPTIVE || attr_int(call->attrs, "antialias"));
+}
+
 static Tensor *resize_axis(Scope *scope, const Call *call, Tensor *x, int axis, int64_t length, Resample resample) {
     const int64_t extent = x->shape[axis];
-    if (attr_int(call->attrs, "align_corners"))
+    const bool corners = attr_int(call->attrs, "align_corners"), antialias = attr_int(call->attrs, "antialias");
+    if (corners)
         resample.scale = length > 1 ? (double)(extent - 1) / (double)(length - 1) : 0;
-    else
-        resample.shift = 0.5 * resample.scale - 0.5;
-    if (length == extent && (resample.scale == 1 || resample.mode != RESAMPLE_CUBIC))
+    if (length == extent && (corners || resample.scale == 1))
         return x;
-    if (attr_int(call->attrs, "antialias"))
-        return antialiased_axis(scope, x, axis, length, &resample);
+    if (!corners || antialias)
+        resample.shift = 0.5 * resample.scale - 0.5;
+    if (antialias) {
+        resample.widening = resample.scale;
+        resample.drops_outside = true;
+        resample.cubic_a = -0.5; // as in Pillow
+    }
     return resample_axis(scope, x, axis, length, resample);
 }
 
@@ -137,6 +136,8 @@ static void run_interpolate(Scope *scope, Call *call) {
     const bool grows = result.shape[2] > x->shape[2];
     for (int step = 0; step < dims; step++) {
         const int axis = grows ? dims - 1 - step : step;
+        if (scales_by_ratio(call, mode, &result, axis + 2))
+            scales[axis] = (double)x->shape[axis + 2] / (double)result.shape[axis + 2];
         y = resize_axis(scope, call, y, axis + 2, result.shape[axis + 2],
                         (Resample){.mode = mode, .scale = scales[axis], .cubic_a = -0.75});
     }

@@ -29,6 +29,8 @@ static bool random_resample_matches(int number) {
                               .pad_before = 1,
                               .pad_after = 1};
     job.resample.mode = (int32_t)random_int(RESAMPLE_NEAREST, RESAMPLE_CIRCULAR);
+    job.resample.widening = number % 3 ? 0 : job.resample.scale;
+    job.resample.drops_outside = number % 6 == 0;
     job.resample.transposed = (int32_t)random_int(0, 1);
     if (job.resample.mode >= RESAMPLE_AVERAGE)
         out = job.resample.mode >= RESAMPLE_REFLECT ? in + 3 : (in + 1) / 2;

@@ -45,6 +45,14 @@ ROWS = [
         for size in SHRINKING
         for mode in ("bilinear", "bicubic")
     ),
+    Row("F.interpolate(x, scale_factor=(1.05, 0.5), mode='bicubic', antialias=True)", x=(2, 3, 13, 16), order=0),
+    Row("F.interpolate(x, size=(1, 5), mode='bilinear', align_corners=True, antialias=True)", x=(2, 3, 13, 16)),
+    *(  # PyTorch's gradient does not follow its own choice of pixels here
+        Row(f"F.interpolate(x, scale_factor={factor}, mode='{mode}')", x=shape, order=0)
+        for factor in (1.1, 2.1)
+        for mode in ("nearest", "nearest-exact")
+        for shape in ((1, 2, 7), (1, 2, 7, 6), (1, 1, 130, 7), (1, 1, 3, 7, 6))
+    ),
     Row("F.interpolate(a, scale_factor=2)", a=typed("uint8", 1, 2, 3, 3)),
     Row("(F.pad(x, (-1, 2, 1, -1), 'circular'), F.pad(x, (-1, 2, 1, -1), 'reflect'))", x=(2, 3, 4, 5), order=0),
     Row("F.adaptive_max_pool2d(x, (5, 9), return_indices=True)", x=(2, 3, 7, 4)),

@@ -259,14 +259,12 @@ static Name gather_nearest(Writer *writer) {
     const Spec *from = input_spec(writer, 0);
     Name y = input_name(writer, 0);
     for (int axis = 2; axis < from->rank; axis++) {
-        Attr attrs[MAX_ATTRS];
-        for (int i = 0; i < writer->call->attrs.count; i++) {
-            attrs[i] = writer->call->attrs.items[i];
-            attrs[i].ints[0] = attrs[i].ints[attrs[i].count > 1 ? axis - 2 : 0];
-            attrs[i].count = MIN(attrs[i].count, 1);
-        }
-        Tensor *line = FORMULA(scope, "i: i", positions_along(scope, from->device, 3, 2, from->shape[axis]));
-        line = call_op(scope, writer->call->op, TENSORS(line), (Attrs){attrs, writer->call->attrs.count});
+        int64_t shape[MAX_RANK] = {1, 1}; // the other extents stay, since the rounding may depend on them
+        memcpy(shape + 2, from->shape + 2, (size_t)(from->rank - 2) * sizeof *shape);
+        Tensor *line = FORMULA(scope, "i: i", positions_along(scope, from->device, from->rank, axis, shape[axis]));
+        line = call_op(scope, writer->call->op, TENSORS(expand(scope, line, from->rank, shape)), writer->call->attrs);
+        for (int other = 2; other < from->rank; other++)
+            line = other == axis ? line : slice(scope, line, other, 0, 1, 1);
         y = NODE(writer, "Gather", y, add_tensor(writer, NULL, RESHAPE(scope, line, -1)));
         set_int(writer, "axis", axis);
     }

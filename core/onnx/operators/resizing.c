@@ -73,59 +73,15 @@ static Tensor *pick_nearest(Task *task, Tensor *x, const Stretch *stretch, Line 
                 task_vector(task, BK_I64, stretch->length, sources));
 }
 
-static double filter_weight(int64_t mode, double distance, double a) {
-    if (mode == LINEAR)
-        return fmax(1 - distance, 0);
-    if (distance <= 1)
-        return ((a + 2) * distance - (a + 3)) * distance * distance + 1;
-    return distance < 2 ? a * (((distance - 5) * distance + 8) * distance - 4) : 0;
-}
-
-// For a filter that widens, or that leaves out what lies outside: gathers each element's window, and weighs it.
-static Tensor *filter_windows(Task *task, Tensor *x, const Stretch *stretch, Line line, double width) {
-    Scope *scope = task->scope;
-    const int64_t mode = int_option(task, "mode"), reach = (int64_t)ceil(width * (mode == CUBIC ? 2 : 1));
-    const int64_t taps = 2 * reach, count = stretch->length * taps;
-    const bool excludes = int_option(task, "exclude_outside");
-    const double a = float_option(task, "cubic_coeff_a");
-    int64_t *sources = scope_allocate(scope, (size_t)count, sizeof *sources);
-    double *weights = scope_allocate(scope, (size_t)count, sizeof *weights);
-    if (!sources || !weights)
-        return failed_tensor();
-    for (int64_t i = 0; i < stretch->length; i++) {
-        const double at = (double)i * line.step + line.shift;
-        double total = 0;
-        for (int64_t k = i * taps, tap = (int64_t)floor(at) - reach + 1; k < (i + 1) * taps; k++, tap++) {
-            sources[k] = MIN(MAX(tap, 0), stretch->extent - 1);
-            weights[k] = excludes && sources[k] != tap ? 0 : filter_weight(mode, fabs((double)tap - at) / width, a);
-            total += weights[k];
-        }
-        for (int64_t k = i * taps; total != 0 && k < (i + 1) * taps; k++)
-            weights[k] /= total;
-    }
-    const int axis = stretch->axis;
-    const int64_t outer = shape_product(x->shape, axis), inner = shape_product(x->shape + axis + 1, x->rank - axis - 1);
-    Tensor *windows = select_along(scope, x, axis, task_vector(task, BK_I64, count, sources));
-    Tensor *filters = cast(scope, task_vector(task, BK_F64, count, weights), dtype_lane(x->dtype));
-    Tensor *y = formula_with(scope, "x, weight: sum(weight * (weight == 0 ? 0 : x))",
-                             TENSORS(RESHAPE(scope, windows, outer, stretch->length, taps, inner),
-                                     RESHAPE(scope, filters, stretch->length, taps, 1)),
-                             OPTIONS(.axes = AXIS(2), .dtypes = {x->dtype}));
-    Spec result = spec_of(x);
-    result.shape[axis] = stretch->length;
-    return reshape(scope, y, result.rank, result.shape);
-}
-
 static Tensor *interpolate_axis(Task *task, Tensor *x, const Stretch *stretch, Line line) {
     const double width = int_option(task, "antialias") ? fmax(1 / stretch->scale, 1) : 1;
     const bool cubic = int_option(task, "mode") == CUBIC;
     if (line.step == 1 && line.shift == 0 && stretch->length == stretch->extent)
         return x;
-    if (width > 1 || (cubic && int_option(task, "exclude_outside")))
-        return filter_windows(task, x, stretch, line, width);
     return resample_axis(task->scope, x, stretch->axis, stretch->length,
                          (Resample){cubic ? RESAMPLE_CUBIC : RESAMPLE_LINEAR, .scale = line.step, .shift = line.shift,
-                                    .cubic_a = float_option(task, "cubic_coeff_a")});
+                                    .cubic_a = float_option(task, "cubic_coeff_a"), .widening = width,
+                                    .drops_outside = (width > 1 || cubic) && int_option(task, "exclude_outside")});
 }
 
 static Tensor *extrapolate(Task *task, Tensor *y, const Stretch *stretch) {
