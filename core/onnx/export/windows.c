@@ -285,7 +285,7 @@ static Name write_interpolate(Writer *writer) {
         multiples &= factors ? scales[axis] == truncf(scales[axis]) : to->shape[axis] % from->shape[axis] == 0;
         fixed &=
             !size_varies(writer, input_extent(writer, 0, axis)) && !size_varies(writer, output_extent(writer, 0, axis));
-        if (fixed && mode != CUBIC && to->shape[axis] == from->shape[axis])
+        if (fixed && (mode != CUBIC || antialias) && to->shape[axis] == from->shape[axis])
             scales[axis] = 1;
     }
     if (mode == AREA)
