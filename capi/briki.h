@@ -260,7 +260,12 @@ BK_CHECKED bk_error *bk_layer_add(bk_layer *container, const char *name, bk_laye
 BK_CHECKED bk_error *bk_layer_forward(bk_context *context, bk_layer *layer, bk_tensor *const *inputs,
                                       int32_t input_count, bk_tensor **outputs, int32_t output_count);
 BK_CHECKED bk_error *bk_layer_set_training(bk_layer *layer, int32_t training);
+/* What bk_layer_set_training last set. */
 BK_CHECKED bk_error *bk_layer_training(const bk_layer *layer, int32_t *training);
+/* Until the next bk_layer_set_training, each call trains if its context has BK_MODE_GRAD, and evaluates if not. */
+BK_CHECKED bk_error *bk_layer_set_automatic(bk_layer *layer);
+/* Makes a layer with parameters use `tensor` itself, not a copy, as its "weight", its "running_mean" or the like. */
+BK_CHECKED bk_error *bk_layer_set_tensor(bk_layer *layer, const char *name, bk_tensor *tensor);
 /* The layer's own tensors, not copies, under PyTorch's keys. `which` is a sum of the flags above. */
 BK_CHECKED bk_error *bk_layer_state(const bk_layer *layer, int32_t which, bk_dict **state);
 /* Moves every tensor, and converts the floating ones. A null device or a `dtype` of 0 stays as it is. */

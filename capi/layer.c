@@ -42,6 +42,19 @@ bk_error *bk_layer_set_training(bk_layer *layer, int32_t training) {
     return NULL;
 }
 
+bk_error *bk_layer_set_automatic(bk_layer *layer) {
+    EXPECT(layer, layer_kind);
+    layer_set_automatic(layer);
+    return NULL;
+}
+
+bk_error *bk_layer_set_tensor(bk_layer *layer, const char *name, bk_tensor *tensor) {
+    EXPECT(layer, layer_kind);
+    EXPECT_POINTER(name);
+    EXPECT(tensor, tensor_kind);
+    return error_prefix(layer_set_tensor(layer, name, tensor), "%s", __func__);
+}
+
 bk_error *bk_layer_training(const bk_layer *layer, int32_t *training) {
     EXPECT(layer, layer_kind);
     EXPECT_POINTER(training);

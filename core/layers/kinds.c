@@ -12,15 +12,16 @@ typedef struct {
     const Op *op;
     Attr attrs[MAX_ATTRS];
     int attr_count;
-    int mode_attr;                  // the flag that follows the train/eval mode, or -1
-    Tensor *operands[MAX_OPERANDS]; // from position 1, borrowed from the layer's dictionaries
-    int operand_count;              // 0 if the caller gives all inputs
+    int mode_attr;                   // the flag that follows the train/eval mode, or -1
+    Tensor *operands[MAX_OPERANDS];  // from position 1, borrowed from the layer's dictionaries
+    const char *names[MAX_OPERANDS]; // of the operands in those dictionaries
+    int operand_count;               // 0 if the caller gives all inputs
 } OpLayer;
 
 static void run_op_layer(Scope *scope, Layer *layer, Tensors inputs, Tensor **outputs, int output_count) {
     OpLayer call = *(const OpLayer *)layer->data;
     if (call.mode_attr >= 0)
-        call.attrs[call.mode_attr].ints[0] = layer->training;
+        call.attrs[call.mode_attr].ints[0] = layer_trains(scope, layer);
     if (call.operand_count) {
         if (!REQUIRE(scope, inputs.count == 1, BK_ERROR_ARGUMENT, "%s: the layer takes one input, not %d",
                      call.op->name, inputs.count))
@@ -31,7 +32,14 @@ static void run_op_layer(Scope *scope, Layer *layer, Tensors inputs, Tensor **ou
     call_op_outputs(scope, call.op, inputs, (Attrs){call.attrs, call.attr_count}, outputs, output_count);
 }
 
-static const LayerType op_layer = {run_op_layer, free};
+static void rebind_operand(Layer *layer, const char *name, Tensor *tensor) {
+    OpLayer *call = layer->data;
+    for (int i = 1; i < call->operand_count; i++)
+        if (call->names[i] && strcmp(call->names[i], name) == 0)
+            call->operands[i] = tensor;
+}
+
+static const LayerType op_layer = {run_op_layer, free, .rebind = rebind_operand};
 
 typedef struct {
     Scope *scope;
@@ -69,6 +77,7 @@ static Tensor *drawn(Maker *maker, int rank, const int64_t *shape, const char *d
 static void hold(Maker *maker, Dict *dict, const char *name, int position, Tensor *tensor) {
     dict_put(maker->scope, dict, tensor, "%s", name);
     maker->call->operands[position] = tensor;
+    maker->call->names[position] = name;
     maker->call->operand_count = MAX(maker->call->operand_count, position + 1);
 }
 

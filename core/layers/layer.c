@@ -85,6 +85,33 @@ void layer_set_training(Layer *layer, bool training) {
         version_flip(layer->version);
     for (int i = 0; i < layer->children.count; i++)
         layer_set_training(layer->children.items[i].layer, training);
+    if (atomic_exchange(&layer->automatic, false))
+        version_advance(layer->version);
+}
+
+void layer_set_automatic(Layer *layer) {
+    if (!atomic_exchange(&layer->automatic, true))
+        version_advance(layer->version);
+    for (int i = 0; i < layer->children.count; i++)
+        layer_set_automatic(layer->children.items[i].layer);
+}
+
+bool layer_trains(const Scope *scope, const Layer *layer) {
+    return layer->automatic ? scope->context->modes[BK_MODE_GRAD] != 0 : layer->training;
+}
+
+bk_error *layer_set_tensor(Layer *layer, const char *name, Tensor *tensor) {
+    if (!layer->type->rebind)
+        return fail(BK_ERROR_UNSUPPORTED, "a container or an ONNX model cannot be given other tensors");
+    Dict *holder = dict_get(layer->parameters, name) ? layer->parameters : layer->buffers;
+    if (!dict_get(holder, name))
+        return fail(BK_ERROR_ARGUMENT, "the layer has no tensor named \"%s\"", name);
+    bk_error *error = dict_set(holder, name, tensor);
+    if (error)
+        return error;
+    layer->type->rebind(layer, name, tensor);
+    version_advance(layer->version);
+    return NULL;
 }
 
 typedef struct {

@@ -1,9 +1,9 @@
 // Layers: named parameters and buffers, children, and a train/eval mode, as a convenience over ops.
 #pragma once
 
-#include "core/plan/capture.h"
 #include "core/dict.h"
 #include "core/ops/attrs.h"
+#include "core/plan/capture.h"
 
 typedef struct bk_layer Layer;
 
@@ -13,6 +13,8 @@ typedef struct {
     void (*forward)(Scope *scope, Layer *layer, Tensors inputs, Tensor **outputs, int output_count);
     void (*destroy)(void *data); // may be null
     bool is_container;
+    // Tells it that `tensor` takes the place of the `name` in its dictionaries. Null if it cannot change its tensors.
+    void (*rebind)(Layer *layer, const char *name, Tensor *tensor);
 } LayerType;
 
 typedef struct {
@@ -27,7 +29,8 @@ struct bk_layer {
     Dict *parameters, *buffers; // its own, without its children's
     ARRAY(Child) children;
     atomic_bool training;
-    Version *version; // of its mode and its children
+    Version *version;      // of its mode and its children
+    atomic_bool automatic; // it trains only in a context that notes gradients
 };
 
 extern const ObjectKind layer_kind;
@@ -40,6 +43,10 @@ Layer *layer_new(Scope *scope, const char *kind, Attrs attrs);
 bk_error *layer_add(Layer *container, const char *name, Layer *child);
 void layer_forward(Scope *scope, Layer *layer, Tensors inputs, Tensor **outputs, int output_count);
 void layer_set_training(Layer *layer, bool training);
+void layer_set_automatic(Layer *layer);
+// The mode of a call in this scope.
+bool layer_trains(const Scope *scope, const Layer *layer);
+bk_error *layer_set_tensor(Layer *layer, const char *name, Tensor *tensor);
 // `which` is a sum of BK_PARAMETERS, BK_BUFFERS and BK_UNIQUE. The scope owns the result.
 Dict *layer_state(Scope *scope, const Layer *layer, int which);
 void layer_to(Scope *scope, Layer *layer, Device *device, DType dtype);

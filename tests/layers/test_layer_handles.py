@@ -21,6 +21,8 @@ _state = checked("bk_layer_state", c_void_p, c_int32, OUT)
 add = checked("bk_layer_add", c_void_p, c_char_p, c_void_p)
 move = checked("bk_layer_to", c_void_p, c_void_p, c_void_p, c_int32)
 set_training = checked("bk_layer_set_training", c_void_p, c_int32)
+set_automatic = checked("bk_layer_set_automatic", c_void_p)
+set_tensor = checked("bk_layer_set_tensor", c_void_p, c_char_p, c_void_p)
 
 
 def layer(kind, *children, **attrs):
@@ -120,6 +122,28 @@ def test_dropout_follows_the_mode(mode):
         assert set(run(x).tolist()) == ({0, 2} if training else {1})
     add(model, None, layer("neg"))
     tap.equal(run(x), -x)
+
+
+def test_the_automatic_mode_follows_gradients():
+    model, x = layer("sequential", layer("dropout", p=1)), briki.ones(2, device=tap.DEVICE)
+    set_training(model, False)
+    set_automatic(model)
+    assert forward(model, x).tolist() == [0, 0]
+    with briki.no_grad():
+        assert forward(model, x).tolist() == [1, 1]
+        set_training(model, True)
+        assert forward(model, x).tolist() == [0, 0]
+
+
+def test_layers_share_a_tensor():
+    first, second = (layer("linear", in_features=2, out_features=2, bias=False, device=tap.DEVICE) for _ in range(2))
+    weight, x = state(first)["weight"], noise(3, 2).float()
+    set_tensor(second, b"weight", tensor_array([weight], "tensor")[0])
+    tap.equal(forward(second, x), forward(first, x))
+    assert list(state(layer("sequential", first, second), PARAMETERS | UNIQUE)) == ["0.weight"]
+    for target, words in [(second, '"bias"'), (layer("sequential", first), "container")]:
+        with tap.raises(briki.Error, words):
+            set_tensor(target, b"bias", tensor_array([weight], "tensor")[0])
 
 
 def test_bad_layers():

@@ -113,7 +113,8 @@ void run_model(Scope *scope, Layer *layer, Tensors inputs, Tensor **outputs, int
             "the model has %d outputs, but %d were asked for", model->outputs.count, output_count);
     for (int i = 0; i < inputs.count && !scope->error; i++)
         check_input(scope, model, &model->inputs.items[i], inputs.items[i]);
-    Pass pass = {model, scope_allocate(scope, (size_t)model->values.count, sizeof(Slot)), .training = layer->training};
+    Pass pass = {model, scope_allocate(scope, (size_t)model->values.count, sizeof(Slot)),
+                 .training = layer_trains(scope, layer)};
     if (scope->error)
         return;
     pass.device = model->first_state ? model->first_state->device
