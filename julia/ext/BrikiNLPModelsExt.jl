@@ -13,7 +13,7 @@ end
 function Briki.BrikiNLPModel(model, train, test; options...)
     problem = Briki.Problem(model, train, test; options...)
     x0 = Briki.vector_params(problem)
-    return Model(NLPModelMeta(length(x0); x0, name = "Briki"), Counters(), problem)
+    return Model(NLPModelMeta(length(x0); x0, hess_available = false, nnzh = 0, name = "Briki"), Counters(), problem)
 end
 
 function NLPModels.obj(nlp::Model{T}, w::AbstractVector) where {T}

@@ -5,7 +5,7 @@ A Julia size is the library's shape reversed, over the same bytes: images are (w
 """
 module Briki
 
-import Libdl, LinearAlgebra, Random
+import Libdl, LinearAlgebra, Random, Serialization
 
 export BrikiError, Tensor, free!, device, f32, f64, nograd, autocast
 export relu, relu6, leakyrelu, elu, celu, selu, gelu, swish, mish, hardswish, hardsigmoid, hardtanh
@@ -13,7 +13,7 @@ export sigmoid, logsigmoid, softplus, softsign, tanhshrink, softshrink, softmax,
 export conv, conv_transpose, maxpool, meanpool, batchnorm, instancenorm, groupnorm, layernorm
 export flatten, onecold, onehotbatch, batched_mul
 export logitcrossentropy, logitbinarycrossentropy, binarycrossentropy, mse, mae, huber_loss
-export Dense, Conv, CrossCor, ConvTranspose, Embedding, PReLU, Dropout, Upsample, PixelShuffle, OpLayer
+export Dense, Conv, CrossCor, ConvTranspose, Embedding, PReLU, Dropout, Upsample, PixelShuffle, OpLayer, SamePad
 export MaxPool, MeanPool, AdaptiveMaxPool, AdaptiveMeanPool, GlobalMaxPool, GlobalMeanPool
 export BatchNorm, InstanceNorm, GroupNorm, LayerNorm, Chain, SkipConnection, Parallel
 export parameter, parameters, testmode!, trainmode!, vector_params, set_vars!
@@ -32,19 +32,23 @@ include("host.jl")
 include("call.jl")
 include("factories.jl")
 include("shapes.jl")
+include("concatenation.jl")
 include("indexing.jl")
 include("broadcast.jl")
 include("arithmetic.jl")
 include("reductions.jl")
+include("activations.jl")
 include("functional.jl")
 include("losses.jl")
 include("state.jl")
 include("layers.jl")
 include("containers.jl")
+include("parts.jl")
 include("models.jl")
 include("gradients.jl")
 include("custom_gradient.jl")
 include("optimizers.jl")
+include("snapshots.jl")
 include("compile.jl")
 include("files.jl")
 include("onnx.jl")
@@ -55,6 +59,8 @@ include("problem.jl")
 function __init__()
     load_library()
     FIRST_CONTEXT[] = Handle(@checked bk_context_new(C_NULL, _))
+    PRECOMPILING[] = ccall(:jl_generating_output, Cint, ()) == 1
+    PRECOMPILING[] && atexit(snapshot_all)
     return nothing
 end
 

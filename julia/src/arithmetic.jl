@@ -11,16 +11,21 @@ function require_same_size(f, x, y)
 end
 
 for (f, op) in pairs(UNARY_OPS)
-    f === :- || @eval Base.$f(x::Tensor) = call($op, require_number($f, x))
+    if f in (:isnan, :isinf, :isfinite) # for branching on, like comparisons
+        @eval Base.$f(x::Tensor) = $f(read_number(require_number($f, x)))
+    elseif !(f in (:-, :round))
+        @eval Base.$f(x::Tensor) = call($op, require_number($f, x))
+    end
 end
-Base.:-(x::Tensor) = call("neg", x)
+Base.round(x::Tensor; options...) = isempty(options) ? call("round", require_number(round, x)) : round(read_number(x); options...)
+Base.:-(x::Tensor) = promoting("neg", Any[x])
 Base.:+(x::Tensor) = x
 
 for (A, B) in ((Tensor, Tensor), (Tensor, AbstractArray), (AbstractArray, Tensor), (Tensor, Real), (Real, Tensor))
     @eval begin
-        Base.:+(x::$A, y::$B) = (require_same_size(+, x, y); call("add", x, y))
-        Base.:-(x::$A, y::$B) = (require_same_size(-, x, y); call("sub", x, y))
-        Base.:*(x::$A, y::$B) = ndims(x) == 0 || ndims(y) == 0 ? call("mul", x, y) : matrix_product(x, y)
+        Base.:+(x::$A, y::$B) = (require_same_size(+, x, y); promoting("add", Any[x, y]))
+        Base.:-(x::$A, y::$B) = (require_same_size(-, x, y); promoting("sub", Any[x, y]))
+        Base.:*(x::$A, y::$B) = ndims(x) == 0 || ndims(y) == 0 ? promoting("mul", Any[x, y]) : matrix_product(x, y)
         Base.:/(x::$A, y::$B) = (require_same_size(/, 0, y); call("div", x, y))
         Base.:(==)(x::$A, y::$B) = on_host(x) == on_host(y)
         Base.isapprox(x::$A, y::$B; options...) = isapprox(on_host(x), on_host(y); options...)
@@ -32,12 +37,12 @@ for (A, B) in ((Tensor, Tensor), (Tensor, Real), (Real, Tensor))
         @eval Base.$f(x::$A, y::$B) = call($op, as_number($f, x), as_number($f, y))
     end
     for f in (:<, :<=, :isless)
-        @eval Base.$f(x::$A, y::$B) = $f(only(x), only(y))
+        @eval Base.$f(x::$A, y::$B) = $f(read_number(x), read_number(y))
     end
 end
 
 as_number(f, value) = value isa Tensor ? require_number(f, value) : value
-on_host(value) = !(value isa Tensor) ? value : ndims(value) == 0 ? only(value) : Array(value)
+on_host(value) = !(value isa Tensor) ? value : ndims(value) == 0 ? read_number(value) : read_values(value)
 
 # As keys, tensors go by identity, like their hash.
 Base.isequal(x::Tensor, y::Tensor) = x === y

@@ -8,7 +8,23 @@ end
 const Operand = Union{Element,Real}
 
 unwrap(@nospecialize value) = value isa Element ? value.tensor : value
-elementwise(op::String, @nospecialize(inputs...); settings...) = Element(call(op, map(unwrap, inputs)...; settings...))
+elementwise(op::String, @nospecialize(inputs...); settings...) = Element(promoting(op, Any[map(unwrap, inputs)...], attributes(settings)))
+
+"Runs an op, and widens integers as Julia does where the library would wrap around: `true + true` is 2, and `0xff + 1` is 256."
+function promoting(op::String, inputs::Vector{Any}, settings::Attributes = Attributes())
+    # A condition stays as it is, and a power keeps the type of its base.
+    promoted = op == "where" ? (2:3) : op == "pow" ? (1:0) : (1:length(inputs))
+    T = Bool
+    for i in promoted
+        T = promote_type(T, eltype(inputs[i]))
+        T <: Integer || return run_op(op, inputs, settings, 1)[1]
+    end
+    wide = T in (UInt8, Int32) || (T === Bool && !(op in ("add", "sub", "neg"))) ? T : Int64
+    for i in promoted
+        inputs[i] isa Tensor && eltype(inputs[i]) !== wide && (inputs[i] = cast(wide, inputs[i]))
+    end
+    return run_op(op, inputs, settings, 1)[1]
+end
 
 const UNARY_OPS = (; (f => String(f) for f in (:abs, :acos, :asin, :atan, :atanh, :ceil, :cos, :cosh, :exp, :exp2, :expm1,
                                                :floor, :isfinite, :isinf, :isnan, :log, :log10, :log1p, :log2, :round, :sign,

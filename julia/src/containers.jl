@@ -19,6 +19,7 @@ is_built_in(@nospecialize f) = f isa Union{Layer,Activation,typeof(flatten)}
 
 function (chain::Chain)(@nospecialize x)
     disposable = false
+    note_input(x)
     for layer in chain.layers
         y = layer(x)
         disposable && is_built_in(layer) && free!(x::Tensor) # the next layer then reuses memory that is still in cache

@@ -1,10 +1,33 @@
 "A device, from [`device`](@ref). As a function it moves an array, a tensor or a model there."
 struct Device
-    pointer::Pointer # devices live as long as the process
+    name::Symbol # and no pointer, so that it means the same in another process
 end
 
-Base.unsafe_convert(::Type{Pointer}, device::Device) = device.pointer
-Base.string(device::Device) = unsafe_string(@ccall libbriki.bk_device_name(device::Pointer)::Cstring)
+mutable struct OpenDevices
+    @atomic known::Vector{Pair{Device,Pointer}} # replaced, never changed. Devices live as long as the process.
+end
+
+const OPEN_DEVICES = OpenDevices([])
+
+function Device(pointer::Pointer)
+    known = @atomic OPEN_DEVICES.known
+    for (place, opened) in known
+        opened == pointer && return place
+    end
+    place = Device(Symbol(unsafe_string(@ccall libbriki.bk_device_name(pointer::Pointer)::Cstring)))
+    @atomicreplace OPEN_DEVICES.known known => push!(copy(known), place => pointer)
+    return Device(pointer)
+end
+
+function address(place::Device)
+    for (known, pointer) in @atomic OPEN_DEVICES.known
+        known === place && return pointer
+    end
+    return address(device(place.name))::Pointer
+end
+
+Base.unsafe_convert(::Type{Pointer}, device::Device) = address(device)
+Base.string(device::Device) = String(device.name)
 Base.print(io::IO, device::Device) = print(io, string(device))
 Base.show(io::IO, device::Device) = print(io, "device(", repr(string(device)), ")")
 
@@ -15,7 +38,7 @@ Base.show(io::IO, device::Device) = print(io, "device(", repr(string(device)), "
 `name` is `"cpu"`, `"cuda"`, `"cuda:N"`, `"reference"`, `"meta"` (sizes without values), or `"auto"`: the one in
 `BRIKI_DEVICE`, or else the best.
 """
-device(name::AbstractString) = watch(Device(@checked bk_device_open(name::Cstring, _)))
+device(name::AbstractString) = Device(@checked bk_device_open(name::Cstring, _))
 device(name::Symbol) = device(String(name))
 device(chosen::Device) = chosen
 

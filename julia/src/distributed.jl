@@ -14,7 +14,7 @@ function world(; options...)
 end
 
 "Like `device`, except that a GPU without an index is this process's own."
-local_device(name::AbstractString = "auto") = watch(Device(@checked bk_communicator_device(communicator(), name::Cstring, _)))
+local_device(name::AbstractString = "auto") = Device(@checked bk_communicator_device(communicator(), name::Cstring, _))
 
 """
     Replica(model; bucket_cap_mb = 25, broadcast_buffers = true, find_unused_parameters = false)

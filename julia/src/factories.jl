@@ -33,7 +33,3 @@ cast(T::Type, tensor::Tensor) = call("to", tensor; dtype = T)
 
 "The same memory without its history, so that no gradient flows through it."
 Base.detach(tensor::Tensor) = call("detach", tensor)
-
-function Base.deepcopy_internal(tensor::Tensor, seen::IdDict)
-    return get!(() -> requires_grad!(consuming(copy, detach(tensor)), requires_grad(tensor)), seen, tensor)
-end

@@ -1,36 +1,5 @@
 # The functions of neural networks, under NNlib's names. Given only arrays, they run on the CPU and give an array.
 
-"An activation function. It takes a whole tensor or array, with or without a dot."
-struct Activation <: Function
-    name::Symbol
-    op::String
-    option::Union{Symbol,Nothing} # what a second argument sets
-end
-
-Base.show(io::IO, f::Activation) = print(io, f.name)
-Base.print(io::IO, f::Activation) = print(io, f.name)
-Base.show(io::IO, ::MIME"text/plain", f::Activation) = print(io, f.name, " (activation function)")
-
-function (f::Activation)(x::Data, value::Union{Real,Symbol,Nothing} = nothing)
-    value === nothing || f.option !== nothing || refuse(:argument, f, " takes one argument")
-    settings = value === nothing ? Attributes() : [Attribute(f.option, value)]
-    return like_inputs(run_op(f.op, Any[x], settings, 1)[1], x)
-end
-(f::Activation)(x::Element, values...) = Element(f(x.tensor, values...))
-(f::Activation)(x::Real, values...) = f(fill(float(x)), values...)[]
-Broadcast.broadcasted(f::Activation, x::AbstractArray, values::Real...) = f(x, values...)
-
-for (name, op, option) in ((:relu, "relu", nothing), (:relu6, "relu6", nothing), (:leakyrelu, "leaky_relu", :negative_slope),
-                           (:elu, "elu", :alpha), (:celu, "celu", :alpha), (:selu, "selu", nothing),
-                           (:gelu, "gelu", :approximate), (:swish, "silu", nothing), (:mish, "mish", nothing),
-                           (:hardswish, "hardswish", nothing), (:hardsigmoid, "hardsigmoid", nothing),
-                           (:hardtanh, "hardtanh", nothing), (:sigmoid, "sigmoid", nothing),
-                           (:logsigmoid, "logsigmoid", nothing), (:softplus, "softplus", nothing),
-                           (:softsign, "softsign", nothing), (:tanhshrink, "tanhshrink", nothing),
-                           (:softshrink, "softshrink", :lambd))
-    @eval const $name = $(Activation(name, op, option))
-end
-
 function along(op::String, x::Data, dims::Integer)
     1 <= dims <= ndims(x) || refuse(:argument, "dims = ", dims, " is not a dimension of a ", summary(x))
     return like_inputs(call(op, x; dim = ndims(x) - dims), x)
@@ -41,6 +10,27 @@ logsoftmax(x::Data; dims::Integer = 1) = along("log_softmax", x, dims)
 
 const OPTION_NAMES = Dict(:pad => :padding, :outpad => :output_padding, :pad_mode => :padding_mode,
                           :track_stats => :track_running_stats, :scale => :scale_factor)
+
+"""
+    SamePad()
+
+A `pad` that keeps the size, apart from the stride. An even window gets the odd element in front, as in Flux, whereas
+`pad = :same` puts it behind, as in PyTorch.
+"""
+struct SamePad end
+
+Base.show(io::IO, ::SamePad) = print(io, "SamePad()")
+
+"The options with a `SamePad` as numbers."
+function resolve_pad(options::Attributes, window::Vector{Int}, transposed::Bool = false)
+    given = Dict(options)
+    get(given, :pad, 0) isa SamePad || return options
+    taps = transposed ? window .- get(given, :stride, 1) .+ 1 : window
+    pad = Int[side for total in (taps .- 1) .* get(given, :dilation, 1) for side in (cld(total, 2), fld(total, 2))]
+    return Attribute[name => name === :pad ? pad : value for (name, value) in options]
+end
+
+window_of(weight::Data) = Int[size(weight)[1:end-2]...]
 
 "Flux's keywords as the library's attributes. Others keep their names, and the library refuses what it does not know."
 function translate(options::Attributes, spatial::Int = 0)
@@ -58,25 +48,28 @@ function translate(options::Attributes, spatial::Int = 0)
     return settings
 end
 
-function windowed(op::String, inputs::Vector{Any}, spatial::Int, options::Attributes)
-    return like_inputs(run_op(op, inputs, push!(translate(options, spatial), :dims => spatial), 1)[1], inputs...)
+function windowed(op::String, inputs::Vector{Any}, window::Vector{Int}, options::Attributes)
+    settings = translate(resolve_pad(options, window, op == "conv_transpose"), length(window))
+    return like_inputs(run_op(op, inputs, push!(settings, :dims => length(window)), 1)[1], inputs...)
 end
 
 """
     conv(x, weight, bias = nothing; stride = 1, pad = 0, dilation = 1, groups = 1, pad_mode = :zeros)
 
 `x` is (width, height, in, batch) and `weight` (kw, kh, in ÷ groups, out), or likewise with other numbers of spatial
-dimensions. The kernel is never flipped. `pad` is a number, one for each dimension, (before, after) for each, or `:same`.
+dimensions. The kernel is never flipped. `pad` is a number, one for each dimension, (before, after) for each, `:same` or
+[`SamePad()`](@ref).
 """
-conv(x::Data, weight::Data, bias = nothing; options...) = windowed("conv", Any[x, weight, bias], ndims(weight) - 2, attributes(options))
+conv(x::Data, weight::Data, bias = nothing; options...) = windowed("conv", Any[x, weight, bias], window_of(weight), attributes(options))
 
 "Like [`conv`](@ref), with `outpad`, and a `weight` of size (kw, kh, out ÷ groups, in)."
 function conv_transpose(x::Data, weight::Data, bias = nothing; options...)
-    return windowed("conv_transpose", Any[x, weight, bias], ndims(weight) - 2, attributes(options))
+    return windowed("conv_transpose", Any[x, weight, bias], window_of(weight), attributes(options))
 end
 
 function pool(op::String, x::Data, window, options)
-    return windowed(op, Any[x], window isa Integer ? ndims(x) - 2 : length(window), push!(attributes(options), :kernel_size => window))
+    extents = window isa Integer ? fill(Int(window), max(ndims(x) - 2, 0)) : Int[window...]
+    return windowed(op, Any[x], extents, push!(attributes(options), :kernel_size => window))
 end
 
 "`maxpool(x, window; stride = window, pad = 0, dilation = 1, ceil_mode = false)`"
@@ -118,8 +111,13 @@ function layernorm(x::Data, scale = nothing, bias = nothing; eps::Real = 1e-5)
     return like_inputs(call("layer_norm", x, scale, bias; normalized_shape, eps), x, scale, bias)
 end
 
-"The label, from 1, of the largest score along the first dimension."
+"The position, from 1, of the largest score along the first dimension. Given `labels`, an array of those at these positions."
 onecold(scores::Data) = like_inputs(from_one(call("argmax", scores; dim = -1)), scores)
+
+function onecold(scores::Data, labels)
+    length(labels) == size(scores, 1) || refuse(:shape, "there are ", length(labels), " labels for a ", summary(scores))
+    return getindex.(Ref(labels), on_host(onecold(scores)))
+end
 
 "`onehotbatch(labels, 1:classes)` has a new first dimension, with `true` at each label."
 function onehotbatch(labels::Data, classes::AbstractUnitRange{<:Integer})

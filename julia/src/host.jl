@@ -52,7 +52,16 @@ function as_tensor(array::AbstractArray, place::Device)
 end
 as_tensor(tensor::Tensor, ::Device) = tensor
 
-function Base.Array(tensor::Tensor)
+"A value on the host is a constant, so inside `gradient` its term would be lost."
+function require_no_gradient_lost(tensor::Tensor)
+    context().differentiating && mode(:grad) != 0 && requires_grad(tensor) || return
+    refuse(:autograd, "reading a ", summary(tensor), " on the host would leave it out of this gradient. Keep computing with the ",
+           "tensor, where Float32.(t) converts it, or read detach(t) if it is only to be logged")
+end
+
+Base.Array(tensor::Tensor) = (require_no_gradient_lost(tensor); read_values(tensor))
+
+function read_values(tensor::Tensor)
     T = eltype(tensor)
     T === BFloat16 && return take_array(cast(Float32, detach(tensor)))
     return download(tensor, T, size(tensor))
@@ -74,12 +83,17 @@ Base.Array{T,N}(tensor::Tensor) where {T,N} = convert(Array{T,N}, Array(tensor))
 Base.convert(::Type{A}, tensor::Tensor) where {A<:Array} = A(tensor)
 Base.collect(tensor::Tensor) = Array(tensor)
 
-function Base.only(tensor::Tensor)
+Base.only(tensor::Tensor) = (require_no_gradient_lost(tensor); read_number(tensor))
+
+function read_number(tensor::Tensor)
     length(tensor) == 1 || refuse(:shape, "a ", summary(tensor), " is not one number")
-    return Array(tensor)[1]
+    return read_values(tensor)[1]
 end
+read_number(value::Real) = value
+
 for T in (Float16, Float32, Float64, Int64, Int32, Bool)
     @eval (::Type{$T})(tensor::Tensor) = $T(only(tensor))
+    @eval Base.convert(::Type{$T}, tensor::Tensor) = $T(tensor)
 end
 
 """
@@ -90,6 +104,7 @@ to it, but must not keep it.
 """
 function borrow(f, tensor::Tensor)
     T, data = eltype(tensor), Ref(C_NULL)
+    require_no_gradient_lost(tensor)
     T <: Stored || refuse(:type, "Julia has no arrays of ", T)
     is_contiguous(tensor) || refuse(:argument, "borrow needs a contiguous tensor. Make one with copy")
     loan = Handle(@checked bk_tensor_borrow(context(), tensor, data, _))

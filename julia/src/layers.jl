@@ -2,8 +2,9 @@
 
 const PARAMETERS, BUFFERS = 1, 2
 
-mutable struct LayerCore
-    const handle::Handle
+mutable struct LayerCore <: Owner
+    @atomic pointer::Pointer
+    snapshot::Any
     const parameters::State
     const buffers::State
     const activation::Any
@@ -12,13 +13,20 @@ mutable struct LayerCore
     const arguments::Vector{Any} # with `options`, how the user wrote it
     const options::Attributes
     device::Device # where arrays go
+    training::Union{Bool,Nothing} # nothing is the automatic mode
 end
 
 function LayerCore(handle::Handle, @nospecialize(activation), kind::String, settings::Attributes, arguments::Vector{Any},
-                   options::Attributes, place::Device)
+                   options::Attributes, place::Device, training::Union{Bool,Nothing} = nothing)
     own(which) = take_state(@checked bk_layer_state(handle, which::Int32, _))
-    return LayerCore(handle, own(PARAMETERS), own(BUFFERS), activation, kind, settings, arguments, options, place)
+    parameters, buffers = own(PARAMETERS), own(BUFFERS)
+    send_mode(handle, training)
+    return manage(LayerCore(take_pointer!(handle), nothing, parameters, buffers, activation, kind, settings, arguments, options,
+                            place, training))
 end
+
+send_mode(layer::Owner, training::Bool) = @checked bk_layer_set_training(layer, training::Int32)
+send_mode(layer::Owner, ::Nothing) = @checked bk_layer_set_automatic(layer)
 
 function new_layer(kind::String, settings::Attributes)
     relieve_pressure()
@@ -26,9 +34,9 @@ function new_layer(kind::String, settings::Attributes)
 end
 
 "`fixed` are attributes in the library's terms, and `options` the user's keywords."
-function LayerCore(kind::String, arguments::Vector{Any}, @nospecialize(activation), options::Attributes, spatial::Int,
+function LayerCore(kind::String, arguments::Vector{Any}, @nospecialize(activation), options::Attributes, window::Vector{Int},
                    fixed::Attributes)
-    settings = append!(translate(options, spatial), fixed)
+    settings = append!(translate(resolve_pad(options, window, kind == "conv_transpose"), length(window)), fixed)
     place = cpu()
     for (name, value) in options
         name === :device && (place = device(value)::Device)
@@ -51,15 +59,18 @@ Base.propertynames(layer::Layer) = Tuple(Symbol.([core(layer).parameters.names; 
 
 function forward(own::LayerCore, inputs::Vector{Any}, count::Int)
     outputs = fill(C_NULL, count)
+    foreach(note_input, inputs)
     with_operands(inputs, device_among(inputs, own.device)) do operands
-        @checked bk_layer_forward(context(), own.handle, operands, length(inputs)::Int32, outputs, count::Int32)
+        @checked bk_layer_forward(context(), own, operands, length(inputs)::Int32, outputs, count::Int32)
     end
     return Tensor[adopt(output) for output in outputs]
 end
 
 function forward(own::LayerCore, inputs::Vector{Any})
     y, f = forward(own, inputs, 1)[1], own.activation
-    return f === identity ? y : f isa Activation ? consuming(f, y) : consuming(z -> apply(own.activation, Any[Element(z)]), y)
+    f === identity || (y = f isa Activation ? consuming(f, y) : consuming(z -> apply(own.activation, Any[Element(z)]), y))
+    y.from_layer = true
+    return y
 end
 
 (layer::Layer)(x::Data) = forward(core(layer), Any[x])
@@ -71,29 +82,16 @@ function Base.show(io::IO, layer::Layer)
     print(io, join(("$name = $(repr(value))" for (name, value) in own.options), ", "), ")")
 end
 
-function is_training(own::LayerCore)
-    training = Ref{Int32}()
-    @checked bk_layer_training(own.handle, training)
-    return training[] != 0
-end
+is_training(own::LayerCore) = @something own.training mode(:grad) != 0
 
-set_training!(own::LayerCore, training::Bool) = @checked bk_layer_set_training(own.handle, training::Int32)
+function set_training!(own::LayerCore, training::Union{Bool,Nothing})
+    send_mode(own, training)
+    own.training = training
+    return nothing
+end
 
 "Makes `tensor` show the memory of `source`, and keeps its identity."
 set_data!(tensor::Tensor, source::Tensor) = @checked bk_tensor_set_data(context(), tensor, source)
-
-function Base.deepcopy_internal(own::LayerCore, seen::IdDict)
-    haskey(seen, own) && return seen[own]
-    isempty(own.kind) && refuse(:unsupported, "deepcopy cannot copy a model from a file. Load it again")
-    activation = Base.deepcopy_internal(own.activation, seen)
-    twin = LayerCore(new_layer(own.kind, own.settings), activation, own.kind, own.settings, own.arguments, own.options, own.device)
-    for (from, to) in ((own.parameters, twin.parameters), (own.buffers, twin.buffers)), (name, tensor) in from
-        set_data!(to[name], detach(Base.deepcopy_internal(tensor, seen)))
-        seen[tensor] = requires_grad!(to[name], requires_grad(tensor))
-    end
-    set_training!(twin, is_training(own))
-    return seen[own] = twin
-end
 
 for name in (:Dense, :Conv, :ConvTranspose, :Embedding, :PReLU, :Dropout, :Upsample, :PixelShuffle, :MaxPool, :MeanPool,
              :AdaptiveMaxPool, :AdaptiveMeanPool, :GlobalMaxPool, :GlobalMeanPool, :BatchNorm, :InstanceNorm, :GroupNorm,
@@ -104,9 +102,9 @@ for name in (:Dense, :Conv, :ConvTranspose, :Embedding, :PReLU, :Dropout, :Upsam
     end
 end
 
-function make(::Type{T}, kind::String, arguments::Vector{Any}, @nospecialize(activation), options, spatial::Int = 0;
+function make(::Type{T}, kind::String, arguments::Vector{Any}, @nospecialize(activation), options, window::Vector{Int} = Int[];
               fixed...) where {T}
-    return T(LayerCore(kind, arguments, activation, attributes(options), spatial, attributes(fixed)))
+    return T(LayerCore(kind, arguments, activation, attributes(options), window, attributes(fixed)))
 end
 
 const Channels = Pair{<:Integer,<:Integer}
@@ -119,7 +117,7 @@ end
 
 for (T, kind) in ((:Conv, "conv"), (:ConvTranspose, "conv_transpose"))
     @eval function $T(window::Window, channels::Channels, @nospecialize(σ = identity); options...)
-        return make($T, $kind, Any[window, channels], σ, options, length(window); in_channels = channels[1],
+        return make($T, $kind, Any[window, channels], σ, options, Int[window...]; in_channels = channels[1],
                     out_channels = channels[2], kernel_size = reversed(window), dims = length(window))
     end
 end
@@ -132,7 +130,7 @@ for (T, kind, setting) in ((:MaxPool, "max_pool", :kernel_size), (:MeanPool, "av
                            (:AdaptiveMaxPool, "adaptive_max_pool", :output_size),
                            (:AdaptiveMeanPool, "adaptive_avg_pool", :output_size))
     @eval function $T(window::Window; options...)
-        return make($T, $kind, Any[window], identity, options, length(window); $setting = reversed(window), dims = length(window))
+        return make($T, $kind, Any[window], identity, options, Int[window...]; $setting = reversed(window), dims = length(window))
     end
 end
 

@@ -1,6 +1,6 @@
 # Loads libbriki, and turns its calling conventions into Julia's: owned handles, exceptions and callbacks.
 
-const ABI_VERSION = 1
+const ABI_VERSION = 2
 const Pointer = Ptr{Cvoid}
 
 libbriki::String = ""
@@ -121,12 +121,24 @@ macro checked_once(call)
     return checked_call(call, false)
 end
 
-"Holds one reference to an object of the library, in the atomic field `pointer`."
+"""
+Holds one reference to an object of the library, in the atomic field `pointer`. One that came from another process has a null
+pointer until its first use, and in the field `snapshot` what is needed to build the object again.
+"""
 abstract type Owner end
+
+const PRECOMPILING = Ref(false)
+const MADE_WHILE_PRECOMPILING = WeakRef[]
+
+function manage(owner::Owner)
+    PRECOMPILING[] && push!(MADE_WHILE_PRECOMPILING, WeakRef(owner))
+    return finalizer(free!, owner)
+end
 
 mutable struct Handle <: Owner
     @atomic pointer::Pointer
-    Handle(pointer::Pointer) = finalizer(free!, new(pointer))
+    snapshot::Any
+    Handle(pointer::Pointer) = manage(new(pointer, nothing))
 end
 
 """
@@ -135,18 +147,18 @@ end
 Lets go of a tensor now rather than at a collection. Its memory stays while a view or a gradient needs it. Freeing twice is
 harmless, and any other use afterwards throws.
 """
-free!(owner::Owner) = release(@atomicswap owner.pointer = C_NULL)
+free!(owner::Owner) = (owner.snapshot = nothing; release(take_pointer!(owner)))
+
+take_pointer!(owner::Owner) = @atomicswap owner.pointer = C_NULL
+is_freed(owner::Owner) = owner.snapshot === nothing && (@atomic owner.pointer) == C_NULL
 
 function address(owner::Owner)
-    pointer = @atomic :monotonic owner.pointer
-    pointer == C_NULL && refuse(:argument, "this tensor has been freed: by free!, or at the end of the compiled function ",
-                                "that made it and did not return it")
-    return pointer
+    pointer = @atomic :acquire owner.pointer
+    return pointer == C_NULL ? restore!(owner)::Pointer : pointer
 end
 address(::Nothing) = C_NULL
 
 Base.unsafe_convert(::Type{Pointer}, owner::Owner) = address(owner)
-Base.deepcopy_internal(::Handle, ::IdDict) = refuse(:unsupported, "deepcopy serves tensors and models. Copy its state")
 
 "A C array of handles, which keeps their owners alive."
 struct Handles

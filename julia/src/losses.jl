@@ -12,13 +12,30 @@ function like_prediction(prediction::Data, target::Data)
 end
 
 for (f, op) in ((:mse, "mse_loss"), (:mae, "l1_loss"), (:huber_loss, "huber_loss"),
-                (:binarycrossentropy, "binary_cross_entropy"), (:logitbinarycrossentropy, "binary_cross_entropy_with_logits"))
+                (:logitbinarycrossentropy, "binary_cross_entropy_with_logits"))
     @eval function $f(prediction::Data, target::Data; options...)
         require_same_size($f, prediction, target)
         place = device_among(Any[prediction, target])
         loss = call($op, as_tensor(prediction, place), like_prediction(prediction, target); options...)
         return loss_like_inputs(loss, prediction, target)
     end
+end
+
+"""
+    binarycrossentropy(probabilities, target; eps, reduction = :mean)
+
+As in Flux, `eps` is added before each logarithm, and is by default that of the probabilities' type.
+"""
+function binarycrossentropy(prediction::Data, target::Data; eps::Union{Real,Nothing} = nothing, reduction = :mean)
+    require_same_size(binarycrossentropy, prediction, target)
+    p = as_tensor(prediction, device_among(Any[prediction, target]))
+    eltype(p) === BFloat16 && (p = cast(Float32, p))
+    y = like_prediction(p, target)
+    nograd(() -> call("binary_cross_entropy", p, y; reduction)) # for its checks, which refuse logits
+    shift = something(eps, Base.eps(eltype(p)))
+    each = -call("xlogy", y, p .+ shift) - call("xlogy", 1 .- y, 1 .- p .+ shift)
+    loss = Symbol(reduction) === :mean ? mean(each) : Symbol(reduction) === :sum ? sum(each) : each
+    return loss_like_inputs(loss, prediction, target)
 end
 
 "The library has the classes in the last dimension but one."

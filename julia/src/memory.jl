@@ -5,25 +5,16 @@ const FULL_SLACK = 128 << 20
 const MOST_NEW_TENSORS = 20_000 # views and graph nodes hold memory that no device counts
 
 mutable struct Pressure
-    @atomic devices::Vector{Device} # replaced, never changed
     @atomic young_limit::Int
     @atomic full_limit::Int
     @atomic new_tensors::Int
 end
 
-const PRESSURE = Pressure(Device[], YOUNG_SLACK, FULL_SLACK, 0)
-
-function watch(place::Device)
-    while true
-        known = @atomic PRESSURE.devices
-        place in known && return place
-        @atomicreplace PRESSURE.devices known => push!(copy(known), place)
-    end
-end
+const PRESSURE = Pressure(YOUNG_SLACK, FULL_SLACK, 0)
 
 function bytes_in_use()
     total = 0
-    for place in @atomic PRESSURE.devices
+    for (place, _) in @atomic OPEN_DEVICES.known
         total += memory(place).in_use
     end
     return total

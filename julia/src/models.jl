@@ -1,93 +1,40 @@
-# A model is any value with layers or tensors in it. Its parts are found by walking its fields.
+# What can be done with a whole model: its state, its mode, its flat vector and its device.
 
 "A new tensor with the values of `array`, to be trained as part of the model that holds it."
 parameter(array::AbstractArray; device = "cpu") = requires_grad!(upload(array, Briki.device(device)))
 parameter(tensor::Tensor) = requires_grad!(consuming(copy, detach(tensor)))
 
-const Part = Pair{String,Any}
-const Parts = Vector{Part}
-
-"""
-    children(model)
-
-The named parts of a model: by default its fields. Add a method that gives a named tuple to leave some out, or to
-give them other names in files.
-"""
-function children(@nospecialize model)
-    model isa Union{Number,AbstractString,Symbol,Type,Module,Task,IO,Owner,Activation} && return Parts()
-    parts = Parts()
-    for i in 1:nfields(model)
-        isdefined(model, i) && push!(parts, Part(string(fieldname(typeof(model), i)), getfield(model, i)))
-    end
-    return parts
-end
-function children(@nospecialize list::Union{Tuple,AbstractArray})
-    list isa AbstractArray{<:Number} && return Parts()
-    return [Part(string(i - 1), each) for (i, each) in enumerate(Any[list...])]
-end
-children(dict::AbstractDict) = sort!(Part[string(name) => each for (name, each) in dict]; by = first)
-children(state::State) = Part[state...]
-
-# The places are those of the same nn.Sequential, in which an activation is a layer of its own.
-function children(chain::Chain)
-    parts, place = Parts(), 0
-    for (i, layer) in enumerate(chain.layers)
-        push!(parts, Part(isempty(chain.names) ? string(place) : String(chain.names[i]), layer))
-        place += layer isa Layer && core(layer).activation !== identity ? 2 : 1
-    end
-    return parts
-end
-
-joined(prefix::String, name::String) = isempty(prefix) || isempty(name) ? prefix * name : prefix * "." * name
-
-as_parts(named) = Part[String(name) => part for (name, part) in (named isa NamedTuple ? pairs(named) : named)]
-
-"Adds the tensors and the cores of the layers, in PyTorch's order: a part's own tensors come before its children."
-function find_leaves!(leaves::Parts, @nospecialize(model), prefix::String, ancestors::Vector{Any})
-    model isa Tensor && return push!(leaves, prefix => model)
-    model isa Layer && return push!(leaves, prefix => core(model))
-    for ancestor in ancestors
-        ancestor === model && return leaves
-    end
-    push!(ancestors, model)
-    found = children(model)
-    parts = found isa Parts ? found : as_parts(found)::Parts
-    for tensors in (true, false), (name, part) in parts
-        (part isa Tensor) == tensors && find_leaves!(leaves, part, joined(prefix, name), ancestors)
-    end
-    pop!(ancestors)
-    return leaves
-end
-
-leaves(@nospecialize model) = find_leaves!(Parts(), model, "", Any[])
-cores(@nospecialize model) = LayerCore[leaf for (_, leaf) in leaves(model) if leaf isa LayerCore]
-
 """
     state(model)
     state(optimizer)
 
-All of its tensors, not copies, under PyTorch's keys.
+All of its tensors, not copies, under PyTorch's keys. The output of a layer that a model has kept in training is not among them.
 """
-function state(@nospecialize model)
-    found = State()
-    for (prefix, leaf) in leaves(model)
-        leaf isa Tensor && (found[prefix] = leaf)
+state(@nospecialize model) = tensors_by_name(refuse_arrays(inventory(model)))
+
+tensors_by_name(@nospecialize model) = tensors_by_name(inventory(model))
+function tensors_by_name(found::Inventory)
+    named = State()
+    for (prefix, leaf) in found.leaves
+        leaf isa Tensor && !(leaf.from_layer && leaf in found.cached) && (named[prefix] = leaf)
         leaf isa LayerCore || continue
         for own in (leaf.parameters, leaf.buffers), (name, tensor) in own
-            found[joined(prefix, name)] = tensor
+            named[joined(prefix, name)] = tensor
         end
     end
-    return found
+    return named
 end
 
-"The tensors that require a gradient, or else the others. A tied one appears once."
-function unique_state(@nospecialize(model), trained::Bool)
-    found, seen = State(), Set{Pointer}()
-    for (name, tensor) in state(model)::State
-        requires_grad(tensor) == trained && !(address(tensor) in seen) && (found[name] = tensor)
+"The tensors that require a gradient, or else the others. A tied one appears once, and a cached one not at all."
+unique_state(@nospecialize(model), trained::Bool) = unique_state(inventory(model), trained)
+function unique_state(found::Inventory, trained::Bool)
+    named, seen = State(), Set{Pointer}()
+    for (name, tensor) in tensors_by_name(found)
+        (tensor in found.cached || address(tensor) in seen) && continue
+        requires_grad(tensor) == trained && (named[name] = tensor)
         push!(seen, address(tensor))
     end
-    return found
+    return named
 end
 
 tensors_of(state::State) = Tensor[tensor for (_, tensor) in state]
@@ -95,8 +42,8 @@ tensors_of(state::State) = Tensor[tensor for (_, tensor) in state]
 "The model's tensors that require a gradient, each once."
 parameters(@nospecialize model) = tensors_of(unique_state(model, true))
 
-function require_parameters(@nospecialize model)
-    found = parameters(model)
+function require_parameters(@nospecialize(model); replaceable::Bool = false)
+    found = tensors_of(unique_state(refuse_arrays(inventory(model); replaceable), true))
     isempty(found) && refuse(:argument, "the ", nameof(typeof(model)), " has nothing to train. Give it layers, or tensors from `parameter`")
     return found
 end
@@ -107,31 +54,48 @@ end
 Copies in the values of a file, of a `state`, or of a dictionary of arrays. If sizes differ, or with `strict` names, the error
 lists every difference and nothing has changed.
 """
-load!(model, source; strict::Bool = true) = (assign!(state(model), as_state(source), strict); model)
+load!(model, source; strict::Bool = true) = (assign!(load_target(model), as_state(source), strict); model)
 
+load_target(@nospecialize model) = tensors_by_name(model)
 as_state(source) = State(source)
 
-"Makes dropout and normalisation act as in training, which a new layer does."
-trainmode!(@nospecialize(model), training::Bool = true) = (foreach(own -> set_training!(own, training), cores(model)); model)
+const ModeSetting = Union{Bool,Symbol,Nothing}
 
-"Makes dropout and normalisation act as in inference."
-testmode!(@nospecialize(model), testing::Bool = true) = trainmode!(model, !testing)
+"""
+    trainmode!(model)
+    trainmode!(model, :auto)
+
+Makes dropout and normalisation always act as in training. In the automatic mode of a new layer they do so only while gradients
+are noted, which is everywhere but under [`nograd`](@ref).
+"""
+function trainmode!(@nospecialize(model), training::ModeSetting = true)
+    training isa Symbol && training !== :auto && refuse(:argument, "the mode is true, false or :auto, not :", training)
+    foreach(own -> set_training!(own, training isa Bool ? training : nothing), cores(model))
+    return model
+end
+
+"Makes dropout and normalisation always act as in inference. `testmode!(model, :auto)` undoes it: see [`trainmode!`](@ref)."
+testmode!(@nospecialize(model), testing::ModeSetting = true) = trainmode!(model, testing isa Bool ? !testing : testing)
 
 "Calls `f` without gradients and with the model in test mode, and then gives each layer its mode back."
 function evaluating(f, @nospecialize model)
-    modes = [own => is_training(own) for own in cores(model)]
-    testmode!(model)
+    forced = nograd(() -> filter(is_training, cores(model)))
+    foreach(own -> set_training!(own, false), forced)
     try
         return nograd(f)
     finally
-        foreach(setting -> set_training!(setting...), modes)
+        foreach(own -> set_training!(own, true), forced)
     end
 end
 
 flat(tensors::Vector{Tensor}) = run_op("parameters_to_vector", Vector{Any}(tensors), Attributes(), 1)[1]
 
 "All parameters as one `Vector`, in the order of PyTorch's `parameters_to_vector`."
-vector_params(@nospecialize model) = nograd(() -> take_array(flat(require_parameters(model))))
+function vector_params(@nospecialize model)
+    trained = require_parameters(model)
+    require_no_gradient_lost(trained[1])
+    return nograd(() -> take_array(flat(trained)))
+end
 
 "Copies a vector like that of [`vector_params`](@ref) into the parameters."
 set_vars!(@nospecialize(model), values::Union{AbstractVector,Tensor}) = (set_flat!(require_parameters(model), values); model)
@@ -156,20 +120,24 @@ function convert_in_place!(tensor::Tensor, place, T)
 end
 
 function convert_in_place!(own::LayerCore, place, T)
-    @checked bk_layer_to(context(), own.handle, (place === nothing ? C_NULL : place.pointer), (T === nothing ? 0 : type_code(T))::Int32)
+    @checked bk_layer_to(context(), own, address(place), (T === nothing ? 0 : type_code(T))::Int32)
     place === nothing || (own.device = place)
     return own
 end
 
 function move(@nospecialize(value), place::Union{Device,Nothing}, T::Union{DataType,Nothing})
-    value isa Tensor && return converted(value, place, T)
+    if value isa Tensor
+        result = converted(value, place, T)
+        return is_parameter(value) && address(result) == address(value) ? value : result # copies find ties by identity
+    end
     if value isa AbstractArray && eltype(value) <: Number
         return place !== nothing ? as_tensor(value, place) : eltype(value) <: AbstractFloat ? convert(AbstractArray{T}, value) : value
     elseif value isa Union{Tuple,NamedTuple,AbstractArray}
         return map(part -> part isa Tensor && is_parameter(part) ? convert_in_place!(part, place, T) : move(part, place, T), value)
     end
-    for (_, leaf) in leaves(value)
-        convert_in_place!(leaf::Union{Tensor,LayerCore}, place, T)
+    found = inventory(value)
+    for (_, leaf) in found.leaves
+        leaf in found.cached || convert_in_place!(leaf::Union{Tensor,LayerCore}, place, T)
     end
     return value
 end

@@ -6,7 +6,7 @@ struct OnnxModel <: Layer
 end
 
 function OnnxModel(pointer::Pointer, source::String, place::Device)
-    return OnnxModel(LayerCore(Handle(pointer), identity, "", Attributes(), Any[source], Attributes(), place))
+    return OnnxModel(LayerCore(Handle(pointer), identity, "", Attributes(), Any[source], Attributes(), place, false))
 end
 
 """
@@ -29,11 +29,11 @@ function load_onnx(bytes::AbstractVector{UInt8}; device = "cpu")
 end
 
 "JSON with the model's opset, and the name, type and shape of each input and output."
-describe_onnx(model::OnnxModel) = take_text(@checked bk_onnx_describe(core(model).handle, C_NULL, C_NULL, _))
+describe_onnx(model::OnnxModel) = take_text(@checked bk_onnx_describe(core(model), C_NULL, C_NULL, _))
 
 function run_graph(own::LayerCore, inputs::Vector{Any})
     count = Ref{Int32}()
-    @checked bk_onnx_describe(own.handle, C_NULL, count, C_NULL)
+    @checked bk_onnx_describe(own, C_NULL, count, C_NULL)
     outputs = forward(own, inputs, Int(count[]))
     return length(outputs) == 1 ? outputs[1] : Tuple(outputs)
 end
@@ -104,7 +104,7 @@ them. A model that gives a named tuple names its outputs. `dynamic` names the di
 function save_onnx(path::AbstractString, @nospecialize(model), @nospecialize(inputs); dynamic = (), opset::Integer = 18)
     place = device_of_arguments(Any[model, inputs])
     examples = State(name => detach(as_tensor(each, place)) for (name, each) in ports(inputs, "input"))
-    symbols, names = dynamic_axes(examples, dynamic), state(model)::State
+    symbols, names = dynamic_axes(examples, dynamic), tensors_by_name(model)
     recordings = evaluating(model) do
         varied = (record_varied(model, examples, symbols, symbol) for symbol in sort!(unique(values(symbols))))
         vcat([record(model, examples)], varied...)

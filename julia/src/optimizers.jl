@@ -1,29 +1,36 @@
 # Optimizers, schedules and gradient scaling. Keywords are PyTorch's.
 
-struct Optimizer
-    handle::Handle
-    name::Symbol
-    groups::Vector{Vector{Tensor}}
+mutable struct Optimizer <: Owner
+    @atomic pointer::Pointer
+    snapshot::Any
+    const name::Symbol
+    const defaults::Attributes
+    const groups::Vector{Vector{Tensor}}
+    has_stepped::Bool
 end
 
-for (name, kind) in ((:SGD, "sgd"), (:Adam, "adam"), (:AdamW, "adamw"), (:RMSProp, "rmsprop"))
+for name in (:SGD, :Adam, :AdamW, :RMSProp)
     @eval begin
         "`$($(QuoteNode(name)))(model, lr; hyperparameters...)` trains the model's parameters, with PyTorch's keywords and defaults."
         function $name(@nospecialize(model), rate::Union{Real,Nothing} = nothing; options...)
-            return new_optimizer($(QuoteNode(name)), $kind, model, pushfirst!(attributes(options), :lr => rate))
+            model isa Real && refuse(:argument, "the model comes first: ", $(QuoteNode(name)), "(model, ", model, ")")
+            return add_group!(new_optimizer($(QuoteNode(name)), pushfirst!(attributes(options), :lr => rate)), model)
         end
     end
 end
 
-function new_optimizer(name::Symbol, kind::String, @nospecialize(model), settings::Attributes)
-    handle = Handle(@checked bk_optimizer_new(kind::Cstring, new_attrs(settings), _))
-    return add_group!(Optimizer(handle, name, Vector{Tensor}[]), model)
+function new_optimizer(name::Symbol, settings::Attributes)
+    pointer = @checked bk_optimizer_new(lowercase(String(name))::Cstring, new_attrs(settings), _)
+    return manage(Optimizer(pointer, nothing, name, settings, Vector{Tensor}[], false))
 end
 
 "Adds the parameters of `model` as a further group, with some hyperparameters of its own."
 function add_group!(optimizer::Optimizer, @nospecialize(model); options...)
-    group, overrides = require_parameters(model), new_attrs(attributes(options))
-    @checked bk_optimizer_add_group(context(), optimizer.handle, Handles(group), length(group)::Int32, overrides)
+    return push_group!(optimizer, require_parameters(model; replaceable = true), new_attrs(attributes(options)))
+end
+
+function push_group!(optimizer::Optimizer, group::Vector{Tensor}, overrides::Handle)
+    @checked bk_optimizer_add_group(context(), optimizer, Handles(group), length(group)::Int32, overrides)
     push!(optimizer.groups, group)
     return optimizer
 end
@@ -32,15 +39,13 @@ function Base.show(io::IO, optimizer::Optimizer)
     print(io, optimizer.name, "(", sum(length, optimizer.groups), " tensors, lr = ", hyperparameter(optimizer, :lr), ")")
 end
 
-children(::Optimizer) = Parts() # its parameters belong to the model
-
 function group_code(optimizer::Optimizer, group::Integer)
     group in eachindex(optimizer.groups) || refuse(:argument, "group = ", group, " is not between 1 and ", length(optimizer.groups))
     return group - 1
 end
 
 "Clears the gradients of an optimizer's parameters, or of a model's."
-zerograd!(optimizer::Optimizer) = @checked bk_optimizer_zero_grad(context(), optimizer.handle)
+zerograd!(optimizer::Optimizer) = @checked bk_optimizer_zero_grad(context(), optimizer)
 zerograd!(@nospecialize model) = foreach(tensor -> grad!(tensor, nothing), parameters(model))
 
 """
@@ -49,13 +54,41 @@ zerograd!(@nospecialize model) = foreach(tensor -> grad!(tensor, nothing), param
 
 Updates the parameters by what `backward!` has left in them, or by the model's `grads` from [`gradient`](@ref).
 """
-step!(optimizer::Optimizer) = @checked_once bk_optimizer_step(context(), optimizer.handle)
+function step!(optimizer::Optimizer)
+    require_gradients(optimizer)
+    @checked_once bk_optimizer_step(context(), optimizer)
+end
+
+held_tensors(optimizer::Optimizer) = Iterators.flatten(optimizer.groups)
+
+function has_gradient(tensor::Tensor)
+    held = @checked bk_tensor_grad(context(), tensor, _)
+    release(held)
+    return held != C_NULL
+end
+
+"One that has trained before may sit out a step, as that of a branch does which this batch did not take."
+function require_gradients(optimizer::Optimizer)
+    (optimizer.has_stepped || !any(requires_grad, held_tensors(optimizer))) && return
+    any(has_gradient, held_tensors(optimizer)) ||
+        refuse(:autograd, "none of the optimizer's parameters has a gradient. Call backward! first, on a loss of the model that ",
+               "the optimizer was made for. The result of `gradient` goes to step!(optimizer, model, grads)")
+    optimizer.has_stepped = true
+    return nothing
+end
 
 function step!(optimizer::Optimizer, @nospecialize(model), grads::State)
-    trained = unique_state(model, true)
+    found = inventory(model)
+    trained, held = unique_state(found, true), Set{Pointer}(address(each) for each in held_tensors(optimizer))
     trained.names == grads.names || refuse(:argument, "the gradients are for ", grads.names, ", but the model has ", trained.names)
+    # It may train a part of the model, or the model among others.
+    strangers = String[name for (name, tensor) in trained if !(address(tensor) in held)]
+    isempty(strangers) || issubset(held, Set{Pointer}(address.(tensors_of(tensors_by_name(found))))) ||
+        refuse(:argument, "the optimizer was made for another model, and does not hold ", join(strangers, ", "), ". Make one for this model")
     zerograd!(optimizer)
-    foreach(((name, tensor),) -> grad!(tensor, grads[name]), trained)
+    for (name, tensor) in trained
+        address(tensor) in held && grad!(tensor, grads[name])
+    end
     step!(optimizer)
     zerograd!(optimizer)
 end
@@ -63,21 +96,21 @@ end
 "`adjust!(optimizer, lr; group, hyperparameters...)` changes all groups, or one. Compiled steps see the change."
 function adjust!(optimizer::Optimizer, rate::Union{Real,Nothing} = nothing; group = nothing, options...)
     changes = new_attrs(pushfirst!(attributes(options), :lr => rate))
-    @checked bk_optimizer_set(context(), optimizer.handle, (group === nothing ? -1 : group_code(optimizer, group))::Int32, changes)
+    @checked bk_optimizer_set(context(), optimizer, (group === nothing ? -1 : group_code(optimizer, group))::Int32, changes)
     return optimizer
 end
 
 "The value in force. `index` picks from one with several, such as `:betas`."
 function hyperparameter(optimizer::Optimizer, name::Symbol, index::Integer = 1; group::Integer = 1)
     value = Ref{Float64}()
-    @checked bk_optimizer_get(optimizer.handle, group_code(optimizer, group)::Int32, name::Cstring, (index - 1)::Int32, value)
+    @checked bk_optimizer_get(optimizer, group_code(optimizer, group)::Int32, name::Cstring, (index - 1)::Int32, value)
     return value[]
 end
 
-state(optimizer::Optimizer) = take_state(@checked bk_optimizer_state(context(), optimizer.handle, _))
+state(optimizer::Optimizer) = take_state(@checked bk_optimizer_state(context(), optimizer, _))
 
 function load!(optimizer::Optimizer, source)
-    with_dict(dict -> @checked(bk_optimizer_load_state(context(), optimizer.handle, dict)), as_state(source))
+    with_dict(dict -> @checked(bk_optimizer_load_state(context(), optimizer, dict)), as_state(source))
     return optimizer
 end
 
@@ -98,18 +131,20 @@ Each `step!(schedule)` moves the learning rates on. The kinds are `:step` (`step
 mutable struct Schedule
     const optimizer::Optimizer
     const kind::Symbol
-    const settings::Handle
+    const settings::Attributes
     const initial_rates::Vector{Float64}
     epoch::Int
 end
 
 function Schedule(optimizer::Optimizer, kind::Symbol; options...)
     rates = [hyperparameter(optimizer, :lr; group) for group in eachindex(optimizer.groups)]
-    return step!(Schedule(optimizer, kind, new_attrs(attributes(options)), rates, -1))
+    return step!(Schedule(optimizer, kind, attributes(options), rates, -1))
 end
 
+children(::Schedule) = Parts()
+
 function step!(schedule::Schedule)
-    (; optimizer, kind, settings), rate = schedule, Ref{Float64}()
+    (; optimizer, kind), settings, rate = schedule, new_attrs(schedule.settings), Ref{Float64}()
     for (group, initial) in enumerate(schedule.initial_rates)
         current = hyperparameter(optimizer, :lr; group)
         @checked bk_schedule_rate(kind::Cstring, settings, (schedule.epoch + 1)::Int64, initial::Float64, current::Float64, rate)
@@ -124,16 +159,23 @@ end
 
 For training in `Float16`: `backward!(scaler(loss))`, `step!(scaler, optimizer)`, and then `step!(scaler)` to adapt the scale.
 """
-struct GradScaler
-    handle::Handle
+mutable struct GradScaler <: Owner
+    @atomic pointer::Pointer
+    snapshot::Any
+    const settings::Attributes
 end
-GradScaler(; options...) = GradScaler(Handle(@checked bk_scaler_new(context(), new_attrs(attributes(options)), _)))
+GradScaler(; options...) = GradScaler(attributes(options))
+GradScaler(settings::Attributes) = manage(GradScaler(@checked(bk_scaler_new(context(), new_attrs(settings), _)), nothing, settings))
 
-(scaler::GradScaler)(loss::Tensor) = adopt(@checked bk_scaler_scale(context(), scaler.handle, loss, _))
+(scaler::GradScaler)(loss::Tensor) = adopt(@checked bk_scaler_scale(context(), scaler, loss, _))
 
 "Divides the gradients by the scale before the step does, so that they can be clipped."
-unscale!(scaler::GradScaler, optimizer::Optimizer) = @checked_once bk_scaler_unscale(context(), scaler.handle, optimizer.handle)
+unscale!(scaler::GradScaler, optimizer::Optimizer) = @checked_once bk_scaler_unscale(context(), scaler, optimizer)
 
-step!(scaler::GradScaler, optimizer::Optimizer) = @checked_once bk_scaler_step(context(), scaler.handle, optimizer.handle)
-step!(scaler::GradScaler) = @checked_once bk_scaler_update(context(), scaler.handle)
-state(scaler::GradScaler) = take_state(@checked bk_scaler_state(scaler.handle, _))
+function step!(scaler::GradScaler, optimizer::Optimizer)
+    require_gradients(optimizer)
+    @checked_once bk_scaler_step(context(), scaler, optimizer)
+end
+step!(scaler::GradScaler) = @checked_once bk_scaler_update(context(), scaler)
+state(scaler::GradScaler) = take_state(@checked bk_scaler_state(scaler, _))
+load_target(scaler::GradScaler) = state(scaler)

@@ -8,7 +8,10 @@ minibatch. `train` and `test` iterate over pairs `(x, y)`. It needs `using NLPMo
 """
 function BrikiNLPModel end
 
-BrikiNLPModel(arguments...; options...) = refuse(:argument, "BrikiNLPModel(model, train, test) needs `using NLPModels` first")
+function BrikiNLPModel(arguments...; options...)
+    length(arguments) == 3 || refuse(:argument, "BrikiNLPModel(model, train, test) takes 3 arguments, not ", length(arguments))
+    refuse(:argument, "BrikiNLPModel(model, train, test) needs `using NLPModels` first")
+end
 
 "A place in an iterator of minibatches."
 mutable struct Cursor
@@ -63,7 +66,7 @@ mutable struct Problem
 end
 
 function Problem(model, train, test; loss_f = logitcrossentropy)
-    trained = require_parameters(model)
+    trained = require_parameters(model; replaceable = true)
     T, place = eltype(trained[1]), device(trained[1])
     T in (Float32, Float64) && all(each -> eltype(each) === T, trained) ||
         refuse(:type, "the parameters must be all Float32 or all Float64. Convert the model with f32 or f64")
@@ -89,7 +92,7 @@ function evaluate(f, problem::Problem, w::AbstractVector)
         seed!(problem.seed)
         before, (x, y), improved = copy.(problem.buffers), problem.train.current, false
         try
-            loss = problem.loss_f(problem.model(x), y)
+            loss, _ = differentiating(() -> problem.loss_f(problem.model(x), y))
             loss isa Tensor || refuse(:type, "loss_f must give a tensor, not a ", typeof(loss))
             value = only(loss)
             f(loss)

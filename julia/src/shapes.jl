@@ -42,22 +42,3 @@ end
 function Base.repeat(tensor::Tensor, counts::Integer...)
     return call("tile", tensor; dims = reversed(counts))
 end
-
-function concatenate(parts, dim::Integer)
-    place = device_among(Any[parts...])
-    rank = max(dim, maximum(ndims, parts))
-    tensors = Any[with_rank(as_tensor(part, place), rank) for part in parts]
-    return call("cat", tensors...; dim = axis(tensors[1], dim))
-end
-
-Base.cat(first::Tensor, rest::Data...; dims) = concatenate((first, rest...), dims isa Val ? typeof(dims).parameters[1] : dims)
-Base.vcat(first::Tensor, rest::Data...) = concatenate((first, rest...), 1)
-Base.hcat(first::Tensor, rest::Data...) = concatenate((first, rest...), 2)
-Base.cat(first::AbstractArray, second::Tensor, rest::Data...; dims) = concatenate((first, second, rest...), dims)
-Base.vcat(first::AbstractArray, second::Tensor, rest::Data...) = concatenate((first, second, rest...), 1)
-Base.hcat(first::AbstractArray, second::Tensor, rest::Data...) = concatenate((first, second, rest...), 2)
-
-function Base.stack(parts::Union{AbstractVector{Tensor},Tuple{Tensor,Vararg{Tensor}}}; dims = :)
-    isempty(parts) && refuse(:argument, "there are no tensors to stack")
-    return call("stack", parts...; dim = dims isa Colon ? 0 : axis(first(parts), dims, ndims(first(parts)) + 1))
-end

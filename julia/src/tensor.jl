@@ -8,9 +8,11 @@ It is not an `AbstractArray`, whose fallbacks would work one element at a time a
 """
 mutable struct Tensor <: Owner
     @atomic pointer::Pointer
+    snapshot::Any
+    from_layer::Bool # a layer gave it
 
     global function adopt(pointer::Pointer)
-        tensor, captured = finalizer(free!, new(pointer)), context().captured
+        tensor, captured = manage(new(pointer, nothing, false)), context().captured
         captured === nothing || push!(captured, tensor)
         return tensor
     end
@@ -73,8 +75,6 @@ end
 
 device(tensor::Tensor) = Device(@checked bk_tensor_device(tensor, _))
 
-is_freed(tensor::Tensor) = (@atomic tensor.pointer) == C_NULL
-
 function Base.summary(io::IO, tensor::Tensor)
     is_freed(tensor) && return print(io, "freed Tensor")
     print(io, Base.dims2string(size(tensor)), " ", nameof(eltype(tensor)), " Tensor on ", device(tensor))
@@ -87,14 +87,14 @@ has_values(tensor::Tensor) = !is_freed(tensor) && !is_capturing() && string(devi
 function Base.show(io::IO, tensor::Tensor)
     has_values(tensor) || return summary(io, tensor)
     print(io, "Tensor(")
-    show(io, ndims(tensor) == 0 ? only(tensor) : Array(tensor))
+    show(io, on_host(tensor))
     print(io, ")")
 end
 
 function Base.show(io::IO, ::MIME"text/plain", tensor::Tensor)
     summary(io, tensor)
     has_values(tensor) && !isempty(tensor) || return
-    values = Array(tensor)
+    values = read_values(tensor)
     print(io, ":\n", ndims(values) == 0 ? " " : "")
     Base.print_array(IOContext(io, :typeinfo => eltype(values), :compact => get(io, :compact, ndims(values) > 1)), values)
 end

@@ -35,11 +35,24 @@ if found("Zygote", "Zygote")
     end
 end
 
+if found("MLUtils", "MLUtils")
+    @case "MLUtils" begin
+        x, y = randn(3, 2, 5), [1, 2, 3, 4, 5]
+        for options in ((;), (; collate = true))
+            found, expected = (MLUtils.DataLoader(data; batchsize = 2, options...) for data in ((on(x), on(y)), (x, y)))
+            @test length(found) == 3 && all(same(a[1], b[1]) && same(a[2], b[2]) for (a, b) in zip(found, expected))
+        end
+        images, labels = first(MLUtils.DataLoader((on(x), y); batchsize = 3, shuffle = true))
+        @test same(images, x[:, :, labels]) && MLUtils.numobs(on(x)) == 5
+    end
+end
+
 if found("NLPModels", "NLPModels")
     @case "NLPModels" begin
         nlp = BrikiNLPModel(f64(small_network()), [small_batch(Float64)], [small_batch(Float64)])
         w, v = nlp.meta.x0, randn(60)
         @test nlp isa NLPModels.AbstractNLPModel{Float64,Vector{Float64}}
+        @test nlp.meta.hprod_available && !nlp.meta.hess_available
         @test NLPModels.objgrad(nlp, w) == (NLPModels.obj(nlp, w), NLPModels.grad(nlp, w))
         product = NLPModels.hprod(nlp, w, v; obj_weight = 2.0)
         @test (NLPModels.neval_obj(nlp), NLPModels.neval_grad(nlp), NLPModels.neval_hprod(nlp)) == (2, 2, 1)

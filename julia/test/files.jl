@@ -1,7 +1,7 @@
 @case "a checkpoint resumes training exactly" begin
     mktempdir() do folder
         path, (x, y) = joinpath(folder, "run.safetensors"), small_batch(Float64)
-        fresh() = (model = f64(small_network(BatchNorm(3))); (model, Adam(model, 0.1)))
+        fresh() = (made = f64(small_network(BatchNorm(3))); (made, Adam(made, 0.1)))
         train!(model, optimizer) = (zerograd!(optimizer); backward!(logitcrossentropy(model(x), y)); step!(optimizer))
         model, optimizer = fresh()
         train!(model, optimizer)

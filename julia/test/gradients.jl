@@ -11,6 +11,28 @@
     @test refuses(() -> gradient(p -> only(sum(p)), x), :autograd, "host") && refuses(() -> gradient(p -> 2p, x), :autograd, "one number")
 end
 
+@case "gradients of nested arrays have their form" begin
+    given = (; w = [1.0, 2.0], rest = (3.0, Dict(:v => [[4.0]]), 2), name = "text")
+    found = gradient(p -> sum(p.w .^ p.rest[3]) * p.rest[1] + sum(p.rest[2][:v][1]), given)[1]
+    @test found == (; w = [6, 12], rest = (5, Dict(:v => [[1]]), nothing), name = nothing)
+    @test refuses(() -> gradient(p -> sum(p.layer(p.w)), (; layer = Dense(2 => 2), w = ones(Float32, 2))), :type, "\"w\"")
+end
+
+@case "a value that is read inside gradient cannot drop out of it" begin
+    x = on([1.0, 2.0])
+    for read in (Float32, only, getindex, sum ∘ Array, t -> Float64[t][1], t -> (zeros(1) .= t)[1], t -> Briki.borrow(sum, t))
+        @test refuses(() -> gradient(x -> sum(x) + read(sum(x)), x), :autograd, "detach")
+    end
+    @test refuses(() -> gradient(m -> sum(m.weight) + sum(vector_params(m)), Dense(1 => 1)), :autograd, "detach")
+    logged = []
+    function loss(x)
+        total = sum(x)
+        push!(logged, only(detach(total)), nograd(() -> only(total)), repr(total), total > 2, isnan(total))
+        return total + Float32.(total)
+    end
+    @test Array(gradient(loss, x)[1]) == [2, 2] && logged == [3, 3, "Tensor(3.0)", true, false]
+end
+
 @case "second derivatives" begin
     @test gradient(x -> gradient(y -> y^3, x)[1], 2.0) == (12.0,)
     x = parameter([1.0, 2.0]; device = DEVICE)

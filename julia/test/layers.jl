@@ -64,6 +64,49 @@ end
     @test sort(unique(Array(dropout(ones(200))))) == [0, 2] && same(testmode!(dropout)(x), x)
 end
 
+@case "the mode follows the noting of gradients until it is set" begin
+    model, x = ready(Chain(BatchNorm(2), Dropout(1))), randn(2, 8) .+ 5
+    drops(f = model) = all(iszero, Array(f(x)))
+    @test same(nograd(() -> model(x)), x / sqrt(1 + 1e-5)) && Array(model[1].running_mean) == [0, 0]
+    @test withgradient(m -> sum(abs, m(x)), model).val == 0 && nograd(() -> withgradient(m -> sum(abs, m(x)), model).val) == 0
+    @test same(model[1].running_mean, 0.19vec(average(x; dims = 2)))
+    compiled = compile(model)
+    for (set!, expected) in ((identity, (true, false)), (trainmode!, (true, true)), (testmode!, (false, false)),
+                             (m -> testmode!(m, :auto), (true, false)), (m -> testmode!(m, false), (true, true)))
+        set!(model)
+        accuracy(model, [(x, ones(Int, 8))])
+        for f in (model, compiled, deepcopy(model))
+            @test (drops(f), nograd(() -> drops(f))) == expected
+        end
+    end
+    @test refuses(() -> testmode!(model, :never), :argument, ":auto")
+end
+
+@case "Flux's numbers for padding, resizing, layer norm and saturated probabilities" begin
+    x, w = randn(6, 5, 2, 1), randn(4, 2, 2, 3)
+    @test same(conv(x, w; pad = SamePad(), dilation = (1, 3)), reference_conv(x, w; pad = (2, 1, 2, 1), dilation = (1, 3)))
+    layer = ready(Conv((4, 2), 2 => 3; pad = SamePad(), bias = false))
+    @test same(layer(x), reference_conv(x, Array(layer.weight); pad = (2, 1, 1, 0)))
+    @test size(ready(ConvTranspose((4, 3), 2 => 1; pad = SamePad(), stride = 2))(x)) == (12, 10, 1, 1)
+    @test vec(Array(MaxPool((2,); pad = SamePad(), stride = 1)(reshape([3.0, 1, 2], 3, 1, 1)))) == [3, 3, 2]
+    @test same(vec(Upsample(:bilinear; scale = (2, 1), align_corners = true)(reshape([0.0, 3], 2, 1, 1, 1))), 0:3)
+    @test same(ready(LayerNorm(2; eps = 1e-10))([-1e-3, 1e-3]), [-1e-3, 1e-3] / sqrt(1e-6 + 1e-5^2))
+    @test binarycrossentropy([0f0, 1f0], [1, 0]) ≈ -log(eps(Float32)) && binarycrossentropy([0.0], [1]; eps = 0.5) ≈ log(2)
+    @test same(gradient(p -> binarycrossentropy(p, [1]; reduction = :sum), on([0.0]))[1], [-1 / eps()])
+    @test refuses(() -> binarycrossentropy([2.0], [1]), :argument, "logits")
+end
+
+@case "an activation gives a number what it gives a tensor, without calling the library" begin
+    x = [-800; -30; -3:0.25:7; 30; 800; NaN]
+    agree(f, options...) = all(isapprox.([f(each, options...) for each in x], Array(f(on(x), options...)); rtol = 1e-12, atol = 1e-12, nans = true))
+    for f in (getfield(Briki, name) for name in names(Briki))
+        f isa Briki.Activation && @test agree(f) && f(0.5f0) isa Float32
+    end
+    @test agree(gelu, :tanh) && all(f -> agree(f, 0.3), (leakyrelu, elu, celu, softshrink))
+    a, b, counted = randn(4, 3), randn(4), (@atomic Briki.PRESSURE.new_tensors)
+    @test relu.(a .+ b) == max.(a .+ b, 0) == map(relu, a .+ b) && (@atomic Briki.PRESSURE.new_tensors) == counted
+end
+
 @case "labels count from 1" begin
     scores, labels = randn(3, 4), [3, 1, 2, 3]
     each = [-reference_logsoftmax(scores)[label, i] for (i, label) in enumerate(labels)]
@@ -74,6 +117,7 @@ end
     @test same(logitcrossentropy(on(reshape(scores, 3, 2, 2)), reshape(labels, 2, 2); reduction = :none), reshape(each, 2, 2))
     @test same(logitcrossentropy(on(scores)', labels; dims = 2), average(each))
     @test onecold(scores) == vec(getindex.(argmax(scores; dims = 1), 1)) && onehotbatch([0, 2], 0:2) == [1 0; 0 0; 0 1]
+    @test onecold(on([1.0 4; 2 3]), ["cat", "dog"]) == ["dog", "cat"] && onecold([1.0, 2], 0:1) == 1
     for bad in (0, 4, -99)
         @test refuses(() -> only(logitcrossentropy(on(scores), [bad, 1, 1, 1])), :index)
     end

@@ -7,6 +7,21 @@ end
 (gated::Gated)(x) = gated.inner(x) .* gated.gain .+ gated.offset
 gated() = Gated(Dense(2 => 2), parameter(Float32[2, 3]), Tensor(Float32[1, 1]), "text")
 
+struct Scale{T}
+    factors::T
+end
+(scale::Scale)(x) = scale.factors .* x
+
+mutable struct MutableScale
+    factors::Any
+end
+(scale::MutableScale)(x) = scale.factors .* x
+
+mutable struct Tap
+    last::Any
+end
+(tap::Tap)(x) = tap.last = x
+
 @case "keys are those of the same model in PyTorch" begin
     model = Chain(Conv((3, 3), 1 => 2, relu; bias = false), BatchNorm(2), flatten, Chain(head = gated()))
     @test collect(keys(Briki.state(model))) == ["0.weight", "2.weight", "2.bias", "2.running_mean", "2.running_var", "2.num_batches_tracked",
@@ -56,14 +71,38 @@ end
     @test vector_params(model) == [1, 2, 3] && vector_params(Briki.load!(model, (; bias = [0.0]); strict = false)) == [1, 2, 0]
 end
 
-@case "deepcopy gives an independent model with the same ties and mode" begin
-    tied = Dense(2 => 2)
-    model = testmode!(DEVICE(Chain(tied, BatchNorm(2), tied, gated())))
-    twin, x = deepcopy(model), randn(Float32, 2, 3)
-    expected = Array(model(x))
-    set_vars!(model, zero(vector_params(model)))
-    @test same(twin(x), expected) && length(parameters(twin)) == length(parameters(model)) == 7
-    @test refuses(() -> deepcopy(Adam(model)), :unsupported)
+@case "a layer's plain array is refused, and a closure's is a constant" begin
+    x = ones(Float32, 2, 3)
+    for layer in (Scale(ones(Float32, 2)), MutableScale(ones(Float32, 2)))
+        model = DEVICE(Chain(Dense(2 => 2), layer))
+        @test refuses(() -> gradient(m -> sum(m(x)), model), :type, "1.factors") && refuses(() -> Adam(model), :type, "parameter(array)")
+        @test refuses(() -> gradient(l -> sum(l(on(x))), layer), :type, "factors")
+        Briki.load!(model, Dict("0.weight" => Float32[1 0; 0 1], "0.bias" => [0, 0]))
+        @test Array(model(x)) == x
+    end
+    @test refuses(() -> Briki.state(Scale((ones(2), ones(2)))), :type, "factors.1")
+    @test Array(gradient(l -> sum(l(x)), DEVICE(Scale(parameter(ones(Float32, 2)))))[1]["factors"]) == [3, 3]
+    model = DEVICE(Chain(y -> y .- x, Dense(2 => 2), Scale([1, 2])))
+    @test length(Adam(model).groups[1]) == length(gradient(m -> sum(m(x)), model)[1]) == 2
+end
+
+@case "what a model caches is no parameter" begin
+    kept = Tensor[]
+    fresh() = DEVICE(Chain(Tap(nothing), Dense(2 => 2), Tap(nothing), y -> last(push!(kept, 2y)), Tap(nothing)))
+    model, x = fresh(), ones(Float32, 2, 5)
+    optimizer = SGD(model, 0.1)
+    for input in (x, x, on(x))
+        step!(optimizer, model, gradient(m -> sum(m(input)), model)[1])
+        @test length(vector_params(model)) == 6
+    end
+    @test collect(keys(gradient((m, x) -> sum(m(x)), model, x)[1])) == ["1.weight", "1.bias"]
+    @test length(parameters(deepcopy(model))) == length(parameters(f64(model))) == 2
+    tapped = DEVICE(Chain(Dense(2 => 2), Tap(nothing)))
+    tapped(x)
+    @test collect(keys(Briki.state(tapped))) == ["0.weight", "0.bias"]
+    # A result of ops that is there all along may be a running mean, or a weight after an inner step.
+    derived = MutableScale(2parameter(ones(Float32, 2); device = DEVICE))
+    @test haskey(Briki.state(derived), "factors") && Array(gradient(l -> sum(l(x)), derived)[1]["factors"]) == [5, 5]
 end
 
 @case "the meta device gives sizes without values" begin

@@ -26,6 +26,19 @@ end
     @test Array(model.x) == [0.5, -1] && Briki.grad(model.x) === nothing
 end
 
+@case "another model's optimizer is refused" begin
+    model = (; a = start(), b = start())
+    twin, slopes = deepcopy(model), gradient(m -> sum(m.a + m.b), model)[1]
+    @test refuses(() -> step!(SGD(model, 1), twin, slopes), :argument, "another model")
+    @test refuses(() -> step!(SGD(model, 1), (; model.a, twin.b), slopes), :argument, "hold b")
+    backward!(sum(twin.a))
+    @test refuses(() -> step!(SGD(model, 1)), :autograd, "backward!") && vector_params(model) == vector_params(twin)
+    step!(SGD(model.b, 1), model, slopes)
+    step!(SGD((model, twin), 1), model, slopes)
+    @test vector_params(model) == [0, -3, -1, -4] && Briki.grad(model.a) === nothing
+    @test refuses(() -> Adam(1e-3), :argument, "Adam(model, 0.001)")
+end
+
 @case "groups, adjust! and schedules" begin
     optimizer = Briki.add_group!(Adam(start(), 1.0; betas = (0.5, 0.6)), start(); lr = 2)
     rates() = [Briki.hyperparameter(optimizer, :lr; group) for group in 1:2]

@@ -117,6 +117,29 @@ end
     @test refuses(() -> reshape(x, 5, 5), :shape) && refuses(() -> dropdims(x; dims = 1), :shape)
 end
 
+@case "blocks are joined as arrays are" begin
+    a, row = randn(2, 3), randn(1, 5)
+    for join in (x -> [x x; x 2x], x -> [a a; a x], x -> [x a; row 1], x -> [1; 2.5; vec(x)], x -> [a a x], x -> [x;;; a],
+                 x -> [x; a;; 2x; x], x -> [x a;;; a 2x], x -> [x; x;; a; a;;; [a a; a a]], x -> [sum(x) 0; 0 1], x -> cat(a, a, x; dims = 3))
+        @test same(join(on(a))::Tensor, join(a))
+    end
+    @test gradient(x -> sum([x 2x; x x]) + sum([x; x;; x; x]), a)[1] == fill(9, 2, 3)
+    @test refuses(() -> [a a a a on(a)], :unsupported, "first 4") && refuses(() -> [on(a); "text"], :unsupported)
+end
+
+@case "integers widen as in Julia" begin
+    bytes, flags = UInt8[255, 0], [true, true]
+    for f in (x -> x .+ 1, x -> x .- 2, x -> 2x, x -> x + x, x -> x .== 511, x -> clamp.(x, -1, 300), x -> [x; 300], x -> -x), array in (bytes, flags)
+        @test Array(f(on(array))) == f(array) && eltype(f(on(array))) === eltype(f(array))
+    end
+    @test Array(ifelse.(on([true, false]), on(bytes), -1)) == [255, -1] && Briki.mean(on([1, 2]) .== 1)[] === 0.5
+end
+
+@case "a 0-dimensional tensor serves as a number" begin
+    loss = sum(on([1.257]))
+    @test push!(Float32[], loss) == [1.257f0] && round(loss; digits = 2) === 1.26 && isfinite(loss) && !isnan(loss)
+end
+
 @case "indexing" begin
     a = randn(4, 3, 5)
     x = on(a)
