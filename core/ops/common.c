@@ -1,5 +1,7 @@
 #include "core/ops/common.h"
 
+#include "core/launch/jobs.h"
+
 void give_formula(Scope *scope, Call *call, const char *text, Tensors inputs, FormulaOptions options) {
     if (!options.compute)
         options.compute = promoted_type(inputs);
@@ -101,13 +103,29 @@ bool require_broadcasts_to(Scope *scope, const Tensor *tensor, const char *name,
                    SHAPE_TEXT(target));
 }
 
+typedef struct {
+    Kernel kernel;
+    const char *message;
+} Requirement;
+
+static bk_error *run_requirement(const Kernel *kernel, const Launch *launch) {
+    const bool is_broken = *(const uint8_t *)launch->args[0].pointer;
+    return is_broken ? fail(BK_ERROR_ARGUMENT, "%s", ((const Requirement *)kernel)->message) : NULL;
+}
+
 bool require_values(Scope *scope, Tensor *x, const char *fault, const char *message) {
-    if (scope->error || scope->context->capture || element_count(x) == 0 || (x->device && x->device->backend->stream))
+    static const ObjectKind requirement_kind = {"requirement", free};
+    if (scope->error || element_count(x) == 0 || (x->device && !x->device->backend->host_memory))
         return !scope->error;
-    formula_with(scope, fault, TENSORS(x), OPTIONS(.compute = BK_I64, .axes = all_axes(x->rank)));
-    if (scope->error && scope->error->code == BK_ERROR_INDEX) {
-        release(scope->error);
-        scope->error = fail(BK_ERROR_ARGUMENT, "%s", message);
+    Capture *capture = x->storage ? scope->context->capture : capture_pause(scope); // a plain number is known now
+    Tensor *found = formula_with(scope, fault, TENSORS(x), OPTIONS(.compute = BK_I64, .dtypes = {BK_U8}, .axes = all_axes(x->rank)));
+    Requirement *requirement = scope->error ? NULL : scope_own(scope, object_new(&requirement_kind, sizeof(Requirement)));
+    if (requirement) {
+        requirement->kernel.run = run_requirement;
+        strcpy(requirement->kernel.algorithm, "check");
+        requirement->message = message;
+        launch_external(scope, &requirement->kernel, sizeof *requirement, false, TENSORS(found), NO_TENSORS);
     }
+    capture_resume(scope, capture);
     return !scope->error;
 }

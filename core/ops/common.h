@@ -61,8 +61,8 @@ bool require_broadcasts_to(Scope *scope, const Tensor *tensor, const char *name,
 bool require_indexable(Scope *scope, const Tensor *x, int axis, int64_t index_count);
 
 // Fails the scope with `message` if the formula `fault` finds a bad element in `x`. That takes an answer at once, so
-// like PyTorch's checks of values it is for the CPU, and plans leave it out.
-#define FAULT_IF(condition) "x: max(checked(f64(" condition ") ? 1 : 0, 1))"
+// like PyTorch's checks of values it is for the CPU.
+#define FAULT_IF(condition) "x: max(f64(" condition ") ? 1 : 0)"
 bool require_values(Scope *scope, Tensor *x, const char *fault, const char *message);
 
 // ---- One op's work that others build on ----

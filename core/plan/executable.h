@@ -34,6 +34,7 @@ typedef struct {
 // What runs have taught about a log's inputs, which are its values and then its numbers.
 typedef struct {
     bool *varies; // for each input: it changes too often for anything to be derived from it
+    int *twins;   // for each number: the first that has always been equal to it
     bool has_varying, avoids_folding;
     int patience; // after this many runs without a change, the varying inputs count as steady again
 } Assumptions;
@@ -51,10 +52,8 @@ typedef struct {
     size_t arena_bytes;
 } Executable;
 
-// In lower.c. `twins` names for each number the first that is known to equal it. The scope owns the result.
-Executable *executable_from_log(Scope *scope, const Log *log, const int *twins, const Assumptions *assumptions);
-// For each number, the first that has its value, where a pass gains from knowing that.
-void find_twin_numbers(Scope *scope, const Log *log, const Arg *numbers, int *twins);
+// In lower.c. Only numbers that are equal in `numbers` stay twins. The scope owns the result.
+Executable *executable_from_log(Scope *scope, const Log *log, const Arg *numbers, const Assumptions *assumptions);
 
 Executable *executable_build(Scope *scope, Trace *trace); // the scope owns it
 

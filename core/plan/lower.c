@@ -1,36 +1,27 @@
 // From a log to a trace, and on to an executable.
+#include "base/hash.h"
+#include "base/table.h"
 #include "core/plan/executable.h"
 
-static bool compares_with_bounds(const Map *map) {
-    for (int i = 0; i < map->length; i++)
-        if (map->code[i].code == CODE_CLIP || map->code[i].code == CODE_LE)
-            return true;
-    return false;
-}
-
-// Only a clamp's bounds: simplify_masks must see that its gradient compares with the same ones.
-void find_twin_numbers(Scope *scope, const Log *log, const Arg *numbers, int *twins) {
-    ARRAY(int) bounds = {0};
+// Passes gain from knowing which numbers are equal, such as a norm's epsilon in both directions. The first run's
+// numbers are grouped by value, and groups split when a later run tells their members apart.
+static void group_numbers(Scope *scope, const Log *log, const Arg *numbers, const int *earlier, int *twins) {
+    Table groups = {0};
     LogReader reader = {log};
-    for (int i = 0; i < log->number_count; i++)
-        twins[i] = i;
-    while (!scope->error && log_read_call(&reader)) {
-        if (!reader.job.map_count || !compares_with_bounds(reader.job.maps))
-            continue;
+    while (!scope->error && log_read_call(&reader))
         for (const Use *use = reader.uses.items; use < reader.uses.items + reader.header.use_count; use++) {
-            if (use->number != STEADY_NUMBER)
+            if (!use->number)
                 continue;
             const int number = (int)use->arg.integer;
-            int at = 0;
-            while (at < bounds.count && numbers[bounds.items[at]].integer != numbers[number].integer)
-                at++;
-            if (at < bounds.count || scope_check_memory(scope, ARRAY_PUSH(&bounds, number)))
-                twins[number] = bounds.items[at];
+            const int64_t facts[] = {use->number, numbers[number].integer, earlier ? earlier[number] : 0};
+            const Arg key = {.integer = (int64_t)(hash_bytes(facts, sizeof facts, 0) | 1)};
+            const int first = table_find(&groups, key.pointer);
+            twins[number] = first < 0 ? number : first;
+            scope_check_memory(scope, table_put(&groups, key.pointer, twins[number]));
         }
-    }
     scope_check_memory(scope, !reader.failed);
     log_reader_free(&reader);
-    free(bounds.items);
+    table_free(&groups);
 }
 
 static void add_steps(Trace *trace, const LogReader *call) {
@@ -108,26 +99,28 @@ static void list_watched(Scope *scope, Executable *executable, const Log *log, i
             scope_check_memory(scope, ARRAY_PUSH(&executable->watched, i));
 }
 
-Executable *executable_from_log(Scope *scope, const Log *log, const int *twins, const Assumptions *assumptions) {
+Executable *executable_from_log(Scope *scope, const Log *log, const Arg *numbers, const Assumptions *assumptions) {
     const int input_count = log->values.count + log->number_count;
-    bool *varies = scope->error ? NULL : calloc((size_t)input_count + 1, sizeof *varies);
-    if (!varies) {
-        scope_check(scope, out_of_memory());
-        return NULL;
+    Assumptions own = *assumptions;
+    own.varies = calloc((size_t)input_count + 1, sizeof *own.varies);
+    own.twins = calloc((size_t)log->number_count + 1, sizeof *own.twins);
+    Executable *executable = NULL;
+    if (scope_check_memory(scope, own.varies && own.twins) && own.varies && own.twins) {
+        if (assumptions->varies)
+            memcpy(own.varies, assumptions->varies, (size_t)input_count * sizeof *own.varies);
+        group_numbers(scope, log, numbers, assumptions->twins, own.twins);
+        Trace trace = {.error = retain(scope->error), .avoids_folding = own.avoids_folding};
+        fill_trace(&trace, log, own.twins, own.varies);
+        optimise_trace(&trace);
+        executable = executable_build(scope, &trace);
+        trace_free(&trace);
     }
-    if (assumptions->varies)
-        memcpy(varies, assumptions->varies, (size_t)input_count * sizeof *varies);
-    Trace trace = {.avoids_folding = assumptions->avoids_folding};
-    fill_trace(&trace, log, twins, varies);
-    optimise_trace(&trace);
-    Executable *executable = executable_build(scope, &trace);
-    trace_free(&trace);
     if (!executable) {
-        free(varies);
+        free(own.varies);
+        free(own.twins);
         return NULL;
     }
-    executable->assumptions = *assumptions;
-    executable->assumptions.varies = varies;
+    executable->assumptions = own;
     list_watched(scope, executable, log, input_count);
     return scope->error ? NULL : executable;
 }

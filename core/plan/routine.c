@@ -12,7 +12,6 @@ enum { MOST_RESTLESS_RUNS = 4, FIRST_PATIENCE = 64, MOST_PATIENCE = 1 << 20 };
 struct Routine {
     Object object;
     Log log;
-    int *twins; // for each number, the first that it must equal
     Text label;
     uint64_t inputs_hash;
     Executable *executable; // this and `runs` are under the cache's lock
@@ -33,7 +32,6 @@ struct RoutineCache {
 static void destroy_routine(void *object) {
     Routine *routine = object;
     log_free(&routine->log);
-    free(routine->twins);
     text_free(&routine->label);
     release(routine->executable);
     free(routine);
@@ -106,15 +104,6 @@ bool is_worth_recording(RoutineCache *cache, const Invocation *call) {
     return known;
 }
 
-static bool fits(const Routine *routine, const Log *log, const Arg *numbers) {
-    if (!logs_are_equal(&routine->log, log))
-        return false;
-    for (int i = 0; i < log->number_count; i++)
-        if (numbers[i].integer != numbers[routine->twins[i]].integer)
-            return false;
-    return true;
-}
-
 static void describe_call(const Invocation *call, Text *label) {
     text_add(label, "%s", call->is_backward ? "the backward pass" : "(");
     for (int i = 0; i < call->input_count; i++)
@@ -128,13 +117,11 @@ static Routine *plan_routine(Scope *scope, const Log *log, const Arg *numbers, c
     if (!routine)
         return NULL;
     routine->inputs_hash = hash_inputs(call);
-    routine->twins = calloc((size_t)log->number_count + 1, sizeof(int));
     describe_call(call, &routine->label);
-    if (!scope_check_memory(scope, routine->twins && !routine->label.failed && log_copy(log, &routine->log)))
+    if (!scope_check_memory(scope, !routine->label.failed && log_copy(log, &routine->log)))
         return NULL;
-    find_twin_numbers(scope, log, numbers, routine->twins);
     routine->executable =
-        retain(executable_from_log(scope, log, routine->twins, &(Assumptions){.patience = FIRST_PATIENCE}));
+        retain(executable_from_log(scope, log, numbers, &(Assumptions){.patience = FIRST_PATIENCE}));
     return scope->error ? NULL : routine;
 }
 
@@ -142,7 +129,7 @@ Routine *routine_for(Scope *scope, RoutineCache *cache, const Log *log, const Ar
     Routine *found = NULL;
     lock(cache);
     for (int i = 0; i < cache->routines.count && !found; i++)
-        found = fits(cache->routines.items[i], log, numbers) ? retain(cache->routines.items[i]) : NULL;
+        found = logs_are_equal(&cache->routines.items[i]->log, log) ? retain(cache->routines.items[i]) : NULL;
     const bool plans =
         !found && (call->insists || may_plan(cache, hash_bytes(text_chars(&log->bytes), log->bytes.length, 0)));
     if (plans) {
@@ -241,8 +228,8 @@ static void give_back(Scope *scope, RoutineCache *cache, Routine *routine, Runne
     unlock(cache);
 }
 
-static void replan(Scope *scope, RoutineCache *cache, Routine *routine, const Assumptions *assumptions) {
-    Executable *executable = executable_from_log(scope, &routine->log, routine->twins, assumptions);
+static void replan(Scope *scope, RoutineCache *cache, Routine *routine, const Arg *numbers, const Assumptions *assumptions) {
+    Executable *executable = executable_from_log(scope, &routine->log, numbers, assumptions);
     if (!executable)
         return;
     lock(cache);
@@ -253,10 +240,13 @@ static void replan(Scope *scope, RoutineCache *cache, Routine *routine, const As
 }
 
 // Tells whether the last runs have shown the runner's assumptions to be wrong, and if so, gives better ones.
-static bool revise(Scope *scope, const Runner *runner, const Log *log, Assumptions *revised) {
+static bool revise(Scope *scope, const Runner *runner, const Log *log, const Arg *numbers, Assumptions *revised) {
     const Executable *executable = runner->executable;
+    for (int i = 0; i < log->number_count; i++)
+        if (numbers[i].integer != numbers[revised->twins[i]].integer)
+            return true;
     if (revised->has_varying && runner->calm_runs >= revised->patience) {
-        *revised = (Assumptions){NULL, false, revised->avoids_folding, MIN(4 * revised->patience, MOST_PATIENCE)};
+        *revised = (Assumptions){NULL, revised->twins, false, revised->avoids_folding, MIN(4 * revised->patience, MOST_PATIENCE)};
         return true;
     }
     if (runner->restless_runs < MOST_RESTLESS_RUNS)
@@ -290,8 +280,8 @@ static bool try_run(Scope *scope, RoutineCache *cache, Routine *routine, const P
     const bool stale = runner_observe(runner, log, ports, numbers);
     runner->derived &= !stale;
     Assumptions assumptions = runner->executable->assumptions;
-    if (revise(scope, runner, log, &assumptions)) {
-        replan(scope, cache, routine, &assumptions);
+    if (revise(scope, runner, log, numbers, &assumptions)) {
+        replan(scope, cache, routine, numbers, &assumptions);
         return false;
     }
     Buffer *arena = take_arena(scope, cache, runner);
@@ -300,7 +290,7 @@ static bool try_run(Scope *scope, RoutineCache *cache, Routine *routine, const P
     const bool folds_safely = scope->error || !stale || runner_derive(scope, runner, numbers);
     if (!folds_safely) {
         assumptions.avoids_folding = true;
-        replan(scope, cache, routine, &assumptions);
+        replan(scope, cache, routine, numbers, &assumptions);
     } else if (!scope->error) {
         runner->derived = scope_check(scope, runner_run(runner, numbers));
         settle_ports(log, ports, !scope->error);

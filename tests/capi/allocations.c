@@ -98,6 +98,12 @@ static bk_error *step(const Subject *subject, bk_plan *plan, float *result) {
 static bk_error *eager_step(const Subject *subject, float *loss) { return step(subject, NULL, loss); }
 static bk_error *compiled_step(const Subject *subject, float *loss) { return step(subject, subject->plan, loss); }
 
+static bk_error *vouched_step(const Subject *subject, float *loss) {
+    Subject vouched = *subject;
+    vouched.trainer.planning = VOUCHED;
+    return compiled_step(&vouched, loss);
+}
+
 // Its images are large enough for Winograd, several threads, and memory straight from the system.
 static bk_error *compiled_inference(const Subject *subject, float *result) {
     bk_tensor *logits = NULL;
@@ -212,6 +218,15 @@ typedef struct {
 } Outcome;
 
 // The action fails for want of memory or does without. Then it works twice, and no tensor is left behind.
+// A deferred call that fails runs its kernels unplanned, and the cache then keeps those. That is no leak.
+static void cache_unplanned_kernels(const Subject *subject) {
+    bk_tensor *loss = NULL;
+    must(bk_plan_enter(context_of(subject), subject->plan, subject->batch, 2));
+    must(take_step(&subject->trainer, subject->batch, &loss));
+    must(bk_plan_abort(context_of(subject)));
+    bk_release(loss);
+}
+
 static bool attempt(Action *action, const Subject *subject, long first, long last, Outcome *outcome) {
     Client *client = subject->trainer.client;
     alarm(120);
@@ -226,6 +241,8 @@ static bool attempt(Action *action, const Subject *subject, long first, long las
         return false;
     if (!fails(action(subject, &(float){0}), 0, ""))
         return false;
+    if (action == vouched_step || action == compiled_module)
+        cache_unplanned_kernels(subject);
     release_kept(client, 0);
     must(bk_device_trim(client->device));
     outcome->blocks = live_blocks;
@@ -280,6 +297,7 @@ int main(int count, char **arguments) {
         Action *action;
     } actions[] = {{"an eager step", eager_step},
                    {"a compiled step", compiled_step},
+                   {"a deferred step", vouched_step},
                    {"compiled inference", compiled_inference},
                    {"a compiled module's backward", compiled_module},
                    {"a save", save},

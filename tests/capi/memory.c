@@ -30,11 +30,12 @@ int main(void) {
     tap_skip_all("the sanitizer replaces the heap that this measures");
 #endif
     Client client = client_new();
-    const Trainer trainer = trainer_new(&client);
-    bk_plan *plans[2] = {NULL, plan_new(&client)};
+    Trainer trainer = trainer_new(&client);
+    bk_plan *plans[] = {NULL, plan_new(&client), plan_new(&client)};
     for (int i = 0; i < COUNT(plans); i++) {
-        const char *mode = plans[i] ? "compiled" : "eager";
-        const int steps = plans[i] ? 100000 : 10000;
+        const char *mode = (const char *[]){"eager", "compiled", "deferred"}[i];
+        const int steps = i == 1 ? 100000 : 10000;
+        trainer.planning = i == 2 ? DEFERRED : STRICT;
         growth(&trainer, plans[i], 100, 0, 0);
         const int64_t steady = growth(&trainer, plans[i], steps, 0, 0);
         tap_ok(steady < 2 * steps, "%d %s steps add %ld bytes", steps, mode, (long)steady);

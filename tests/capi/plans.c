@@ -123,7 +123,104 @@ static void check_broken_captures(Client *client) {
            "a recording is over even if its end is given a bad argument");
 }
 
-static void check_training(Client *client) {
+static bool is_deferring(const Client *client) {
+    int64_t deferring = -1;
+    must(bk_context_get(client->context, BK_MODE_DEFERRING, &deferring));
+    return deferring;
+}
+
+static bool explains(Client *client, bk_plan *plan, const char *words) {
+    bk_text *text = NULL;
+    must(bk_plan_explain(client->context, plan, &text));
+    return strstr(bk_text_chars(keep(client, text)), words);
+}
+
+static bk_tensor *times(Client *client, bk_tensor *x, double factor) {
+    bk_tensor *number = NULL;
+    must(bk_number_float(factor, &number));
+    return call(client, "mul", NULL, TENSORS(x, keep(client, number)));
+}
+
+static void check_deferred_calls(Client *client) {
+    bk_context *context = client->context;
+    bk_plan *plan = plan_new(client);
+    bk_tensor *x = vector(client, FLOATS(1, 2)), *results[3], *outputs[3];
+    const char *obstacle = NULL;
+    for (int i = 0; i < COUNT(results); i++) {
+        must(bk_plan_enter(context, plan, &x, 1));
+        results[i] = times(client, x, i);
+        must(bk_plan_leave(context, -1, NULL, 0, &obstacle));
+    }
+    tap_ok(holds(client, results[1], FLOATS(1, 2)) && holds(client, results[2], FLOATS(2, 4)) &&
+               explains(client, plan, "captured 1 times"),
+           "deferred calls that differ in a number share a plan, and keep their results");
+    tap_ok(obstacle && replay(client, plan, 0, x, outputs) == MISS, "without a promise they are not replayed");
+
+    must(bk_plan_enter(context, plan, &x, 1));
+    must(bk_plan_vouch(context, 0, NULL, 0));
+    tap_ok(is_deferring(client) && !is_capturing(client) && !bk_plan_obstacle(context) &&
+               fails(bk_plan_enter(context, plan, &x, 1), BK_ERROR_CAPTURE, "already") &&
+               fails(bk_plan_end(context, 0, &x, 1, outputs), BK_ERROR_CAPTURE, "not capturing"),
+           "a deferred call neither nests nor ends as a capture");
+    results[0] = times(client, x, 3);
+    tap_ok(holds(client, results[0], FLOATS(3, 6)) && strstr(bk_plan_obstacle(context), "reads"), "it can read values");
+    results[1] = times(client, results[0], 2);
+    must(bk_plan_leave(context, 0, &results[1], 1, &obstacle));
+    tap_ok(holds(client, results[1], FLOATS(6, 12)) && strstr(obstacle, "reads") && !is_deferring(client) &&
+               replay(client, plan, 0, x, outputs) == MISS,
+           "and then goes on, but is not replayed");
+
+    must(bk_plan_enter(context, plan, &x, 1));
+    must(bk_call_in_place(context, "add", TENSORS(x, x), NULL));
+    must(bk_plan_abort(context));
+    tap_ok(!is_deferring(client) && holds(client, x, FLOATS(2, 4)), "an aborted call keeps its effects so far");
+}
+
+static void check_promises(Client *client) {
+    bk_context *context = client->context;
+    bk_plan *plan = plan_new(client);
+    bk_tensor *x = vector(client, FLOATS(1, 2)), *watched = vector(client, FLOATS(0)), *outputs[3];
+    const char *obstacles[2];
+    for (int doubts = 0; doubts < 2; doubts++) {
+        must(bk_plan_enter(context, plan, &x, 1));
+        must(bk_plan_vouch(context, (uint64_t)doubts, &watched, 1));
+        bk_tensor *result = times(client, x, 3);
+        if (doubts)
+            must(bk_plan_doubt(context));
+        must(bk_plan_leave(context, 5, &result, 1, &obstacles[doubts]));
+    }
+    tap_ok(!obstacles[0] && replay(client, plan, 0, vector(client, FLOATS(2, 3)), outputs) == 5 &&
+               holds(client, outputs[0], FLOATS(6, 9)),
+           "a call that was vouched for is replayed");
+    tap_ok(obstacles[1] && replay(client, plan, 1, x, outputs) == MISS, "unless the promise was withdrawn");
+    must(bk_tensor_set_requires_grad(watched, 1));
+    tap_ok(replay(client, plan, 0, x, outputs) == MISS, "a change to a watched tensor's flag misses");
+    must(bk_tensor_set_requires_grad(watched, 0));
+    const bool is_back = replay(client, plan, 0, x, outputs) == 5;
+    must(bk_plan_forget(context, plan, 0));
+    tap_ok(is_back && replay(client, plan, 0, x, outputs) == MISS, "a forgotten key misses");
+}
+
+static void check_independence(Client *client) {
+    bk_plan *plan = plan_new(client);
+    bk_tensor *batch[2];
+    float loss;
+    make_batch(client, 8, 8, batch);
+    const Trainer own = trainer_new(client), other = trainer_new(client);
+    must(train(&own, plan, batch, &loss));
+    must(bk_layer_set_training(other.network, 0));
+    must(bk_optimizer_set(client->context, other.optimizer, -1, attrs_of(client, "weight_decay=0.1")));
+    int64_t tags[2];
+    for (int i = 0; i < 2; i++) {
+        bk_tensor *output = NULL;
+        must(bk_plan_replay(client->context, plan, 0, batch, 2, &output, 1, &tags[i]));
+        bk_release(output);
+        must(bk_layer_set_training(own.network, 0));
+    }
+    tap_ok(tags[0] == 0 && tags[1] == MISS, "a plan notices changes to its own layers, and to no others");
+}
+
+static void check_planning(Client *client, Planning planning) {
     bk_plan *plan = plan_new(client);
     bk_tensor *batch[2];
     make_batch(client, 8, 8, batch);
@@ -132,6 +229,7 @@ static void check_training(Client *client) {
         must(bk_random_set(client->context, 1, 0));
         twins[i] = trainer_new(client);
     }
+    twins[1].planning = planning;
     bool agrees = true;
     float first = 0, eager = 0, compiled = 0;
     for (int step = 0; step < 6; step++) {
@@ -140,11 +238,18 @@ static void check_training(Client *client) {
         first = step ? first : eager;
         agrees &= fabsf(compiled - eager) < 1e-4F * eager;
     }
-    tap_ok(agrees && eager < first, "a captured step trains as an eager one does");
+    tap_ok(agrees && eager < first, "a %s step trains as an eager one does",
+           (const char *[]){"captured", "deferred", "replayed deferred"}[planning]);
+}
+
+static void check_training(Client *client) {
+    for (Planning planning = STRICT; planning <= VOUCHED; planning++)
+        check_planning(client, planning);
 }
 
 int main(void) {
-    void (*const checks[])(Client *) = {check_replays, check_guards, check_broken_captures, check_training};
+    void (*const checks[])(Client *) = {check_replays, check_guards, check_broken_captures, check_deferred_calls,
+ check_promises, check_independence, check_training};
     Client client;
     for (int i = 0; i < COUNT(checks); i++) {
         client = client_new();

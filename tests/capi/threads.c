@@ -8,12 +8,14 @@
 
 enum { THREADS = 8, ROUNDS = 10, LOGITS = 10, FORKS = 20 };
 
-typedef enum { EAGER, ONE_PLAN, OWN_PLANS, MIXED, WAYS } Way;
-static const char *const way_names[] = {"eagerly", "through one plan", "through a plan each", "eagerly and compiled"};
+typedef enum { EAGER, ONE_PLAN, OWN_PLANS, MIXED, ALL_PLANNINGS, WAYS } Way;
+static const char *const way_names[] = {"eagerly", "through one plan", "through a plan each", "eagerly and compiled",
+ "through one plan, strict and deferred"};
 
 typedef struct {
     bk_layer *network;
     bk_plan *plan;
+    Planning planning;
     bk_tensor *batch[2];
     float alone[LOGITS];
     bool agreed, learned;
@@ -25,7 +27,7 @@ static atomic_bool forking;
 
 static bool infers(Client *client, const Work *work) {
     bk_tensor *logits = NULL;
-    must(run_function(find_logits, &(Trainer){client, work->network}, work->plan, work->batch, &logits));
+    must(run_function(find_logits, &(Trainer){client, work->network, .planning = work->planning}, work->plan, work->batch, &logits));
     const bool agreed = holds(client, logits, work->alone, LOGITS);
     bk_release(atomic_exchange(&last_output, logits));
     return agreed;
@@ -35,7 +37,8 @@ static bool infers(Client *client, const Work *work) {
 static void *infer_and_train(void *argument) {
     Work *work = argument;
     Client client = client_new();
-    const Trainer own = trainer_new(&client);
+    Trainer own = trainer_new(&client);
+    own.planning = work->planning;
     bk_plan *step = work->plan ? plan_new(&client) : NULL;
     float losses[ROUNDS];
     for (int round = 0; round < ROUNDS; round++) {
@@ -76,7 +79,7 @@ static void start(Client *client, Way way, Work *works, int count, void *(*body)
                           way == OWN_PLANS        ? plan_new(client)
                           : way == MIXED && i % 2 ? NULL
                                                   : plan,
-                          .agreed = true};
+                          way == ALL_PLANNINGS ? (Planning)(i % (VOUCHED + 1)) : STRICT, .agreed = true};
         bk_tensor *logits = NULL;
         make_batch(client, 32 + i % 3, 32, works[i].batch);
         must(find_logits(&(Trainer){client, twin}, works[i].batch, &logits));

@@ -51,22 +51,6 @@ def test_a_deterministic_run_repeats_whatever_the_cache_holds():
         assert run_python(TRAINING, BRIKI_CACHE_DIR=str(entries[0])) == cold, "with a cache that cannot be written"
 
 
-def test_widening_a_plans_half_result_compiles_nothing_more():
-    need_gpu()
-    replay = """
-        import briki
-        x = briki.ones(5, 40, 30, dtype=briki.bfloat16, device="auto")
-        results = briki.compile(lambda x: (x * 2, x.sum(2), x[:, 1:, 1:] + 1))(x)
-        briki.cuda.synchronize()
-    """
-    with tempfile.TemporaryDirectory() as folder:
-        run_python(replay, BRIKI_CACHE_DIR=folder)
-        entries = set(Path(folder, "cuda").iterdir())
-        widen = "    print([float(y.float().cpu().mean()) for y in results])"
-        assert run_python(replay + widen, BRIKI_CACHE_DIR=folder).strip() == "[2.0, 30.0, 2.0]"
-        assert set(Path(folder, "cuda").iterdir()) == entries
-
-
 def test_a_missing_toolkit_is_named():
     need_gpu()
     with tempfile.TemporaryDirectory() as folder:

@@ -148,13 +148,23 @@ def test_compiled_steps_equal_eager_ones(case):
     same_weights(train(briki.compile), train(lambda step: step))
 
 
-def test_host_changes_in_a_capture_are_refused():
-    _, optimizer = make(briki, ("SGD", {"lr": 0.1}))
-    scheduler = briki.optim.lr_scheduler.StepLR(optimizer, 1)
-    for action in (scheduler.step, lambda: optimizer.param_groups[0].update(lr=5)):
-        with tap.raises(briki.Error, "outside the compiled function"):
-            briki.compile(action)()
-    assert (scheduler.last_epoch, optimizer.param_groups[0]["lr"]) == (0, 0.1)
+def test_a_schedule_steps_inside_a_compiled_step():
+    w = briki.ones(1, device=tap.DEVICE, requires_grad=True)
+    optimizer = briki.optim.SGD([w], 1.0)
+    scheduler = briki.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+
+    @briki.compile
+    def step():
+        for _ in range(3):
+            optimizer.zero_grad()
+            w.sum().backward()
+            optimizer.step()
+            scheduler.step()
+
+    for _ in range(4):
+        step()
+    tap.equal(w, [1 - 2 * sum(0.5**halvings for halvings in range(6))])
+    assert step.explain().startswith("captured 1 times"), step.explain()
 
 
 def test_state_follows_its_parameter():

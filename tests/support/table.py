@@ -198,11 +198,10 @@ def check_device(row, dtype, layout, order):
 
 def check_compiled(row, dtype="float32", layout=inputs.contiguous, slack=1):
     """Captures on one set of values, and replays on another. `slack` widens the tolerance for a chain of many ops."""
-    setting, captures = Setting(dtype=dtype, layout=layout), []
+    setting = Setting(dtype=dtype, layout=layout)
     seeds = setting.seeds(row, row.call(briki, setting.tensors(row, row.draw())))
 
     def step(*tensors):
-        captures.append(None)
         return tuple(_first_order(row, briki, dict(zip(row.specs, tensors)), lambda _: seeds).values())
 
     compiled = briki.compile(step)
@@ -210,7 +209,7 @@ def check_compiled(row, dtype="float32", layout=inputs.contiguous, slack=1):
     for number, results in enumerate(runs):
         expected = _expected(row, False, number)
         compare(dict(zip(expected, results)), expected, dtype, slack)
-    assert len(captures) == 1, "the second call did not replay"
+    assert int(compiled.explain().split()[1]) <= 1, "the second call did not replay"
 
 
 def checks(row):

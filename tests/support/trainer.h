@@ -3,10 +3,14 @@
 
 #include "tests/support/client.h"
 
+// How a plan is used: with bk_plan_begin, with bk_plan_enter, or with that and a promise that allows replays.
+typedef enum { STRICT, DEFERRED, VOUCHED } Planning;
+
 typedef struct {
     Client *client;
     bk_layer *network;
     bk_optimizer *optimizer;
+    Planning planning;
 } Trainer;
 
 static inline Trainer trainer_new(Client *client) {
@@ -51,6 +55,18 @@ static inline bk_error *take_step(const Trainer *trainer, bk_tensor *const *batc
     return error ? error : bk_optimizer_step(context, trainer->optimizer);
 }
 
+static inline bk_error *run_deferred(Function *function, const Trainer *trainer, bk_plan *plan, bk_tensor *const *batch,
+                                     bk_tensor **output) {
+    bk_context *context = trainer->client->context;
+    bk_error *error = bk_plan_enter(context, plan, batch, 2);
+    if (!error && trainer->planning == VOUCHED)
+        error = bk_plan_vouch(context, 0, NULL, 0);
+    error = error ? error : function(trainer, batch, output);
+    if (error)
+        bk_release(bk_plan_abort(context));
+    return error ? error : bk_plan_leave(context, 0, output, 1, NULL);
+}
+
 // Eagerly if `plan` is null.
 static inline bk_error *run_function(Function *function, const Trainer *trainer, bk_plan *plan, bk_tensor *const *batch,
                                      bk_tensor **output) {
@@ -62,6 +78,8 @@ static inline bk_error *run_function(Function *function, const Trainer *trainer,
     bk_error *error = bk_plan_replay(context, plan, 0, batch, 2, output, 1, &tag);
     if (error || tag >= 0)
         return error;
+    if (trainer->planning != STRICT)
+        return run_deferred(function, trainer, plan, batch, output);
     error = bk_plan_begin(context, plan, 0, batch, 2, stand_ins);
     if (error)
         return error;

@@ -55,10 +55,10 @@ class ConstantPad3d(_ConstantPadNd):
 
 
 class _ZeroPadNd(_ConstantPadNd):
-    _shown = "{padding}"
+    _shown, value = "{padding}", 0.0
 
     def __init__(self, padding: Ints) -> None:
-        super().__init__(padding, 0.0)
+        super().__init__(padding, self.value)
 
 
 class ZeroPad1d(_ZeroPadNd, ConstantPad1d):
