@@ -1,15 +1,18 @@
-"""briki.compile: what it refuses, when it captures, and what it makes of a step."""
+"""briki.compile: what it takes, when it captures, how it fails, and what it makes of a step."""
 
 import collections
 import copy
 import dataclasses
 import re
+import sys
 
 import numpy as np
 
 import briki
 from briki import nn
 from briki.nn import functional as F
+from tests.onnx.graphs import loaded
+from tests.plans.twins import CALLS, captures, settle, skips
 from tests.support import tap
 from tests.support.device import labels, ones, values
 
@@ -20,10 +23,6 @@ Pair = collections.namedtuple("Pair", "first second")
 class Batch:
     images: briki.Tensor
     weight: float
-
-
-def captures(compiled):
-    return int(compiled.explain().split()[1])
 
 
 def kernels(compiled):
@@ -56,26 +55,27 @@ def training_step(model, optimizer):
     return briki.compile(step)
 
 
-def test_host_code_runs_once():
-    calls = 0
+def test_a_number_that_changes_on_each_call_costs_one_capture():
+    weight = 0.0
 
     @briki.compile
-    def function(x):
-        nonlocal calls
-        calls += 1
-        return x + 1
+    def mix(x, y, bias):
+        nonlocal weight
+        weight += 0.01
+        return (weight * x + (1 - weight) * y).relu() + bias
 
-    tap.equal([function(values(i)).item() for i in range(4)], [1, 2, 3, 4])
-    assert calls == 1
+    results = briki.cat([mix(values([3]), ones(1), call + 0.25) for call in range(1, 41)])
+    tap.close(results, [1.25 + 1.02 * call for call in range(1, 41)])
+    assert captures(mix) == 1
 
 
 def test_switching_modes_back_needs_no_capture():
     model = blocks(1)
     compiled = briki.compile(model)
-    for training in (True, False) * 3:
+    for training in (True, False) * CALLS:
         compiled.train(training)(ones(2, 3, 4, 4))
         assert model[1].norm.training == compiled.training == training
-    assert captures(compiled) == 2
+    assert captures(compiled) == 2 and skips(compiled)
 
 
 def test_slices_of_a_data_set_share_a_capture():
@@ -86,10 +86,11 @@ def test_slices_of_a_data_set_share_a_capture():
 
 def test_containers_keep_their_types():
     compiled = briki.compile(lambda batch: Pair(Batch(batch.images * batch.weight, 0.5), {"none": None}))
-    for weight in (2.0, 2.0, 3.0):
+    for weight in (*[2.0] * CALLS, 3.0):
         result = compiled(Batch(ones(2), weight))
         tap.equal(result.first.images, [weight, weight])
         assert result.first.weight == 0.5 and result.second == {"none": None}
+    assert skips(compiled)
 
 
 def test_a_compiled_module_stands_for_the_module():
@@ -113,49 +114,135 @@ def test_a_method_can_be_compiled():
         def forward(self, x):
             return x * self.factor
 
-    tap.equal(briki.cat([layer(ones(1)) for layer in [Scale(2), Scale(3)] * 2]), [2, 3, 2, 3])
+    tap.equal(briki.cat([layer(ones(1)) for layer in [Scale(2), Scale(3)] * CALLS]), [2, 3] * CALLS)
+    assert skips(Scale.forward)
 
 
-@tap.each({"item": lambda x: x.item(), "bool": bool, "tolist": lambda x: x.tolist()})
-def test_reading_a_value_is_an_error_that_changes_nothing(read):
+@tap.each({"item": lambda x: x.item(), "float": float, "tolist": lambda x: x.tolist(), "text": lambda x: f"{x:.3f}"})
+def test_a_value_can_be_read_in_the_middle_of_a_step(read):
     w = values([1.0], grad=True)
-    optimizer = briki.optim.Adam([w], 0.1)
+    optimizer = briki.optim.SGD([w], 0.125)
 
-    def step(reads):
+    @briki.compile
+    def step():
+        optimizer.zero_grad()
         loss = (2 * w).sum()
-        loss.backward()
-        optimizer.step()
-        return read(loss) if reads else loss
+        seen = read(loss)
+        if loss > 0.1:
+            loss.backward()
+            optimizer.step()
+        return float(seen)
 
-    compiled = briki.compile(step)
-    with tap.raises(briki.Error, "compiled"):
-        compiled(True)
-    assert w.grad is None
-    tap.equal(w, [1])
-    compiled(False)
-    tap.close(w, [0.9])
+    assert [step() for _ in range(6)] == [2, 1.5, 1, 0.5, 0, 0]
 
 
-def test_what_cannot_be_replayed_is_refused():
-    with tap.raises(TypeError, "briki.tensor"):
-        briki.compile(lambda x: x)(np.ones(2))
-    with tap.raises(TypeError, "object"):
-        briki.compile(object)()
+def test_a_mask_selects_as_many_as_it_has():
+    compiled = briki.compile(lambda x: (x[x > 0] * 2).cumsum(0))
+    for count in (*[2] * CALLS, 3, 0, 4, 2):
+        tap.equal(compiled(values([1] * count + [-1] * (4 - count))), np.arange(1, count + 1) * 2)
+
+
+def test_an_imported_model_may_size_its_results_by_its_values():
+    graph = """(float[N] x) => (float[M] y) {
+        zero = Constant<value = float {0}>()
+        start = Constant<value = int64[1] {0}>()
+        positive = Greater(x, zero)
+        flags = Cast<to = 7>(positive)
+        count = ReduceSum(flags)
+        first = Slice(x, start, count)
+        y = Add(first, first)
+    }"""
+    compiled = briki.compile(loaded(graph))
+    for data in [*[[1, 2, -3]] * CALLS, [4, -2, -3], [1, 2, 3], [-1, -1, -1], [5, 6, -7]]:
+        tap.equal(compiled(values(data)), [2 * each for each in data if each > 0])
+
+
+def test_an_imported_model_may_take_a_shape_as_an_input():
+    compiled = briki.compile(loaded("(float[N] x, int64[2] s) => (float[A, B] y) {t = Reshape(x, s)\ny = Relu(t)}"))
+    for shape in [*[(2, 3)] * CALLS, (3, 2), (1, 6)]:
+        assert compiled(ones(6), labels(shape)).shape == shape
+
+
+def test_any_argument_and_any_result_will_do():
+    array, marker = np.ones(2, np.float32), object()
+    compiled = briki.compile(lambda data, extra: (briki.tensor(data, device=tap.DEVICE) * 2, extra, object()))
+    seen = []
+    for call in range(2 * CALLS):
+        array[0] = call
+        doubled, extra, fresh = compiled(array, marker)
+        tap.equal(doubled, [2 * call, 2])
+        assert extra is marker and fresh not in seen
+        seen.append(fresh)
+
+
+def test_only_what_can_be_called_can_be_compiled():
     with tap.raises(TypeError, "function or a module"):
         briki.compile(3)
 
 
-def test_a_bad_label_is_reported_by_a_replay():
-    compiled = briki.compile(F.cross_entropy)
-    good = compiled(ones(2, 3), labels([0, 1])).item()
+@tap.each({"in the first call": 0, "while it is checked": 1, "once it skips": CALLS})
+def test_a_bad_label_is_reported_and_later_steps_go_on(calls):
+    layer = nn.Linear(2, 3).to(tap.DEVICE)
+    optimizer = briki.optim.SGD(layer.parameters(), 0.1)
+
+    @briki.compile
+    def step(x, y):
+        optimizer.zero_grad()
+        loss = F.cross_entropy(layer(x), y)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    for _ in range(calls):
+        step(ones(2, 2), labels([0, 1]))
+    before = copy.deepcopy(layer.state_dict())
     with tap.raises(IndexError):
-        compiled(ones(2, 3), labels([0, 3])).item()
-    assert compiled(ones(2, 3), labels([0, 1])).item() == good
+        step(ones(2, 2), labels([0, 3])).item()
+    if not tap.DEVICE.startswith("cuda"):  # which finds it only later, as eager calls do
+        tap.equal(layer.weight, before["weight"])
+    for _ in range(CALLS):
+        expected = F.cross_entropy(layer(ones(2, 2)), labels([0, 1]))
+        tap.close(step(ones(2, 2), labels([0, 1])), expected)
 
 
-def test_a_changed_weight_is_an_error_in_backward():
+@tap.each({"in the first call": 0, "while it is checked": 1, "once it skips": CALLS})
+def test_an_exception_leaves_what_was_done_before_it(calls):
+    total, failures = values([0]), []
+
+    @briki.compile
+    def step(x):
+        total.add_(x)
+        if failures:
+            raise failures.pop()
+        return total.add_(10 * x) * 1
+
+    for _ in range(calls):
+        step(ones(1))
+    failures.append(KeyboardInterrupt())
+    with tap.raises(KeyboardInterrupt):
+        step(ones(1))
+    tap.equal(total + 0, [11 * calls + 1])
+    tap.equal(settle(step, ones(1))[-1], [11 * (calls + CALLS) + 1])
+    assert sys.gettrace() is None
+
+
+def test_a_wrong_shape_is_reported_at_its_line_and_can_be_caught():
+    @briki.compile
+    def function(x, y):
+        doubled = x * 2
+        try:
+            return doubled + y
+        except briki.Error:
+            return doubled
+
+    for size, expected in [(2, 3), (3, 2), (2, 3)]:
+        tap.equal(briki.stack(settle(function, ones(2), ones(size))), [[expected] * 2] * CALLS)
+
+
+@tap.each({"after the host code": 0, "after a skip": -1})
+def test_a_changed_weight_is_an_error_in_backward(call):
     layer = nn.Linear(2, 2).to(tap.DEVICE)
-    y = briki.compile(layer)(ones(1, 2, requires_grad=True))
+    y = settle(briki.compile(layer), ones(1, 2, requires_grad=True))[call]
     layer.weight.data.add_(1)
     with tap.raises(briki.Error, "in-place"):
         y.sum().backward()

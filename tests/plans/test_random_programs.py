@@ -1,11 +1,13 @@
 """Seeded random programs of views, maps, reductions, heavy jobs and writes give the same compiled as eagerly."""
 
+import functools
 import random
 
 import numpy as np
 
 import briki
 from briki.nn import functional as F
+from tests.plans.twins import compare, skips
 from tests.support import tap
 from tests.support.table import SEEDS
 
@@ -44,55 +46,59 @@ def draw_program(draws, statements):
     return lines, [count - 1, *draws.sample(range(count), draws.randint(0, 2))]
 
 
-def outcome(program, wrap, trains):
-    """All that three calls give and leave behind, with the weights changed after the first."""
-    generator, (lines, results) = np.random.default_rng(0), program
+def source_of(lines, results):
+    body = ["values = [state, x, y]"]
+    for text, a, b in lines:
+        body += [f"a, b = values[{a}], values[{b}]", text if text in WRITES else f"values.append({text})"]
+    body.append(f"return [{', '.join(f'values[{number}]' for number in results)}]")
+    return "\n    ".join(["def function(x, y):", *body])
+
+
+def outcome(source, trains, wrap):
+    """All that five calls give and leave behind. The weights change after the first, and again once calls skip."""
+    generator = np.random.default_rng(0)
 
     def draw(*shape, scale=1.0, learns=trains):
         return briki.tensor(scale * generator.standard_normal(shape), device=tap.DEVICE, requires_grad=learns)
 
     state, w, c = draw(*SHAPE), draw(6, 6, 3, 3, scale=0.2), draw(6, 1, 1, learns=False)
     order = briki.tensor(generator.permutation(state.numel()), device=tap.DEVICE)
-    names = {"briki": briki, "F": F, "SHAPE": SHAPE, "ORDER": order, "w": w, "c": c}
-
-    @wrap
-    def function(x, y):
-        values = [state, x, y]
-        for text, a, b in lines:
-            value = eval(text, {**names, "a": values[a], "b": values[b]})
-            values += [] if text in WRITES else [value]
-        return [values[number] for number in results]
-
-    briki.manual_seed(0)
-    for call in range(3):
+    names = {"briki": briki, "F": F, "SHAPE": SHAPE, "ORDER": order, "state": state, "w": w, "c": c}
+    exec(source, names)
+    function = wrap(names["function"])
+    for call in range(5):
         x, y = draw(*SHAPE), draw(*SHAPE)
         outputs = function(x, y)
         if trains:
             sum((output * draw(*SHAPE, learns=False)).sum() for output in outputs).backward()
-        tensors = [*outputs, x, y, state, w, c]
-        yield from (np.array(tap.as_array(tensor)) for tensor in tensors)
-        for leaf in (x, y, state, w) if trains else ():
-            yield np.zeros(leaf.shape) if leaf.grad is None else np.array(tap.as_array(leaf.grad))
-        if call == 0:
+        yield from (*outputs, x, y, state, w, c, *(leaf.grad for leaf in (x, y, state, w)))
+        if call in (0, 3):
             w.data.mul_(-0.8)
             c.add_(0.5)
 
 
-def check(seed, statements, trains):
-    program = draw_program(random.Random(seed), statements)
-    eager, compiled = (list(outcome(program, wrap, trains)) for wrap in (lambda function: function, briki.compile))
-    for number, (got, expected) in enumerate(zip(compiled, eager, strict=True)):
-        tap.close(got, expected, 1e-9, f"result {number} of {program}", floor=1e-2)
+@functools.cache
+def check(seed, trains):
+    """Tells whether any call skipped its host code."""
+    statements = [VIEWS, VALUES, VALUES, VALUES, *([] if trains else [WRITES, WRITES])]
+    source = source_of(*draw_program(random.Random(seed), statements))
+    return any(map(skips, compare(functools.partial(outcome, source, trains), about=f" of\n{source}\n")))
 
 
 @tap.each(SEEDS)
 def test_with_writes(seed):
-    check(seed, [VIEWS, VALUES, VALUES, VALUES, WRITES, WRITES], trains=False)
+    check(seed, False)
 
 
 @tap.each(SEEDS)
 def test_with_gradients(seed):
-    check(seed, [VIEWS, VALUES, VALUES, VALUES], trains=True)
+    check(seed, True)
+
+
+@tap.each({"with writes": False, "with gradients": True})
+def test_many_programs_skip_their_host_code(trains):
+    """Those do not that return an argument or a view of one."""
+    assert sum(check(seed, trains) for seed in range(40)) >= 12
 
 
 if __name__ == "__main__":

@@ -1,9 +1,24 @@
 """Faults of stale plans that other libraries have shipped, against known values."""
 
+import functools
+
 import briki
 from briki import nn
+from tests.plans.twins import CALLS, PATHS, captures, settle, skips
 from tests.support import tap
 from tests.support.device import ones, values
+
+
+def on_both_paths(test):
+    """The test gives its compiled function, whose host code must have been skipped on one path and not the other."""
+
+    @functools.wraps(test)
+    def run(*case):
+        for path in ("skipping", "host code"):
+            with PATHS[path]():
+                assert bool(skips(test(*case))) == (path == "skipping"), path
+
+    return run
 
 
 def make_step(**options):
@@ -21,43 +36,56 @@ def make_step(**options):
     return step, w, optimizer
 
 
+@on_both_paths
 def test_capture_adds_no_step():
     step, w, _ = make_step(momentum=0.9)
-    for expected in (0.9, 0.71, 0.439):
+    for expected in (0.9, 0.71, 0.439, 0.0951, -0.31441, -0.782969):
         step(ones(1))
         tap.close(w, [expected])
+    return step
 
 
+@on_both_paths
 def test_a_new_learning_rate_counts_and_losses_are_kept():
     step, w, optimizer = make_step()
-    losses = [step(ones(1)), step(ones(1))]
+    losses = settle(step, ones(1))
     optimizer.param_groups[0]["lr"] = 0.01
     losses.append(step(ones(1)))
-    tap.close(w, [0.79])
-    tap.close(briki.stack(losses), [1, 0.9, 0.8])
-    assert step.explain().startswith("captured 1 times")
+    tap.close(w, [0.59])
+    tap.close(briki.stack(losses), [1, 0.9, 0.8, 0.7, 0.6])
+    assert captures(step) == 1
+    return step
 
 
+@on_both_paths
 def test_a_short_last_batch():
     step, w, _ = make_step()
-    for x in (ones(4), ones(4), values([2, 4])):
+    for x in (*[ones(4)] * CALLS, values([2, 4])):
         step(x)
-    tap.close(w, [0.5])
+    tap.close(w, [0.3])
+    return step
 
 
+@on_both_paths
 def test_a_switch_to_eval():
     norm = nn.BatchNorm1d(1).to(tap.DEVICE)
     compiled, x = briki.compile(norm), values([[1], [3]])
-    tap.close(compiled(x), [[-0.999995], [0.999995]])
+    tap.close(briki.stack(settle(compiled, x)), [[[-0.999995], [0.999995]]] * CALLS)
     norm.eval()
-    tap.close(compiled(x), [[0.762767], [2.669683]])
-    tap.close(briki.cat([norm.running_mean, norm.running_var]), [0.2, 1.1])
+    mean, variance = 2 * (1 - 0.9**CALLS), 2 - 0.9**CALLS
+    expected = [[(value - mean) / (variance + 1e-5) ** 0.5] for value in (1, 3)]
+    tap.close(briki.stack(settle(compiled, x)), [expected] * CALLS)
+    tap.close(briki.cat([norm.running_mean, norm.running_var]), [mean, variance])
+    return compiled
 
 
 @tap.each({"with gradients": briki.enable_grad, "without": briki.no_grad})
+@on_both_paths
 def test_loaded_and_edited_weights(mode):
     layer = nn.Linear(1, 1, bias=False).to(tap.DEVICE)
     compiled, results = briki.compile(layer), []
+    with mode():
+        settle(compiled, values([2]))
     for change in (
         lambda: layer.weight.data.fill_(3),
         lambda: layer.load_state_dict({"weight": values([[5]])}),
@@ -67,20 +95,23 @@ def test_loaded_and_edited_weights(mode):
         with mode():
             results.append(compiled(values([2])))
     tap.equal(briki.cat(results), [6, 10, 20])
+    return compiled
 
 
+@on_both_paths
 def test_dropout_draws_fresh_masks():
     compiled = briki.compile(nn.Dropout(0.5))
 
     def masks(layer):
         briki.manual_seed(5)
-        return briki.stack([layer(ones(1000)) for _ in range(3)])
+        return briki.stack([layer(ones(1000)) for _ in range(CALLS)])
 
     first = masks(compiled)
     assert set(first.flatten().tolist()) == {0, 2}
-    assert len({tuple(mask.tolist()) for mask in first}) == 3
+    assert len({tuple(mask.tolist()) for mask in first}) == CALLS
     tap.equal(masks(compiled), first)
     tap.equal(masks(nn.Dropout(0.5)), first)
+    return compiled
 
 
 if __name__ == "__main__":

@@ -1,14 +1,16 @@
-"""A guard: checks that objects are as they were, written out as one function so that each takes nanoseconds."""
+"""A guard: checks that objects are as they were, written out as one function so that each takes nanoseconds.
+
+The function finds its way from object to object as the call did, so it need not keep a model or a batch alive.
+"""
 
 from __future__ import annotations
 
 import keyword
-from collections.abc import Callable, Hashable, Iterable
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from briki._compile.outline import is_plain
-
-_HEAD = "def first_failure():\n try:\n"
+_HEAD = "def first_failure(arguments):\n try:\n"
 _TAIL = "  return 0\n except Exception as error:\n  return error.__traceback__.tb_lineno\n"
 _FIRST_LINE = _HEAD.count("\n") + 1
 
@@ -19,6 +21,9 @@ class Subject(NamedTuple):
     name: str
     site: str
 
+    def blame(self, clause: str) -> str:
+        return f"{self.site} uses `{self.name}`, which {clause}"
+
 
 def _equals(a: Any, b: Any) -> bool:
     """For a number or a text that has been assigned afresh. Its `repr` tells 0.0 from -0.0."""
@@ -27,66 +32,87 @@ def _equals(a: Any, b: Any) -> bool:
 
 class Guard:
     def __init__(self) -> None:
+        self.mortals: list[tuple[weakref.ref[Any], int]] = []  # with the check that fails for ever once one dies
+        self._subjects: list[Subject] = []  # of each line
         self._lines: list[str] = []
-        self._notes: list[tuple[Subject, bool]] = []  # for each line: also whether it holds only a plain value
-        self._objects: dict[str, Any] = {"equals": _equals}
-        self._done: set[Hashable] = set()
+        self._conditions: set[str] = set()
+        self._constants: dict[str, Any] = {"equals": _equals}
+        self._names: dict[int, str] = {}  # by the id of an object
 
     def __len__(self) -> int:
         return len(self._lines)
 
-    def name(self, value: object) -> str:
-        """How a check refers to an object, which the guard then keeps alive."""
-        name = f"o{id(value)}"
-        self._objects[name] = value
+    # ---- Expressions ----
+
+    def constant(self, value: object) -> str:
+        """A name for an object, which the guard keeps alive."""
+        name = f"c{id(value)}"
+        self._constants[name] = value
         return name
 
-    def item(self, mapping: object, key: object) -> str:
-        return f"{self.name(mapping)}[{self.name(key)}]"
+    def name(self, value: object) -> str:
+        """Of an object that `track` has found, or else of a constant."""
+        return self._names.get(id(value)) or self.constant(value)
+
+    def item(self, mapping: str, key: object) -> str:
+        return f"{mapping}[{self.constant(key)}]"
 
     def attribute(self, owner: object, name: str) -> str:
         if name.isascii() and name.isidentifier() and not keyword.iskeyword(name):
             return f"{self.name(owner)}.{name}"
-        return f"getattr({self.name(owner)}, {self.name(name)})"
+        return f"getattr({self.name(owner)}, {self.constant(name)})"
 
-    def _add(self, statement: str, subject: Subject, is_light: bool) -> None:
+    # ---- Checks ----
+
+    def _add(self, statement: str, subject: Subject) -> None:
         self._lines.append(statement)
-        self._notes.append((subject, is_light))
+        self._subjects.append(subject)
 
-    def require(self, condition: str, subject: Subject, is_light: bool = False) -> None:
-        if condition not in self._done:
-            self._done.add(condition)
-            self._add(f"if not ({condition}): return {_FIRST_LINE + len(self)}", subject, is_light)
+    def require(self, condition: str, subject: Subject) -> None:
+        if condition not in self._conditions:
+            self._conditions.add(condition)
+            self._add(f"if not ({condition}): return {_FIRST_LINE + len(self)}", subject)
 
-    def _sameness(self, expression: str, value: object) -> str:
-        condition = f"{expression} is {self.name(value)}"
-        if type(value) in (int, float, str):
-            condition += f" or equals({expression}, {self.name(value)})"
-        return condition
+    def lacks(self, mapping: str, key: object, subject: Subject) -> None:
+        self.require(f"{self.constant(key)} not in {mapping}", subject)
 
     def same(self, expression: str, value: object, subject: Subject) -> None:
-        self.require(self._sameness(expression, value), subject, is_plain(value))
+        """For a value that may be kept alive."""
+        name = self.constant(value)
+        is_remade = type(value) in (int, float, str)
+        self.require(f"{expression} is {name}" + (f" or equals({expression}, {name})" if is_remade else ""), subject)
 
-    def same_items(self, expression: str, items: Iterable[object], subject: Subject) -> None:
-        """Unpacking checks the length too, and is quicker than any loop."""
-        items = list(items)
-        self._add(f"[{', '.join(f'x{i}' for i in range(len(items)))}] = {expression}", subject, True)
-        for position, item in enumerate(items):
-            condition = self._sameness(f"x{position}", item)
-            self._add(f"if not ({condition}): return {_FIRST_LINE + len(self)}", subject, is_plain(item))
+    def track(self, expression: str, value: object, subject: Subject) -> None:
+        """For one that may not. If it takes no weak reference, its address and its contents must do."""
+        if known := self._names.get(id(value)):
+            self.require(f"{expression} is {known}", subject)
+            return
+        name = self._names[id(value)] = f"v{len(self._names)}"
+        try:
+            reference = weakref.ref(value)
+        except TypeError:
+            kind = self.constant(type(value))
+            self.require(f"id({name} := {expression}) == {id(value)} and type({name}) is {kind}", subject)
+        else:
+            self.mortals.append((reference, _FIRST_LINE + len(self)))
+            self.require(f"({name} := {expression}) is {self.constant(reference)}()", subject)
 
-    def function(self) -> Callable[[], int]:
-        """Gives 0 while all checks hold, and else a number for `subject` and `is_light`."""
+    def unpack(self, expression: str, count: int, subject: Subject) -> list[str]:
+        """Names for the items. Unpacking checks the length too, and is quicker than any loop."""
+        names = [f"x{len(self)}_{position}" for position in range(count)]
+        self._add(f"[{', '.join(names)}] = {expression}", subject)
+        return names
+
+    # ---- The function ----
+
+    def finish(self) -> Callable[[Sequence[object]], int]:
+        """The function takes the objects among a call's arguments, and gives 0 or else a number for `subject`."""
         source = _HEAD + "".join(f"  {line}\n" for line in self._lines) + _TAIL
-        scope = {**self._objects, "__name__": __name__}
-        exec(compile(source, "<guard>", "exec"), scope)  # noqa: S102
-        first_failure: Callable[[], int] = scope.pop("first_failure")
-        self._lines, self._objects, self._done = [], {}, set()
+        scope = {**self._constants, "__name__": __name__}
+        exec(compile(source, "<guard>", "exec"), scope)
+        first_failure: Callable[[Sequence[object]], int] = scope.pop("first_failure")
+        self._lines, self._conditions, self._constants, self._names = [], set(), {}, {}
         return first_failure
 
     def subject(self, failure: int) -> Subject:
-        return self._notes[failure - _FIRST_LINE][0]
-
-    def is_light(self, failure: int) -> bool:
-        """Whether a plain value has changed, which may well change back, and which costs nothing to hold."""
-        return self._notes[failure - _FIRST_LINE][1]
+        return self._subjects[failure - _FIRST_LINE]

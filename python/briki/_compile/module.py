@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from briki._compile.function import CompiledFunction
@@ -14,6 +14,7 @@ from briki.nn.modules.module import Module
 class CompiledModule(Module, Wrapper):
     """Shares everything with the module, so both have the same attributes and the same `state_dict` keys."""
 
+    _wrapped_name = "_orig_mod"
     _orig_mod: Module
     _compiled: CompiledFunction
 
@@ -22,10 +23,7 @@ class CompiledModule(Module, Wrapper):
         vars(self).update({name: vars(module)[name] for name in (*shared, "_non_persistent_buffers_set")})
         vars(self).update(_orig_mod=module, _compiled=CompiledFunction(module))
 
-    def _reaches(self) -> Iterable[object]:
-        return self._orig_mod, Module
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._compiled(*args, **kwargs)
 
     forward = __call__
