@@ -130,9 +130,11 @@ static bool run_hoisted(Scope *scope, Runner *runner, int position, const Arg *n
 static void pack_weights(Scope *scope, Runner *runner, int position, const Arg *numbers) {
     const Action *action = &runner->executable->actions.items[position];
     const ActionUse *uses = &runner->executable->uses.items[action->first_use];
-    uint64_t key = action->recipe;
+    uint64_t source = (uint64_t)action->kind;
     for (int i = 0; i < action->weight_count; i++)
-        key = use_key(runner, key, &uses[action->weights[i]].use, numbers);
+        source = use_key(runner, source, &uses[action->weights[i]].use, numbers);
+    runner->locations[action->packed].source = source;
+    const uint64_t key = combine(source, action->recipe);
     if (find(runner, action->packed, key))
         return;
     make_room(scope, runner, action->packed);
@@ -158,4 +160,19 @@ bool runner_derive(Scope *scope, Runner *runner, const Arg *numbers) {
             pack_weights(scope, runner, i, numbers);
     runner->derived = !scope->error;
     return true;
+}
+
+static bool is_new(Table *seen, uint64_t key) {
+    const void *entry = (Arg){.integer = (int64_t)(key | 1)}.pointer;
+    return table_find(seen, entry) < 0 && table_put(seen, entry, 0);
+}
+
+void runner_count_forms(const Runner *runner, FormCount *count) {
+    for (int i = 0; i < runner->executable->values.count; i++) {
+        const Location *location = &runner->locations[i];
+        if (!location->shared || !is_new(&count->seen, location->key))
+            continue;
+        const bool is_spare = location->source && !is_new(&count->seen, location->source);
+        *(is_spare ? &count->spare_bytes : &count->first_bytes) += shared_buffer(location->shared)->bytes;
+    }
 }

@@ -55,6 +55,7 @@ static void add_action(Trace *trace, Executable *executable, const Chain *chain)
                      .external = step->external != NULL,
                      .recordable = !step->hoisted && step->device->backend->graph_new &&
                                    step->device == trace->device && (!step->external || step->recordable),
+                     .kind = step->job.kind,
                      .on_the_side = step->job.kind == JOB_CONV_WEIGHT_GRAD};
     Text text = {0};
     bool fits = true;

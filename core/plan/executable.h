@@ -12,6 +12,7 @@ typedef struct {
     bool external, recordable;
     bool on_the_side; // nothing waits for it soon
 
+    JobKind kind;                         // of its first step
     uint64_t recipe;                      // a hash of how it derives its outputs, or packs its weights
     int weights[MAX_CHAIN], weight_count; // which of its uses it packs
 

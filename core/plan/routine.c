@@ -6,6 +6,10 @@
 enum { MOST_ROUTINES = 48, MOST_IDLE_RUNNERS = 64, REMEMBERED = 512 };
 // Planning is paid for with credit that reuse earns, so a function whose shapes never repeat soon stops planning.
 enum { PLANNING_COST = 8, MOST_CREDIT = 12 * PLANNING_COST };
+// On a CPU, planning calls with this much arithmetic each takes less time than it saves in their first run.
+enum { FLOPS_THAT_REPAY_PLANNING = 4000000 };
+// Other sizes may pack the same weights in other forms, which may add this much to the memory of derived values.
+enum { SPARE_FORMS_PERCENT = 75, SPARE_FORMS_BYTES = 1 << 20 };
 // An input that changes in this many runs in a row is no longer worth deriving from, until it has been calm for long.
 enum { MOST_RESTLESS_RUNS = 4, FIRST_PATIENCE = 64, MOST_PATIENCE = 1 << 20 };
 
@@ -26,6 +30,7 @@ struct RoutineCache {
     ARRAY(Buffer *) arenas;    // likewise: as many as calls have run at once
     int64_t captures;
     int credit;
+    bool planning_pays; // at once, going by the last log that was new
     uint64_t declined[REMEMBERED]; // hashes of logs and of inputs' shapes, which are planned if they come again
 };
 
@@ -78,7 +83,7 @@ const Log *routine_log(const Routine *routine) { return &routine->log; }
 
 static bool may_plan(RoutineCache *cache, uint64_t hash) {
     uint64_t *entry = &cache->declined[hash % REMEMBERED];
-    if (cache->credit >= PLANNING_COST || (*entry == hash && cache->routines.count < MOST_ROUTINES))
+    if (cache->planning_pays || cache->credit >= PLANNING_COST || (*entry == hash && cache->routines.count < MOST_ROUTINES))
         return true;
     if (*entry == hash) // it does recur, so it earns its place in time
         cache->credit++;
@@ -102,6 +107,13 @@ bool is_worth_recording(RoutineCache *cache, const Invocation *call) {
     known = known || may_plan(cache, hash);
     unlock(cache);
     return known;
+}
+
+static bool repays_planning(const Log *log) {
+    for (int i = 0; i < log->values.count; i++)
+        if (!log->values.items[i].device->backend->host_memory)
+            return false;
+    return log->flops >= (double)FLOPS_THAT_REPAY_PLANNING * log->call_count;
 }
 
 static void describe_call(const Invocation *call, Text *label) {
@@ -130,6 +142,8 @@ Routine *routine_for(Scope *scope, RoutineCache *cache, const Log *log, const Ar
     lock(cache);
     for (int i = 0; i < cache->routines.count && !found; i++)
         found = logs_are_equal(&cache->routines.items[i]->log, log) ? retain(cache->routines.items[i]) : NULL;
+    if (!found)
+        cache->planning_pays = repays_planning(log);
     const bool plans =
         !found && (call->insists || may_plan(cache, hash_bytes(text_chars(&log->bytes), log->bytes.length, 0)));
     if (plans) {
@@ -190,6 +204,21 @@ static Runner *take_runner(Scope *scope, RoutineCache *cache, Routine *routine) 
     return runner || scope->error ? runner : scope_own(scope, runner_new(scope, executable));
 }
 
+// Drops the runners that were used longest ago and alone hold further forms. Two sizes can always take turns.
+static void limit_forms(Scope *scope, RoutineCache *cache) {
+    FormCount count = {0};
+    for (int i = 0; i < cache->runners.count; i++) {
+        const size_t spare = count.spare_bytes;
+        runner_count_forms(cache->runners.items[i], &count);
+        if (i >= 2 && count.spare_bytes > spare &&
+            count.spare_bytes > count.first_bytes / 100 * SPARE_FORMS_PERCENT + SPARE_FORMS_BYTES) {
+            while (cache->runners.count > i)
+                take_runner_at(scope, cache, cache->runners.count - 1);
+        }
+    }
+    table_free(&count.seen);
+}
+
 // By choice the one that the runner's graphs were recorded with.
 static Buffer *take_arena(Scope *scope, RoutineCache *cache, const Runner *runner) {
     const Executable *executable = runner->executable;
@@ -213,7 +242,8 @@ static Buffer *take_arena(Scope *scope, RoutineCache *cache, const Runner *runne
     return scope_own(scope, arena);
 }
 
-static void give_back(Scope *scope, RoutineCache *cache, Routine *routine, Runner *runner, Buffer *arena, bool ran) {
+static void give_back(Scope *scope, RoutineCache *cache, Routine *routine, Runner *runner, Buffer *arena, bool derived) {
+    const bool ran = runner->derived && !scope->error;
     lock(cache);
     cache->credit = MIN(cache->credit + (ran && routine->runs), MOST_CREDIT);
     routine->runs += ran;
@@ -225,6 +255,8 @@ static void give_back(Scope *scope, RoutineCache *cache, Routine *routine, Runne
         memmove(cache->runners.items + 1, cache->runners.items, (size_t)cache->runners.count++ * sizeof(Runner *));
         cache->runners.items[0] = retain(runner);
     }
+    if (derived)
+        limit_forms(scope, cache);
     unlock(cache);
 }
 
@@ -296,7 +328,7 @@ static bool try_run(Scope *scope, RoutineCache *cache, Routine *routine, const P
         settle_ports(log, ports, !scope->error);
         runner_note_updates(runner, log, ports);
     }
-    give_back(scope, cache, routine, runner, arena, folds_safely && !scope->error);
+    give_back(scope, cache, routine, runner, arena, stale);
     return folds_safely;
 }
 

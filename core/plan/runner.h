@@ -1,6 +1,7 @@
 // A runner is what one run of an executable needs to itself: addresses, Args, graphs and derived values.
 #pragma once
 
+#include "base/table.h"
 #include "core/plan/executable.h"
 
 typedef struct SharedValue SharedValue;
@@ -8,6 +9,7 @@ typedef struct SharedValue SharedValue;
 typedef struct {
     char *address;
     uint64_t key;        // of a steady value: stands for its contents
+    uint64_t source;     // of packed weights: stands for what was packed, in whichever form
     SharedValue *shared; // holds a derived value that other runners may use too
     Buffer *buffer;      // holds a remote or private derived value, or a result of the last run
 } Location;
@@ -53,6 +55,14 @@ bool runner_observe(Runner *runner, const Log *log, const Port *ports, const Arg
 bool runner_derive(Scope *scope, Runner *runner, const Arg *numbers);
 // After a run, which has written what is derived from a weight along with the weight.
 void runner_note_updates(Runner *runner, const Log *log, const Port *ports);
+
+// The shared memory of several runners, each value counted once.
+typedef struct {
+    Table seen;
+    size_t first_bytes, spare_bytes; // the second are weights that an earlier runner has packed in another form
+} FormCount;
+
+void runner_count_forms(const Runner *runner, FormCount *count);
 
 // ---- In shared.c: derived values by key, for as long as some runner holds them ----
 
