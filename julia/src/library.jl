@@ -132,7 +132,7 @@ const MADE_WHILE_PRECOMPILING = WeakRef[]
 
 function manage(owner::Owner)
     PRECOMPILING[] && push!(MADE_WHILE_PRECOMPILING, WeakRef(owner))
-    return finalizer(free!, owner)
+    return finalizer(release, owner) # not free!: Julia 1.10 runs finalizers before it writes a package's snapshots
 end
 
 mutable struct Handle <: Owner
@@ -147,8 +147,9 @@ end
 Lets go of a tensor now rather than at a collection. Its memory stays while a view or a gradient needs it. Freeing twice is
 harmless, and any other use afterwards throws.
 """
-free!(owner::Owner) = (owner.snapshot = nothing; release(take_pointer!(owner)))
+free!(owner::Owner) = (owner.snapshot = nothing; release(owner))
 
+release(owner::Owner) = release(take_pointer!(owner))
 take_pointer!(owner::Owner) = @atomicswap owner.pointer = C_NULL
 is_freed(owner::Owner) = owner.snapshot === nothing && (@atomic owner.pointer) == C_NULL
 

@@ -15,7 +15,8 @@ end
 if ccall(:jl_generating_output, Cint, ()) == 1
     precompile(typical_use, (Array{Float32,4}, Vector{Int}, Tensor, Chain))
     # What is reached by dynamic dispatch.
-    for signature in ((__init__,), (free!, Tensor), (free!, Handle), (free!, LayerCore), (free!, Optimizer), (forget, Pointer), (Chain, Any, Vararg{Any}), (gradient, Any, Any),
+    for signature in ((__init__,), (release, Tensor), (release, Handle), (release, LayerCore), (release, Optimizer),
+                      (forget, Pointer), (Chain, Any, Vararg{Any}), (gradient, Any, Any),
                       (withgradient, Any, Any), (children, Any), (children, Chain), (children, Union{Tuple,AbstractArray}), (relu, Tensor),
                       (flatten, Tensor), (logitcrossentropy, Tensor, Vector{Int}), (logitcrossentropy, Tensor, Tensor),
                       (Array, Tensor), (compile, Any), (run_compiled, Compiled, Any, Vector{Any}), (take_apart, Any, Vector{Any}),
