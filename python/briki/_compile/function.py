@@ -83,18 +83,18 @@ class CompiledFunction(Wrapper):
         for proof in self._proofs.get(outline, ()):
             if proof.first_failure(objects) or (proof.needs_bare_arguments and not all(map(is_bare, tensors))):
                 continue
-            outputs, tag = proof.room(), c_int64()
-            if error := _replay(
-                thread.context, self._plan, proof.key, packed, len(handles), outputs, len(outputs), byref(tag)
-            ):
+            count, room, tag = len(handles), proof.room, c_int64()
+            outputs: Any = Handle() if room == 1 else (c_void_p * room)()
+            if error := _replay(thread.context, self._plan, proof.key, packed, count, byref(outputs), room, byref(tag)):
                 if error_code(error) != _ERROR_CAPTURE or not _context.get_mode(_context.CAPTURING):
                     raise_error(error)
                 Handle(error)
             elif tag.value >= 0:
                 self._skips += 1
-                if (shape := proof.results[tag.value]) is None:
-                    return adopt(Handle(outputs[0]))
-                return put_together(shape, iter([adopt(Handle(address)) for address in outputs if address]))
+                if (shape := proof.results[tag.value]) is None and room == 1:
+                    return adopt(outputs)
+                handles = [outputs] if room == 1 else [Handle(address) for address in outputs if address]
+                return put_together(shape, map(adopt, handles))
             return self._run(outline, proof, packed, len(handles), args, kwargs)
         return self._run(outline, None, packed, len(handles), args, kwargs)
 

@@ -97,6 +97,12 @@ class Guard:
             self.mortals.append((reference, _FIRST_LINE + len(self)))
             self.require(f"({name} := {expression}) is {self.constant(reference)}()", subject)
 
+    def local(self, expression: str, subject: Subject) -> str:
+        """A name for a value that several checks use."""
+        name = f"x{len(self)}"
+        self._add(f"{name} = {expression}", subject)
+        return name
+
     def unpack(self, expression: str, count: int, subject: Subject) -> list[str]:
         """Names for the items. Unpacking checks the length too, and is quicker than any loop."""
         names = [f"x{len(self)}_{position}" for position in range(count)]

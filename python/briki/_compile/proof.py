@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable, Hashable
-from ctypes import c_uint64, c_void_p
+from ctypes import c_uint64
 from functools import partial
 from typing import Any
 
@@ -28,7 +28,7 @@ class Proof:
         self.needs_bare_arguments = survey.usage.is_reflective or bool(survey.usage.optional)
         self.key = c_uint64(next(_keys))
         self.results: list[Any] = []  # outlines, by tag
-        self.room = c_void_p * 1  # for the most tensors that they have
+        self.room = 1  # for the most tensors that they have
         self.is_used = self.is_outlived = False
         self._tensors = [weakref.ref(each) for each in survey.tensors]
         self._reached = set(survey.seen)
@@ -52,7 +52,7 @@ class Proof:
         return [tensor for each in self._tensors if (tensor := each()) is not None]
 
     def tag_of(self, results: Parts) -> int:
-        self.room = c_void_p * max(len(results.tensors), len(self.room()))
+        self.room = max(len(results.tensors), self.room)
         if results.outline not in self.results:
             self.results.append(results.outline)
         return self.results.index(results.outline)

@@ -8,6 +8,7 @@ same, another call would do just what that one did. An object that cannot be see
 from __future__ import annotations
 
 import functools
+import operator
 import weakref
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -137,10 +138,11 @@ class Survey:
         if name in visit.scope:
             self._variable(self.guard.item(scope, name), visit.scope[name], variable)
             return
-        self.guard.lacks(scope, name, variable.subject)
-        builtin = visit.builtins.get(name)
+        builtin, is_brikis = visit.builtins.get(name), is_own(module_of(visit.scope))
+        if not is_brikis:
+            self.guard.lacks(scope, name, variable.subject)
         # Briki's modules take the `id` only of their members, which are guarded. A user may take an argument's.
-        if not vocabulary.is_reflective(builtin) and not (builtin is id and is_own(module_of(visit.scope))):
+        if not vocabulary.is_reflective(builtin) and not (builtin is id and is_brikis):
             self._waiting.append((builtin, variable.subject))
 
     # ---- Objects ----
@@ -290,9 +292,10 @@ class Survey:
             hidable = [
                 name for name, each in members.items() if name[:2] != "__" and not hasattr(type(each), "__set__")
             ]
-            for name in (*hidable, *self.usage.optional):
-                if name not in state:
-                    guard.lacks(where, name, attributes.get(name, subject))
+            absent = [name for name in (*hidable, *self.usage.optional) if name not in state]
+            where = guard.local(where, subject) if len(absent) > 1 else where
+            for name in absent:
+                guard.lacks(where, name, attributes.get(name, subject))
         for name, item in list(state.items()):
             if name in attributes or (reads_all and not name.startswith("__")):
                 is_hidden = hasattr(type(members.get(name)), "__set__")
@@ -345,6 +348,12 @@ class Survey:
         for name, item in zip(self.guard.unpack(expression, len(items), subject), items):
             self._follow(name, item, subject)
 
+    def _table(self, table: dict[str, object], subject: Subject) -> None:
+        """A quicker way for a dictionary of names, such as a Sequential's."""
+        guard, name = self.guard, self.guard.name(table)
+        guard.require(f"tuple({name}) == {guard.constant(tuple(table))}", subject)
+        self._items(f"{guard.constant(operator.itemgetter(*table))}({name})", list(table.values()), subject)
+
     def _contents(self, value: Any, subject: Subject) -> None:
         """Reads through the built-in type, since a subclass may show something else."""
         guard, name = self.guard, self.guard.name(value)
@@ -356,6 +365,9 @@ class Survey:
         if base is defaultdict:
             self._follow(guard.attribute(value, "default_factory"), value.default_factory, subject)
         is_built_in = type(value) in (base, Registry)
+        if is_built_in and isinstance(value, dict) and len(value) > 1 and all(type(key) is str for key in value):
+            self._table(value, subject)
+            return
         self._items(
             name if is_built_in else f"{guard.constant(base.__iter__)}({name})", [*base.__iter__(value)], subject
         )
