@@ -5,6 +5,7 @@
 
 import argparse
 import copy
+import gc
 import random
 import statistics
 import time
@@ -112,6 +113,7 @@ def module(device):
 
 def serve(device, wrap, sizes):
     """The seconds that it takes from a fresh model, and the peak of memory."""
+    gc.collect()
     model = wrap(resnet(device).eval())
     briki.cuda.reset_peak_memory_stats(device)
     start = time.perf_counter()
