@@ -46,6 +46,19 @@ def test_hot_pixel_that_the_loss_ignores():
     assert np.abs(grads[1] - grads[0]).max() < 1e-2  # of sums near 24
 
 
+@tap.each({"in the input": 0, "in the gradient": 1})
+def test_hot_value_that_one_filter_ignores(side):
+    images = random(2, 1, 32, 24, 24)
+    images[1 - side, 0, 5, 9:12, 9:12] = 0
+    grads = []
+    for value in (0, 1e9):
+        images[side, 0, 3, 10, 10] = value
+        weight = ones(32, 32, 3, 3).requires_grad_()
+        F.conv2d(on_device(images[0]), weight, padding=1).backward(on_device(images[1]))
+        grads.append(tap.as_array(weight.grad)[(3, 5) if side else (5, 3)])
+    assert np.abs(grads[1] - grads[0]).max() < 1e-2  # of sums near 24
+
+
 def test_windows_of_zeros_give_the_bias():
     mask, bias = np.ones((1, 32, 32, 32), np.float32), np.arange(32, dtype=np.float32) / 7
     mask[:, :, 5:20, 7:25] = 0

@@ -9,6 +9,11 @@
 
 enum { OUTLIER_BITS = 8 };
 
+ALWAYS_INLINE vec largest_lane(vec peak) {
+    EACH(i, __builtin_ctz(LANES)) peak = raise_peak(peak, vec_permute(peak, lane_numbers() ^ 1 << i));
+    return peak;
+}
+
 // ---- Tiles ----
 
 // Along one axis of a tile. Result i has the window of `length` values from i + offset on.
@@ -51,7 +56,7 @@ ALWAYS_INLINE uint64_t plane_bits(int first_row, int end_row, int first_column, 
 }
 
 bool is_even(const Grid *grid, const Strip *strip, int64_t index, Place image, vec peak) {
-    EACH(i, __builtin_ctz(LANES)) peak = raise_peak(peak, vec_permute(peak, lane_numbers() ^ 1 << i));
+    peak = largest_lane(peak);
     if (peak[0] == 0)
         return true;
     Extent axes[AXES];
@@ -140,7 +145,22 @@ static int telling_points(const Transform *transform, int64_t point_stride, int6
 // weights.
 Marking marking_of(Mark *marks, const Channels *along, bool wary) {
     return (Marking){marks, wary || along->pieces == 1 ? CANCELLED : SURELY_CANCELLED,
-                     (real)(wary ? 0.25 : 0.75) / (real)along->pieces};
+                     (real)(wary ? 0.25 : 0.75) / (real)along->pieces, wary};
+}
+
+// The most weights of each channel that may cancel. One that is far larger than most others holds an outlier, and the
+// share is then no guide: the outlier spoils a weight wherever it meets a zero, if only in one filter.
+static void find_limits(Marking marking, const real *sizes, const real *counts, int64_t channels, real *limits) {
+    int live = 0;
+    for (int64_t i = 0; i < channels; i++)
+        live += sizes[i] > 0;
+    for (int64_t i = 0; i < channels; i++) {
+        const real far_below = sizes[i] * ((real)1 / (1 << OUTLIER_BITS));
+        int smaller = 0;
+        for (int64_t other = 0; marking.wary && other < channels; other++)
+            smaller += (sizes[other] > 0) & (sizes[other] < far_below);
+        limits[i] = 2 * smaller > live ? 0 : marking.share * counts[i];
+    }
 }
 
 // Only filters with a sum that is not zero take part, because the others are exact.
@@ -151,18 +171,28 @@ void mark_cancelled(const Transform *transform, Points sums, Filters filters, Ma
     int64_t offsets[3 * 3 * 3];
     const int points = telling_points(transform, sums.point_stride, offsets);
     vec peaks[WIDE_BLOCK][VECTORS];
-    vec_mask channel_counts[VECTORS] = {0};
-    int row_counts[WIDE_BLOCK] = {0};
-    for (int64_t row = 0; row < filters.rows; row++)
+    real channel_sizes[WIDE_BLOCK] = {0}, channel_counts[WIDE_BLOCK] = {0}, channel_limits[WIDE_BLOCK] = {0};
+    real row_sizes[WIDE_BLOCK], row_counts[WIDE_BLOCK], row_limits[WIDE_BLOCK];
+    for (int64_t row = 0; row < filters.rows; row++) {
+        vec row_peak = {0};
+        int count = 0;
         for (int64_t v = 0; v < vectors; v++) {
             const real *from = sums.data + row * sums.row_stride + v * LANES;
             vec peak = {0};
             for (int point = 0; point < points; point++)
                 peak = raise_peak(peak, vec_load(from + offsets[point]));
             peaks[row][v] = peak;
-            channel_counts[v] -= peaks[row][v] > 0;
-            row_counts[row] += count_lanes(peaks[row][v] > 0);
+            row_peak = raise_peak(row_peak, peak);
+            count += count_lanes(peak > 0);
+            vec_store(channel_sizes + v * LANES, raise_peak(vec_load(channel_sizes + v * LANES), peak));
+            vec_store(channel_counts + v * LANES,
+                      vec_load(channel_counts + v * LANES) + vec_select(peak > 0, vec_splat(1), (vec){0}));
         }
+        row_sizes[row] = largest_lane(row_peak)[0];
+        row_counts[row] = (real)count;
+    }
+    find_limits(rows, row_sizes, row_counts, filters.rows, row_limits);
+    find_limits(channels, channel_sizes, channel_counts, filters.channels, channel_limits);
     for (int64_t tap = 0; tap < taps; tap++) {
         vec_mask in_channels[VECTORS] = {0};
         for (int64_t row = 0; row < filters.rows; row++) {
@@ -175,12 +205,11 @@ void mark_cancelled(const Transform *transform, Points sums, Filters filters, Ma
                 in_channels[v] -= magnitude(value) < peaks[row][v] * channels.ratio;
                 in_row += count_lanes(magnitude(value) < peaks[row][v] * rows.ratio);
             }
-            if ((real)in_row > rows.share * (real)row_counts[row])
+            if ((real)in_row > row_limits[row])
                 set_mark(rows.marks + row * taps + tap);
         }
         for (int64_t v = 0; v < vectors; v++) {
-            const vec_mask marked = __builtin_convertvector(in_channels[v], vec) >
-                                    channels.share * __builtin_convertvector(channel_counts[v], vec);
+            const vec_mask marked = __builtin_convertvector(in_channels[v], vec) > vec_load(channel_limits + v * LANES);
             for (int lane = 0; any_lane(marked) && lane < LANES; lane++)
                 if (marked[lane])
                     set_mark(channels.marks + (v * LANES + lane) * taps + tap);

@@ -30,6 +30,7 @@ bool has_outliers(const Scales *scales); // tiles far above the geometric mean
 typedef struct {
     Mark *marks; // for each channel and tap
     real ratio, share;
+    bool wary; // a single weight is then enough in a channel that stands far above the others
 } Marking;
 
 // For weights that run along the channels `along`. Be `wary` if the images have outliers.
