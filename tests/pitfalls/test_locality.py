@@ -118,5 +118,20 @@ def test_scans_of_every_length():
         tap.equal(on_device(x, briki.int64).cumprod(0), x.cumprod(0))
 
 
+@tap.each({"eager": lambda function: function, "compiled": briki.compile})
+def test_scans_whose_parts_overflow_or_cancel(mode):
+    def scan(name, values):
+        return mode(lambda x: getattr(x, name)(0))(on_device(np.array(values, np.float32)))
+
+    tap.equal(scan("cumprod", [0] + [-10] * 2000), np.zeros(2001))
+    tap.equal(scan("cumprod", [2.0**100] * 40)[1:], np.full(39, inf))
+    tap.equal(spoilt(scan("cumprod", [0, 1, inf, 1])), [False, False, True, True])
+    tap.equal(
+        scan("cumprod", 2.0 ** np.array([-100, -20, 100, 100, -100])), 2.0 ** np.array([-100, -120, -20, 80, -20])
+    )
+    tap.equal(scan("cumsum", [-(2.0**127), 0, 2.0**127, 2.0**127]), [-(2.0**127), -(2.0**127), 0, 2.0**127])
+    tap.equal(scan("cumsum", [1e8, 1, -1e8, 1, 1])[2:], [1, 2, 3])
+
+
 if __name__ == "__main__":
     tap.main()
