@@ -54,8 +54,9 @@ static void run_spread(Scope *scope, Call *call) {
     const uint32_t axes = reduced_axes(scope, call, x->rank);
     const double count = (double)count_over(x->shape, x->rank, axes);
     Tensor *unbias = number(scope, count / fmax(count - attr_float(call->attrs, "correction"), 0));
-    formula_outputs(scope, "x: mean(x); variance(x)", TENSORS(x),
-                    OPTIONS(.compute = dtype_lane(x->dtype), .axes = axes), moments);
+    // Squares leave f32's range long before a deviation does. As in PyTorch, only a GPU keeps them in f32.
+    const DType compute = x->device && x->device->backend->host_memory ? BK_F64 : dtype_lane(x->dtype);
+    formula_outputs(scope, "x: mean(x); variance(x)", TENSORS(x), OPTIONS(.compute = compute, .axes = axes), moments);
     Tensor *spread = formula_with(scope, call->op->data, TENSORS(moments[1], unbias), OPTIONS(.dtypes = {x->dtype}));
     call->out[0] = finish_reduction(scope, call, spread, axes);
     if (call->output_count > 1)

@@ -55,5 +55,19 @@ def test_batch_norm_after_a_convolution(mode):
     check(variance, wanted_variance * count / (count - 1), "a variance")
 
 
+@tap.each([1e-25, 1e18, 1e30])
+def test_deviations_whose_squares_leave_float32(scale):
+    if tap.DEVICE.startswith("cuda"):
+        tap.skip("a GPU sums squares in float32, as PyTorch's kernels do")
+    values = np.random.default_rng(2).standard_normal((40, 1000), np.float32) * np.float32(scale)
+    x, exact = briki.from_numpy(values).to(tap.DEVICE).requires_grad_(), values.astype(np.float64)
+    for axis in (None, 0, 1):
+        check(x.detach().std(axis), exact.std(axis, ddof=1), "a deviation")
+    if scale == 1e18:
+        check(x.detach().var(), exact.var(ddof=1), "a variance")
+    x.std().backward()
+    tap.close(x.grad * (exact.size - 1), (exact - exact.mean()) / exact.std(ddof=1), TOLERANCE)
+
+
 if __name__ == "__main__":
     tap.main()
