@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+import warnings
 from collections.abc import Mapping
 from ctypes import c_void_p
 from typing import Any
@@ -34,6 +36,10 @@ def _built_in(optimizer: Optimizer) -> Handle:
     return optimizer._checked_handle()
 
 
+def _has_gpu() -> bool:
+    return bool(importlib.import_module("briki.cuda").is_available())  # which imports this module
+
+
 class GradScaler:
     """Scales the loss up so that f16 keeps small gradients, and skips the steps in which they overflow.
 
@@ -49,7 +55,11 @@ class GradScaler:
         growth_interval: int = 2000,
         enabled: bool = True,
     ) -> None:
-        device_name(device)  # refuses a bad name
+        if device_name(device).startswith("cuda") and enabled and not _has_gpu():
+            warnings.warn(
+                'GradScaler is off, because there is no GPU. GradScaler("cpu") scales on the CPU', stacklevel=2
+            )
+            enabled = False
         self._enabled = enabled
         self._handle = Handle()
         attrs = new_attrs(
@@ -84,9 +94,14 @@ class GradScaler:
     def update(self, new_scale: float | Tensor | None = None) -> None:
         if not self._enabled:
             return
+        if new_scale is None:
+            _update(context(), self._handle)
+            return
+        # The iteration ends, but counts neither for nor against growth.
+        scale = new_scale.reshape(()).clone() if isinstance(new_scale, Tensor) else new_scale
+        tracker = self._own_state()["_growth_tracker"].clone()
         _update(context(), self._handle)
-        if new_scale is not None:
-            self._assign({"scale": new_scale.reshape(()) if isinstance(new_scale, Tensor) else new_scale}, strict=False)
+        self._assign({"scale": scale, "_growth_tracker": tracker}, strict=False)
 
     def _own_state(self) -> dict[str, Tensor]:
         state = Handle()

@@ -1,5 +1,7 @@
 """The gradient scaler against PyTorch's."""
 
+import warnings
+
 import numpy as np
 
 import briki
@@ -54,7 +56,7 @@ def test_skips_and_scales(compiled):
 def test_f16_keeps_a_small_gradient():
     def gradient(enabled):
         layer = briki.nn.Linear(1, 1, bias=False).to(tap.DEVICE)
-        optimizer, scaler = briki.optim.SGD(layer.parameters()), briki.amp.GradScaler(enabled=enabled)
+        optimizer, scaler = briki.optim.SGD(layer.parameters()), briki.amp.GradScaler(tap.DEVICE, enabled=enabled)
         with briki.amp.autocast(tap.DEVICE, dtype=briki.float16):
             loss = layer(briki.ones(1, 1, device=tap.DEVICE)).float().sum() * 2.0**-28
         scaler.scale(loss).backward()
@@ -65,7 +67,7 @@ def test_f16_keeps_a_small_gradient():
 
 
 def test_state():
-    scaler, state = briki.amp.GradScaler(), train(briki, clip=False)[1]
+    scaler, state = briki.amp.GradScaler(tap.DEVICE), train(briki, clip=False)[1]
     scaler.load_state_dict(state)
     assert scaler.state_dict() == state
     scaler.update(new_scale=2.0**127)
@@ -73,13 +75,43 @@ def test_state():
     assert scaler.get_scale() == 2.0**127, "the scale must not grow to infinity"
 
 
+@tap.each({"eager": lambda function: function, "compiled": briki.compile})
+def test_a_new_scale_leaves_the_count_towards_growth(mode):
+    def follow(lib, wrap, device):
+        weight = lib.ones(1, device=device, requires_grad=True)
+        optimizer, scaler = lib.optim.SGD([weight]), lib.amp.GradScaler(device, growth_interval=3)
+
+        @wrap
+        def step(factor, new_scale):
+            optimizer.zero_grad()
+            scaler.scale(weight.sum() * factor).backward()
+            scaler.step(optimizer)
+            scaler.update(new_scale)
+
+        for arguments in [(1, None), *[(1, 8.0)] * 4, (INF, 4.0), (1, None), (1, None), (1, None)]:
+            step(*arguments)
+            yield scaler.state_dict()
+
+    assert list(follow(briki, mode, tap.DEVICE)) == list(follow(tap.peer("torch"), lambda function: function, "cpu"))
+
+
+def test_the_default_device_needs_a_gpu():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        scalers = briki.amp.GradScaler(), briki.cuda.amp.GradScaler()
+        briki.amp.GradScaler(enabled=False)
+    has_gpu = briki.cuda.is_available()
+    assert [each.get_scale() for each in scalers] == [65536 if has_gpu else 1] * 2
+    assert len(caught) == (0 if has_gpu else 2)
+
+
 def test_bad_arguments():
     with tap.raises(ValueError, "growth_factor"):
-        briki.amp.GradScaler(growth_factor=1)
+        briki.amp.GradScaler("cpu", growth_factor=1)
     weight = briki.ones(2, dtype=briki.float16, requires_grad=True)
     weight.sum().backward()
     with tap.raises(TypeError, "f16"):
-        briki.amp.GradScaler().step(briki.optim.SGD([weight]))
+        briki.amp.GradScaler("cpu").step(briki.optim.SGD([weight]))
 
 
 if __name__ == "__main__":

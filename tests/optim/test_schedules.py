@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import math
 import warnings
 
 import briki
@@ -120,6 +121,15 @@ def warm_up_then_decay(lib, optimizer):
 
 def test_schedules_in_turn():
     check_resuming(warm_up_then_decay, ORDERS)
+
+
+def test_a_warm_up_of_no_epochs_leaves_the_decay_alone():
+    """PyTorch applies the warm-up's first factor for good, and so trains at a hundredth of these rates."""
+    optimizer, parts = make(briki, [("LinearLR", 0.01, 1.0, 0), ("CosineAnnealingLR", 6)])
+    scheduler = briki.optim.lr_scheduler.SequentialLR(optimizer, parts, [0])
+    for epoch in range(6):
+        tap.close(optimizer.param_groups[0]["lr"], 0.5 * (1 + math.cos(math.pi * epoch / 6)) / 2, 1e-12)
+        scheduler.step()
 
 
 @tap.each([("min", 0.5, 1), ("max", 0.5, 0, 0.2), ("min", 0.1, 1, 0.3, "abs", 2, [1e-2, 0], 1e-3)])

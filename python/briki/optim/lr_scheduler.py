@@ -1,4 +1,4 @@
-"""Learning-rate schedules. Step them outside compiled functions, which see each new rate."""
+"""Learning-rate schedules."""
 
 from __future__ import annotations
 
