@@ -158,6 +158,11 @@ BK_CHECKED bk_error *bk_tensor_read(bk_context *context, bk_tensor *tensor, void
 BK_CHECKED bk_error *bk_tensor_borrow(bk_context *context, bk_tensor *tensor, void **data, bk_loan **loan);
 /* Makes `tensor` show the memory, shape, type and device of `source`, keeping its identity and its gradient. */
 BK_CHECKED bk_error *bk_tensor_set_data(bk_context *context, bk_tensor *tensor, bk_tensor *source);
+/* A number that the views of one block of memory share, and that no other block ever gets. */
+BK_CHECKED bk_error *bk_tensor_storage_id(const bk_tensor *tensor, uint64_t *id);
+/* Copies the whole block that `tensor` views, and gives the same view of the copy, without history. `earlier` is null,
+ * or such a copy of another view of that block, whose memory the result then shares. */
+BK_CHECKED bk_error *bk_tensor_deep_copy(bk_context *context, bk_tensor *tensor, bk_tensor *earlier, bk_tensor **copy);
 
 /* ---- Ops ---- */
 
@@ -392,8 +397,8 @@ BK_CHECKED bk_error *bk_plan_split(bk_context *context);
 /* The first thing that the function has done which a replay would not repeat, as a static text, or null. */
 BK_API const char *bk_plan_obstacle(const bk_context *context);
 /* Runs what is deferred. A `tag` of 0 or more upholds the promise, and a replay then gives it with `results` made
- * afresh. `*obstacle`, unless that is null, is set to null if the call can be replayed, and else to the reason. The call
- * is over even if this fails; tensors that it made may then have no values. */
+ * afresh. `*obstacle`, unless that is null, is set to null if the call can be replayed, and else to the reason. The
+ * call is over even if this fails; tensors that it made may then have no values. */
 BK_CHECKED bk_error *bk_plan_leave(bk_context *context, int64_t tag, bk_tensor *const *results, int32_t result_count,
                                    const char **obstacle);
 /* Runs what is deferred without planning it, and ends the call. */

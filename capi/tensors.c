@@ -1,6 +1,7 @@
 // Making, describing and reading tensors.
 #include "capi/check.h"
 #include "core/tensor/loan.h"
+#include "core/tensor/views.h"
 
 static bk_error *make_spec(const char *function, Device *device, int32_t dtype, int32_t rank, const int64_t *shape,
                            Spec *spec) {
@@ -122,4 +123,23 @@ bk_error *bk_tensor_set_data(bk_context *context, bk_tensor *tensor, bk_tensor *
     scope_open(&scope, context);
     tensor_set_data(&scope, tensor, source);
     return scope_close(&scope);
+}
+
+bk_error *bk_tensor_storage_id(const bk_tensor *tensor, uint64_t *id) {
+    EXPECT_TENSOR(tensor);
+    EXPECT_POINTER(id);
+    *id = storage_serial(tensor->storage);
+    return NULL;
+}
+
+bk_error *bk_tensor_deep_copy(bk_context *context, bk_tensor *tensor, bk_tensor *earlier, bk_tensor **copy) {
+    EXPECT(context, context_kind);
+    EXPECT_TENSOR(tensor);
+    if (earlier)
+        EXPECT_TENSOR(earlier);
+    EXPECT_POINTER(copy);
+    Scope scope;
+    scope_open(&scope, context);
+    Tensor *made = deep_copy(&scope, tensor, earlier);
+    return hand_over(&scope, &made, 1, copy);
 }

@@ -175,6 +175,31 @@ Tensor *drop_axes(Scope *scope, Tensor *x, uint32_t axes) {
 
 Tensor *clone_tensor(Scope *scope, Tensor *x) { return copy_laid_out(scope, x, x->dtype, NULL); }
 
+// A view of all of x's storage that leaves it in the memory order that it has.
+static Tensor *whole_storage(Scope *scope, const Tensor *x) {
+    Buffer *buffer = storage_buffer(x->storage);
+    const Layout layout = layout_is_plain(buffer->layout) ? (Layout){1, 1} : buffer->layout;
+    release(buffer);
+    const int64_t shape[] = {x->storage->count / (layout.channels * layout.pixels), layout.channels, layout.pixels};
+    int64_t strides[COUNT_OF(shape)];
+    row_major_strides(COUNT_OF(shape), shape, strides);
+    return tensor_alias(scope, x, COUNT_OF(shape), shape, strides, 0);
+}
+
+Tensor *deep_copy(Scope *scope, Tensor *x, Tensor *earlier) {
+    if (!earlier) {
+        Tensor *whole = covers_storage(x) ? detach(scope, x) : whole_storage(scope, x);
+        earlier = tensor_new_like(scope, whole, x->dtype);
+        assign(scope, earlier, whole);
+    }
+    if (scope->error || !REQUIRE(scope,
+                                 earlier->dtype == x->dtype && earlier->device == x->device &&
+                                     earlier->storage->count == x->storage->count,
+                                 BK_ERROR_ARGUMENT, "the earlier copy has memory of another size, type or device"))
+        return failed_tensor();
+    return tensor_alias(scope, earlier, x->rank, x->shape, x->strides, x->offset);
+}
+
 Tensor *contiguous(Scope *scope, Tensor *x) { return x->storage && is_contiguous(x) ? x : clone_tensor(scope, x); }
 
 Tensor *cast(Scope *scope, Tensor *x, DType dtype) {

@@ -20,6 +20,8 @@ Tensor *unsqueeze(Scope *scope, Tensor *x, int axis);
 Tensor *drop_axes(Scope *scope, Tensor *x, uint32_t axes);
 
 Tensor *clone_tensor(Scope *scope, Tensor *x);
+// The same view of a copy of all of x's storage, without history. `earlier` is null, or has such a copy already.
+Tensor *deep_copy(Scope *scope, Tensor *x, Tensor *earlier);
 // These give `x` itself when there is nothing to do.
 Tensor *contiguous(Scope *scope, Tensor *x);
 Tensor *cast(Scope *scope, Tensor *x, DType dtype);

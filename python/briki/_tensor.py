@@ -7,7 +7,7 @@ import copy
 import importlib
 import numbers
 from collections.abc import Callable, Iterator
-from ctypes import POINTER, byref, c_char_p, c_int32, c_int64, c_void_p
+from ctypes import POINTER, byref, c_char_p, c_int32, c_int64, c_uint64, c_void_p
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from briki import _host, _types
@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 _describe = checked("bk_tensor_describe")
 _device = checked("bk_tensor_device", c_void_p, OUT)
 _set_data = checked("bk_tensor_set_data", c_void_p, c_void_p, c_void_p)
+_storage_id = checked("bk_tensor_storage_id", c_void_p, POINTER(c_uint64))
+_deep_copy = checked("bk_tensor_deep_copy", c_void_p, c_void_p, c_void_p, OUT)
 _history = checked("bk_tensor_history", c_void_p, POINTER(c_int32), POINTER(c_char_p))
 _set_requires_grad = checked("bk_tensor_set_requires_grad", c_void_p, c_int32)
 _grad = checked("bk_tensor_grad", c_void_p, c_void_p, OUT)
@@ -329,13 +331,23 @@ class Tensor(Methods, InPlace):
         vars(twin).update(self._extras())
         return twin
 
+    def _copy_values(self, memo: dict[Any, Any]) -> Tensor:
+        """Tensors that share memory get copies that do."""
+        storage, handle = c_uint64(), Handle()
+        _storage_id(self._handle, storage)
+        earlier = memo.get(key := (Tensor, storage.value))
+        _deep_copy(context(), self._handle, None if earlier is None else earlier._handle, handle)
+        values = adopt(handle)
+        memo[key] = values.detach()
+        return values
+
     def __deepcopy__(self, memo: dict[Any, Any]) -> Tensor:
         if COPY_TO_META in memo:
             twin = _restore(self.__class__, factories.empty_like(self, device="meta"), self.requires_grad)
         elif self.is_leaf:
-            twin = _restore(self.__class__, conversions.clone(self.detach()), self.requires_grad)
+            twin = _restore(self.__class__, self._copy_values(memo), self.requires_grad)
             if self.__class__ is Tensor and (grad := self.grad) is not None:
-                twin.grad = conversions.clone(grad.detach())
+                twin.grad = grad._copy_values(memo)
         else:
             raise Error("deepcopy: only a leaf can be copied. Use tensor.detach().clone()")
         memo[id(self)] = twin

@@ -137,6 +137,18 @@ def test_the_old_constructors_copy_only_to_convert(bk):
 
 
 @like_pytorch
+def test_deep_copies_of_views_share_memory(bk):
+    plain = bk.tensor(np.arange(96, dtype=np.float32).reshape(2, 3, 4, 4), **bk.placement)
+    convolved = bk.nn.functional.conv2d(plain, plain.new_ones(3, 3, 1, 1))  # whose memory order Briki picks
+    for base in (plain, convolved):
+        views = [base[1, :, ::2], base, base.transpose(1, 3), base[0, 0, 0].expand(2, 4), base[:0], base[1, 1, 1, 1]]
+        twins, parameter = copy.deepcopy((views, bk.nn.Parameter(base)))
+        for step, twin in enumerate(twins[:3], 1):
+            twin += 100 * step
+        yield from (*twins, base, parameter, copy.deepcopy(views[0]))
+
+
+@like_pytorch
 def test_large_integers(bk):
     ranges = (2**53, 2**53 + 3), (2**60 + 1, 2**60 + 8, 3), (-(2**62), -(2**62) - 5, -2), (0, 2**62, 2**61 - 1)
     yield [bk.arange(*bounds, device=bk.placement["device"]).tolist() for bounds in ranges]
