@@ -9,7 +9,7 @@ import pkgutil
 import re
 import subprocess
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -84,7 +84,7 @@ def own_members(kind: type) -> set[str]:
     return {member for member in dir(kind) if member[0] != "_"}.difference(*map(dir, bases))
 
 
-def python_names() -> Iterator[Promise]:
+def python_names(members: Callable[[type], Iterable[str]] = own_members) -> Iterator[Promise]:
     # These only divide their package's names among files.
     parts = r"\._|^briki\.(nn\.(functional|modules)|utils\.data|optim(?!\.lr_scheduler)|onnx)\."
     found = [each.name for each in pkgutil.walk_packages(briki.__path__, "briki.") if not re.search(parts, each.name)]
@@ -92,7 +92,7 @@ def python_names() -> Iterator[Promise]:
         for name, value in public_names(importlib.import_module(module)).items():
             yield f"python {module}", name
             if inspect.isclass(value):
-                yield from ((f"python {module}.{name}", member) for member in own_members(value))
+                yield from ((f"python {module}.{name}", member) for member in members(value))
 
 
 def julia_names(sources: Iterable[str]) -> Iterator[Promise]:
@@ -105,8 +105,9 @@ def julia_sources() -> list[str]:
     return [path.read_text() for path in (ROOT / "julia/src").rglob("*.jl")]
 
 
-def current_promises() -> set[Promise]:
-    return {*constants(HEADER.read_text()), *ops(records()), *python_names(), *julia_names(julia_sources())}
+def current_promises(members: Callable[[type], Iterable[str]] = own_members) -> set[Promise]:
+    """`members` lists those of a class. One that has moved to a base class is still kept, which `dir` shows."""
+    return {*constants(HEADER.read_text()), *ops(records()), *python_names(members), *julia_names(julia_sources())}
 
 
 def recorded_promises() -> set[Promise]:

@@ -31,7 +31,7 @@ def test_the_functions_are_compatible():
 def test_no_constant_op_attribute_or_name_is_lost():
     recorded = baseline.recorded_promises()
     assert {owner.split()[0] for owner, _ in recorded} == {"constants", "op", "python", "julia"}
-    assert not (lost := recorded - baseline.current_promises()), f"{sorted(lost)}\n{CURE}"
+    assert not (lost := recorded - baseline.current_promises(dir)), f"{sorted(lost)}\n{CURE}"
 
 
 def stub(folder, name, source):
