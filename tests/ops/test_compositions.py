@@ -30,11 +30,13 @@ ROWS = [
     Row("F.pixel_unshuffle(x, 2)", x=(2, 2, 3, 4, 2)),
     Row("bk.cat([x[0, 0, :0], x, x], 2)", x=SHAPE),
     Row(
-        "(x[i, :, j], x[:, i, j], x[..., j], x[i[0, 0], 1:], x[None, i - 3])",
+        "(x[i, :, j], x[:, i, j], x[..., j], x[None, i - 3])",
         x=SHAPE,
         i=indices(3, 2, 1),
         j=indices(4, 6),
     ),
+    # A 0-d index gives a view, whose place is part of the plan. So it is the same in each draw.
+    Row("x[i[0, 0] * 0 + 2, 1:]", x=SHAPE, i=indices(3, 2, 1)),
     Row("put(x, (i, slice(None), j), y)", x=SHAPE, i=exactly([2, 0]), j=exactly([[1], [-1]]), y=(2, 4)),
     Row("x.index_put((i, i), y, accumulate=True)", x=SHAPE, i=indices(3, 7), y=(7, 5)),
     Row("(x.index_add(1, i, y, alpha=0.5), x.index_copy(1, i, y))", x=SHAPE, i=exactly([3, 1]), y=(3, 2, 5)),
