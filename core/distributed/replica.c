@@ -258,8 +258,7 @@ Replica *replica_new(Scope *scope, const Communicator *communicator, const Dict 
                           attrs, resolved);
     Replica *replica = scope_own(scope, object_new(&replica_kind, sizeof *replica));
     buffers = buffers ? buffers : scope_own(scope, dict_new());
-    if (!capture_interrupt(scope, "replicates a model") ||
-        !communicator->transport)
+    if (!capture_interrupt(scope, "replicates a model") || !communicator->transport)
         return replica;
     check_agreement(scope, communicator, parameters, buffers, attrs);
     copy_once(scope, communicator, parameters);

@@ -104,7 +104,7 @@ void stride_reach(int rank, const int64_t *shape, const int64_t *strides, int64_
 }
 
 void submit_copy(Scope *scope, DType dtype, int rank, const int64_t *shape, const Placement *to,
-                        const Placement *from) {
+                 const Placement *from) {
     MapCall call = {.map = {rank, 1, 1, 1, .code = {{CODE_LOAD, (uint8_t)dtype_lane(dtype)}}}};
     memcpy(call.map.shape, shape, (size_t)rank * sizeof *shape);
     map_call_bind(&call, 0, dtype, from);

@@ -1,10 +1,10 @@
 // The built-in layers. Each calls the op of its own name, with its tensors after its input.
 #include <math.h>
 
-#include "core/plan/capture.h"
 #include "core/autograd/autograd.h"
 #include "core/layers/layer.h"
 #include "core/ops/op.h"
+#include "core/plan/capture.h"
 
 enum { MAX_OPERANDS = 6 };
 

@@ -118,8 +118,10 @@ bool require_values(Scope *scope, Tensor *x, const char *fault, const char *mess
     if (scope->error || element_count(x) == 0 || (x->device && !x->device->backend->host_memory))
         return !scope->error;
     Capture *capture = x->storage ? scope->context->capture : capture_pause(scope); // a plain number is known now
-    Tensor *found = formula_with(scope, fault, TENSORS(x), OPTIONS(.compute = BK_I64, .dtypes = {BK_U8}, .axes = all_axes(x->rank)));
-    Requirement *requirement = scope->error ? NULL : scope_own(scope, object_new(&requirement_kind, sizeof(Requirement)));
+    Tensor *found = formula_with(scope, fault, TENSORS(x),
+                                 OPTIONS(.compute = BK_I64, .dtypes = {BK_U8}, .axes = all_axes(x->rank)));
+    Requirement *requirement =
+        scope->error ? NULL : scope_own(scope, object_new(&requirement_kind, sizeof(Requirement)));
     if (requirement) {
         requirement->kernel.run = run_requirement;
         strcpy(requirement->kernel.algorithm, "check");

@@ -104,7 +104,8 @@ static const char *run_and_describe(Scope *scope, Capture *capture) {
     Capture *paused = capture_pause(scope);
     mutex_lock(&segment->mutex);
     const Port *ports = segment_seal(scope, segment);
-    const char *obstacle = ports && !segment->was_flushed ? variant_describe_run(scope, capture) : "has to run in parts";
+    const char *obstacle =
+        ports && !segment->was_flushed ? variant_describe_run(scope, capture) : "has to run in parts";
     Routine *routine =
         scope->error ? NULL
                      : routine_for(scope, segment->routines, &segment->log, segment->numbers.items, &segment->call);

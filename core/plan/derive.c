@@ -69,9 +69,8 @@ static void make_room(Scope *scope, Runner *runner, int number) {
     const Value *value = &runner->executable->values.items[number];
     Location *location = &runner->locations[number];
     hold(location, location->key, NULL);
-    if (location->buffer ||
-        (!scope->error &&
-         scope_check(scope, buffer_new(value->device, value->bytes, (Layout){0}, false, &location->buffer))))
+    if (location->buffer || (!scope->error && scope_check(scope, buffer_new(value->device, value->bytes, (Layout){0},
+                                                                            false, &location->buffer))))
         location->address = location->buffer->data;
 }
 

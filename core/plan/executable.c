@@ -96,8 +96,9 @@ static void destroy_executable(void *object) {
         release(executable->actions.items[i].kernel);
         free(executable->actions.items[i].text);
     }
-    void *arrays[] = {executable->values.items, executable->actions.items, executable->uses.items,
-                      executable->waits.items,  executable->watched.items, executable->assumptions.varies, executable->assumptions.twins};
+    void *arrays[] = {executable->values.items,     executable->actions.items, executable->uses.items,
+                      executable->waits.items,      executable->watched.items, executable->assumptions.varies,
+                      executable->assumptions.twins};
     for (int i = 0; i < COUNT_OF(arrays); i++)
         free(arrays[i]);
     free(executable);

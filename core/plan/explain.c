@@ -78,8 +78,7 @@ static bk_error *time_action(Runner *runner, int number) {
     const Backend *backend = action->device->backend;
     GraphStep steps[REPEATS];
     for (int i = 0; i < REPEATS; i++)
-        steps[i] =
-            (GraphStep){action->kernel, runner->launches[number].launch, action->use_count, &previous[i], i > 0};
+        steps[i] = (GraphStep){action->kernel, runner->launches[number].launch, action->use_count, &previous[i], i > 0};
     Graph *graph = NULL;
     TRY(backend->graph_new(action->device, steps, REPEATS, &graph));
     bk_error *error = NULL;
@@ -160,9 +159,9 @@ bk_error *executable_explain(Executable *executable, int number_count, Text *tex
     size_t derived = 0;
     for (int i = 0; i < executable->values.count; i++)
         derived += executable->values.items[i].role == ROLE_DERIVED ? executable->values.items[i].bytes : 0;
-    text_add(text, "%s: peak %.0f GFLOP/s and %.0f GB/s; arena %.1f MB, derived weights %.1f MB\n",
-             device->name, peaks.flops_per_second / 1e9, peaks.bytes_per_second / 1e9,
-             (double)executable->arena_bytes / 1e6, (double)derived / 1e6);
+    text_add(text, "%s: peak %.0f GFLOP/s and %.0f GB/s; arena %.1f MB, derived weights %.1f MB\n", device->name,
+             peaks.flops_per_second / 1e9, peaks.bytes_per_second / 1e9, (double)executable->arena_bytes / 1e6,
+             (double)derived / 1e6);
     const int starts[] = {0, executable->hoisted_count, executable->actions.count};
     for (int part = 0; part < COUNT_OF(titles); part++) {
         const int first = starts[part], count = starts[part + 1] - first;

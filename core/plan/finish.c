@@ -65,6 +65,7 @@ const char *variant_describe_run(Scope *scope, Capture *capture) {
 }
 
 bool variant_would_repeat(const Scope *scope, const Variant *variant) {
-    const Conditions now = conditions_now(scope->context, variant->conditions.key, (int)variant->conditions.input_count);
+    const Conditions now =
+        conditions_now(scope->context, variant->conditions.key, (int)variant->conditions.input_count);
     return memcmp(&now, &variant->conditions, sizeof now) == 0 && dependencies_hold(variant);
 }

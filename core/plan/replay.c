@@ -80,8 +80,10 @@ static void make_cells(Scope *scope, const Variant *variant, const Match *match,
 Tensor *variant_show(Scope *scope, const Match *match, const Sighting *sighting) {
     if (!sighting->exists || scope->error)
         return NULL;
-    Tensor whole = {
-        .dtype = sighting->spec.dtype, .device = sighting->spec.device, .kind = sighting->kind, .value = sighting->value};
+    Tensor whole = {.dtype = sighting->spec.dtype,
+                    .device = sighting->spec.device,
+                    .kind = sighting->kind,
+                    .value = sighting->value};
     if (sighting->kind == TENSOR_RANDOM_KEY)
         whole.value.integer = match->keys[sighting->value.integer];
     if (sighting->cell != NO_CELL)

@@ -30,7 +30,7 @@ struct RoutineCache {
     ARRAY(Buffer *) arenas;    // likewise: as many as calls have run at once
     int64_t captures;
     int credit;
-    bool planning_pays; // at once, going by the last log that was new
+    bool planning_pays;            // at once, going by the last log that was new
     uint64_t declined[REMEMBERED]; // hashes of logs and of inputs' shapes, which are planned if they come again
 };
 
@@ -83,7 +83,8 @@ const Log *routine_log(const Routine *routine) { return &routine->log; }
 
 static bool may_plan(RoutineCache *cache, uint64_t hash) {
     uint64_t *entry = &cache->declined[hash % REMEMBERED];
-    if (cache->planning_pays || cache->credit >= PLANNING_COST || (*entry == hash && cache->routines.count < MOST_ROUTINES))
+    if (cache->planning_pays || cache->credit >= PLANNING_COST ||
+        (*entry == hash && cache->routines.count < MOST_ROUTINES))
         return true;
     if (*entry == hash) // it does recur, so it earns its place in time
         cache->credit++;
@@ -132,8 +133,7 @@ static Routine *plan_routine(Scope *scope, const Log *log, const Arg *numbers, c
     describe_call(call, &routine->label);
     if (!scope_check_memory(scope, !routine->label.failed && log_copy(log, &routine->log)))
         return NULL;
-    routine->executable =
-        retain(executable_from_log(scope, log, numbers, &(Assumptions){.patience = FIRST_PATIENCE}));
+    routine->executable = retain(executable_from_log(scope, log, numbers, &(Assumptions){.patience = FIRST_PATIENCE}));
     return scope->error ? NULL : routine;
 }
 
@@ -242,7 +242,8 @@ static Buffer *take_arena(Scope *scope, RoutineCache *cache, const Runner *runne
     return scope_own(scope, arena);
 }
 
-static void give_back(Scope *scope, RoutineCache *cache, Routine *routine, Runner *runner, Buffer *arena, bool derived) {
+static void give_back(Scope *scope, RoutineCache *cache, Routine *routine, Runner *runner, Buffer *arena,
+                      bool derived) {
     const bool ran = runner->derived && !scope->error;
     lock(cache);
     cache->credit = MIN(cache->credit + (ran && routine->runs), MOST_CREDIT);
@@ -260,7 +261,8 @@ static void give_back(Scope *scope, RoutineCache *cache, Routine *routine, Runne
     unlock(cache);
 }
 
-static void replan(Scope *scope, RoutineCache *cache, Routine *routine, const Arg *numbers, const Assumptions *assumptions) {
+static void replan(Scope *scope, RoutineCache *cache, Routine *routine, const Arg *numbers,
+                   const Assumptions *assumptions) {
     Executable *executable = executable_from_log(scope, &routine->log, numbers, assumptions);
     if (!executable)
         return;
@@ -278,7 +280,8 @@ static bool revise(Scope *scope, const Runner *runner, const Log *log, const Arg
         if (numbers[i].integer != numbers[revised->twins[i]].integer)
             return true;
     if (revised->has_varying && runner->calm_runs >= revised->patience) {
-        *revised = (Assumptions){NULL, revised->twins, false, revised->avoids_folding, MIN(4 * revised->patience, MOST_PATIENCE)};
+        *revised = (Assumptions){NULL, revised->twins, false, revised->avoids_folding,
+                                 MIN(4 * revised->patience, MOST_PATIENCE)};
         return true;
     }
     if (runner->restless_runs < MOST_RESTLESS_RUNS)

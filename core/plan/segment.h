@@ -23,7 +23,7 @@ struct Segment {
     bool strict; // it runs only as a whole
     RoutineCache *routines;
     Invocation call;
-    bool trusts_host; // no host code will touch lent or foreign memory, until the first flush
+    bool trusts_host;      // no host code will touch lent or foreign memory, until the first flush
     bool shares_with_host; // on that trust, it has recorded calls on such memory
     bool trains, was_flushed;
     bk_error *error; // of a flush by another thread

@@ -2,7 +2,8 @@
 #include "core/plan/trace.h"
 
 static bool is_steady(const Trace *trace, const Use *use) {
-    return use->value == NO_VALUE ? use->number != VARYING_NUMBER : use->value >= 0 && trace->values.items[use->value].steady;
+    return use->value == NO_VALUE ? use->number != VARYING_NUMBER
+                                  : use->value >= 0 && trace->values.items[use->value].steady;
 }
 
 // Only maps that make nothing larger than what they read: a whole network whose input happens to be steady would
@@ -177,7 +178,8 @@ static void fold(Trace *trace, int position) {
 }
 
 void fold_scales_into_weights(Trace *trace) {
-    for (int position = 0, count = trace->steps.count; position < count && !trace->error && !trace->avoids_folding; position++) {
+    for (int position = 0, count = trace->steps.count; position < count && !trace->error && !trace->avoids_folding;
+         position++) {
         const Step *step = &trace->steps.items[position];
         if (step->epilogue && step->job.constant_weights && step->epilogue->map.length < MAP_MAX_CODE)
             fold(trace, position);

@@ -54,7 +54,7 @@ typedef struct {
     ARRAY(Step) steps; // a dead step follows each job, as room for an epilogue that is declined
     Device *device;    // the arena's
     bool avoids_folding;
-    bk_error *error;   // the first; the passes stop changing things once there is one
+    bk_error *error; // the first; the passes stop changing things once there is one
 } Trace;
 
 void trace_free(Trace *trace);

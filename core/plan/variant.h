@@ -137,7 +137,8 @@ struct Capture {
     ARRAY(struct Origin {
         Storage *storage;
         Buffer *home; // in a strict capture, its buffer before a write swapped that for a pending one
-    }) origins;       // for each cell
+    })
+    origins;                // for each cell
     Table witnesses, cells; // by handle, and by storage
 };
 

@@ -24,7 +24,7 @@ typedef struct {
     void *user;
     atomic_bool pending; // it has no values yet, because a capture has only recorded how to compute them
     Segment *segment;    // which did that
-    Storage *holder; // while it is pending: the storage that still shows it, if any
+    Storage *holder;     // while it is pending: the storage that still shows it, if any
 } Buffer;
 
 struct Storage {

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from ctypes import POINTER, c_int32, c_int64, c_uint64, c_void_p
+from ctypes import POINTER, c_int32, c_int64, c_void_p
 
 from briki._library import OUT, Handle, checked, declare
 
 # BK_MODE_*
-GRAD, AUTOCAST_CPU, AUTOCAST_CUDA, TF32, DETERMINISTIC, WINOGRAD, WORKSPACE_LIMIT, CAPTURING, FLOPS, DEFERRING = range(10)
+GRAD, AUTOCAST_CPU, AUTOCAST_CUDA, TF32, DETERMINISTIC, WINOGRAD, WORKSPACE_LIMIT = range(7)
+CAPTURING, FLOPS, DEFERRING = range(7, 10)
 
 _new = checked("bk_context_new", c_void_p, OUT)
 _set = checked("bk_context_set", c_void_p, c_int32, c_int64)

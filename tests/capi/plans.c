@@ -248,8 +248,8 @@ static void check_training(Client *client) {
 }
 
 int main(void) {
-    void (*const checks[])(Client *) = {check_replays, check_guards, check_broken_captures, check_deferred_calls,
- check_promises, check_independence, check_training};
+    void (*const checks[])(Client *) = {check_replays,  check_guards,       check_broken_captures, check_deferred_calls,
+                                        check_promises, check_independence, check_training};
     Client client;
     for (int i = 0; i < COUNT(checks); i++) {
         client = client_new();

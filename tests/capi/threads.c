@@ -10,7 +10,7 @@ enum { THREADS = 8, ROUNDS = 10, LOGITS = 10, FORKS = 20 };
 
 typedef enum { EAGER, ONE_PLAN, OWN_PLANS, MIXED, ALL_PLANNINGS, WAYS } Way;
 static const char *const way_names[] = {"eagerly", "through one plan", "through a plan each", "eagerly and compiled",
- "through one plan, strict and deferred"};
+                                        "through one plan, strict and deferred"};
 
 typedef struct {
     bk_layer *network;
@@ -27,7 +27,8 @@ static atomic_bool forking;
 
 static bool infers(Client *client, const Work *work) {
     bk_tensor *logits = NULL;
-    must(run_function(find_logits, &(Trainer){client, work->network, .planning = work->planning}, work->plan, work->batch, &logits));
+    must(run_function(find_logits, &(Trainer){client, work->network, .planning = work->planning}, work->plan,
+                      work->batch, &logits));
     const bool agreed = holds(client, logits, work->alone, LOGITS);
     bk_release(atomic_exchange(&last_output, logits));
     return agreed;

@@ -4,7 +4,6 @@ import collections
 import copy
 import inspect
 import pickle
-from unittest import mock
 
 import briki
 from briki import nn

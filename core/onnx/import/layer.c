@@ -1,9 +1,9 @@
 // A model as a layer.
-#include "core/plan/capture.h"
 #include "core/io/file.h"
 #include "core/onnx/import/model.h"
 #include "core/onnx/import/wire.h"
 #include "core/onnx/onnx.h"
+#include "core/plan/capture.h"
 
 static void destroy_model(void *data) {
     OnnxModel *model = data;
