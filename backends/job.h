@@ -97,6 +97,8 @@ typedef struct {
     uint8_t tune; // the kernel will run many times, so timing its candidates (on scratch memory) pays
 } JobModes;
 
+enum { CONSTANT_FOR_ANY_SIZE = 2 };
+
 // Zeroed before it is filled: everything before `maps` is compared as bytes.
 typedef struct {
     int32_t kind, view_count;
@@ -111,6 +113,7 @@ typedef struct {
         };
     };
     // Input 1 of a convolution, its data gradient or a matrix product rarely changes: Kernel.pack is worth having.
+    // If it is CONSTANT_FOR_ANY_SIZE, jobs of many sizes will read it, and should agree on how it is packed.
     int32_t constant_weights;
     int32_t map_count;
 

@@ -37,7 +37,8 @@ typedef struct {
     bool *varies; // for each input: it changes too often for anything to be derived from it
     int *twins;   // for each number: the first that has always been equal to it
     bool has_varying, avoids_folding;
-    int patience; // after this many runs without a change, the varying inputs count as steady again
+    bool serves_any_size; // it is one of many sizes, which pack their weights alike
+    int patience;         // after this many runs without a change, the varying inputs count as steady again
 } Assumptions;
 
 typedef struct {

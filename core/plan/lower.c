@@ -109,7 +109,9 @@ Executable *executable_from_log(Scope *scope, const Log *log, const Arg *numbers
         if (assumptions->varies)
             memcpy(own.varies, assumptions->varies, (size_t)input_count * sizeof *own.varies);
         group_numbers(scope, log, numbers, assumptions->twins, own.twins);
-        Trace trace = {.error = retain(scope->error), .avoids_folding = own.avoids_folding};
+        Trace trace = {.error = retain(scope->error),
+                       .avoids_folding = own.avoids_folding,
+                       .serves_any_size = own.serves_any_size};
         fill_trace(&trace, log, own.twins, own.varies);
         optimise_trace(&trace);
         executable = executable_build(scope, &trace);

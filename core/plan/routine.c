@@ -10,6 +10,8 @@ enum { PLANNING_COST = 8, MOST_CREDIT = 12 * PLANNING_COST };
 enum { FLOPS_THAT_REPAY_PLANNING = 4000000 };
 // Other sizes may pack the same weights in other forms, which may add this much to the memory of derived values.
 enum { SPARE_FORMS_PERCENT = 75, SPARE_FORMS_BYTES = 1 << 20 };
+// Only the first sizes pack the weights as suits them best, and any that then runs this often in a row.
+enum { SIZES_WITH_OWN_FORMS = 2, RUNS_THAT_EARN_OWN_FORMS = 64 };
 // An input that changes in this many runs in a row is no longer worth deriving from, until it has been calm for long.
 enum { MOST_RESTLESS_RUNS = 4, FIRST_PATIENCE = 64, MOST_PATIENCE = 1 << 20 };
 
@@ -28,7 +30,7 @@ struct RoutineCache {
     ARRAY(Routine *) routines; // the last used first
     ARRAY(Runner *) runners;   // those that are idle, likewise
     ARRAY(Buffer *) arenas;    // likewise: as many as calls have run at once
-    int64_t captures;
+    int64_t captures, streak;  // the runs since another routine was the first
     int credit;
     bool planning_pays;            // at once, going by the last log that was new
     uint64_t declined[REMEMBERED]; // hashes of logs and of inputs' shapes, which are planned if they come again
@@ -124,7 +126,21 @@ static void describe_call(const Invocation *call, Text *label) {
     text_add(label, "%s", call->is_backward ? "" : ")");
 }
 
-static Routine *plan_routine(Scope *scope, const Log *log, const Arg *numbers, const Invocation *call) {
+static bool is_one_of_many_sizes(const RoutineCache *cache, const Invocation *call) {
+    uint64_t sizes[SIZES_WITH_OWN_FORMS + 1] = {hash_inputs(call)};
+    int count = 1;
+    for (int i = 0; i < cache->routines.count && count < COUNT_OF(sizes); i++) {
+        const Routine *routine = cache->routines.items[i];
+        bool is_new = true;
+        for (int j = 0; j < count; j++)
+            is_new &= sizes[j] != routine->inputs_hash;
+        if (is_new)
+            sizes[count++] = routine->inputs_hash;
+    }
+    return count == COUNT_OF(sizes);
+}
+
+static Routine *plan_routine(Scope *scope, const Log *log, const Arg *numbers, const Invocation *call, bool any_size) {
     static const ObjectKind routine_kind = {"routine", destroy_routine};
     Routine *routine = scope_own(scope, object_new(&routine_kind, sizeof *routine));
     if (!routine)
@@ -133,7 +149,8 @@ static Routine *plan_routine(Scope *scope, const Log *log, const Arg *numbers, c
     describe_call(call, &routine->label);
     if (!scope_check_memory(scope, !routine->label.failed && log_copy(log, &routine->log)))
         return NULL;
-    routine->executable = retain(executable_from_log(scope, log, numbers, &(Assumptions){.patience = FIRST_PATIENCE}));
+    routine->executable = retain(executable_from_log(
+        scope, log, numbers, &(Assumptions){.serves_any_size = any_size, .patience = FIRST_PATIENCE}));
     return scope->error ? NULL : routine;
 }
 
@@ -151,10 +168,11 @@ Routine *routine_for(Scope *scope, RoutineCache *cache, const Log *log, const Ar
         cache->captures += !call->was_counted && !call->is_backward;
         call->was_counted = true;
     }
+    const bool any_size = plans && is_one_of_many_sizes(cache, call);
     unlock(cache);
     if (found)
         return scope_own(scope, found);
-    return plans ? plan_routine(scope, log, numbers, call) : NULL;
+    return plans ? plan_routine(scope, log, numbers, call, any_size) : NULL;
 }
 
 // ---- Running ----
@@ -177,6 +195,7 @@ static void put_first(Scope *scope, RoutineCache *cache, Routine *routine) {
     int position = 0;
     while (position < cache->routines.count && items[position] != routine)
         position++;
+    cache->streak = position ? 0 : cache->streak + 1;
     if (position == cache->routines.count)
         retain(routine);
     if (position == MOST_ROUTINES) {
@@ -188,10 +207,11 @@ static void put_first(Scope *scope, RoutineCache *cache, Routine *routine) {
     items[0] = routine;
 }
 
-static Runner *take_runner(Scope *scope, RoutineCache *cache, Routine *routine) {
+static Runner *take_runner(Scope *scope, RoutineCache *cache, Routine *routine, int64_t *streak) {
     Runner *runner = NULL;
     lock(cache);
     put_first(scope, cache, routine);
+    *streak = cache->streak;
     for (int i = 0; i < cache->runners.count && !runner && !scope->error; i++)
         if (cache->runners.items[i]->executable == routine->executable)
             runner = take_runner_at(scope, cache, i);
@@ -274,14 +294,21 @@ static void replan(Scope *scope, RoutineCache *cache, Routine *routine, const Ar
 }
 
 // Tells whether the last runs have shown the runner's assumptions to be wrong, and if so, gives better ones.
-static bool revise(Scope *scope, const Runner *runner, const Log *log, const Arg *numbers, Assumptions *revised) {
+static bool revise(Scope *scope, const Runner *runner, const Log *log, const Arg *numbers, int64_t streak,
+                   Assumptions *revised) {
     const Executable *executable = runner->executable;
     for (int i = 0; i < log->number_count; i++)
         if (numbers[i].integer != numbers[revised->twins[i]].integer)
             return true;
     if (revised->has_varying && runner->calm_runs >= revised->patience) {
-        *revised = (Assumptions){NULL, revised->twins, false, revised->avoids_folding,
-                                 MIN(4 * revised->patience, MOST_PATIENCE)};
+        revised->varies = NULL;
+        revised->has_varying = false;
+        revised->patience = MIN(4 * revised->patience, MOST_PATIENCE);
+        return true;
+    }
+    if (revised->serves_any_size && streak >= RUNS_THAT_EARN_OWN_FORMS && executable->device &&
+        executable->device->backend->host_memory) {
+        revised->serves_any_size = false;
         return true;
     }
     if (runner->restless_runs < MOST_RESTLESS_RUNS)
@@ -309,13 +336,14 @@ void settle_ports(const Log *log, const Port *ports, bool succeeded) {
 // False if the routine had to be planned again first.
 static bool try_run(Scope *scope, RoutineCache *cache, Routine *routine, const Port *ports, const Arg *numbers) {
     const Log *log = &routine->log;
-    Runner *runner = take_runner(scope, cache, routine);
+    int64_t streak;
+    Runner *runner = take_runner(scope, cache, routine, &streak);
     if (!runner)
         return true;
     const bool stale = runner_observe(runner, log, ports, numbers);
     runner->derived &= !stale;
     Assumptions assumptions = runner->executable->assumptions;
-    if (revise(scope, runner, log, numbers, &assumptions)) {
+    if (revise(scope, runner, log, numbers, streak, &assumptions)) {
         replan(scope, cache, routine, numbers, &assumptions);
         return false;
     }

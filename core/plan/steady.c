@@ -31,7 +31,8 @@ void hoist_steady_work(Trace *trace) {
         if (step_is_job(step)) {
             const bool has_weights = kind == JOB_CONV || kind == JOB_CONV_DATA_GRAD ||
                                      (kind == JOB_MATMUL && step->job.views[1].strides[0] == 0);
-            step->job.constant_weights = has_weights && is_steady(trace, &step->uses[1]);
+            const int constant = trace->serves_any_size ? CONSTANT_FOR_ANY_SIZE : true;
+            step->job.constant_weights = has_weights && is_steady(trace, &step->uses[1]) ? constant : false;
         }
         step->hoisted = step_is_map(step) && may_hoist(trace, step->pieces, position);
         for (int i = 0; step->hoisted && i < step->pieces->map.output_count; i++) {

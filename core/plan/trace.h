@@ -53,7 +53,7 @@ typedef struct {
     ARRAY(Value) values;
     ARRAY(Step) steps; // a dead step follows each job, as room for an epilogue that is declined
     Device *device;    // the arena's
-    bool avoids_folding;
+    bool avoids_folding, serves_any_size;
     bk_error *error; // the first; the passes stop changing things once there is one
 } Trace;
 

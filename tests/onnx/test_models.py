@@ -175,8 +175,9 @@ def test_a_size_from_an_input_runs_but_is_never_frozen_in_a_plan():
     model = loaded("(float[6] x, int64[2] shape) => (float[] y) {y = Reshape(x, shape)}")
     x = tensor(draw(6))
     assert model(x, tensor([2, 3])).shape == (2, 3)
-    with tap.raises(briki.Error, "Reshape", "cannot be compiled"):
-        briki.compile(model)(x, tensor([2, 3]))
+    compiled = briki.compile(model)
+    for shape in [(2, 3)] * 4 + [(3, 2), (6, 1)]:
+        tap.equal(compiled(x, tensor(shape)), x.reshape(shape))
 
 
 def test_a_branch_on_a_size():

@@ -164,7 +164,7 @@ def test_a_schedule_steps_inside_a_compiled_step():
     for _ in range(4):
         step()
     tap.equal(w, [1 - 2 * sum(0.5**halvings for halvings in range(6))])
-    assert step.explain().startswith("captured 1 times"), step.explain()
+    assert step.explain().startswith("captured 2 times"), "the rate changes at one of two sets of steps"
 
 
 def test_state_follows_its_parameter():

@@ -102,5 +102,23 @@ def test_deleting_a_compiled_module_frees_everything_at_once():
         gc.enable()
 
 
+def test_many_sizes_share_their_packed_weights():
+    layers = [nn.Conv2d(192, 192, 3, stride, 1) for stride in (1, 2, 1, 1)]
+    model = nn.Sequential(*layers).to(tap.DEVICE).eval()
+    sizes = [(height, 45 - height + height % 3) for height in range(5, 41)]
+    compiled, start = briki.compile(model), held()
+    with briki.no_grad():
+        settle(compiled, ones(1, 192, 20, 20))
+        for_one_size = held() - start
+        for size in sizes:
+            compiled(ones(1, 192, *size))
+        assert held() - start < for_one_size + 3 * sum(4 * layer.weight.numel() for layer in layers)
+        for size in sizes[::5]:
+            x = briki.randn(1, 192, *size, device=tap.DEVICE)
+            expected = model(x)
+            for _ in range(70 if size == sizes[0] else 1):  # a size that dominates is planned again
+                assert briki.allclose(compiled(x), expected, atol=1e-4)
+
+
 if __name__ == "__main__":
     tap.main()

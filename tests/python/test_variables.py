@@ -10,7 +10,7 @@ from tests.support.device import ones
 
 def script(source, **variables):
     """The globals of a script that defines `function`."""
-    scope = {"briki": briki, "captures": [], **variables}
+    scope = {"briki": briki, **variables}
     exec(source, scope)
     return scope
 
@@ -42,13 +42,13 @@ def test_a_global_that_is_read(source):
         tap.equal(scope["function"](ones(1)), [number])
 
 
-def test_a_global_with_the_name_of_a_method_costs_no_capture():
-    scope = script("function = briki.compile(lambda: captures.append(1) or optimizer.step())")
+def test_a_global_with_the_name_of_a_method_does_not_matter():
+    scope = script("function = briki.compile(lambda: optimizer.step())")
     scope["optimizer"] = briki.optim.SGD([ones(1, requires_grad=True)])
-    for number in range(3):
+    for number in range(6):
         scope["step"] = number
         scope["function"]()
-    assert len(scope["captures"]) == 1
+    assert "host code: skipped" in scope["function"].explain()
 
 
 def test_a_replaced_model_is_let_go():

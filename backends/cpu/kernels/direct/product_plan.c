@@ -100,7 +100,7 @@ static void try_cuts(const Job *job, const Problem *problem, int64_t lanes, bool
     for (Cut cut = {0}; gather_next_cut(&plan.gather, MAX(1, job->modes.threads), &cut);) {
         gather_shape(&plan.gather, cut);
         try_width(job, &plan, width, best);
-        if (lanes == 1 && width > 2 * (int64_t)LANES)
+        if (lanes == 1 && width > 2 * (int64_t)LANES && job->constant_weights != CONSTANT_FOR_ANY_SIZE)
             try_width(job, &plan, 2 * (int64_t)LANES, best);
     }
 }
@@ -108,7 +108,7 @@ static void try_cuts(const Job *job, const Problem *problem, int64_t lanes, bool
 ProductPlan plan_product(const Job *job, const Problem *problem) {
     ProductPlan best = {0};
     try_cuts(job, problem, problem->bundled ? LANES : 1, false, &best);
-    if (!problem->bundled)
+    if (!problem->bundled && job->constant_weights != CONSTANT_FOR_ANY_SIZE)
         try_cuts(job, problem, 1, true, &best);
     if (problem->target_channels % LANES && problem->target_channels < 2 * (int64_t)LANES)
         try_cuts(job, problem, LANES, false, &best);

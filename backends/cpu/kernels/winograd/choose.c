@@ -50,7 +50,7 @@ static void try_convolutions(Search *search) {
         if (scheme->threads % outputs->parts && outputs->parts != channel_blocks(outputs))
             continue;
         for (int shared = 0; shared <= (outputs->parts > 2); shared++)
-            for (int way = 0; way < 3; way++) {
+            for (int way = scheme->any_size ? 2 : 0; way < 3; way++) {
                 scheme->shared_inputs = shared;
                 scheme->whole_filters = way == 0;
                 inputs->block =
@@ -87,7 +87,7 @@ static void try_tiles(Search *search) {
     for (int most = WIDE_BLOCK; most >= NARROW_BLOCK; most /= 2) {
         scheme->outputs.block = even_block(scheme->outputs.count, most);
         (scheme->kind == JOB_CONV_WEIGHT_GRAD ? try_weight_grads : try_convolutions)(search);
-        if (scheme->outputs.count <= NARROW_BLOCK)
+        if (scheme->outputs.count <= NARROW_BLOCK || scheme->any_size)
             break;
     }
 }

@@ -57,7 +57,7 @@ bool plan_fold(const Job *job, FoldSide side, int64_t most_taps, Fold *fold, Sch
                    .inputs = x->shape[1],
                    .outputs = y->shape[1]};
     *scheme = (Scheme){job->kind, job->modes.threads, job->constant_weights && job->kind != JOB_CONV_WEIGHT_GRAD,
-                       .batch = x->shape[0]};
+                       .any_size = job->constant_weights == CONSTANT_FOR_ANY_SIZE, .batch = x->shape[0]};
     int64_t pixels = fold->batch;
     for (int i = 0; i < AXES; i++) {
         const int given = i - AXES + x->rank - 2;

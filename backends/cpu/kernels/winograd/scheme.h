@@ -26,6 +26,7 @@ typedef struct {
     JobKind kind;
     int threads;
     bool constant_weights, spreads;
+    bool any_size; // the packed filters must not depend on the image's size
     Axis axes[AXES];
     int64_t batch;
     Channels inputs, outputs;
