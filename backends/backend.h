@@ -82,6 +82,7 @@ typedef struct {
     bk_error *(*measure_peaks)(Device *device, DType dtype, const JobModes *modes, Peaks *peaks); // may be null
 
     // The rest is null on a backend with host memory.
+    bool (*has_fault)(Device *device); // whether `synchronize` would report one; it does not wait
     // The queue's stream, with the device made current on this thread, for other libraries to enqueue work.
     bk_error *(*stream)(Device *device, void **stream);
     // Later work on one of the two waits for what the other holds now. A null stream is the default one.
@@ -105,6 +106,7 @@ extern const Backend reference_backend, cpu_backend;
 // The CPU pool's size: BRIKI_NUM_THREADS, or the cores allowed.
 int cpu_thread_count(void);
 bk_error *cpu_set_thread_count(int count);
+void cpu_use_openmp(bk_parallel_region region, int (*thread_number)(void));
 
 // A plug-in exports one `const Backend` under this name.
 #define BACKEND_PLUGIN_SYMBOL "bk_plugin_backend"

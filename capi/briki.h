@@ -89,6 +89,8 @@ BK_API const char *bk_device_name(const bk_device *device);
 BK_CHECKED bk_error *bk_devices_describe(bk_text **json);
 /* Waits for the device's queue, and reports a fault that a kernel has met since the last wait. */
 BK_CHECKED bk_error *bk_device_synchronize(bk_device *device);
+/* Reports such a fault if there has been one so far, and otherwise does not wait. */
+BK_CHECKED bk_error *bk_device_poll(bk_device *device);
 /* The queue's CUstream; null on a CPU. */
 BK_CHECKED bk_error *bk_device_stream(bk_device *device, void **stream);
 /* Neither blocks the host: the first makes the CUstream `stream` wait for the work that is in the queue now, and the
@@ -104,6 +106,10 @@ BK_CHECKED bk_error *bk_device_trim(bk_device *device);
 /* The size of the process's CPU thread pool. */
 BK_CHECKED bk_error *bk_threads_set(int32_t count);
 BK_API int32_t bk_threads_get(void);
+/* Runs CPU kernels on the host's OpenMP threads, whose spinning would otherwise take cores from Briki's own. Give
+ * GOMP_parallel and omp_get_thread_num, or nulls to go back. A child of fork goes back by itself. */
+typedef void (*bk_parallel_region)(void (*work)(void *), void *argument, unsigned threads, unsigned flags);
+BK_CHECKED bk_error *bk_threads_use_openmp(bk_parallel_region region, int (*thread_number)(void));
 
 /* ---- Contexts ---- */
 
@@ -111,7 +117,7 @@ enum {
     BK_MODE_GRAD = 0,            /* 1 (default): calls are noted for bk_backward */
     BK_MODE_AUTOCAST_CPU = 1,    /* BK_BF16 or BK_F16, or 0 (default) for none */
     BK_MODE_AUTOCAST_CUDA = 2,   /* likewise */
-    BK_MODE_TF32 = 3,            /* 0 (default) */
+    BK_MODE_TF32 = 3,            /* 0 (default), 1, or BK_TF32_CONVOLUTIONS to keep matrix products exact */
     BK_MODE_DETERMINISTIC = 4,   /* 0 (default); 1 makes a GPU repeat bit for bit, as the CPU always does */
     BK_MODE_WINOGRAD = 5,        /* 1 (default) */
     BK_MODE_WORKSPACE_LIMIT = 6, /* bytes of scratch memory for one GPU kernel; 1 GiB by default */
@@ -119,6 +125,8 @@ enum {
     BK_MODE_FLOPS = 8,           /* a running count of the flops in convolutions and matrix products */
     BK_MODE_DEFERRING = 9        /* read only: 1 between bk_plan_enter and bk_plan_leave, unless the call is eager */
 };
+
+enum { BK_TF32_CONVOLUTIONS = 2 };
 
 /* Starts with the default modes. It shares the random generator of `sibling`, or has its own if that is null. */
 BK_CHECKED bk_error *bk_context_new(const bk_context *sibling, bk_context **context);
@@ -156,6 +164,8 @@ BK_CHECKED bk_error *bk_tensor_read(bk_context *context, bk_tensor *tensor, void
 /* The address, on its device, of the tensor's first element, laid out as its strides say. It may be read and
  * written until the loan is released, even if the tensor is released first. */
 BK_CHECKED bk_error *bk_tensor_borrow(bk_context *context, bk_tensor *tensor, void **data, bk_loan **loan);
+/* Tells of a write through an address, so that a gradient which needs the old values is an error. */
+BK_CHECKED bk_error *bk_tensor_note_write(bk_tensor *tensor);
 /* Makes `tensor` show the memory, shape, type and device of `source`, keeping its identity and its gradient. */
 BK_CHECKED bk_error *bk_tensor_set_data(bk_context *context, bk_tensor *tensor, bk_tensor *source);
 /* A number that the views of one block of memory share, and that no other block ever gets. */
@@ -205,6 +215,12 @@ BK_CHECKED bk_error *bk_backward(bk_context *context, bk_tensor *const *roots, b
 BK_CHECKED bk_error *bk_gradients(bk_context *context, bk_tensor *const *roots, bk_tensor *const *seeds,
                                   int32_t root_count, bk_tensor *const *sources, int32_t source_count, int32_t flags,
                                   bk_tensor **grads);
+/* Stores them instead, without history, in `targets`: one for each source, of its shape, overlapping no other tensor.
+ * `reached` gets 1 for each, or 0 where no gradient came and the target is untouched. The one flag is BK_RETAIN_GRAPH.
+ */
+BK_CHECKED bk_error *bk_gradients_into(bk_context *context, bk_tensor *const *roots, bk_tensor *const *seeds,
+                                       int32_t root_count, bk_tensor *const *sources, int32_t source_count,
+                                       int32_t flags, bk_tensor *const *targets, int32_t *reached);
 
 /* Gets the saved tensors and one gradient for each output (null where none arrived), all borrowed. Stores a
  * new reference, or leaves null, in `input_grads` for each input. */

@@ -11,6 +11,8 @@ bk_error *bk_context_new(const bk_context *sibling, bk_context **context) {
 static bool mode_takes(int32_t mode, int64_t value) {
     if (mode == BK_MODE_AUTOCAST_CPU || mode == BK_MODE_AUTOCAST_CUDA)
         return value == 0 || value == BK_BF16 || value == BK_F16;
+    if (mode == BK_MODE_TF32 && value == BK_TF32_CONVOLUTIONS)
+        return true;
     if (mode == BK_MODE_WORKSPACE_LIMIT || mode == BK_MODE_FLOPS)
         return value >= 0;
     return mode >= 0 && mode < MODE_COUNT && mode != BK_MODE_CAPTURING && (value == 0 || value == 1);

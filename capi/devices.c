@@ -21,6 +21,12 @@ bk_error *bk_device_synchronize(bk_device *device) {
     return device->backend->synchronize ? device->backend->synchronize(device) : NULL;
 }
 
+bk_error *bk_device_poll(bk_device *device) {
+    EXPECT(device, device_kind);
+    const Backend *backend = device->backend;
+    return backend->has_fault && backend->has_fault(device) ? backend->synchronize(device) : NULL;
+}
+
 bk_error *bk_device_stream(bk_device *device, void **stream) {
     EXPECT(device, device_kind);
     EXPECT_POINTER(stream);
@@ -71,3 +77,10 @@ bk_error *bk_device_trim(bk_device *device) {
 
 bk_error *bk_threads_set(int32_t count) { return cpu_set_thread_count(count); }
 int32_t bk_threads_get(void) { return cpu_thread_count(); }
+
+bk_error *bk_threads_use_openmp(bk_parallel_region region, int (*thread_number)(void)) {
+    if (!region != !thread_number)
+        return fail(BK_ERROR_ARGUMENT, "%s: give both functions, or neither", __func__);
+    cpu_use_openmp(region, thread_number);
+    return NULL;
+}

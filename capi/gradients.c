@@ -76,6 +76,24 @@ bk_error *bk_gradients(bk_context *context, bk_tensor *const *roots, bk_tensor *
     return hand_over(&scope, made, source_count, grads);
 }
 
+bk_error *bk_gradients_into(bk_context *context, bk_tensor *const *roots, bk_tensor *const *seeds, int32_t root_count,
+                            bk_tensor *const *sources, int32_t source_count, int32_t flags, bk_tensor *const *targets,
+                            int32_t *reached) {
+    EXPECT(context, context_kind);
+    EXPECT_TENSORS(roots, root_count);
+    EXPECT_TENSORS(sources, source_count);
+    EXPECT_TENSORS(targets, source_count);
+    EXPECT_POINTER(reached);
+    TRY(check_walk(__func__, seeds, root_count, flags));
+    if (flags & BK_CREATE_GRAPH)
+        return fail(BK_ERROR_ARGUMENT, "%s: stored gradients have no history. Use bk_gradients", __func__);
+    Scope scope;
+    scope_open(&scope, context);
+    store_gradients_in(&scope, (Tensors){roots, root_count}, seeds, (Tensors){sources, source_count}, flags, targets,
+                       reached);
+    return scope_close(&scope);
+}
+
 bk_error *bk_custom_gradient(bk_context *context, bk_tensor *const *inputs, int32_t input_count,
                              bk_tensor *const *saved, int32_t saved_count, bk_tensor *const *results,
                              int32_t result_count, bk_gradient_rule rule, bk_destructor destructor, void *user,

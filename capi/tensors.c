@@ -115,6 +115,12 @@ bk_error *bk_tensor_borrow(bk_context *context, bk_tensor *tensor, void **data, 
     return scope_close(&scope);
 }
 
+bk_error *bk_tensor_note_write(bk_tensor *tensor) {
+    EXPECT_TENSOR(tensor);
+    storage_note_write(tensor->storage);
+    return NULL;
+}
+
 bk_error *bk_tensor_set_data(bk_context *context, bk_tensor *tensor, bk_tensor *source) {
     EXPECT(context, context_kind);
     EXPECT_TENSOR(tensor);

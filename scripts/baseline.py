@@ -88,6 +88,7 @@ def python_names(members: Callable[[type], Iterable[str]] = own_members) -> Iter
     # These only divide their package's names among files.
     parts = r"\._|^briki\.(nn\.(functional|modules)|utils\.data|optim(?!\.lr_scheduler)|onnx)\."
     found = [each.name for each in pkgutil.walk_packages(briki.__path__, "briki.") if not re.search(parts, each.name)]
+    found.remove("briki.torch")  # it needs PyTorch, and tests/torch holds its two names
     for module in ["briki", *(name for name in found if name != "briki.nn.modules")]:
         for name, value in public_names(importlib.import_module(module)).items():
             yield f"python {module}", name

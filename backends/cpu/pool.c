@@ -35,6 +35,10 @@ static Worker workers[MAX_THREADS]; // number 0 is the caller
 static atomic_bool pool_is_busy;
 static int started = 1; // belongs to the pool's owner
 static atomic_int chosen_count;
+static struct {
+    bk_parallel_region region;
+    int (*thread_number)(void);
+} openmp; // belongs to the pool's owner
 
 static inline void pause_briefly(void) {
 #if defined(__x86_64__)
@@ -138,6 +142,7 @@ static void *serve(void *argument) {
 // A child of fork has none of the threads, and starts its own when it needs them.
 static void forget_workers(void) {
     started = 1;
+    openmp.region = NULL; // GNU's hangs after a fork
     atomic_store(&pool_is_busy, false);
 }
 
@@ -179,17 +184,7 @@ static void withdraw_or_await(Worker *worker) {
     }
 }
 
-void parallel_for(int threads, int64_t count, Task task, void *context) {
-    int team = (int)MIN(MIN(threads, MAX_THREADS), count);
-    if (team <= 1 || count > UINT32_MAX || atomic_exchange_explicit(&pool_is_busy, true, memory_order_acquire)) {
-        for (int64_t index = 0; index < count; index++)
-            task(context, index, 0);
-        return;
-    }
-    while (started < team && start_worker(&workers[started]))
-        started++;
-    team = MIN(team, started);
-
+static void deal_indices(int team, int64_t count, Task task, void *context) {
     const int core = current_core();
     for (int i = 0; i < team; i++) {
         Worker *worker = &workers[i];
@@ -200,6 +195,9 @@ void parallel_for(int threads, int64_t count, Task task, void *context) {
         atomic_store_explicit(&worker->run, make_run(part_start(count, team, i), part_start(count, team, i + 1)),
                               memory_order_relaxed);
     }
+}
+
+static void run_on_own_threads(int team) {
     // A worker that falls asleep just now may miss its offer. That costs only time: the others take its run.
     for (int i = 1; i < team; i++)
         atomic_store_explicit(&workers[i].state, OFFERED, memory_order_release);
@@ -210,6 +208,37 @@ void parallel_for(int threads, int64_t count, Task task, void *context) {
     take_indices(0);
     for (int i = 1; i < team; i++)
         withdraw_or_await(&workers[i]);
+}
+
+static void serve_in_region(void *team) {
+    const int self = openmp.thread_number();
+    if (self < *(const int *)team)
+        take_indices(self);
+}
+
+void parallel_for(int threads, int64_t count, Task task, void *context) {
+    int team = (int)MIN(MIN(threads, MAX_THREADS), count);
+    if (team <= 1 || count > UINT32_MAX || atomic_exchange_explicit(&pool_is_busy, true, memory_order_acquire)) {
+        for (int64_t index = 0; index < count; index++)
+            task(context, index, 0);
+        return;
+    }
+    while (!openmp.region && started < team && start_worker(&workers[started]))
+        started++;
+    team = openmp.region ? team : MIN(team, started);
+    deal_indices(team, count, task, context);
+    if (openmp.region) // always of one size, since GNU's ends the threads that a smaller one leaves out
+        openmp.region(serve_in_region, &team, (unsigned)cpu_thread_count(), 0);
+    else
+        run_on_own_threads(team);
+    atomic_store_explicit(&pool_is_busy, false, memory_order_release);
+}
+
+void cpu_use_openmp(bk_parallel_region region, int (*thread_number)(void)) {
+    while (atomic_exchange_explicit(&pool_is_busy, true, memory_order_acquire))
+        sched_yield();
+    openmp.region = region;
+    openmp.thread_number = thread_number;
     atomic_store_explicit(&pool_is_busy, false, memory_order_release);
 }
 

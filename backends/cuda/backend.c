@@ -209,6 +209,7 @@ BK_API const Backend bk_plugin_backend = {
     .upload = gpu_upload,
     .download = gpu_download,
     .synchronize = gpu_synchronize,
+    .has_fault = gpu_has_fault,
     .prepare = gpu_prepare,
     .accepts = gpu_accepts,
     .measure_peaks = gpu_measure_peaks,

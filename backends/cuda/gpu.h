@@ -84,4 +84,5 @@ bk_error *uploader_new(Gpu *gpu);
 bk_error *gpu_upload(Device *device, void *to, const void *from, size_t bytes);
 bk_error *gpu_download(Device *device, void *to, const void *from, size_t bytes);
 bk_error *gpu_synchronize(Device *device);
+bool gpu_has_fault(Device *device);
 void uploader_trim(Gpu *gpu);

@@ -108,6 +108,10 @@ bk_error *gpu_synchronize(Device *device) {
     return error_prefix(index_fault(gpu->fault->index, limit_plus_one - 1), "an earlier call on %s", device->name);
 }
 
+bool gpu_has_fault(Device *device) {
+    return __atomic_load_n(&((Gpu *)device)->fault->limit_plus_one, __ATOMIC_ACQUIRE);
+}
+
 bk_error *gpu_download(Device *device, void *to, const void *from, size_t bytes) {
     ON_GPU((Gpu *)device);
     if (bytes)

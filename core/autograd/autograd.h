@@ -21,6 +21,8 @@ void tensor_set_grad(Scope *scope, Tensor *tensor, Tensor *grad);
 // `flags` are BK_RETAIN_GRAPH and its kin. `seeds` may be null.
 void backward(Scope *scope, Tensors roots, Tensor *const *seeds, int flags);
 void gradients(Scope *scope, Tensors roots, Tensor *const *seeds, Tensors sources, int flags, Tensor **grads);
+void store_gradients_in(Scope *scope, Tensors roots, Tensor *const *seeds, Tensors sources, int flags,
+                        Tensor *const *targets, int32_t *reached);
 
 // Watches leaves during backward(). It starts its owner's struct, and each leaf holds a reference.
 struct GradHook {

@@ -9,7 +9,9 @@ typedef struct {
     Tensor *sum; // a reference of its own
     bool asked;  // gradients() returns it
     Tensor *leaf;
-    int awaited; // edges to the leaf that are yet to be passed
+    int awaited;    // edges to the leaf that are yet to be passed
+    Tensor *target; // where the sum is to be stored
+    bool stored;
 } Gather;
 
 typedef struct {
@@ -22,7 +24,8 @@ typedef struct {
     Visit *visits;
     Gather *leaves; // by address
     int leaf_count;
-    bool accumulates; // into the leaves' slots
+    bool accumulates;       // into the leaves' slots
+    Tensor *const *targets; // one for each source, or null
     ARRAY(GradHook *) hooks;
 } Walk;
 
@@ -115,8 +118,10 @@ static void plan_walk(Scope *scope, Walk *walk, const Edge *roots, int root_coun
     for (int i = 0; i < sources.count && !scope->error; i++) {
         const Edge edge = edge_of(scope, sources.items[i]);
         Gather *gather = gather_of(walk, edge);
-        if (gather)
+        if (gather && REQUIRE(scope, !gather->target, BK_ERROR_ARGUMENT, "grad: input %d is given twice", i)) {
             gather->asked = true;
+            gather->target = walk->targets ? walk->targets[i] : NULL;
+        }
         if (gather && edge.node)
             visit_of(walk, edge.node)->needed = true;
     }
@@ -151,10 +156,22 @@ static void fill_slot(Scope *scope, Tensor *holder, Tensor *grad) {
     }
 }
 
+static void store_sum(Scope *scope, Gather *gather) {
+    if (!gather->target || !gather->sum)
+        return;
+    assign(scope, gather->target, scope_own(scope, gather->sum) ? gather->sum : failed_tensor());
+    gather->sum = NULL;
+    gather->stored = true;
+}
+
 static void settle_leaf(Scope *scope, Walk *walk, Edge edge) {
-    Gather *gather = edge.leaf && walk->accumulates ? gather_of(walk, edge) : NULL;
+    Gather *gather = edge.leaf && (walk->accumulates || walk->targets) ? gather_of(walk, edge) : NULL;
     if (!gather || --gather->awaited || !gather->sum || scope->error)
         return;
+    if (walk->targets) {
+        store_sum(scope, gather); // at once, so that a plan fuses the store
+        return;
+    }
     Tensor *sum = gather->sum;
     gather->sum = NULL;
     fill_slot(scope, edge.leaf, sum);
@@ -234,13 +251,20 @@ static void pass_node(Scope *scope, Walk *walk, int position, int flags) {
     scope_check(scope, scope_close(&stage));
 }
 
+static bool calls_back(const Walk *walk) {
+    for (int i = 0; i < walk->nodes.count; i++)
+        if (walk->nodes.items[i]->attachment)
+            return true;
+    return false;
+}
+
 // The nodes of one compiled call stand together, and their gradients are planned together.
 static void pass_nodes(Scope *scope, Walk *walk, int flags) {
-    const bool is_eager = !scope->context->capture;
+    const bool is_eager = !scope->context->capture, trusts_host = walk->targets && !calls_back(walk);
     for (int i = 0; i < walk->nodes.count && !scope->error;) {
         const CallStamp stamp = walk->nodes.items[i]->stamp;
         if (is_eager && stamp.routines)
-            capture_begin_backward(scope, stamp.routines);
+            capture_begin_backward(scope, stamp.routines, trusts_host);
         for (; i < walk->nodes.count && !scope->error && walk->nodes.items[i]->stamp.call == stamp.call; i++)
             pass_node(scope, walk, i, flags);
         if (is_eager && stamp.routines)
@@ -307,17 +331,44 @@ void backward(Scope *scope, Tensors roots, Tensor *const *seeds, int flags) {
     free_walk(&walk);
 }
 
-void gradients(Scope *scope, Tensors roots, Tensor *const *seeds, Tensors sources, int flags, Tensor **grads) {
-    Walk walk = {0};
+static void check_sources(Scope *scope, Tensors sources) {
     for (int i = 0; i < sources.count; i++)
         REQUIRE(scope, needs_grad(sources.items[i]), BK_ERROR_AUTOGRAD, "grad: input %d does not require a gradient",
                 i);
+}
+
+void gradients(Scope *scope, Tensors roots, Tensor *const *seeds, Tensors sources, int flags, Tensor **grads) {
+    Walk walk = {0};
+    check_sources(scope, sources);
     run_walk(scope, &walk, roots, seeds, sources, flags);
     for (int i = 0; i < sources.count; i++) {
         const Gather *gather = scope->error ? NULL : gather_of(&walk, edge_of(scope, sources.items[i]));
         grads[i] = gather && gather->sum ? scope_own(scope, retain(gather->sum)) : NULL;
         REQUIRE(scope, grads[i] || flags & BK_ALLOW_UNUSED, BK_ERROR_AUTOGRAD,
                 "grad: no gradient reaches input %d. Use allow_unused=True if that is meant", i);
+    }
+    free_walk(&walk);
+}
+
+void store_gradients_in(Scope *scope, Tensors roots, Tensor *const *seeds, Tensors sources, int flags,
+                        Tensor *const *targets, int32_t *reached) {
+    Walk walk = {.targets = targets};
+    check_sources(scope, sources);
+    for (int i = 0; i < sources.count; i++)
+        REQUIRE(scope, has_shape(targets[i], sources.items[i]->rank, sources.items[i]->shape), BK_ERROR_SHAPE,
+                "grad: input %d has the shape %s, but its target %s", i, SHAPE_TEXT(sources.items[i]),
+                SHAPE_TEXT(targets[i]));
+    run_walk(scope, &walk, roots, seeds, sources, flags | BK_ALLOW_UNUSED);
+    const int64_t grad_mode = mode_swap(scope, BK_MODE_GRAD, 0);
+    for (int i = 0; i < sources.count && !scope->error; i++) {
+        Gather *gather = gather_of(&walk, edge_of(scope, sources.items[i]));
+        if (gather)
+            store_sum(scope, gather);
+    }
+    mode_swap(scope, BK_MODE_GRAD, grad_mode);
+    for (int i = 0; i < sources.count && !scope->error; i++) {
+        const Gather *gather = gather_of(&walk, edge_of(scope, sources.items[i]));
+        reached[i] = gather && gather->stored;
     }
     free_walk(&walk);
 }

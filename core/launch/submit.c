@@ -28,10 +28,11 @@ void submit_map(Scope *scope, Device *device, MapCall *call) {
     submit(scope, &(Submission){device, call->bindings, map_operand_count(&call->map), &job});
 }
 
-static JobModes job_modes(const Context *context) {
+static JobModes job_modes(const Context *context, JobKind kind) {
+    const int64_t tf32 = context->modes[BK_MODE_TF32];
     return (JobModes){.workspace_limit = context->modes[BK_MODE_WORKSPACE_LIMIT],
                       .threads = cpu_thread_count(),
-                      .tf32 = context->modes[BK_MODE_TF32] != 0,
+                      .tf32 = tf32 == BK_TF32_CONVOLUTIONS ? kind != JOB_MATMUL : tf32 != 0,
                       .deterministic = context->modes[BK_MODE_DETERMINISTIC] != 0,
                       .winograd = context->modes[BK_MODE_WINOGRAD] != 0};
 }
@@ -112,7 +113,7 @@ bool submit(Scope *scope, const Submission *submission) {
         return true;
     Job *job = submission->job;
     if (job)
-        job->modes = job_modes(scope->context);
+        job->modes = job_modes(scope->context, job->kind);
     if (submission->device == &meta_device) {
         // a shape query
     } else if (scope->context->capture) {

@@ -98,10 +98,11 @@ void capture_flush(Scope *scope, Capture *capture, Effort effort) {
     capture_undo_failed_changes(capture);
 }
 
-void capture_begin_backward(Scope *scope, RoutineCache *routines) {
+void capture_begin_backward(Scope *scope, RoutineCache *routines, bool trusts_host) {
     if (scope->error || !(scope->context->capture = capture_new(scope, NULL, routines, NO_TENSORS)))
         return;
     scope->context->capture->segment->call.is_backward = true;
+    scope->context->capture->segment->trusts_host = trusts_host;
 }
 
 void capture_end_backward(Scope *scope) {

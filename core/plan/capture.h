@@ -57,7 +57,8 @@ bool capture_follows(const Scope *scope, uint64_t sequence);
 
 CallStamp capture_stamp(const Scope *scope);
 // Both need a context that is not otherwise capturing. The second also acts when the scope has failed.
-void capture_begin_backward(Scope *scope, RoutineCache *routines);
+// With `trusts_host`, no host code runs between the two, so the caller's memory is read and written in place.
+void capture_begin_backward(Scope *scope, RoutineCache *routines, bool trusts_host);
 void capture_end_backward(Scope *scope);
 
 // Drops what has not run, as for a context that is released in the middle of a capture.

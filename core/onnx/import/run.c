@@ -63,7 +63,7 @@ static bool run_node(Scope *outer, Pass *pass, const OnnxNode *node) {
                    : scope_allocate(&scope, (size_t)node->output_count, sizeof(Tensor *));
     choose_precision(&task, pass->model);
     // TF32 has float16's precision and float32's range.
-    const int64_t tf32 = mode_swap(&scope, BK_MODE_TF32, task.half_type || scope.context->modes[BK_MODE_TF32]);
+    const int64_t tf32 = mode_swap(&scope, BK_MODE_TF32, task.half_type ? 1 : scope.context->modes[BK_MODE_TF32]);
     bool skips = false;
     if (node->skips_to)
         skips = !node->input_count || !int_input(&task, 0, 0);

@@ -1,0 +1,194 @@
+"""Where PyTorch's memory, streams, threads and settings meet Briki's. PyTorch owns all memory that crosses."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import threading
+from collections.abc import Iterator, Sequence
+from ctypes import POINTER, c_int32, c_int64, c_uint64, c_void_p
+from typing import Any
+
+import torch
+
+import briki
+from briki import _context, _host, _types
+from briki._call import adopt
+from briki._library import OUT, Handle, checked
+from briki.errors import Unsupported
+
+_new_context = checked("bk_context_new", c_void_p, OUT)
+_set_mode = checked("bk_context_set", c_void_p, c_int32, c_int64)
+_set_random = checked("bk_random_set", c_void_p, c_uint64, c_uint64)
+_get_random = checked("bk_random_get", c_void_p, POINTER(c_uint64), POINTER(c_uint64))
+_set_requires_grad = checked("bk_tensor_set_requires_grad", c_void_p, c_int32)
+_await_stream = checked("bk_device_await_stream", c_void_p, c_void_p)
+_signal_stream = checked("bk_device_signal_stream", c_void_p, c_void_p)
+_poll = checked("bk_device_poll", c_void_p)
+_synchronize = checked("bk_device_synchronize", c_void_p)
+_use_openmp = checked("bk_threads_use_openmp", c_void_p, c_void_p)
+
+_TF32_CONVOLUTIONS = 2  # BK_TF32_CONVOLUTIONS
+_DTYPES = {getattr(torch, each._name): each for each in _types.DTYPES.values()}
+
+
+def dtype_of(dtype: torch.dtype) -> briki.dtype:
+    if dtype not in _DTYPES:
+        raise Unsupported(f"Briki has no {dtype}")
+    return _DTYPES[dtype]
+
+
+# ---- Contexts: apart from those of any Briki code in the same program ----
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.context = Handle()
+        _new_context(None, self.context)
+
+
+thread = _Thread()
+
+
+@contextlib.contextmanager
+def own_context(tracks_gradients: bool) -> Iterator[None]:
+    """Makes Briki's Python functions use this package's context."""
+    usual, _context.thread.context = _context.thread.context, thread.context
+    try:
+        track_gradients(tracks_gradients)
+        yield
+    finally:
+        _context.thread.context = usual
+
+
+def track_gradients(enabled: bool) -> None:
+    _set_mode(thread.context, _context.GRAD, enabled)
+
+
+def draw_count() -> int:
+    seed, draws = c_uint64(), c_uint64()
+    _get_random(thread.context, seed, draws)
+    return draws.value
+
+
+def seed_from_pytorch() -> None:
+    _set_random(thread.context, int(torch.randint(2**62, (), device="cpu")), 0)
+
+
+# ---- Devices ----
+
+
+@functools.cache
+def _share_threads() -> None:
+    """PyTorch's idle OpenMP threads spin for up to 200 ms, so a second pool would find no free core."""
+    pytorch = ctypes.CDLL(torch._C.__file__)
+    if hasattr(pytorch, "GOMP_parallel"):
+        _use_openmp(pytorch.GOMP_parallel, pytorch.omp_get_thread_num)
+
+
+class Device:
+    """Briki's work on it lies in a `with` block, which puts that in order with PyTorch's and under its settings."""
+
+    def __init__(self, theirs: torch.device) -> None:
+        self.theirs, self.name, self.is_gpu = theirs, str(theirs), theirs.type == "cuda"
+        self.handle = _types.open_device(self.name)
+        if not self.is_gpu:
+            _share_threads()
+
+    def __enter__(self) -> None:
+        if not self.is_gpu:
+            if briki.get_num_threads() != torch.get_num_threads():
+                briki.set_num_threads(torch.get_num_threads())
+            return
+        if torch.cuda.is_current_stream_capturing():
+            raise Unsupported("the backend 'briki' launches CUDA graphs of its own, so it cannot be captured in one")
+        cudnn = torch.backends.cudnn
+        convolutions, products = (each.fp32_precision == "tf32" for each in (cudnn.conv, torch.backends.cuda.matmul))
+        _set_mode(thread.context, _context.TF32, convolutions and (products or _TF32_CONVOLUTIONS))
+        is_deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+        _set_mode(thread.context, _context.DETERMINISTIC, is_deterministic)
+        _await_stream(self.handle, torch.cuda.current_stream(self.theirs).cuda_stream)
+
+    def __exit__(self, *_: object) -> None:
+        if self.is_gpu:
+            _signal_stream(self.handle, torch.cuda.current_stream(self.theirs).cuda_stream)
+
+    def report_faults(self, waits: bool) -> None:
+        """A GPU only notes a bad index, and PyTorch's waits know nothing of that note."""
+        if self.is_gpu:
+            (_synchronize if waits else _poll)(self.handle)
+
+
+# ---- Memory ----
+
+
+class Format:
+    """All of a tensor but its address."""
+
+    def __init__(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, requires_grad: bool) -> None:
+        self.shape, self.strides, self.dtype, self.requires_grad = tuple(shape), tuple(strides), dtype, requires_grad
+        extents = c_int64 * len(shape)
+        self._arguments = dtype_of(dtype)._code, len(shape), extents(*shape), extents(*strides)
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, requires_grad: bool = False) -> Format:
+        return cls(tensor.shape, tensor.stride(), tensor.dtype, requires_grad)
+
+    @classmethod
+    def dense(cls, shape: Sequence[int], like: Sequence[int], dtype: torch.dtype) -> Format:
+        """Without gaps, and with its axes in the order of the strides `like`. Broadcast axes keep their places."""
+        ordered = iter(sorted((axis for axis, stride in enumerate(like) if stride), key=lambda axis: -like[axis]))
+        axes = [next(ordered) if stride else axis for axis, stride in enumerate(like)]
+        strides, step = [0] * len(shape), 1
+        for axis in reversed(axes):
+            strides[axis], step = step, step * max(shape[axis], 1)
+        is_like = all(extent == 1 or own == given for extent, own, given in zip(shape, strides, like))
+        return cls(shape, like if is_like else strides, dtype, False)
+
+    def allocate(self, device: Device) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device.theirs)
+
+    def wrap(self, device: Device, address: int) -> briki.Tensor:
+        """The result does not keep the memory alive."""
+        handle = Handle()
+        _host.wrap(device.handle, *self._arguments, address, None, None, handle)
+        if self.requires_grad:
+            _set_requires_grad(handle, 1)
+        return adopt(handle)
+
+    def without_memory(self) -> briki.Tensor:
+        return briki.empty(self.shape, dtype=dtype_of(self.dtype), device="meta", requires_grad=self.requires_grad)
+
+
+def wrap(device: Device, tensor: torch.Tensor, requires_grad: bool = False) -> briki.Tensor:
+    return Format.of(tensor, requires_grad).wrap(device, tensor.data_ptr())
+
+
+class Binding:
+    """Briki's tensors on some of PyTorch's, and the same as a C array."""
+
+    def __init__(self, addresses: list[Any], tensors: list[Any]) -> None:
+        self.addresses, self.tensors = addresses, tensors
+        self.packed = b"".join([each._handle for each in tensors if each is not None])
+
+
+class Slots:
+    """Binds tensors of known formats. Most lie where they lay in the last call, and keep their handles."""
+
+    def __init__(self, device: Device, formats: list[Format]) -> None:
+        self.device, self.formats = device, formats
+        self._last = Binding([None] * len(formats), [None] * len(formats))
+
+    def allocate(self) -> list[torch.Tensor]:
+        return [each.allocate(self.device) for each in self.formats]
+
+    def bind(self, tensors: Sequence[torch.Tensor]) -> Binding:
+        addresses, last = list(map(torch.Tensor.data_ptr, tensors)), self._last
+        if addresses == last.addresses:
+            return last
+        slots = zip(self.formats, addresses, last.addresses, last.tensors)
+        self._last = last = Binding(
+            addresses, [known if now == then else each.wrap(self.device, now) for each, now, then, known in slots]
+        )
+        return last

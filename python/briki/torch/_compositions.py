@@ -1,0 +1,133 @@
+"""PyTorch's functions that Briki has no op for, but can make of others at full speed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import briki
+from briki import Tensor
+from briki.errors import Unsupported
+from briki.nn import functional as F
+
+# Attention made of products stores its scores. Past this, and on a GPU, PyTorch's fused kernel does better.
+_MOST_KEYS = 1024
+
+
+def _as_bias(mask: Tensor, hides: bool, dtype: briki.dtype) -> Tensor:
+    """`hides` is the value by which a mask of bools hides a key."""
+    if mask.dtype is not briki.bool:
+        return mask
+    return briki.zeros_like(mask, dtype=dtype).masked_fill(mask if hides else ~mask, -math.inf)
+
+
+def _scores(query: Tensor, key: Tensor, scale: float | None) -> Tensor:
+    if key.shape[-2] > _MOST_KEYS:
+        raise Unsupported(f"PyTorch's fused attention needs less memory for over {_MOST_KEYS} keys")
+    return (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if enable_gqa:
+        key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
+    scores = _scores(query, key, scale)
+    if is_causal:
+        scores = scores + scores.new_full(scores.shape[-2:], -math.inf).triu(1)
+    if attn_mask is None:
+        return F.dropout(scores.softmax(-1), dropout_p) @ value
+    bias = _as_bias(attn_mask, False, scores.dtype)
+    is_blind = (bias == -math.inf).all(-1, keepdim=True)  # a query that sees no key gives zeros, not NaN
+    weights = (scores + bias.masked_fill(is_blind, 0)).softmax(-1).masked_fill(is_blind, 0)
+    return F.dropout(weights, dropout_p) @ value
+
+
+def multi_head_attention_forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    embed_dim_to_check: int,
+    num_heads: int,
+    in_proj_weight: Tensor | None,
+    in_proj_bias: Tensor | None,
+    bias_k: Tensor | None,
+    bias_v: Tensor | None,
+    add_zero_attn: bool,
+    dropout_p: float,
+    out_proj_weight: Tensor,
+    out_proj_bias: Tensor | None,
+    training: bool = True,
+    key_padding_mask: Tensor | None = None,
+    need_weights: bool = True,
+    attn_mask: Tensor | None = None,
+    average_attn_weights: bool = True,
+    is_causal: bool = False,
+    **rare: Any,
+) -> tuple[Tensor, Tensor | None]:
+    unusual = any(each is not None and each is not False for each in (bias_k, bias_v, add_zero_attn, *rare.values()))
+    if unusual or is_causal or in_proj_weight is None or query.dim() != 3:
+        raise Unsupported("Briki's attention lacks one of its options")
+    length, batch, width = query.shape
+    if query is key is value:
+        projected = F.linear(query.transpose(0, 1), in_proj_weight, in_proj_bias).chunk(3, -1)
+    else:
+        biases = [None] * 3 if in_proj_bias is None else in_proj_bias.chunk(3)
+        parts = zip((query, key, value), in_proj_weight.chunk(3), biases)
+        projected = tuple(F.linear(each.transpose(0, 1), weight, bias) for each, weight, bias in parts)
+    query, key, value = (each.unflatten(-1, (num_heads, -1)).transpose(1, 2) for each in projected)
+
+    mask = None if attn_mask is None else _as_bias(attn_mask, True, query.dtype)
+    if mask is not None and mask.dim() == 3:
+        mask = mask.unflatten(0, (batch, num_heads))
+    if key_padding_mask is not None:
+        padding = _as_bias(key_padding_mask, True, query.dtype)[:, None, None]
+        mask = padding if mask is None else mask + padding
+    dropout_p, weights = dropout_p if training else 0.0, None
+    if need_weights:
+        scores = _scores(query, key, None)
+        weights = F.dropout((scores if mask is None else scores + mask).softmax(-1), dropout_p)
+        heads, weights = weights @ value, weights.mean(1) if average_attn_weights else weights
+    else:
+        heads = scaled_dot_product_attention(query, key, value, mask, dropout_p)
+    joined = heads.transpose(1, 2).reshape(batch, length, width)
+    return F.linear(joined, out_proj_weight, out_proj_bias).transpose(0, 1), weights
+
+
+def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    product = batch1.bmm(batch2) * alpha
+    return product.add(input, alpha=beta) if beta else product
+
+
+def einsum(equation: str, *operands: Any) -> Tensor:
+    """Of two tensors, as one batched product."""
+    sides, arrow, result = equation.replace(" ", "").partition("->")
+    tensors: Sequence[Tensor] = operands[0] if isinstance(operands[0], (list, tuple)) else operands
+    left, _, right = sides.partition(",")
+    is_product = all(len(set(axes)) == len(axes) for axes in (left, right)) and set(left) ^ set(right) <= set(result)
+    if len(tensors) != 2 or not arrow or "." in equation or not is_product:
+        raise Unsupported("Briki's einsum is only a product of two tensors")
+    sizes = dict(zip(left, tensors[0].shape))
+    if any(sizes.setdefault(axis, extent) != extent for axis, extent in zip(right, tensors[1].shape)):
+        raise Unsupported("Briki's einsum does not broadcast")
+    batch = [axis for axis in result if axis in left and axis in right]
+    summed = [axis for axis in left if axis not in result]
+    rows, columns = ([axis for axis in result if axis not in other] for other in (right, left))
+
+    def as_matrices(tensor: Tensor, axes: str, *groups: list[str]) -> Tensor:
+        order = [axes.index(axis) for group in groups for axis in group]
+        return tensor.permute(order).reshape([math.prod(sizes[axis] for axis in group) for group in groups])
+
+    product = as_matrices(tensors[0], left, batch, rows, summed) @ as_matrices(
+        tensors[1], right, batch, summed, columns
+    )
+    made = batch + rows + columns
+    return product.reshape([sizes[axis] for axis in made]).permute([made.index(axis) for axis in result])

@@ -1,0 +1,140 @@
+"""Which of Briki's functions stands for a node's. They have PyTorch's names and arguments, so most match by name."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+import briki
+from briki import _functions
+from briki._functions.in_place import InPlace
+from briki._functions.methods import Methods
+from briki.errors import Unsupported
+from briki.torch import _compositions
+from briki.torch._nodes import name_of
+
+Function = Callable[..., Any]
+
+_AUGMENTED = "add sub mul truediv floordiv mod pow matmul and or xor".split()
+_OPERATORS = "lt le gt ge eq ne neg pos abs invert getitem".split()
+_PLAIN = {getattr(operator, f"__i{name}__"): getattr(operator, f"__{name}__") for name in _AUGMENTED}
+
+ATTENTION = ("scaled_dot_product_attention", "multi_head_attention_forward")
+# Under autocast, these compute in the type of their result.
+PRODUCTS = (
+    *(f"{kind}{rank}d" for kind in ("conv", "conv_transpose") for rank in (1, 2, 3)),
+    *("linear", "matmul", "__matmul__", "mm", "bmm", "mv", "addmm", "baddbmm", "einsum", "prelu", *ATTENTION),
+)
+# These only give their argument the type of their result. Its memory order is settled at the border.
+CONVERSIONS = "to type type_as float double half bfloat16 long int byte bool cpu cuda clone".split()
+# These take a type and a device from their result.
+FACTORIES = "zeros ones empty full arange linspace eye rand randn randint randperm".split()
+# These use an integer tensor as positions, which may be out of range.
+INDEXING = (
+    *("getitem", "setitem", "gather", "scatter", "scatter_add", "index_select", "index_add", "index_copy", "index_put"),
+    *("embedding", "cross_entropy", "nll_loss", "one_hot", "max_unpool1d", "max_unpool2d", "max_unpool3d"),
+)
+_NOT_OPS = "as_tensor from_numpy tensor new_tensor squeeze_ unsqueeze_".split()
+
+
+def _by_name() -> dict[Any, Function]:
+    functions: dict[Any, Function] = {}
+    spaces = [(torch, briki), (torch.linalg, briki.linalg), (torch.nn.functional, briki.nn.functional)]
+    for theirs, ours in [*spaces, (torch, _compositions), (torch.nn.functional, _compositions)]:
+        for name, function in vars(ours).items():
+            is_op = inspect.isfunction(function) and function.__module__.startswith(
+                (_functions.__name__, "briki.nn.functional", "briki.linalg", _compositions.__name__)
+            )
+            if is_op and name not in _NOT_OPS and name[0] != "_" and hasattr(theirs, name):
+                functions[getattr(theirs, name)] = function
+    for function in (*(getattr(operator, name) for name in _OPERATORS), *_PLAIN.values()):
+        functions[function] = function
+    return functions
+
+
+def _attribute(tensor: briki.Tensor, name: str) -> briki.Tensor:
+    if name not in ("T", "mT"):
+        raise Unsupported("Briki lacks it")
+    return tensor.T if name == "T" else tensor.mT
+
+
+_FUNCTIONS: dict[Any, Function] = {
+    **_by_name(),
+    getattr: _attribute,
+    torch.group_norm: lambda input, *arguments: briki.nn.functional.group_norm(input, *arguments[:4]),
+    torch.layer_norm: lambda input, *arguments: briki.nn.functional.layer_norm(input, *arguments[:4]),
+    torch.relu_: briki.Tensor.relu_,
+    torch.true_divide: briki.div,
+    torch._C._nn.pad: briki.nn.functional.pad,
+}
+_METHODS: dict[str, Function] = {
+    **{
+        name: getattr(briki.Tensor, name)
+        for name, member in (*vars(Methods).items(), *vars(InPlace).items())
+        if inspect.isfunction(member) and name not in _NOT_OPS
+    },
+    # Briki's strides may differ inside a segment, and nothing there can tell a view from a copy.
+    "view": briki.Tensor.reshape,
+    "view_as": briki.Tensor.reshape_as,
+    "contiguous": lambda tensor, memory_format=None: tensor.contiguous(),
+    "detach": briki.Tensor.detach,
+    "baddbmm": _compositions.baddbmm,
+    "true_divide": briki.div,
+}
+_FILLS = ("copy_", "fill_", "zero_", "uniform_", "normal_", "bernoulli_")
+
+
+def argument_of(node: Node, name: str) -> Any:
+    """An argument of a function that is written in Python, given by position or by name, or left to its default."""
+    if not inspect.isfunction(node.target) or name not in (parameters := inspect.signature(node.target).parameters):
+        return node.kwargs.get(name)
+    position = list(parameters).index(name)
+    return node.args[position] if position < len(node.args) else node.kwargs.get(name, parameters[name].default)
+
+
+def changes_first_argument(node: Node) -> bool:
+    name = name_of(node)
+    if name.endswith("__"):
+        return name == "__setitem__" or (name.startswith("__i") and name[3:-2] in _AUGMENTED)
+    if inspect.getmodule(node.target) is inspect.getmodule(operator.add):
+        return node.target in _PLAIN or node.target is operator.setitem
+    return name.endswith("_") or argument_of(node, "inplace") is True
+
+
+def _set_item(tensor: briki.Tensor, key: Any, value: Any) -> briki.Tensor:
+    tensor[key] = value
+    return tensor
+
+
+def function_for(node: Node) -> Function:
+    """The same call, in place if the node's is."""
+    if node.target is operator.setitem:
+        return _set_item
+    if node.op == "call_method":
+        function = _METHODS.get(str(node.target))
+    elif node.target in _PLAIN:
+        function = node.target
+    else:
+        function = _FUNCTIONS.get(node.target) if node.op == "call_function" else None
+    if function is None:
+        raise Unsupported("Briki lacks it")
+    return function
+
+
+def out_of_place(node: Node) -> Function:
+    """For a node that changes its first argument: a function that gives the new value instead."""
+    name = name_of(node)
+    if node.target in _PLAIN:
+        return _PLAIN[node.target]
+    if name not in _FILLS and name.endswith("_") and (function := _METHODS.get(name[:-1])):
+        return function
+    function = function_for(node)
+    if argument_of(node, "inplace"):
+        position = list(inspect.signature(node.target).parameters).index("inplace")
+        return lambda *args, inplace=False, **kwargs: function(*args[:position], **kwargs)
+    return lambda first, *args, **kwargs: function(first.clone(), *args, **kwargs)

@@ -1,0 +1,181 @@
+"""Runs a segment's program as a plan, on PyTorch's memory."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from ctypes import POINTER, byref, c_char_p, c_int32, c_int64, c_uint64, c_void_p
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.fx import Node
+
+import briki
+from briki import _context
+from briki._call import adopt, tensor_array
+from briki._library import OUT, Handle, checked, text_of
+from briki.errors import ArgumentError, Error, OutOfRangeError
+from briki.torch import _border
+from briki.torch._autograd import Briki, Gradients, Tape
+from briki.torch._border import Binding, Device, Format, Slots
+from briki.torch._frozen import Frozen
+from briki.torch._program import Program, at_steps
+
+if TYPE_CHECKING:
+    from briki.torch._report import Report
+
+_new = checked("bk_plan_new", OUT)
+_replay = checked("bk_plan_replay", c_void_p, c_void_p, c_uint64, c_void_p, c_int32, c_void_p, c_int32, c_void_p)
+_enter = checked("bk_plan_enter", c_void_p, c_void_p, c_void_p, c_int32)
+_vouch = checked("bk_plan_vouch", c_void_p, c_uint64, c_void_p, c_int32)
+_leave = checked("bk_plan_leave", c_void_p, c_int64, c_void_p, c_int32, POINTER(c_char_p))
+_explain = checked("bk_plan_explain", c_void_p, c_void_p, OUT)
+
+_MOST_SIGNATURES = 64
+_keys = itertools.count()
+_describe = operator.attrgetter("shape", "dtype", "requires_grad")
+
+
+class _Instance:
+    """A segment for one signature: the formats of its tensors, and the values of its numbers."""
+
+    def __init__(self, segment: Segment, tensors: Sequence[torch.Tensor], numbers: Sequence[Any]) -> None:
+        self.program, self.frozen, self.device, self.plan = (
+            segment.program,
+            segment.frozen,
+            segment.device,
+            segment.plan,
+        )
+        self.numbers, self.key = numbers, next(_keys)
+        formats = [Format.of(each, each.requires_grad and torch.is_grad_enabled()) for each in tensors]
+        self.inputs, self.gradients = Slots(self.device, formats), Gradients(self.device, formats)
+
+        with _border.own_context(tracks_gradients=True):
+            values = {node: Format.of(each).without_memory() for node, each in self.frozen.theirs.items()}
+            values.update(zip(self.program.inputs, (*(each.without_memory() for each in formats), *numbers)))
+            draws = _border.draw_count()
+            results = self.program.run(values, "meta")
+            self.is_random = _border.draw_count() != draws
+        count = len(self.program.examples)
+        dense = [Format.dense(each.shape, *like) for each, like in zip(results, self.program.examples)]
+        self.outputs = Slots(self.device, dense)
+        self.sizes = [torch.Size(each) if isinstance(each, briki.Size) else each for each in results[count:]]
+        self.tracks = any(each.requires_grad for each in results[:count])
+
+    def __call__(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        if self.tracks:
+            return [*Briki.apply(self._run_with_tape, *tensors), *self.sizes]
+        return self._run(tensors)[0] + self.sizes
+
+    def _run_with_tape(self, tensors: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], Tape]:
+        outputs, inputs, results = self._run(tensors)
+        return outputs, Tape(tensors, inputs.tensors, results, self.gradients, self._report_faults)
+
+    def _run(self, tensors: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], Binding, list[briki.Tensor]]:
+        """Also gives the results with their history, if there is one."""
+        outputs = self.outputs.allocate()
+        inputs, targets = self.inputs.bind(tensors), self.outputs.bind(outputs)
+        packed, count = inputs.packed + targets.packed, len(tensors) + len(outputs)
+        found, tag = (c_void_p * (len(outputs) * self.tracks))(), c_int64()
+        with self.device:
+            self.frozen.refresh(self.device)
+            if self.is_random:
+                _border.seed_from_pytorch()
+            _border.track_gradients(self.tracks)
+            try:
+                _replay(_border.thread.context, self.plan, self.key, packed, count, found, len(found), byref(tag))
+                results = [adopt(Handle(address)) for address in found if address]
+                if tag.value < 0:
+                    results = self._capture(inputs, targets, packed, count)
+            except (ArgumentError, OutOfRangeError):
+                self._blame(inputs)
+                raise
+            self._report_faults(waits=not self.tracks)
+        if self.program.counted:
+            torch.autograd.graph.increment_version([tensors[position] for position in self.program.counted])
+        return outputs, inputs, results
+
+    def _values(self, inputs: Sequence[briki.Tensor]) -> dict[Node, Any]:
+        return {**self.frozen.ours, **dict(zip(self.program.inputs, (*inputs, *self.numbers)))}
+
+    def _compute(self, inputs: Binding, targets: Binding) -> list[briki.Tensor]:
+        results = self.program.run(self._values(inputs.tensors), self.device.name)[: len(targets.tensors)]
+        for target, result in zip(targets.tensors, results):
+            target.copy_(result.detach())
+        return results if self.tracks else []
+
+    def _capture(self, inputs: Binding, targets: Binding, packed: bytes, count: int) -> list[briki.Tensor]:
+        context = _border.thread.context
+        with _border.own_context(self.tracks):
+            try:
+                _enter(context, self.plan, packed, count)
+                _vouch(context, self.key, None, 0)
+                results = self._compute(inputs, targets)
+                _leave(context, 0, tensor_array(results, "a result"), len(results), None)
+            except BaseException:
+                Handle(_context.abort(context))
+                raise
+        return results
+
+    def _blame(self, inputs: Binding) -> None:
+        """A fused kernel that meets a bad value knows no line. Step by step, the same error names one."""
+        with _border.own_context(tracks_gradients=False):
+            written = self.program.written
+            copies = [each.clone() if position in written else each for position, each in enumerate(inputs.tensors)]
+            try:
+                self.program.run(self._values(copies), self.device.name)
+            except Error as error:
+                raise error from None
+
+    def _report_faults(self, waits: bool = False) -> None:
+        try:
+            if self.program.indexing:
+                self.device.report_faults(waits)
+        except OutOfRangeError as error:
+            raise at_steps(error, self.program.indexing) from None
+
+
+def _overlap(tensors: Sequence[torch.Tensor], written: list[int]) -> bool:
+    """Whether a tensor that is written has the storage of another."""
+    storages = [each.untyped_storage().data_ptr() for each in tensors]
+    changed = {storages[position] for position in written}
+    return sum(map(changed.__contains__, storages)) > len(changed)
+
+
+class Segment:
+    def __init__(self, program: Program, frozen: Mapping[Node, Any], device: torch.device, report: Report) -> None:
+        self.program, self.frozen, self.device, self.report = program, Frozen(frozen), Device(device), report
+        self.plan = Handle()
+        _new(self.plan)
+        self._instances: dict[Any, _Instance] = {}
+
+    def as_function(self) -> Callable[..., list[Any]]:
+        def run_in_briki(*args: Any) -> list[Any]:
+            return self._call(args)
+
+        return run_in_briki
+
+    def _call(self, args: tuple[Any, ...]) -> list[Any]:
+        count = self.program.tensor_count
+        tensors, numbers = args[:count], args[count:]
+        if self.program.written and _overlap(tensors, self.program.written):
+            return self._run_in_pytorch(args, "it changes an input that shares its storage with another")
+        signature = *map(_describe, tensors), *map(torch.Tensor.stride, tensors), torch.is_grad_enabled(), *numbers
+        if (instance := self._instances.get(signature)) is None:
+            try:
+                instance = _Instance(self, tensors, numbers)
+            except Error as error:  # if the sizes are at fault, PyTorch says so
+                return self._run_in_pytorch(args, str(error).partition("\n")[0])
+            kept = list(self._instances.items())[1 - _MOST_SIGNATURES :]
+            self._instances = dict([*kept, (signature, instance)])
+        return instance(tensors)
+
+    def _run_in_pytorch(self, args: tuple[Any, ...], reason: str) -> list[Any]:
+        self.report.leave_call(self.program.steps[0].node, reason)
+        return self.program.run_in_pytorch({**self.frozen.theirs, **dict(zip(self.program.inputs, args))})
+
+    def describe_kernels(self) -> str:
+        text = Handle()
+        _explain(_border.thread.context, self.plan, text)
+        return text_of(text)
