@@ -159,6 +159,8 @@ BK_CHECKED bk_error *bk_tensor_describe(const bk_tensor *tensor, int32_t *dtype,
                                         int64_t *strides);
 /* Devices live as long as the process, so releasing this one is optional. Null for a plain number. */
 BK_CHECKED bk_error *bk_tensor_device(const bk_tensor *tensor, bk_device **device);
+/* A number that grows whenever an op or a plan writes to the tensor's memory, through any view. */
+BK_CHECKED bk_error *bk_tensor_write_count(const bk_tensor *tensor, int64_t *count);
 /* Copies the values, row-major, to the host. `bytes` must be their exact size. */
 BK_CHECKED bk_error *bk_tensor_read(bk_context *context, bk_tensor *tensor, void *data, int64_t bytes);
 /* The address, on its device, of the tensor's first element, laid out as its strides say. It may be read and

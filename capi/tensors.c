@@ -87,6 +87,13 @@ bk_error *bk_tensor_device(const bk_tensor *tensor, bk_device **device) {
     return NULL;
 }
 
+bk_error *bk_tensor_write_count(const bk_tensor *tensor, int64_t *count) {
+    EXPECT(tensor, tensor_kind);
+    EXPECT_POINTER(count);
+    *count = tensor->storage ? (int64_t)tensor->storage->version : 0;
+    return NULL;
+}
+
 bk_error *bk_tensor_read(bk_context *context, bk_tensor *tensor, void *data, int64_t bytes) {
     EXPECT(context, context_kind);
     EXPECT_TENSOR(tensor);

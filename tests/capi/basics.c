@@ -124,6 +124,18 @@ static void test_ops(void) {
     TAP_CHECK(fails(bk_attrs_new("stride", &attrs), BK_ERROR_ARGUMENT, "stride") && !attrs);
 }
 
+static void test_write_count(void) {
+    bk_tensor *x = tensor_of(SHAPE(2), (float[]){1, 2}), *view = call(&client, "view", "shape=2,1", TENSORS(x));
+    int64_t before = -1, after = -1;
+    must(bk_tensor_write_count(x, &before));
+    call(&client, "neg", NULL, TENSORS(x));
+    must(bk_tensor_write_count(x, &after));
+    TAP_CHECK(after == before);
+    must(bk_call_in_place(client.context, "neg", TENSORS(view), NULL));
+    must(bk_tensor_write_count(x, &after));
+    TAP_CHECK(after > before && fails(bk_tensor_write_count(x, NULL), BK_ERROR_ARGUMENT, "count"));
+}
+
 static void test_shape_inference(void) {
     bk_tensor *x = call(&client, "empty", "size=4096,3,4096,4096 device=meta", NULL, 0);
     bk_tensor *w = call(&client, "empty", "size=64,3,7,7 device=meta", NULL, 0);
@@ -184,6 +196,7 @@ int main(void) {
     test_the_callers_memory();
     test_reading_a_transposed_view_anywhere();
     test_ops();
+    test_write_count();
     test_shape_inference();
     test_gradients();
     test_a_custom_gradient();
