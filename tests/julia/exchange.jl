@@ -1,7 +1,7 @@
 # Takes one step from PyTorch's weights and batch, for test_programs.py.
 using Briki
 
-given = Briki.load("given.safetensors"; device = "auto")
+given = Briki.load("given.pth"; device = "auto")
 model = Chain(Conv((3, 2), 2 => 4, relu; stride = (2, 1), pad = (1, 0)), BatchNorm(4), MaxPool((1, 2)), flatten, Dense(60 => 3))
 Briki.load!(model |> f64 |> device("auto"), Briki.part(given, "model"))
 loss = logitcrossentropy(model(given["x"]), given["labels"] .+ 1)

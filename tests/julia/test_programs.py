@@ -1,6 +1,8 @@
 """Whole Julia programs: the manual's examples, LeNet, a job under mpirun, and files that pass to and from PyTorch."""
 
+import argparse
 import gzip
+import json
 import re
 import struct
 import tempfile
@@ -65,7 +67,6 @@ def test_a_step_and_its_files_agree_with_pytorch():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         torch.save({"model": model.state_dict(), "x": x, "labels": labels}, folder / "given.pth")
-        briki.save(briki.load(folder / "given.pth"), folder / "given.safetensors")
         julia.run(julia.command(HERE / "exchange.jl"), folder)
         found = files.load_file(folder / "found.safetensors")
         exported = onnxruntime.InferenceSession(folder / "model.onnx")
@@ -78,6 +79,26 @@ def test_a_step_and_its_files_agree_with_pytorch():
     for name, tensor in expected.items():
         tap.close(found[name], tensor, 1e-11, name)
     tap.close(exported.run(None, {"input": np.float32(x[:4].numpy())})[0], model.eval()(x[:4]), 2e-5)
+
+
+def test_checkpoints_as_pytorch_users_publish_them_open():
+    torch = tap.peer("torch")
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.ReLU(), torch.nn.Linear(4, 2)).double()
+    weights, x = model.state_dict(), torch.tensor([1.0, -2.0, 3.0], dtype=torch.float64)
+    foreign = {"version": torch.__version__, "options": argparse.Namespace(root=Path("data")), "loss": torch.nn.L1Loss}
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        torch.save(weights, folder / "zip.pth")
+        torch.save(weights, folder / "legacy.pth", _use_new_zipfile_serialization=False)
+        torch.save(model, folder / "module.pt")
+        torch.save({"state_dict": weights, "epoch": 7, **foreign}, folder / "run.ckpt")
+        for key, tensor in weights.items():
+            torch.save({key: tensor}, folder / f"{key}.bin")
+        (folder / "index.json").write_text(json.dumps({"weight_map": {key: f"{key}.bin" for key in weights}}))
+        lines = julia.run(julia.command(HERE / "published.jl"), folder).splitlines()
+    tap.close(np.array([json.loads(line) for line in lines[:-1]]), model(x).detach().repeat(5, 1), 1e-12)
+    assert lines[-1] == "7", lines
 
 
 if __name__ == "__main__":
