@@ -1,64 +1,36 @@
-# `compile`: a function or a model, captured once and replayed in one C call.
+# `compile`: the Julia code runs as it would eagerly, while the library defers its kernels and runs them as a plan. Where that
+# code is proven to do the same each time, later calls skip it.
 
-const MOST_OUTLINES = 256
-
-"Marks the place of a tensor in an outline, which is what remains of arguments or results without their tensors."
-struct Slot end
-
-"The outline of a vector, which unlike one is compared by its contents."
-struct ListOutline
-    items::Tuple
-end
-
-function take_apart(@nospecialize(value), data::Vector{Any})
-    value isa Union{Tensor,AbstractArray{<:Number}} && return (push!(data, value); Slot())
-    value isa Union{Tuple,NamedTuple} && return map(each -> take_apart(each, data), value)
-    return value isa AbstractVector ? ListOutline(take_apart(Tuple(value), data)) : value
-end
-
-function put_together(@nospecialize(outline), tensors::Vector{Tensor})
-    outline isa Slot && return popfirst!(tensors)
-    outline isa Union{Tuple,NamedTuple} && return map(each -> put_together(each, tensors), outline)
-    return outline isa ListOutline ? collect(put_together(outline.items, tensors)) : outline
-end
-
-function check_results(@nospecialize outline)
-    outline isa ListOutline && return check_results(outline.items)
-    outline isa Union{Tuple,NamedTuple} && return foreach(check_results, outline)
-    isbits(outline) || outline isa Union{String,Symbol,Type} ||
-        refuse(:capture, "a compiled function cannot make a ", typeof(outline), " again. Return tensors and plain values, ",
-               "in tuples, named tuples or vectors")
-    return nothing
-end
-
-"A plan, with the outlines that its keys and tags number."
-mutable struct Captures
-    const plan::Handle
-    const keys::IdDict{Any,Int}
-    const results::Vector{Any}
-    most_results::Int
-end
-Captures() = Captures(Handle(@checked bk_plan_new(_)), IdDict{Any,Int}(), Any[], 0)
+const MOST_PROOFS, MOST_UNUSED_PROOFS = 16, 4
+# A survey takes milliseconds. So after a few that have led nowhere, ever more calls pass between them.
+const FREE_SURVEYS, LONGEST_PAUSE, SKIPS_THAT_REPAY = 6, 4096, 32
 
 mutable struct Compiled <: Function
     const f::Any
     const device::Device
-    const lock::Threads.SpinLock # guards `captures`
-    captures::Captures
+    const plan::Handle
+    const aged_calls::Threads.Atomic{Int}
+    @atomic proofs::Vector{Proof} # the newest first; like `logs` it is replaced, never changed
+    @atomic logs::Vector{WeakRef} # arguments that came as empty vectors and were filled
+    @atomic obstacle::Any         # why the Julia code last ran, or `nothing` if it need not again
+    surveys::Int                  # tasks may race for these three, which only pace the surveys
+    pause::Int
+    skips::Int
 end
 
 """
     compile(f; device)
 
-Makes a whole training step, a function or a model run as one optimised call. The Julia code runs only when no earlier capture
-fits the arguments. Tensors that it makes and does not return are freed at its end.
+Makes a whole training step, a function or a model run with its kernels fused. A call does what `f` does, whatever that reads,
+writes or draws. It skips the Julia code where that is proven to change nothing: see [`explain`](@ref).
 
-Arrays among the arguments become tensors on `device`: by default that of the layers or tensors which `f` holds, or else
-`"auto"`.
+Numeric arrays among the arguments become tensors on `device`: by default that of the layers or tensors which `f` holds, or else
+`"auto"`. Those in a struct, a `Dict` or a `Ref` stay as they are.
 """
 function compile(@nospecialize(f); device = nothing)
     place = device !== nothing ? device : isempty(leaves(f)) ? "auto" : device_of_arguments(Any[f])
-    return Compiled(f, Briki.device(place), Threads.SpinLock(), Captures())
+    return Compiled(f, Briki.device(place), Handle(@checked bk_plan_new(_)), Threads.Atomic{Int}(0), Proof[], WeakRef[],
+                    "it has not been called yet", 0, 0, 0)
 end
 
 children(compiled::Compiled) = Part["" => compiled.f]
@@ -67,59 +39,141 @@ Base.show(io::IO, ::MIME"text/plain", compiled::Compiled) = show(io, compiled)
 Base.deepcopy_internal(compiled::Compiled, seen::IdDict) = compile(Base.deepcopy_internal(compiled.f, seen); compiled.device)
 
 function (compiled::Compiled)(@nospecialize(arguments...); options...)
-    is_capturing() && return compiled.f(arguments...; options...)
-    inputs = Any[]
-    return run_compiled(compiled, take_apart((arguments, values(options)), inputs), inputs)
+    is_exporting() && return compiled.f(arguments...; options...)
+    return run_compiled(compiled, (arguments, values(options)))
 end
 
-function run_compiled(compiled::Compiled, @nospecialize(outline), inputs::Vector{Any})
-    captures, key, room = @lock compiled.lock begin
-        known = compiled.captures
-        max(length(known.keys), length(known.results)) < MOST_OUTLINES || (known = compiled.captures = Captures())
-        known, get!(known.keys, outline, length(known.keys)), known.most_results
+call_with(@nospecialize(f), @nospecialize passed) = isempty(passed[2]) ? f(passed[1]...) : f(passed[1]...; passed[2]...)
+
+function run_compiled(compiled::Compiled, @nospecialize given)
+    substitution = Substitution(compiled.device, @atomic compiled.logs)
+    passed = substitute!(substitution, given)
+    foreach(known -> note_input(known.original), substitution.stand_ins)
+    result, was_skipped = try
+        context().deferral === nothing ? replay_or_run(compiled, passed) : Pair{Any,Bool}(call_with(compiled.f, passed), false)
+    finally
+        write_back(substitution)
+        note_logs!(compiled, substitution.empty_vectors)
     end
-    return with_operands(inputs, compiled.device) do operands
-        outputs, tag = fill(C_NULL, room), Ref{Int64}()
-        @checked bk_plan_replay(context(), captures.plan, key::UInt64, operands, length(inputs)::Int32, outputs, room::Int32, tag)
-        tag[] < 0 && ((outputs, tag[]) = capture(compiled, captures, key, outline, operands))
-        put_together(@lock(compiled.lock, captures.results[tag[]+1]), Tensor[adopt(each) for each in outputs if each != C_NULL])
+    was_skipped && free_stand_ins!(substitution)
+    return result
+end
+
+"A vector that the function appends to must not become a tensor once it has elements."
+function note_logs!(compiled::Compiled, were_empty::Vector{Any})
+    for vector in were_empty
+        isempty(vector) || @atomic compiled.logs = push!(filter(log -> log.value !== nothing, @atomic compiled.logs), WeakRef(vector))
     end
 end
 
-function capture(compiled::Compiled, captures::Captures, key::Int, @nospecialize(outline), operands::Handles)
-    own, stand_ins, results = context(), similar(operands.pointers), Tensor[]
-    @checked bk_plan_begin(own, captures.plan, key::UInt64, operands, length(stand_ins)::Int32, stand_ins)
-    made = own.captured = Tensor[]
-    tag = try
-        arguments, options = put_together(outline, adopt.(stand_ins))
-        found = Any[]
-        shape = take_apart(compiled.f(arguments...; options...), found)
-        check_results(shape)
-        all(each -> each isa Tensor, found) || refuse(:capture, "a compiled function returns tensors, not arrays")
-        own.captured = nothing
-        append!(results, (adopt(retain(address(each))) for each in found))
-        @lock compiled.lock note_results!(captures, shape, length(results))
+function replay_or_run(compiled::Compiled, @nospecialize passed)
+    arguments = Outline(passed)
+    proof = find_proof(compiled, arguments)
+    replayed = proof === nothing ? nothing : replay(compiled.plan, proof, arguments.tensors)
+    replayed === nothing && return Pair{Any,Bool}(run_deferring(compiled, proof, passed, arguments), false)
+    compiled.skips += 1
+    proof.has_skipped = true
+    @atomic compiled.obstacle = nothing
+    return Pair{Any,Bool}(something(replayed), true)
+end
+
+"A proof that holds now, or `nothing`."
+function find_proof(compiled::Compiled, arguments::Outline)
+    proofs, obstacle = @atomic(compiled.proofs), nothing
+    for proof in proofs
+        is_for(proof, arguments) || continue
+        found = objection(proof)
+        found === nothing && return proof
+        obstacle = @something obstacle found
+    end
+    isempty(proofs) || @atomic compiled.obstacle = @something obstacle "an argument other than a tensor changes between calls"
+    return is_time_to_survey!(compiled) ? add_proof!(compiled, arguments) : nothing
+end
+
+function is_time_to_survey!(compiled::Compiled)
+    compiled.skips >= SKIPS_THAT_REPAY && (compiled.surveys = compiled.pause = compiled.skips = 0)
+    (compiled.pause -= 1) < 0 || return false
+    compiled.surveys += 1
+    compiled.pause = compiled.surveys < FREE_SURVEYS ? 0 : min(compiled.surveys^3 ÷ 16, LONGEST_PAUSE)
+    return true
+end
+
+function add_proof!(compiled::Compiled, arguments::Outline)
+    keep_proofs!(compiled, filter(may_recur, @atomic compiled.proofs))
+    proof = try
+        Proof(compiled.f, arguments)
+    catch cause
+        cause isa Unprovable || rethrow()
+        @atomic compiled.obstacle = cause.blame
+        return nothing
+    end
+    obstacle = objection(proof)
+    obstacle === nothing || (@atomic compiled.obstacle = obstacle; return nothing)
+    proofs = pushfirst!(copy(@atomic compiled.proofs), proof)
+    keep_proofs!(compiled, Proof[each for (age, each) in enumerate(proofs) if age <= (each.has_skipped ? MOST_PROOFS : MOST_UNUSED_PROOFS)])
+    return proof
+end
+
+function keep_proofs!(compiled::Compiled, kept::Vector{Proof})
+    for proof in @atomicswap compiled.proofs = kept
+        proof in kept || @checked bk_plan_forget(context(), compiled.plan, proof.key::UInt64)
+    end
+end
+
+@noinline function run_deferring(compiled::Compiled, proof::Union{Proof,Nothing}, @nospecialize(passed), arguments::Outline)
+    own, generator = context(), copy(Random.default_rng())
+    call = proof === nothing ? Deferral(compiled.aged_calls, false, nothing) : Deferral(compiled.aged_calls, !proof.shares_arrays, proof.stack)
+    @checked bk_plan_enter(own, compiled.plan, Handles(arguments.tensors), length(arguments.tensors)::Int32)
+    try
+        call.is_vouched && vouch(proof)
+        own.deferral = call
+        result = call_with(compiled.f, passed)
+        results = Outline(result)
+        if proof === nothing
+            collect_temporaries!(call, results.tensors)
+            leave(call, -1, Tensor[])
+        else
+            obstacle = finish_proof!(proof, call, escape(proof, call, arguments, Outline(passed), results), results, generator)
+            @atomic compiled.obstacle = obstacle
+            # One that the call itself breaks would hold on to the objects from before it.
+            obstacle isa Blame && keep_proofs!(compiled, filter(may_recur, @atomic compiled.proofs))
+        end
+        return result
     catch
-        own.captured = nothing
-        foreach(free!, made)
-        release(@ccall libbriki.bk_plan_cancel(own.handle::Pointer)::Pointer) # the first error is the one to report
+        release(@ccall libbriki.bk_plan_abort(own.handle::Pointer)::Pointer) # the first error is the one to report
         rethrow()
+    finally
+        own.deferral = nothing
     end
-    # To the library, a tensor that merely awaits the collector would be state that each replay has to write.
-    foreach(free!, made)
-    outputs = fill(C_NULL, length(results))
-    @checked_once bk_plan_end(own, tag::Int64, Handles(results), length(results)::Int32, outputs)
-    foreach(free!, results)
-    return outputs, tag
 end
 
-function note_results!(captures::Captures, @nospecialize(outline), count::Int)
-    captures.most_results = max(captures.most_results, count)
-    return @something(findfirst(known -> known === outline, captures.results), length(push!(captures.results, outline))) - 1
+"Ends a call whose code was surveyed, and gives the reason why it cannot be replayed, or `nothing`."
+function finish_proof!(proof::Proof, call::Deferral, @nospecialize(escaped), results::Outline, generator::Random.AbstractRNG)
+    escaped === nothing ? free_temporaries!(call, results.tensors) : collect_temporaries!(call, results.tensors)
+    proof.stack = call.stack
+    proof.shares_arrays |= call.has_shared
+    obstacle = escaped !== nothing ? escaped :
+               generator != Random.default_rng() ? Blame(something(proof.draw, Origin(nothing, 0, :rand)), "draws from Julia's generator") :
+               proof.shares_arrays ? Deed("shares the memory of an array that is no argument", call.stack) : nothing
+    obstacle === nothing && return leave(call, tag_of!(proof, results), results.tensors)
+    leave(call, -1, Tensor[])
+    return obstacle
 end
 
-"A table of each capture's kernels, with algorithm, time, share of the machine's peak, and memory."
-explain(compiled::Compiled) = Text(take_text(@checked bk_plan_explain(context(), compiled.captures.plan, _)))
+"Runs the deferred kernels, and gives the library's reason why the call cannot be replayed, or `nothing`."
+function leave(call::Deferral, tag::Int, results::Vector{Tensor})
+    obstacle = Ref{Ptr{UInt8}}()
+    @checked_once bk_plan_leave(context(), tag::Int64, Handles(results), length(results)::Int32, obstacle)
+    return obstacle[] == C_NULL ? nothing : Deed(unsafe_string(obstacle[]), call.stack)
+end
 
-"Makes every compiled function capture again, after a change to a Julia variable that one reads."
+"Whether calls skip their Julia code and if not why, and each plan's kernels with algorithm, time, share of peak and memory."
+function explain(compiled::Compiled)
+    heading, plans = split(take_text(@checked bk_plan_explain(context(), compiled.plan, _)), '\n'; limit = 2)
+    obstacle = @atomic compiled.obstacle
+    verdict = obstacle === nothing ? "skipped" : "runs, because " * reason(obstacle, compiled.f)
+    return Text(string(heading, "\nhost code: ", verdict, "\n", plans))
+end
+
+"Makes every compiled function run its Julia code again on its next call. No result depends on that."
 recapture!() = @ccall libbriki.bk_plans_notify(0::UInt64)::Cvoid

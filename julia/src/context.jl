@@ -2,22 +2,23 @@
 
 mutable struct Context
     const handle::Handle
-    captured::Union{Nothing,Vector{Tensor}} # while a function is being compiled, every tensor that it has made
-    differentiating::Bool                   # inside `gradient`
-    const inputs::Base.IdSet{Any}           # the arrays that layers have been given in there
+    deferral::Union{Nothing,Deferral} # inside a compiled call
+    exporting::Bool                   # inside `save_onnx`, where tensors have no values
+    differentiating::Bool             # inside `gradient`
+    const inputs::Base.IdSet{Any}     # the arrays that layers have been given in there
 end
 
 const FIRST_CONTEXT = Ref{Handle}()
 
 "A null `sibling` gives it a random generator of its own."
-Context(sibling) = Context(Handle(@checked bk_context_new(sibling, _)), nothing, false, Base.IdSet{Any}())
+Context(sibling) = Context(Handle(@checked bk_context_new(sibling, _)), nothing, false, false, Base.IdSet{Any}())
 
 context() = get!(() -> Context(FIRST_CONTEXT[]), task_local_storage(), :briki_context)::Context
 with_context(f, other::Context) = task_local_storage(f, :briki_context, other)
 
 Base.cconvert(::Type{Pointer}, context::Context) = context.handle
 
-is_capturing() = context().captured !== nothing
+is_exporting() = context().exporting
 
 const MODES = [:grad, :autocast_cpu, :autocast_cuda, :tf32, :deterministic, :winograd, :workspace_limit, :capturing, :flops]
 

@@ -16,9 +16,11 @@ struct CustomCall
     input_count::Int
     result_count::Int
     gives_tuple::Bool
+    deferral::Union{Deferral,Nothing}
 end
 
 function apply_rule(noted::CustomCall, saved::Ptr{Pointer}, output_grads::Ptr{Pointer})
+    prepare_rule(noted.deferral)
     held = [adopt(retain(unsafe_load(saved, i))) for i in 1:noted.input_count+noted.result_count]
     inputs, results = held[1:noted.input_count], held[noted.input_count+1:end]
     dy = [@something(adopt_or_nothing(retain(unsafe_load(output_grads, i))), zero(y)) for (i, y) in enumerate(results)]
@@ -49,7 +51,7 @@ function (custom::CustomGradient)(given::Data...)
     results = value isa Tuple ? Tensor[value...] : [value]
     saved, outputs = [inputs; results], fill(C_NULL, length(results))
     rule = @cfunction(run_rule, Pointer, (Pointer, Pointer, Ptr{Pointer}, Ptr{Pointer}, Ptr{Pointer}))
-    entrust(CustomCall(custom.rule, length(inputs), length(results), value isa Tuple)) do destructor, user
+    entrust(CustomCall(custom.rule, length(inputs), length(results), value isa Tuple, context().deferral)) do destructor, user
         @checked bk_custom_gradient(context(), Handles(inputs), length(inputs)::Int32, Handles(saved), length(saved)::Int32,
                                     Handles(results), length(results)::Int32, rule, destructor, user, outputs)
     end

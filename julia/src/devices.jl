@@ -48,10 +48,10 @@ cpu() = device("cpu")
 describe_devices() = take_text(@checked bk_devices_describe(_))
 
 "Waits for the device's queue, and throws a fault that a kernel has met since the last wait."
-synchronize(place) = @checked bk_device_synchronize(device(place))
+synchronize(place) = (run_deferred(); @checked bk_device_synchronize(device(place)))
 
 "The `CUstream` of the device's queue; null on a CPU."
-stream(place) = @checked bk_device_stream(device(place), _)
+stream(place) = (run_deferred(); @checked bk_device_stream(device(place), _))
 
 "The bytes `in_use` on a device, their `peak`, and the bytes `reserved` from the system."
 function memory(place)

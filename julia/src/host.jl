@@ -13,6 +13,7 @@ function wrap(array::Shareable)
 end
 
 function wrap(@nospecialize(anchor), data::Pointer, code::Int, extents::Vector{Int64}, steps::Vector{Int64})
+    prepare_sharing()
     return entrust(anchor) do destructor, user
         adopt(@checked bk_tensor_wrap(cpu(), code::Int32, length(extents)::Int32, extents, steps, data, destructor, user, _))
     end
@@ -37,8 +38,8 @@ function upload(data::Pointer, code::Int, extents::Vector{Int64}, place::Device)
     return adopt(@checked bk_tensor_new(context(), place, code::Int32, length(extents)::Int32, extents, data, _))
 end
 
-# A plan would take shared memory for a tensor from outside, which is gone by the next call.
-can_share(array, place::Device) = array isa Shareable && !isempty(array) && place == cpu() && !is_capturing()
+# An export would take shared memory for a tensor of the model.
+can_share(array, place::Device) = array isa Shareable && !isempty(array) && place == cpu() && !is_exporting()
 
 function Tensor(array::AbstractArray; device = "cpu")
     place = Briki.device(device)
@@ -47,9 +48,12 @@ end
 Tensor(value::Number; device = "cpu") = upload(fill(value), Briki.device(device))
 
 "An array that was passed in place of a tensor. Sharing a vector would stop Julia 1.10 from ever resizing it."
-function as_tensor(array::AbstractArray, place::Device)
+function share_or_upload(array::AbstractArray, place::Device)
     return can_share(array, place) && !(owner_of(array) isa Vector) ? wrap(array) : upload(array, place)
 end
+
+"The same for one that is only read. A copy lets a compiled call be replayed, as its guard compares the array."
+as_tensor(array::AbstractArray, place::Device) = is_vouched() ? upload(array, place) : share_or_upload(array, place)
 as_tensor(tensor::Tensor, ::Device) = tensor
 
 "A value on the host is a constant, so inside `gradient` its term would be lost."
@@ -73,7 +77,10 @@ function download(tensor::Tensor, ::Type{T}, size::Dims) where {T}
     return array
 end
 
-download(tensor::Tensor, data::Pointer, bytes::Int) = @checked bk_tensor_read(context(), tensor, data, bytes::Int64)
+function download(tensor::Tensor, data::Pointer, bytes::Int)
+    prepare_split(tensor)
+    @checked bk_tensor_read(context(), tensor, data, bytes::Int64)
+end
 
 take_array(tensor::Tensor) = (array = Array(tensor); free!(tensor); array)
 
@@ -107,6 +114,7 @@ function borrow(f, tensor::Tensor)
     require_no_gradient_lost(tensor)
     T <: Stored || refuse(:type, "Julia has no arrays of ", T)
     is_contiguous(tensor) || refuse(:argument, "borrow needs a contiguous tensor. Make one with copy")
+    prepare_split(tensor)
     loan = Handle(@checked bk_tensor_borrow(context(), tensor, data, _))
     try
         on_host = string(device(tensor)) in ("cpu", "reference")

@@ -131,7 +131,7 @@ function move(@nospecialize(value), place::Union{Device,Nothing}, T::Union{DataT
         return is_parameter(value) && address(result) == address(value) ? value : result # copies find ties by identity
     end
     if value isa AbstractArray && eltype(value) <: Number
-        return place !== nothing ? as_tensor(value, place) : eltype(value) <: AbstractFloat ? convert(AbstractArray{T}, value) : value
+        return place !== nothing ? share_or_upload(value, place) : eltype(value) <: AbstractFloat ? convert(AbstractArray{T}, value) : value
     elseif value isa Union{Tuple,NamedTuple,AbstractArray}
         return map(part -> part isa Tensor && is_parameter(part) ? convert_in_place!(part, place, T) : move(part, place, T), value)
     end

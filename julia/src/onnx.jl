@@ -55,14 +55,14 @@ end
 function record(@nospecialize(model), inputs::State)
     own = context()
     with_dict(dict -> @checked(bk_recording_begin(own, dict)), inputs)
-    own.captured = Tensor[]
+    own.exporting = true
     outputs = try
         new_dict(State(ports(model(tensors_of(inputs)...), "output")))
     catch
         release(@ccall libbriki.bk_recording_end(own.handle::Pointer, C_NULL::Pointer, C_NULL::Pointer)::Pointer)
         rethrow()
     finally
-        own.captured = nothing
+        own.exporting = false
     end
     return Handle(@checked_once bk_recording_end(own, outputs, _))
 end

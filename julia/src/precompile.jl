@@ -19,8 +19,8 @@ if ccall(:jl_generating_output, Cint, ()) == 1
                       (forget, Pointer), (Chain, Any, Vararg{Any}), (gradient, Any, Any),
                       (withgradient, Any, Any), (children, Any), (children, Chain), (children, Union{Tuple,AbstractArray}), (relu, Tensor),
                       (flatten, Tensor), (logitcrossentropy, Tensor, Vector{Int}), (logitcrossentropy, Tensor, Tensor),
-                      (Array, Tensor), (compile, Any), (run_compiled, Compiled, Any, Vector{Any}), (take_apart, Any, Vector{Any}),
-                      (put_together, Any, Vector{Tensor}), (check_results, Any), (|>, Chain, Device), (getindex, State, String),
+                      (Array, Tensor), (compile, Any), (run_compiled, Compiled, Any), (Survey, Any, Outline),
+                      (|>, Chain, Device), (getindex, State, String),
                       (Conv, Dims{2}, Pair{Int,Int}, Any), (Dense, Pair{Int,Int}, Any), (Dense, Pair{Int,Int}), (MaxPool, Dims{2}))
         precompile(Tuple{Core.Typeof(signature[1]),signature[2:end]...})
     end
@@ -30,6 +30,7 @@ if ccall(:jl_generating_output, Cint, ()) == 1
     end
     for (T, N) in ((Float32, 0), (Float32, 1), (Float32, 2), (Float32, 4), (Int, 1))
         precompile(as_tensor, (Array{T,N}, Device))
+        precompile(share_or_upload, (Array{T,N}, Device))
         precompile(download, (Tensor, Type{T}, Dims{N}))
     end
 end

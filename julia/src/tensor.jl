@@ -12,8 +12,8 @@ mutable struct Tensor <: Owner
     from_layer::Bool # a layer gave it
 
     global function adopt(pointer::Pointer)
-        tensor, captured = manage(new(pointer, nothing, false)), context().captured
-        captured === nothing || push!(captured, tensor)
+        tensor, deferral = manage(new(pointer, nothing, false)), context().deferral
+        deferral === nothing || push!(deferral.made, WeakRef(tensor))
         return tensor
     end
 end
@@ -82,7 +82,7 @@ function Base.summary(io::IO, tensor::Tensor)
     return nothing
 end
 
-has_values(tensor::Tensor) = !is_freed(tensor) && !is_capturing() && string(device(tensor)) != "meta"
+has_values(tensor::Tensor) = !is_freed(tensor) && !is_exporting() && string(device(tensor)) != "meta"
 
 function Base.show(io::IO, tensor::Tensor)
     has_values(tensor) || return summary(io, tensor)
