@@ -68,7 +68,7 @@ function __init__()
     load_library()
     FIRST_CONTEXT[] = Handle(@checked bk_context_new(C_NULL, _))
     PRECOMPILING[] = ccall(:jl_generating_output, Cint, ()) == 1
-    PRECOMPILING[] && atexit(snapshot_all)
+    PRECOMPILING[] && snapshot_before_output()
     return nothing
 end
 

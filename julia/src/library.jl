@@ -132,7 +132,7 @@ const MADE_WHILE_PRECOMPILING = WeakRef[]
 
 function manage(owner::Owner)
     PRECOMPILING[] && push!(MADE_WHILE_PRECOMPILING, WeakRef(owner))
-    return finalizer(release, owner) # not free!: Julia 1.10 runs finalizers before it writes a package's snapshots
+    return finalizer(release, owner)
 end
 
 mutable struct Handle <: Owner

@@ -58,8 +58,8 @@ const RESTORING = ReentrantLock()
 "Builds the object of an owner that has none, and gives its pointer."
 @noinline function restore!(@nospecialize owner::Owner)
     return @lock RESTORING begin
-        is_freed(owner) && refuse(:argument, "this tensor has been freed: by free!, or at the end of the compiled function that ",
-                                  "made it and did not return it. Or it was stored by something other than serialize and Briki.save")
+        is_freed(owner) && refuse(:argument, "this tensor has been freed by free!, or was stored by something other than serialize ",
+                                  "and Briki.save")
         owner.snapshot isa BrikiError && throw(owner.snapshot)
         if (@atomic owner.pointer) == C_NULL
             # In a context of its own, this is no part of a capture and leaves the random generator alone.
@@ -84,6 +84,18 @@ function snapshot_all()
             refusal
         end
     end
+end
+
+"Julia 1.10 writes the image before its exit hooks run, but it first waits for tasks and timers."
+function snapshot_before_output()
+    atexit(snapshot_all)
+    @static VERSION < v"1.11" && errormonitor(@async begin
+        while Core.Compiler.track_newly_inferred.x # while the package's code is being evaluated
+            sleep(0.01)
+        end
+        snapshot_all()
+    end)
+    return nothing
 end
 
 function Serialization.serialize(stream::Serialization.AbstractSerializer, owner::Owner)
