@@ -23,7 +23,7 @@ end
 (f::Activation)(x::Element, values...) = Element(f(x.tensor, values...))
 (f::Activation)(x::Real, values...) = of_number(f, float(x), values...)
 
-Broadcast.broadcasted(f::Activation, x::AbstractArray, values::Real...) = f(x, values...)
+Broadcast.broadcasted(f::Activation, x::AbstractArray{<:Union{Float16,Float32,Float64}}, values::Real...) = f(x, values...)
 
 erfc(x::Float64) = ccall((:erfc, Base.Math.libm), Float64, (Float64,), x)
 
@@ -57,3 +57,6 @@ for (name, op, option, default, formula) in (
     @eval const $name = $(Activation{name}(op, option))
     @eval of_number(::typeof($name), x, $(optional...)) = $formula
 end
+
+# These two keep an integer's type, as in NNlib.
+(f::Union{typeof(relu),typeof(relu6)})(x::Union{Integer,Rational}) = f === relu ? max(x, zero(x)) : oftype(x, clamp(x, 0, 6))

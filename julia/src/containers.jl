@@ -47,7 +47,7 @@ Base.show(io::IO, chain::Chain) = print(io, "Chain(", join(labels(chain) .* repr
 function Base.show(io::IO, ::MIME"text/plain", chain::Chain)
     println(io, "Chain(")
     foreach((label, layer) -> println(io, "    ", label, repr(layer), ","), labels(chain), chain.layers)
-    print(io, ")  # ", sum(length, parameters(chain); init = 0), " parameters")
+    print(io, ")  # ", sum(length, values(unique_state(chain, true)); init = 0), " parameters")
 end
 
 "`SkipConnection(layers, connection = +)` gives `connection(layers(x), x)`."

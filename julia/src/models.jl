@@ -40,7 +40,7 @@ end
 tensors_of(state::State) = Tensor[tensor for (_, tensor) in state]
 
 "The model's tensors that require a gradient, each once."
-parameters(@nospecialize model) = tensors_of(unique_state(model, true))
+parameters(@nospecialize model) = tensors_of(unique_state(refuse_arrays(inventory(model)), true))
 
 function require_parameters(@nospecialize(model); replaceable::Bool = false)
     found = tensors_of(unique_state(refuse_arrays(inventory(model); replaceable), true))

@@ -113,6 +113,8 @@ function Serialization.deserialize(stream::Serialization.AbstractSerializer, T::
 end
 
 function Base.deepcopy_internal(tensor::Tensor, seen::IdDict)
+    context().differentiating && mode(:grad) != 0 && has_history(tensor) &&
+        refuse(:autograd, "a deepcopy of a ", summary(tensor), " would leave it out of this gradient. Use copy, or detach it first")
     return get!(() -> requires_grad!(consuming(copy, detach(tensor)), is_parameter(tensor)), seen, tensor)
 end
 

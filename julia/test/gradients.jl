@@ -20,7 +20,7 @@ end
 
 @case "a value that is read inside gradient cannot drop out of it" begin
     x = on([1.0, 2.0])
-    for read in (Float32, only, getindex, sum ∘ Array, t -> Float64[t][1], t -> (zeros(1) .= t)[1], t -> Briki.borrow(sum, t))
+    for read in (Float32, only, getindex, sum ∘ Array, t -> Float64[t][1], t -> (zeros(1) .= t)[1], t -> Briki.borrow(sum, t), deepcopy)
         @test refuses(() -> gradient(x -> sum(x) + read(sum(x)), x), :autograd, "detach")
     end
     @test refuses(() -> gradient(m -> sum(m.weight) + sum(vector_params(m)), Dense(1 => 1)), :autograd, "detach")

@@ -105,6 +105,8 @@ end
     @test agree(gelu, :tanh) && all(f -> agree(f, 0.3), (leakyrelu, elu, celu, softshrink))
     a, b, counted = randn(4, 3), randn(4), (@atomic Briki.PRESSURE.new_tensors)
     @test relu.(a .+ b) == max.(a .+ b, 0) == map(relu, a .+ b) && (@atomic Briki.PRESSURE.new_tensors) == counted
+    @test relu.([1, -2] .+ 1)::Vector{Int} == [2, 0] && relu6.([7 // 2, 9]) == [7 // 2, 6] && relu.(Real[1.5, -1]) == [1.5, 0]
+    @test sigmoid.([0, 1]) == [0.5, 1 / (1 + exp(-1))]
 end
 
 @case "labels count from 1" begin

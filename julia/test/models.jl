@@ -80,6 +80,8 @@ end
         Briki.load!(model, Dict("0.weight" => Float32[1 0; 0 1], "0.bias" => [0, 0]))
         @test Array(model(x)) == x
     end
+    model = Chain(Dense(2 => 2), Scale(ones(Float32, 2)))
+    @test refuses(() -> parameters(model), :type, "1.factors") && endswith(repr("text/plain", model), "# 6 parameters")
     @test refuses(() -> Briki.state(Scale((ones(2), ones(2)))), :type, "factors.1")
     @test Array(gradient(l -> sum(l(x)), DEVICE(Scale(parameter(ones(Float32, 2)))))[1]["factors"]) == [3, 3]
     model = DEVICE(Chain(y -> y .- x, Dense(2 => 2), Scale([1, 2])))
