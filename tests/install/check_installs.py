@@ -36,6 +36,14 @@ loaded = {line.split()[-1] for line in open("/proc/self/maps") if "briki" in lin
 assert len(loaded) > 2 and all(path.startswith(sys.prefix) for path in loaded), loaded
 """
 
+UNDER_PYTORCH = """
+import sys, torch
+x = torch.randn(5)
+torch.testing.assert_close(torch.compile(lambda x: x.sin() * 2, backend="briki")(x), x.sin() * 2)
+backend = sys.modules["briki.torch"]
+assert "beside_pytorch" in backend.__file__ and "2 ops in Briki" in backend.explain(), backend.explain()
+"""
+
 
 def run(*command, cwd=SCRATCH, **variables):
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "check": False}
@@ -85,6 +93,12 @@ def test_the_wheel_trains():
     python = pip_install("from_wheel", wheel())
     run(python, "-c", TRAINING)
     assert "BROKEN" not in run(python, "-m", "briki", "doctor")
+
+
+def test_pytorch_finds_the_backend_by_its_entry_point():
+    tap.peer("torch")
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", SCRATCH / "beside_pytorch", wheel())
+    run(sys.executable, "-c", UNDER_PYTORCH, PYTHONPATH=str(SCRATCH / "beside_pytorch"))
 
 
 def test_a_git_url_trains():

@@ -11,7 +11,7 @@ import torch
 
 import briki
 from briki._library import checked
-from briki.errors import Error
+from briki.errors import Error, Unsupported
 from briki.torch import _border
 from briki.torch._border import Device, Format, Slots
 
@@ -108,6 +108,19 @@ class Tape:
         return self._spread([None if ours is None else theirs for theirs, ours in zip(grads, found)]), tape
 
 
+def _in_memory(seed: torch.Tensor) -> torch.Tensor:
+    if seed._is_zerotensor():
+        return seed.new_zeros(seed.shape)
+    if not torch._C._has_storage(seed := seed.to_dense().resolve_neg()):
+        raise Unsupported("a compiled graph takes one gradient at a time. Drop vectorize=True or is_grads_batched=True")
+    return seed
+
+
+def _is_checkpointed() -> bool:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return bool(hooks) and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
 class Briki(torch.autograd.Function):
     """`run` gives the outputs and the tape for the tensors."""
 
@@ -117,21 +130,28 @@ class Briki(torch.autograd.Function):
         pairs = zip(outputs, ctx.tape.results)
         ctx.mark_non_differentiable(*[theirs for theirs, ours in pairs if ours is not None and not ours.requires_grad])
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*[each if each.requires_grad else None for each in tensors])  # for higher derivatives
+        saved = [each if each.requires_grad else None for each in tensors]  # for higher derivatives
+        ctx.is_checkpointed = _is_checkpointed()
+        if ctx.is_checkpointed:  # a checkpoint drops saved tensors and makes them again, so one carries the tape
+            carrier = torch.empty(1)
+            carrier.untyped_storage().tape, ctx.tape = ctx.tape, None
+            saved.append(carrier)
+        ctx.save_for_backward(*saved)
         return tuple(outputs)
 
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Any, *seeds: torch.Tensor | None) -> tuple[Any, ...]:
-        tape: Tape | None = ctx.tape
+        saved = ctx.saved_tensors if ctx.is_checkpointed else None
+        tape: Tape | None = saved[-1].untyped_storage().tape if saved else ctx.tape
         if tape is None:
             raise Error("Trying to backward through the graph a second time. Give the first call retain_graph=True")
         keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph()
         if not keeps_graph:
             ctx.tape = None
-        seeds = tuple(each if each is None else each.to_dense().resolve_neg() for each in seeds)
+        seeds = tuple(each if each is None else _in_memory(each) for each in seeds)
         if not torch.is_grad_enabled():
             return None, *tape.backward(seeds, keeps_graph)
-        inputs = [held if saved is None else saved for saved, held in zip(ctx.saved_tensors, tape._held)]
+        inputs = [held if each is None else each for each, held in zip(saved or ctx.saved_tensors, tape._held)]
         given = [each for each in seeds if each is not None]
         return None, *Briki.apply(functools.partial(tape.differentiate, seeds), *inputs, *given)

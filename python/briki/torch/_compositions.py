@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from briki.nn import functional as F
 
 # Attention made of products stores its scores. Past this, and on a GPU, PyTorch's fused kernel does better.
 _MOST_KEYS = 1024
+_MOST_NUMBERS = 8
 
 
 def _as_bias(mask: Tensor, hides: bool, dtype: briki.dtype) -> Tensor:
@@ -131,3 +133,67 @@ def einsum(equation: str, *operands: Any) -> Tensor:
     )
     made = batch + rows + columns
     return product.reshape([sizes[axis] for axis in made]).permute([made.index(axis) for axis in result])
+
+
+def tensor(data: Any, **options: Any) -> Tensor:
+    """Of one number, or of a few, which become part of the plan."""
+    if isinstance(data, (int, float)):
+        return briki.full((), data, **options)
+    if not isinstance(data, (list, tuple)) or not 0 < len(data) <= _MOST_NUMBERS:
+        raise Unsupported(f"Briki makes only tensors of up to {_MOST_NUMBERS} numbers")
+    if not all(isinstance(each, (int, float)) for each in data):
+        raise Unsupported("Briki makes only tensors of a flat list of numbers")
+    return briki.stack([briki.full((), each, **options) for each in data])
+
+
+def new_tensor(like: Tensor, data: Any, *, dtype: briki.dtype | None = None, device: str | None = None) -> Tensor:
+    return tensor(data, dtype=dtype or like.dtype, device=device or like.device)
+
+
+def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    others = [axis for axis in range(v.dim()) if dim == -1 or axis != dim % v.dim()]  # -1 stands for no axis
+    return v * (g / (v.norm(2, others, True) if others else v.abs()))
+
+
+def rms_norm(
+    input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
+    wide = input.float() if input.dtype.itemsize < 4 else input
+    if eps is None:
+        eps = 2.0 ** (-52 if wide.dtype is briki.float64 else -23)
+    scaled = wide * (wide.square().mean(list(range(-len(normalized_shape), 0)), True) + eps).rsqrt()
+    return (scaled if weight is None else scaled * weight).to(input.dtype)
+
+
+def bernoulli(input: Tensor) -> Tensor:
+    drawn = briki.bernoulli(input)
+    return input.clone().copy_(drawn) if input.requires_grad else drawn  # PyTorch's has a gradient, of zeros
+
+
+def rsub(input: Tensor, other: Tensor | float, *, alpha: float = 1) -> Tensor:
+    return briki.sub(other, input, alpha=alpha)
+
+
+def tensor_split(input: Tensor, indices: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
+    if isinstance(indices, int):
+        size, longer = divmod(input.shape[dim], indices)
+        indices = [part * size + min(part, longer) for part in range(1, indices)]
+    before = (slice(None),) * (dim % input.dim())
+    return tuple(input[(*before, slice(start, end))] for start, end in zip((0, *indices), (*indices, None)))
+
+
+def rearrange(tensor: Tensor, pattern: str, **sizes: int) -> Tensor:
+    """That of einops, which Dynamo keeps as one node."""
+    if "..." in pattern or not isinstance(tensor, Tensor):
+        raise Unsupported("Briki's rearrange takes one tensor, and no ellipsis")
+    before, after = (
+        [[axis for axis in re.findall(r"\w+", group) if axis != "1"] for group in re.findall(r"\(.*?\)|\w+", side)]
+        for side in pattern.split("->")
+    )
+    for group, extent in zip(before, tensor.shape):
+        known = math.prod(sizes.get(axis, 1) for axis in group)
+        sizes.update({axis: extent // known for axis in group if axis not in sizes})
+    axes = [axis for group in before for axis in group]
+    order = [axes.index(axis) for group in after for axis in group]
+    moved = tensor.reshape([sizes[axis] for axis in axes]).permute(order)
+    return moved.reshape([math.prod(sizes[axis] for axis in group) for group in after])

@@ -15,7 +15,7 @@ from torch.fx import Graph, Node
 
 from briki.errors import Unsupported
 from briki.torch._nodes import is_host_value, is_tensor, name_of, storages_of, tensors_in, value_of
-from briki.torch._ops import argument_of, changes_first_argument
+from briki.torch._ops import argument_of, changes_first_argument, gives_its_input, redefines
 
 _NORMS = {torch.nn.functional.batch_norm: "training", torch.nn.functional.instance_norm: "use_input_stats"}
 
@@ -42,13 +42,24 @@ def target_of(node: Node) -> Node | None:
     return first if isinstance(first, Node) and is_tensor(first) and changes_first_argument(node) else None
 
 
+def _real_storages(graph: Graph) -> dict[Node, set[object]]:
+    storages: dict[Node, set[object]] = {}
+    real: dict[object, set[object]] = {}
+    for node in graph.nodes:
+        if gives_its_input(node):
+            real.update(dict.fromkeys(storages_of(node), storages[node.all_input_nodes[0]]))
+        storages[node] = {storage for fake in storages_of(node) for storage in real.get(fake, [fake])}
+    return storages
+
+
 class Effects:
     def __init__(self, graph: Graph) -> None:
         self._position = {node: position for position, node in enumerate(graph.nodes)}
-        self._storages = {node: storages_of(node) for node in graph.nodes}
+        self._storages = _real_storages(graph)
         self._aliases: dict[object, list[Node]] = defaultdict(list)
         self._switches_before: dict[Node, int] = {}
         self._rewritten: set[Node] = set()
+        self._redefined = {id(value_of(each)) for node in graph.nodes if redefines(node) and (each := target_of(node))}
         switches = 0
         for node in graph.nodes:
             self._switches_before[node] = switches = switches + is_switch(node)
@@ -57,6 +68,14 @@ class Effects:
 
     def _aliases_of(self, node: Node) -> list[Node]:
         return [alias for storage in self._storages[node] for alias in self._aliases[storage] if alias is not node]
+
+    def is_redefined(self, node: Node) -> bool:
+        """Whether something like `t_` changes its result. The fake result then shows only its last state."""
+        return id(value_of(target_of(node) or node)) in self._redefined
+
+    def is_held_outside(self, node: Node) -> bool:
+        """Whether it has the memory of an input, which may be written before the backward pass."""
+        return is_input(node) or any(map(is_input, self._aliases_of(node)))
 
     def is_view(self, node: Node) -> bool:
         if node in self._rewritten:
@@ -80,14 +99,11 @@ class Effects:
     def buffers_written_by(self, node: Node) -> list[Node]:
         """Raises unless a segment can write them in PyTorch's memory."""
         written = [target] if (target := target_of(node)) else []
-        if node.target in _NORMS and argument_of(node, _NORMS[node.target]) is not False:
+        if node.target in _NORMS and argument_of(node, _NORMS[node.target]):
             written = [each for name in ("running_mean", "running_var") if (each := argument_of(node, name))]
-        elif written and any(
-            each.requires_grad for source in node.all_input_nodes for each in tensors_in(value_of(source))
-        ):
-            raise Unsupported("it changes a tensor that is also seen from elsewhere")
         for buffer in written:
-            if not is_input(buffer) or not all(map(target_of, self._aliases_of(buffer))):
+            has_views = not all(map(target_of, self._aliases_of(buffer)))
+            if has_views or not is_input(buffer) or value_of(buffer).requires_grad:
                 raise Unsupported("it changes a tensor that is also seen from elsewhere")
         return written
 

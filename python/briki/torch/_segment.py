@@ -137,10 +137,17 @@ class _Instance:
 
 
 def _overlap(tensors: Sequence[torch.Tensor], written: list[int]) -> bool:
-    """Whether a tensor that is written has the storage of another."""
-    storages = [each.untyped_storage().data_ptr() for each in tensors]
-    changed = {storages[position] for position in written}
-    return sum(map(changed.__contains__, storages)) > len(changed)
+    """Whether the storage of a tensor that is written meets another's. Those from NumPy or DLPack may in part."""
+    storages, changed = list(map(torch.Tensor.untyped_storage, tensors)), set(written)
+    end = written_end = 0
+    for start, size, position in sorted([(each.data_ptr(), each.nbytes(), n) for n, each in enumerate(storages)]):
+        if start < (end if position in changed else written_end):
+            return True
+        if start + size > end:
+            end = start + size
+        if position in changed:
+            written_end = end
+    return False
 
 
 class Segment:
@@ -161,7 +168,8 @@ class Segment:
         tensors, numbers = args[:count], args[count:]
         if self.program.written and _overlap(tensors, self.program.written):
             return self._run_in_pytorch(args, "it changes an input that shares its storage with another")
-        signature = *map(_describe, tensors), *map(torch.Tensor.stride, tensors), torch.is_grad_enabled(), *numbers
+        formats = *map(_describe, tensors), *map(torch.Tensor.stride, tensors)
+        signature = *formats, torch.is_grad_enabled(), repr(numbers)  # as text, -0.0 is not 0.0, and NaN is NaN
         if (instance := self._instances.get(signature)) is None:
             try:
                 instance = _Instance(self, tensors, numbers)

@@ -73,17 +73,25 @@ class Step:
         target = self.node.target
         return getattr(args[0], target)(*args[1:], **kwargs) if isinstance(target, str) else target(*args, **kwargs)
 
+    def _convert(self, tensor: briki.Tensor, *_: Any, **__: Any) -> briki.Tensor:
+        if self._copies and tensor.dtype is self._dtype:
+            return tensor.clone()
+        return tensor.contiguous() if self.name == "contiguous" else tensor.to(self._dtype)
+
     def _translate(self, effects: Effects) -> None:
         node, target = self.node, target_of(self.node)
-        is_conversion = node.op == "call_method" and node.target in _ops.CONVERSIONS
-        if is_conversion:
-            self._function = lambda tensor, *_, **__: tensor.to(self._dtype)
+        if effects.is_redefined(node):
+            raise Unsupported("the shape or history of its result is changed in place")
+        if node.op == "call_method" and node.target in _ops.CONVERSIONS:
+            is_held = effects.is_held_outside(node.all_input_nodes[0]) and not effects.is_view(node)
+            self._copies = is_held or node.target == "clone"
+            self._function = self._convert
         elif target and effects.is_unseen(node, target):
             self._function, self.replaces = _ops.out_of_place(node), target
         else:
             self._function, self.written = _ops.function_for(node), effects.buffers_written_by(node)
         self._expected = value_of(target or node)
-        if not tensors_in(self._expected) or node.kwargs.get("out") is not None or node.kwargs.get("requires_grad"):
+        if not tensors_in(self._expected) or any(map(node.kwargs.get, ("out", "requires_grad", "pin_memory"))):
             raise Unsupported("Briki lacks this form of it")
         if not is_tensor(target or node) and not all(map(picks_from_tuple, node.users)):
             raise Unsupported("its results are used as a tuple")
@@ -91,7 +99,7 @@ class Step:
         if self.name in _ops.ATTENTION and self.device.type != "cpu":
             raise Unsupported("PyTorch's fused attention is faster on a GPU")
         self._dtype = _border.dtype_of(tensors_in(self._expected)[0].dtype)
-        self._is_product = name_of(node) in _ops.PRODUCTS
+        self._is_product = self.name in _ops.PRODUCTS
         self.checks_indices = self.name in _ops.INDEXING and any(
             each.dtype in (torch.int64, torch.int32)
             for source in node.all_input_nodes
@@ -129,7 +137,7 @@ class Step:
             return briki.preserve_format if isinstance(argument, torch.memory_format) else argument
 
         args: Any = map_aggregate(node.args, convert)
-        kwargs: dict[str, Any] = {name: map_aggregate(each, convert) for name, each in node.kwargs.items()}
+        kwargs: dict[str, Any] = {name: map_aggregate(each, convert) for name, each in _ops.keywords_of(node).items()}
         if not self.is_op:
             return self._function(*args, **kwargs)
         if node.op == "call_function" and self.name in _ops.FACTORIES:
