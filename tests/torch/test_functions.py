@@ -133,8 +133,9 @@ ANYWHERE = forms("""
     attention(t, t, t, 4, 2, w, None, v[None, None], v[None, None], True, 0.0, m, v)
 """)
 
-# Random draws, which test_programs.py has, and the long name of `attention`.
-ELSEWHERE = "rand rand_like randint randint_like randn randn_like randperm uniform multi_head_attention_forward"
+# Random draws, which test_programs.py has, and other names of `mm` and `attention`.
+ELSEWHERE = "rand rand_like randint randint_like randn randn_like randperm uniform"
+ELSEWHERE += " spmm dsmm multi_head_attention_forward"
 
 # Of the op table: sizes that depend on values, and changes that another tensor sees.
 LEFT = ("x[m]", "~x.isnan()", "mean.clone()", "y.view(-1), inplace", "v := y.transpose")
