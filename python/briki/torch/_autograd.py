@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from ctypes import c_int32, c_void_p
 from typing import Any
@@ -13,31 +14,33 @@ import briki
 from briki._library import checked
 from briki.errors import Error, Unsupported
 from briki.torch import _border
-from briki.torch._border import Device, Format, Slots
+from briki.torch._border import Binding, Device, Format, Slots, pack
 
 _gradients_into = checked(
     "bk_gradients_into", c_void_p, c_void_p, c_void_p, c_int32, c_void_p, c_int32, c_int32, c_void_p, c_void_p
 )
 _note_write = checked("bk_tensor_note_write", c_void_p)
+_version = operator.attrgetter("_version")
 
 Grads = Sequence[torch.Tensor | None]
 
 
 def _versions(tensors: Sequence[torch.Tensor]) -> list[int]:
-    return [0 if each.is_inference() else each._version for each in tensors]
+    try:
+        return list(map(_version, tensors))
+    except RuntimeError:  # those made in inference mode have none
+        return [0 if each.is_inference() else each._version for each in tensors]
 
 
-def _pack(tensors: Sequence[briki.Tensor]) -> bytes:
-    return b"".join([each._handle for each in tensors])
-
-
-class Gradients:
-    """Which inputs get gradients, and their formats: each lies as its input does, so that `.grad` can adopt it."""
+class Sources:
+    """The inputs that get gradients. Each gradient lies as its input does, so that `.grad` can adopt it."""
 
     def __init__(self, device: Device, inputs: Sequence[Format]) -> None:
-        self.positions = [position for position, each in enumerate(inputs) if each.requires_grad]
-        wanted = [inputs[position] for position in self.positions]
-        self.slots = Slots(device, [Format.dense(each.shape, each.strides, each.dtype) for each in wanted])
+        self._positions = [position for position, each in enumerate(inputs) if each.requires_grad]
+        self.grads = Slots(device, [Format.dense(each.shape, each.strides, each.dtype) for each in self.among(inputs)])
+
+    def among(self, inputs: Sequence[Any]) -> list[Any]:
+        return list(map(inputs.__getitem__, self._positions))
 
 
 class Tape:
@@ -46,66 +49,60 @@ class Tape:
     def __init__(
         self,
         tensors: Sequence[torch.Tensor],
-        inputs: list[briki.Tensor],
+        inputs: Binding,
         results: Sequence[briki.Tensor],
-        gradients: Gradients,
+        sources: Sources,
         check: Callable[[], None],
     ) -> None:
-        self.inputs, self.results, self.gradients, self.check = inputs, results, gradients, check
-        self.device = gradients.slots.device
-        self.is_shared = False  # with the tape of a higher derivative
+        self.results, self._inputs, self._sources, self._check = results, inputs, sources, check
+        self._device = sources.grads.device
+        self._is_shared = False  # with the tape of a higher derivative
         self._held = list(map(torch.Tensor.detach, tensors))  # these keep the memory, even if `.data` is replaced
-        self._addresses = list(map(torch.Tensor.data_ptr, tensors))
         self._versions = _versions(self._held)
 
     def _notice_writes(self) -> None:
         """Briki's autograd then refuses only if it needs the old values, as PyTorch's does."""
-        if list(map(torch.Tensor.data_ptr, self._held)) != self._addresses:
+        if tuple(map(torch.Tensor.data_ptr, self._held)) != self._inputs.addresses:
             raise Error("the storage of a compiled graph's input was resized before the backward pass")
         if (versions := _versions(self._held)) != self._versions:
-            for tensor, then, now in zip(self.inputs, self._versions, versions):
+            for tensor, then, now in zip(self._inputs.tensors, self._versions, versions):
                 if now != then:
                     _note_write(tensor._handle)
             self._versions = versions
 
-    def _spread(self, grads: Sequence[Any]) -> list[Any]:
-        spread = [None] * len(self.inputs)
-        for position, grad in zip(self.gradients.positions, grads):
-            spread[position] = grad
-        return spread
-
-    def _walk(self, seeds: Grads) -> tuple[list[briki.Tensor], list[briki.Tensor]]:
+    def _ends(self, seeds: Grads) -> tuple[list[briki.Tensor], list[briki.Tensor]]:
         self._notice_writes()
         roots = [result for result, seed in zip(self.results, seeds) if seed is not None]
-        return roots, [self.inputs[position] for position in self.gradients.positions]
+        return roots, self._sources.among(self._inputs.tensors)
 
     def backward(self, seeds: Grads, keeps_graph: bool) -> Grads:
-        roots, sources = self._walk(seeds)
-        grads, reached = self.gradients.slots.allocate(), (c_int32 * len(sources))()
-        targets = self.gradients.slots.bind(grads)
-        wrapped = [_border.wrap(self.device, seed) for seed in seeds if seed is not None]
-        ends = _pack(roots), _pack(wrapped), len(roots), _pack(sources), len(sources)
-        with self.device:
-            _gradients_into(_border.thread.context, *ends, keeps_graph or self.is_shared, targets.packed, reached)
-            self.check()
-        return self._spread([grad if is_reached else None for grad, is_reached in zip(grads, reached)])
+        roots, sources = self._ends(seeds)
+        grads, reached = self._sources.grads.allocate(), (c_int32 * len(sources))()
+        targets = self._sources.grads.bind(grads)
+        wrapped = [_border.wrap(self._device, seed) for seed in seeds if seed is not None]
+        ends = pack(roots), pack(wrapped), len(roots), pack(sources), len(sources)
+        with self._device:
+            _gradients_into(_border.thread.context, *ends, keeps_graph or self._is_shared, targets.packed, reached)
+            self._check()
+        return [grad if is_reached else None for grad, is_reached in zip(grads, reached[:])]
 
-    def differentiate(self, seeds: Grads, tensors: Sequence[torch.Tensor]) -> tuple[Grads, Tape]:
-        """The same with a history, as a function of `tensors`: the inputs, then the seeds that are not None."""
-        roots, sources = self._walk(seeds)
-        given = tensors[len(self.inputs) :]
-        wrapped = [_border.wrap(self.device, seed, seed.requires_grad) for seed in given]
-        grads = self.gradients.slots.allocate()
-        with self.device, _border.own_context(tracks_gradients=True):
+    def differentiate(self, seeds: Grads) -> tuple[Grads, Tape]:
+        """The same with a history, which leads to the sources and then to the seeds that require gradients."""
+        roots, sources = self._ends(seeds)
+        given = [each for each in seeds if each is not None]
+        wrapped = [_border.wrap(self._device, seed, seed.requires_grad) for seed in given]
+        grads = self._sources.grads.allocate()
+        with self._device, _border.own_context(tracks_gradients=True):
             found = briki.autograd.grad(roots, sources, wrapped, create_graph=True, allow_unused=True)
-            for target, grad in zip(self.gradients.slots.bind(grads).tensors, found):
+            for target, grad in zip(self._sources.grads.bind(grads).tensors, found):
                 if grad is not None:
                     target.copy_(grad.detach())
-        inputs = self.inputs + wrapped
-        formats = [Format.of(theirs, ours.requires_grad) for theirs, ours in zip(tensors, inputs)]
-        tape = Tape([*self._held, *given], inputs, self._spread(found), Gradients(self.device, formats), self.check)
-        self.is_shared = tape.is_shared = True
-        return self._spread([None if ours is None else theirs for theirs, ours in zip(grads, found)]), tape
+        tensors = self._held + given
+        inputs = Binding(tuple(map(torch.Tensor.data_ptr, tensors)), self._inputs.tensors + wrapped)
+        formats = [Format.of(theirs, ours.requires_grad) for theirs, ours in zip(tensors, inputs.tensors)]
+        tape = Tape(tensors, inputs, found, Sources(self._device, formats), self._check)
+        self._is_shared = tape._is_shared = True
+        return [None if ours is None else theirs for theirs, ours in zip(grads, found)], tape
 
 
 def _in_memory(seed: torch.Tensor) -> torch.Tensor:
@@ -122,21 +119,20 @@ def _is_checkpointed() -> bool:
 
 
 class Briki(torch.autograd.Function):
-    """`run` gives the outputs and the tape for the tensors."""
+    """`run` gives the outputs, and a tape with these sources."""
 
     @staticmethod
-    def forward(ctx: Any, run: Callable[..., tuple[Grads, Tape]], *tensors: torch.Tensor) -> tuple[Any, ...]:
-        outputs, ctx.tape = run(tensors)
+    def forward(ctx: Any, run: Callable[[], tuple[Grads, Tape]], *sources: torch.Tensor) -> tuple[Any, ...]:
+        outputs, ctx.tape = run()
         pairs = zip(outputs, ctx.tape.results)
         ctx.mark_non_differentiable(*[theirs for theirs, ours in pairs if ours is not None and not ours.requires_grad])
         ctx.set_materialize_grads(False)
-        saved = [each if each.requires_grad else None for each in tensors]  # for higher derivatives
         ctx.is_checkpointed = _is_checkpointed()
         if ctx.is_checkpointed:  # a checkpoint drops saved tensors and makes them again, so one carries the tape
             carrier = torch.empty(1)
             carrier.untyped_storage().tape, ctx.tape = ctx.tape, None
-            saved.append(carrier)
-        ctx.save_for_backward(*saved)
+            sources += (carrier,)
+        ctx.save_for_backward(*sources)  # only higher derivatives need the sources
         return tuple(outputs)
 
     @staticmethod
@@ -152,6 +148,8 @@ class Briki(torch.autograd.Function):
         seeds = tuple(each if each is None else _in_memory(each) for each in seeds)
         if not torch.is_grad_enabled():
             return None, *tape.backward(seeds, keeps_graph)
-        inputs = [held if each is None else each for each, held in zip(saved or ctx.saved_tensors, tape._held)]
-        given = [each for each in seeds if each is not None]
-        return None, *Briki.apply(functools.partial(tape.differentiate, seeds), *inputs, *given)
+        sources = (
+            *(saved[:-1] if saved else ctx.saved_tensors),
+            *(s for s in seeds if s is not None and s.requires_grad),
+        )
+        return None, *Briki.apply(functools.partial(tape.differentiate, seeds), *sources)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import itertools
 import threading
 from collections.abc import Iterator, Sequence
 from ctypes import POINTER, c_int32, c_int64, c_uint64, c_void_p
@@ -30,6 +31,7 @@ _synchronize = checked("bk_device_synchronize", c_void_p)
 _use_openmp = checked("bk_threads_use_openmp", c_void_p, c_void_p)
 
 _TF32_CONVOLUTIONS = 2  # BK_TF32_CONVOLUTIONS
+_MOST_BINDINGS = 4  # an allocator hands a loop the same few addresses
 _DTYPES = {getattr(torch, each._name): each for each in _types.DTYPES.values()}
 
 
@@ -146,8 +148,10 @@ class Format:
         is_like = all(extent == 1 or own == given for extent, own, given in zip(shape, strides, like))
         return cls(shape, like if is_like else strides, dtype, False)
 
-    def allocate(self, device: Device) -> torch.Tensor:
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device.theirs)
+    def length(self) -> int:
+        """The bytes from its first element to the end of its last."""
+        last = sum((extent - 1) * stride for extent, stride in zip(self.shape, self.strides))
+        return (last + 1) * self.dtype.itemsize if all(self.shape) else 0
 
     def wrap(self, device: Device, address: int) -> briki.Tensor:
         """The result does not keep the memory alive."""
@@ -165,12 +169,17 @@ def wrap(device: Device, tensor: torch.Tensor, requires_grad: bool = False) -> b
     return Format.of(tensor, requires_grad).wrap(device, tensor.data_ptr())
 
 
-class Binding:
-    """Briki's tensors on some of PyTorch's, and the same as a C array."""
+def pack(tensors: Sequence[briki.Tensor]) -> bytes:
+    """A C array."""
+    return b"".join([each._handle for each in tensors])
 
-    def __init__(self, addresses: list[Any], tensors: list[Any]) -> None:
-        self.addresses, self.tensors = addresses, tensors
-        self.packed = b"".join([each._handle for each in tensors if each is not None])
+
+class Binding:
+    """Briki's tensors on some of PyTorch's."""
+
+    def __init__(self, addresses: tuple[int, ...], tensors: list[briki.Tensor]) -> None:
+        self.addresses, self.tensors, self.packed = addresses, tensors, pack(tensors)
+        self.is_checked = False  # for whoever must look at new addresses
 
 
 class Slots:
@@ -178,17 +187,21 @@ class Slots:
 
     def __init__(self, device: Device, formats: list[Format]) -> None:
         self.device, self.formats = device, formats
-        self._last = Binding([None] * len(formats), [None] * len(formats))
+        self._recent: list[Binding] = []  # never changed in place
 
     def allocate(self) -> list[torch.Tensor]:
-        return [each.allocate(self.device) for each in self.formats]
+        device, empty = self.device.theirs, torch.empty_strided
+        return [empty(each.shape, each.strides, dtype=each.dtype, device=device) for each in self.formats]
 
     def bind(self, tensors: Sequence[torch.Tensor]) -> Binding:
-        addresses, last = list(map(torch.Tensor.data_ptr, tensors)), self._last
-        if addresses == last.addresses:
-            return last
-        slots = zip(self.formats, addresses, last.addresses, last.tensors)
-        self._last = last = Binding(
-            addresses, [known if now == then else each.wrap(self.device, now) for each, now, then, known in slots]
+        addresses, recent = tuple(map(torch.Tensor.data_ptr, tensors)), self._recent
+        for binding in recent:
+            if binding.addresses == addresses:
+                return binding
+        earlier: Any = zip(recent[0].addresses, recent[0].tensors) if recent else itertools.repeat((None, None))
+        slots = zip(self.formats, addresses, earlier)
+        binding = Binding(
+            addresses, [known if now == then else each.wrap(self.device, now) for each, now, (then, known) in slots]
         )
-        return last
+        self._recent = [binding, *recent[: _MOST_BINDINGS - 1]]
+        return binding

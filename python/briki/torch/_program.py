@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -19,12 +19,19 @@ def _tensors_first(nodes: list[Node]) -> list[Node]:
     return sorted(nodes, key=lambda node: not is_tensor(node))
 
 
+def _is_guarded(node: Node) -> bool:
+    """Whether Dynamo checks before each call that the input has just the format that it had."""
+    value = value_of(node)
+    return "grapharg" in node.meta and all(type(each) is int for each in (*value.shape, *value.stride()))
+
+
 class Program:
     """Its inputs and its outputs are tensors, and then numbers and shapes."""
 
     def __init__(self, steps: list[Step], inputs: list[Node], outputs: list[Node]) -> None:
         self.steps, self.inputs, self.outputs = steps, _tensors_first(inputs), _tensors_first(outputs)
         self.tensor_count = sum(map(is_tensor, inputs))
+        self.unguarded = [at for at, each in enumerate(self.inputs[: self.tensor_count]) if not _is_guarded(each)]
         self._written = {each for step in steps for each in step.written}
         self.written = [position for position, each in enumerate(self.inputs) if each in self._written]
         # PyTorch counts no write to a running mean.
@@ -40,14 +47,13 @@ class Program:
             if node not in outputs:
                 self._dead[step].append(node)
 
-    def run(self, values: dict[Node, Any], device: str, after_each: Callable[[], None] = lambda: None) -> list[Any]:
+    def run(self, values: dict[Node, Any], device: str) -> list[Any]:
         """Uses up `values`, which has Briki's tensors."""
         for step in self.steps:
             # A result may be a view of its argument here, and must not follow a later write.
             read = [each for each in step.node.all_input_nodes if each in self._written and each not in step.written]
             try:
                 values[step.node] = step.run(ChainMap({each: values[each].clone() for each in read}, values), device)
-                after_each()
             except Error as error:
                 raise at_steps(error, [step]) from None
             for node in self._dead[step]:

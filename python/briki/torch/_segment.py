@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +18,7 @@ from briki._call import adopt, tensor_array
 from briki._library import OUT, Handle, checked, text_of
 from briki.errors import ArgumentError, Error, OutOfRangeError
 from briki.torch import _border
-from briki.torch._autograd import Briki, Gradients, Tape
+from briki.torch._autograd import Briki, Sources, Tape
 from briki.torch._border import Binding, Device, Format, Slots
 from briki.torch._frozen import Frozen
 from briki.torch._program import Program, at_steps
@@ -49,7 +50,8 @@ class _Instance:
         )
         self.numbers, self.key = numbers, next(_keys)
         formats = [Format.of(each, each.requires_grad and torch.is_grad_enabled()) for each in tensors]
-        self.inputs, self.gradients = Slots(self.device, formats), Gradients(self.device, formats)
+        self.inputs, self.sources = Slots(self.device, formats), Sources(self.device, formats)
+        self._lengths = [each.length() for each in formats]
 
         with _border.own_context(tracks_gradients=True):
             values = {node: Format.of(each).without_memory() for node, each in self.frozen.theirs.items()}
@@ -63,19 +65,33 @@ class _Instance:
         self.sizes = [torch.Size(each) if isinstance(each, briki.Size) else each for each in results[count:]]
         self.tracks = any(each.requires_grad for each in results[:count])
 
-    def __call__(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
-        if self.tracks:
-            return [*Briki.apply(self._run_with_tape, *tensors), *self.sizes]
-        return self._run(tensors)[0] + self.sizes
+    def writes_shared_memory(self, inputs: Binding) -> bool:
+        """A plan takes its inputs for separate, and would reorder their reads and writes."""
+        if inputs.is_checked or not self.program.written:
+            return False
+        written, end, written_end = set(self.program.written), 0, 0
+        for start, length, position in sorted(zip(inputs.addresses, self._lengths, itertools.count())):
+            if length and start < (end if position in written else written_end):
+                return True
+            end = max(end, start + length)
+            written_end = start + length if position in written and length else written_end
+        inputs.is_checked = True
+        return False
 
-    def _run_with_tape(self, tensors: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], Tape]:
-        outputs, inputs, results = self._run(tensors)
-        return outputs, Tape(tensors, inputs.tensors, results, self.gradients, self._report_faults)
+    def __call__(self, tensors: Sequence[torch.Tensor], inputs: Binding) -> list[Any]:
+        if not self.tracks:
+            return self._run(tensors, inputs)[0] + self.sizes
+        run = functools.partial(self._run_with_tape, tensors, inputs)
+        return [*Briki.apply(run, *self.sources.among(tensors)), *self.sizes]
 
-    def _run(self, tensors: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], Binding, list[briki.Tensor]]:
+    def _run_with_tape(self, tensors: Sequence[torch.Tensor], inputs: Binding) -> tuple[list[torch.Tensor], Tape]:
+        outputs, results = self._run(tensors, inputs)
+        return outputs, Tape(tensors, inputs, results, self.sources, self._report_faults)
+
+    def _run(self, tensors: Sequence[torch.Tensor], inputs: Binding) -> tuple[list[torch.Tensor], list[briki.Tensor]]:
         """Also gives the results with their history, if there is one."""
         outputs = self.outputs.allocate()
-        inputs, targets = self.inputs.bind(tensors), self.outputs.bind(outputs)
+        targets = self.outputs.bind(outputs)
         packed, count = inputs.packed + targets.packed, len(tensors) + len(outputs)
         found, tag = (c_void_p * (len(outputs) * self.tracks))(), c_int64()
         with self.device:
@@ -94,7 +110,7 @@ class _Instance:
             self._report_faults(waits=not self.tracks)
         if self.program.counted:
             torch.autograd.graph.increment_version([tensors[position] for position in self.program.counted])
-        return outputs, inputs, results
+        return outputs, results
 
     def _values(self, inputs: Sequence[briki.Tensor]) -> dict[Node, Any]:
         return {**self.frozen.ours, **dict(zip(self.program.inputs, (*inputs, *self.numbers)))}
@@ -136,20 +152,6 @@ class _Instance:
             raise at_steps(error, self.program.indexing) from None
 
 
-def _overlap(tensors: Sequence[torch.Tensor], written: list[int]) -> bool:
-    """Whether the storage of a tensor that is written meets another's. Those from NumPy or DLPack may in part."""
-    storages, changed = list(map(torch.Tensor.untyped_storage, tensors)), set(written)
-    end = written_end = 0
-    for start, size, position in sorted([(each.data_ptr(), each.nbytes(), n) for n, each in enumerate(storages)]):
-        if start < (end if position in changed else written_end):
-            return True
-        if start + size > end:
-            end = start + size
-        if position in changed:
-            written_end = end
-    return False
-
-
 class Segment:
     def __init__(self, program: Program, frozen: Mapping[Node, Any], device: torch.device, report: Report) -> None:
         self.program, self.frozen, self.device, self.report = program, Frozen(frozen), Device(device), report
@@ -166,9 +168,8 @@ class Segment:
     def _call(self, args: tuple[Any, ...]) -> list[Any]:
         count = self.program.tensor_count
         tensors, numbers = args[:count], args[count:]
-        if self.program.written and _overlap(tensors, self.program.written):
-            return self._run_in_pytorch(args, "it changes an input that shares its storage with another")
-        formats = *map(_describe, tensors), *map(torch.Tensor.stride, tensors)
+        loose = list(map(tensors.__getitem__, self.program.unguarded))
+        formats = *map(_describe, loose), *map(torch.Tensor.stride, loose)
         signature = *formats, torch.is_grad_enabled(), repr(numbers)  # as text, -0.0 is not 0.0, and NaN is NaN
         if (instance := self._instances.get(signature)) is None:
             try:
@@ -177,7 +178,10 @@ class Segment:
                 return self._run_in_pytorch(args, str(error).partition("\n")[0])
             kept = list(self._instances.items())[1 - _MOST_SIGNATURES :]
             self._instances = dict([*kept, (signature, instance)])
-        return instance(tensors)
+        inputs = instance.inputs.bind(tensors)
+        if instance.writes_shared_memory(inputs):
+            return self._run_in_pytorch(args, "it changes an input that shares its memory with another")
+        return instance(tensors, inputs)
 
     def _run_in_pytorch(self, args: tuple[Any, ...], reason: str) -> list[Any]:
         self.report.leave_call(self.program.steps[0].node, reason)
