@@ -96,6 +96,7 @@ SPLIT = [
     "y = x + b; b.t_(); return y * b,",
     "y = b * 2; z = y + x; torch.add(b, 1, out=y); return y * z,",
     "y = b * 2; torch._foreach_add_([y, b], 1); return y * x, b * w",
+    "y = (x * w).view(2, 2, 2, 2, 1, 1, 1, 1, 1).sin(); return y.view(4, 4) * x,",
     "y = x * w; return y.as_strided((2, 2), (1, 2), 3) * 2, y.unfold(0, 2, 1) + 1",
     "y = x.t() * w.t(); return y.t().view(-1).erfc(),",
 ]
@@ -188,6 +189,20 @@ def test_the_source_of_a_copy_changes_before_the_backward(compile, copy):
         x.zero_()
         loss.backward()
         yield w.grad
+
+
+@tap.each(
+    ["F.cross_entropy(x, t)", "F.l1_loss(x, t[:, None].expand(3, 3).double())", "x.reciprocal()", "2 / x", "x.exp2()"]
+)
+@like_eager
+def test_an_input_that_pytorch_does_not_save_changes_before_the_backward(compile, expression):
+    function = compile(eval(f"lambda x, t: {expression}"))
+    for _ in CALLS:
+        x = (leaf := variable(3, 3)) * 1
+        loss = function(x, labels(3, 3)).sum()
+        x.clamp_(0, 1)
+        loss.backward()
+        yield leaf.grad
 
 
 @like_eager

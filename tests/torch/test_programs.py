@@ -202,6 +202,20 @@ def test_freezing_keeps_models_apart_and_leaves_training_alone(compile):
                     yield function(data(2, 3, 4, 4)), grads(model)
 
 
+@like_eager
+def test_what_the_graph_itself_changes_is_not_frozen(compile):
+    model = network()
+
+    def forward(x):
+        y = model(x).erfc()
+        model[5].bias.data.mul_(2)
+        return y + model[5].bias, model[1].running_mean * 2
+
+    function = compile(forward, strict=False)
+    with torch._inductor.config.patch(freezing=True), torch.no_grad():
+        yield [function(data(2, 3, 4, 4)) for _ in CALLS]
+
+
 def test_freezing_keeps_weights_between_calls():
     model, x = network().eval(), data(2, 3, 4, 4)
     with torch._inductor.config.patch(freezing=True), torch.no_grad():
@@ -474,7 +488,7 @@ def test_strict_names_the_op_and_the_line():
 def test_strict_refuses_a_call_that_would_run_in_pytorch():
     function, whole = fresh(lambda a, b: a.mul_(2) + b), data(8)
     function(data(4), data(4))
-    with tap.raises(briki.Unsupported, "strict", "shares its storage"):
+    with tap.raises(briki.Unsupported, "strict", "shares its memory"):
         function(whole[:4], whole[2:6])
 
 

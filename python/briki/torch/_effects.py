@@ -52,6 +52,12 @@ def _real_storages(graph: Graph) -> dict[Node, set[object]]:
     return storages
 
 
+def _changed_by(node: Node) -> list[Node]:
+    if node.target in _NORMS and argument_of(node, _NORMS[node.target]):
+        return [each for name in ("running_mean", "running_var") if (each := argument_of(node, name))]
+    return [target] if (target := target_of(node)) else []
+
+
 class Effects:
     def __init__(self, graph: Graph) -> None:
         self._position = {node: position for position, node in enumerate(graph.nodes)}
@@ -77,6 +83,10 @@ class Effects:
         """Whether it has the memory of an input, which may be written before the backward pass."""
         return is_input(node) or any(map(is_input, self._aliases_of(node)))
 
+    def is_changed(self, node: Node) -> bool:
+        """Whether the graph changes it anywhere, itself or through a view."""
+        return any(each in _changed_by(user) for each in (node, *self._aliases_of(node)) for user in each.users)
+
     def is_view(self, node: Node) -> bool:
         if node in self._rewritten:
             return False
@@ -98,9 +108,7 @@ class Effects:
 
     def buffers_written_by(self, node: Node) -> list[Node]:
         """Raises unless a segment can write them in PyTorch's memory."""
-        written = [target] if (target := target_of(node)) else []
-        if node.target in _NORMS and argument_of(node, _NORMS[node.target]):
-            written = [each for name in ("running_mean", "running_var") if (each := argument_of(node, name))]
+        written = _changed_by(node)
         for buffer in written:
             has_views = not all(map(target_of, self._aliases_of(buffer)))
             if has_views or not is_input(buffer) or value_of(buffer).requires_grad:

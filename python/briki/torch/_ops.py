@@ -39,6 +39,8 @@ INDEXING = (
     *("getitem", "setitem", "gather", "scatter", "scatter_add", "index_select", "index_add", "index_copy", "index_put"),
     *("embedding", "cross_entropy", "nll_loss", "one_hot", "max_unpool1d", "max_unpool2d", "max_unpool3d"),
 )
+# Briki's gradients of these read arguments that PyTorch's do not, and that a caller may therefore change.
+READ_BY_GRADIENT = "cross_entropy l1_loss smooth_l1_loss kl_div reciprocal exp2 tanhshrink truediv".split()
 # These change what their first argument is, not its elements.
 _REDEFINING = [
     *("squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_", "resize_", "resize_as_"),

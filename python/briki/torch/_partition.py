@@ -136,7 +136,7 @@ class _Splitter:
         frozen = {
             each: self.attribute(each)
             for each in sources
-            if self.freezes and each.op == "get_attr" and each not in written
+            if self.freezes and each.op == "get_attr" and not self.effects.is_changed(each)
         }
         if self.device and (results or written):
             program = Program(steps, [each for each in dict.fromkeys(sources) if each not in frozen], results)

@@ -64,6 +64,7 @@ class Step:
         self.replaces: Node | None = None  # the tensor that it changes in PyTorch, and gives a new value for here
         self.checks_indices = False
         self._dtype: briki.dtype | None = None
+        self._copied: list[Node] = []
         self._function: Any = self._same_call
         if self.is_op:
             self._translate(effects)
@@ -74,8 +75,6 @@ class Step:
         return getattr(args[0], target)(*args[1:], **kwargs) if isinstance(target, str) else target(*args, **kwargs)
 
     def _convert(self, tensor: briki.Tensor, *_: Any, **__: Any) -> briki.Tensor:
-        if self._copies and tensor.dtype is self._dtype:
-            return tensor.clone()
         return tensor.contiguous() if self.name == "contiguous" else tensor.to(self._dtype)
 
     def _translate(self, effects: Effects) -> None:
@@ -83,8 +82,10 @@ class Step:
         if effects.is_redefined(node):
             raise Unsupported("the shape or history of its result is changed in place")
         if node.op == "call_method" and node.target in _ops.CONVERSIONS:
-            is_held = effects.is_held_outside(node.all_input_nodes[0]) and not effects.is_view(node)
-            self._copies = is_held or node.target == "clone"
+            source = node.all_input_nodes[0]
+            is_copy = not effects.is_view(node) and value_of(source).dtype is value_of(node).dtype
+            if is_copy and (node.target == "clone" or effects.is_held_outside(source)):
+                self._copied = [source]
             self._function = self._convert
         elif target and effects.is_unseen(node, target):
             self._function, self.replaces = _ops.out_of_place(node), target
@@ -100,6 +101,9 @@ class Step:
             raise Unsupported("PyTorch's fused attention is faster on a GPU")
         self._dtype = _border.dtype_of(tensors_in(self._expected)[0].dtype)
         self._is_product = self.name in _ops.PRODUCTS
+        if self.name in _ops.READ_BY_GRADIENT and tensors_in(self._expected)[0].requires_grad:
+            is_quotient = self.name == "truediv" and isinstance(node.args[0], Node) and is_tensor(node.args[0])
+            self._copied = [] if is_quotient else list(filter(effects.is_held_outside, node.all_input_nodes))
         self.checks_indices = self.name in _ops.INDEXING and any(
             each.dtype in (torch.int64, torch.int32)
             for source in node.all_input_nodes
@@ -128,6 +132,7 @@ class Step:
         given = {
             each: values[each] if each in self.written else self._adapt(values[each]) for each in node.all_input_nodes
         }
+        given.update({each: given[each].clone() for each in self._copied if is_tensor(each)})
 
         def convert(argument: Any) -> Any:
             if isinstance(argument, Node):
