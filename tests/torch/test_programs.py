@@ -180,6 +180,30 @@ def test_a_write_to_a_weight_is_seen(compile, write):
     return infer_between_writes(compile, write)
 
 
+@like_eager(tolerance=1e-4)
+def test_a_model_is_converted_between_calls(compile):
+    model = network()
+    function = compile(model)
+    for dtype in (torch.float64, torch.float32, torch.float64):
+        for memory_format in (torch.contiguous_format, torch.channels_last):
+            model.to(dtype, memory_format=memory_format)
+            (output := function(data(2, 3, 4, 4, dtype=dtype))).square().sum().backward()
+            yield output, model[0].weight.grad
+
+
+@like_eager
+def test_a_weight_gets_another_shape_between_calls(compile):
+    """As in pruning."""
+    model = placed(nn.Sequential(nn.Linear(3, 6), nn.Tanh(), nn.Linear(6, 2)))
+    function = compile(model)
+    for width in (6, 6, 4, 2):
+        for each in model[0].weight, model[0].bias:
+            each.data = each.data[:width]
+        model[2].weight.data = model[2].weight.data[:, :width]
+        with torch.no_grad():
+            yield function(data(2, 3))
+
+
 @tap.each(COUNTED)
 @like_eager
 def test_under_freezing_a_counted_write_is_seen(compile, write):

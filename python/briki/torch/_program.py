@@ -19,19 +19,12 @@ def _tensors_first(nodes: list[Node]) -> list[Node]:
     return sorted(nodes, key=lambda node: not is_tensor(node))
 
 
-def _is_guarded(node: Node) -> bool:
-    """Whether Dynamo checks before each call that the input has just the format that it had."""
-    value = value_of(node)
-    return "grapharg" in node.meta and all(type(each) is int for each in (*value.shape, *value.stride()))
-
-
 class Program:
     """Its inputs and its outputs are tensors, and then numbers and shapes."""
 
     def __init__(self, steps: list[Step], inputs: list[Node], outputs: list[Node]) -> None:
         self.steps, self.inputs, self.outputs = steps, _tensors_first(inputs), _tensors_first(outputs)
         self.tensor_count = sum(map(is_tensor, inputs))
-        self.unguarded = [at for at, each in enumerate(self.inputs[: self.tensor_count]) if not _is_guarded(each)]
         self._written = {each for step in steps for each in step.written}
         self.written = [position for position, each in enumerate(self.inputs) if each in self._written]
         # PyTorch counts no write to a running mean.

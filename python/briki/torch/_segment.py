@@ -10,6 +10,7 @@ from ctypes import POINTER, byref, c_char_p, c_int32, c_int64, c_uint64, c_void_
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch._C._dynamo.guards import TensorGuards
 from torch.fx import Node
 
 import briki
@@ -51,6 +52,7 @@ class _Instance:
         self.numbers, self.key = numbers, next(_keys)
         formats = [Format.of(each, each.requires_grad and torch.is_grad_enabled()) for each in tensors]
         self.inputs, self.sources = Slots(self.device, formats), Sources(self.device, formats)
+        self.guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         self._lengths = [each.length() for each in formats]
 
         with _border.own_context(tracks_gradients=True):
@@ -158,6 +160,7 @@ class Segment:
         self.plan = Handle()
         _new(self.plan)
         self._instances: dict[Any, _Instance] = {}
+        self._last: tuple[Any, _Instance | None] = None, None
 
     def as_function(self) -> Callable[..., list[Any]]:
         def run_in_briki(*args: Any) -> list[Any]:
@@ -165,19 +168,27 @@ class Segment:
 
         return run_in_briki
 
+    def _instance_for(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Any]) -> _Instance:
+        """Dynamo's guards are not enough: they skip a module's tensors, although `Module.to` gives them new formats."""
+        settings = torch.is_grad_enabled(), repr(numbers)  # as text, -0.0 is not 0.0, and NaN is NaN
+        last_settings, instance = self._last
+        if instance and settings == last_settings and instance.guards.check(*tensors):
+            return instance
+        signature = *map(_describe, tensors), *map(torch.Tensor.stride, tensors), settings
+        if (instance := self._instances.get(signature)) is None:
+            instance = _Instance(self, tensors, numbers)
+            kept = list(self._instances.items())[1 - _MOST_SIGNATURES :]
+            self._instances = dict([*kept, (signature, instance)])
+        self._last = settings, instance
+        return instance
+
     def _call(self, args: tuple[Any, ...]) -> list[Any]:
         count = self.program.tensor_count
         tensors, numbers = args[:count], args[count:]
-        loose = list(map(tensors.__getitem__, self.program.unguarded))
-        formats = *map(_describe, loose), *map(torch.Tensor.stride, loose)
-        signature = *formats, torch.is_grad_enabled(), repr(numbers)  # as text, -0.0 is not 0.0, and NaN is NaN
-        if (instance := self._instances.get(signature)) is None:
-            try:
-                instance = _Instance(self, tensors, numbers)
-            except Error as error:  # if the sizes are at fault, PyTorch says so
-                return self._run_in_pytorch(args, str(error).partition("\n")[0])
-            kept = list(self._instances.items())[1 - _MOST_SIGNATURES :]
-            self._instances = dict([*kept, (signature, instance)])
+        try:
+            instance = self._instance_for(tensors, numbers)
+        except Error as error:  # if the sizes are at fault, PyTorch says so
+            return self._run_in_pytorch(args, str(error).partition("\n")[0])
         inputs = instance.inputs.bind(tensors)
         if instance.writes_shared_memory(inputs):
             return self._run_in_pytorch(args, "it changes an input that shares its memory with another")
