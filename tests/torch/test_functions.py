@@ -154,8 +154,8 @@ class Keys:
         return key
 
 
-def results_of(row, function, number):
-    setting = table.Setting(torch)
+def results_of(row, function, number, device):
+    setting = table.Setting(torch, device)
     tensors = setting.tensors(row, row.draw(number))
     outputs = function(*tensors.values())
     outputs = list(outputs) if isinstance(outputs, tuple | list) else [outputs]
@@ -169,13 +169,15 @@ def results_of(row, function, number):
 
 
 def check(row, strict):
+    """Against PyTorch on the CPU, as the op table is: its GPU kernels lack some types and differ at some edges."""
     torch.compiler.reset()
     eager = function_of(row)
     function = compiled(eager, strict)
     for number in range(2):
-        expected = results_of(row, eager, number)
+        expected = results_of(row, eager, number, "cpu")
         is_narrow = any(facts and facts["dtype"] is torch.float32 for values, facts in expected if values is not None)
-        compare(results_of(row, function, number), expected, 1e-5 if is_narrow else 1e-9, strides=False)
+        results = results_of(row, function, number, tap.DEVICE)
+        compare(results, expected, 1e-5 if is_narrow else 1e-9, ignored=("strides", "device"))
     assert counts()[2] == 0 or not strict
 
 

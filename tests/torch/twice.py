@@ -72,12 +72,12 @@ def snapshot(value):
     return [(tap.as_array(value.as_subclass(torch.Tensor)), {**facts, "strides": strides})]
 
 
-def compare(results, expected, tolerance=1e-9, strides=True):
+def compare(results, expected, tolerance=1e-9, ignored=()):
     assert len(results) == len(expected) > 0, f"{len(results)} results, expected {len(expected)}"
     for number, ((values, facts), (wanted_values, wanted)) in enumerate(zip(results, expected)):
         if values is not None and wanted_values is not None:
             tap.close(values, wanted_values, tolerance, f"result {number}", floor=1e-2)
-            facts, wanted = ({**each, "strides": strides and each["strides"]} for each in (facts, wanted))
+            facts, wanted = (each | dict.fromkeys(ignored) for each in (facts, wanted))
         assert facts == wanted, f"result {number}: {facts}, expected {wanted}"
 
 
