@@ -106,7 +106,7 @@ extern const Backend reference_backend, cpu_backend;
 // The CPU pool's size: BRIKI_NUM_THREADS, or the cores allowed.
 int cpu_thread_count(void);
 bk_error *cpu_set_thread_count(int count);
-void cpu_use_openmp(bk_parallel_region region, int (*thread_number)(void));
+void cpu_use_openmp(bk_parallel_region region, bk_thread_number thread_number);
 
 // A plug-in exports one `const Backend` under this name.
 #define BACKEND_PLUGIN_SYMBOL "bk_plugin_backend"

@@ -39,6 +39,7 @@ typedef struct bk_plan bk_plan;
 typedef struct bk_recording bk_recording;
 typedef struct bk_replica bk_replica;
 typedef struct bk_scaler bk_scaler;
+typedef struct bk_tape bk_tape;
 typedef struct bk_tensor bk_tensor;
 typedef struct bk_text bk_text;
 
@@ -109,7 +110,8 @@ BK_API int32_t bk_threads_get(void);
 /* Runs CPU kernels on the host's OpenMP threads, whose spinning would otherwise take cores from Briki's own. Give
  * GOMP_parallel and omp_get_thread_num, or nulls to go back. A child of fork goes back by itself. */
 typedef void (*bk_parallel_region)(void (*work)(void *), void *argument, unsigned threads, unsigned flags);
-BK_CHECKED bk_error *bk_threads_use_openmp(bk_parallel_region region, int (*thread_number)(void));
+typedef int (*bk_thread_number)(void);
+BK_CHECKED bk_error *bk_threads_use_openmp(bk_parallel_region region, bk_thread_number thread_number);
 
 /* ---- Contexts ---- */
 
@@ -428,6 +430,16 @@ BK_CHECKED bk_error *bk_plan_forget(bk_context *context, bk_plan *plan, uint64_t
  * that capture's results are set to null. Inside a deferred call it misses. */
 BK_CHECKED bk_error *bk_plan_replay(bk_context *context, bk_plan *plan, uint64_t key, bk_tensor *const *inputs,
                                     int32_t input_count, bk_tensor **outputs, int32_t output_capacity, int64_t *tag);
+/* bk_plan_replay of a call that was vouched for, under a framework with an autograd of its own. It gives a tape in
+ * place of the results and their history, or null for a miss. Backward passes through tapes are replayed too. */
+BK_CHECKED bk_error *bk_plan_replay_taped(bk_context *context, bk_plan *plan, uint64_t key, bk_tensor *const *inputs,
+                                          int32_t input_count, bk_tape **tape);
+/* bk_gradients_into, as often as is wanted. There is a seed or a null for each result, and a target for each input that
+ * requires a gradient. */
+BK_CHECKED bk_error *bk_tape_gradients(bk_context *context, bk_tape *tape, bk_tensor *const *seeds, int32_t seed_count,
+                                       bk_tensor *const *targets, int32_t target_count, int32_t *reached);
+/* What bk_plan_replay would have given, for higher derivatives. */
+BK_CHECKED bk_error *bk_tape_results(bk_context *context, bk_tape *tape, bk_tensor **outputs, int32_t output_count);
 /* From here the context records calls instead of running them, so reading a value is an error. */
 BK_CHECKED bk_error *bk_plan_begin(bk_context *context, bk_plan *plan, uint64_t key, bk_tensor *const *inputs,
                                    int32_t input_count, bk_tensor **stand_ins);

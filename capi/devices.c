@@ -78,7 +78,7 @@ bk_error *bk_device_trim(bk_device *device) {
 bk_error *bk_threads_set(int32_t count) { return cpu_set_thread_count(count); }
 int32_t bk_threads_get(void) { return cpu_thread_count(); }
 
-bk_error *bk_threads_use_openmp(bk_parallel_region region, int (*thread_number)(void)) {
+bk_error *bk_threads_use_openmp(bk_parallel_region region, bk_thread_number thread_number) {
     if (!region != !thread_number)
         return fail(BK_ERROR_ARGUMENT, "%s: give both functions, or neither", __func__);
     cpu_use_openmp(region, thread_number);

@@ -27,6 +27,50 @@ bk_error *bk_plan_replay(bk_context *context, bk_plan *plan, uint64_t key, bk_te
     return hand_over(&scope, made, found < 0 ? 0 : output_capacity, outputs);
 }
 
+bk_error *bk_plan_replay_taped(bk_context *context, bk_plan *plan, uint64_t key, bk_tensor *const *inputs,
+                               int32_t input_count, bk_tape **tape) {
+    EXPECT(context, context_kind);
+    EXPECT(plan, plan_kind);
+    EXPECT_TENSORS(inputs, input_count);
+    EXPECT_POINTER(tape);
+    Scope scope;
+    scope_open(&scope, context);
+    Tape *made = plan_replay_taped(&scope, plan, key, (Tensors){inputs, input_count});
+    if (!scope.error)
+        *tape = retain(made);
+    return scope_close(&scope);
+}
+
+bk_error *bk_tape_results(bk_context *context, bk_tape *tape, bk_tensor **outputs, int32_t output_count) {
+    EXPECT(context, context_kind);
+    EXPECT(tape, tape_kind);
+    EXPECT_POINTER(outputs);
+    if (output_count != tape_result_count(tape))
+        return fail(BK_ERROR_ARGUMENT, "%s: the tape has %d results, not %d", __func__, tape_result_count(tape),
+                    output_count);
+    Scope scope;
+    scope_open(&scope, context);
+    Tensor **made = scope_allocate(&scope, (size_t)output_count, sizeof(Tensor *));
+    if (made)
+        tape_results(&scope, tape, made);
+    return hand_over(&scope, made, output_count, outputs);
+}
+
+bk_error *bk_tape_gradients(bk_context *context, bk_tape *tape, bk_tensor *const *seeds, int32_t seed_count,
+                            bk_tensor *const *targets, int32_t target_count, int32_t *reached) {
+    EXPECT(context, context_kind);
+    EXPECT(tape, tape_kind);
+    EXPECT_INPUTS(seeds, seed_count);
+    for (int i = 0; i < seed_count; i++)
+        TRY(check_tensors(&seeds[i], seeds[i] != NULL, false, __func__, "seeds"));
+    EXPECT_TENSORS(targets, target_count);
+    EXPECT_POINTER(reached);
+    Scope scope;
+    scope_open(&scope, context);
+    tape_gradients(&scope, tape, (Tensors){seeds, seed_count}, (Tensors){targets, target_count}, reached);
+    return scope_close(&scope);
+}
+
 bk_error *bk_plan_begin(bk_context *context, bk_plan *plan, uint64_t key, bk_tensor *const *inputs, int32_t input_count,
                         bk_tensor **stand_ins) {
     EXPECT(context, context_kind);

@@ -37,7 +37,7 @@ static int started = 1; // belongs to the pool's owner
 static atomic_int chosen_count;
 static struct {
     bk_parallel_region region;
-    int (*thread_number)(void);
+    bk_thread_number thread_number;
 } openmp; // belongs to the pool's owner
 
 static inline void pause_briefly(void) {
@@ -234,7 +234,7 @@ void parallel_for(int threads, int64_t count, Task task, void *context) {
     atomic_store_explicit(&pool_is_busy, false, memory_order_release);
 }
 
-void cpu_use_openmp(bk_parallel_region region, int (*thread_number)(void)) {
+void cpu_use_openmp(bk_parallel_region region, bk_thread_number thread_number) {
     while (atomic_exchange_explicit(&pool_is_busy, true, memory_order_acquire))
         sched_yield();
     openmp.region = region;

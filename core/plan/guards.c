@@ -94,13 +94,10 @@ static Fit find_witnesses(const Variant *variant, Tensors inputs, const Match *m
 }
 
 Fit variant_find_tensors(Scope *scope, Variant *variant, Tensors inputs, Match *match) {
-    const size_t witnesses = (size_t)variant->witnesses.count, cells = (size_t)variant->cells.count;
-    if (!dependencies_hold(variant) ||
-        !(match->shifts = scope_allocate(scope, 2 * cells + (size_t)variant->draws + witnesses, sizeof(int64_t))))
+    int64_t *words = dependencies_hold(variant) ? scope_allocate(scope, match_words(variant), sizeof *words) : NULL;
+    if (!words)
         return MISFITS;
-    match->keys = match->shifts + cells;
-    match->storages = (Storage **)(match->keys + variant->draws);
-    match->found = (Tensor **)(match->storages + cells);
+    *match = match_at(variant, words);
     const Fit fit = find_witnesses(variant, inputs, match);
     if (fit == MISFITS || (variant->by_identity && !identities_fit(variant, match)))
         return MISFITS;

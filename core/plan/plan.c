@@ -28,10 +28,13 @@ static void destroy_variant(void *object) {
     }
     for (int i = 0; i < variant->dependencies.count; i++)
         release(variant->dependencies.items[i].version);
+    for (int i = 0; i < variant->adjoints.count; i++)
+        release(variant->adjoints.items[i]);
     history_free(&variant->history);
     release(variant->routine);
     void *arrays[] = {variant->witnesses.items, variant->dependencies.items, variant->cells.items,
-                      variant->results.items,   variant->numbers.items,      variant->random_numbers.items};
+                      variant->results.items,   variant->numbers.items,      variant->random_numbers.items,
+                      variant->adjoints.items};
     for (int i = 0; i < COUNT_OF(arrays); i++)
         free(arrays[i]);
     free(variant);
@@ -122,16 +125,30 @@ static Variant *find_variant(Scope *scope, Plan *plan, uint64_t key, Tensors inp
     return NULL;
 }
 
-int64_t plan_replay(Scope *scope, Plan *plan, uint64_t key, Tensors inputs, Tensor **outputs, int capacity) {
+static Variant *variant_to_replay(Scope *scope, Plan *plan, uint64_t key, Tensors inputs, Match *match) {
     if (scope->context->capture) {
         REQUIRE(scope, !capture_is_strict(scope->context), BK_ERROR_CAPTURE,
                 "a plan cannot be replayed inside a capture. Call its function instead");
-        return -1;
+        return NULL;
     }
-    Match match;
     lock(plan);
-    const Variant *variant = find_variant(scope, plan, key, inputs, &match);
+    Variant *variant = find_variant(scope, plan, key, inputs, match);
     mutex_unlock(&plan->mutex);
+    return variant;
+}
+
+Tape *plan_replay_taped(Scope *scope, Plan *plan, uint64_t key, Tensors inputs) {
+    Match match;
+    Variant *variant = variant_to_replay(scope, plan, key, inputs, &match);
+    if (!variant || !variant->by_identity) // the history of a strict capture may call back
+        return NULL;
+    variant_run(scope, plan, variant, &match, NULL, NULL);
+    return tape_new(scope, plan, variant, &match);
+}
+
+int64_t plan_replay(Scope *scope, Plan *plan, uint64_t key, Tensors inputs, Tensor **outputs, int capacity) {
+    Match match;
+    const Variant *variant = variant_to_replay(scope, plan, key, inputs, &match);
     if (!variant || !REQUIRE(scope, variant->results.count <= capacity, BK_ERROR_ARGUMENT,
                              "the plan has %d outputs, but there is room for %d", variant->results.count, capacity))
         return -1;

@@ -4,14 +4,20 @@
 #include "core/tensor/tensor.h"
 
 typedef struct bk_plan Plan;
+typedef struct bk_tape Tape;
 
-extern const ObjectKind plan_kind;
+extern const ObjectKind plan_kind, tape_kind;
 
 bk_error *plan_new(Plan **plan);
 
 // Gives the tag, or -1. `outputs` has room for `capacity`, and those beyond the results are left alone.
 int64_t plan_replay(Scope *scope, Plan *plan, uint64_t key, Tensors inputs, Tensor **outputs, int capacity);
 void plan_forget(Scope *scope, Plan *plan, uint64_t key);
+
+Tape *plan_replay_taped(Scope *scope, Plan *plan, uint64_t key, Tensors inputs); // null for a miss
+int tape_result_count(const Tape *tape);
+void tape_results(Scope *scope, Tape *tape, Tensor **outputs);
+void tape_gradients(Scope *scope, Tape *tape, Tensors seeds, Tensors targets, int32_t *reached);
 
 void plan_begin(Scope *scope, Plan *plan, uint64_t key, Tensors inputs, Tensor **stand_ins);
 void plan_end(Scope *scope, int64_t tag, Tensors results, Tensor **outputs);

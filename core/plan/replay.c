@@ -92,6 +92,13 @@ Tensor *variant_show(Scope *scope, const Match *match, const Sighting *sighting)
                         sighting->offset + (whole.storage ? match->shifts[sighting->cell] : 0));
 }
 
+void variant_show_results(Scope *scope, const Plan *plan, const Variant *variant, const Match *match,
+                          Tensor **outputs) {
+    for (int i = 0; i < variant->results.count; i++)
+        outputs[i] = variant_show(scope, match, &variant->results.items[i]);
+    rebuild_history(scope, plan, variant, match, outputs);
+}
+
 static const Arg *draw_numbers(Scope *scope, const Variant *variant, const Match *match) {
     if (!variant->draws)
         return variant->numbers.items;
@@ -139,8 +146,6 @@ void variant_run(Scope *scope, Plan *plan, const Variant *variant, const Match *
     if (!first)
         keep_gradients(variant, match, ports, grads);
     make_cells(scope, variant, match, first, ports);
-    for (int i = 0; i < variant->results.count; i++)
-        outputs[i] = variant_show(scope, match, &variant->results.items[i]);
     for (int i = 0; i < variant->witnesses.count; i++)
         if (variant->witnesses.items[i].grad_set && !grads[i])
             grads[i] = variant_show(scope, match, &variant->witnesses.items[i].grad_after);
@@ -148,7 +153,8 @@ void variant_run(Scope *scope, Plan *plan, const Variant *variant, const Match *
     for (int i = 0; i < variant->cells.count && !scope->error; i++)
         if (variant->cells.items[i].written)
             storage_note_write(match->storages[i]);
-    rebuild_history(scope, plan, variant, match, outputs);
+    if (outputs)
+        variant_show_results(scope, plan, variant, match, outputs);
     routine_run(scope, plan->routines, variant->routine, ports, numbers);
     if (scope->error)
         return;

@@ -108,6 +108,7 @@ typedef struct {
     ARRAY(Arg) numbers;
     ARRAY(RandomNumber) random_numbers;
     int draws;
+    ARRAY(Object *) adjoints; // its tapes' backward passes, under the plan's lock
 } Variant;
 
 struct bk_plan {
@@ -149,6 +150,16 @@ typedef struct {
     int64_t *shifts;    // how many elements further into its storage each cell lies than at capture
     int64_t *keys;      // for each draw
 } Match;
+
+// A match's arrays are one block, which starts with `shifts`.
+static inline size_t match_words(const Variant *variant) {
+    return 2 * (size_t)variant->cells.count + (size_t)variant->draws + (size_t)variant->witnesses.count;
+}
+
+static inline Match match_at(const Variant *variant, int64_t *words) {
+    Storage **storages = (Storage **)(words + variant->cells.count + variant->draws);
+    return (Match){(Tensor **)(storages + variant->cells.count), storages, words, words + variant->cells.count};
+}
 
 // In plan.c.
 Conditions conditions_now(const Context *context, uint64_t key, int input_count);
@@ -195,6 +206,11 @@ Fit variant_find_tensors(Scope *scope, Variant *variant, Tensors inputs, Match *
 bool dependencies_hold(const Variant *variant);
 
 // In replay.c. `first` has the ports of a strict capture, whose results the first run fills, or is null.
+// With null `outputs` the results are left to variant_show_results.
 void variant_run(Scope *scope, Plan *plan, const Variant *variant, const Match *match, const Port *first,
                  Tensor **outputs);
 Tensor *variant_show(Scope *scope, const Match *match, const Sighting *sighting);
+void variant_show_results(Scope *scope, const Plan *plan, const Variant *variant, const Match *match, Tensor **outputs);
+
+// In tape.c, after a run. The scope owns the tape.
+Tape *tape_new(Scope *scope, Plan *plan, Variant *variant, const Match *match);

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 import briki
-from briki._library import checked
+from briki._call import adopt, tensor_array
+from briki._library import Handle, checked
 from briki.errors import Error, Unsupported
 from briki.torch import _border
 from briki.torch._border import Binding, Device, Format, Slots, pack
@@ -19,10 +20,13 @@ from briki.torch._border import Binding, Device, Format, Slots, pack
 _gradients_into = checked(
     "bk_gradients_into", c_void_p, c_void_p, c_void_p, c_int32, c_void_p, c_int32, c_int32, c_void_p, c_void_p
 )
+_tape_gradients = checked("bk_tape_gradients", c_void_p, c_void_p, c_void_p, c_int32, c_void_p, c_int32, c_void_p)
+_tape_results = checked("bk_tape_results", c_void_p, c_void_p, c_void_p, c_int32)
 _note_write = checked("bk_tensor_note_write", c_void_p)
 _version = operator.attrgetter("_version")
 
 Grads = Sequence[torch.Tensor | None]
+History = Handle | Sequence[briki.Tensor]  # the tape of a replay, or else the results themselves
 
 
 def _versions(tensors: Sequence[torch.Tensor]) -> list[int]:
@@ -30,6 +34,10 @@ def _versions(tensors: Sequence[torch.Tensor]) -> list[int]:
         return list(map(_version, tensors))
     except RuntimeError:  # those made in inference mode have none
         return [0 if each.is_inference() else each._version for each in tensors]
+
+
+def _holds(storage: torch.UntypedStorage, address: int) -> bool:
+    return not address or 0 <= address - storage.data_ptr() <= storage.nbytes()
 
 
 class Sources:
@@ -50,19 +58,24 @@ class Tape:
         self,
         tensors: Sequence[torch.Tensor],
         inputs: Binding,
-        results: Sequence[briki.Tensor],
+        history: History,
+        is_differentiable: Sequence[bool],
         sources: Sources,
         check: Callable[[], None],
     ) -> None:
-        self.results, self._inputs, self._sources, self._check = results, inputs, sources, check
+        self._history, self._inputs, self._sources, self._check = history, inputs, sources, check
+        self.is_differentiable = is_differentiable  # for each result
         self._device = sources.grads.device
         self._is_shared = False  # with the tape of a higher derivative
-        self._held = list(map(torch.Tensor.detach, tensors))  # these keep the memory, even if `.data` is replaced
+        self._held = tensors
+        self._storages = list(map(torch.Tensor.untyped_storage, tensors))  # the memory stays if `.data` is replaced
         self._versions = _versions(self._held)
 
     def _notice_writes(self) -> None:
         """Briki's autograd then refuses only if it needs the old values, as PyTorch's does."""
-        if tuple(map(torch.Tensor.data_ptr, self._held)) != self._inputs.addresses:
+        if tuple(map(torch.Tensor.data_ptr, self._held)) != self._inputs.addresses and not all(
+            map(_holds, self._storages, self._inputs.addresses)
+        ):
             raise Error("the storage of a compiled graph's input was resized before the backward pass")
         if (versions := _versions(self._held)) != self._versions:
             for tensor, then, now in zip(self._inputs.tensors, self._versions, versions):
@@ -71,23 +84,32 @@ class Tape:
             self._versions = versions
 
     def _ends(self, seeds: Grads) -> tuple[list[briki.Tensor], list[briki.Tensor]]:
-        self._notice_writes()
-        roots = [result for result, seed in zip(self.results, seeds) if seed is not None]
+        if isinstance(results := self._history, Handle):
+            _tape_results(_border.thread.context, results, found := (c_void_p * len(seeds))(), len(seeds))
+            results = [adopt(Handle(address)) for address in found]
+        roots = [result for result, seed in zip(results, seeds) if seed is not None]
         return roots, self._sources.among(self._inputs.tensors)
 
     def backward(self, seeds: Grads, keeps_graph: bool) -> Grads:
-        roots, sources = self._ends(seeds)
-        grads, reached = self._sources.grads.allocate(), (c_int32 * len(sources))()
-        targets = self._sources.grads.bind(grads)
-        wrapped = [_border.wrap(self._device, seed) for seed in seeds if seed is not None]
-        ends = pack(roots), pack(wrapped), len(roots), pack(sources), len(sources)
+        self._notice_writes()
+        grads = self._sources.grads.allocate()
+        targets, reached = self._sources.grads.bind(grads).packed, (c_int32 * len(grads))()
+        wrapped = [seed if seed is None else _border.wrap(self._device, seed) for seed in seeds]
+        context = _border.thread.context
         with self._device:
-            _gradients_into(_border.thread.context, *ends, keeps_graph or self._is_shared, targets.packed, reached)
+            if isinstance(self._history, Handle):
+                given = tensor_array(wrapped, "a gradient")
+                _tape_gradients(context, self._history, given, len(seeds), targets, len(grads), reached)
+            else:
+                roots, sources = self._ends(seeds)
+                ends = pack(roots), pack([each for each in wrapped if each is not None]), len(roots), pack(sources)
+                _gradients_into(context, *ends, len(grads), keeps_graph or self._is_shared, targets, reached)
             self._check()
         return [grad if is_reached else None for grad, is_reached in zip(grads, reached[:])]
 
     def differentiate(self, seeds: Grads) -> tuple[Grads, Tape]:
         """The same with a history, which leads to the sources and then to the seeds that require gradients."""
+        self._notice_writes()
         roots, sources = self._ends(seeds)
         given = [each for each in seeds if each is not None]
         wrapped = [_border.wrap(self._device, seed, seed.requires_grad) for seed in given]
@@ -97,11 +119,13 @@ class Tape:
             for target, grad in zip(self._sources.grads.bind(grads).tensors, found):
                 if grad is not None:
                     target.copy_(grad.detach())
-        tensors = self._held + given
-        inputs = Binding(tuple(map(torch.Tensor.data_ptr, tensors)), self._inputs.tensors + wrapped)
+        tensors, addresses = [*self._held, *given], (*self._inputs.addresses, *map(torch.Tensor.data_ptr, given))
+        inputs = Binding(addresses, self._inputs.tensors + wrapped)
         formats = [Format.of(theirs, ours.requires_grad) for theirs, ours in zip(tensors, inputs.tensors)]
-        tape = Tape(tensors, inputs, found, Sources(self._device, formats), self._check)
+        is_differentiable = [each is None or each.requires_grad for each in found]
+        tape = Tape(tensors, inputs, found, is_differentiable, Sources(self._device, formats), self._check)
         self._is_shared = tape._is_shared = True
+        tape._storages[: len(self._storages)] = self._storages
         return [None if ours is None else theirs for theirs, ours in zip(grads, found)], tape
 
 
@@ -124,8 +148,7 @@ class Briki(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run: Callable[[], tuple[Grads, Tape]], *sources: torch.Tensor) -> tuple[Any, ...]:
         outputs, ctx.tape = run()
-        pairs = zip(outputs, ctx.tape.results)
-        ctx.mark_non_differentiable(*[theirs for theirs, ours in pairs if ours is not None and not ours.requires_grad])
+        ctx.mark_non_differentiable(*[each for each, flag in zip(outputs, ctx.tape.is_differentiable) if not flag])
         ctx.set_materialize_grads(False)
         ctx.is_checkpointed = _is_checkpointed()
         if ctx.is_checkpointed:  # a checkpoint drops saved tensors and makes them again, so one carries the tape

@@ -12,6 +12,7 @@ from ctypes import POINTER, c_int32, c_int64, c_uint64, c_void_p
 from typing import Any
 
 import torch
+from torch._C._dynamo import guards
 
 import briki
 from briki import _context, _host, _types
@@ -187,11 +188,15 @@ class Slots:
 
     def __init__(self, device: Device, formats: list[Format]) -> None:
         self.device, self.formats = device, formats
+        self._arguments = [(each.shape, each.strides, each.dtype) for each in formats]
         self._recent: list[Binding] = []  # never changed in place
 
     def allocate(self) -> list[torch.Tensor]:
-        device, empty = self.device.theirs, torch.empty_strided
-        return [empty(each.shape, each.strides, dtype=each.dtype, device=device) for each in self.formats]
+        """By the functions that Inductor's code calls, which take a third of the time of `empty_strided`."""
+        if not self.device.is_gpu:
+            return list(itertools.starmap(guards._empty_strided_cpu, self._arguments))
+        with torch.cuda.device(self.device.theirs.index):
+            return list(itertools.starmap(guards._empty_strided_cuda, self._arguments))
 
     def bind(self, tensors: Sequence[torch.Tensor]) -> Binding:
         addresses, recent = tuple(map(torch.Tensor.data_ptr, tensors)), self._recent

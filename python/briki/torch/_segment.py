@@ -6,7 +6,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from ctypes import POINTER, byref, c_char_p, c_int32, c_int64, c_uint64, c_void_p
+from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint64, c_void_p
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,11 +15,11 @@ from torch.fx import Node
 
 import briki
 from briki import _context
-from briki._call import adopt, tensor_array
+from briki._call import tensor_array
 from briki._library import OUT, Handle, checked, text_of
-from briki.errors import ArgumentError, Error, OutOfRangeError
+from briki.errors import ArgumentError, Error, OutOfRangeError, Unsupported
 from briki.torch import _border
-from briki.torch._autograd import Briki, Sources, Tape
+from briki.torch._autograd import Briki, History, Sources, Tape
 from briki.torch._border import Binding, Device, Format, Slots
 from briki.torch._frozen import Frozen
 from briki.torch._program import Program, at_steps
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from briki.torch._report import Report
 
 _new = checked("bk_plan_new", OUT)
-_replay = checked("bk_plan_replay", c_void_p, c_void_p, c_uint64, c_void_p, c_int32, c_void_p, c_int32, c_void_p)
+_replay = checked("bk_plan_replay_taped", c_void_p, c_void_p, c_uint64, c_void_p, c_int32, OUT)
 _enter = checked("bk_plan_enter", c_void_p, c_void_p, c_void_p, c_int32)
 _vouch = checked("bk_plan_vouch", c_void_p, c_uint64, c_void_p, c_int32)
 _leave = checked("bk_plan_leave", c_void_p, c_int64, c_void_p, c_int32, POINTER(c_char_p))
@@ -36,19 +36,17 @@ _explain = checked("bk_plan_explain", c_void_p, c_void_p, OUT)
 
 _MOST_SIGNATURES = 64
 _keys = itertools.count()
-_describe = operator.attrgetter("shape", "dtype", "requires_grad")
+_describe = operator.attrgetter("shape", "dtype", "requires_grad", "is_cuda")
 
 
 class _Instance:
     """A segment for one signature: the formats of its tensors, and the values of its numbers."""
 
     def __init__(self, segment: Segment, tensors: Sequence[torch.Tensor], numbers: Sequence[Any]) -> None:
-        self.program, self.frozen, self.device, self.plan = (
-            segment.program,
-            segment.frozen,
-            segment.device,
-            segment.plan,
-        )
+        self.program, self.frozen, self.device = segment.program, segment.frozen, segment.device
+        self.plan = segment.plan
+        if strays := [each.device for each in tensors if each.device != self.device.theirs]:
+            raise Unsupported(f"an input has moved from {self.device.name} to {strays[0]}")
         self.numbers, self.key = numbers, next(_keys)
         formats = [Format.of(each, each.requires_grad and torch.is_grad_enabled()) for each in tensors]
         self.inputs, self.sources = Slots(self.device, formats), Sources(self.device, formats)
@@ -65,7 +63,8 @@ class _Instance:
         dense = [Format.dense(each.shape, *like) for each, like in zip(results, self.program.examples)]
         self.outputs = Slots(self.device, dense)
         self.sizes = [torch.Size(each) if isinstance(each, briki.Size) else each for each in results[count:]]
-        self.tracks = any(each.requires_grad for each in results[:count])
+        self.is_differentiable = [each.requires_grad for each in results[:count]]
+        self.tracks = any(self.is_differentiable)
 
     def writes_shared_memory(self, inputs: Binding) -> bool:
         """A plan takes its inputs for separate, and would reorder their reads and writes."""
@@ -87,32 +86,28 @@ class _Instance:
         return [*Briki.apply(run, *self.sources.among(tensors)), *self.sizes]
 
     def _run_with_tape(self, tensors: Sequence[torch.Tensor], inputs: Binding) -> tuple[list[torch.Tensor], Tape]:
-        outputs, results = self._run(tensors, inputs)
-        return outputs, Tape(tensors, inputs, results, self.sources, self._report_faults)
+        outputs, history = self._run(tensors, inputs)
+        return outputs, Tape(tensors, inputs, history, self.is_differentiable, self.sources, self._report_faults)
 
-    def _run(self, tensors: Sequence[torch.Tensor], inputs: Binding) -> tuple[list[torch.Tensor], list[briki.Tensor]]:
-        """Also gives the results with their history, if there is one."""
+    def _run(self, tensors: Sequence[torch.Tensor], inputs: Binding) -> tuple[list[torch.Tensor], History]:
         outputs = self.outputs.allocate()
         targets = self.outputs.bind(outputs)
         packed, count = inputs.packed + targets.packed, len(tensors) + len(outputs)
-        found, tag = (c_void_p * (len(outputs) * self.tracks))(), c_int64()
         with self.device:
             self.frozen.refresh(self.device)
             if self.is_random:
                 _border.seed_from_pytorch()
             _border.track_gradients(self.tracks)
             try:
-                _replay(_border.thread.context, self.plan, self.key, packed, count, found, len(found), byref(tag))
-                results = [adopt(Handle(address)) for address in found if address]
-                if tag.value < 0:
-                    results = self._capture(inputs, targets, packed, count)
+                _replay(_border.thread.context, self.plan, self.key, packed, count, tape := Handle())
+                history = tape or self._capture(inputs, targets, packed, count)
             except (ArgumentError, OutOfRangeError):
                 self._blame(inputs)
                 raise
             self._report_faults(waits=not self.tracks)
         if self.program.counted:
             torch.autograd.graph.increment_version([tensors[position] for position in self.program.counted])
-        return outputs, results
+        return outputs, history
 
     def _values(self, inputs: Sequence[briki.Tensor]) -> dict[Node, Any]:
         return {**self.frozen.ours, **dict(zip(self.program.inputs, (*inputs, *self.numbers)))}
