@@ -134,7 +134,8 @@ class CompiledFunction(Wrapper):
 
     def _watch(self, context: Handle, outline: Hashable, proof: Proof | None, args: Any, kwargs: Any) -> Any:
         """Runs the call under a tracer, to try a proof or else to make one."""
-        before = Parts((args, kwargs))
+        before, outgrown = Parts((args, kwargs)), proof
+        proof = None if proof and proof.first_failure(before.objects, audits=True) else proof
         change = None if proof else self._find_change(outline, before)
         if proof:
             reached = proof.tensors()
@@ -153,7 +154,7 @@ class CompiledFunction(Wrapper):
             self._verdict = f"runs, because {obstacle}" if obstacle else _SKIPPED
             return result
         _leave(context, -1, None, 0, None)
-        if obstacle := obstacle or self._learn(outline, proof, coverage, before) or change:
+        if obstacle := obstacle or self._learn(outline, outgrown, coverage, before) or change:
             self._verdict = f"runs, because {obstacle}"
         return result
 

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import keyword
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-_HEAD = "def first_failure(arguments):\n try:\n"
+_HEAD = "def first_failure(arguments, audits=False):\n try:\n"
 _TAIL = "  return 0\n except Exception as error:\n  return error.__traceback__.tb_lineno\n"
 _FIRST_LINE = _HEAD.count("\n") + 1
 
@@ -35,6 +35,7 @@ class Guard:
         self.mortals: list[tuple[weakref.ref[Any], int]] = []  # with the check that fails for ever once one dies
         self._subjects: list[Subject] = []  # of each line
         self._lines: list[str] = []
+        self._audits: list[tuple[str, Subject]] = []
         self._conditions: set[str] = set()
         self._constants: dict[str, Any] = {"equals": _equals}
         self._names: dict[int, str] = {}  # by the id of an object
@@ -76,6 +77,10 @@ class Guard:
     def lacks(self, mapping: str, key: object, subject: Subject) -> None:
         self.require(f"{self.constant(key)} not in {mapping}", subject)
 
+    def stays_without(self, mapping: str, key: object, subject: Subject) -> None:
+        """An audit: it shows that a watched call has not added the key, and later calls need not repeat it."""
+        self._audits.append((f"{self.constant(key)} not in {mapping}", subject))
+
     def same(self, expression: str, value: object, subject: Subject) -> None:
         """For a value that may be kept alive."""
         name = self.constant(value)
@@ -111,12 +116,15 @@ class Guard:
 
     # ---- The function ----
 
-    def finish(self) -> Callable[[Sequence[object]], int]:
+    def finish(self) -> Callable[..., int]:
         """The function takes the objects among a call's arguments, and gives 0 or else a number for `subject`."""
+        self._add("if not audits: return 0", Subject("", ""))
+        while self._audits:
+            self.require(*self._audits.pop())
         source = _HEAD + "".join(f"  {line}\n" for line in self._lines) + _TAIL
         scope = {**self._constants, "__name__": __name__}
         exec(compile(source, "<guard>", "exec"), scope)
-        first_failure: Callable[[Sequence[object]], int] = scope.pop("first_failure")
+        first_failure: Callable[..., int] = scope.pop("first_failure")
         self._lines, self._conditions, self._constants, self._names = [], set(), {}, {}
         return first_failure
 

@@ -22,7 +22,7 @@ class Use(NamedTuple):
     kind: str  # "attribute", "global", "cell", or "other" for an import or a class body
     name: str
     writes: bool = False
-    may_be_missing: bool = False  # the line goes on even if there is no such attribute
+    may_be_missing: bool = False  # what the line does depends on whether there is such an attribute
     then: str | None = None  # the attribute that is taken of the value at once
     is_spelled_out: bool = False  # a call such as `getattr(x, "bias")`, whose attribute is a use of its own
 
@@ -58,10 +58,10 @@ def _uses_at(steps: Sequence[dis.Instruction], position: int) -> Iterator[Use]:
     if operation in _ATTRIBUTE_LOADS and name == "format" and _is_simple_template(steps[position - 1], step):
         return
     if operation.endswith(("_ATTR", "_METHOD")) and step.opcode in dis.hasname:
-        yield Use("attribute", name, writes, may_be_missing=writes)
+        yield Use("attribute", name, writes, may_be_missing=operation == "DELETE_ATTR")
     elif operation == "LOAD_GLOBAL" and name in _BY_NAME and (text := _spelled_attribute(steps[position + 1 :])):
         yield Use("global", name, is_spelled_out=True)
-        yield Use("attribute", text, writes=name in ("setattr", "delattr"), may_be_missing=True)
+        yield Use("attribute", text, writes=name in ("setattr", "delattr"), may_be_missing=name != "setattr")
     elif operation in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL"):
         yield Use("global", name, writes, then=then)
     elif operation.endswith("_DEREF"):

@@ -41,7 +41,9 @@ class Proof:
         def outlive(failure: int, _: object) -> None:
             if (proof := own()) is not None and not proof.is_outlived:
                 proof.is_outlived = True
-                proof.first_failure = lambda _: failure  # a dead reference gives None, which a variable may now hold
+                proof.first_failure = lambda _, audits=False: (
+                    failure
+                )  # a dead reference gives None, which a variable may now hold
                 listener(proof.guard.subject(failure))
 
         mortals = [(reference(), line) for reference, line in self.guard.mortals]
@@ -59,7 +61,7 @@ class Proof:
 
     def obstacle(self, before: Parts, after: Parts, results: Parts) -> str | None:
         """What a finished call did that a replay would not."""
-        if failure := self.first_failure(before.objects):
+        if failure := self.first_failure(before.objects, audits=True):
             return self.guard.subject(failure).blame("the call changes")
         held_before, held_after = ([*map(id, each.tensors + each.mutables())] for each in (before, after))
         if after.outline != before.outline or held_after != held_before:

@@ -109,6 +109,10 @@ class Survey:
         (self.guard.same if _is_light(value) else self.guard.track)(expression, value, subject)
         self._waiting.append((value, subject))
 
+    def _lacks_optional(self, mapping: str, name: str, subject: Subject) -> None:
+        is_only_assigned = name in self.usage.optional and name not in self.usage.probed
+        (self.guard.stays_without if is_only_assigned else self.guard.lacks)(mapping, name, subject)
+
     def _refusal(self, value: object, subject: Subject) -> Unprovable:
         if isinstance(value, BuiltinFunctionType):
             return Unprovable(subject.blame(f"leads to `{value.__name__}`, whose effects cannot be watched"))
@@ -264,7 +268,7 @@ class Survey:
                 guard.require(f"len({namespace}) == {len(vars(owner))}", subject)
             for name, about in self.usage.optional.items():
                 if name not in vars(owner):
-                    guard.lacks(namespace, name, about)
+                    self._lacks_optional(namespace, name, about)
             for name, member in list(vars(owner).items()):
                 if not self._matters(owner, name, member):
                     continue
@@ -295,7 +299,7 @@ class Survey:
             absent = [name for name in (*hidable, *self.usage.optional) if name not in state]
             where = guard.local(where, subject) if len(absent) > 1 else where
             for name in absent:
-                guard.lacks(where, name, attributes.get(name, subject))
+                (guard.lacks if name in hidable else self._lacks_optional)(where, name, attributes.get(name, subject))
         for name, item in list(state.items()):
             if name in attributes or (reads_all and not name.startswith("__")):
                 is_hidden = hasattr(type(members.get(name)), "__set__")
@@ -313,7 +317,7 @@ class Survey:
         else:
             for name, about in self.usage.optional.items():
                 if name not in members:
-                    self.guard.lacks(self.guard.attribute(tensor, "__dict__"), name, about)
+                    self._lacks_optional(self.guard.attribute(tensor, "__dict__"), name, about)
 
     def _instance(self, value: Any, subject: Subject) -> None:
         kind, guard = type(value), self.guard

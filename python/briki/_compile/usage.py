@@ -26,6 +26,7 @@ class Usage:
     def __init__(self, coverage: Coverage) -> None:
         self.attributes: dict[str, Subject] = {}
         self.optional: dict[str, Subject] = {}  # the attributes whose absence matters too
+        self.probed: set[str] = set()  # of those, the ones that are not merely assigned
         self.cells: dict[str, Variable] = {}
         self.globals: list[tuple[Visit, dict[str, Variable]]] = []
         self.is_reflective = coverage.missed_attribute  # any attribute may matter, and so may any missing one
@@ -50,5 +51,7 @@ class Usage:
         self.is_reflective |= use.name in vocabulary.REFLECTIVE_ATTRIBUTES
         if use.writes or use.name not in self.attributes:
             self.attributes[use.name] = subject
-        if use.may_be_missing:
+        if use.may_be_missing or use.writes:
             self.optional[use.name] = subject
+        if use.may_be_missing:
+            self.probed.add(use.name)
