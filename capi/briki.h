@@ -455,6 +455,10 @@ BK_CHECKED bk_error *bk_plan_explain(bk_context *context, bk_plan *plan, bk_text
 /* Tells all plans that host state which a captured function may have read has changed, such as a train/eval
  * switch. The same token again means that it has changed back; 0 means that it never will. */
 BK_API void bk_plans_notify(uint64_t token);
+/* A counter, for a language that reports changes to its objects only to a C function. The first adds one, and gives 0.
+ */
+BK_API int32_t bk_changes_note(void);
+BK_API uint64_t bk_changes_count(void);
 
 #ifdef __cplusplus
 }

@@ -202,3 +202,12 @@ bk_error *bk_plan_explain(bk_context *context, bk_plan *plan, bk_text **text) {
 }
 
 void bk_plans_notify(uint64_t token) { plans_notify(token); }
+
+static _Atomic uint64_t changes;
+
+int32_t bk_changes_note(void) {
+    changes++;
+    return 0;
+}
+
+uint64_t bk_changes_count(void) { return changes; }

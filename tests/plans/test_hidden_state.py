@@ -433,5 +433,44 @@ def test_a_debugger_sees_every_call(bk, wrap):
     yield frames.count(function.__code__)
 
 
+class Doubling(nn.LeakyReLU):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+# Skipped calls do not look at a module again until they hear of a change, so each way to make one must be heard.
+MODULE_EDITS = {
+    "object.__setattr__": lambda m: object.__setattr__(m[0], "negative_slope", 0.5),
+    "an item of __dict__": lambda m: vars(m[0]).update(negative_slope=0.5),
+    "another __dict__": lambda m: setattr(m[0], "__dict__", {**vars(m[0]), "negative_slope": 0.5}),
+    "another class": lambda m: setattr(m[0], "__class__", Doubling),
+    "a method of its own": lambda m: vars(m[0]).update(forward=abs),
+    "a first hook": lambda m: m[0].register_forward_hook(lambda module, args, output: output + 1),
+    "another order": lambda m: m._modules.move_to_end("0"),
+    "a child set in the base class": lambda m: collections.OrderedDict.__setitem__(m._modules, "0", nn.Tanh()),
+    "a list that it holds": lambda m: m[1].factors.append(3),
+}
+
+
+class Scaling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.factors = [-2]
+
+    def forward(self, x):
+        return x * self.factors[-1]
+
+
+@tap.each(MODULE_EDITS)
+@like_eager
+def test_a_module_is_edited(bk, wrap, edit):
+    model, x = nn.Sequential(nn.LeakyReLU(0.1), Scaling()), briki.tensor([-1.0, 1.0], **bk.placement)
+    kept, compiled = (vars(model[0]), model[0]), wrap(model)
+    yield from settle(compiled, x) + settle(compiled, x)
+    edit(model)
+    yield from settle(compiled, x)
+    del kept
+
+
 if __name__ == "__main__":
     tap.main()

@@ -81,7 +81,7 @@ class CompiledFunction(Wrapper):
         packed = b"".join(handles)
 
         for proof in self._proofs.get(outline, ()):
-            if proof.first_failure(objects) or (proof.needs_bare_arguments and not all(map(is_bare, tensors))):
+            if not proof.holds(objects) or (proof.needs_bare_arguments and not all(map(is_bare, tensors))):
                 continue
             count, room, tag = len(handles), proof.room, c_int64()
             outputs: Any = Handle() if room == 1 else (c_void_p * room)()

@@ -5,14 +5,19 @@ The function finds its way from object to object as the call did, so it need not
 
 from __future__ import annotations
 
+import contextlib
 import keyword
+import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+
+from briki._watch import watch
 
 _HEAD = "def first_failure(arguments, audits=False):\n try:\n"
 _TAIL = "  return 0\n except Exception as error:\n  return error.__traceback__.tb_lineno\n"
 _FIRST_LINE = _HEAD.count("\n") + 1
+_VARIABLE = re.compile(r"(?<![.\w])[vx]\d+(?:_\d+)?\b")
 
 
 class Subject(NamedTuple):
@@ -35,6 +40,8 @@ class Guard:
         self.mortals: list[tuple[weakref.ref[Any], int]] = []  # with the check that fails for ever once one dies
         self._subjects: list[Subject] = []  # of each line
         self._lines: list[str] = []
+        self._is_watched: list[bool] = []  # of each line
+        self.is_watching = False
         self._audits: list[tuple[str, Subject]] = []
         self._conditions: set[str] = set()
         self._constants: dict[str, Any] = {"equals": _equals}
@@ -65,8 +72,18 @@ class Guard:
 
     # ---- Checks ----
 
+    @contextlib.contextmanager
+    def watching(self, *dictionaries: object) -> Iterator[None]:
+        """For checks that can come to fail only if one of the dictionaries changes. With none, it does nothing."""
+        outer, self.is_watching = self.is_watching, bool(dictionaries) and all(map(watch, dictionaries))
+        try:
+            yield
+        finally:
+            self.is_watching = outer
+
     def _add(self, statement: str, subject: Subject) -> None:
         self._lines.append(statement)
+        self._is_watched.append(self.is_watching)
         self._subjects.append(subject)
 
     def require(self, condition: str, subject: Subject) -> None:
@@ -116,17 +133,34 @@ class Guard:
 
     # ---- The function ----
 
-    def finish(self) -> Callable[..., int]:
-        """The function takes the objects among a call's arguments, and gives 0 or else a number for `subject`."""
+    def _unwatched_lines(self) -> list[str]:
+        """With the lines that bind their variables: the first to mention each."""
+        variables = [_VARIABLE.findall(line) for line in self._lines]
+        binders = {name: number for number, names in reversed(list(enumerate(variables))) for name in names}
+        needed = [not each for each in self._is_watched]
+        for number in reversed(range(len(needed))):
+            for name in variables[number] if needed[number] else ():
+                needed[binders[name]] = True
+        return [line for line, is_needed in zip(self._lines, needed) if is_needed]
+
+    def _function(self, lines: list[str]) -> Any:
+        source = _HEAD + "".join(f"  {line}\n" for line in lines) + _TAIL
+        scope = {**self._constants, "__name__": __name__}
+        exec(compile(source, "<guard>", "exec"), scope)
+        return scope.pop("first_failure")
+
+    def finish(self) -> tuple[Callable[..., int], Callable[..., int]]:
+        """A function that takes the objects among a call's arguments, and gives 0 or else a number for `subject`.
+
+        The second will do while no watched dictionary has changed since the first gave 0. Its number means nothing.
+        """
+        unwatched = self._function(self._unwatched_lines()) if any(self._is_watched) else None
         self._add("if not audits: return 0", Subject("", ""))
         while self._audits:
             self.require(*self._audits.pop())
-        source = _HEAD + "".join(f"  {line}\n" for line in self._lines) + _TAIL
-        scope = {**self._constants, "__name__": __name__}
-        exec(compile(source, "<guard>", "exec"), scope)
-        first_failure: Callable[..., int] = scope.pop("first_failure")
-        self._lines, self._conditions, self._constants, self._names = [], set(), {}, {}
-        return first_failure
+        whole = self._function(self._lines)
+        self._lines, self._is_watched, self._conditions, self._constants, self._names = [], [], set(), {}, {}
+        return whole, unwatched or whole
 
     def subject(self, failure: int) -> Subject:
         return self._subjects[failure - _FIRST_LINE]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from ctypes import c_uint64
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from briki._compile.outline import Parts, is_bare
 from briki._compile.survey import Survey
 from briki._compile.tracing import Coverage
 from briki._tensor import Tensor
+from briki._watch import change_count
 
 _keys = itertools.count()
 
@@ -24,7 +25,8 @@ class Proof:
     def __init__(self, coverage: Coverage, function: object, outline: Hashable, arguments: Parts) -> None:
         survey = Survey(coverage, function, arguments)
         self.coverage, self.outline = coverage, outline
-        self.guard, self.first_failure = survey.guard, survey.guard.finish()
+        self.guard, (self.first_failure, self._unwatched_failure) = survey.guard, survey.guard.finish()
+        self._checked_at = -1  # the count of changes when the whole guard last held
         self.needs_bare_arguments = survey.usage.is_reflective or bool(survey.usage.optional)
         self.key = c_uint64(next(_keys))
         self.results: list[Any] = []  # outlines, by tag
@@ -33,6 +35,15 @@ class Proof:
         self._tensors = [weakref.ref(each) for each in survey.tensors]
         self._reached = set(survey.seen)
         self._watchers: list[weakref.ref[Any]] = []
+
+    def holds(self, objects: Sequence[object]) -> bool:
+        """Kernels leave the caches cold, so looking at every module would cost a small network 5% of its time."""
+        if (changes := change_count()) == self._checked_at and not self.is_outlived:
+            return not self._unwatched_failure(objects)
+        if self.first_failure(objects):
+            return False
+        self._checked_at = changes
+        return True
 
     def on_death(self, listener: Callable[[Subject], None]) -> None:
         """Has the listener called when the first of the objects dies that the proof is about."""

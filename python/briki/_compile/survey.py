@@ -103,7 +103,8 @@ class Survey:
 
     def _follow(self, expression: str, value: object, subject: Subject) -> None:
         if type(value) is Registry and not value:  # every module has several, so one check must do
-            self.guard.require(f"not {expression}", subject)
+            with self.guard.watching(*[value] if self.guard.is_watching else []):
+                self.guard.require(f"not {expression}", subject)
             self._waiting.append((Registry, subject))
             return
         (self.guard.same if _is_light(value) else self.guard.track)(expression, value, subject)
@@ -324,9 +325,10 @@ class Survey:
         for each in kind.__mro__:
             if each not in OPEN_TYPES and (not is_written_in_python(each) or "__getattribute__" in vars(each)):
                 raise self._refusal(value, subject)
-        members = self._class(kind, subject)
+        members, watched = self._class(kind, subject), [vars(value)] if isinstance(value, Module) else []
         if kind not in OPEN_TYPES and kind is not Registry:
-            guard.require(f"type({guard.name(value)}) is {guard.constant(kind)}", subject)
+            with guard.watching(*watched):  # a module notes a change of its class itself
+                guard.require(f"type({guard.name(value)}) is {guard.constant(kind)}", subject)
         for name, member in members.items():
             if isinstance(member, MemberDescriptorType):
                 about = self.usage.attributes.get(name, subject._replace(name=name))
@@ -335,10 +337,12 @@ class Survey:
                 else:
                     self._follow(guard.attribute(value, name), item, about)
         if hasattr(value, "__dict__") and (kind is not Registry or "_owner" in self.usage.attributes):
-            self._state(value, members, subject)
+            with guard.watching(*watched):
+                self._state(value, members, subject)
         if isinstance(value, BuiltIn):
             self._optimizer(value, subject)
-        self._contents(value, subject)
+        with guard.watching(*[value] if kind is Registry else []):
+            self._contents(value, subject)
 
     def _optimizer(self, optimizer: BuiltIn, subject: Subject) -> None:
         """A step looks for edits to its groups that the library has not been told of. A new rate needs no new proof."""

@@ -25,7 +25,15 @@ from briki._tensor import Tensor
 _TRUSTED = (
     *("briki._call", "briki._context", "briki._host", "briki._library", "briki._modes", "briki._tensor"),
     *("briki._types", "briki._functions", "briki._compile", "briki._tree", "briki.autograd", "briki.errors"),
-    *("briki.linalg", "briki.nn.functional", "briki.nn._sizes", "briki.optim._built_in", "abc", "typing"),
+    *(
+        "briki.linalg",
+        "briki.nn.functional",
+        "briki.nn._sizes",
+        "briki.optim._built_in",
+        "briki._watch",
+        "abc",
+        "typing",
+    ),
     *("numpy._core.fromnumeric", "numpy.core.fromnumeric"),
 )
 # These are trusted only when trusted code calls them.

@@ -7,6 +7,8 @@ import weakref
 from collections import OrderedDict
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from briki._watch import note_change
+
 if TYPE_CHECKING:
     from briki.nn.modules.module import Module
 
@@ -46,6 +48,10 @@ class Registry(OrderedDict[K, V]):
             raise KeyError("dictionary is empty")
         key = next(reversed(self) if last else iter(self))
         return key, self.pop(key)
+
+    def move_to_end(self, key: K, last: bool = True) -> None:
+        super().move_to_end(key, last)
+        note_change()  # the order is no part of the dictionary that is watched
 
     def clear(self) -> None:
         for key in list(self):

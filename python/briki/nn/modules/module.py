@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from briki import _types
 from briki._functions.conversions import parse_destination
 from briki._tensor import Tensor
+from briki._watch import note_change
 from briki.errors import Unsupported
 from briki.nn.modules import _state
 from briki.nn.modules._registry import Registry, RemovableHandle
@@ -123,6 +124,8 @@ class Module:
             state[name].update(entries)
         else:
             object.__setattr__(self, name, value)
+            if name in ("__class__", "__dict__"):
+                note_change()
 
     def __delattr__(self, name: str) -> None:
         for registry in _MEMBERS:
