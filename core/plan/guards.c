@@ -37,12 +37,9 @@ static bool storage_fits(const Cell *cell, Storage *storage, int64_t shift) {
     return layout_is_plain(cell->layout) || in_place;
 }
 
-// Two storages share memory only if both are the caller's, such as two tensors over one array.
-static bool share_memory(const Storage *a, const Storage *b) {
-    if (a == b || !a->foreign || !b->foreign)
-        return a == b;
-    const uintptr_t first = (uintptr_t)a->buffer->data, second = (uintptr_t)b->buffer->data;
-    return first < second + b->buffer->bytes && second < first + a->buffer->bytes;
+// Two storages share memory only if the caller has the addresses of both, such as two tensors over one array.
+static bool share_memory(Storage *a, Storage *b) {
+    return a == b || (storage_is_pinned(a) && storage_is_pinned(b) && buffers_overlap(a->buffer, b->buffer));
 }
 
 // Cells that were apart must be so now, if one is written.

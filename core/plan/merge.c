@@ -66,6 +66,8 @@ static bool weave_with_host(const Trace *trace, int host, int guest, int operand
 static void install(Trace *trace, int host, int guest, int position, const Piece *woven) {
     Step *step = &trace->steps.items[host];
     if (step_is_map(step)) {
+        if (!piece_has_code(step->pieces, CODE_CHECK) && piece_has_code(woven, CODE_CHECK)) // an error names its op
+            step->origin = trace->steps.items[guest].origin;
         step_set_map(trace, position, host, woven);
         step_kill(trace, position == host ? guest : host);
         return;

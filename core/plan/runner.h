@@ -43,8 +43,8 @@ bool runner_has_spare_results(const Runner *runner, const Log *log);
 void runner_drop_spare_results(Runner *runner);
 
 // Points an action's launch at the values' addresses, and tells whether any of its Args changed.
-bool runner_bind(Runner *runner, int action, const Arg *numbers);
-bk_error *runner_run_action(Runner *runner, int action, const Arg *numbers);
+bool runner_bind(Runner *runner, int number, const Arg *numbers);
+bk_error *runner_run_action(Runner *runner, int number, const Arg *numbers);
 bk_error *runner_run(Runner *runner, const Arg *numbers);
 
 // ---- In derive.c ----

@@ -14,7 +14,7 @@ void segment_clear(Segment *segment) {
     segment->snapshot_bytes = 0;
     table_free(&segment->by_buffer);
     log_free(&segment->log);
-    segment->trains = segment->trusts_host = segment->shares_with_host = false;
+    segment->trains = segment->trusts_host = segment->shares_with_host = segment->has_aliases = false;
     segment->was_flushed = true;
 }
 
@@ -133,6 +133,17 @@ static Use use_of_memory(Scope *scope, Segment *segment, const Binding *binding,
     return (Use){memory->value, .arg.integer = binding->arg.integer - memory->port.offset};
 }
 
+// Whether another buffer that the log uses lies over the same memory, and one of the two is written.
+static bool is_aliased(const Segment *segment, const Memory *memory) {
+    for (int i = 0; i < segment->used.count; i++) {
+        const Memory *other = &segment->memories.items[segment->used.items[i]];
+        if (other != memory && (other->written || memory->written) &&
+            buffers_overlap(other->port.buffer, memory->port.buffer))
+            return true;
+    }
+    return false;
+}
+
 // Tells whether the call must run before the host goes on, since it shares memory with the host.
 static bool record_use(Scope *scope, Segment *segment, const Submission *submission, int position) {
     const Job *job = submission->job;
@@ -147,7 +158,11 @@ static bool record_use(Scope *scope, Segment *segment, const Submission *submiss
         segment->shares_with_host |= is_shared && segment->trusts_host;
         if (is_shared && !segment->trusts_host)
             is_urgent = writes || !bind_snapshot(scope, segment, submission, position, &binding);
+        const Memory *known = is_shared ? segment_find(segment, binding.buffer) : NULL;
+        const bool is_news = is_shared && (!known || known->value < 0 || (writes && !known->written));
         use = use_of_memory(scope, segment, &binding, writes);
+        if (is_news && segment->trusts_host && !scope->error)
+            segment->has_aliases |= is_aliased(segment, segment_find(segment, binding.buffer));
     }
     log_add_use(&segment->log, use);
     return is_urgent;
@@ -163,9 +178,10 @@ void segment_record(Scope *scope, Segment *segment, const Submission *submission
     if (!scope_check_memory(scope, !segment->log.bytes.failed) && !segment->error)
         segment->error = retain(scope->error); // half a call is in the log, so none of it may run
     is_urgent |= !segment->strict && segment->log.call_count == MOST_CALLS;
+    const bool has_aliases = segment->has_aliases; // the passes take different buffers for different memory
     mutex_unlock(&segment->mutex);
-    if (is_urgent)
-        segment_flush(scope, segment, PLAN_IF_LARGE);
+    if (is_urgent || has_aliases)
+        segment_flush(scope, segment, has_aliases ? INTERPRET : PLAN_IF_LARGE);
 }
 
 static Value describe_slot(Scope *scope, const Segment *segment, const Memory *memory) {

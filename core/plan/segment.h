@@ -25,6 +25,7 @@ struct Segment {
     Invocation call;
     bool trusts_host;      // no host code will touch lent or foreign memory, until the first flush
     bool shares_with_host; // on that trust, it has recorded calls on such memory
+    bool has_aliases;      // and some of that memory is written through one buffer and used through another
     bool trains, was_flushed;
     bk_error *error; // of a flush by another thread
 

@@ -162,6 +162,7 @@ bool view_as_matrix(const Job *job, int number, int64_t *rows, int64_t *channels
 void optimise_trace(Trace *trace) {
     drop_dead_work(trace);
     hoist_steady_work(trace);
+    forward_copies(trace);
     merge_neighbours(trace, false);
     inline_producers(trace);
     merge_neighbours(trace, true);

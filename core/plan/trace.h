@@ -97,6 +97,7 @@ bool is_needed(const Trace *trace, int number, int writer, int except);
 // The passes, in the order in which they run.
 void drop_dead_work(Trace *trace);
 void hoist_steady_work(Trace *trace);
+void forward_copies(Trace *trace);
 void merge_neighbours(Trace *trace, bool may_sink);
 void inline_producers(Trace *trace);
 void recompute_cheap_values(Trace *trace);

@@ -69,5 +69,10 @@ bool storage_is_pinned(Storage *storage);
 Buffer *storage_find_packed(Storage *storage, uint64_t key);
 void storage_keep_packed(Storage *storage, uint64_t key, uint64_t revision, Buffer *form);
 
+static inline bool buffers_overlap(const Buffer *a, const Buffer *b) {
+    const uintptr_t first = (uintptr_t)a->data, second = (uintptr_t)b->data;
+    return first && second && first < second + b->bytes && second < first + a->bytes;
+}
+
 static inline bool layout_is_plain(Layout layout) { return layout.channels == 0; }
 static inline bool layout_equals(Layout a, Layout b) { return a.channels == b.channels && a.pixels == b.pixels; }

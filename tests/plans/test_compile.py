@@ -273,6 +273,26 @@ def test_the_update_writes_the_half_precision_weights():
     assert "of 2 tensors" in kernels(step)[-1], step.explain()
 
 
+def test_a_product_is_stored_where_it_is_copied():
+    a, b, table = briki.randn(8, 16, device=tap.DEVICE), briki.randn(16, 16, device=tap.DEVICE), ones(3, 8, 16)
+    compiled = briki.compile(lambda target: target.copy_(a @ b).size())
+    settle(compiled, table[1])
+    tap.close(table, briki.stack([ones(8, 16), a @ b, ones(8, 16)]), 1e-5)
+    assert "each call: 1 kernels" in compiled.explain()
+    square, expected = b.clone(), b @ b
+    briki.compile(lambda x: x.copy_(x @ x).size())(square)  # but not over its own operand
+    tap.close(square, expected, 1e-5)
+
+
+def test_a_bad_label_names_its_op():
+    def step(scores, labels):
+        nn.functional.cross_entropy(scores, labels).backward()
+        briki.cuda.synchronize(tap.DEVICE)
+
+    with tap.raises(IndexError, "7", *([] if tap.DEVICE.startswith("cuda") else ["cross_entropy"])):
+        briki.compile(step)(ones(2, 3, requires_grad=True), briki.tensor([0, 7], device=tap.DEVICE))
+
+
 def test_temporaries_share_the_arena():
     def arena(count):
         compiled = briki.compile(blocks(count).eval())

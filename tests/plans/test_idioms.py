@@ -102,6 +102,30 @@ def test_a_fresh_array_starts_from_zero_on_each_call():
     assert [function(ones(2)).item() for _ in range(6)] == [2] * 6
 
 
+def _doubles_and_reads(a, b):
+    b.mul_(2)
+    sums = a + 1
+    b.add_(1)
+    return sums * a
+
+
+ALIASING = {"elementwise": _doubles_and_reads, "a product": lambda a, b: b.copy_(a @ a) + 0}
+
+
+@tap.each(ALIASING)
+def test_two_tensors_lie_over_one_array(function):
+    def results(function, is_lent):
+        draws = np.random.default_rng(0)
+        for is_shared in [False] * 4 + [True] * 4 + [False]:
+            a = briki.tensor(draws.standard_normal((128, 128)))
+            a = a if is_lent else briki.from_numpy(a.numpy())
+            yield function(a, briki.from_numpy(a.numpy() if is_shared else a.numpy().copy()))
+
+    for is_lent in (False, True):
+        for got, expected in zip(results(briki.compile(function), is_lent), results(function, is_lent)):
+            tap.close(got, expected, 1e-9)
+
+
 @tap.each({"random": random.random, "NumPy": lambda: float(np.random.beta(0.4, 0.4))})
 def test_the_host_draws_anew_on_each_call(draw):
     def drawn(function):
