@@ -146,7 +146,7 @@ def parse_options():
     parser = argparse.ArgumentParser("./dev bench", description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
     add("jobs", nargs="*", metavar="NETWORK[:train|:infer]", help=" ".join(NETWORKS))
-    add("--ours", choices=OURS, default="briki", help="compiled or eager")
+    add("--ours", choices=OURS, default="briki", help="compiled, eager, or under torch.compile")
     add("--peers", default="torch,onnxruntime", help=f"some of {','.join(PEERS)} (default: %(default)s)")
     add("--device", choices=("cpu", "cuda"), default="cpu")
     add("--precision", choices=TOLERANCES, default="f32")

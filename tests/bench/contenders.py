@@ -12,7 +12,7 @@ import numpy as np
 
 from tests.bench.networks import NETWORKS
 
-OURS = ("briki", "briki-eager")
+OURS = ("briki", "briki-eager", "briki-backend")
 PEERS = ("torch", "torch-nchw", "torch-compile", "onnxruntime")
 
 
@@ -108,7 +108,7 @@ class Framework:
     """Briki or PyTorch. `step` gives the loss or the output."""
 
     def __init__(self, name, job):
-        self.name, self.job, self.is_ours = name, job, name in OURS
+        self.name, self.job, self.is_ours = name, job, name in ("briki", "briki-eager")
         lib = self.lib = importlib.import_module("briki" if self.is_ours else "torch")
         lib.set_num_threads(job.threads)
         if self.is_ours:
@@ -119,15 +119,16 @@ class Framework:
         self.model = build_model(lib, job).to(job.device)
         self.x = lib.tensor(draw_input(job)).to(job.device)
         self.layout = {4: lib.channels_last, 5: lib.channels_last_3d}.get(self.x.dim())
-        if name == "torch-nchw" or (self.is_ours and not job.layer):
+        if name in ("torch-nchw", "briki-backend") or (self.is_ours and not job.layer):
             self.layout = None
         if self.layout is not None:
             self.model = self.model.to(memory_format=self.layout)
             self.x = self.x.contiguous(memory_format=self.layout)
         self.forward = self.model
-        if name == "torch-compile":
+        if name in ("torch-compile", "briki-backend"):
             lib.compiler.reset()
-            self.forward = lib.compile(self.model)
+            backend = importlib.import_module("briki.torch").backend if name in OURS else "inductor"
+            self.forward = lib.compile(self.model, backend=backend)
         step = self.infer if not job.training else self.layer_gradients() if job.layer else self.training_step()
         step = lib.compile(step) if name == "briki" else step
         self.step = lambda: step(self.x)
@@ -194,7 +195,7 @@ class Framework:
 
     def warmed_up(self):
         """On a GPU, PyTorch is at its best as a CUDA graph."""
-        if self.job.device != "cpu" and not self.is_ours:
+        if self.job.device != "cpu" and self.name in PEERS:
             self.model.zero_grad()
             graph = self.lib.cuda.CUDAGraph()
             with self.lib.cuda.graph(graph):

@@ -417,7 +417,7 @@ def test_tensors_that_are_not_plain_memory(compile):
 
 def memory_in_use():
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    return resident if KIND == "cpu" else -torch.cuda.mem_get_info()[0]
+    return resident if KIND == "cpu" else torch.cuda.memory_allocated() + briki.cuda.memory_allocated(tap.DEVICE)
 
 
 @tap.each(["backward", "dropped", "create_graph"])
