@@ -444,6 +444,7 @@ MODULE_EDITS = {
     "an item of __dict__": lambda m: vars(m[0]).update(negative_slope=0.5),
     "another __dict__": lambda m: setattr(m[0], "__dict__", {**vars(m[0]), "negative_slope": 0.5}),
     "another class": lambda m: setattr(m[0], "__class__", Doubling),
+    "another class, by object.__setattr__": lambda m: object.__setattr__(m[0], "__class__", Doubling),
     "a method of its own": lambda m: vars(m[0]).update(forward=abs),
     "a first hook": lambda m: m[0].register_forward_hook(lambda module, args, output: output + 1),
     "another order": lambda m: m._modules.move_to_end("0"),
@@ -470,6 +471,36 @@ def test_a_module_is_edited(bk, wrap, edit):
     edit(model)
     yield from settle(compiled, x)
     del kept
+
+
+NEW_MEMBERS = {
+    "a property that is read": ("factor", property(lambda self: 3)),
+    "a property that is assigned": ("mode", property(lambda self: 1, lambda self, value: self.log.append(value))),
+    "__getattribute__": ("__getattribute__", lambda self, n: 3 if n == "factor" else object.__getattribute__(self, n)),
+    "__setattr__": ("__setattr__", lambda self, name, value: self.log.append(value)),
+}
+
+
+@tap.each(NEW_MEMBERS)
+@like_eager
+def test_a_class_gains_a_member(bk, wrap, member):
+    class Layer(nn.Module):
+        def forward(self, x):
+            return x * self.factor
+
+    class Options:
+        pass
+
+    def function(x):
+        options.mode = 1
+        return layer(x)
+
+    layer, options, x = Layer(), Options(), briki.tensor([-1.0, 1.0], **bk.placement)
+    layer.factor, options.log, compiled = 2, [], wrap(function)
+    yield from settle(compiled, x) + settle(compiled, x)
+    setattr(Options if member[0] in ("mode", "__setattr__") else Layer, *member)
+    yield from settle(compiled, x)
+    yield len(options.log)
 
 
 if __name__ == "__main__":

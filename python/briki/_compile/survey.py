@@ -262,10 +262,9 @@ class Survey:
         if not all(map(is_written_in_python, owners)) or vars(kind).get("_is_runtime_protocol"):
             raise self._refusal(kind, subject)
         self._waiting.append((type(kind), subject))
-        takes_all = self.usage.is_reflective or any("__getattr__" in vars(each) for each in owners)
         for position, owner in enumerate(owners):
             namespace = self._namespace(owner)
-            if takes_all and not is_trusted(owner.__module__):
+            if not is_trusted(owner.__module__):  # a new property or special method takes over instances' attributes
                 guard.require(f"len({namespace}) == {len(vars(owner))}", subject)
             for name, about in self.usage.optional.items():
                 if name not in vars(owner):

@@ -124,8 +124,15 @@ class Module:
             state[name].update(entries)
         else:
             object.__setattr__(self, name, value)
-            if name in ("__class__", "__dict__"):
+            if name == "__dict__":
                 note_change()
+
+    def _set_class(self, kind: type) -> None:
+        vars(object)["__class__"].__set__(self, kind)
+        note_change()
+
+    if not TYPE_CHECKING:
+        __class__ = property(type, _set_class)  # which `object.__setattr__` cannot go around
 
     def __delattr__(self, name: str) -> None:
         for registry in _MEMBERS:
