@@ -29,7 +29,7 @@ end
 end
 
 @case "a file of PyTorch's gives its weights and plain values" begin
-    saved = Briki.load(joinpath(@__DIR__, "..", "..", "tests", "fixtures", "pytorch.pth"); device = DEVICE)
+    saved = Briki.load(joinpath(@__DIR__, "support", "pytorch.pth"); device = DEVICE)
     model = Briki.load!(DEVICE(Chain(Dense(3 => 2))), Briki.part(saved, :model))
     @test Array(model(Float32[1, 10, 100])) == [331, 674] && Array(saved["transposed"]) == [1 2 3; 4 5 6]
     @test Array(saved["codes"]) == [-128, 127] && saved.metadata["epoch"] == "7" && saved.metadata["names.1"] == "été"
