@@ -57,7 +57,7 @@ function record(@nospecialize(model), inputs::State)
     with_dict(dict -> @checked(bk_recording_begin(own, dict)), inputs)
     own.exporting = true
     outputs = try
-        new_dict(State(ports(model(tensors_of(inputs)...), "output")))
+        new_dict(State(ports(model((call("contiguous", call("clone", x)) for x in tensors_of(inputs))...), "output")))
     catch
         release(@ccall libbriki.bk_recording_end(own.handle::Pointer, C_NULL::Pointer, C_NULL::Pointer)::Pointer)
         rethrow()
@@ -79,19 +79,27 @@ function dynamic_axes(inputs::State, dynamic)
     return symbols
 end
 
-"Records the model at two other extents of one dimension, from which the library tells how its sizes follow that one."
+# Beside a multiple of 192, beyond the tiles and multiples that models use, and below the other dimensions.
+const FURTHER_EXTENTS = ((n -> (3n ÷ 192 + 1) * 192 + step for step in -1:1)..., n -> (4096 ÷ max(n, 1) + 3) * n, n -> n > 3 ? n ÷ 2 : n)
+
+"Records the model at other extents of one dimension, from which the library tells how its sizes follow that one."
 function record_varied(@nospecialize(model), inputs::State, symbols::Symbols, symbol::String)
-    function resized(factor, extra)
-        grown(name, x) = [get(symbols, (name, i - 1), "") == symbol ? factor * n + extra : n for (i, n) in enumerate(shape(x))]
-        return State(name => similar(x, Dims(reverse(grown(name, x)))) for (name, x) in inputs)
+    function attempt(resize)
+        grown(name, x) = [get(symbols, (name, i - 1), "") == symbol ? resize(n) : n for (i, n) in enumerate(shape(x))]
+        resized = State(name => call("expand", similar(x, ()); shape = grown(name, x)) for (name, x) in inputs) # takes no memory
+        return record(model, resized)
     end
-    doubled = record(model, resized(2, 0))
-    try # An odd extent shows which way sizes are rounded, but many models take only multiples.
-        return [doubled, record(model, resized(2, 1))]
-    catch cause
-        cause isa InterruptException && rethrow()
-        return [doubled, record(model, resized(3, 0))]
+    function if_accepted(resize)
+        try
+            return [attempt(resize)]
+        catch cause
+            cause isa InterruptException && rethrow()
+            return Handle[]
+        end
     end
+    # An odd extent shows which way sizes are rounded, but many models take only multiples.
+    doubled, odd = attempt(n -> 2n), if_accepted(n -> 2n + 1)
+    return vcat(doubled, isempty(odd) ? attempt(n -> 3n) : odd, map(if_accepted, FURTHER_EXTENTS)...)
 end
 
 """

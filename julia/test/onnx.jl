@@ -26,3 +26,11 @@ end
         @test same(Briki.load_onnx(path)(a, b)[1], a + b)
     end
 end
+
+@case "a size that the file would get wrong far from the example's is refused" begin
+    mktempdir() do folder
+        save(f) = Briki.save_onnx(joinpath(folder, "model.onnx"), f, ones(Float32, 8, 8); dynamic = (; input = (1 => "w", 2 => "h")))
+        @test refuses(() -> save(x -> x[1:min(size(x, 1), 512), :]), :unsupported, "no simple way")
+        @test refuses(() -> save(x -> x[1:minimum(size(x)), :]), :unsupported, "no simple way")
+    end
+end

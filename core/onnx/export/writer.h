@@ -5,7 +5,7 @@
 #include "core/onnx/format.h"
 #include "core/ops/common.h"
 
-enum { OLDEST_WRITTEN_OPSET = 13, NEWEST_WRITTEN_OPSET = 26, USUAL_OPSET = 18, MAX_RECORDINGS = 64 };
+enum { OLDEST_WRITTEN_OPSET = 13, NEWEST_WRITTEN_OPSET = 26, USUAL_OPSET = 18, MAX_RECORDINGS = 96 };
 
 typedef const char *Name; // of a value in the graph. "" is none, and what functions give once the scope has failed
 

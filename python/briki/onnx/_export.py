@@ -27,6 +27,7 @@ _save = checked("bk_onnx_save", c_void_p, c_void_p, c_int32, c_void_p, c_int32, 
 Axes = dict[tuple[str, int], str]  # the name of each dynamic axis of each input and output
 
 _ROUND_SIZE = 192  # has the factors that networks divide sizes by
+_LARGE_SIZE = 4096
 _REFUSALS = (RuntimeError, ValueError, AssertionError)  # how a model says that it does not take a size
 
 
@@ -89,9 +90,9 @@ class _Pass:
             self.record_resized(inputs, axes, lambda size: 2 * size + 1)
         except _REFUSALS:
             self.record_resized(inputs, axes, lambda size: 3 * size)
-        for step in (-1, 0, 1):
+        for resize in (*(partial(_beside_round_size, step) for step in (-1, 0, 1)), _far_larger, _halved):
             with suppress(*_REFUSALS):
-                self.record_resized(inputs, axes, partial(_beside_round_size, step))
+                self.record_resized(inputs, axes, resize)
 
     def vary_each(self, inputs: dict[str, Tensor], axes: Axes) -> None:
         """Axes with different names may still have to agree, as two inputs' batches do."""
@@ -110,6 +111,16 @@ class _Pass:
 
 def _beside_round_size(step: int, size: int) -> int:
     return (3 * size // _ROUND_SIZE + 1) * _ROUND_SIZE + step
+
+
+def _far_larger(size: int) -> int:
+    """Beyond the tiles and the multiples that models use."""
+    return (_LARGE_SIZE // size + 3) * size if size else size
+
+
+def _halved(size: int) -> int:
+    """Below the other axes, for `min` and `max`. An extent of 1 would broadcast."""
+    return size // 2 if size > 3 else size
 
 
 def _list_axes(dynamic: Mapping[str, Any], ranks: Mapping[str, int]) -> Axes:
