@@ -90,7 +90,8 @@ class _Pass:
             self.record_resized(inputs, axes, lambda size: 2 * size + 1)
         except _REFUSALS:
             self.record_resized(inputs, axes, lambda size: 3 * size)
-        for resize in (*(partial(_beside_round_size, step) for step in (-1, 0, 1)), _far_larger, _halved):
+        near: list[Callable[[int], int]] = [partial(_beside_round_size, step) for step in (-1, 0, 1)]
+        for resize in [*near, _far_larger, _halved]:
             with suppress(*_REFUSALS):
                 self.record_resized(inputs, axes, resize)
 
