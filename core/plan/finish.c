@@ -20,10 +20,24 @@ const char *variant_sight_effects(Scope *scope, Capture *capture, Tensors result
     return obstacle;
 }
 
+// Threads that lay out one weight at once each give it a buffer, so the one that was recorded may have been replaced.
+static Buffer *recorded_buffer(const Segment *segment, Storage *storage) {
+    Buffer *buffer = storage_buffer(storage);
+    const Memory *memory = segment_find(segment, buffer);
+    for (int i = 0; (!memory || memory->value < 0) && i < segment->used.count; i++) {
+        const Memory *other = &segment->memories.items[segment->used.items[i]];
+        if (other->port.storage == storage && !other->written) {
+            release(buffer);
+            return retain(other->port.buffer);
+        }
+    }
+    return buffer;
+}
+
 static void describe_cell(const Capture *capture, int number) {
     Cell *cell = &capture->variant->cells.items[number];
     Storage *storage = capture->origins.items[number].storage;
-    Buffer *buffer = storage_buffer(storage);
+    Buffer *buffer = recorded_buffer(capture->segment, storage);
     const Memory *memory = segment_find(capture->segment, buffer);
     const bool laid_out = !layout_equals(cell->layout, buffer->layout); // as a convolution does with its filters
     cell->layout = buffer->layout;

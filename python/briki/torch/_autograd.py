@@ -93,7 +93,8 @@ class Tape:
     def backward(self, seeds: Grads, keeps_graph: bool) -> Grads:
         self._notice_writes()
         grads = self._sources.grads.allocate()
-        targets, reached = self._sources.grads.bind(grads).packed, (c_int32 * len(grads))()
+        binding = self._sources.grads.bind(grads)  # it owns the handles, and another thread may drop it from the cache
+        targets, reached = binding.packed, (c_int32 * len(grads))()
         wrapped = [seed if seed is None else _border.wrap(self._device, seed) for seed in seeds]
         context = _border.thread.context
         with self._device:
