@@ -12,10 +12,10 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Hashable
-from ctypes import POINTER, byref, c_char_p, c_int32, c_int64, c_uint64, c_void_p
+from ctypes import byref, c_char_p, c_int64, c_uint64, c_void_p
 from typing import Any
 
-from briki import _context
+from briki import _context, _plan
 from briki._call import adopt, tensor_array
 from briki._compile.guard import Subject
 from briki._compile.outline import Parts, is_bare
@@ -24,19 +24,14 @@ from briki._compile.survey import Wrapper
 from briki._compile.tracing import Coverage, Tracer
 from briki._compile.usage import Unprovable
 from briki._context import thread
-from briki._library import OUT, Handle, checked, declare, error_code, raise_error, text_of
+from briki._library import Handle, checked, declare, error_code, raise_error, text_of
 from briki._tensor import Tensor
 from briki._tree import put_together
 
-_new = checked("bk_plan_new", OUT)
 _replay = declare("bk_plan_replay", c_void_p)
-_enter = checked("bk_plan_enter", c_void_p, c_void_p, c_char_p, c_int32)
-_vouch = checked("bk_plan_vouch", c_void_p, c_uint64, c_void_p, c_int32)
 _doubt = checked("bk_plan_doubt", c_void_p)
 _obstacle = declare("bk_plan_obstacle", c_char_p, c_void_p)
-_leave = checked("bk_plan_leave", c_void_p, c_int64, c_void_p, c_int32, POINTER(c_char_p))
 _forget = checked("bk_plan_forget", c_void_p, c_void_p, c_uint64)
-_explain = checked("bk_plan_explain", c_void_p, c_void_p, OUT)
 
 _ERROR_CAPTURE = 8
 _MOST_PROOFS, _MOST_UNUSED_PROOFS = 32, 4
@@ -58,7 +53,7 @@ class CompiledFunction(Wrapper):
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._plan = Handle()
-        _new(self._plan)
+        _plan.new(self._plan)
         self._proofs: dict[Hashable, list[Proof]] = {}  # by the outline of the arguments; never changed in place
         self._verdict = "not yet known"
         self._watches = self._pause = self._skips = self._skips_at_last_run = self._skips_at_reset = 0
@@ -109,11 +104,11 @@ class CompiledFunction(Wrapper):
         if self._verdict is _SKIPPED:
             self._verdict = "runs, because this kind of call has not yet been checked"
         try:
-            _enter(context, self._plan, inputs, count)
+            _plan.enter(context, self._plan, inputs, count)
             if self._should_watch():
                 return self._watch(context, outline, proof, args, kwargs)
             result = self._function(*args, **kwargs)
-            _leave(context, -1, None, 0, None)
+            _plan.leave(context, -1, None, 0, None)
             return result
         except BaseException:
             Handle(_context.abort(context))  # the first error is the one to report
@@ -139,7 +134,7 @@ class CompiledFunction(Wrapper):
         change = None if proof else self._find_change(outline, before)
         if proof:
             reached = proof.tensors()
-            _vouch(context, proof.key, tensor_array(reached, "a tensor"), len(reached))
+            _plan.vouch(context, proof.key, tensor_array(reached, "a tensor"), len(reached))
         coverage = proof.coverage.copy() if proof else Coverage()
         tracer = Tracer(coverage, lambda: _doubt(context), lambda: (_obstacle(context) or b"").decode())
         result = tracer.run(self._function, args, kwargs)
@@ -148,12 +143,12 @@ class CompiledFunction(Wrapper):
             results, found = Parts(result), c_char_p()
             obstacle = proof.obstacle(before, Parts((args, kwargs)), results)
             tag, tensors = -1 if obstacle else proof.tag_of(results), results.tensors
-            _leave(context, tag, tensor_array(tensors, "a result"), len(tensors), found)
+            _plan.leave(context, tag, tensor_array(tensors, "a result"), len(tensors), found)
             obstacle = obstacle or (found.value and f"it {found.value.decode()}") or None
             proof.is_used |= not obstacle
             self._verdict = f"runs, because {obstacle}" if obstacle else _SKIPPED
             return result
-        _leave(context, -1, None, 0, None)
+        _plan.leave(context, -1, None, 0, None)
         if obstacle := obstacle or self._learn(outline, outgrown, coverage, before) or change:
             self._verdict = f"runs, because {obstacle}"
         return result
@@ -195,7 +190,7 @@ class CompiledFunction(Wrapper):
     def explain(self) -> str:
         """Whether calls skip their host code, and each kernel's algorithm, time, share of peak and memory."""
         text = Handle()
-        _explain(thread.context, self._plan, text)
+        _plan.explain(thread.context, self._plan, text)
         heading, _, plans = text_of(text).partition("\n")
         verdict = _SKIPPED if self._skips > self._skips_at_last_run else self._verdict
         return f"{heading}\nhost code: {verdict}\n{plans}"

@@ -52,9 +52,8 @@ class Proof:
         def outlive(failure: int, _: object) -> None:
             if (proof := own()) is not None and not proof.is_outlived:
                 proof.is_outlived = True
-                proof.first_failure = lambda _, audits=False: (
-                    failure
-                )  # a dead reference gives None, which a variable may now hold
+                # A dead reference gives None, which a variable may now hold.
+                proof.first_failure = lambda _, audits=False: failure
                 listener(proof.guard.subject(failure))
 
         mortals = [(reference(), line) for reference, line in self.guard.mortals]

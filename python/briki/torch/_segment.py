@@ -6,7 +6,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint64, c_void_p
+from ctypes import c_int32, c_uint64, c_void_p
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,7 +14,7 @@ from torch._C._dynamo.guards import TensorGuards
 from torch.fx import Node
 
 import briki
-from briki import _context
+from briki import _context, _plan
 from briki._call import tensor_array
 from briki._library import OUT, Handle, checked, text_of
 from briki.errors import ArgumentError, Error, OutOfRangeError, Unsupported
@@ -27,12 +27,7 @@ from briki.torch._program import Program, at_steps
 if TYPE_CHECKING:
     from briki.torch._report import Report
 
-_new = checked("bk_plan_new", OUT)
 _replay = checked("bk_plan_replay_taped", c_void_p, c_void_p, c_uint64, c_void_p, c_int32, OUT)
-_enter = checked("bk_plan_enter", c_void_p, c_void_p, c_void_p, c_int32)
-_vouch = checked("bk_plan_vouch", c_void_p, c_uint64, c_void_p, c_int32)
-_leave = checked("bk_plan_leave", c_void_p, c_int64, c_void_p, c_int32, POINTER(c_char_p))
-_explain = checked("bk_plan_explain", c_void_p, c_void_p, OUT)
 
 _MOST_SIGNATURES = 64
 _keys = itertools.count()
@@ -122,10 +117,10 @@ class _Instance:
         context = _border.thread.context
         with _border.own_context(self.tracks):
             try:
-                _enter(context, self.plan, packed, count)
-                _vouch(context, self.key, None, 0)
+                _plan.enter(context, self.plan, packed, count)
+                _plan.vouch(context, self.key, None, 0)
                 results = self._compute(inputs, targets)
-                _leave(context, 0, tensor_array(results, "a result"), len(results), None)
+                _plan.leave(context, 0, tensor_array(results, "a result"), len(results), None)
             except BaseException:
                 Handle(_context.abort(context))
                 raise
@@ -153,7 +148,7 @@ class Segment:
     def __init__(self, program: Program, frozen: Mapping[Node, Any], device: torch.device, report: Report) -> None:
         self.program, self.frozen, self.device, self.report = program, Frozen(frozen), Device(device), report
         self.plan = Handle()
-        _new(self.plan)
+        _plan.new(self.plan)
         self._instances: dict[Any, _Instance] = {}
         self._last: tuple[Any, _Instance | None] = None, None
 
@@ -195,5 +190,5 @@ class Segment:
 
     def describe_kernels(self) -> str:
         text = Handle()
-        _explain(_border.thread.context, self.plan, text)
+        _plan.explain(_border.thread.context, self.plan, text)
         return text_of(text)
