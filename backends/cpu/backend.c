@@ -1,6 +1,7 @@
 // The CPU backend's table, and the route from a job to the code that prepares it.
 #include "backends/common/host.h"
 #include "backends/cpu/allocator.h"
+#include "backends/cpu/extensions.h"
 #include "backends/cpu/jobs.h"
 #include "backends/cpu/map/kernel.h"
 #include "backends/cpu/pool.h"
@@ -13,6 +14,7 @@ static bk_error *open_device(int index, Device **device) {
         return fail(BK_ERROR_DEVICE, "there is no device cpu:%d: all cores together are the device \"cpu\"", index);
     const InstructionSet *set;
     TRY(choose_instruction_set(&set));
+    TRY(check_extensions_setting());
     TRY(pool_check_environment());
     *device = &cpu_device;
     return NULL;

@@ -1,0 +1,16 @@
+// The instructions for narrow types, which a processor may have on top of its instruction set.
+#pragma once
+
+#include "base/error.h"
+
+enum {
+    EXTENSION_AVX512_BF16 = 1,
+    EXTENSION_AVX512_VNNI = 2,
+    EXTENSION_AVX_VNNI = 4,
+    EXTENSION_AVX512_VBMI = 8,
+    EXTENSION_TWINS = 16, // plain loops stand in for the dot products, so that any processor can test their tiling
+};
+
+// Those in use: all that the processor has, unless BRIKI_CPU_EXTENSIONS is "none" or "twins".
+unsigned cpu_extensions(void);
+bk_error *check_extensions_setting(void);
