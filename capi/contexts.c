@@ -1,6 +1,6 @@
 // Contexts, their modes and their generator.
 #include "capi/check.h"
-#include "core/plan/capture.h"
+#include "core/plan/capture/capture.h"
 
 bk_error *bk_context_new(const bk_context *sibling, bk_context **context) {
     EXPECT_OR_NULL(sibling, context_kind);

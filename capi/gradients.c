@@ -108,7 +108,7 @@ bk_error *bk_custom_gradient(bk_context *context, bk_tensor *const *inputs, int3
     scope_open(&scope, context);
     Tensor **made = scope_allocate(&scope, (size_t)result_count, sizeof(Tensor *));
     if (made)
-        note_custom(&scope, (Tensors){inputs, input_count}, (Tensors){saved, saved_count},
-                    (Tensors){results, result_count}, rule, destructor, user, made);
+        track_custom(&scope, (Tensors){inputs, input_count}, (Tensors){saved, saved_count},
+                     (Tensors){results, result_count}, rule, destructor, user, made);
     return hand_over(&scope, made, result_count, outputs);
 }

@@ -1,6 +1,6 @@
 // Plans.
 #include "capi/check.h"
-#include "core/plan/capture.h"
+#include "core/plan/capture/capture.h"
 #include "core/plan/plan.h"
 
 bk_error *bk_plan_new(bk_plan **plan) {

@@ -124,7 +124,7 @@ bk_error *bk_tensor_borrow(bk_context *context, bk_tensor *tensor, void **data, 
 
 bk_error *bk_tensor_note_write(bk_tensor *tensor) {
     EXPECT_TENSOR(tensor);
-    storage_note_write(tensor->storage);
+    storage_count_write(tensor->storage);
     return NULL;
 }
 

@@ -2,7 +2,7 @@
 
 #include "base/hash.h"
 #include "base/platform.h"
-#include "core/plan/capture.h"
+#include "core/plan/capture/capture.h"
 
 static const ObjectKind generator_kind = {"generator", free};
 static const ObjectKind scratch_kind = {"scratch", free};

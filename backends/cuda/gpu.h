@@ -4,7 +4,7 @@
 #include <pthread.h>
 
 #include "backends/backend.h"
-#include "backends/cuda/libraries.h"
+#include "backends/cuda/runtime/libraries.h"
 
 enum { COUNTER_COUNT = 1 << 17, MEMORY_ALIGNMENT = 256 };
 

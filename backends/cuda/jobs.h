@@ -41,7 +41,7 @@ typedef struct {
     int bias, residual;
     DType bias_dtype;
     bool relu;
-} Fusion;
+} LibraryEpilogue;
 
 // cuDNN or cuBLASLt, with copies before it and the epilogue after it where it needs them. Takes no prologue.
 bk_error *gpu_prepare_library(Gpu *gpu, const Job *job, Kernel **kernel);
@@ -54,15 +54,15 @@ bk_error *cudnn_start(Gpu *gpu);
 bk_error *cublas_start(Gpu *gpu);
 bool cublas_can_read(const View *view);
 // With a fusion, these decline if the library lacks it. They ignore the job's offers, and x is channels-last.
-bk_error *gpu_prepare_cudnn(Gpu *gpu, const Job *job, const Fusion *fusion, Kernel **kernel);
-bk_error *gpu_prepare_cublas(Gpu *gpu, const Job *job, const Fusion *fusion, Kernel **kernel);
+bk_error *gpu_prepare_cudnn(Gpu *gpu, const Job *job, const LibraryEpilogue *fusion, Kernel **kernel);
+bk_error *gpu_prepare_cublas(Gpu *gpu, const Job *job, const LibraryEpilogue *fusion, Kernel **kernel);
 
-// Own kernels. Each declines a job that it cannot do, or has no such `variant` for; variant 0 is its best guess.
-bk_error *gpu_prepare_depthwise(Gpu *gpu, const Job *job, int variant, Kernel **kernel);
-bk_error *gpu_prepare_gemm(Gpu *gpu, const Job *job, int variant, Kernel **kernel);
-bk_error *gpu_prepare_halo(Gpu *gpu, const Job *job, int variant, Kernel **kernel);
-bk_error *gpu_prepare_by_rows(Gpu *gpu, const Job *job, int variant, Kernel **kernel);
-bk_error *gpu_prepare_by_columns(Gpu *gpu, const Job *job, int variant, Kernel **kernel);
+// Own kernels. Each declines a job that it cannot do, or has no such `config` for; config 0 is its best guess.
+bk_error *gpu_prepare_depthwise(Gpu *gpu, const Job *job, int config, Kernel **kernel);
+bk_error *gpu_prepare_gemm(Gpu *gpu, const Job *job, int config, Kernel **kernel);
+bk_error *gpu_prepare_halo(Gpu *gpu, const Job *job, int config, Kernel **kernel);
+bk_error *gpu_prepare_by_rows(Gpu *gpu, const Job *job, int config, Kernel **kernel);
+bk_error *gpu_prepare_by_columns(Gpu *gpu, const Job *job, int config, Kernel **kernel);
 
 enum { WIDEST_GATHER = 64 }; // the longest patch that is best fetched an element at a time
 bool uses_tensor_cores(const Gpu *gpu, const Job *job);

@@ -2,8 +2,8 @@
 // kernels. Any other kernel, such as a call to cuDNN, is opaque.
 #pragma once
 
-#include "backends/cuda/disk_cache.h"
-#include "backends/cuda/program.h"
+#include "backends/cuda/compile/disk_cache.h"
+#include "backends/cuda/compile/program.h"
 
 // ---- One launch of a generated function ----
 

@@ -6,13 +6,13 @@
 // Whether a gradient flows to the tensor, whatever the context's mode. Null needs none.
 bool needs_grad(const Tensor *tensor);
 // Whether a call on these inputs is noted: the mode is on, and one of them needs a gradient.
-bool is_recording(const Scope *scope, Tensors inputs);
+bool tracks_gradients(const Scope *scope, Tensors inputs);
 
 bk_error *tensor_set_requires_grad(Tensor *tensor, bool requires_grad);
 bk_error *tensor_retain_grad(Tensor *tensor);
 const char *tensor_producer(const Tensor *tensor); // null for a leaf
 // Before `tensor` takes the data of `source`: its history must go on getting gradients of the old shape and type.
-void note_new_data(Scope *scope, Tensor *tensor, const Tensor *source);
+void track_new_data(Scope *scope, Tensor *tensor, const Tensor *source);
 
 // The slot `.grad`. A capture notes both of these, so that its replays read and fill the slot too.
 Tensor *tensor_grad(Scope *scope, Tensor *tensor); // null if it is empty

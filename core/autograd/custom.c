@@ -30,14 +30,14 @@ static void custom_rule(Scope *scope, const Backward *step) {
     }
 }
 
-void note_custom(Scope *scope, Tensors inputs, Tensors saved, Tensors results, bk_gradient_rule rule,
-                 bk_destructor destructor, void *user, Tensor **outputs) {
+void track_custom(Scope *scope, Tensors inputs, Tensors saved, Tensors results, bk_gradient_rule rule,
+                  bk_destructor destructor, void *user, Tensor **outputs) {
     for (int i = 0; i < results.count; i++)
         outputs[i] = detach(scope, results.items[i]);
-    const bool recording = is_recording(scope, inputs);
-    Node *node = node_new(scope, "a custom function", custom_rule, recording ? inputs : NO_TENSORS, results.count,
-                          saved.count, 0);
-    if (node && recording) {
+    const bool tracked = tracks_gradients(scope, inputs);
+    Node *node =
+        node_new(scope, "a custom function", custom_rule, tracked ? inputs : NO_TENSORS, results.count, saved.count, 0);
+    if (node && tracked) {
         node_attach(node, outputs);
         for (int i = 0; i < saved.count; i++) {
             Tensor *tensor = saved.items[i];

@@ -1,7 +1,7 @@
 // The backward walk.
 #include "core/autograd/node.h"
 #include "core/formula/formula.h"
-#include "core/plan/capture.h"
+#include "core/plan/capture/capture.h"
 #include "core/tensor/views.h"
 
 // The gradient that is gathering for a leaf, or for one output of a node.

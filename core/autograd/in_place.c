@@ -2,7 +2,7 @@
 #include "core/autograd/node.h"
 #include "core/formula/formula.h"
 #include "core/launch/placement.h"
-#include "core/plan/capture.h"
+#include "core/plan/capture/capture.h"
 #include "core/tensor/views.h"
 
 typedef struct {
@@ -21,7 +21,7 @@ static bool has_base(const Tensor *tensor) { return tensor->base && tensor->base
 
 bool view_is_stale(const Tensor *tensor) { return has_base(tensor) && tensor->history != tensor->base->history; }
 
-void note_view(Scope *scope, Tensor *view, Tensor *source) {
+void track_view(Scope *scope, Tensor *view, Tensor *source) {
     if (scope->error || !view->storage)
         return;
     if (!scope->context->modes[BK_MODE_GRAD]) {
@@ -82,7 +82,7 @@ static Tensor *blank_canvas(Scope *scope, const Overlay *overlay, const Spec *ba
 
 static Tensor *view_on(Scope *scope, Tensor *canvas, const Geometry *geometry) {
     Tensor *view = tensor_alias(scope, canvas, geometry->rank, geometry->shape, geometry->strides, geometry->offset);
-    note_view(scope, view, canvas);
+    track_view(scope, view, canvas);
     if (!scope->error && view->base && needs_grad(canvas))
         refresh_view(scope, view);
     return view;
@@ -154,7 +154,7 @@ static void new_data_rule(Scope *scope, const Backward *step) {
         step->grads[0] = step->dy[0];
 }
 
-void note_new_data(Scope *scope, Tensor *tensor, const Tensor *source) {
+void track_new_data(Scope *scope, Tensor *tensor, const Tensor *source) {
     const char *producer = tensor_producer(tensor);
     if (!producer || (has_shape(tensor, source->rank, source->shape) && tensor->dtype == source->dtype &&
                       tensor->device == source->device))
@@ -164,11 +164,11 @@ void note_new_data(Scope *scope, Tensor *tensor, const Tensor *source) {
         node_attach(node, &tensor);
 }
 
-bool check_in_place(Scope *scope, const Tensor *target, bool recording) {
+bool check_in_place(Scope *scope, const Tensor *target, bool tracked) {
     if (!REQUIRE(scope, target->storage, BK_ERROR_ARGUMENT, "a plain number cannot be changed in place"))
         return false;
     const Tensor *root = has_base(target) ? target->base : target;
-    if (recording) {
+    if (tracked) {
         REQUIRE(scope, !root->requires_grad, BK_ERROR_AUTOGRAD,
                 "a leaf that requires a gradient, or a view of one, cannot take an in-place change. Make it under "
                 "no_grad()");
@@ -189,12 +189,12 @@ static void copy_values(Scope *scope, Tensor *target, Tensor *value) {
 }
 
 void assign(Scope *scope, Tensor *target, Tensor *value) {
-    const bool recording = dtype_is_float(target->dtype) && is_recording(scope, TENSORS(target, value));
-    if (scope->error || target == value || !check_in_place(scope, target, recording))
+    const bool tracked = dtype_is_float(target->dtype) && tracks_gradients(scope, TENSORS(target, value));
+    if (scope->error || target == value || !check_in_place(scope, target, tracked))
         return;
     while (value->rank > target->rank && value->shape[0] == 1 && !scope->error)
         value = drop_axes(scope, value, 1);
-    Node *node = recording ? write_node(scope, target, target, value) : NULL;
+    Node *node = tracked ? write_node(scope, target, target, value) : NULL;
     copy_values(scope, target, value);
     rewrite_history(scope, target, node);
 }
@@ -221,7 +221,7 @@ static void point_saved_at(Saved *saved, Storage *storage) {
 static void trade_buffers(Tensor *target, Tensor *result, const Nodes *nodes) {
     Storage *kept = target->storage, *spare = result->storage;
     release(storage_exchange(spare, storage_exchange(kept, storage_buffer(spare))));
-    storage_note_write(kept);
+    storage_count_write(kept);
     for (int i = 0; i < nodes->count; i++)
         for (int j = 0; j < nodes->items[i]->saved_count; j++) {
             Saved *saved = &nodes->items[i]->saved[j];
@@ -256,8 +256,8 @@ void copy_before_write(Scope *scope, const Tensor *target) {
 void store_result(Scope *scope, Tensor *target, Tensor *result, Tensors inputs, uint64_t first) {
     if (scope->error || result == target)
         return;
-    const bool recording = dtype_is_float(target->dtype) && is_recording(scope, TENSORS(target, result));
-    Node *node = recording ? write_node(scope, target, needs_grad(result) ? NULL : target, result) : NULL;
+    const bool tracked = dtype_is_float(target->dtype) && tracks_gradients(scope, TENSORS(target, result));
+    Node *node = tracked ? write_node(scope, target, needs_grad(result) ? NULL : target, result) : NULL;
     if (node && result->node)
         node->name = result->node->name;
     Nodes nodes = nodes_behind(scope, &result->node, 1, first);

@@ -1,6 +1,6 @@
 #include "core/autograd/node.h"
 
-#include "core/plan/capture.h"
+#include "core/plan/capture/capture.h"
 
 static _Atomic uint64_t next_sequence = 1;
 
@@ -58,7 +58,7 @@ bool needs_grad(const Tensor *tensor) {
     return tensor && (tensor->requires_grad || tensor->node || (view_is_stale(tensor) && tensor->base->node));
 }
 
-bool is_recording(const Scope *scope, Tensors inputs) {
+bool tracks_gradients(const Scope *scope, Tensors inputs) {
     for (int i = 0; i < inputs.count && scope->context->modes[BK_MODE_GRAD]; i++)
         if (needs_grad(inputs.items[i]))
             return true;
@@ -68,7 +68,7 @@ bool is_recording(const Scope *scope, Tensors inputs) {
 Edge edge_of(Scope *scope, Tensor *tensor) {
     if (!tensor)
         return (Edge){0};
-    capture_witness(scope, tensor);
+    capture_touch(scope, tensor);
     if (view_is_stale(tensor))
         refresh_view(scope, tensor);
     if (tensor->node)

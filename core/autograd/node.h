@@ -76,18 +76,18 @@ typedef ARRAY(Node *) Nodes;
 Nodes nodes_behind(Scope *scope, Node *const *roots, int count, uint64_t floor);
 
 // Records that `view` shows the storage of `source`, so that a change of either rewrites the history of both.
-void note_view(Scope *scope, Tensor *view, Tensor *source);
+void track_view(Scope *scope, Tensor *view, Tensor *source);
 // Gives a view whose base has a new history a node that leads there.
 void refresh_view(Scope *scope, Tensor *view);
 bool view_is_stale(const Tensor *tensor);
 
-// Fails the scope if `target` may not be changed in place. `recording` says whether the change would be noted.
-bool check_in_place(Scope *scope, const Tensor *target, bool recording);
+// Fails the scope if `target` may not be changed in place. `tracked` says whether the change would be noted.
+bool check_in_place(Scope *scope, const Tensor *target, bool tracked);
 // Before a change of `target`: lets the node that made it take its copy, if that is `copy_on_write`.
 void copy_before_write(Scope *scope, const Tensor *target);
 // Stores in `target` the `result` of a call on `inputs`, whose nodes start at the sequence number `first`.
 void store_result(Scope *scope, Tensor *target, Tensor *result, Tensors inputs, uint64_t first);
 
 // See bk_custom_gradient.
-void note_custom(Scope *scope, Tensors inputs, Tensors saved, Tensors results, bk_gradient_rule rule,
-                 bk_destructor destructor, void *user, Tensor **outputs);
+void track_custom(Scope *scope, Tensors inputs, Tensors saved, Tensors results, bk_gradient_rule rule,
+                  bk_destructor destructor, void *user, Tensor **outputs);

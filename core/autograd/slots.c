@@ -1,6 +1,6 @@
 // A tensor's own gradient state: its flag, its slot and its hook.
 #include "core/autograd/node.h"
-#include "core/plan/capture.h"
+#include "core/plan/capture/capture.h"
 
 bk_error *tensor_set_requires_grad(Tensor *tensor, bool requires_grad) {
     if (tensor_producer(tensor))
@@ -61,7 +61,7 @@ void tensor_set_grad(Scope *scope, Tensor *tensor, Tensor *grad) {
                 dtype_name(tensor->dtype));
         REQUIRE(scope, grad->device == tensor->device, BK_ERROR_DEVICE, "a gradient on %s does not fit a tensor on %s",
                 grad->device->name, tensor->device->name);
-        capture_witness(scope, grad);
+        capture_touch(scope, grad);
     }
     tensor = slot_holder(tensor);
     capture_grad_access(scope, tensor, true);

@@ -4,7 +4,7 @@
 
 #include "core/autograd/autograd.h"
 #include "core/distributed/buckets.h"
-#include "core/plan/capture.h"
+#include "core/plan/capture/capture.h"
 #include "core/tensor/views.h"
 
 // The parameters hold it and it holds them, until the replica lets go.

@@ -134,11 +134,12 @@ static void grad_foreign(Scope *scope, const Call *call, Tensor *const *dy, Tens
     }
     launch_function(scope, foreign, function, &sizes, call->saved, gradients);
 
-    const bool noted = is_recording(scope, (Tensors){sources + 1, source_count - 1});
+    const bool tracked = tracks_gradients(scope, (Tensors){sources + 1, source_count - 1});
     for (int i = 0; i < foreign->input_count; i++) {
         sources[0] = gradients[i];
         if (call->wants_grad[i])
-            grads[i] = noted ? call_op(scope, &final_gradient, (Tensors){sources, source_count}, NO_ATTRS) : sources[0];
+            grads[i] =
+                tracked ? call_op(scope, &final_gradient, (Tensors){sources, source_count}, NO_ATTRS) : sources[0];
     }
 }
 

@@ -10,7 +10,7 @@ typedef struct {
     Spec space;
     int64_t reduced_count;
     Layout layouts[]; // of the inputs, which their gradients take too
-} Noted;
+} Payload;
 
 // The axes along which `input` was broadcast.
 static uint32_t broadcast_axes(const Spec *space, const Spec *input) {
@@ -23,28 +23,28 @@ static uint32_t broadcast_axes(const Spec *space, const Spec *input) {
 }
 
 static Tensor *read_value(Scope *scope, const Backward *step, Reading reading) {
-    const Noted *noted = step->payload;
+    const Payload *payload = step->payload;
     if (reading.kind == READS_REDUCED_COUNT)
-        return number(scope, (double)noted->reduced_count);
+        return number(scope, (double)payload->reduced_count);
     if (reading.kind == READS_OUTPUT_GRAD)
         return step->dy[reading.index];
-    return step->saved[reading.index + (reading.kind == READS_OUTPUT ? noted->program->input_count : 0)];
+    return step->saved[reading.index + (reading.kind == READS_OUTPUT ? payload->program->input_count : 0)];
 }
 
 // Gradients that sum over the same axes share a kernel, and those that sum over none join the first.
 static void formula_rule(Scope *scope, const Backward *step) {
-    const Noted *noted = step->payload;
-    const int input_count = noted->program->input_count;
-    DerivativeKey key = noted->key;
+    const Payload *payload = step->payload;
+    const int input_count = payload->program->input_count;
+    DerivativeKey key = payload->key;
     for (int i = 0; i < input_count; i++)
         key.wanted_inputs &= ~((uint32_t)!step->wants[i] << i);
-    for (int i = 0; i < noted->program->output_count; i++)
+    for (int i = 0; i < payload->program->output_count; i++)
         key.outputs_with_grad &= ~((uint32_t)!step->dy[i] << i);
     const Derivative *derivative = NULL;
-    if (!scope_check(scope, program_derive(noted->program, &key, &derivative)))
+    if (!scope_check(scope, program_derive(payload->program, &key, &derivative)))
         return;
     const Program *program = &derivative->program;
-    Request request = {program, .space = noted->space};
+    Request request = {program, .space = payload->space};
     for (int i = 0; i < program->input_count; i++)
         request.inputs[i] = read_value(scope, step, derivative->readings[i]);
 
@@ -53,7 +53,7 @@ static void formula_rule(Scope *scope, const Backward *step) {
         if (program->outputs[i] == NO_TERM)
             continue;
         const Term *term = &program->terms.items[program->outputs[i]];
-        axes[i] = broadcast_axes(&noted->space, &step->specs[i]);
+        axes[i] = broadcast_axes(&payload->space, &step->specs[i]);
         if (!axes[i] && term->code == CODE_LOAD && request.inputs[term->args[0]]->storage)
             step->grads[i] = request.inputs[term->args[0]];
         else
@@ -68,14 +68,14 @@ static void formula_rule(Scope *scope, const Backward *step) {
                 continue;
             request.axes |= axes[i];
             request.results[i] =
-                (Result){true, axes[i] ? REDUCE_SUM : REDUCE_NONE, step->specs[i].dtype, noted->layouts[i]};
+                (Result){true, axes[i] ? REDUCE_SUM : REDUCE_NONE, step->specs[i].dtype, payload->layouts[i]};
             remaining &= ~(1U << i);
         }
         request_run(scope, &request, step->grads);
     }
 }
 
-static void note(Scope *scope, const Request *request, Tensor **outputs) {
+static void track(Scope *scope, const Request *request, Tensor **outputs) {
     const Program *program = request->program;
     DerivativeKey key = {0};
     Tensor *differentiable[PROGRAM_MAX_OUTPUTS] = {0}, *sources[PROGRAM_MAX_INPUTS] = {0};
@@ -103,13 +103,13 @@ static void note(Scope *scope, const Request *request, Tensor **outputs) {
         sources[i] = key.wanted_inputs >> i & 1 ? request->inputs[i] : NULL;
     Node *node = node_new(scope, "formula", formula_rule, (Tensors){sources, program->input_count},
                           program->output_count, program->input_count + program->output_count,
-                          sizeof(Noted) + (size_t)program->input_count * sizeof(Layout));
+                          sizeof(Payload) + (size_t)program->input_count * sizeof(Layout));
     if (!node)
         return;
-    Noted *noted = node->payload;
-    *noted = (Noted){program, key, request->space, request_reduced_count(request)};
+    Payload *payload = node->payload;
+    *payload = (Payload){program, key, request->space, request_reduced_count(request)};
     for (int i = 0; i < program->input_count; i++)
-        noted->layouts[i] = sources[i] ? layout_of(sources[i]) : (Layout){0};
+        payload->layouts[i] = sources[i] ? layout_of(sources[i]) : (Layout){0};
     node_attach(node, differentiable);
     for (int i = 0; i < derivative->program.input_count; i++) {
         const Reading reading = derivative->readings[i];
@@ -124,6 +124,6 @@ void request_run(Scope *scope, const Request *request, Tensor **outputs) {
     MapCall call;
     if (request_lower(scope, request, outputs, &call))
         submit_map(scope, request->space.device, &call);
-    if (!scope->error && is_recording(scope, (Tensors){request->inputs, request->program->input_count}))
-        note(scope, request, outputs);
+    if (!scope->error && tracks_gradients(scope, (Tensors){request->inputs, request->program->input_count}))
+        track(scope, request, outputs);
 }

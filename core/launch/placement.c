@@ -2,7 +2,7 @@
 
 #include "core/formula/request.h"
 #include "core/launch/submit.h"
-#include "core/plan/capture.h"
+#include "core/plan/capture/capture.h"
 
 Buffer *buffer_in_scope(Scope *scope, Device *device, size_t bytes, Layout layout) {
     Buffer *buffer = NULL;
@@ -150,7 +150,7 @@ static Buffer *laid_out_copy(Scope *scope, Buffer *buffer, DType dtype, Layout l
 static Buffer *swap_layout(Scope *scope, Storage *storage, Buffer *buffer, DType dtype, Layout layout) {
     Capture *capture = scope->context->capture;
     if (capture_is_strict(scope->context)) {
-        capture_keep_home(scope, storage, buffer);
+        capture_keep_original(scope, storage, buffer);
     } else if (capture && !buffer->pending) {
         if (capture_has_used(scope, storage))
             capture_split(scope, "writes a tensor from outside in another memory order than it has read it in");
@@ -201,7 +201,7 @@ void copy_to_host(Scope *scope, Tensor *tensor, void *data) {
 }
 
 static Buffer *current_buffer(Scope *scope, Tensor *tensor) {
-    capture_witness(scope, tensor);
+    capture_touch(scope, tensor);
     Buffer *buffer = scope->error ? NULL : scope_own(scope, storage_buffer(tensor->storage));
     if (buffer && (scope->context->capture || buffer->pending))
         capture_use(scope, tensor, buffer);
@@ -241,7 +241,7 @@ Placement place_for_writing(Scope *scope, Tensor *tensor, bool replaces) {
     }
     if (scope->error)
         return (Placement){0};
-    storage_note_write(tensor->storage);
+    storage_count_write(tensor->storage);
     return place;
 }
 

@@ -2,7 +2,7 @@
 
 #include "base/hash.h"
 #include "core/launch/kernel_cache.h"
-#include "core/plan/capture.h"
+#include "core/plan/capture/capture.h"
 
 Binding binding_of(const Placement *place, DType dtype) {
     return (Binding){place->buffer, {.integer = place->offset * dtype_size(dtype)}};

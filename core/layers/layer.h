@@ -3,7 +3,7 @@
 
 #include "core/dict.h"
 #include "core/ops/attrs.h"
-#include "core/plan/capture.h"
+#include "core/plan/capture/capture.h"
 
 typedef struct bk_layer Layer;
 

@@ -91,7 +91,7 @@ static void grad_labelled(Scope *scope, const Call *call, Tensor *const *dy, Ten
     terms[MASS] = call->saved[5];
     terms[DIVISOR] = or_number(scope, call->saved[6], 1);
     terms[DY] = reduction_of(call) == REDUCTION_NONE ? unsqueeze(scope, dy[0], loss.axis) : dy[0];
-    if (is_recording(scope, TENSORS(terms[X])))
+    if (tracks_gradients(scope, TENSORS(terms[X])))
         terms[TOTAL] = formula_with(scope, "x, top: sum(exp(x - top))", TENSORS(terms[X], terms[TOP]),
                                     OPTIONS(.axes = AXIS(loss.axis)));
     grads[0] = formula_with(scope, smoothing > 0 ? SMOOTH SLOPE : SHARP SLOPE, (Tensors){terms, TERM_COUNT},
@@ -130,7 +130,7 @@ static bool check_labels(Scope *scope, const Call *call) {
            REQUIRE(scope, has_shape(target, labels.rank, labels.shape), BK_ERROR_SHAPE,
                    "target has shape %s, but input %s needs class indices of shape %s.", SHAPE_TEXT(target),
                    SHAPE_TEXT(x), SHAPE_TEXT(&labels)) &&
-           REQUIRE(scope, !is_recording(scope, TENSORS(call->in[2])), BK_ERROR_AUTOGRAD,
+           REQUIRE(scope, !tracks_gradients(scope, TENSORS(call->in[2])), BK_ERROR_AUTOGRAD,
                    "class weights get no gradient with class indices. Detach them.");
 }
 

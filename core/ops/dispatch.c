@@ -114,7 +114,7 @@ static bool open_frame(Scope *scope, Frame *frame, const Op *op, Tensors inputs,
     if (op->autocast && !scope->inside_op)
         apply_autocast(scope, op, frame->in, count);
     scope->inside_op = true;
-    scope->trains |= is_recording(scope, inputs);
+    scope->trains |= tracks_gradients(scope, inputs);
     return !scope->error;
 }
 
@@ -153,21 +153,21 @@ typedef struct {
     const Op *op;
     int attr_count;
     Attr attrs[];
-} Noted;
+} Payload;
 
 static void op_rule(Scope *scope, const Backward *step) {
-    const Noted *noted = step->payload;
-    Call call = {noted->op,
-                 {noted->attrs, noted->attr_count},
+    const Payload *payload = step->payload;
+    Call call = {payload->op,
+                 {payload->attrs, payload->attr_count},
                  .input_count = step->node->input_count,
                  .output_count = step->node->output_count,
                  .wants_grad = step->wants,
                  .specs = step->specs};
     memcpy(call.saved, step->saved, (size_t)step->node->saved_count * sizeof(Tensor *));
-    noted->op->grad(scope, &call, step->dy, step->grads);
+    payload->op->grad(scope, &call, step->dy, step->grads);
 }
 
-static void run_noted(Scope *scope, Frame *frame) {
+static void run_tracked(Scope *scope, Frame *frame) {
     Call *call = &frame->call;
     for (int i = 0; i < call->input_count; i++)
         frame->wants[i] = needs_grad(call->in[i]);
@@ -182,12 +182,12 @@ static void run_noted(Scope *scope, Frame *frame) {
     while (saved_count && !call->saved[saved_count - 1])
         saved_count--;
     Node *node = node_new(scope, call->op->name, op_rule, (Tensors){call->in, call->input_count}, frame->output_room,
-                          saved_count, sizeof(Noted) + (size_t)call->attrs.count * sizeof(Attr));
+                          saved_count, sizeof(Payload) + (size_t)call->attrs.count * sizeof(Attr));
     if (!node)
         return;
-    Noted *noted = node->payload;
-    *noted = (Noted){call->op, call->attrs.count};
-    memcpy(noted->attrs, call->attrs.items, (size_t)call->attrs.count * sizeof(Attr));
+    Payload *payload = node->payload;
+    *payload = (Payload){call->op, call->attrs.count};
+    memcpy(payload->attrs, call->attrs.items, (size_t)call->attrs.count * sizeof(Attr));
     node_attach(node, call->out);
     for (int i = 0; i < saved_count; i++)
         node_save(scope, node, i, call->saved[i]);
@@ -196,8 +196,8 @@ static void run_noted(Scope *scope, Frame *frame) {
 static void run_frame(Scope *scope, Frame *frame) {
     Call *call = &frame->call;
     const uint64_t first = node_sequence_now();
-    if (call->op->grad && is_recording(scope, (Tensors){call->in, call->input_count}))
-        run_noted(scope, frame);
+    if (call->op->grad && tracks_gradients(scope, (Tensors){call->in, call->input_count}))
+        run_tracked(scope, frame);
     else
         run_op(scope, call);
     for (int i = 0; i < call->output_count && !scope->error; i++) {
@@ -257,14 +257,14 @@ static bool check_storable(Scope *scope, const Tensor *target, DType dtype) {
 static void run_in_place(Scope *scope, Frame *frame, Tensor *target) {
     Call *call = &frame->call;
     const Tensors inputs = {call->in, call->input_count};
-    const bool recording = is_recording(scope, inputs);
+    const bool tracked = tracks_gradients(scope, inputs);
     if (!REQUIRE(scope, target, BK_ERROR_ARGUMENT, "there is no input to change in place") ||
-        !check_in_place(scope, target, recording && dtype_is_float(target->dtype)))
+        !check_in_place(scope, target, tracked && dtype_is_float(target->dtype)))
         return;
     copy_before_write(scope, target);
     if (call->op->in_place && call->in[0] == target) {
         call->op->in_place(scope, call);
-    } else if (call->op->formula && !recording) {
+    } else if (call->op->formula && !tracked) {
         Tensor *all[FORMULA_MAX_INPUTS];
         FormulaOptions options = formula_options(call);
         options.into[0] = target;
@@ -272,7 +272,7 @@ static void run_in_place(Scope *scope, Frame *frame, Tensor *target) {
             formula_with(scope, call->op->formula, formula_inputs(scope, call, all), &options);
     } else {
         const uint64_t first = node_sequence_now();
-        call->target = !recording && call->in[0] == target ? target : NULL;
+        call->target = !tracked && call->in[0] == target ? target : NULL;
         run_frame(scope, frame);
         Tensor *result = call->out[0];
         if (REQUIRE(scope, result, BK_ERROR_ARGUMENT, "it has no result to store") &&

@@ -153,7 +153,7 @@ static void run_embedding(Scope *scope, Call *call) {
                  "padding_idx %" PRId64 " is not a row of weight %s.", padding, SHAPE_TEXT(weight)))
         return;
     Tensor *flat = merge_from(scope, index, 0), *y = select_along(scope, weight, 0, flat);
-    if (padded && is_recording(scope, TENSORS(weight)))
+    if (padded && tracks_gradients(scope, TENSORS(weight)))
         y = FORMULA(scope, "y, index, padding: i64(index == padding) ? detach(y) : y", y, unsqueeze(scope, flat, 1),
                     integer(scope, padding < 0 ? padding + rows : padding));
     Spec result = spec_of(index);

@@ -64,7 +64,7 @@ static void run_argmax(Scope *scope, Call *call) {
 static void run_max(Scope *scope, Call *call) {
     Tensor *x = call->in[0];
     const uint32_t axes = reduced_axes(scope, call, x->rank);
-    const bool picks = attr_given(call->attrs, "dim") && x->rank > 0 && is_recording(scope, TENSORS(x));
+    const bool picks = attr_given(call->attrs, "dim") && x->rank > 0 && tracks_gradients(scope, TENSORS(x));
     Tensor *top = extreme_over(scope, picks ? detach(scope, x) : x, axes, wants_largest(call));
     if (picks || call->output_count > 1) {
         Tensor *index = position_of(scope, x, detach(scope, top), axes);
@@ -86,7 +86,7 @@ static void top_k(Scope *scope, const Call *call, int64_t k, bool largest, Tenso
     launch_top_k(scope, move_axis(scope, detach(scope, x), axis, last), k < 0 ? x->shape[axis] : k, largest, results);
     for (int i = 0; i < 2; i++)
         results[i] = contiguous(scope, move_axis(scope, results[i], last, axis));
-    if (is_recording(scope, TENSORS(x)))
+    if (tracks_gradients(scope, TENSORS(x)))
         results[0] = gather_along(scope, x, axis, results[1]);
     for (int i = 0; i < 2 && given->rank == 0; i++)
         results[i] = reshape(scope, results[i], 0, given->shape);

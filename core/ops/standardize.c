@@ -94,7 +94,7 @@ static void grad_standardize(Scope *scope, const Call *call, Tensor *const *dy, 
     }
     Tensor *x = call->saved[SAVED_X],
            *statistics[2] = {detach(scope, call->saved[SAVED_MEAN]), detach(scope, call->saved[SAVED_VARIANCE])};
-    if (is_recording(scope, TENSORS(x)))
+    if (tracks_gradients(scope, TENSORS(x)))
         find_statistics(scope, &frame, x, statistics);
     Tensor *weight = framed_parameter(scope, &frame, call->saved[SAVED_WEIGHT], 1);
     const int64_t members = frame.groups ? x->shape[1] / frame.groups : 1;

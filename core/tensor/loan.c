@@ -2,7 +2,7 @@
 
 #include "core/device.h"
 #include "core/launch/placement.h"
-#include "core/plan/capture.h"
+#include "core/plan/capture/capture.h"
 
 struct bk_loan {
     Object object;

@@ -123,7 +123,7 @@ Buffer *storage_exchange(Storage *storage, Buffer *buffer) {
     return old;
 }
 
-void storage_note_write(Storage *storage) {
+void storage_count_write(Storage *storage) {
     storage->version++;
     storage->revision++;
 }

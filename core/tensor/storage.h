@@ -57,7 +57,7 @@ Buffer *storage_buffer(Storage *storage);
 // Takes over the reference to `buffer`, and hands back that to the old one.
 Buffer *storage_exchange(Storage *storage, Buffer *buffer);
 
-void storage_note_write(Storage *storage);
+void storage_count_write(Storage *storage);
 
 // Unlike an address, it is never that of another storage.
 uint64_t storage_serial(Storage *storage);

@@ -4,7 +4,7 @@
 #include "core/formula/formula.h"
 #include "core/launch/placement.h"
 #include "core/onnx/export/recording.h"
-#include "core/plan/capture.h"
+#include "core/plan/capture/capture.h"
 
 static void destroy_tensor(void *object) {
     Tensor *tensor = object;
@@ -199,7 +199,7 @@ static void set_geometry(Tensor *tensor, int rank, const int64_t *shape, const i
 
 Tensor *tensor_alias(Scope *scope, const Tensor *tensor, int rank, const int64_t *shape, const int64_t *strides,
                      int64_t offset) {
-    capture_witness(scope, tensor);
+    capture_touch(scope, tensor);
     Tensor *alias = handle_new(scope, &(Spec){.dtype = tensor->dtype, .device = tensor->device}, tensor->kind);
     if (!alias)
         return failed_tensor();
@@ -221,7 +221,7 @@ void tensor_set_data(Scope *scope, Tensor *tensor, Tensor *source) {
         !REQUIRE(scope, dtype_is_float(source->dtype) || !needs_grad(tensor), BK_ERROR_TYPE,
                  "a tensor that requires a gradient cannot take data of type %s", dtype_name(source->dtype)))
         return;
-    note_new_data(scope, tensor, source);
+    track_new_data(scope, tensor, source);
     if (!scope->error)
         tensor_show(tensor, source);
 }

@@ -7,23 +7,24 @@
 typedef struct {
     int rank;
     int64_t shape[MAX_RANK], strides[MAX_RANK], offset;
-    int64_t notes[MAX_RANK]; // the rule's payload
-} Sight;
+    int64_t payload[MAX_RANK]; // the rule's payload
+} ViewSpec;
 
-static Sight sight_of(const Tensor *x) {
-    Sight sight = {x->rank, .offset = x->offset};
-    memcpy(sight.shape, x->shape, sizeof sight.shape);
-    memcpy(sight.strides, x->strides, sizeof sight.strides);
-    return sight;
+static ViewSpec view_spec_of(const Tensor *x) {
+    ViewSpec spec = {x->rank, .offset = x->offset};
+    memcpy(spec.shape, x->shape, sizeof spec.shape);
+    memcpy(spec.strides, x->strides, sizeof spec.strides);
+    return spec;
 }
 
-static Tensor *make_view(Scope *scope, Tensor *x, const Sight *sight, const char *name, Rule rule) {
-    Tensor *view = tensor_alias(scope, x, sight->rank, sight->shape, sight->strides, sight->offset);
-    note_view(scope, view, x);
-    Node *node =
-        is_recording(scope, TENSORS(x)) ? node_new(scope, name, rule, TENSORS(x), 1, 0, sizeof sight->notes) : NULL;
+static Tensor *make_view(Scope *scope, Tensor *x, const ViewSpec *spec, const char *name, Rule rule) {
+    Tensor *view = tensor_alias(scope, x, spec->rank, spec->shape, spec->strides, spec->offset);
+    track_view(scope, view, x);
+    Node *node = tracks_gradients(scope, TENSORS(x))
+                     ? node_new(scope, name, rule, TENSORS(x), 1, 0, sizeof spec->payload)
+                     : NULL;
     if (node) {
-        memcpy(node->payload, sight->notes, sizeof sight->notes);
+        memcpy(node->payload, spec->payload, sizeof spec->payload);
         node_attach(node, &view);
     }
     return scope->error ? failed_tensor() : view;
@@ -33,34 +34,34 @@ static void reshape_rule(Scope *scope, const Backward *step) {
     step->grads[0] = reshape(scope, step->dy[0], step->specs[0].rank, step->specs[0].shape);
 }
 
-static bool resolve_shape(Scope *scope, const Tensor *x, int rank, const int64_t *shape, Sight *sight) {
+static bool resolve_shape(Scope *scope, const Tensor *x, int rank, const int64_t *shape, ViewSpec *spec) {
     if (!REQUIRE(scope, rank <= MAX_RANK, BK_ERROR_SHAPE, "a tensor has at most %d axes, not %d", MAX_RANK, rank))
         return false;
     int open = -1;
-    *sight = (Sight){rank, .offset = x->offset};
+    *spec = (ViewSpec){rank, .offset = x->offset};
     for (int axis = 0; axis < rank; axis++) {
         open = shape[axis] == -1 && open < 0 ? axis : open;
-        sight->shape[axis] = axis == open ? 1 : shape[axis];
+        spec->shape[axis] = axis == open ? 1 : shape[axis];
     }
-    if (!check_shape(scope, x->dtype, rank, sight->shape))
+    if (!check_shape(scope, x->dtype, rank, spec->shape))
         return false;
-    const int64_t known = shape_product(sight->shape, rank), count = element_count(x);
+    const int64_t known = shape_product(spec->shape, rank), count = element_count(x);
     if (open >= 0 && known)
-        sight->shape[open] = count / known;
-    return REQUIRE(scope, shape_product(sight->shape, rank) == count && (open < 0 || known), BK_ERROR_SHAPE,
+        spec->shape[open] = count / known;
+    return REQUIRE(scope, shape_product(spec->shape, rank) == count && (open < 0 || known), BK_ERROR_SHAPE,
                    "the shape %s does not fit a tensor of shape %s, which has %" PRId64 " elements",
                    LIST_TEXT(shape, rank), SHAPE_TEXT(x), count);
 }
 
 // Each run of old axes that is evenly spaced in memory must be shared out among whole new axes.
-static bool find_strides(const Tensor *x, Sight *sight) {
-    row_major_strides(sight->rank, sight->shape, sight->strides);
+static bool find_strides(const Tensor *x, ViewSpec *spec) {
+    row_major_strides(spec->rank, spec->shape, spec->strides);
     if (is_contiguous(x))
         return true;
     int old = x->rank - 1;
     int64_t stride = 1, room = 1; // of the run: the next stride, and the extent not yet given out
-    for (int axis = sight->rank - 1; axis >= 0; axis--) {
-        for (; room % sight->shape[axis]; old--) {
+    for (int axis = spec->rank - 1; axis >= 0; axis--) {
+        for (; room % spec->shape[axis]; old--) {
             if (x->shape[old] == 1)
                 continue;
             if (room > 1 && x->strides[old] != stride * room)
@@ -68,30 +69,30 @@ static bool find_strides(const Tensor *x, Sight *sight) {
             stride = room > 1 ? stride : x->strides[old];
             room *= x->shape[old];
         }
-        sight->strides[axis] = stride;
-        stride *= sight->shape[axis];
-        room /= sight->shape[axis];
+        spec->strides[axis] = stride;
+        stride *= spec->shape[axis];
+        room /= spec->shape[axis];
     }
     return true;
 }
 
 Tensor *view_as_shape(Scope *scope, Tensor *x, int rank, const int64_t *shape) {
-    Sight sight;
-    if (!resolve_shape(scope, x, rank, shape, &sight) ||
-        !REQUIRE(scope, find_strides(x, &sight), BK_ERROR_SHAPE,
+    ViewSpec spec;
+    if (!resolve_shape(scope, x, rank, shape, &spec) ||
+        !REQUIRE(scope, find_strides(x, &spec), BK_ERROR_SHAPE,
                  "a tensor of shape %s with strides %s cannot be viewed as %s. Use reshape(), which may copy",
-                 SHAPE_TEXT(x), LIST_TEXT(x->strides, x->rank), SHAPE_TEXT(&sight)))
+                 SHAPE_TEXT(x), LIST_TEXT(x->strides, x->rank), SHAPE_TEXT(&spec)))
         return failed_tensor();
-    return make_view(scope, x, &sight, "view", reshape_rule);
+    return make_view(scope, x, &spec, "view", reshape_rule);
 }
 
 Tensor *reshape(Scope *scope, Tensor *x, int rank, const int64_t *shape) {
-    Sight sight;
-    if (!resolve_shape(scope, x, rank, shape, &sight))
+    ViewSpec spec;
+    if (!resolve_shape(scope, x, rank, shape, &spec))
         return failed_tensor();
-    if (!find_strides(x, &sight))
-        return view_as_shape(scope, copy_laid_out(scope, x, x->dtype, &(Layout){0}), rank, sight.shape);
-    return make_view(scope, x, &sight, "view", reshape_rule);
+    if (!find_strides(x, &spec))
+        return view_as_shape(scope, copy_laid_out(scope, x, x->dtype, &(Layout){0}), rank, spec.shape);
+    return make_view(scope, x, &spec, "view", reshape_rule);
 }
 
 static void permute_rule(Scope *scope, const Backward *step) {
@@ -99,13 +100,13 @@ static void permute_rule(Scope *scope, const Backward *step) {
 }
 
 Tensor *permute(Scope *scope, Tensor *x, const int64_t *axes) {
-    Sight sight = sight_of(x);
+    ViewSpec spec = view_spec_of(x);
     for (int axis = 0; axis < x->rank && !scope->error; axis++) {
-        sight.shape[axis] = x->shape[axes[axis]];
-        sight.strides[axis] = x->strides[axes[axis]];
-        sight.notes[axes[axis]] = axis;
+        spec.shape[axis] = x->shape[axes[axis]];
+        spec.strides[axis] = x->strides[axes[axis]];
+        spec.payload[axes[axis]] = axis;
     }
-    return make_view(scope, x, &sight, "permute", permute_rule);
+    return make_view(scope, x, &spec, "permute", permute_rule);
 }
 
 Tensor *transpose(Scope *scope, Tensor *x, int axis, int other) {
@@ -116,26 +117,26 @@ Tensor *transpose(Scope *scope, Tensor *x, int axis, int other) {
 }
 
 Tensor *expand(Scope *scope, Tensor *x, int rank, const int64_t *shape) {
-    Sight sight = {rank, .offset = x->offset};
+    ViewSpec spec = {rank, .offset = x->offset};
     bool fits = rank >= x->rank && rank <= MAX_RANK;
     for (int axis = 0; axis < rank && fits; axis++) {
         const int own = axis + x->rank - rank;
         const bool kept = own >= 0 && (shape[axis] == -1 || shape[axis] == x->shape[own]);
         fits = kept || (shape[axis] >= 0 && (own < 0 || x->shape[own] == 1));
-        sight.shape[axis] = kept ? x->shape[own] : shape[axis];
-        sight.strides[axis] = kept ? x->strides[own] : 0;
+        spec.shape[axis] = kept ? x->shape[own] : shape[axis];
+        spec.strides[axis] = kept ? x->strides[own] : 0;
     }
     if (!REQUIRE(scope, fits, BK_ERROR_SHAPE, "the shape %s cannot be expanded to %s", SHAPE_TEXT(x),
                  LIST_TEXT(shape, rank)) ||
-        !check_shape(scope, x->dtype, rank, sight.shape))
+        !check_shape(scope, x->dtype, rank, spec.shape))
         return failed_tensor();
-    return make_view(scope, x, &sight, "expand", pass_rule);
+    return make_view(scope, x, &spec, "expand", pass_rule);
 }
 
 static void slice_rule(Scope *scope, const Backward *step) {
-    const int64_t *notes = step->payload;
+    const int64_t *payload = step->payload;
     Tensor *dx = tensor_full(scope, &step->specs[0], order_of(step->dy[0]), 0);
-    assign(scope, slice(scope, dx, (int)notes[0], notes[1], notes[2], notes[3]), step->dy[0]);
+    assign(scope, slice(scope, dx, (int)payload[0], payload[1], payload[2], payload[3]), step->dy[0]);
     step->grads[0] = dx;
 }
 
@@ -146,15 +147,15 @@ static int64_t clamp_index(int64_t index, int64_t extent) {
 Tensor *slice(Scope *scope, Tensor *x, int axis, int64_t start, int64_t stop, int64_t step) {
     if (scope->error)
         return failed_tensor();
-    Sight sight = sight_of(x);
+    ViewSpec spec = view_spec_of(x);
     start = clamp_index(start, x->shape[axis]);
     stop = MAX(clamp_index(stop, x->shape[axis]), start);
     step = MIN(step, MAX(stop - start, 1));
-    sight.shape[axis] = divide_up(stop - start, step);
-    sight.strides[axis] *= step;
-    sight.offset += start < stop ? start * x->strides[axis] : 0;
-    memcpy(sight.notes, (int64_t[]){axis, start, stop, step}, 4 * sizeof(int64_t));
-    return make_view(scope, x, &sight, "slice", sight.shape[axis] == x->shape[axis] ? pass_rule : slice_rule);
+    spec.shape[axis] = divide_up(stop - start, step);
+    spec.strides[axis] *= step;
+    spec.offset += start < stop ? start * x->strides[axis] : 0;
+    memcpy(spec.payload, (int64_t[]){axis, start, stop, step}, 4 * sizeof(int64_t));
+    return make_view(scope, x, &spec, "slice", spec.shape[axis] == x->shape[axis] ? pass_rule : slice_rule);
 }
 
 Tensor *unsqueeze(Scope *scope, Tensor *x, int axis) {
@@ -212,7 +213,7 @@ Tensor *to_device(Scope *scope, Tensor *x, Device *device) {
     if (!x->device)
         return formula_with(scope, "x: x", TENSORS(x), &(FormulaOptions){.space = &(Spec){.device = device}});
     Tensor *moved = transfer(scope, x, device);
-    Node *node = is_recording(scope, TENSORS(x)) ? node_new(scope, "to", pass_rule, TENSORS(x), 1, 0, 0) : NULL;
+    Node *node = tracks_gradients(scope, TENSORS(x)) ? node_new(scope, "to", pass_rule, TENSORS(x), 1, 0, 0) : NULL;
     if (node)
         node_attach(node, &moved);
     return moved;

@@ -48,7 +48,7 @@ kernels = env.Command(
     env.Glob("#backends/cuda/kernels/*.cuh"),
     env.Action(embed, "building $TARGET"),
 )
-env["CUDA_OBJECTS"] = [*env.Objects(["backends/cuda/*.c"], CFLAGS=env["CUDA_CFLAGS"]), *env.SharedObject(kernels)]
+env["CUDA_OBJECTS"] = [*env.Objects(["backends/cuda/**/*.c"], CFLAGS=env["CUDA_CFLAGS"]), *env.SharedObject(kernels)]
 
 exports = env.File("#backends/cuda/exports.map")
 plugin = env.SharedLibrary(

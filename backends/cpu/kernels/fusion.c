@@ -38,7 +38,7 @@ typedef struct {
     const Fusion *fusion;
 } Running;
 
-static void describe_operands(const Map *map, Fusion *fusion, Access *access) {
+static void describe_operands(const Map *map, Fusion *fusion, AccessPattern *access) {
     memset(access, 0, sizeof *access);
     access->generate = true;
     bool folds = true;
@@ -79,7 +79,7 @@ static bool find_plain_terms(const SimpleForm *form, PlainTerm *plain) {
 static bk_error *make_parts(const Map *map, Fusion *fusion) {
     const InstructionSet *set;
     TRY(choose_instruction_set(&set));
-    Access access;
+    AccessPattern access;
     describe_operands(map, fusion, &access);
     SimpleForm form;
     fusion->is_simple = find_simple_form(map, &access, fusion->is_epilogue, &form);

@@ -128,7 +128,7 @@ static void add_loops(Compiler *compiler, int stage) {
 
 static void add_sinks(Compiler *compiler, Run *run, int position, bool is_read_later) {
     const Map *map = &compiler->map;
-    const Access *access = &compiler->program->access;
+    const AccessPattern *access = &compiler->program->access;
     Value *value = &compiler->values[position];
     FOR_OUTPUTS(i, map) {
         const Operand *output = &map->operands[i];
@@ -255,7 +255,7 @@ static void compile(Compiler *compiler, bool generates) {
 }
 
 // Leaves `*made` null if machine code was asked for and cannot be had.
-static bk_error *try_program(const Map *map, const Access *access, const InstructionSet *set, bool generates,
+static bk_error *try_program(const Map *map, const AccessPattern *access, const InstructionSet *set, bool generates,
                              Program **made) {
     Program *program = calloc(1, sizeof *program);
     if (!program)
@@ -280,7 +280,7 @@ static bk_error *try_program(const Map *map, const Access *access, const Instruc
     return out_of_room ? out_of_memory() : NULL;
 }
 
-bk_error *program_new(const Map *map, const Access *access, const InstructionSet *set, Program **program) {
+bk_error *program_new(const Map *map, const AccessPattern *access, const InstructionSet *set, Program **program) {
     *program = NULL;
     if (access->generate && set->generated_bytes)
         TRY(try_program(map, access, set, true, program));

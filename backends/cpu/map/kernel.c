@@ -11,7 +11,7 @@ typedef struct {
     int threads, operand_count, map_count;
     uint8_t kinds[MAP_MAX_OPERANDS];
     int64_t tasks;
-    ARRAY(Program *) programs; // maps with the same Access share one
+    ARRAY(Program *) programs; // maps with the same AccessPattern share one
     Layout layouts[];
 } MapKernel;
 
@@ -201,7 +201,7 @@ static int64_t work_per_element(const Map *map) {
     return work;
 }
 
-static bk_error *find_program(MapKernel *kernel, const Map *map, const Access *access, const Program **found) {
+static bk_error *find_program(MapKernel *kernel, const Map *map, const AccessPattern *access, const Program **found) {
     for (int i = 0; i < kernel->programs.count; i++)
         if (memcmp(&(*found = kernel->programs.items[i])->access, access, sizeof *access) == 0)
             return NULL;
@@ -223,7 +223,7 @@ static bk_error *lay_out(MapKernel *kernel, const Job *job) {
     kernel->threads = spread.threads;
     for (int i = 0; i < job->map_count; i++) {
         Layout *layout = &kernel->layouts[i];
-        Access access;
+        AccessPattern access;
         const Program *program = NULL;
         layout_choose(&job->maps[i], layout, &access);
         access.generate |= job->map_count > 1;

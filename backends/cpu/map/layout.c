@@ -83,7 +83,7 @@ static void choose_axes(const Map *map, Layout *layout) {
         }
 }
 
-void layout_choose(const Map *map, Layout *layout, Access *access) {
+void layout_choose(const Map *map, Layout *layout, AccessPattern *access) {
     choose_axes(map, layout);
     const int row = layout->row_axis, column = layout->column_axis;
     layout->rows = extent(map, row);

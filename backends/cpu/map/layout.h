@@ -31,7 +31,7 @@ typedef struct {
 } Layout;
 
 // Picks the block's axes, and says what that means for compiling.
-void layout_choose(const Map *map, Layout *layout, Access *access);
+void layout_choose(const Map *map, Layout *layout, AccessPattern *access);
 
 // Cuts the panels and the tasks, with about `grain` elements in each task.
 void layout_cut(const Map *map, const Program *program, int64_t grain, Layout *layout);

@@ -27,7 +27,7 @@ typedef struct {
     bool dense_columns[MAP_MAX_OPERANDS];
     bool across;   // reductions run across the rows, not down the columns
     bool generate; // the map is large enough to be worth machine code
-} Access;
+} AccessPattern;
 
 typedef enum {
     STEP_CONSTANT,  // to = `constant`
@@ -68,7 +68,7 @@ typedef struct {
 
 typedef struct {
     const InstructionSet *set;
-    Access access;
+    AccessPattern access;
     ARRAY(Step) steps[LEVEL_COUNT];
     int operand_count, span_count;
     int slots[AREA_COUNT], slot_size[AREA_COUNT]; // how many results an area holds at once, and their widest element
@@ -79,7 +79,7 @@ typedef struct {
     size_t machine_code_bytes;
 } Program;
 
-bk_error *program_new(const Map *map, const Access *access, const InstructionSet *set, Program **program);
+bk_error *program_new(const Map *map, const AccessPattern *access, const InstructionSet *set, Program **program);
 void program_free(Program *program);
 
 // ---- Running ----

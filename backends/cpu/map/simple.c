@@ -4,7 +4,7 @@
 
 typedef struct {
     const Map *offer;
-    const Access *access;
+    const AccessPattern *access;
     bool is_epilogue;
     DType dtype;
     uint8_t levels[MAP_MAX_CODE];
@@ -192,7 +192,7 @@ static bool make_terms(const Search *search, SimpleForm *form) {
     return true;
 }
 
-bool find_simple_form(const Map *offer, const Access *access, bool is_epilogue, SimpleForm *form) {
+bool find_simple_form(const Map *offer, const AccessPattern *access, bool is_epilogue, SimpleForm *form) {
     const Operand *output = &offer->operands[offer->input_count];
     if (offer->code[output->value].lane != output->dtype)
         return false;

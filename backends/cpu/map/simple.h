@@ -15,4 +15,4 @@ typedef struct {
     bool is_identity;
 } SimpleForm;
 
-bool find_simple_form(const Map *offer, const Access *access, bool is_epilogue, SimpleForm *form);
+bool find_simple_form(const Map *offer, const AccessPattern *access, bool is_epilogue, SimpleForm *form);

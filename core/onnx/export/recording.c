@@ -1,6 +1,6 @@
 #include "core/onnx/export/recording.h"
 
-#include "core/plan/capture.h"
+#include "core/plan/capture/capture.h"
 #include "core/plan/plan.h"
 
 enum { MOST_FIXED_INPUTS = 8 };

@@ -1,6 +1,6 @@
 // How an operator gets at its attributes and inputs.
 #include "core/onnx/operators/operator.h"
-#include "core/plan/capture.h"
+#include "core/plan/capture/capture.h"
 
 enum { LONGEST_LIST = 1 << 20 };
 

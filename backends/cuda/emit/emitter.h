@@ -1,0 +1,71 @@
+// What the files behind emit.h share.
+#pragma once
+
+#include <stdio.h>
+
+#include "backends/cuda/emit/emit.h"
+
+// What a value changes with. Without BY_LOOP it is computed once for each fixed position.
+enum { BY_LANE = 1, BY_LOOP = 2 };
+
+typedef struct {
+    char chars[48];
+} Name;
+
+typedef struct {
+    Text *text;
+    const Map *map;
+    const Walk *walk;
+    int last;                      // axis
+    bool lanes_are_looped;         // so a reduction merges them
+    int layouts[MAP_MAX_OPERANDS]; // the first operand with the same strides
+    uint8_t varies[MAP_MAX_CODE];
+    bool used[MAP_MAX_CODE];
+    Name valid; // how many lanes exist
+} Emitter;
+
+#define WRITE(...) text_add(e->text, __VA_ARGS__)
+
+PRINTF_LIKE(1) static inline Name name(const char *format, ...) {
+    Name result;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(result.chars, sizeof result.chars, format, arguments);
+    va_end(arguments);
+    return result;
+}
+
+static inline int64_t stride_of(const Emitter *e, int operand, int axis) {
+    const Operand *o = &e->map->operands[operand];
+    return o->kind == OPERAND_SCALAR || (e->map->shape[axis] == 1 && !e->walk->ragged) ? 0 : o->strides[axis];
+}
+
+// Whether the kernel hands this operand over in registers.
+static inline bool is_fed(const Emitter *e, int operand) { return e->walk->role == ROLE_EPILOGUE && operand == 0; }
+
+static inline int operand_varies(const Emitter *e, int operand) {
+    int varies = is_fed(e, operand) ? BY_LANE | BY_LOOP : stride_of(e, operand, e->last) ? BY_LANE : 0;
+    for (int i = 0; i < e->walk->looped_count; i++)
+        varies |= stride_of(e, operand, e->walk->looped[i]) ? BY_LOOP : 0;
+    return varies;
+}
+
+static inline int argument(const Instruction *instruction, int i) {
+    return i == 0 ? instruction->a : i == 1 ? instruction->b : instruction->c;
+}
+
+static inline Name arg_text(const Emitter *e, int operand) { return name("args[%d]", e->walk->args[operand]); }
+
+static inline Name value_text(const Emitter *e, int value) {
+    return name(e->varies[value] & BY_LANE ? "v%d[i]" : "v%d", value);
+}
+
+// emit_values.c. `by_loop` is BY_LOOP or 0, and picks the values.
+void write_functions(Emitter *e);
+void declare_values(Emitter *e, int by_loop);
+void write_instructions(Emitter *e, int by_loop);
+
+// emit_reductions.c
+void declare_accumulators(Emitter *e);
+void write_accumulation(Emitter *e);
+void write_finish(Emitter *e);

@@ -1,0 +1,104 @@
+// Which steps read and write each value, and so which may be moved. A value's writes are listed first, then its reads,
+// each by step: a learning rate has as many readers as the model has parameters.
+#include "core/plan/ir/trace.h"
+
+static int place_of(const Value *value, Access wanted) {
+    int low = 0, high = value->accesses.count;
+    while (low < high) {
+        const int middle = low + (high - low) / 2;
+        const Access access = value->accesses.items[middle];
+        if (access.writes == wanted.writes ? access.step < wanted.step : access.writes)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+static bool has_access(const Value *value, int first, int last, bool writes) {
+    const int at = place_of(value, (Access){first, writes});
+    return at < value->accesses.count && value->accesses.items[at].writes == writes &&
+           value->accesses.items[at].step < last;
+}
+
+bool is_accessed(const Trace *trace, int number, int first, int last, bool reads_count) {
+    const Value *value = &trace->values.items[number];
+    return has_access(value, first, last, true) || (reads_count && has_access(value, first, last, false));
+}
+
+void add_access(Trace *trace, int number, Access access) {
+    Value *value = &trace->values.items[number];
+    if (!ARRAY_RESERVE(&value->accesses, value->accesses.count + 1)) {
+        trace_check(trace, out_of_memory());
+        return;
+    }
+    const int at = place_of(value, (Access){access.step + 1, access.writes});
+    Access *place = value->accesses.items + at;
+    memmove(place + 1, place, (size_t)(value->accesses.count++ - at) * sizeof *place);
+    *place = access;
+}
+
+void step_link(Trace *trace, int position) {
+    const Step *step = &trace->steps.items[position];
+    for (int i = 0, count = step_use_count(step); i < count; i++) {
+        bool writes;
+        const int number = step_use(step, i, &writes)->value;
+        if (number >= 0)
+            add_access(trace, number, (Access){position, writes});
+    }
+}
+
+void step_unlink(Trace *trace, int position) {
+    const Step *step = &trace->steps.items[position];
+    for (int i = 0, count = step_use_count(step); i < count; i++) {
+        bool writes;
+        const int number = step_use(step, i, &writes)->value;
+        Value *value = number >= 0 ? &trace->values.items[number] : NULL;
+        if (!value || !has_access(value, position, position + 1, writes))
+            continue;
+        const int at = place_of(value, (Access){position, writes});
+        Access *place = value->accesses.items + at;
+        memmove(place, place + 1, (size_t)(--value->accesses.count - at) * sizeof *place);
+    }
+}
+
+bool same_part(const Trace *trace, int step, int other) {
+    const Step *a = &trace->steps.items[step], *b = &trace->steps.items[other];
+    return a->device == b->device && a->hoisted == b->hoisted;
+}
+
+bool may_move(const Trace *trace, int position, int target) {
+    const Step *step = &trace->steps.items[position];
+    for (int i = 0, count = step_use_count(step); i < count; i++) {
+        bool writes;
+        const int value = step_use(step, i, &writes)->value;
+        if (value >= 0 && is_accessed(trace, value, MIN(position, target) + 1, MAX(position, target), writes))
+            return false;
+    }
+    return same_part(trace, position, target);
+}
+
+bool inputs_change(const Trace *trace, const BoundMap *bound, int first, int last) {
+    for (int i = 0; i < bound->map.input_count; i++)
+        if (bound->uses[i].value >= 0 && is_accessed(trace, bound->uses[i].value, first, last, false))
+            return true;
+    return false;
+}
+
+int sole_writer(const Trace *trace, int number) {
+    const Value *value = &trace->values.items[number];
+    return place_of(value, (Access){0, false}) == 1 ? value->accesses.items[0].step : -1;
+}
+
+bool is_needed(const Trace *trace, int number, int writer, int except) {
+    const Value *value = &trace->values.items[number];
+    if (value->role != ROLE_TEMPORARY && value->role != ROLE_DERIVED)
+        return true;
+    for (int i = 0; i < value->accesses.count; i++) {
+        const Access access = value->accesses.items[i];
+        const bool reads = !access.writes || trace->steps.items[access.step].external;
+        if (reads && access.step != except && (access.step > writer || value->role == ROLE_DERIVED))
+            return true;
+    }
+    return false;
+}

@@ -1,0 +1,53 @@
+// A map is a map together with what its operands are. Fusion is lining two maps up and fusing them into one.
+#pragma once
+
+#include "core/launch/maps.h"
+
+enum { NO_VALUE = -1, RAW_RESULT = -2 /* an epilogue's input 0 */ };
+
+// Plain numbers are inputs of a plan. Work on an invariant one may be kept for as long as it stays the same.
+enum { NOT_A_NUMBER, INVARIANT_NUMBER, VARYING_NUMBER };
+
+// One Arg of a recorded call.
+typedef struct {
+    int32_t value;  // which of the trace's values it points into
+    int32_t number; // unless NOT_A_NUMBER, `arg.integer` says which of the run's numbers it is
+    Arg arg;        // the offset into the value in bytes, or the Arg itself
+} Use;
+
+typedef struct {
+    Map map;
+    Use uses[MAP_MAX_OPERANDS];
+} BoundMap;
+
+#define ALL_OUTPUTS UINT32_MAX
+
+// Copies a dense (rows, channels) matrix from one place to another.
+BoundMap matrix_copy(int64_t rows, int64_t channels, DType dtype, int alignment, Use from, Use to);
+
+// Rewrites `other` over the space of `base`, whose axes may be split for it, so that the two named operands address
+// the same element everywhere. False, with both in any state, if strides cannot say that.
+bool align_maps(BoundMap *base, int base_operand, BoundMap *other, int other_operand);
+
+// One map that computes the outputs in the bit masks, of two maps over the same space. `second` gets what
+// `first` would store without a trip through memory, and unless `exact`, without rounding it to a half type.
+// `first` may be null. False if the result is too large, or would depend on the order of elements.
+bool fuse_maps(BoundMap *fused, const BoundMap *first, uint32_t first_outputs, const BoundMap *second,
+               uint32_t second_outputs, bool exact);
+
+// Keeps only these outputs, and what they need.
+void prune_outputs(BoundMap *bound, uint32_t outputs);
+
+// Whether a backend may be offered it as a prologue or an epilogue.
+bool suits_offer(const BoundMap *bound);
+
+bool uses_instruction(const BoundMap *bound, int code);
+bool takes_extreme(const BoundMap *bound);
+// Roughly, in additions for each element, leaving out what only small operands feed.
+int cost_per_element(const BoundMap *bound);
+
+int64_t operand_elements(const Map *map, int operand); // distinct ones
+int64_t operand_bytes(const BoundMap *bound, int operand);
+int64_t input_bytes(const BoundMap *bound);
+bool operand_is_full(const Map *map, int operand);
+bool operands_coincide(const BoundMap *a, int in_a, const BoundMap *b, int in_b);

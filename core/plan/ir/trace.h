@@ -1,0 +1,117 @@
+// A trace: the kernel calls that a capture recorded, and the memory that they use. The passes rewrite it in place.
+// A step never changes its position in the list: it dies, or is absorbed by another.
+#pragma once
+
+#include "core/plan/ir/bound_map.h"
+#include "core/tensor/storage.h"
+
+typedef enum {
+    ROLE_TEMPORARY, // in the arena
+    ROLE_SLOT,      // a storage from outside, which each replay looks up
+    ROLE_RESULT,    // handed out, so each replay has its own
+    ROLE_DERIVED,   // follows from invariant values alone, and is kept between replays
+    ROLE_REMOTE,    // a temporary on another device than the arena's
+} Role;
+
+typedef struct {
+    int step;
+    bool writes;
+} Access;
+
+typedef struct {
+    Role role;
+    Device *device;
+    size_t bytes;
+    bool invariant; // rarely changes between replays: a weight in inference, or what is derived from such
+    bool resident;  // a slot that is mostly the same storage in every replay
+    bool written;   // a slot or a derived value that each replay writes
+    bool must_be_finite;
+    DType finite_as;
+    ARRAY(Access) accesses;
+    size_t offset; // in the arena; of a slot, where its offsets counted from when it was recorded
+} Value;
+
+typedef struct {
+    bool alive;
+    bool hoisted; // runs only when an invariant value has changed
+    Device *device;
+    const char *origin; // the op that made the call
+
+    Job job;   // its pointers are set by step_job()
+    Use *uses; // a job's views, or an external kernel's Args
+    int use_count, read_count;
+    BoundMap *maps; // of a JOB_MAP
+    int map_count;
+    // Until epilogues are settled, the job's first output is NO_VALUE if it has an epilogue, which then stores it.
+    BoundMap *prologues[2], *epilogue;
+
+    Kernel *external;
+    bool recordable;
+} Step;
+
+typedef struct {
+    ARRAY(Value) values;
+    ARRAY(Step) steps; // a dead step follows each job, as room for an epilogue that is declined
+    Device *device;    // the arena's
+    bool avoids_folding, serves_any_size;
+    bk_error *error; // the first; the passes stop changing things once there is one
+} Trace;
+
+void trace_free(Trace *trace);
+void trace_check(Trace *trace, bk_error *error);
+int trace_add_value(Trace *trace, Value value); // NO_VALUE on failure
+// Takes over what the step points to, and lists its accesses. Its position, or -1 on failure.
+int trace_add_step(Trace *trace, Step step);
+BoundMap *trace_copy_map(Trace *trace, const BoundMap *bound); // null on failure
+
+// A step's uses, in the order of its Args.
+int step_use_count(const Step *step);
+Use *step_use(const Step *step, int position, bool *writes);
+static inline bool step_is_map(const Step *step) { return step->alive && step->map_count == 1; }
+static inline bool step_is_job(const Step *step) { return step->alive && !step->external && !step->map_count; }
+
+// Call the first before changing a step's uses, and the second after.
+void step_unlink(Trace *trace, int position);
+void step_link(Trace *trace, int position);
+void add_access(Trace *trace, int number, Access access);
+void step_kill(Trace *trace, int position);
+// Makes a dead step a map like step `model`, or gives a map another map.
+void step_set_map(Trace *trace, int position, int model, const BoundMap *bound);
+
+Job step_job(const Step *step); // without its maps
+// The kernel for a step that is a job or maps, or null if its offers are declined. The caller owns the reference.
+Kernel *step_prepare(Trace *trace, const Step *step);
+bool step_is_accepted(Trace *trace, const Step *step); // with its offers
+
+bool same_part(const Trace *trace, int step, int other); // on one device, and both hoisted or neither
+// Whether some step from `first` up to but not including `last` writes the value, or with `reads_count` touches it.
+bool is_accessed(const Trace *trace, int number, int first, int last, bool reads_count);
+// Whether the step could run right beside `target` instead, as far as the steps between them go.
+bool may_move(const Trace *trace, int position, int target);
+// Whether some step from `first` up to but not including `last` writes one of the map's inputs.
+bool inputs_change(const Trace *trace, const BoundMap *bound, int first, int last);
+int sole_writer(const Trace *trace, int number); // -1 unless exactly one access writes it
+// Whether what step `writer` stores there matters to anyone but step `except`.
+bool is_needed(const Trace *trace, int number, int writer, int except);
+
+// The passes, in the order in which they run.
+void drop_dead_work(Trace *trace);
+void hoist_invariant_work(Trace *trace);
+void forward_copies(Trace *trace);
+void merge_neighbours(Trace *trace, bool may_sink);
+void inline_producers(Trace *trace);
+void recompute_cheap_values(Trace *trace);
+void keep_raw_results(Trace *trace);
+void simplify_masks(Trace *trace);
+void fold_scales_into_weights(Trace *trace);
+void settle_epilogues(Trace *trace);
+void offer_prologues(Trace *trace);
+void fuse_casts_into_updates(Trace *trace);
+void batch_parameter_work(Trace *trace);
+void optimise_trace(Trace *trace);
+
+// A map that copies the input of a job's epilogue into a new temporary.
+BoundMap store_of_raw_result(Trace *trace, int position);
+
+// A job's view as the dense (rows, channels) matrix that offers run over. False if it is not one.
+bool view_as_matrix(const Job *job, int number, int64_t *rows, int64_t *channels);

@@ -1,0 +1,41 @@
+// Dropping what nobody reads.
+#include "core/plan/ir/trace.h"
+
+static uint32_t needed_outputs(const Trace *trace, const BoundMap *bound, int position) {
+    uint32_t needed = 0;
+    for (int i = 0; i < bound->map.output_count; i++)
+        needed |= (uint32_t)is_needed(trace, bound->uses[bound->map.input_count + i].value, position, -1) << i;
+    return needed;
+}
+
+static void trim_step(Trace *trace, int position) {
+    Step *step = &trace->steps.items[position];
+    BoundMap *bound = step->map_count ? step->maps : step->epilogue;
+    const uint32_t outputs = bound ? needed_outputs(trace, bound, position) : 0;
+    bool needed = outputs, last_needed = false;
+    for (int i = step->read_count; i < step->use_count; i++) {
+        last_needed = step->uses[i].value >= 0 && is_needed(trace, step->uses[i].value, position, -1);
+        needed |= last_needed;
+    }
+    if (!needed) {
+        step_kill(trace, position);
+        return;
+    }
+    step_unlink(trace, position);
+    if (bound && outputs != (1U << bound->map.output_count) - 1) {
+        prune_outputs(bound, outputs);
+        if (step->map_count)
+            map_normalize(&bound->map);
+    }
+    if (step->job.kind == JOB_MAX_POOL && step->use_count == 3 && !last_needed) {
+        step->job.views[2] = (View){0};
+        step->job.view_count = step->use_count = 2;
+    }
+    step_link(trace, position);
+}
+
+void drop_dead_work(Trace *trace) {
+    for (int position = trace->steps.count - 1; position >= 0 && !trace->error; position--)
+        if (trace->steps.items[position].alive && !trace->steps.items[position].external)
+            trim_step(trace, position);
+}

@@ -1,0 +1,81 @@
+// Putting epilogues in the form that backends are offered, and taking back those that they decline.
+#include "core/plan/ir/trace.h"
+
+// The output that can lie where the job puts its raw result, or -1.
+static int find_primary_output(const BoundMap *epilogue) {
+    const Map *map = &epilogue->map;
+    const Operand *raw = &map->operands[0];
+    int found = -1;
+    for (int i = map_operand_count(map) - 1; i >= map->input_count; i--) {
+        const Operand *output = &map->operands[i];
+        const bool fits = !output->reduce && output->dtype == raw->dtype && output->alignment == 16 &&
+                          (map->shape[0] == 1 || output->strides[0] == raw->strides[0]);
+        // If the raw result is stored anyway, that costs nothing.
+        const bool is_raw = map->code[output->value].code == CODE_LOAD && map->code[output->value].a == 0;
+        if (fits && (found < 0 || is_raw))
+            found = i;
+    }
+    return found;
+}
+
+BoundMap store_of_raw_result(Trace *trace, int position) {
+    const Step *step = &trace->steps.items[position];
+    const Map *map = &step->epilogue->map;
+    const DType dtype = map->operands[0].dtype;
+    const size_t bytes = (size_t)(map->shape[0] * map->shape[1] * dtype_size(dtype));
+    const Use room = {trace_add_value(trace, (Value){ROLE_TEMPORARY, step->device, bytes})};
+    return matrix_copy(map->shape[0], map->shape[1], dtype, 16, step->epilogue->uses[0], room);
+}
+
+static int add_primary_output(Trace *trace, int position) {
+    const Step *step = &trace->steps.items[position];
+    const BoundMap store = store_of_raw_result(trace, position);
+    BoundMap fused, *epilogue = step->epilogue;
+    step->uses[step->read_count] = store.uses[1];
+    if (!fuse_maps(&fused, &store, ALL_OUTPUTS, epilogue, ALL_OUTPUTS, true))
+        return -1;
+    *epilogue = fused;
+    return fused.map.input_count;
+}
+
+static bool only_copies(const Map *map) { return map->output_count == 1 && map->length == 1 && map->input_count == 1; }
+
+static void settle(Trace *trace, int position) {
+    Step *step = &trace->steps.items[position];
+    BoundMap *epilogue = step->epilogue;
+    Map *map = &epilogue->map;
+    step_unlink(trace, position);
+    int primary = find_primary_output(epilogue);
+    primary = primary < 0 ? add_primary_output(trace, position) : primary;
+    const int first = map->input_count;
+    if (primary >= 0) {
+        const Operand operand = map->operands[primary];
+        const Use use = epilogue->uses[primary];
+        map->operands[primary] = map->operands[first];
+        epilogue->uses[primary] = epilogue->uses[first];
+        map->operands[first] = operand;
+        map->operands[first].strides[0] = map->shape[1];
+        step->uses[step->read_count] = epilogue->uses[first] = use;
+    }
+    epilogue->uses[0] = step->uses[step->read_count];
+    const bool stores_raw = primary >= 0 && map->code[map->operands[first].value].code == CODE_LOAD &&
+                            map->code[map->operands[first].value].a == 0;
+    const bool idle = stores_raw && only_copies(map);
+    const bool accepted = primary >= 0 && !idle && step_is_accepted(trace, step);
+    if (!accepted)
+        step->epilogue = NULL;
+    step_link(trace, position);
+    if (accepted)
+        return;
+    if (!idle) {
+        prune_outputs(epilogue, ALL_OUTPUTS << stores_raw);
+        step_set_map(trace, position + 1, position, epilogue);
+    }
+    free(epilogue);
+}
+
+void settle_epilogues(Trace *trace) {
+    for (int position = 0; position < trace->steps.count && !trace->error; position++)
+        if (trace->steps.items[position].epilogue)
+            settle(trace, position);
+}

@@ -1,0 +1,119 @@
+// Computing a value where it is read, instead of storing it.
+#include "core/plan/passes/producer.h"
+
+enum { LAUNCH_BYTES = 8192 }; // what a kernel call is worth
+
+static double work_of(const BoundMap *bound) {
+    return (double)cost_per_element(bound) * (double)shape_product(bound->map.shape, bound->map.rank);
+}
+
+static void inline_value(Trace *trace, int value, BoundMap candidates[MOST_READERS]) {
+    BoundMap producer;
+    int readers[MOST_READERS];
+    const int count = list_readers(trace, value, readers), writer = sole_writer(trace, value);
+    if (count < 1 || !producer_of(trace, value, &producer) || (count > 1 && feeds_extreme(trace, value)))
+        return;
+    const bool alone = trace->steps.items[writer].maps->map.output_count == 1;
+    int64_t saving =
+        operand_bytes(&producer, producer.map.input_count) + (alone ? input_bytes(&producer) + LAUNCH_BYTES : 0);
+    double spare_work = alone ? work_of(&producer) : 0;
+    for (int i = 0; i < count; i++) {
+        if (!same_part(trace, writer, readers[i]) || !substitute(trace, &producer, readers[i], &candidates[i]))
+            return;
+        const BoundMap *old = step_map(&trace->steps.items[readers[i]]);
+        saving -= input_bytes(&candidates[i]) - input_bytes(old);
+        spare_work -= work_of(&candidates[i]) - work_of(old);
+    }
+    if (saving <= 0 || -spare_work > cheap_cost(trace, writer) * (double)saving / (2 * sizeof(float)))
+        return;
+    for (int i = 0; i < count; i++)
+        replace_step_map(trace, readers[i], &candidates[i]);
+    if (alone && !trace->error)
+        step_kill(trace, writer);
+}
+
+void inline_producers(Trace *trace) {
+    BoundMap candidates[MOST_READERS];
+    for (int value = 0; value < trace->values.count && !trace->error; value++)
+        if (trace->values.items[value].role == ROLE_TEMPORARY || trace->values.items[value].role == ROLE_DERIVED)
+            inline_value(trace, value, candidates);
+    drop_dead_work(trace);
+}
+
+// Where the reader already loads what the value is made from, as a gradient often does.
+static bool recompute_one(Trace *trace, int reader) {
+    const BoundMap *bound = step_map(&trace->steps.items[reader]);
+    for (int operand = 0; bound && operand < bound->map.input_count; operand++) {
+        const int value = bound->uses[operand].value;
+        BoundMap producer, candidate;
+        if (value < 0 || !operand_is_full(&bound->map, operand) || !producer_of(trace, value, &producer) ||
+            feeds_extreme(trace, value) || !substitute(trace, &producer, reader, &candidate))
+            continue;
+        const int64_t saving = input_bytes(bound) - input_bytes(&candidate);
+        if (2 * saving > operand_bytes(bound, operand) &&
+            cost_per_element(&candidate) - cost_per_element(bound) <= cheap_cost(trace, reader) / 2) {
+            replace_step_map(trace, reader, &candidate);
+            return true;
+        }
+    }
+    return false;
+}
+
+void recompute_cheap_values(Trace *trace) {
+    for (int reader = 0; reader < trace->steps.count; reader++)
+        while (!trace->error && recompute_one(trace, reader))
+            continue;
+}
+
+// The one output that an epilogue stores, if it could as well hold the raw result; else -1.
+static int sole_stored_output(const Trace *trace, const BoundMap *epilogue, int position) {
+    const Map *map = &epilogue->map;
+    int found = -1, count = 0;
+    for (int i = map->input_count; i < map_operand_count(map); i++)
+        if (!map->operands[i].reduce) {
+            found = i;
+            count++;
+        }
+    if (count != 1 || map->output_count == 1)
+        return -1;
+    const int value = epilogue->uses[found].value;
+    const bool fits = trace->values.items[value].role == ROLE_TEMPORARY && sole_writer(trace, value) == position &&
+                      map->code[map->operands[found].value].code != CODE_LOAD && !feeds_extreme(trace, value);
+    return fits ? found : -1;
+}
+
+static void keep_raw(Trace *trace, int position, BoundMap candidates[MOST_READERS]) {
+    const BoundMap epilogue = *trace->steps.items[position].epilogue;
+    const int output = sole_stored_output(trace, &epilogue, position);
+    int readers[MOST_READERS];
+    const int count = output < 0 ? 0 : list_readers(trace, epilogue.uses[output].value, readers);
+    if (count < 1)
+        return;
+    const uint32_t bit = 1U << (output - epilogue.map.input_count);
+    const BoundMap store = store_of_raw_result(trace, position);
+    BoundMap producer = epilogue, fused;
+    producer.uses[0] = store.uses[1];
+    prune_outputs(&producer, bit);
+    for (int i = 0; i < count; i++) {
+        const BoundMap *old = step_map(&trace->steps.items[readers[i]]);
+        if (trace->error || !substitute(trace, &producer, readers[i], &candidates[i]) ||
+            input_bytes(&candidates[i]) - input_bytes(old) > operand_bytes(&epilogue, output) / 4 ||
+            cost_per_element(&producer) > cheap_cost(trace, position) / 2)
+            return;
+    }
+    if (!fuse_maps(&fused, &store, ALL_OUTPUTS, &epilogue, ~bit, true))
+        return;
+    for (int i = 0; i < count; i++)
+        replace_step_map(trace, readers[i], &candidates[i]);
+    replace_step_map(trace, position, &fused);
+}
+
+// Any backend but the CPU's may run an epilogue as a pass of its own, which is shorter if it only reduces.
+void keep_raw_results(Trace *trace) {
+    BoundMap candidates[MOST_READERS];
+    for (int position = 0; position < trace->steps.count && !trace->error; position++) {
+        const Step *step = &trace->steps.items[position];
+        if (step->epilogue && step->device->backend != &cpu_backend)
+            keep_raw(trace, position, candidates);
+    }
+}

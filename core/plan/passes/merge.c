@@ -1,0 +1,123 @@
+// Merging a map into an earlier map, or into a job's epilogue, that runs over the same elements.
+#include "core/plan/ir/trace.h"
+
+// The map that a step offers others to join: its map, its epilogue, or an epilogue that only stores.
+static bool fusion_target(const Step *step, BoundMap *bound) {
+    if (step_is_map(step) || step->epilogue) {
+        *bound = step->epilogue ? *step->epilogue : *step->maps;
+        return true;
+    }
+    int64_t rows, channels;
+    if (!step_is_job(step) || step->job.kind == JOB_CONV_WEIGHT_GRAD ||
+        !view_as_matrix(&step->job, step->read_count, &rows, &channels))
+        return false;
+    const View *view = &step->job.views[step->read_count];
+    *bound = matrix_copy(rows, channels, view->dtype, view->alignment, (Use){RAW_RESULT}, step->uses[step->read_count]);
+    return true;
+}
+
+// A job reads and writes its own operands in an order of its own, so its epilogue keeps clear of them.
+static bool keeps_clear(const Step *job, const BoundMap *epilogue) {
+    const Map *map = &epilogue->map;
+    for (int i = 1; i < map_operand_count(map); i++) {
+        const int value = epilogue->uses[i].value;
+        for (int j = 0; j < job->use_count && value >= 0; j++)
+            if (job->uses[j].value == value && j != job->read_count && (i >= map->input_count || j > job->read_count))
+                return false;
+        for (int j = 0; j < map->input_count && i >= map->input_count; j++)
+            if (epilogue->uses[j].value == value)
+                return false;
+    }
+    return suits_offer(epilogue);
+}
+
+static bool try_fusing(const Trace *trace, int earlier, int later, int operand, BoundMap *fused) {
+    const Step *step = &trace->steps.items[earlier];
+    BoundMap first, second = *trace->steps.items[later].maps;
+    if (!fusion_target(step, &first) ||
+        shape_product(first.map.shape, first.map.rank) != shape_product(second.map.shape, second.map.rank))
+        return false;
+    int shared = map_operand_count(&first.map) - 1;
+    while (shared >= 0 && first.uses[shared].value != second.uses[operand].value)
+        shared--;
+    if (shared < 0 || !operand_is_full(&first.map, shared) || !align_maps(&first, shared, &second, operand) ||
+        !operands_coincide(&first, shared, &second, operand))
+        return false;
+
+    uint32_t kept = 0;
+    bool exact = takes_extreme(&second) || uses_instruction(&second, CODE_EQ) || uses_instruction(&second, CODE_NE);
+    for (int i = 0; i < first.map.output_count; i++) {
+        const int output = first.map.input_count + i, value = first.uses[output].value;
+        bool needed = is_needed(trace, value, earlier, later);
+        for (int j = 0; j < second.map.input_count; j++) {
+            if (second.uses[j].value != value)
+                continue;
+            if (first.map.operands[output].reduce || !operands_coincide(&first, output, &second, j))
+                return false;
+            exact |= needed;
+        }
+        kept |= (uint32_t)needed << i;
+    }
+    return fuse_maps(fused, &first, kept, &second, ALL_OUTPUTS, exact) &&
+           (step_is_map(step) || keeps_clear(step, fused));
+}
+
+static void install(Trace *trace, int earlier, int later, int position, const BoundMap *fused) {
+    Step *step = &trace->steps.items[earlier];
+    if (step_is_map(step)) {
+        if (!uses_instruction(step->maps, CODE_CHECK) && uses_instruction(fused, CODE_CHECK)) // an error names its op
+            step->origin = trace->steps.items[later].origin;
+        step_set_map(trace, position, earlier, fused);
+        step_kill(trace, position == earlier ? later : earlier);
+        return;
+    }
+    BoundMap *epilogue = trace_copy_map(trace, fused);
+    if (!epilogue)
+        return;
+    step_kill(trace, later);
+    step_unlink(trace, earlier);
+    free(step->epilogue);
+    step->epilogue = epilogue;
+    step->uses[step->read_count].value = NO_VALUE;
+    step_link(trace, earlier);
+}
+
+// The last step before `position` that writes the value, or with `or_reads`, that touches it.
+static int previous_access(const Trace *trace, int number, int position, bool or_reads) {
+    const Value *value = &trace->values.items[number];
+    int latest = -1;
+    for (int i = 0; i < value->accesses.count; i++) {
+        const Access access = value->accesses.items[i];
+        if (access.step < position && (access.writes || or_reads))
+            latest = MAX(latest, access.step);
+    }
+    return latest;
+}
+
+// Producers are tried before steps that only read the same input.
+static void merge_one(Trace *trace, int later, bool may_sink) {
+    const BoundMap *bound = trace->steps.items[later].maps;
+    for (int turn = 0; turn < 2 * bound->map.input_count; turn++) {
+        const int operand = turn % bound->map.input_count, value = bound->uses[operand].value;
+        const bool sibling = turn >= bound->map.input_count;
+        if (value < 0 || !operand_is_full(&bound->map, operand))
+            continue;
+        const int earlier = previous_access(trace, value, later, sibling);
+        if (earlier < 0)
+            continue;
+        const bool rises = may_move(trace, later, earlier);
+        const bool sinks =
+            may_sink && !sibling && step_is_map(&trace->steps.items[earlier]) && may_move(trace, earlier, later);
+        BoundMap fused;
+        if ((rises || sinks) && try_fusing(trace, earlier, later, operand, &fused)) {
+            install(trace, earlier, later, rises ? earlier : later, &fused);
+            return;
+        }
+    }
+}
+
+void merge_neighbours(Trace *trace, bool may_sink) {
+    for (int position = 0; position < trace->steps.count && !trace->error; position++)
+        if (step_is_map(&trace->steps.items[position]))
+            merge_one(trace, position, may_sink);
+}

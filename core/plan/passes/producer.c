@@ -1,0 +1,80 @@
+#include "core/plan/passes/producer.h"
+
+int cheap_cost(const Trace *trace, int step) {
+    return trace->steps.items[step].device->backend == &cpu_backend ? 8 : 20;
+}
+
+BoundMap *step_map(const Step *step) { return step_is_map(step) ? step->maps : step->epilogue; }
+
+bool producer_of(const Trace *trace, int value, BoundMap *producer) {
+    const int writer = sole_writer(trace, value);
+    if (writer < 0 || !step_is_map(&trace->steps.items[writer]) || trace->values.items[value].role == ROLE_SLOT)
+        return false;
+    *producer = *trace->steps.items[writer].maps;
+    int output = producer->map.input_count;
+    while (producer->uses[output].value != value)
+        output++;
+    if (producer->map.operands[output].reduce)
+        return false;
+    prune_outputs(producer, 1U << (output - producer->map.input_count));
+    return true;
+}
+
+bool substitute(const Trace *trace, const BoundMap *producer, int reader, BoundMap *result) {
+    const Step *step = &trace->steps.items[reader];
+    const int output = producer->map.input_count, value = producer->uses[output].value,
+              writer = sole_writer(trace, value);
+    if (!step_map(step) || reader <= writer || step->device != trace->steps.items[writer].device ||
+        step->hoisted != trace->steps.items[writer].hoisted ||
+        inputs_change(trace, producer, writer, reader + !!step->epilogue))
+        return false;
+    for (int i = 0; i < step->use_count; i++)
+        if (step->uses[i].value == value)
+            return false;
+    *result = *step_map(step);
+    for (int operand = 0; operand < result->map.input_count; operand++) {
+        if (result->uses[operand].value != value)
+            continue;
+        BoundMap first = *producer, second = *result;
+        if (!align_maps(&second, operand, &first, output) || !fuse_maps(result, &first, 0, &second, ALL_OUTPUTS, true))
+            return false;
+        operand = -1; // the inputs have new numbers
+    }
+    return !step->epilogue || suits_offer(result);
+}
+
+void replace_step_map(Trace *trace, int reader, const BoundMap *bound) {
+    Step *step = &trace->steps.items[reader];
+    if (!step->epilogue) {
+        step_set_map(trace, reader, reader, bound);
+        return;
+    }
+    step_unlink(trace, reader);
+    *step->epilogue = *bound;
+    step_link(trace, reader);
+}
+
+int list_readers(const Trace *trace, int number, int readers[MOST_READERS]) {
+    const Value *value = &trace->values.items[number];
+    int count = 0;
+    for (int i = 0; i < value->accesses.count; i++) {
+        bool known = value->accesses.items[i].writes;
+        for (int j = 0; j < count; j++)
+            known |= readers[j] == value->accesses.items[i].step;
+        if (!known && count == MOST_READERS)
+            return -1;
+        if (!known)
+            readers[count++] = value->accesses.items[i].step;
+    }
+    return count;
+}
+
+bool feeds_extreme(const Trace *trace, int number) {
+    const Value *value = &trace->values.items[number];
+    for (int i = 0; i < value->accesses.count; i++) {
+        const BoundMap *bound = step_map(&trace->steps.items[value->accesses.items[i].step]);
+        if (bound && takes_extreme(bound))
+            return true;
+    }
+    return false;
+}

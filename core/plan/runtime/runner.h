@@ -1,0 +1,72 @@
+// A runner is what one run of an executable needs to itself: addresses, Args, graphs and derived values.
+#pragma once
+
+#include "base/table.h"
+#include "core/plan/schedule/executable.h"
+
+typedef struct SharedValue SharedValue;
+
+typedef struct {
+    char *address;
+    uint64_t key;        // of an invariant value: stands for its contents
+    uint64_t source;     // of packed weights: stands for what was packed, in whichever form
+    SharedValue *shared; // holds a derived value that other runners may use too
+    Buffer *buffer;      // holds a remote or private derived value, or a result of the last run
+} Location;
+
+typedef struct {
+    uint64_t key;
+    bool changed; // since the run before
+} Observation;
+
+typedef struct {
+    Object object;
+    Executable *executable;
+    Location *locations;       // for each value
+    Observation *observations; // for each of the executable's watched inputs
+    GraphStep *launches;       // for each action
+    Graph **graphs;            // on the first action of a run that is launched as one
+    int *changed;
+    Arg *args;          // for each use
+    const void *arena;  // where it was at the last run
+    bool derived;       // the invariant part has run
+    int stale_runs;     // in a row, that had to derive
+    int unchanged_runs; // in a row, in which nothing changed that is assumed to
+} Runner;
+
+Runner *runner_new(Scope *scope, Executable *executable); // the caller owns it; null if the scope fails
+
+// Gives every value but the derived ones its address.
+void runner_place(Scope *scope, Runner *runner, const Log *log, const Port *ports, char *arena);
+// Whether it keeps any memory of the last run's results, and letting go of that which is no longer in use.
+bool runner_has_spare_results(const Runner *runner, const Log *log);
+void runner_drop_spare_results(Runner *runner);
+
+// Points an action's launch at the values' addresses, and tells whether any of its Args changed.
+bool runner_bind(Runner *runner, int number, const Arg *numbers);
+bk_error *runner_run_action(Runner *runner, int number, const Arg *numbers);
+bk_error *runner_run(Runner *runner, const Arg *numbers);
+
+// ---- In derive.c ----
+
+// Looks at the watched inputs, and tells whether the derived values are out of date.
+bool runner_observe(Runner *runner, const Log *log, const Port *ports, const Arg *numbers);
+// False if folding gave a value that is not finite, so that it would change results.
+bool runner_derive(Scope *scope, Runner *runner, const Arg *numbers);
+// After a run, which has written what is derived from a weight along with the weight.
+void runner_note_updates(Runner *runner, const Log *log, const Port *ports);
+
+// The shared memory of several runners, each value counted once.
+typedef struct {
+    Table seen;
+    size_t first_bytes, spare_bytes; // the second are weights that an earlier runner has packed in another form
+} FormCount;
+
+void runner_count_forms(const Runner *runner, FormCount *count);
+
+// ---- In shared.c: derived values by key, for as long as some runner holds them ----
+
+SharedValue *shared_find(uint64_t key);
+SharedValue *shared_publish(uint64_t key, Buffer *buffer); // takes over the buffer; null when out of memory
+Buffer *shared_buffer(const SharedValue *value);
+void shared_release(SharedValue *value);

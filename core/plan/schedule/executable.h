@@ -1,0 +1,76 @@
+// An optimised trace: its kernels, and where each value lies. Once it is built, threads share it.
+#pragma once
+
+#include "core/plan/ir/log.h"
+
+typedef struct {
+    Kernel *kernel;
+    Device *device;
+    const char *origin;
+    int first_use, use_count;
+    int workspace, packed; // values, or NO_VALUE
+    bool external, recordable;
+    bool on_the_side; // nothing waits for it soon
+
+    JobKind kind;                         // of its first step
+    uint64_t recipe;                      // a hash of how it derives its outputs, or packs its weights
+    int weights[MAX_CHAIN], weight_count; // which of its uses it packs
+
+    int graph_count; // on the first action of a run that is launched as one: the length of that run
+    int first_wait, wait_count;
+
+    // For explain().
+    char *text;
+    DType dtype;
+    JobModes modes;
+    double flops, bytes;
+    _Atomic double best_seconds;
+} Action;
+
+typedef struct {
+    Use use;
+    bool writes;
+} ActionUse;
+
+// What runs have taught about a log's inputs, which are its values and then its numbers.
+typedef struct {
+    bool *varies;     // for each input: it changes too often for anything to be derived from it
+    int *first_equal; // for each number: the first that has always been equal to it
+    bool has_varying, avoids_folding;
+    bool serves_any_size; // it is one of many sizes, which pack their weights alike
+    int retry_after;      // after this many runs without a change, the varying inputs count as invariant again
+} Assumptions;
+
+typedef struct {
+    Object object;
+    Device *device;
+    Assumptions assumptions;
+    ARRAY(Value) values; // without their accesses
+    ARRAY(Action) actions;
+    ARRAY(ActionUse) uses;
+    ARRAY(int) waits;   // the earlier actions that each must wait for
+    ARRAY(int) watched; // the inputs that derived values come from, and those that are assumed to vary
+    int hoisted_count;  // the first actions, which run only when such an input has changed
+    size_t arena_bytes;
+} Executable;
+
+// In lower.c. Only numbers that are equal in `numbers` stay first_equal. The scope owns the result.
+Executable *executable_from_log(Scope *scope, const Log *log, const Arg *numbers, const Assumptions *assumptions);
+
+Executable *executable_build(Scope *scope, Trace *trace); // the scope owns it
+
+// The steps that one kernel runs: several if the backend takes them as a chain.
+typedef struct {
+    Kernel *kernel; // null on failure, or if the step's offers are declined
+    int positions[MAX_CHAIN], count;
+    int passed[MAX_CHAIN]; // the value that each hands to the next, or NO_VALUE
+} StepGroup;
+
+// The steps of building.
+StepGroup group_from(Trace *trace, int position); // the caller owns the kernel
+bk_error *lay_out_arena(Executable *executable, const Trace *trace, const int *step_of_action);
+bk_error *order_actions(Executable *executable);
+void describe_step(const Step *step, Action *action, Text *text);
+
+// Appends a table of the actions.
+bk_error *executable_explain(Executable *executable, int number_count, Text *text);
