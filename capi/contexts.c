@@ -1,6 +1,6 @@
 // Contexts, their modes and their generator.
 #include "capi/check.h"
-#include "core/plan/capture/capture.h"
+#include "core/tensor/observer.h"
 
 bk_error *bk_context_new(const bk_context *sibling, bk_context **context) {
     EXPECT_OR_NULL(sibling, context_kind);
@@ -32,7 +32,7 @@ bk_error *bk_context_get(const bk_context *context, int32_t mode, int64_t *value
     if (mode < 0 || mode > BK_MODE_DEFERRING)
         return fail(BK_ERROR_ARGUMENT, "%s: there is no mode %d", __func__, mode);
     if (mode == BK_MODE_CAPTURING || mode == BK_MODE_DEFERRING)
-        *value = context->capture && capture_is_strict(context) == (mode == BK_MODE_CAPTURING);
+        *value = context->observer && capture_is_strict(context) == (mode == BK_MODE_CAPTURING);
     else
         *value = context->modes[mode];
     return NULL;

@@ -1,5 +1,6 @@
-#include "core/dict.h"
+#include "core/tensor/dict.h"
 #include "capi/check.h"
+#include "core/layers/load_state.h"
 
 bk_error *bk_dict_new(bk_dict **dict) {
     EXPECT_POINTER(dict);

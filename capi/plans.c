@@ -1,7 +1,7 @@
 // Plans.
 #include "capi/check.h"
-#include "core/plan/capture/capture.h"
 #include "core/plan/plan.h"
+#include "core/tensor/observer.h"
 
 bk_error *bk_plan_new(bk_plan **plan) {
     EXPECT_POINTER(plan);
@@ -124,7 +124,7 @@ bk_error *bk_plan_enter(bk_context *context, bk_plan *plan, bk_tensor *const *in
     return scope_close(&scope);
 }
 
-static bool is_deferring(const bk_context *context) { return context->capture && !capture_is_strict(context); }
+static bool is_deferring(const bk_context *context) { return context->observer && !capture_is_strict(context); }
 
 bk_error *bk_plan_vouch(bk_context *context, uint64_t key, bk_tensor *const *watched, int32_t watched_count) {
     EXPECT(context, context_kind);

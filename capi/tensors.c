@@ -1,7 +1,8 @@
 // Making, describing and reading tensors.
 #include "capi/check.h"
-#include "core/tensor/loan.h"
-#include "core/tensor/views.h"
+#include "core/autograd/autograd.h"
+#include "core/autograd/views.h"
+#include "core/launch/host.h"
 
 static bk_error *make_spec(const char *function, Device *device, int32_t dtype, int32_t rank, const int64_t *shape,
                            Spec *spec) {

@@ -2,16 +2,13 @@
 
 #include "base/hash.h"
 #include "base/platform.h"
-#include "core/plan/capture/capture.h"
 
 static const ObjectKind generator_kind = {"generator", free};
 static const ObjectKind scratch_kind = {"scratch", free};
 
 static void destroy_context(void *object) {
     Context *context = object;
-    if (context->capture)
-        capture_discard(context->capture);
-    release(context->recording);
+    release(context->observer);
     release(context->generator);
     free(context);
 }

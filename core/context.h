@@ -5,16 +5,7 @@
 #include "base/array.h"
 
 typedef struct bk_context Context;
-typedef struct Capture Capture;
-typedef struct Segment Segment;
-typedef struct RoutineCache RoutineCache;
-typedef struct bk_recording Recording;
-
-// The nodes of a compiled call carry its stamp, so that a later backward pass through them is planned too.
-typedef struct {
-    RoutineCache *routines; // null for an eager call
-    uint64_t call;
-} CallStamp;
+typedef struct Observer Observer;
 
 enum { MODE_COUNT = BK_MODE_FLOPS + 1 };
 
@@ -27,8 +18,7 @@ struct bk_context {
     Object object;
     int64_t modes[MODE_COUNT];
     Generator *generator;
-    Capture *capture;     // set while calls are recorded instead of run
-    Recording *recording; // set while that capture is for an export
+    Observer *observer; // set while calls are captured instead of run: see core/tensor/observer.h
 };
 
 extern const ObjectKind context_kind;
@@ -44,7 +34,7 @@ typedef struct {
     Context *context;
     bk_error *error;
     bool inside_op;     // an op or a gradient rule is running, and has seen to autocast and to naming errors
-    bool trains;        // gradients are being noted or computed, so weights are about to change
+    bool trains;        // gradients are being tracked or computed, so weights are about to change
     const char *origin; // the name of that op, for a plan to tell its kernels by
     int near_count;
     void *near[24];
@@ -98,11 +88,3 @@ static inline int64_t mode_swap(Scope *scope, int mode, int64_t value) {
     scope->context->modes[mode] = value;
     return old;
 }
-
-// Between these two, calls run at once even during a capture: for state that must be made only once.
-static inline Capture *capture_pause(Scope *scope) {
-    Capture *capture = scope->context->capture;
-    scope->context->capture = NULL;
-    return capture;
-}
-static inline void capture_resume(Scope *scope, Capture *capture) { scope->context->capture = capture; }

@@ -16,6 +16,10 @@ lint_c() {
     check clang-tidy python scripts/tidy.py build/compile_commands.json "$cores" ${TIDY_ONLY:+"$TIDY_ONLY"}
 }
 
+lint_floors() {
+    check floors python scripts/floors.py "$root"
+}
+
 lint_python() {
     check "ruff format" ruff format --quiet --check
     check "ruff check" ruff check --quiet
@@ -30,9 +34,9 @@ lint_shell() {
 need_packages git
 need_venv lint
 PATH=$tools/venv/bin:$PATH
-(($#)) || set -- python shell c
+(($#)) || set -- floors python shell c
 for language; do
-    [[ $(type -t "lint_$language") ]] || die "cannot lint '$language': choose from c, python and shell"
+    [[ $(type -t "lint_$language") ]] || die "cannot lint '$language': choose from c, floors, python and shell"
     "lint_$language"
 done
 ((status == 0)) || die "lint found faults"

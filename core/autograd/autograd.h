@@ -1,7 +1,7 @@
 // Gradients, as the rest of the core sees them.
 #pragma once
 
-#include "core/tensor/tensor.h"
+#include "core/tensor/observer.h"
 
 // Whether a gradient flows to the tensor, whatever the context's mode. Null needs none.
 bool needs_grad(const Tensor *tensor);
@@ -11,8 +11,8 @@ bool tracks_gradients(const Scope *scope, Tensors inputs);
 bk_error *tensor_set_requires_grad(Tensor *tensor, bool requires_grad);
 bk_error *tensor_retain_grad(Tensor *tensor);
 const char *tensor_producer(const Tensor *tensor); // null for a leaf
-// Before `tensor` takes the data of `source`: its history must go on getting gradients of the old shape and type.
-void track_new_data(Scope *scope, Tensor *tensor, const Tensor *source);
+// Makes `tensor` show what `source` shows, keeping its identity. An error during a strict capture.
+void tensor_set_data(Scope *scope, Tensor *tensor, Tensor *source);
 
 // The slot `.grad`. A capture notes both of these, so that its replays read and fill the slot too.
 Tensor *tensor_grad(Scope *scope, Tensor *tensor); // null if it is empty

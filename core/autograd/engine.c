@@ -1,8 +1,7 @@
 // The backward walk.
+#include "core/autograd/formulas.h"
 #include "core/autograd/node.h"
-#include "core/formula/formula.h"
-#include "core/plan/capture/capture.h"
-#include "core/tensor/views.h"
+#include "core/autograd/views.h"
 
 // The gradient that is gathering for a leaf, or for one output of a node.
 typedef struct {
@@ -85,7 +84,7 @@ static void list_leaves(Scope *scope, Walk *walk, const Edge *roots, int root_co
 }
 
 static void check_node(Scope *scope, const Node *node) {
-    if (capture_follows(scope, node->sequence))
+    if (scope->context->observer && node->sequence < scope->context->observer->first_node)
         capture_permits(scope, "differentiates a call that was made outside it");
     REQUIRE(scope, !node->spent, BK_ERROR_AUTOGRAD,
             "backward passes %s a second time, but the first freed its saved tensors. Use retain_graph=True",
@@ -260,15 +259,15 @@ static bool calls_back(const Walk *walk) {
 
 // The nodes of one compiled call stand together, and their gradients are planned together.
 static void pass_nodes(Scope *scope, Walk *walk, int flags) {
-    const bool is_eager = !scope->context->capture, trusts_host = walk->targets && !calls_back(walk);
+    const bool is_eager = !scope->context->observer, trusts_host = walk->targets && !calls_back(walk);
     for (int i = 0; i < walk->nodes.count && !scope->error;) {
         const CallStamp stamp = walk->nodes.items[i]->stamp;
         if (is_eager && stamp.routines)
-            capture_begin_backward(scope, stamp.routines, trusts_host);
+            stamp.begin_backward(scope, stamp.routines, trusts_host);
         for (; i < walk->nodes.count && !scope->error && walk->nodes.items[i]->stamp.call == stamp.call; i++)
             pass_node(scope, walk, i, flags);
-        if (is_eager && stamp.routines)
-            capture_end_backward(scope);
+        if (is_eager && stamp.routines && scope->context->observer)
+            scope->context->observer->calls->finish(scope);
     }
 }
 

@@ -1,9 +1,8 @@
 // In-place changes, and what they do to the history of a tensor and of its views.
+#include "core/autograd/formulas.h"
 #include "core/autograd/node.h"
-#include "core/formula/formula.h"
+#include "core/autograd/views.h"
 #include "core/launch/placement.h"
-#include "core/plan/capture/capture.h"
-#include "core/tensor/views.h"
 
 typedef struct {
     int32_t rank;
@@ -154,7 +153,8 @@ static void new_data_rule(Scope *scope, const Backward *step) {
         step->grads[0] = step->dy[0];
 }
 
-void track_new_data(Scope *scope, Tensor *tensor, const Tensor *source) {
+// The history of a tensor that takes other data must go on getting gradients of the old shape and type.
+static void track_new_data(Scope *scope, Tensor *tensor, const Tensor *source) {
     const char *producer = tensor_producer(tensor);
     if (!producer || (has_shape(tensor, source->rank, source->shape) && tensor->dtype == source->dtype &&
                       tensor->device == source->device))
@@ -162,6 +162,22 @@ void track_new_data(Scope *scope, Tensor *tensor, const Tensor *source) {
     Node *node = node_new(scope, producer, new_data_rule, TENSORS(tensor), 1, 0, 0);
     if (node)
         node_attach(node, &tensor);
+}
+
+void tensor_set_data(Scope *scope, Tensor *tensor, Tensor *source) {
+    const bool unchanged = tensor->storage == source->storage && tensor->offset == source->offset &&
+                           has_shape(tensor, source->rank, source->shape) &&
+                           memcmp(tensor->strides, source->strides, (size_t)source->rank * sizeof(int64_t)) == 0;
+    if (unchanged)
+        return;
+    if (observer_of(scope))
+        scope->context->observer->calls->replace_data(scope, tensor);
+    if (!REQUIRE(scope, dtype_is_float(source->dtype) || !needs_grad(tensor), BK_ERROR_TYPE,
+                 "a tensor that requires a gradient cannot take data of type %s", dtype_name(source->dtype)))
+        return;
+    track_new_data(scope, tensor, source);
+    if (!scope->error)
+        tensor_show(tensor, source);
 }
 
 bool check_in_place(Scope *scope, const Tensor *target, bool tracked) {
@@ -174,7 +190,7 @@ bool check_in_place(Scope *scope, const Tensor *target, bool tracked) {
                 "no_grad()");
         REQUIRE(scope, !target->untracked_view, BK_ERROR_AUTOGRAD,
                 "a view made under no_grad() cannot take an in-place change that is noted for gradients");
-        if (scope->context->capture && root->birth != capture_birth(scope))
+        if (scope->context->observer && root->birth != capture_birth(scope))
             capture_permits(scope, "makes an in-place change, noted for gradients, to a tensor from outside");
     }
     return check_no_overlap(scope, target);
@@ -207,7 +223,7 @@ static bool may_trade(Scope *scope, Tensor *target, Tensor *result, Tensors inpu
     if (!covers_storage(target) || !covers_storage(result) || target->dtype != result->dtype ||
         target->device != result->device || storage_is_pinned(target->storage))
         return false;
-    return scope->context->capture ? target->storage->buffer->pending : result->node != NULL;
+    return scope->context->observer ? target->storage->buffer->pending : result->node != NULL;
 }
 
 static void point_saved_at(Saved *saved, Storage *storage) {

@@ -1,7 +1,5 @@
 #include "core/autograd/node.h"
 
-#include "core/plan/capture/capture.h"
-
 static _Atomic uint64_t next_sequence = 1;
 
 uint64_t node_sequence_now(void) { return next_sequence; }
@@ -103,8 +101,10 @@ Node *node_new(Scope *scope, const char *name, Rule rule, Tensors inputs, int ou
         return NULL;
     node->name = name;
     node->rule = rule;
-    node->stamp = capture_stamp(scope);
-    retain(node->stamp.routines);
+    if (scope->context->observer) {
+        node->stamp = scope->context->observer->stamp;
+        retain(node->stamp.routines);
+    }
     for (int i = 0; i < inputs.count; i++) {
         node->edges[i] = held(edge_of(scope, inputs.items[i]));
         if (inputs.items[i])

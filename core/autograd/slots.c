@@ -1,6 +1,5 @@
 // A tensor's own gradient state: its flag, its slot and its hook.
 #include "core/autograd/node.h"
-#include "core/plan/capture/capture.h"
 
 bk_error *tensor_set_requires_grad(Tensor *tensor, bool requires_grad) {
     if (tensor_producer(tensor))
@@ -47,7 +46,8 @@ static Tensor *slot_holder(Tensor *tensor) {
 
 Tensor *tensor_grad(Scope *scope, Tensor *tensor) {
     tensor = slot_holder(tensor);
-    capture_grad_access(scope, tensor, false);
+    if (observer_of(scope))
+        scope->context->observer->calls->access_grad(scope, tensor, false);
     return tensor->grad && !scope->error ? scope_own(scope, retain(tensor->grad)) : NULL;
 }
 
@@ -64,7 +64,8 @@ void tensor_set_grad(Scope *scope, Tensor *tensor, Tensor *grad) {
         capture_touch(scope, grad);
     }
     tensor = slot_holder(tensor);
-    capture_grad_access(scope, tensor, true);
+    if (observer_of(scope))
+        scope->context->observer->calls->access_grad(scope, tensor, true);
     if (scope->error)
         return;
     Tensor *old = tensor->grad;

@@ -1,6 +1,7 @@
 #include "core/distributed/buckets.h"
 
-#include "core/formula/formula.h"
+#include "core/autograd/formulas.h"
+#include "core/launch/elementwise.h"
 
 enum { SLOT_ALIGNMENT = 16 }; // elements
 

@@ -1,7 +1,7 @@
 // Many tensors laid out in a few flat ones, so that few messages carry them.
 #pragma once
 
-#include "core/dict.h"
+#include "core/tensor/dict.h"
 
 typedef struct {
     const char *name; // the dictionary's, which `Buckets` keeps alive

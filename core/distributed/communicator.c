@@ -3,9 +3,9 @@
 #include <stdio.h>
 
 #include "base/platform.h"
+#include "core/autograd/views.h"
 #include "core/distributed/launcher.h"
 #include "core/launch/jobs.h"
-#include "core/tensor/views.h"
 
 const ObjectKind communicator_kind = {"communicator"};
 

@@ -3,9 +3,9 @@
 #include <math.h>
 
 #include "core/autograd/autograd.h"
+#include "core/autograd/views.h"
 #include "core/distributed/buckets.h"
-#include "core/plan/capture/capture.h"
-#include "core/tensor/views.h"
+#include "core/plan/version.h"
 
 // The parameters hold it and it holds them, until the replica lets go.
 typedef struct {

@@ -1,8 +1,8 @@
 // Data parallelism: each rank has a copy of the model, and backward averages their gradients.
 #pragma once
 
-#include "core/dict.h"
 #include "core/distributed/communicator.h"
+#include "core/tensor/dict.h"
 
 typedef struct bk_replica Replica;
 

@@ -30,17 +30,9 @@ typedef struct {
     uint32_t axes;                     // bit mask of the axes that reductions run over, and leave with extent 1
     const Spec *space;                 // a shape to broadcast with the inputs, and the device if they have none
     // Outputs to write into existing tensors, such as views of a fresh one or an optimizer's state. Then nothing
-    // is noted for gradients. Each may be one of the inputs, and may lack the leading axes of extent 1.
+    // is tracked for gradients. Each may be one of the inputs, and may lack the leading axes of extent 1.
     Tensor *into[FORMULA_MAX_OUTPUTS];
 } FormulaOptions;
-
-// Give the first output.
-Tensor *formula(Scope *scope, const char *text, Tensors inputs);
-Tensor *formula_with(Scope *scope, const char *text, Tensors inputs, const FormulaOptions *options);
-#define FORMULA(scope, text, ...) formula(scope, text, TENSORS(__VA_ARGS__))
-
-// Fills `outputs` with all of them. `options` may be null.
-void formula_outputs(Scope *scope, const char *text, Tensors inputs, const FormulaOptions *options, Tensor **outputs);
 
 // One formula without reductions on `count` independent sets of tensors, in as few launches as may be. `inputs`
 // holds one set after the other, and `into` likewise the outputs. Each set computes in the type of its first output.

@@ -2,7 +2,7 @@
 #include <math.h>
 
 #include "core/formula/request.h"
-#include "core/tensor/views.h"
+#include "core/launch/elementwise.h"
 
 typedef struct {
     Scope *scope;
@@ -60,14 +60,6 @@ static int emit(Lowering *lowering, int position, DType lane) {
     return *emitted - 1;
 }
 
-// Lines a tensor's strides up with the last axes of the space.
-static Placement spread(const Spec *space, const Tensor *tensor, Placement place) {
-    Placement result = {place.buffer, place.offset};
-    for (int axis = MAX(tensor->rank - space->rank, 0); axis < tensor->rank; axis++)
-        result.strides[axis + space->rank - tensor->rank] = tensor->shape[axis] == 1 ? 0 : place.strides[axis];
-    return result;
-}
-
 // Whether storing into `target` could change an element of `input` that is yet to be read.
 static bool clashes(const Spec *space, Tensor *input, Tensor *target) {
     if (input->storage != target->storage) // two wraps may share memory in any way
@@ -75,7 +67,8 @@ static bool clashes(const Spec *space, Tensor *input, Tensor *target) {
     Placement own[2] = {{.offset = input->offset}, {.offset = target->offset}};
     memcpy(own[0].strides, input->strides, sizeof own[0].strides);
     memcpy(own[1].strides, target->strides, sizeof own[1].strides);
-    const Placement read = spread(space, input, own[0]), written = spread(space, target, own[1]);
+    const Placement read = broadcast_placement(space->rank, input, own[0]);
+    const Placement written = broadcast_placement(space->rank, target, own[1]);
     if (read.offset == written.offset && !memcmp(read.strides, written.strides, sizeof read.strides))
         return element_count(target) != shape_product(space->shape, space->rank);
     int64_t low[2], high[2];
@@ -85,24 +78,10 @@ static bool clashes(const Spec *space, Tensor *input, Tensor *target) {
 }
 
 static void bind_input(Scope *scope, const Request *request, Tensor *tensor, MapCall *call, int position) {
-    Operand *operand = &call->map.operands[position];
-    if (tensor->kind == TENSOR_INDEX) {
-        Placement place = {0};
-        memcpy(place.strides, tensor->strides, sizeof place.strides);
-        *operand = (Operand){OPERAND_INDEX, BK_I64};
-        memcpy(operand->strides, spread(&request->space, tensor, place).strides, sizeof place.strides);
-        call->bindings[position] = (Binding){.arg.integer = tensor->offset};
-    } else if (tensor->kind != TENSOR_MEMORY) {
-        *operand = (Operand){OPERAND_SCALAR, tensor->dtype == BK_F64 ? BK_F64 : BK_I64};
-        call->bindings[position] = (Binding){NULL, tensor->value, tensor->kind == TENSOR_RANDOM_KEY};
-    } else {
-        bool copies = false;
-        for (int i = 0; i < request->program->output_count; i++)
-            copies |= request->results[i].into && clashes(&request->space, tensor, request->results[i].into);
-        const Placement own = copies ? place_copy(scope, tensor, layout_of(tensor)) : place_for_reading(scope, tensor);
-        const Placement place = spread(&request->space, tensor, own);
-        map_call_bind(call, position, tensor->dtype, &place);
-    }
+    bool copies = false;
+    for (int i = 0; i < request->program->output_count && tensor->storage; i++)
+        copies |= request->results[i].into && clashes(&request->space, tensor, request->results[i].into);
+    map_call_read(scope, call, position, copies ? launch_copy(scope, tensor, layout_of(tensor)) : tensor);
 }
 
 int64_t request_reduced_count(const Request *request) {
@@ -132,11 +111,8 @@ static Tensor *make_output(Scope *scope, const Request *request, const Result *r
 static void reduce_nothing(Scope *scope, const Request *request, Reduce reduce, Tensor *output) {
     if (element_count(output) &&
         REQUIRE(scope, reduce != REDUCE_MAX && reduce != REDUCE_MIN, BK_ERROR_SHAPE,
-                "the shape %s is empty along an axis whose extreme is asked for", SHAPE_TEXT(&request->space))) {
-        const int64_t grad = mode_swap(scope, BK_MODE_GRAD, 0);
-        assign(scope, output, number(scope, reduce == REDUCE_SUM ? 0 : NAN));
-        mode_swap(scope, BK_MODE_GRAD, grad);
-    }
+                "the shape %s is empty along an axis whose extreme is asked for", SHAPE_TEXT(&request->space)))
+        launch_fill(scope, output, reduce == REDUCE_SUM ? 0 : NAN);
 }
 
 bool request_lower(Scope *scope, const Request *request, Tensor **outputs, MapCall *call) {
@@ -172,10 +148,7 @@ bool request_lower(Scope *scope, const Request *request, Tensor **outputs, MapCa
     for (int i = 0; i < map->input_count; i++)
         bind_input(scope, request, lowering.tensors[i], call, i);
     for (int i = 0; i < map->output_count && !scope->error; i++) {
-        Tensor *output = outputs[results[i]];
-        const Placement place = spread(&request->space, output, place_for_writing(scope, output, true));
-        map_call_bind(call, map->input_count + i, output->dtype, &place);
-        map->operands[map->input_count + i].value = values[i];
+        map_call_write(scope, call, map->input_count + i, outputs[results[i]], values[i]);
         map->operands[map->input_count + i].reduce =
             single ? REDUCE_NONE : (uint8_t)request->results[results[i]].reduce;
     }

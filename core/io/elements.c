@@ -1,5 +1,7 @@
 #include "core/io/elements.h"
 
+#include "core/launch/host.h"
+
 #include <math.h>
 
 enum { STAGING_ELEMENTS = 1 << 18 };

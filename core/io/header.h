@@ -1,8 +1,8 @@
 // The JSON header of a safetensors file.
 #pragma once
 
-#include "core/dict.h"
 #include "core/io/elements.h"
+#include "core/tensor/dict.h"
 
 enum { HEADER_LENGTH_BYTES = 8 };
 

@@ -3,7 +3,7 @@
 #include "core/io/pytorch/pytorch.h"
 #include "core/io/safetensors.h"
 #include "core/io/shards.h"
-#include "core/plan/capture/capture.h"
+#include "core/tensor/observer.h"
 
 bool interrupt_capture_for_file(Scope *scope) { return capture_interrupt(scope, "saves or loads a file"); }
 

@@ -1,8 +1,8 @@
 // Loading a checkpoint in any format, which its first bytes tell.
 #pragma once
 
-#include "core/dict.h"
 #include "core/io/file.h"
+#include "core/tensor/dict.h"
 
 // Strings that only Python's side of a checkpoint reads. docs/files.md describes them.
 #define STRUCTURE_KEY "briki.structure"

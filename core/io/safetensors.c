@@ -4,6 +4,7 @@
 
 #include "core/io/header.h"
 #include "core/io/json.h"
+#include "core/launch/host.h"
 #include "core/launch/placement.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "values are copied as they lie in the file");

@@ -1,7 +1,6 @@
 #include "core/launch/jobs.h"
 
-#include "core/formula/formula.h"
-#include "core/launch/submit.h"
+#include "core/launch/elementwise.h"
 
 typedef struct {
     Job job;
@@ -62,7 +61,7 @@ static void set_window(Job *job, const Window *window, int spatial) {
 static void add_bias(Scope *scope, Tensor *y, int channel_axis, Tensor *bias) {
     int64_t shape[MAX_RANK] = {bias->shape[0], 1, 1, 1, 1, 1, 1, 1}, strides[MAX_RANK] = {bias->strides[0]};
     Tensor *column = tensor_alias(scope, bias, y->rank - channel_axis, shape, strides, bias->offset);
-    formula_with(scope, "y, bias: y + bias", TENSORS(y, column), &(FormulaOptions){.compute = y->dtype, .into = {y}});
+    launch_add(scope, y, column);
 }
 
 // Offers the bias as an epilogue, and adds it afterwards if the backend declines.

@@ -1,88 +1,8 @@
 #include "core/launch/placement.h"
 
-#include "core/formula/request.h"
+#include "core/launch/elementwise.h"
 #include "core/launch/submit.h"
-#include "core/plan/capture/capture.h"
-
-Buffer *buffer_in_scope(Scope *scope, Device *device, size_t bytes, Layout layout) {
-    Buffer *buffer = NULL;
-    if (scope->error || !scope_check(scope, buffer_new(device, bytes, layout, scope->context->capture, &buffer)) ||
-        !scope_own(scope, buffer))
-        return NULL;
-    if (buffer->pending)
-        capture_adopt(scope, buffer);
-    return scope->error ? NULL : buffer;
-}
-
-static Layout layout_from(int64_t channels, int64_t pixels) {
-    return channels > 1 && pixels > 1 ? (Layout){channels, pixels} : (Layout){0};
-}
-
-Layout order_layout(Order order, int rank, const int64_t *shape) {
-    return order == CHANNELS_LAST && rank > 2 ? layout_from(shape[1], shape_product(shape + 2, rank - 2)) : (Layout){0};
-}
-
-// A logical offset has three digits: outer, channel and pixel. A view has strides in a channels-last buffer if
-// walking it never carries from one digit into the next.
-static bool translate(const Tensor *tensor, Layout layout, Placement *place) {
-    place->offset = tensor->offset;
-    memcpy(place->strides, tensor->strides, sizeof place->strides);
-    if (layout_is_plain(layout) || element_count(tensor) == 0)
-        return true;
-    const int64_t block = layout.channels * layout.pixels;
-    int64_t channel[2], pixel[2]; // the lowest and the highest reached
-    channel[0] = channel[1] = tensor->offset % block / layout.pixels;
-    pixel[0] = pixel[1] = tensor->offset % layout.pixels;
-    place->offset = tensor->offset / block * block + pixel[0] * layout.channels + channel[0];
-    for (int axis = 0; axis < tensor->rank; axis++) {
-        const int64_t stride = tensor->strides[axis], steps = tensor->shape[axis] - 1;
-        const int64_t channel_step = stride % block / layout.pixels, pixel_step = stride % layout.pixels;
-        channel[stride > 0] += channel_step * steps;
-        pixel[stride > 0] += pixel_step * steps;
-        place->strides[axis] = stride / block * block + pixel_step * layout.channels + channel_step;
-    }
-    return channel[0] >= 0 && channel[1] < layout.channels && pixel[0] >= 0 && pixel[1] < layout.pixels;
-}
-
-// False if the view has no strides in its buffer.
-static bool peek(const Tensor *tensor, Placement *place) {
-    if (!tensor->storage)
-        return false;
-    Buffer *buffer = storage_buffer(tensor->storage);
-    const Layout layout = buffer->layout;
-    release(buffer);
-    return translate(tensor, layout, place);
-}
-
-Layout layout_of(const Tensor *tensor) {
-    Placement place;
-    if (tensor->rank < 2 || !peek(tensor, &place))
-        return (Layout){0};
-    // From the last axis back: a run of pixel axes, then a run of channel axes that are all faster than those.
-    int64_t channels = 1, pixels = 1, fastest_pixel = 0, previous = 0;
-    for (int axis = tensor->rank - 1; axis >= 0; axis--) {
-        const int64_t stride = llabs(place.strides[axis]), extent = tensor->shape[axis];
-        if (extent == 1)
-            continue;
-        if (!stride)
-            break;
-        fastest_pixel = fastest_pixel ? fastest_pixel : stride;
-        if (stride < fastest_pixel)
-            channels *= extent;
-        else if (channels == 1 && stride >= previous)
-            pixels *= extent;
-        else
-            break;
-        previous = stride;
-    }
-    return layout_from(channels, pixels);
-}
-
-Order order_of(const Tensor *tensor) {
-    const Layout layout = layout_of(tensor);
-    const bool last = tensor->rank > 2 && !layout_is_plain(layout) && layout.channels == tensor->shape[1];
-    return last ? CHANNELS_LAST : ROW_MAJOR;
-}
+#include "core/tensor/observer.h"
 
 static bool lies_dense(const Tensor *tensor, const Placement *place, Order order) {
     int64_t stride = 1;
@@ -95,12 +15,6 @@ static bool lies_dense(const Tensor *tensor, const Placement *place, Order order
         stride *= tensor->shape[axis];
     }
     return true;
-}
-
-void stride_reach(int rank, const int64_t *shape, const int64_t *strides, int64_t *low, int64_t *high) {
-    *low = *high = 0;
-    for (int axis = 0; axis < rank; axis++)
-        *(strides[axis] < 0 ? low : high) += strides[axis] * (shape[axis] - 1);
 }
 
 void submit_copy(Scope *scope, DType dtype, int rank, const int64_t *shape, const Placement *to,
@@ -148,16 +62,16 @@ static Buffer *laid_out_copy(Scope *scope, Buffer *buffer, DType dtype, Layout l
 // Gives the new buffer, or null if the scope fails. A deferred call lays out a storage from outside at once, so that
 // a failure further on cannot leave it without values.
 static Buffer *swap_layout(Scope *scope, Storage *storage, Buffer *buffer, DType dtype, Layout layout) {
-    Capture *capture = scope->context->capture;
+    Observer *observer = scope->context->observer;
     if (capture_is_strict(scope->context)) {
-        capture_keep_original(scope, storage, buffer);
-    } else if (capture && !buffer->pending) {
+        observer->calls->keep_original(scope, storage, buffer);
+    } else if (observer && !buffer->pending) {
         if (capture_has_used(scope, storage))
             capture_split(scope, "writes a tensor from outside in another memory order than it has read it in");
         capture_pause(scope);
     }
     Buffer *copy = laid_out_copy(scope, buffer, dtype, layout);
-    capture_resume(scope, capture);
+    capture_resume(scope, observer);
     if (copy)
         release(storage_exchange(storage, retain(copy)));
     return copy;
@@ -200,27 +114,37 @@ void copy_to_host(Scope *scope, Tensor *tensor, void *data) {
                                                              (char *)place.buffer->data + place.offset * size, bytes));
 }
 
+// A buffer that is pending in another context's capture gets its values first.
+static void use_buffer(Scope *scope, const Tensor *tensor, Buffer *buffer) {
+    const Observer *observer = scope->context->observer;
+    if (buffer->pending && buffer->promise && !(observer && observer->promise == buffer->promise))
+        buffer->promise->fulfil(scope, buffer->promise);
+    REQUIRE(scope, observer ? observer->calls->use(scope, tensor, buffer) : !buffer->pending, BK_ERROR_CAPTURE,
+            "a tensor of shape %s has no values: the compiled function that made it has failed, or has not finished",
+            SHAPE_TEXT(tensor));
+}
+
 static Buffer *current_buffer(Scope *scope, Tensor *tensor) {
     capture_touch(scope, tensor);
     Buffer *buffer = scope->error ? NULL : scope_own(scope, storage_buffer(tensor->storage));
-    if (buffer && (scope->context->capture || buffer->pending))
-        capture_use(scope, tensor, buffer);
+    if (buffer && (scope->context->observer || buffer->pending))
+        use_buffer(scope, tensor, buffer);
     return scope->error ? NULL : buffer;
 }
 
 Placement place_for_reading(Scope *scope, Tensor *tensor) {
     if (!tensor->storage)
-        tensor = copy_laid_out(scope, tensor, tensor->dtype, &(Layout){0});
+        tensor = launch_copy(scope, tensor, (Layout){0});
     Placement place = {scope->error ? NULL : current_buffer(scope, tensor)};
-    if (place.buffer && !translate(tensor, place.buffer->layout, &place)) {
+    if (place.buffer && !place_in_layout(tensor, place.buffer->layout, &place)) {
         // A capture leaves outside storage as it found it.
-        const bool may_change = !scope->context->capture || place.buffer->pending;
+        const bool may_change = !scope->context->observer || place.buffer->pending;
         place.buffer = laid_out_copy(scope, place.buffer, tensor->dtype, (Layout){0});
         if (place.buffer && may_change) {
             tensor->storage->stays_plain = true;
             release(storage_exchange(tensor->storage, retain(place.buffer)));
         }
-        translate(tensor, (Layout){0}, &place);
+        place_in_layout(tensor, (Layout){0}, &place);
     }
     return place;
 }
@@ -229,11 +153,11 @@ Placement place_for_writing(Scope *scope, Tensor *tensor, bool replaces) {
     Placement place = {scope->error ? NULL : current_buffer(scope, tensor)};
     if (!place.buffer)
         return place;
-    if (!translate(tensor, place.buffer->layout, &place)) {
+    if (!place_in_layout(tensor, place.buffer->layout, &place)) {
         tensor->storage->stays_plain = true;
         swap_layout(scope, tensor->storage, place.buffer, tensor->dtype, (Layout){0});
         place.buffer = current_buffer(scope, tensor);
-        translate(tensor, (Layout){0}, &place);
+        place_in_layout(tensor, (Layout){0}, &place);
     } else if (replaces && place.buffer->pending && covers_storage(tensor) && tensor->storage->version &&
                (place.buffer = buffer_in_scope(scope, tensor->device, place.buffer->bytes, place.buffer->layout))) {
         // A buffer that is written once is one that a plan can fuse away.
@@ -246,10 +170,7 @@ Placement place_for_writing(Scope *scope, Tensor *tensor, bool replaces) {
 }
 
 Placement place_copy(Scope *scope, Tensor *tensor, Layout layout) {
-    const int64_t grad = mode_swap(scope, BK_MODE_GRAD, 0);
-    Tensor *copy = copy_laid_out(scope, tensor, tensor->dtype, &layout);
-    mode_swap(scope, BK_MODE_GRAD, grad);
-    return place_for_reading(scope, copy);
+    return place_for_reading(scope, launch_copy(scope, tensor, layout));
 }
 
 Placement place_dense(Scope *scope, Tensor *tensor, Order order) {
@@ -264,10 +185,10 @@ void prefer_channels_last(Scope *scope, Tensor *filters) {
         storage_is_pinned(filters->storage) || filters->storage->stays_plain ||
         capture_has_used(scope, filters->storage))
         return;
-    Capture *capture = capture_pause(scope);
+    Observer *paused = capture_pause(scope);
     storage_lay_out(scope, filters->storage, filters->dtype,
                     order_layout(CHANNELS_LAST, filters->rank, filters->shape));
-    capture_resume(scope, capture);
+    capture_resume(scope, paused);
 }
 
 Placement place_row_major_for_writing(Scope *scope, Tensor *tensor) {

@@ -2,7 +2,7 @@
 
 #include "base/hash.h"
 #include "core/launch/kernel_cache.h"
-#include "core/plan/capture/capture.h"
+#include "core/tensor/observer.h"
 
 Binding binding_of(const Placement *place, DType dtype) {
     return (Binding){place->buffer, {.integer = place->offset * dtype_size(dtype)}};
@@ -116,10 +116,10 @@ bool submit(Scope *scope, const Submission *submission) {
         job->modes = job_modes(scope->context, job->kind);
     if (submission->device == &meta_device) {
         // a shape query
-    } else if (scope->context->capture) {
+    } else if (scope->context->observer) {
         if (job && job_has_offer(job))
             return false; // a plan makes its own offers
-        capture_record(scope, submission);
+        scope->context->observer->calls->submit(scope, submission);
     } else if (!run_submission(scope, submission)) {
         return false;
     }

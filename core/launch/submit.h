@@ -1,4 +1,4 @@
-// Where every kernel call is either run or, during a capture, recorded.
+// Where every kernel call is either run or handed to the capture.
 #pragma once
 
 #include "core/launch/maps.h"
@@ -11,7 +11,7 @@ typedef struct {
     bool random;    // the value is a random key
 } Binding;
 
-typedef struct {
+typedef struct Submission {
     Device *device;
     const Binding *bindings;
     int binding_count;

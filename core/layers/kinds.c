@@ -4,7 +4,7 @@
 #include "core/autograd/autograd.h"
 #include "core/layers/layer.h"
 #include "core/ops/op.h"
-#include "core/plan/capture/capture.h"
+#include "core/plan/version.h"
 
 enum { MAX_OPERANDS = 6 };
 

@@ -4,7 +4,7 @@
 
 #include "base/table.h"
 #include "core/autograd/autograd.h"
-#include "core/tensor/views.h"
+#include "core/autograd/views.h"
 
 static void destroy_layer(void *object) {
     Layer *layer = object;

@@ -1,9 +1,9 @@
 // Layers: named parameters and buffers, children, and a train/eval mode, as a convenience over ops.
 #pragma once
 
-#include "core/dict.h"
 #include "core/ops/attrs.h"
-#include "core/plan/capture/capture.h"
+#include "core/plan/version.h"
+#include "core/tensor/dict.h"
 
 typedef struct bk_layer Layer;
 

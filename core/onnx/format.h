@@ -1,8 +1,8 @@
 // What import and export both know of the file format.
 #pragma once
 
-#include "core/dict.h"
 #include "core/onnx/schema.pb-c.h"
+#include "core/tensor/dict.h"
 
 enum { OLDEST_OPSET = 6, NEWEST_OPSET = 29 };
 

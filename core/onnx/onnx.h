@@ -14,4 +14,5 @@ Layer *onnx_decode(Scope *scope, const void *data, size_t bytes, Device *device)
 void onnx_describe(const Layer *layer, int *input_count, int *output_count, Text *json);
 
 // See bk_onnx_save.
-void onnx_save(Scope *scope, Recording *const *recordings, int count, const Dict *names, int opset, const char *path);
+void onnx_save(Scope *scope, bk_recording *const *recordings, int count, const Dict *names, int opset,
+               const char *path);

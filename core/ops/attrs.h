@@ -39,7 +39,7 @@ typedef struct {
     };
 } Attr;
 
-typedef struct {
+typedef struct Attrs {
     const Attr *items;
     int count;
 } Attrs;

@@ -117,7 +117,7 @@ bool require_values(Scope *scope, Tensor *x, const char *fault, const char *mess
     static const ObjectKind requirement_kind = {"requirement", free};
     if (scope->error || element_count(x) == 0 || (x->device && !x->device->backend->host_memory))
         return !scope->error;
-    Capture *capture = x->storage ? scope->context->capture : capture_pause(scope); // a plain number is known now
+    Observer *paused = x->storage ? scope->context->observer : capture_pause(scope); // a plain number is known now
     Tensor *found = formula_with(scope, fault, TENSORS(x),
                                  OPTIONS(.compute = BK_I64, .dtypes = {BK_U8}, .axes = all_axes(x->rank)));
     Requirement *requirement =
@@ -128,6 +128,6 @@ bool require_values(Scope *scope, Tensor *x, const char *fault, const char *mess
         requirement->message = message;
         launch_external(scope, &requirement->kernel, sizeof *requirement, false, TENSORS(found), NO_TENSORS);
     }
-    capture_resume(scope, capture);
+    capture_resume(scope, paused);
     return !scope->error;
 }

@@ -1,7 +1,6 @@
 // The one path of every op call: checks, autocast, the op itself, and its node.
 #include "core/autograd/node.h"
 #include "core/launch/placement.h"
-#include "core/onnx/export/recording.h"
 #include "core/ops/op.h"
 
 enum { FEW = 12 };
@@ -217,7 +216,8 @@ static void close_frame(Scope *outer, Scope *inner, const Op *op) {
 }
 
 void call_op_outputs(Scope *scope, const Op *op, Tensors inputs, Attrs attrs, Tensor **outputs, int output_count) {
-    const int noted = is_noting(scope) ? recording_open_call(scope, op, inputs) : NOTHING;
+    const Recorder *recorder = recorder_of(scope);
+    const int recorded = recorder ? recorder->open_call(scope, op, inputs) : -1;
     if (!scope->error) {
         Scope inner;
         Frame frame;
@@ -228,8 +228,8 @@ void call_op_outputs(Scope *scope, const Op *op, Tensors inputs, Attrs attrs, Te
             outputs[i] = frame.call.out[i] ? scope_own(scope, retain(frame.call.out[i])) : NULL;
         close_frame(scope, &inner, op);
     }
-    if (noted != NOTHING)
-        recording_close_call(scope, noted, attrs, (Tensors){outputs, output_count}, false);
+    if (recorded >= 0)
+        recorder->close_call(scope, recorded, attrs, (Tensors){outputs, output_count}, false);
     for (int i = 0; i < output_count && scope->error; i++)
         outputs[i] = failed_tensor();
 }
@@ -284,7 +284,8 @@ static void run_in_place(Scope *scope, Frame *frame, Tensor *target) {
 }
 
 void call_op_in_place(Scope *scope, const Op *op, Tensors inputs, Attrs attrs) {
-    const int noted = is_noting(scope) ? recording_open_call(scope, op, inputs) : NOTHING;
+    const Recorder *recorder = recorder_of(scope);
+    const int recorded = recorder ? recorder->open_call(scope, op, inputs) : -1;
     if (scope->error)
         return;
     Scope inner;
@@ -294,6 +295,6 @@ void call_op_in_place(Scope *scope, const Op *op, Tensors inputs, Attrs attrs) {
     if (open_frame(&inner, &frame, op, inputs, attrs, 1))
         run_in_place(&inner, &frame, inputs.count ? inputs.items[0] : NULL);
     close_frame(scope, &inner, op);
-    if (noted != NOTHING)
-        recording_close_call(scope, noted, attrs, (Tensors){inputs.items, 1}, true);
+    if (recorded >= 0)
+        recorder->close_call(scope, recorded, attrs, (Tensors){inputs.items, 1}, true);
 }

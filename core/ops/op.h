@@ -1,9 +1,10 @@
 // An op is one record. Eager calls, autograd, shape queries, plans, bindings and docs all go by it.
 #pragma once
 
-#include "core/formula/formula.h"
+#include "core/autograd/autograd.h"
+#include "core/autograd/formulas.h"
+#include "core/autograd/views.h"
 #include "core/ops/attrs.h"
-#include "core/tensor/views.h"
 
 enum { MAX_SAVED = 8 };
 

@@ -2,7 +2,7 @@
 #include "core/optim/optimizer.h"
 
 #include "core/autograd/autograd.h"
-#include "core/tensor/views.h"
+#include "core/autograd/views.h"
 
 void state_release(State *state) {
     release(state->step);
@@ -125,9 +125,9 @@ Tensor *group_rates(Scope *scope, const Rule *rule, Group *group, Device *device
             return group->rates.items[i];
     double values[MAX_RATES];
     read_rates(rule, &group->settings, values);
-    Capture *capture = capture_pause(scope);
+    Observer *paused = capture_pause(scope);
     Tensor *rates = upload_rates(scope, values, device);
-    capture_resume(scope, capture);
+    capture_resume(scope, paused);
     if (!scope->error && scope_check_memory(scope, ARRAY_PUSH(&group->rates, rates)))
         retain(rates);
     return rates;
@@ -142,15 +142,15 @@ static void adopt_settings(Scope *scope, Optimizer *optimizer, Group *group, Set
     bool changed = false;
     for (int i = 0; i < MAX_RATES; i++)
         changed |= rates[i] != old_rates[i];
-    Capture *capture = capture_pause(scope);
+    Observer *paused = capture_pause(scope);
     for (int i = 0; changed && i < group->rates.count; i++) {
         Tensor *old = group->rates.items[i], *fresh = upload_rates(scope, rates, old->device);
-        if (capture) // steps that are recorded but have not run still need the old rates
+        if (paused) // steps that are recorded but have not run still need the old rates
             tensor_set_data(scope, old, fresh);
         else
             assign(scope, old, fresh);
     }
-    capture_resume(scope, capture);
+    capture_resume(scope, paused);
     if (scope->error)
         return;
     const Settings old = group->settings;

@@ -1,9 +1,9 @@
 // Optimizers. All that a step reads is in tensors, so that a plan can replay it without any host code.
 #pragma once
 
-#include "core/dict.h"
 #include "core/optim/rules.h"
-#include "core/plan/capture/capture.h"
+#include "core/plan/version.h"
+#include "core/tensor/dict.h"
 
 typedef struct bk_optimizer Optimizer;
 

@@ -1,8 +1,8 @@
 #include "core/optim/scaler.h"
 
 #include "core/autograd/autograd.h"
-#include "core/formula/formula.h"
-#include "core/tensor/views.h"
+#include "core/autograd/formulas.h"
+#include "core/autograd/views.h"
 
 enum {
     SCALE,

@@ -1,6 +1,6 @@
 // An optimizer's state as a dictionary, and back.
+#include "core/autograd/views.h"
 #include "core/optim/optimizer.h"
-#include "core/tensor/views.h"
 
 // How many parameters the group has, and where they start.
 static int group_span(const Optimizer *optimizer, int group, int *first) {
@@ -46,10 +46,10 @@ void optimizer_state(Scope *scope, const Optimizer *optimizer, Dict *state) {
     Device *host;
     if (!scope_check(scope, device_open("cpu", &host)))
         return;
-    Capture *capture = capture_pause(scope);
+    Observer *paused = capture_pause(scope);
     for (int group = 0; group < optimizer->groups.count; group++)
         save_group(scope, optimizer, group, host, state);
-    capture_resume(scope, capture);
+    capture_resume(scope, paused);
 }
 
 // The position and the name in "<section>.<position>.<name>". Null if the key is of another section.

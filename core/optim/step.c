@@ -1,15 +1,15 @@
 // One step: a launch for all step counts, and one for all parameters that share a formula and a device.
 #include "core/autograd/autograd.h"
-#include "core/formula/formula.h"
+#include "core/autograd/formulas.h"
+#include "core/autograd/views.h"
 #include "core/optim/optimizer.h"
-#include "core/tensor/views.h"
 
 void keep_scalar(Scope *scope, Tensor **slot, Device *device, DType dtype, double value) {
     if (scope->error || (*slot && (*slot)->device == device))
         return;
     if (*slot)
         capture_split_for(scope, *slot, "moves an optimizer's state between two steps");
-    Capture *capture = capture_pause(scope);
+    Observer *paused = capture_pause(scope);
     if (*slot) {
         tensor_set_data(scope, *slot, to_device(scope, *slot, device));
     } else {
@@ -17,7 +17,7 @@ void keep_scalar(Scope *scope, Tensor **slot, Device *device, DType dtype, doubl
         if (!scope->error)
             *slot = retain(made);
     }
-    capture_resume(scope, capture);
+    capture_resume(scope, paused);
 }
 
 Tensor *copy_like(Scope *scope, const Tensor *model, Tensor *value) {
@@ -38,7 +38,7 @@ static void keep_moment(Scope *scope, Tensor **slot, const Tensor *parameter) {
         return;
     if (moment)
         capture_split_for(scope, moment, "moves an optimizer's state between two steps");
-    Capture *capture = capture_pause(scope);
+    Observer *paused = capture_pause(scope);
     if (moment) {
         tensor_set_data(scope, moment, copy_like(scope, parameter, moment));
     } else {
@@ -46,7 +46,7 @@ static void keep_moment(Scope *scope, Tensor **slot, const Tensor *parameter) {
         if (!scope->error)
             *slot = retain(moment);
     }
-    capture_resume(scope, capture);
+    capture_resume(scope, paused);
 }
 
 static void keep_state(Scope *scope, Parameter *parameter, const Update *update) {

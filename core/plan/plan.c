@@ -124,7 +124,7 @@ static PlanEntry *find_entry(Scope *scope, Plan *plan, uint64_t key, Tensors inp
 }
 
 static PlanEntry *entry_to_replay(Scope *scope, Plan *plan, uint64_t key, Tensors inputs, Match *match) {
-    if (scope->context->capture) {
+    if (scope->context->observer) {
         REQUIRE(scope, !capture_is_strict(scope->context), BK_ERROR_CAPTURE,
                 "a plan cannot be replayed inside a capture. Call its function instead");
         return NULL;

@@ -29,7 +29,7 @@ static void destroy_buffer(void *object) {
     }
     if (!buffer->foreign)
         buffer_deallocate(buffer);
-    release(buffer->segment);
+    release(buffer->promise);
     free(buffer);
 }
 

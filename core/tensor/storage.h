@@ -13,6 +13,13 @@ typedef struct {
     int64_t channels, pixels;
 } Layout;
 
+// The work that will give pending buffers their values. It starts its owner's struct.
+typedef struct Promise Promise;
+struct Promise {
+    Object object;
+    void (*fulfil)(Scope *scope, Promise *promise); // does that work now, if it can be done ahead of its end
+};
+
 typedef struct {
     Object object;
     Device *device;
@@ -22,8 +29,8 @@ typedef struct {
     bool foreign; // the caller's memory, given back through `destructor`
     bk_destructor destructor;
     void *user;
-    atomic_bool pending; // it has no values yet, because a capture has only recorded how to compute them
-    Segment *segment;    // which did that
+    atomic_bool pending; // it has no values yet, because a capture has only logged how to compute them
+    Promise *promise;    // which says how
     Storage *holder;     // while it is pending: the storage that still shows it, if any
 } Buffer;
 

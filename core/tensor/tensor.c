@@ -1,10 +1,7 @@
 #include "core/tensor/tensor.h"
 
-#include "core/autograd/autograd.h"
-#include "core/formula/formula.h"
-#include "core/launch/placement.h"
-#include "core/onnx/export/recording.h"
-#include "core/plan/capture/capture.h"
+#include "core/tensor/layout.h"
+#include "core/tensor/observer.h"
 
 static void destroy_tensor(void *object) {
     Tensor *tensor = object;
@@ -40,6 +37,16 @@ static Tensor *handle_new(Scope *scope, const Spec *spec, TensorKind kind) {
     return tensor;
 }
 
+Buffer *buffer_in_scope(Scope *scope, Device *device, size_t bytes, Layout layout) {
+    Buffer *buffer = NULL;
+    if (scope->error || !scope_check(scope, buffer_new(device, bytes, layout, scope->context->observer, &buffer)) ||
+        !scope_own(scope, buffer))
+        return NULL;
+    if (buffer->pending)
+        scope->context->observer->calls->adopt(scope, buffer);
+    return scope->error ? NULL : buffer;
+}
+
 Tensor *tensor_on_buffer(Scope *scope, const Spec *spec, Buffer *buffer) {
     Tensor *tensor = handle_new(scope, spec, TENSOR_MEMORY);
     if (tensor && !(tensor->storage = storage_new(retain(buffer), (int64_t)buffer->bytes / dtype_size(spec->dtype))))
@@ -66,39 +73,6 @@ Tensor *tensor_new_like(Scope *scope, const Tensor *model, DType dtype) {
     Spec spec = spec_of(model);
     spec.dtype = dtype;
     return tensor_new_laid_out(scope, &spec, layout_of(model));
-}
-
-static Tensor *filled(Scope *scope, Tensor *tensor, double value) {
-    formula_with(scope, "value: value", TENSORS(number(scope, value)),
-                 &(FormulaOptions){.compute = tensor->dtype == BK_BOOL ? BK_F64 : tensor->dtype, .into = {tensor}});
-    return scope->error ? failed_tensor() : tensor;
-}
-
-Tensor *tensor_full(Scope *scope, const Spec *spec, Order order, double value) {
-    return filled(scope, tensor_new(scope, spec, order), value);
-}
-
-Tensor *tensor_full_like(Scope *scope, const Tensor *model, double value) {
-    return filled(scope, tensor_new_like(scope, model, model->dtype), value);
-}
-
-Tensor *tensor_from_host(Scope *scope, const Spec *spec, const void *data) {
-    Capture *capture = capture_pause(scope);
-    Tensor *tensor = tensor_new(scope, spec, ROW_MAJOR);
-    capture_resume(scope, capture);
-    const Buffer *buffer = scope->error ? NULL : tensor->storage->buffer;
-    if (!buffer || !buffer->data)
-        return tensor;
-    if (!REQUIRE(scope, data, BK_ERROR_ARGUMENT, "the data of a tensor of shape %s is null", SHAPE_TEXT(spec)) ||
-        !scope_check(scope, spec->device->backend->upload(spec->device, buffer->data, data, buffer->bytes)))
-        return failed_tensor();
-    if (!capture)
-        return tensor;
-    // The function may change its tensor in place, and each replay must start from these values.
-    Tensor *copy = FORMULA(scope, "x: x", tensor);
-    if (is_noting(scope))
-        recording_note_constant(scope, copy, tensor);
-    return copy;
 }
 
 Tensor *tensor_wrap(Scope *scope, const Spec *spec, const int64_t *strides, void *data, bk_destructor destructor,
@@ -136,20 +110,6 @@ Tensor *tensor_wrap(Scope *scope, const Spec *spec, const int64_t *strides, void
     return tensor;
 }
 
-void tensor_read(Scope *scope, Tensor *tensor, void *data) {
-    static const char *const action = "reads a tensor's values on the host";
-    REQUIRE(scope, !scope->context->capture || !scope->context->recording, BK_ERROR_UNSUPPORTED,
-            "export cannot follow a pass that reads the values of a tensor of shape %s on the host",
-            SHAPE_TEXT(tensor));
-    if (!capture_permits(scope, action) || !capture_split_for(scope, tensor, action) ||
-        !REQUIRE(scope, tensor->device != &meta_device, BK_ERROR_DEVICE, "a tensor on 'meta' has no values to read") ||
-        element_count(tensor) == 0)
-        return;
-    Capture *capture = capture_pause(scope);
-    copy_to_host(scope, tensor, data);
-    capture_resume(scope, capture);
-}
-
 static Tensor *number_of(Scope *scope, DType dtype, TensorKind kind, Arg value) {
     Tensor *tensor = handle_new(scope, &(Spec){.dtype = dtype}, kind);
     if (!tensor)
@@ -167,8 +127,9 @@ Tensor *integer(Scope *scope, int64_t value) {
 Tensor *random_key(Scope *scope) {
     if (scope->error)
         return failed_tensor();
-    if (scope->context->capture)
-        return number_of(scope, BK_I64, TENSOR_RANDOM_KEY, (Arg){.integer = capture_draw(scope)});
+    const Observer *observer = scope->context->observer;
+    if (observer)
+        return number_of(scope, BK_I64, TENSOR_RANDOM_KEY, (Arg){.integer = observer->calls->draw(scope)});
     return integer(scope, generator_draw(scope->context->generator));
 }
 
@@ -211,19 +172,6 @@ Tensor *tensor_alias(Scope *scope, const Tensor *tensor, int rank, const int64_t
 
 Tensor *detach(Scope *scope, const Tensor *tensor) {
     return tensor_alias(scope, tensor, tensor->rank, tensor->shape, tensor->strides, tensor->offset);
-}
-
-void tensor_set_data(Scope *scope, Tensor *tensor, Tensor *source) {
-    const bool unchanged = tensor->storage == source->storage && tensor->offset == source->offset &&
-                           has_shape(tensor, source->rank, source->shape) &&
-                           memcmp(tensor->strides, source->strides, (size_t)source->rank * sizeof(int64_t)) == 0;
-    if (unchanged || !capture_data_change(scope, tensor) ||
-        !REQUIRE(scope, dtype_is_float(source->dtype) || !needs_grad(tensor), BK_ERROR_TYPE,
-                 "a tensor that requires a gradient cannot take data of type %s", dtype_name(source->dtype)))
-        return;
-    track_new_data(scope, tensor, source);
-    if (!scope->error)
-        tensor_show(tensor, source);
 }
 
 void tensor_show(Tensor *tensor, const Tensor *source) {

@@ -86,12 +86,9 @@ Tensor *tensor_new(Scope *scope, const Spec *spec, Order order);
 Tensor *tensor_new_laid_out(Scope *scope, const Spec *spec, Layout layout);
 // The same for the shape, device and memory order of `model`.
 Tensor *tensor_new_like(Scope *scope, const Tensor *model, DType dtype);
-Tensor *tensor_full(Scope *scope, const Spec *spec, Order order, double value);
-Tensor *tensor_full_like(Scope *scope, const Tensor *model, double value);
-Tensor *tensor_from_host(Scope *scope, const Spec *spec, const void *data);
-// Row-major. An error during a strict capture.
-void tensor_read(Scope *scope, Tensor *tensor, void *data);
 
+// Pending during a capture. Null if the scope fails.
+Buffer *buffer_in_scope(Scope *scope, Device *device, size_t bytes, Layout layout);
 // A contiguous handle on all of `buffer`, in a storage of its own.
 Tensor *tensor_on_buffer(Scope *scope, const Spec *spec, Buffer *buffer);
 // The caller's memory. `strides` may be null.
@@ -112,9 +109,8 @@ Tensor *tensor_alias(Scope *scope, const Tensor *tensor, int rank, const int64_t
                      int64_t offset);
 Tensor *detach(Scope *scope, const Tensor *tensor);
 
-// Makes `tensor` show what `source` shows, keeping its identity. An error during a strict capture.
-void tensor_set_data(Scope *scope, Tensor *tensor, Tensor *source);
-void tensor_show(Tensor *tensor, const Tensor *source); // the same without any check
+// Makes `tensor` show what `source` shows, keeping its identity. See tensor_set_data() for the checks.
+void tensor_show(Tensor *tensor, const Tensor *source);
 
 // The common type by PyTorch's rules, in which numbers and 0-d tensors count for less. Nulls are passed over.
 DType promoted_type(Tensors tensors);

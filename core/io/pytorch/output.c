@@ -1,5 +1,7 @@
 #include "core/io/pytorch/output.h"
 
+#include "core/launch/host.h"
+
 void output_tensor(TorchOutput *output, const char *name, const SavedTensor *saved, bool as_bytes) {
     const size_t length = strlen(name);
     heap_spend_bytes(output->heap, sizeof(NamedTensor) + sizeof(Tensor));

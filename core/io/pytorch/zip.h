@@ -2,8 +2,8 @@
 // libarchive would bring OpenSSL or libxml2 into the wheel.
 #pragma once
 
-#include "core/dict.h"
 #include "core/io/stream.h"
+#include "core/tensor/dict.h"
 
 typedef struct ZipArchive ZipArchive;
 

@@ -140,7 +140,7 @@ static void write_file(Writer *writer, Pb__Graph *graph, const char *path) {
 
 void onnx_save(Scope *scope, Recording *const *recordings, int count, const Dict *names, int opset, const char *path) {
     opset = opset ? opset : USUAL_OPSET;
-    REQUIRE(scope, !scope->context->capture, BK_ERROR_CAPTURE, "the context is capturing");
+    REQUIRE(scope, !scope->context->observer, BK_ERROR_CAPTURE, "the context is capturing");
     REQUIRE(scope, count >= 1 && count <= MAX_RECORDINGS, BK_ERROR_ARGUMENT, "it takes 1 to %d recordings, not %d",
             MAX_RECORDINGS, count);
     REQUIRE(scope, opset >= OLDEST_WRITTEN_OPSET && opset <= NEWEST_WRITTEN_OPSET, BK_ERROR_UNSUPPORTED,

@@ -1,7 +1,7 @@
 #include "core/onnx/export/recording.h"
 
-#include "core/plan/capture/capture.h"
 #include "core/plan/plan.h"
+#include "core/tensor/observer.h"
 
 enum { MOST_FIXED_INPUTS = 8 };
 
@@ -23,15 +23,19 @@ static void destroy_recording(void *object) {
 
 const ObjectKind recording_kind = {"recording", destroy_recording};
 
+static Recording *recording_of(const Scope *scope) {
+    return scope->context->observer ? (Recording *)scope->context->observer->recorder : NULL;
+}
+
 static void *keep_memory(Scope *scope, size_t count, size_t item_bytes) {
-    void *memory = scope_allocate(&scope->context->recording->memory, count, item_bytes);
+    void *memory = scope_allocate(&recording_of(scope)->memory, count, item_bytes);
     return scope_check_memory(scope, memory) ? memory : NULL;
 }
 
 static uint64_t version_of(const Tensor *tensor) { return tensor->storage ? tensor->storage->version : 0; }
 
 static int add_value(Scope *scope, Tensor *handle, Tensor *constant, int call, int view_call) {
-    Recording *recording = scope->context->recording;
+    Recording *recording = recording_of(scope);
     const int value = recording->values.count;
     const NotedValue noted = {spec_of(handle), handle, constant, version_of(handle), call, view_call};
     if (scope->error || !scope_check_memory(scope, ARRAY_PUSH(&recording->values, noted)))
@@ -46,7 +50,7 @@ static int add_value(Scope *scope, Tensor *handle, Tensor *constant, int call, i
 
 // Whether a handle that no noted call made holds what it held before the pass began.
 static bool is_outside(const Scope *scope, const Tensor *tensor) {
-    const Recording *recording = scope->context->recording;
+    const Recording *recording = recording_of(scope);
     const int first = table_find(&recording->storages, tensor->storage);
     if (first < 0)
         return tensor->birth != capture_birth(scope) || !tensor->storage->buffer->pending;
@@ -55,7 +59,7 @@ static bool is_outside(const Scope *scope, const Tensor *tensor) {
 }
 
 static int find_value(Scope *scope, Tensor *tensor) {
-    const Recording *recording = scope->context->recording;
+    const Recording *recording = recording_of(scope);
     if (!tensor->storage) // each use of a number is a value, however the caller reuses handles
         return add_value(scope, tensor, tensor, NOTHING, NOTHING);
     const int value = table_find(&recording->current, tensor);
@@ -75,13 +79,13 @@ static int find_value(Scope *scope, Tensor *tensor) {
     return add_value(scope, tensor, tensor, NOTHING, NOTHING);
 }
 
-void recording_note_constant(Scope *scope, Tensor *copy, Tensor *constant) {
+static void recording_note_constant(Scope *scope, Tensor *copy, Tensor *constant) {
     add_value(scope, copy, constant, NOTHING, NOTHING);
 }
 
 // Gives its number, with every input and output NOTHING.
 static int add_call(Scope *scope, NotedCall call) {
-    Recording *recording = scope->context->recording;
+    Recording *recording = recording_of(scope);
     const int room = MAX(call.input_count, MOST_FIXED_INPUTS);
     call.inputs = keep_memory(scope, (size_t)room, sizeof(int));
     for (int i = 0; call.inputs && i < room; i++)
@@ -90,7 +94,7 @@ static int add_call(Scope *scope, NotedCall call) {
                                                                                          : NOTHING;
 }
 
-int recording_open_call(Scope *scope, const Op *op, Tensors inputs) {
+static int recording_open_call(Scope *scope, const Op *op, Tensors inputs) {
     const int64_t *modes = scope->context->modes;
     REQUIRE(scope, !op->autocast || !(modes[BK_MODE_AUTOCAST_CPU] || modes[BK_MODE_AUTOCAST_CUDA]),
             BK_ERROR_UNSUPPORTED,
@@ -98,13 +102,13 @@ int recording_open_call(Scope *scope, const Op *op, Tensors inputs) {
     const int call = add_call(scope, (NotedCall){op, .promoted = promoted_type(inputs), .input_count = inputs.count});
     for (int i = 0; i < inputs.count && !scope->error; i++)
         if (inputs.items[i])
-            scope->context->recording->calls.items[call].inputs[i] = find_value(scope, inputs.items[i]);
+            recording_of(scope)->calls.items[call].inputs[i] = find_value(scope, inputs.items[i]);
     return call;
 }
 
 // Gives a new value to each tensor that the changed one is a view of.
 static void store_through_views(Scope *scope, int changed, uint64_t version_before) {
-    Recording *recording = scope->context->recording;
+    Recording *recording = recording_of(scope);
     while (!scope->error && recording->values.items[changed].view_call != NOTHING) {
         const NotedCall view = recording->calls.items[recording->values.items[changed].view_call];
         const int whole = table_find(&recording->current, recording->values.items[view.inputs[0]].handle);
@@ -125,8 +129,8 @@ static void store_through_views(Scope *scope, int changed, uint64_t version_befo
     }
 }
 
-void recording_close_call(Scope *scope, int call, Attrs attrs, Tensors outputs, bool in_place) {
-    Recording *recording = scope->context->recording;
+static void recording_close_call(Scope *scope, int call, Attrs attrs, Tensors outputs, bool in_place) {
+    Recording *recording = recording_of(scope);
     if (scope->error)
         return;
     NotedCall *noted = &recording->calls.items[call];
@@ -154,24 +158,19 @@ static void add_port(Scope *scope, NotedPorts *ports, const char *name, int valu
         scope_check_memory(scope, ARRAY_PUSH(ports, (NotedPort){memcpy(copy, name, strlen(name) + 1), value}));
 }
 
-static void stop(Context *context) {
-    if (context->capture)
-        plan_cancel(context);
-    release(context->recording);
-    context->recording = NULL;
-}
-
 void recording_begin(Scope *scope, const Dict *inputs) {
     Plan *plan = NULL;
-    if (!REQUIRE(scope, !scope->context->capture && !scope->context->recording, BK_ERROR_CAPTURE,
-                 "the context is already capturing"))
+    if (!REQUIRE(scope, !scope->context->observer, BK_ERROR_CAPTURE, "the context is already capturing"))
         return;
     Recording *recording = scope_own(scope, object_new(&recording_kind, sizeof *recording));
     if (recording && scope_check(scope, plan_new(&plan)) && scope_own(scope, plan))
         plan_begin(scope, plan, 0, NO_TENSORS, NULL);
     if (scope->error)
         return;
-    scope->context->recording = retain(recording);
+    recording->recorder.open_call = recording_open_call;
+    recording->recorder.close_call = recording_close_call;
+    recording->recorder.add_constant = recording_note_constant;
+    scope->context->observer->recorder = retain(recording);
     for (int i = 0; i < inputs->tensors.count; i++) {
         const DictEntry *entry = &inputs->tensors.items[i];
         REQUIRE(scope, table_find(&recording->current, entry->tensor) < 0, BK_ERROR_ARGUMENT,
@@ -179,21 +178,20 @@ void recording_begin(Scope *scope, const Dict *inputs) {
         add_port(scope, &recording->inputs, entry->name, add_value(scope, entry->tensor, NULL, NOTHING, NOTHING));
     }
     if (scope->error)
-        stop(scope->context);
+        plan_cancel(scope->context);
 }
 
 Recording *recording_end(Scope *scope, const Dict *outputs) {
-    Recording *recording = scope->context->recording;
+    Recording *recording = recording_of(scope);
     if (!REQUIRE(scope, recording, BK_ERROR_CAPTURE, "the context is not recording"))
         return NULL;
     if (outputs) {
-        REQUIRE(scope, scope->context->capture, BK_ERROR_CAPTURE, "the recording's capture was ended as a plan's");
         REQUIRE(scope, outputs->tensors.count, BK_ERROR_ARGUMENT, "a model needs an output");
         for (int i = 0; i < outputs->tensors.count && !scope->error; i++)
             add_port(scope, &recording->outputs, outputs->tensors.items[i].name,
                      find_value(scope, outputs->tensors.items[i].tensor));
         scope_own(scope, retain(recording));
     }
-    stop(scope->context);
+    plan_cancel(scope->context);
     return outputs && !scope->error ? recording : NULL;
 }

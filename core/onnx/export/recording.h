@@ -3,8 +3,8 @@
 #pragma once
 
 #include "base/table.h"
-#include "core/dict.h"
 #include "core/ops/op.h"
+#include "core/tensor/dict.h"
 
 enum { NOTHING = -1 };
 
@@ -37,8 +37,10 @@ typedef struct {
 
 typedef ARRAY(NotedPort) NotedPorts;
 
+typedef struct bk_recording Recording;
+
 struct bk_recording {
-    Object object;
+    Recorder recorder;
     Scope memory;
     ARRAY(NotedValue) values;
     ARRAY(NotedCall) calls;
@@ -52,13 +54,3 @@ extern const ObjectKind recording_kind;
 void recording_begin(Scope *scope, const Dict *inputs);
 // The scope owns the result. With null `outputs` there is none.
 Recording *recording_end(Scope *scope, const Dict *outputs);
-
-static inline bool is_noting(const Scope *scope) {
-    return scope->context->recording && scope->context->capture && !scope->inside_op && !scope->error;
-}
-
-// For the dispatcher, around a call that is_noting(). The first gives what the second takes.
-int recording_open_call(Scope *scope, const Op *op, Tensors inputs);
-void recording_close_call(Scope *scope, int call, Attrs attrs, Tensors outputs, bool in_place);
-// `copy` starts with the values of `constant`.
-void recording_note_constant(Scope *scope, Tensor *copy, Tensor *constant);

@@ -3,7 +3,7 @@
 #include "core/onnx/import/model.h"
 #include "core/onnx/import/wire.h"
 #include "core/onnx/onnx.h"
-#include "core/plan/capture/capture.h"
+#include "core/tensor/observer.h"
 
 static void destroy_model(void *data) {
     OnnxModel *model = data;

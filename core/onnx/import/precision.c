@@ -19,7 +19,7 @@ void choose_precision(Task *task, const OnnxModel *model) {
     const Context *context = task->scope->context;
     // Autocast chooses types itself, and an export writes the graph that was loaded.
     if (context->modes[task->device->backend->stream ? BK_MODE_AUTOCAST_CUDA : BK_MODE_AUTOCAST_CPU] ||
-        context->recording)
+        (context->observer && context->observer->recorder))
         return;
     bool gives_half = false, any_widened = false;
     for (int i = 0, most_say = 0; i < task->node->input_count; i++) {

@@ -43,11 +43,11 @@ static bool runs_on_host(const Pass *pass, const OnnxNode *node) {
 
 static void run_on_host(Task *task) {
     Scope *scope = task->scope;
-    Capture *capture = capture_pause(scope);
+    Observer *paused = capture_pause(scope);
     const int64_t autocast = mode_swap(scope, BK_MODE_AUTOCAST_CPU, 0);
     task->node->kind->run(task);
     mode_swap(scope, BK_MODE_AUTOCAST_CPU, autocast);
-    capture_resume(scope, capture);
+    capture_resume(scope, paused);
 }
 
 // True if the nodes up to its `skips_to` are to be skipped.

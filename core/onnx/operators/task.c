@@ -1,6 +1,6 @@
 // How an operator gets at its attributes and inputs.
 #include "core/onnx/operators/operator.h"
-#include "core/plan/capture/capture.h"
+#include "core/tensor/observer.h"
 
 enum { LONGEST_LIST = 1 << 20 };
 
@@ -37,9 +37,9 @@ static void *read_slot(Scope *scope, Slot slot) {
         !capture_split(scope, "runs a model in which a size or setting depends on the values of the inputs"))
         return NULL;
     void *values = scope_allocate(scope, (size_t)element_count(slot.tensor), (size_t)dtype_size(slot.tensor->dtype));
-    Capture *capture = capture_pause(scope);
+    Observer *paused = capture_pause(scope);
     tensor_read(scope, slot.tensor, values);
-    capture_resume(scope, capture);
+    capture_resume(scope, paused);
     return scope->error ? NULL : values;
 }
 

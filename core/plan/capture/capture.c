@@ -1,59 +1,8 @@
 // Recording calls instead of running them.
-#include "core/plan/capture/capture.h"
 
 #include "core/plan/replay/entry.h"
 
-#define NOT_CAPTURED ((uint64_t)1 << 63)
-
-static _Atomic uint64_t captures_begun;
-
-uint64_t capture_birth(const Scope *scope) {
-    const Capture *capture = scope->context->capture;
-    return capture ? capture->serial : atomic_load_explicit(&captures_begun, memory_order_relaxed) | NOT_CAPTURED;
-}
-
-bool capture_saw_birth(const Capture *capture, const Tensor *tensor) {
-    return tensor->birth >= (capture->serial | NOT_CAPTURED);
-}
-
-static Capture *active(const Scope *scope) { return scope->error ? NULL : scope->context->capture; }
-
-bool capture_is_strict(const Context *context) { return context->capture && context->capture->segment->strict; }
-
-bool capture_records_into(const Capture *capture, const Segment *segment) { return capture->segment == segment; }
-
-bool capture_follows(const Scope *scope, uint64_t sequence) {
-    return scope->context->capture && sequence < scope->context->capture->first_node;
-}
-
-CallStamp capture_stamp(const Scope *scope) {
-    const Capture *capture = scope->context->capture;
-    return capture ? (CallStamp){capture->segment->routines, capture->serial} : (CallStamp){0};
-}
-
-CallStamp replay_stamp(const Plan *plan) { return (CallStamp){plan->routines, ++captures_begun}; }
-
-// ---- Beginning and ending ----
-
-Capture *capture_new(Scope *scope, Plan *plan, RoutineCache *routines, Tensors inputs) {
-    Segment *segment = REQUIRE(scope, !scope->context->capture, BK_ERROR_CAPTURE, "the context is already capturing")
-                           ? segment_new(scope, routines, inputs)
-                           : NULL;
-    Capture *capture = segment ? calloc(1, sizeof *capture) : NULL;
-    if (!capture) {
-        scope_check(scope, out_of_memory());
-        return NULL;
-    }
-    *capture = (Capture){++captures_begun, node_sequence_now(), retain(segment), retain(plan)};
-    for (int i = 0; i < inputs.count && !scope->error; i++)
-        if (scope_check_memory(scope, ARRAY_PUSH(&capture->inputs, inputs.items[i]))) {
-            const Storage *storage = ((const Tensor *)retain(inputs.items[i]))->storage;
-            scope_check_memory(scope, !storage || table_put(&capture->change_rate, storage, CHANGES_OFTEN));
-        }
-    if (scope->error)
-        capture_discard(capture);
-    return scope->error ? NULL : capture;
-}
+// ---- Ending ----
 
 static bool lacks_values(const Tensor *tensor) { return tensor && tensor->storage && tensor->storage->buffer->pending; }
 
@@ -72,7 +21,8 @@ void capture_undo_failed_changes(Capture *capture) {
     }
 }
 
-void capture_discard(Capture *capture) {
+static void destroy_capture(void *object) {
+    Capture *capture = object;
     capture_drop_entry(capture);
     segment_close(capture->segment);
     capture_undo_failed_changes(capture);
@@ -84,13 +34,14 @@ void capture_discard(Capture *capture) {
     table_free(&capture->change_rate);
     release(capture->segment);
     release(capture->plan);
+    release(capture->observer.recorder);
     free(capture);
 }
 
 void plan_cancel(Context *context) {
-    Capture *capture = context->capture;
-    context->capture = NULL;
-    capture_discard(capture);
+    const Observer *observer = context->observer;
+    context->observer = NULL;
+    release(observer);
 }
 
 void capture_flush(Scope *scope, Capture *capture, Effort effort) {
@@ -98,70 +49,28 @@ void capture_flush(Scope *scope, Capture *capture, Effort effort) {
     capture_undo_failed_changes(capture);
 }
 
-void capture_begin_backward(Scope *scope, RoutineCache *routines, bool trusts_host) {
-    if (scope->error || !(scope->context->capture = capture_new(scope, NULL, routines, NO_TENSORS)))
-        return;
-    scope->context->capture->segment->call.is_backward = true;
-    scope->context->capture->segment->trusts_host = trusts_host;
-}
-
 void capture_end_backward(Scope *scope) {
-    if (!scope->context->capture)
+    if (!scope->context->observer)
         return;
-    capture_flush(scope, scope->context->capture, scope->error ? INTERPRET : PLAN_IF_LARGE);
+    capture_flush(scope, capture_of(scope->context), scope->error ? INTERPRET : PLAN_IF_LARGE);
     plan_cancel(scope->context);
 }
 
 // ---- What a replay cannot do ----
 
-bool capture_permits(Scope *scope, const char *action) {
-    Capture *capture = active(scope);
-    if (capture && REQUIRE(scope, !capture->segment->strict, BK_ERROR_CAPTURE,
-                           scope->context->recording ? "export cannot follow a pass that %s"
-                                                     : "a captured function %s, which a replay cannot do. Do that "
-                                                       "outside it, or use bk_plan_enter",
-                           action)) {
+static void meet_obstacle(Scope *scope, const char *action) {
+    Capture *capture = capture_of(scope->context);
+    if (REQUIRE(scope, !capture->observer.strict, BK_ERROR_CAPTURE,
+                capture->observer.recorder ? "export cannot follow a pass that %s"
+                                           : "a captured function %s, which a replay cannot do. Do that outside it, or "
+                                             "use bk_plan_enter",
+                action)) {
         capture->obstacle = capture->obstacle ? capture->obstacle : action;
         capture_drop_entry(capture);
     }
-    return !scope->error;
 }
 
-bool capture_split(Scope *scope, const char *action) {
-    if (capture_permits(scope, action) && scope->context->capture)
-        capture_flush(scope, scope->context->capture, PLAN_IF_LARGE);
-    return !scope->error;
-}
-
-bool capture_split_for(Scope *scope, const Tensor *tensor, const char *action) {
-    const bool is_used = active(scope) && tensor->storage && capture_has_used(scope, tensor->storage);
-    return is_used ? capture_split(scope, action) : !scope->error;
-}
-
-typedef struct {
-    Object object;
-    Context *context;
-    Capture *capture;
-} Interruption;
-
-static void end_interruption(void *object) {
-    Interruption *interruption = object;
-    if (interruption->context)
-        interruption->context->capture = interruption->capture;
-    free(interruption);
-}
-
-bool capture_interrupt(Scope *scope, const char *action) {
-    static const ObjectKind interruption_kind = {"interruption", end_interruption};
-    if (!capture_split(scope, action) || !scope->context->capture)
-        return !scope->error;
-    Interruption *interruption = scope_own(scope, object_new(&interruption_kind, sizeof *interruption));
-    if (interruption) {
-        interruption->context = scope->context;
-        interruption->capture = capture_pause(scope);
-    }
-    return !scope->error;
-}
+static void flush_now(Scope *scope) { capture_flush(scope, capture_of(scope->context), PLAN_IF_LARGE); }
 
 // ---- Memory and calls ----
 
@@ -171,57 +80,43 @@ static void set_change_rate(Scope *scope, Capture *capture, const Tensor *tensor
         scope_check_memory(scope, table_put(&capture->change_rate, tensor->storage, (int)change_rate));
 }
 
-void capture_touch(Scope *scope, const Tensor *tensor) {
-    Capture *capture = active(scope);
-    if (!capture || !tensor->storage || tensor->birth == capture->serial)
+static void touch(Scope *scope, const Tensor *tensor) {
+    Capture *capture = capture_of(scope->context);
+    if (!tensor->storage || tensor->birth == capture->observer.stamp.call)
         return;
     if (capture->entry)
         capture_guard_of(scope, capture, tensor);
     // What a backward pass finds outside is mostly what the forward pass has just saved.
-    const bool is_old = capture->plan && !capture_saw_birth(capture, tensor);
+    const bool is_old = capture->plan && !born_beside(&capture->observer, tensor);
     set_change_rate(scope, capture, tensor,
                     !is_old              ? CHANGES_OFTEN
                     : needs_grad(tensor) ? CHANGES_IN_TRAINING
                                          : CHANGES_RARELY);
 }
 
-void capture_adopt(Scope *scope, Buffer *pending) {
-    if (!active(scope))
-        return;
-    pending->segment = retain(active(scope)->segment);
-    segment_adopt(scope, pending->segment, pending);
+static void adopt(Scope *scope, Buffer *pending) {
+    Segment *segment = capture_of(scope->context)->segment;
+    pending->promise = retain(&segment->promise);
+    segment_adopt(scope, segment, pending);
 }
 
-void capture_use(Scope *scope, const Tensor *tensor, Buffer *buffer) {
-    Capture *capture = active(scope);
-    if (buffer->pending && buffer->segment && !(capture && capture->segment == buffer->segment) &&
-        !buffer->segment->strict)
-        segment_flush(scope, buffer->segment, PLAN_IF_LARGE);
-    const bool has_values =
-        capture ? segment_hold(scope, capture->segment, buffer, tensor->storage,
-                               (ChangeRate)MAX(table_find(&capture->change_rate, tensor->storage), CHANGES_OFTEN))
-                : !buffer->pending;
-    REQUIRE(scope, has_values, BK_ERROR_CAPTURE,
-            "a tensor of shape %s has no values: the compiled function that made it has failed, or has not finished",
-            SHAPE_TEXT(tensor));
+static bool use(Scope *scope, const Tensor *tensor, Buffer *buffer) {
+    Capture *capture = capture_of(scope->context);
+    const ChangeRate rate = (ChangeRate)MAX(table_find(&capture->change_rate, tensor->storage), CHANGES_OFTEN);
+    return segment_hold(scope, capture->segment, buffer, tensor->storage, rate);
 }
 
-bool capture_has_used(const Scope *scope, Storage *storage) {
-    const Capture *capture = scope->context->capture;
-    Buffer *buffer = storage_buffer(storage);
-    const bool used = buffer->pending || (capture && segment_uses(capture->segment, buffer));
-    release(buffer);
-    return used;
+static bool has_used(const Scope *scope, const Buffer *buffer) {
+    return segment_uses(capture_of(scope->context)->segment, buffer);
 }
 
-void capture_record(Scope *scope, const Submission *submission) {
-    if (active(scope))
-        segment_record(scope, active(scope)->segment, submission);
+static void log_call(Scope *scope, const Submission *submission) {
+    segment_record(scope, capture_of(scope->context)->segment, submission);
 }
 
 // A strict capture leaves the generator alone: its first run draws, as later ones do.
-int64_t capture_draw(Scope *scope) {
-    Capture *capture = scope->context->capture;
+static int64_t draw(Scope *scope) {
+    Capture *capture = capture_of(scope->context);
     const int64_t key = capture->segment->strict ? capture->draws.count : generator_draw(scope->context->generator);
     scope_check_memory(scope, ARRAY_PUSH(&capture->draws, key));
     return key;
@@ -230,30 +125,83 @@ int64_t capture_draw(Scope *scope) {
 // ---- Changes to handles ----
 
 static void note_change(Scope *scope, Capture *capture, Tensor *tensor, Tensor *old_data) {
-    if (!capture->segment->strict && tensor->birth != capture->serial &&
+    if (!capture->segment->strict && tensor->birth != capture->observer.stamp.call &&
         scope_check_memory(scope, ARRAY_PUSH(&capture->changes, (Change){tensor, old_data}))) {
         retain(tensor);
         retain(old_data);
     }
 }
 
-void capture_grad_access(Scope *scope, Tensor *tensor, bool sets) {
-    Capture *capture = active(scope);
-    if (!capture)
-        return;
+static void access_grad(Scope *scope, Tensor *tensor, bool sets) {
+    Capture *capture = capture_of(scope->context);
     if (sets)
         note_change(scope, capture, tensor, NULL);
-    else if (tensor->grad && tensor->grad->storage && tensor->grad->birth != capture->serial)
+    else if (tensor->grad && tensor->grad->storage && tensor->grad->birth != capture->observer.stamp.call)
         set_change_rate(scope, capture, tensor->grad, CHANGES_OFTEN);
-    if (!tensor->storage && tensor->birth != capture->serial && !capture->segment->strict)
+    if (!tensor->storage && tensor->birth != capture->observer.stamp.call && !capture->segment->strict)
         capture_permits(scope, "uses the retained gradient of a tensor from outside");
     if (capture->entry)
         capture_guard_grad(scope, capture, tensor, sets);
 }
 
-bool capture_data_change(Scope *scope, Tensor *tensor) {
-    Capture *capture = active(scope);
-    if (capture && capture_permits(scope, "replaces a tensor's data") && tensor->storage && !lacks_values(tensor))
+static void replace_data(Scope *scope, Tensor *tensor) {
+    Capture *capture = capture_of(scope->context);
+    if (capture_permits(scope, "replaces a tensor's data") && tensor->storage && !lacks_values(tensor))
         note_change(scope, capture, tensor, detach(scope, tensor));
-    return !scope->error;
+}
+
+// ---- Beginning ----
+
+static const ObserverCalls observer_calls = {
+    .finish = capture_end_backward,
+    .obstacle = meet_obstacle,
+    .flush = flush_now,
+    .touch = touch,
+    .access_grad = access_grad,
+    .replace_data = replace_data,
+    .draw = draw,
+    .adopt = adopt,
+    .use = use,
+    .has_used = has_used,
+    .keep_original = capture_keep_original,
+    .submit = log_call,
+};
+
+CallStamp new_stamp(RoutineCache *routines) {
+    return (CallStamp){(Object *)routines, capture_next_serial(), capture_begin_backward};
+}
+
+Capture *capture_new(Scope *scope, Plan *plan, RoutineCache *routines, Tensors inputs) {
+    static const ObjectKind capture_kind = {"capture", destroy_capture};
+    Segment *segment = REQUIRE(scope, !scope->context->observer, BK_ERROR_CAPTURE, "the context is already capturing")
+                           ? segment_new(scope, routines, inputs)
+                           : NULL;
+    Capture *capture = segment ? object_new(&capture_kind, sizeof *capture) : NULL;
+    if (!capture) {
+        scope_check(scope, out_of_memory());
+        return NULL;
+    }
+    capture->observer.calls = &observer_calls;
+    capture->observer.stamp = new_stamp(routines);
+    capture->observer.first_node = node_sequence_now();
+    capture->observer.promise = &segment->promise;
+    capture->segment = retain(segment);
+    capture->plan = retain(plan);
+    for (int i = 0; i < inputs.count && !scope->error; i++)
+        if (scope_check_memory(scope, ARRAY_PUSH(&capture->inputs, inputs.items[i]))) {
+            const Storage *storage = ((const Tensor *)retain(inputs.items[i]))->storage;
+            scope_check_memory(scope, !storage || table_put(&capture->change_rate, storage, CHANGES_OFTEN));
+        }
+    if (scope->error)
+        release(capture);
+    return scope->error ? NULL : capture;
+}
+
+void capture_begin_backward(Scope *scope, Object *routines, bool trusts_host) {
+    Capture *capture = capture_new(scope, NULL, (RoutineCache *)routines, NO_TENSORS);
+    if (!capture)
+        return;
+    capture->segment->call.is_backward = true;
+    capture->segment->trusts_host = trusts_host;
+    scope->context->observer = &capture->observer;
 }

@@ -4,9 +4,9 @@
 void plan_enter(Scope *scope, Plan *plan, Tensors inputs) {
     Capture *capture = capture_new(scope, plan, plan->routines, inputs);
     if (capture && is_worth_recording(plan->routines, &capture->segment->call))
-        scope->context->capture = capture;
+        scope->context->observer = &capture->observer;
     else if (capture)
-        capture_discard(capture);
+        release(capture);
 }
 
 // Whether the library holds the argument too, as an optimizer holds a parameter. The function may reach it that way.
@@ -18,7 +18,7 @@ static bool is_held_elsewhere(const Capture *capture, const Tensor *input) {
 }
 
 void plan_vouch(Scope *scope, uint64_t key, Tensors watched) {
-    Capture *capture = scope->context->capture;
+    Capture *capture = capture_of(scope->context);
     Segment *segment = capture->segment;
     if (!REQUIRE(scope,
                  !capture->entry && !capture->obstacle && !segment->was_flushed && !segment->buffers.count &&
@@ -43,7 +43,7 @@ void plan_vouch(Scope *scope, uint64_t key, Tensors watched) {
 }
 
 void plan_doubt(Scope *scope) {
-    Capture *capture = scope->context->capture;
+    Capture *capture = capture_of(scope->context);
     capture_drop_entry(capture);
     if (capture->segment->shares_with_host)
         capture_flush(scope, capture, PLAN_IF_LARGE);
@@ -51,7 +51,7 @@ void plan_doubt(Scope *scope) {
 }
 
 const char *plan_obstacle(const Context *context) {
-    const Capture *capture = context->capture;
+    const Capture *capture = capture_of(context);
     if (capture->obstacle || !capture->entry)
         return capture->obstacle;
     return capture->segment->was_flushed ? "has to run in parts" : NULL;
@@ -73,7 +73,7 @@ static const char *result_obstacle(Scope *scope, const Capture *capture, Tensors
     for (int i = 0; i < results.count && !scope->error; i++) {
         const Tensor *result = results.items[i];
         const int storage_id = entry->results.items[i].storage_id;
-        if (result->birth != capture->serial || result->requires_grad || storage_id == NO_STORAGE)
+        if (result->birth != capture->observer.stamp.call || result->requires_grad || storage_id == NO_STORAGE)
             return "returns a tensor from outside, or a new leaf that requires a gradient";
         const Tensor *other = first_views[storage_id];
         if ((!entry->storages.items[storage_id].is_made && (result->base || result->untracked_view)) ||
@@ -101,7 +101,7 @@ static const char *describe_effects(Scope *outer, Capture *capture, Tensors resu
 // A flush that also completes the entry.
 static const char *run_and_describe(Scope *scope, Capture *capture) {
     Segment *segment = capture->segment;
-    Capture *paused = capture_pause(scope);
+    Observer *paused = capture_pause(scope);
     mutex_lock(&segment->mutex);
     const Port *ports = segment_seal(scope, segment);
     const char *obstacle = ports && !segment->was_flushed ? entry_describe_run(scope, capture) : "has to run in parts";
@@ -117,7 +117,7 @@ static const char *run_and_describe(Scope *scope, Capture *capture) {
 }
 
 const char *plan_leave(Scope *scope, int64_t tag, Tensors results) {
-    Capture *capture = scope->context->capture;
+    Capture *capture = capture_of(scope->context);
     const char *obstacle = plan_obstacle(scope->context);
     if (!obstacle && (tag < 0 || !capture->entry))
         obstacle = "was not vouched for";
@@ -139,7 +139,7 @@ const char *plan_leave(Scope *scope, int64_t tag, Tensors results) {
 }
 
 void plan_abort(Scope *scope) {
-    capture_drop_entry(scope->context->capture);
-    capture_flush(scope, scope->context->capture, INTERPRET);
+    capture_drop_entry(capture_of(scope->context));
+    capture_flush(scope, capture_of(scope->context), INTERPRET);
     plan_cancel(scope->context);
 }

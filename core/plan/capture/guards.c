@@ -9,7 +9,7 @@ Version *version_new(Scope *scope) {
 }
 
 void capture_depends_on(Scope *scope, Version *version) {
-    PlanEntry *entry = scope->context->capture && !scope->error ? scope->context->capture->entry : NULL;
+    PlanEntry *entry = scope->context->observer && !scope->error ? capture_of(scope->context)->entry : NULL;
     for (int i = 0; entry && i < entry->dependencies.count; i++)
         if (entry->dependencies.items[i].version == version && entry->dependencies.items[i].value == version->value)
             return;
@@ -64,7 +64,7 @@ int capture_add_guard(Scope *scope, Capture *capture, Tensor *tensor, int source
         const int earlier = table_find(&capture->guard_ids, tensor);
         guard.first = earlier < 0 ? number : earlier;
         guard.handle = tensor;
-        guard.own = capture_saw_birth(capture, tensor);
+        guard.own = born_beside(&capture->observer, tensor);
         guard.view = meta_of(scope, capture, tensor, false);
         guard.needs_grad = needs_grad(tensor);
         guard.is_leaf = !tensor_producer(tensor);
@@ -85,7 +85,7 @@ int capture_guard_of(Scope *scope, Capture *capture, const Tensor *tensor) {
     if (!tensor->storage)
         return -1;
     const int number = table_find(&capture->guard_ids, tensor);
-    if (number >= 0 || tensor->birth == capture->serial)
+    if (number >= 0 || tensor->birth == capture->observer.stamp.call)
         return number;
     return capture_add_guard(scope, capture, (Tensor *)tensor, BY_HANDLE, 0);
 }
@@ -113,7 +113,7 @@ void capture_guard_grad(Scope *scope, Capture *capture, Tensor *tensor, bool set
 }
 
 void capture_keep_original(Scope *scope, Storage *storage, Buffer *buffer) {
-    const Capture *capture = scope->context->capture;
+    const Capture *capture = capture_of(scope->context);
     const int storage_id = capture && !buffer->pending ? table_find(&capture->storage_ids, storage) : NO_STORAGE;
     if (storage_id >= 0 && !capture->storages.items[storage_id].original)
         capture->storages.items[storage_id].original = retain(buffer);

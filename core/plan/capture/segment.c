@@ -1,6 +1,6 @@
 #include "core/plan/capture/segment.h"
 
-#include "core/plan/capture/capture.h"
+#include "core/tensor/observer.h"
 
 // Bounds on what a function with a long loop piles up, and the size below which planning a part cannot pay.
 enum { MOST_CALLS = 1 << 16, FEWEST_PLANNED_CALLS = 4 };
@@ -39,6 +39,12 @@ static void destroy_segment(void *object) {
     free(segment);
 }
 
+static void fulfil(Scope *scope, Promise *promise) {
+    Segment *segment = (Segment *)promise;
+    if (!segment->strict)
+        segment_flush(scope, segment, PLAN_IF_LARGE);
+}
+
 Segment *segment_new(Scope *scope, RoutineCache *routines, Tensors inputs) {
     static const ObjectKind segment_kind = {"segment", destroy_segment};
     Segment *segment = scope->error ? NULL : object_new(&segment_kind, sizeof *segment);
@@ -46,6 +52,7 @@ Segment *segment_new(Scope *scope, RoutineCache *routines, Tensors inputs) {
         mutex_init(&segment->mutex);
     if (!scope_own(scope, segment) || !segment)
         return NULL;
+    segment->promise.fulfil = fulfil;
     segment->routines = retain(routines);
     segment->call = (Invocation){calloc((size_t)inputs.count + 1, sizeof(Spec)), inputs.count};
     if (!scope_check_memory(scope, segment->call.inputs))
@@ -229,7 +236,7 @@ void segment_run(Scope *scope, Segment *segment, Routine *routine, const Port *p
 void segment_flush(Scope *scope, Segment *segment, Effort effort) {
     Scope own; // work that was recorded runs even if the call that needs it has failed
     scope_open(&own, scope->context);
-    Capture *capture = capture_pause(scope);
+    Observer *paused = capture_pause(scope);
     mutex_lock(&segment->mutex);
     if (segment->routines) {
         const Port *ports = segment_seal(&own, segment);
@@ -240,10 +247,10 @@ void segment_flush(Scope *scope, Segment *segment, Effort effort) {
                           : NULL,
                     ports);
         segment_clear(segment);
-        if (!capture || !capture_records_into(capture, segment))
+        if (!paused || paused->promise != &segment->promise)
             segment->error = retain(own.error);
     }
     mutex_unlock(&segment->mutex);
-    capture_resume(scope, capture);
+    capture_resume(scope, paused);
     scope_check(scope, scope_close(&own));
 }

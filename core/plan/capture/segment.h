@@ -17,8 +17,8 @@ typedef struct {
     int64_t low, high, shift;
 } LoggedBuffer;
 
-struct Segment {
-    Object object;
+typedef struct {
+    Promise promise;
     Mutex mutex; // another thread that needs a pending buffer flushes the segment
     bool strict; // it runs only as a whole
     RoutineCache *routines;
@@ -36,7 +36,7 @@ struct Segment {
     ARRAY(int) used; // the buffers, by value
     Table by_buffer;
     size_t snapshot_bytes;
-};
+} Segment;
 
 Segment *segment_new(Scope *scope, RoutineCache *routines, Tensors inputs); // the scope owns it
 // Drops what is recorded. Pending buffers then stay without values.

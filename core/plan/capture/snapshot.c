@@ -1,5 +1,6 @@
 // The host may overwrite an array after a call that reads it has been recorded, so that call reads a copy.
 #include "core/plan/capture/segment.h"
+#include "core/tensor/observer.h"
 
 enum { ALIGNMENT = 16 }; // the most that a job says of an address
 enum { MOST_SNAPSHOT_BYTES = 512 << 20 };
@@ -35,9 +36,9 @@ static void copy_now(Scope *scope, Buffer *to, int64_t to_offset, Buffer *from, 
         memcpy((char *)to->data + to_offset, (const char *)from->data + from_offset, (size_t)bytes);
         return;
     }
-    Capture *capture = capture_pause(scope);
+    Observer *paused = capture_pause(scope);
     submit_copy(scope, BK_U8, 1, &bytes, &(Placement){to, to_offset, {1}}, &(Placement){from, from_offset, {1}});
-    capture_resume(scope, capture);
+    capture_resume(scope, paused);
 }
 
 static void take_snapshot(Scope *scope, Segment *segment, int number, int64_t low, int64_t high) {

@@ -21,14 +21,14 @@ void plan_begin(Scope *scope, Plan *plan, uint64_t key, Tensors inputs, Tensor *
     Capture *capture = capture_new(scope, plan, plan->routines, inputs);
     if (!capture)
         return;
-    capture->segment->strict = capture->segment->call.needs_routine = true;
+    capture->observer.strict = capture->segment->strict = capture->segment->call.needs_routine = true;
     capture_start_entry(scope, capture, key);
     for (int i = 0; i < inputs.count && !scope->error; i++)
         stand_ins[i] = stand_in_for(scope, capture, i);
     if (scope->error)
-        capture_discard(capture);
+        release(capture);
     else
-        scope->context->capture = capture;
+        scope->context->observer = &capture->observer;
 }
 
 // A write that needed plain order gave the storage a temporary buffer, whose values must go original.
@@ -74,7 +74,7 @@ static void keep_escaped(Scope *scope, Capture *capture, int handed_out) {
         static const DType by_size[] = {[1] = BK_U8, [2] = BK_BF16, [4] = BK_I32, [8] = BK_I64};
         Tensor whole = {
             .dtype = by_size[buffer->bytes / (size_t)storage->count], .device = buffer->device, .storage = storage};
-        Capture *paused = capture_pause(scope);
+        Observer *paused = capture_pause(scope);
         Tensor *handle = tensor_alias(scope, &whole, 1, &storage->count, &(int64_t){1}, 0);
         capture_resume(scope, paused);
         if (!scope->error)
@@ -106,7 +106,7 @@ static const Port *build(Scope *scope, Capture *capture, Tensors results) {
 }
 
 void plan_end(Scope *scope, int64_t tag, Tensors results, Tensor **outputs) {
-    Capture *capture = scope->context->capture;
+    Capture *capture = capture_of(scope->context);
     Plan *plan = scope_own(scope, retain(capture->plan));
     PlanEntry *entry = scope_own(scope, retain(capture->entry));
     const int input_count = capture->inputs.count;

@@ -3,9 +3,9 @@
 #pragma once
 
 #include "core/autograd/node.h"
-#include "core/plan/capture/capture.h"
 #include "core/plan/capture/segment.h"
 #include "core/plan/plan.h"
+#include "core/plan/version.h"
 
 enum { NO_STORAGE = -1 };
 
@@ -124,8 +124,8 @@ typedef struct {
     Tensor *handle, *old_data;
 } Change;
 
-struct Capture {
-    uint64_t serial, first_node;
+typedef struct {
+    Observer observer;
     Segment *segment;
     Plan *plan; // null in a backward pass
     ARRAY(Tensor *) inputs;
@@ -141,7 +141,9 @@ struct Capture {
     })
     storages;                     // for each storage
     Table guard_ids, storage_ids; // by handle, and by storage
-};
+} Capture;
+
+static inline Capture *capture_of(const Context *context) { return (Capture *)context->observer; }
 
 // The tensors that one replay works on.
 typedef struct {
@@ -168,8 +170,10 @@ void plan_keep(Scope *scope, Plan *plan, PlanEntry *entry);
 
 // In capture.c.
 Capture *capture_new(Scope *scope, Plan *plan, RoutineCache *routines, Tensors inputs); // null if the scope fails
-bool capture_saw_birth(const Capture *capture, const Tensor *tensor); // made while it was paused, or by another thread
-CallStamp replay_stamp(const Plan *plan);
+CallStamp new_stamp(RoutineCache *routines);
+// See CallStamp. The second also acts when the scope has failed, and does nothing if the first has not succeeded.
+void capture_begin_backward(Scope *scope, Object *routines, bool trusts_host);
+void capture_end_backward(Scope *scope);
 void capture_flush(Scope *scope, Capture *capture, Effort effort);
 void capture_undo_failed_changes(Capture *capture);
 
@@ -181,6 +185,7 @@ int capture_storage_id(Scope *scope, Capture *capture, const Tensor *tensor, boo
 TensorMeta capture_describe(Scope *scope, Capture *capture, Tensor *tensor);
 void capture_guard_grad(Scope *scope, Capture *capture, Tensor *tensor, bool sets);
 int capture_draw_number(const Capture *capture, int64_t key); // -1 if the capture did not draw it
+void capture_keep_original(Scope *scope, Storage *storage, Buffer *buffer);
 void capture_drop_entry(Capture *capture);
 
 // A stand-in gathers the gradient of an argument that has history, and each replay then sends it on.

@@ -63,7 +63,7 @@ const char *copy_history(Scope *scope, Capture *capture, Tensors results) {
     Node **heads = scope_allocate(scope, (size_t)results.count, sizeof(Node *));
     for (int i = 0; heads && i < results.count; i++)
         heads[i] = edge_of(scope, results.items[i]).node;
-    Nodes nodes = heads ? nodes_behind(scope, heads, results.count, capture->first_node) : (Nodes){0};
+    Nodes nodes = heads ? nodes_behind(scope, heads, results.count, capture->observer.first_node) : (Nodes){0};
     HistoryCopier copier = {scope, capture};
     for (int i = entry->guards.count - 1; i >= 0 && nodes.count; i--)
         if (entry->guards.items[i].edge.node)
@@ -111,13 +111,14 @@ static void fill_node(Scope *scope, const History *history, const Match *match, 
 void rebuild_history(Scope *scope, const Plan *plan, const PlanEntry *entry, const Match *match, Tensor **outputs) {
     const History *history = &entry->history;
     Node **nodes = history->nodes.count ? scope_allocate(scope, (size_t)history->nodes.count, sizeof(Node *)) : NULL;
-    const CallStamp stamp = nodes ? replay_stamp(plan) : (CallStamp){0};
+    const CallStamp stamp = nodes ? new_stamp(plan->routines) : (CallStamp){0};
     // A view of an argument may get a node here, which must be older than those that lead to it.
     for (int i = 0; nodes && i < entry->guards.count; i++)
         edge_of(scope, match->found[i]);
     for (int i = 0; nodes && i < history->nodes.count && (nodes[i] = node_copy(scope, history->nodes.items[i].model));
          i++) {
-        nodes[i]->stamp = (CallStamp){retain(stamp.routines), stamp.call};
+        nodes[i]->stamp = stamp;
+        retain(stamp.routines);
         fill_node(scope, history, match, nodes, i);
     }
     for (int i = 0; i < history->results.count && !scope->error; i++) {

@@ -217,8 +217,8 @@ static void keep_adjoint(const Tape *tape, Adjoint *adjoint) {
 
 // A flush that also keeps what it ran.
 static void run_and_keep(Scope *scope, const BackwardPass *pass) {
-    Segment *segment = scope->context->capture->segment;
-    Capture *paused = capture_pause(scope);
+    Segment *segment = capture_of(scope->context)->segment;
+    Observer *paused = capture_pause(scope);
     mutex_lock(&segment->mutex);
     const Port *ports = segment_seal(scope, segment);
     Routine *routine = ports && segment->log.call_count ? routine_for(scope, segment->routines, &segment->log,
@@ -250,12 +250,12 @@ static void walk_history(Scope *outer, const BackwardPass *pass) {
         for (int i = 0; i < inputs; i++)
             if (pass->tape->entry->guards.items[i].needs_grad)
                 sources[source_count++] = pass->tape->match.found[i];
-        capture_begin_backward(&scope, pass->tape->plan->routines, true);
+        capture_begin_backward(&scope, (Object *)pass->tape->plan->routines, true);
         store_gradients_in(&scope, (Tensors){roots, root_count}, seeds, (Tensors){sources, source_count}, 0,
                            pass->targets.items, pass->reached);
     }
     scope_check(outer, scope_close(&scope));
-    if (outer->context->capture && !outer->error)
+    if (outer->context->observer && !outer->error)
         run_and_keep(outer, pass);
     capture_end_backward(outer);
 }
@@ -320,7 +320,7 @@ void tape_gradients(Scope *scope, Tape *tape, Tensors seeds, Tensors targets, in
     int sources = 0;
     for (int i = 0; i < entry->conditions.input_count; i++)
         sources += entry->guards.items[i].needs_grad;
-    REQUIRE(scope, !scope->context->capture, BK_ERROR_CAPTURE, "a tape cannot be differentiated inside a capture");
+    REQUIRE(scope, !scope->context->observer, BK_ERROR_CAPTURE, "a tape cannot be differentiated inside a capture");
     REQUIRE(scope, seeds.count == entry->results.count && targets.count == sources, BK_ERROR_ARGUMENT,
             "the tape takes %d seeds and %d targets, not %d and %d", entry->results.count, sources, seeds.count,
             targets.count);

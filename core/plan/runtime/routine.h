@@ -5,6 +5,7 @@
 #include "core/plan/ir/log.h"
 
 typedef struct Routine Routine;
+typedef struct RoutineCache RoutineCache;
 
 typedef enum { INTERPRET, PLAN_IF_LARGE, PLAN } Effort;
 

@@ -2,7 +2,6 @@
 #include "core/formula/formula.h"
 
 #include "core/formula/request.h"
-#include "core/tensor/views.h"
 
 bool broadcast_into(Scope *scope, Spec *space, const Tensor *tensor) {
     const int rank = MAX(space->rank, tensor->rank);
@@ -63,8 +62,8 @@ static bool complete(Scope *scope, Request *request, const FormulaOptions *optio
     if (!space->dtype || (options->floating && !dtype_is_float(space->dtype)))
         space->dtype = BK_F32;
     for (int i = 0; i < program->input_count; i++)
-        if (request->inputs[i] && broadcast_into(scope, space, request->inputs[i]) && request->inputs[i]->device)
-            request->inputs[i] = to_device(scope, request->inputs[i], space->device);
+        if (request->inputs[i])
+            broadcast_into(scope, space, request->inputs[i]);
     for (int i = 0; i < program->output_count; i++)
         if (request->results[i].into && !program->reduces[i])
             broadcast_into(scope, space, request->results[i].into);
@@ -79,8 +78,8 @@ static bool complete(Scope *scope, Request *request, const FormulaOptions *optio
     return true;
 }
 
-static bool make_request(Scope *scope, const Program *program, Tensors inputs, const FormulaOptions *options,
-                         Request *request) {
+bool make_request(Scope *scope, const Program *program, Tensors inputs, const FormulaOptions *options,
+                  Request *request) {
     if (!REQUIRE(scope, inputs.count == program->input_count && program->output_count <= FORMULA_MAX_OUTPUTS,
                  BK_ERROR_ARGUMENT, "a formula of %d inputs and %d outputs was given %d inputs", program->input_count,
                  program->output_count, inputs.count))
@@ -92,49 +91,6 @@ static bool make_request(Scope *scope, const Program *program, Tensors inputs, c
     for (int i = 0; i < program->output_count; i++)
         request->results[i].into = options->into[i];
     return complete(scope, request, options);
-}
-
-// Callers may count on the outputs even when the text was never parsed, so they are counted here from the text.
-static int count_outputs(const char *text) {
-    int count = 0;
-    for (const char *at = strchr(text, ':'); at && at[1]; at = strchr(at + 1, ';')) {
-        const char *after_name =
-            at + 1 + strspn(at + 1, " \n_0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ");
-        count += !(after_name[0] == '=' && after_name[1] != '=');
-    }
-    return MIN(count, FORMULA_MAX_OUTPUTS);
-}
-
-void formula_outputs(Scope *scope, const char *text, Tensors inputs, const FormulaOptions *options, Tensor **outputs) {
-    static const FormulaOptions defaults;
-    const Program *program = NULL;
-    Request request;
-    if (!scope->error && scope_check(scope, program_parse(text, &program)) &&
-        make_request(scope, program, inputs, options ? options : &defaults, &request))
-        request_run(scope, &request, outputs);
-    for (int i = scope->error ? count_outputs(text) : 0; i > 0; i--)
-        outputs[i - 1] = failed_tensor();
-}
-
-Tensor *formula_with(Scope *scope, const char *text, Tensors inputs, const FormulaOptions *options) {
-    Tensor *outputs[FORMULA_MAX_OUTPUTS] = {failed_tensor()};
-    formula_outputs(scope, text, inputs, options, outputs);
-    return outputs[0];
-}
-
-Tensor *formula(Scope *scope, const char *text, Tensors inputs) { return formula_with(scope, text, inputs, NULL); }
-
-Tensor *copy_laid_out(Scope *scope, Tensor *x, DType dtype, const Layout *layout) {
-    const Program *program = NULL;
-    Request request;
-    Tensor *copy = failed_tensor();
-    const FormulaOptions options = {.compute = x->dtype, .dtypes = {dtype}};
-    if (!scope->error && scope_check(scope, program_parse("x: x", &program)) &&
-        make_request(scope, program, TENSORS(x), &options, &request)) {
-        request.results[0].layout = layout ? *layout : request.results[0].layout;
-        request_run(scope, &request, &copy);
-    }
-    return scope->error ? failed_tensor() : copy;
 }
 
 // Maps that share one launch.
@@ -160,7 +116,6 @@ void formula_each(Scope *scope, const char *text, int count, Tensor *const *inpu
     Batch batch = {NULL, malloc((size_t)count * sizeof(Map)), malloc((size_t)count * operands * sizeof(Binding))};
     if (!batch.maps || !batch.bindings)
         scope_check(scope, out_of_memory());
-    const int64_t grad = mode_swap(scope, BK_MODE_GRAD, 0);
     for (ptrdiff_t set = 0; set < count && !scope->error && batch.maps && batch.bindings; set++) {
         FormulaOptions options = {.compute = into[set * program->output_count]->dtype};
         for (int i = 0; i < MIN(program->output_count, FORMULA_MAX_OUTPUTS); i++)
@@ -169,7 +124,12 @@ void formula_each(Scope *scope, const char *text, int count, Tensor *const *inpu
         Request request;
         MapCall call;
         Tensor *outputs[FORMULA_MAX_OUTPUTS];
-        if (!make_request(scope, program, own, &options, &request) || !request_lower(scope, &request, outputs, &call))
+        if (!make_request(scope, program, own, &options, &request))
+            continue;
+        for (int i = 0; i < own.count; i++)
+            if (request_must_move(&request, i))
+                request.inputs[i] = transfer(scope, own.items[i], request.space.device);
+        if (!request_lower(scope, &request, outputs, &call))
             continue;
         map_normalize(&call.map);
         if (batch.count && (batch.device != request.space.device || !maps_are_alike(batch.maps, &call.map)))
@@ -180,7 +140,6 @@ void formula_each(Scope *scope, const char *text, int count, Tensor *const *inpu
         batch.maps[batch.count++] = call.map;
     }
     flush(scope, &batch);
-    mode_swap(scope, BK_MODE_GRAD, grad);
     free(batch.maps);
     free(batch.bindings);
 }

@@ -42,7 +42,6 @@ Tensor *dict_get(const Dict *dict, const char *name);
 const char *dict_get_string(const Dict *dict, const char *name);
 int dict_string_position(const Dict *dict, const char *name); // among the strings, or -1
 
-// See bk_dict_merge, bk_dict_select and bk_dict_assign.
+// See bk_dict_merge and bk_dict_select.
 bk_error *dict_merge(Dict *target, const char *prefix, const Dict *source);
 bk_error *dict_select(const Dict *dict, const char *prefix, Dict **part);
-void dict_assign(Scope *scope, const Dict *target, const Dict *source, bool strict);

@@ -1,8 +1,8 @@
-#include "core/tensor/views.h"
+#include "core/autograd/views.h"
 
+#include "core/autograd/formulas.h"
 #include "core/autograd/node.h"
-#include "core/formula/formula.h"
-#include "core/formula/request.h"
+#include "core/launch/submit.h"
 
 typedef struct {
     int rank;

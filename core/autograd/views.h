@@ -1,7 +1,8 @@
 // Views and copies for ops to build on. All of them are differentiable, and take axes counted from 0.
 #pragma once
 
-#include "core/tensor/tensor.h"
+#include "core/launch/elementwise.h"
+#include "core/launch/host.h"
 
 // A view where the strides allow one, else a copy. One extent may be -1.
 Tensor *reshape(Scope *scope, Tensor *x, int rank, const int64_t *shape);

@@ -1,7 +1,8 @@
-// Running a request, and the node that differentiates it.
+#include "core/autograd/formulas.h"
+
 #include "core/autograd/node.h"
+#include "core/autograd/views.h"
 #include "core/formula/request.h"
-#include "core/tensor/views.h"
 
 // The node's saved tensors are the program's inputs, then its outputs, where the derivative reads them.
 typedef struct {
@@ -11,6 +12,8 @@ typedef struct {
     int64_t reduced_count;
     Layout layouts[]; // of the inputs, which their gradients take too
 } Payload;
+
+static void request_run(Scope *scope, const Request *request, Tensor **outputs);
 
 // The axes along which `input` was broadcast.
 static uint32_t broadcast_axes(const Spec *space, const Spec *input) {
@@ -120,10 +123,64 @@ static void track(Scope *scope, const Request *request, Tensor **outputs) {
     }
 }
 
-void request_run(Scope *scope, const Request *request, Tensor **outputs) {
+// Outputs that are not wanted stay as they are.
+static void request_run(Scope *scope, const Request *request, Tensor **outputs) {
     MapCall call;
     if (request_lower(scope, request, outputs, &call))
         submit_map(scope, request->space.device, &call);
     if (!scope->error && tracks_gradients(scope, (Tensors){request->inputs, request->program->input_count}))
         track(scope, request, outputs);
+}
+
+static bool request_on_one_device(Scope *scope, const Program *program, Tensors inputs, const FormulaOptions *options,
+                                  Request *request) {
+    if (!make_request(scope, program, inputs, options, request))
+        return false;
+    for (int i = 0; i < inputs.count; i++)
+        if (request_must_move(request, i))
+            request->inputs[i] = to_device(scope, inputs.items[i], request->space.device);
+    return !scope->error;
+}
+
+// Callers may count on the outputs even when the text was never parsed, so they are counted here from the text.
+static int count_outputs(const char *text) {
+    int count = 0;
+    for (const char *at = strchr(text, ':'); at && at[1]; at = strchr(at + 1, ';')) {
+        const char *after_name =
+            at + 1 + strspn(at + 1, " \n_0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ");
+        count += !(after_name[0] == '=' && after_name[1] != '=');
+    }
+    return MIN(count, FORMULA_MAX_OUTPUTS);
+}
+
+void formula_outputs(Scope *scope, const char *text, Tensors inputs, const FormulaOptions *options, Tensor **outputs) {
+    static const FormulaOptions defaults;
+    const Program *program = NULL;
+    Request request;
+    if (!scope->error && scope_check(scope, program_parse(text, &program)) &&
+        request_on_one_device(scope, program, inputs, options ? options : &defaults, &request))
+        request_run(scope, &request, outputs);
+    for (int i = scope->error ? count_outputs(text) : 0; i > 0; i--)
+        outputs[i - 1] = failed_tensor();
+}
+
+Tensor *formula_with(Scope *scope, const char *text, Tensors inputs, const FormulaOptions *options) {
+    Tensor *outputs[FORMULA_MAX_OUTPUTS] = {failed_tensor()};
+    formula_outputs(scope, text, inputs, options, outputs);
+    return outputs[0];
+}
+
+Tensor *formula(Scope *scope, const char *text, Tensors inputs) { return formula_with(scope, text, inputs, NULL); }
+
+Tensor *copy_laid_out(Scope *scope, Tensor *x, DType dtype, const Layout *layout) {
+    const Program *program = NULL;
+    Request request;
+    Tensor *copy = failed_tensor();
+    const FormulaOptions options = {.compute = x->dtype, .dtypes = {dtype}};
+    if (!scope->error && scope_check(scope, program_parse("x: x", &program)) &&
+        request_on_one_device(scope, program, TENSORS(x), &options, &request)) {
+        request.results[0].layout = layout ? *layout : request.results[0].layout;
+        request_run(scope, &request, &copy);
+    }
+    return scope->error ? failed_tensor() : copy;
 }

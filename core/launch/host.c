@@ -1,0 +1,79 @@
+#include "core/launch/host.h"
+
+#include "core/launch/elementwise.h"
+#include "core/launch/placement.h"
+#include "core/tensor/observer.h"
+
+Tensor *tensor_from_host(Scope *scope, const Spec *spec, const void *data) {
+    Observer *paused = capture_pause(scope);
+    Tensor *tensor = tensor_new(scope, spec, ROW_MAJOR);
+    capture_resume(scope, paused);
+    const Buffer *buffer = scope->error ? NULL : tensor->storage->buffer;
+    if (!buffer || !buffer->data)
+        return tensor;
+    if (!REQUIRE(scope, data, BK_ERROR_ARGUMENT, "the data of a tensor of shape %s is null", SHAPE_TEXT(spec)) ||
+        !scope_check(scope, spec->device->backend->upload(spec->device, buffer->data, data, buffer->bytes)))
+        return failed_tensor();
+    if (!paused)
+        return tensor;
+    // The function may change its tensor in place, and each replay must start from these values.
+    Tensor *copy = launch_copy(scope, tensor, (Layout){0});
+    if (recorder_of(scope))
+        recorder_of(scope)->add_constant(scope, copy, tensor);
+    return copy;
+}
+
+void tensor_read(Scope *scope, Tensor *tensor, void *data) {
+    static const char *const action = "reads a tensor's values on the host";
+    REQUIRE(scope, !scope->context->observer || !scope->context->observer->recorder, BK_ERROR_UNSUPPORTED,
+            "export cannot follow a pass that reads the values of a tensor of shape %s on the host",
+            SHAPE_TEXT(tensor));
+    if (!capture_permits(scope, action) || !capture_split_for(scope, tensor, action) ||
+        !REQUIRE(scope, tensor->device != &meta_device, BK_ERROR_DEVICE, "a tensor on 'meta' has no values to read") ||
+        element_count(tensor) == 0)
+        return;
+    Observer *paused = capture_pause(scope);
+    copy_to_host(scope, tensor, data);
+    capture_resume(scope, paused);
+}
+
+struct bk_loan {
+    Object object;
+    Storage *storage;
+    Buffer *buffer;
+};
+
+static void end_loan(void *object) {
+    bk_loan *loan = object;
+    if (loan->buffer)
+        release(device_order(loan->buffer->device, NULL, STREAM_FIRST)); // the borrower's kernels may still be running
+    loan->storage->revision++;                                           // the borrower may have written
+    loan->storage->loans--;
+    release(loan->buffer);
+    release(loan->storage);
+    free(loan);
+}
+
+static const ObjectKind loan_kind = {"loan", end_loan};
+
+bk_loan *tensor_lend(Scope *scope, Tensor *tensor, void **data) {
+    if (!capture_interrupt(scope, "lends a tensor's memory to the host") ||
+        !REQUIRE(scope, tensor->device != &meta_device, BK_ERROR_DEVICE, "a tensor on 'meta' has no memory"))
+        return NULL;
+    bk_loan *loan = object_new(&loan_kind, sizeof *loan);
+    if (loan) {
+        loan->storage = retain(tensor->storage);
+        loan->storage->loans++;
+    }
+    if (!scope_own(scope, loan) || !loan)
+        return NULL;
+    const bool stays_plain = tensor->storage->stays_plain;
+    place_for_reading(scope, tensor);
+    tensor->storage->stays_plain = stays_plain;
+    storage_lay_out(scope, tensor->storage, tensor->dtype, (Layout){0});
+    if (scope->error)
+        return NULL;
+    loan->buffer = storage_buffer(tensor->storage);
+    *data = loan->buffer->data ? (char *)loan->buffer->data + tensor->offset * dtype_size(tensor->dtype) : NULL;
+    return loan;
+}
