@@ -5,7 +5,7 @@
 
 // Whether a gradient flows to the tensor, whatever the context's mode. Null needs none.
 bool needs_grad(const Tensor *tensor);
-// Whether a call on these inputs is noted: the mode is on, and one of them needs a gradient.
+// Whether a call on these inputs is tracked: the mode is on, and one of them needs a gradient.
 bool tracks_gradients(const Scope *scope, Tensors inputs);
 
 bk_error *tensor_set_requires_grad(Tensor *tensor, bool requires_grad);
@@ -14,7 +14,7 @@ const char *tensor_producer(const Tensor *tensor); // null for a leaf
 // Makes `tensor` show what `source` shows, keeping its identity. An error during a strict capture.
 void tensor_set_data(Scope *scope, Tensor *tensor, Tensor *source);
 
-// The slot `.grad`. A capture notes both of these, so that its replays read and fill the slot too.
+// The slot `.grad`. A capture sees both of these, so that its replays read and fill the slot too.
 Tensor *tensor_grad(Scope *scope, Tensor *tensor); // null if it is empty
 void tensor_set_grad(Scope *scope, Tensor *tensor, Tensor *grad);
 

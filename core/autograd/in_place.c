@@ -189,9 +189,9 @@ bool check_in_place(Scope *scope, const Tensor *target, bool tracked) {
                 "a leaf that requires a gradient, or a view of one, cannot take an in-place change. Make it under "
                 "no_grad()");
         REQUIRE(scope, !target->untracked_view, BK_ERROR_AUTOGRAD,
-                "a view made under no_grad() cannot take an in-place change that is noted for gradients");
+                "a view made under no_grad() cannot take an in-place change that is tracked for gradients");
         if (scope->context->observer && root->birth != capture_birth(scope))
-            capture_permits(scope, "makes an in-place change, noted for gradients, to a tensor from outside");
+            capture_permits(scope, "makes an in-place change, tracked for gradients, to a tensor from outside");
     }
     return check_no_overlap(scope, target);
 }

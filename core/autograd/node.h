@@ -1,4 +1,4 @@
-// The graph of noted calls. A tensor owns its node; a node owns earlier nodes and the values that its rule reads,
+// The graph of tracked calls. A tensor owns its node; a node owns earlier nodes and the values that its rule reads,
 // but never a handle that has history, so no cycle forms.
 #pragma once
 
@@ -58,7 +58,7 @@ Node *node_copy(Scope *scope, const Node *model);
 void node_attach(Node *node, Tensor *const *outputs);
 // After node_attach. A null saves nothing.
 void node_save(Scope *scope, Node *node, int slot, Tensor *tensor);
-// With its history if gradients are being noted.
+// With its history if gradients are being tracked.
 Tensor *node_unpack(Scope *scope, Node *node, int slot);
 void node_spend(Node *node);
 
@@ -75,13 +75,13 @@ typedef ARRAY(Node *) Nodes;
 // The nodes that `roots` lead to, newest first, down to the sequence number `floor`. The caller frees the array.
 Nodes nodes_behind(Scope *scope, Node *const *roots, int count, uint64_t floor);
 
-// Records that `view` shows the storage of `source`, so that a change of either rewrites the history of both.
+// Marks that `view` shows the storage of `source`, so that a change of either rewrites the history of both.
 void track_view(Scope *scope, Tensor *view, Tensor *source);
 // Gives a view whose base has a new history a node that leads there.
 void refresh_view(Scope *scope, Tensor *view);
 bool view_is_stale(const Tensor *tensor);
 
-// Fails the scope if `target` may not be changed in place. `tracked` says whether the change would be noted.
+// Fails the scope if `target` may not be changed in place. `tracked` says whether the change would be tracked.
 bool check_in_place(Scope *scope, const Tensor *target, bool tracked);
 // Before a change of `target`: lets the node that made it take its copy, if that is `copy_on_write`.
 void copy_before_write(Scope *scope, const Tensor *target);

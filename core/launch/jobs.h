@@ -1,5 +1,5 @@
 // The heavy kernels, as ops call them. These take tensors with any strides, lay them out as the backend needs,
-// allocate the result, and deal with empty tensors. They note no gradients, and trust the op to have checked
+// allocate the result, and deal with empty tensors. They track no gradients, and trust the op to have checked
 // shapes, types and devices.
 #pragma once
 

@@ -47,5 +47,5 @@ void submit_map(Scope *scope, Device *device, MapCall *call);
 double job_flops(const Job *job);
 void count_flops(Context *context, double flops); // of a convolution or a matrix product, done directly
 
-// A copy of `tensor` on another device. Nothing is noted for gradients.
+// A copy of `tensor` on another device. Nothing is tracked for gradients.
 Tensor *transfer(Scope *scope, Tensor *tensor, Device *device);

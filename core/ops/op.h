@@ -30,7 +30,7 @@ typedef struct {
     Tensor **out; // has room for all of the op's outputs
     int input_count, output_count;
 
-    // Which inputs need a gradient. In `run`, all false unless the op has a rule and the call is being noted.
+    // Which inputs need a gradient. In `run`, all false unless the op has a rule and the call is being tracked.
     const bool *wants_grad;
     // `run` puts here what `grad` will read: inputs, outputs or anything else. Keep only what the wanted gradients
     // need, since a saved tensor stays alive and may not be changed.
@@ -39,7 +39,7 @@ typedef struct {
     // For `grad`: the inputs as they were, with a zero dtype for a null one.
     const Spec *specs;
 
-    // For `run`: the first input of an in-place call that is not noted. An op may store its result there itself.
+    // For `run`: the first input of an in-place call that is not tracked. An op may store its result there itself.
     Tensor *target;
 } Call;
 
@@ -64,7 +64,7 @@ struct Op {
     // this is shape inference too.
     void (*run)(Scope *scope, Call *call);
 
-    // Without a rule, an op's gradient is that of its parts. With one, `run` is not noted, and must return fresh
+    // Without a rule, an op's gradient is that of its parts. With one, `run` is not tracked, and must return fresh
     // tensors. `dy` is null for an output that got no gradient, though never for all. A gradient may be left
     // broadcast or in another floating type. Rules call differentiable things, which gives higher derivatives.
     void (*grad)(Scope *scope, const Call *call, Tensor *const *dy, Tensor **grads);

@@ -1,10 +1,10 @@
-// A plan is a cache of routines, and a bounded list of the entries that replay them.
+// A plan belongs to one compiled function: a cache of routines, and a bounded list of the entries that replay them.
 #include "base/hash.h"
 #include "core/plan/replay/entry.h"
 
 enum { MOST_ENTRIES = 48 };
 
-// Only bk_plans_notify changes it: the library's own state has versions, which only their dependents look at.
+// A hash of the tokens given to bk_plans_notify, for the caller's own state. The library's state uses Versions.
 static _Atomic uint64_t notices;
 
 void plans_notify(uint64_t token) {

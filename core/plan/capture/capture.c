@@ -1,13 +1,13 @@
-// Recording calls instead of running them.
+// The observer's calls: what a capture does with all that the lower floors tell it.
 
-#include "core/plan/replay/entry.h"
+#include "core/plan/capture/capture.h"
 
 // ---- Ending ----
 
 static bool lacks_values(const Tensor *tensor) { return tensor && tensor->storage && tensor->storage->buffer->pending; }
 
 // After a flush. If that failed, no parameter may be left with data or a gradient that has no values.
-void capture_undo_failed_changes(Capture *capture) {
+static void capture_undo_failed_changes(Capture *capture) {
     while (capture->changes.count) {
         const Change change = capture->changes.items[--capture->changes.count];
         if (change.old_data && lacks_values(change.handle))
@@ -86,7 +86,7 @@ static void touch(Scope *scope, const Tensor *tensor) {
         return;
     if (capture->entry)
         capture_guard_of(scope, capture, tensor);
-    // What a backward pass finds outside is mostly what the forward pass has just saved.
+    // In a backward pass, tensors from outside are mostly activations, which change with every call.
     const bool is_old = capture->plan && !born_beside(&capture->observer, tensor);
     set_change_rate(scope, capture, tensor,
                     !is_old              ? CHANGES_OFTEN
@@ -111,7 +111,7 @@ static bool has_used(const Scope *scope, const Buffer *buffer) {
 }
 
 static void log_call(Scope *scope, const Submission *submission) {
-    segment_record(scope, capture_of(scope->context)->segment, submission);
+    segment_log_call(scope, capture_of(scope->context)->segment, submission);
 }
 
 // A strict capture leaves the generator alone: its first run draws, as later ones do.
@@ -124,7 +124,7 @@ static int64_t draw(Scope *scope) {
 
 // ---- Changes to handles ----
 
-static void note_change(Scope *scope, Capture *capture, Tensor *tensor, Tensor *old_data) {
+static void remember_change(Scope *scope, Capture *capture, Tensor *tensor, Tensor *old_data) {
     if (!capture->segment->strict && tensor->birth != capture->observer.stamp.call &&
         scope_check_memory(scope, ARRAY_PUSH(&capture->changes, (Change){tensor, old_data}))) {
         retain(tensor);
@@ -135,7 +135,7 @@ static void note_change(Scope *scope, Capture *capture, Tensor *tensor, Tensor *
 static void access_grad(Scope *scope, Tensor *tensor, bool sets) {
     Capture *capture = capture_of(scope->context);
     if (sets)
-        note_change(scope, capture, tensor, NULL);
+        remember_change(scope, capture, tensor, NULL);
     else if (tensor->grad && tensor->grad->storage && tensor->grad->birth != capture->observer.stamp.call)
         set_change_rate(scope, capture, tensor->grad, CHANGES_OFTEN);
     if (!tensor->storage && tensor->birth != capture->observer.stamp.call && !capture->segment->strict)
@@ -147,7 +147,7 @@ static void access_grad(Scope *scope, Tensor *tensor, bool sets) {
 static void replace_data(Scope *scope, Tensor *tensor) {
     Capture *capture = capture_of(scope->context);
     if (capture_permits(scope, "replaces a tensor's data") && tensor->storage && !lacks_values(tensor))
-        note_change(scope, capture, tensor, detach(scope, tensor));
+        remember_change(scope, capture, tensor, detach(scope, tensor));
 }
 
 // ---- Beginning ----

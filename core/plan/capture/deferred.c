@@ -1,11 +1,11 @@
 // A deferred call: the function runs as it would eagerly, while its kernel calls gather to be run as planned routines.
-#include "core/plan/replay/entry.h"
+#include "core/plan/capture/capture.h"
 
 void plan_enter(Scope *scope, Plan *plan, Tensors inputs) {
     Capture *capture = capture_new(scope, plan, plan->routines, inputs);
-    if (capture && is_worth_recording(plan->routines, &capture->segment->call))
+    if (capture && is_worth_capturing(plan->routines, &capture->segment->call))
         scope->context->observer = &capture->observer;
-    else if (capture)
+    else
         release(capture);
 }
 
@@ -66,7 +66,7 @@ static const char *guard_obstacle(const Capture *capture) {
     return NULL;
 }
 
-// A replay makes handles that know nothing of each other.
+// A replay makes a fresh handle for each result, so it cannot keep the ties between views and their bases.
 static const char *result_obstacle(Scope *scope, const Capture *capture, Tensors results) {
     const PlanEntry *entry = capture->entry;
     const Tensor **first_views = scope_allocate(scope, (size_t)entry->storages.count, sizeof(Tensor *));
@@ -85,7 +85,7 @@ static const char *result_obstacle(Scope *scope, const Capture *capture, Tensors
 }
 
 static const char *describe_effects(Scope *outer, Capture *capture, Tensors results) {
-    Scope scope; // whose temporaries must not count as results
+    Scope scope; // closed before the flush, which takes each buffer that is still held for a result
     scope_nest(&scope, outer);
     const char *obstacle = entry_describe_effects(&scope, capture, results);
     obstacle = obstacle ? obstacle : result_obstacle(&scope, capture, results);
@@ -98,22 +98,14 @@ static const char *describe_effects(Scope *outer, Capture *capture, Tensors resu
     return error ? "ran out of memory while it was captured" : obstacle;
 }
 
-// A flush that also completes the entry.
-static const char *run_and_describe(Scope *scope, Capture *capture) {
-    Segment *segment = capture->segment;
-    Observer *paused = capture_pause(scope);
-    mutex_lock(&segment->mutex);
-    const Port *ports = segment_seal(scope, segment);
-    const char *obstacle = ports && !segment->was_flushed ? entry_describe_run(scope, capture) : "has to run in parts";
-    Routine *routine =
-        scope->error ? NULL
-                     : routine_for(scope, segment->routines, &segment->log, segment->numbers.items, &segment->call);
+// A FlushHook.
+static void complete_entry(Scope *scope, Routine *routine, const Port *ports, void *user) {
+    (void)ports;
+    Capture *capture = user;
+    capture->obstacle = capture->segment->was_flushed ? "has to run in parts" : entry_describe_run(scope, capture);
+    if (!capture->obstacle && !routine)
+        capture->obstacle = "has sizes that are too rare to plan for";
     capture->entry->routine = retain(routine);
-    segment_run(scope, segment, routine, ports);
-    segment_clear(segment);
-    mutex_unlock(&segment->mutex);
-    capture_resume(scope, paused);
-    return obstacle || routine ? obstacle : "has sizes that are too rare to plan for";
 }
 
 const char *plan_leave(Scope *scope, int64_t tag, Tensors results) {
@@ -126,7 +118,8 @@ const char *plan_leave(Scope *scope, int64_t tag, Tensors results) {
         capture_drop_entry(capture);
         capture_flush(scope, capture, capture->segment->was_flushed ? PLAN_IF_LARGE : PLAN);
     } else {
-        obstacle = run_and_describe(scope, capture);
+        segment_flush_with(scope, capture->segment, PLAN_EVEN_IF_EMPTY, complete_entry, capture);
+        obstacle = capture->obstacle;
     }
     Plan *plan = scope_own(scope, retain(capture->plan));
     PlanEntry *entry = obstacle ? NULL : scope_own(scope, retain(capture->entry));

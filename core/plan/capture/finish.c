@@ -1,5 +1,5 @@
-// The end of a capture: from what it has noted to an entry.
-#include "core/plan/replay/entry.h"
+// The end of a capture: completing its plan entry.
+#include "core/plan/capture/capture.h"
 
 const char *entry_describe_effects(Scope *scope, Capture *capture, Tensors results) {
     PlanEntry *entry = capture->entry;
@@ -20,8 +20,8 @@ const char *entry_describe_effects(Scope *scope, Capture *capture, Tensors resul
     return obstacle;
 }
 
-// Threads that lay out one weight at once each give it a buffer, so the one that was recorded may have been replaced.
-static Buffer *recorded_buffer(const Segment *segment, Storage *storage) {
+// Threads that lay out one weight at once each give it a buffer, so the one that was logged may have been replaced.
+static Buffer *logged_buffer(const Segment *segment, Storage *storage) {
     Buffer *buffer = storage_buffer(storage);
     const LoggedBuffer *memory = segment_find(segment, buffer);
     for (int i = 0; (!memory || memory->value < 0) && i < segment->used.count; i++) {
@@ -37,9 +37,10 @@ static Buffer *recorded_buffer(const Segment *segment, Storage *storage) {
 static void describe_storage(const Capture *capture, int number) {
     StorageMeta *meta = &capture->entry->storages.items[number];
     Storage *storage = capture->storages.items[number].storage;
-    Buffer *buffer = recorded_buffer(capture->segment, storage);
+    Buffer *buffer = logged_buffer(capture->segment, storage);
     const LoggedBuffer *memory = segment_find(capture->segment, buffer);
-    const bool laid_out = !layout_equals(meta->layout, buffer->layout); // as a convolution does with its filters
+    const bool laid_out = !layout_equals(
+        meta->layout, buffer->layout); // the call itself changed the layout, as a convolution does for its filters
     meta->layout = buffer->layout;
     meta->value = memory ? memory->value : NO_VALUE;
     if (memory && !meta->is_made) {

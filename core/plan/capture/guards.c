@@ -1,21 +1,5 @@
-// Noting what a capture uses from outside, so that a replay can find the same again.
-#include "core/plan/replay/entry.h"
-
-Version *version_new(Scope *scope) {
-    static const ObjectKind version_kind = {"version", free};
-    Version *version = scope->error ? NULL : object_new(&version_kind, sizeof *version);
-    scope_check_memory(scope, version);
-    return version;
-}
-
-void capture_depends_on(Scope *scope, Version *version) {
-    PlanEntry *entry = scope->context->observer && !scope->error ? capture_of(scope->context)->entry : NULL;
-    for (int i = 0; entry && i < entry->dependencies.count; i++)
-        if (entry->dependencies.items[i].version == version && entry->dependencies.items[i].value == version->value)
-            return;
-    if (entry && scope_check_memory(scope, ARRAY_PUSH(&entry->dependencies, (Dependency){version, version->value})))
-        retain(version);
-}
+// Building guards: listing what a capture uses from outside, so that a replay can find and check its successors.
+#include "core/plan/capture/capture.h"
 
 void capture_start_entry(Scope *scope, Capture *capture, uint64_t key) {
     capture->entry = entry_new();
@@ -35,7 +19,7 @@ int capture_storage_id(Scope *scope, Capture *capture, const Tensor *tensor, boo
     Buffer *buffer = storage_buffer(tensor->storage);
     entry->storages.items[entry->storages.count++] =
         (StorageMeta){is_made, NO_VALUE, tensor->dtype, buffer->device, buffer->bytes, buffer->layout};
-    capture->storages.items[capture->storages.count++] = (struct CapturedStorage){retain(tensor->storage)};
+    capture->storages.items[capture->storages.count++] = (CapturedStorage){retain(tensor->storage)};
     release(buffer);
     return next;
 }
@@ -136,7 +120,7 @@ void capture_drop_entry(Capture *capture) {
         }
     }
     for (int i = 0; i < capture->storages.count; i++) {
-        const struct CapturedStorage *captured = &capture->storages.items[i];
+        const CapturedStorage *captured = &capture->storages.items[i];
         if (captured->original)
             release(storage_exchange(captured->storage, captured->original));
         release(captured->storage);

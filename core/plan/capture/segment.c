@@ -2,10 +2,12 @@
 
 #include "core/tensor/observer.h"
 
-// Bounds on what a function with a long loop piles up, and the size below which planning a part cannot pay.
-enum { MOST_CALLS = 1 << 16, FEWEST_PLANNED_CALLS = 4 };
+enum {
+    MOST_CALLS = 1 << 16,     // a longer log is flushed, which bounds the memory of a long loop
+    FEWEST_PLANNED_CALLS = 4, // planning a shorter part of a call cannot pay
+};
 
-void segment_clear(Segment *segment) {
+static void segment_clear(Segment *segment) {
     for (int i = 0; i < segment->buffers.count; i++) {
         release(segment->buffers.items[i].port.buffer);
         release(segment->buffers.items[i].port.storage);
@@ -152,7 +154,7 @@ static bool is_aliased(const Segment *segment, const LoggedBuffer *memory) {
 }
 
 // Tells whether the call must run before the host goes on, since it shares memory with the host.
-static bool record_use(Scope *scope, Segment *segment, const Submission *submission, int position) {
+static bool log_use(Scope *scope, Segment *segment, const Submission *submission, int position) {
     const Job *job = submission->job;
     Binding binding = submission->bindings[position];
     bool writes = position >= (job ? job_input_count(job) : submission->read_count), is_urgent = false;
@@ -166,26 +168,26 @@ static bool record_use(Scope *scope, Segment *segment, const Submission *submiss
         if (is_shared && !segment->trusts_host)
             is_urgent = writes || !bind_snapshot(scope, segment, submission, position, &binding);
         const LoggedBuffer *known = is_shared ? segment_find(segment, binding.buffer) : NULL;
-        const bool is_news = is_shared && (!known || known->value < 0 || (writes && !known->written));
+        const bool is_new_use = is_shared && (!known || known->value < 0 || (writes && !known->written));
         use = use_of_memory(scope, segment, &binding, writes);
-        if (is_news && segment->trusts_host && !scope->error)
+        if (is_new_use && segment->trusts_host && !scope->error)
             segment->has_aliases |= is_aliased(segment, segment_find(segment, binding.buffer));
     }
     log_add_use(&segment->log, use);
     return is_urgent;
 }
 
-void segment_record(Scope *scope, Segment *segment, const Submission *submission) {
+void segment_log_call(Scope *scope, Segment *segment, const Submission *submission) {
     bool is_urgent = false;
     mutex_lock(&segment->mutex);
     segment->trains |= scope->trains;
     log_add_call(&segment->log, submission, scope->origin ? scope->origin : "update");
     for (int i = 0; i < submission->binding_count; i++)
-        is_urgent |= record_use(scope, segment, submission, i);
+        is_urgent |= log_use(scope, segment, submission, i);
     if (!scope_check_memory(scope, !segment->log.bytes.failed) && !segment->error)
         segment->error = retain(scope->error); // half a call is in the log, so none of it may run
     is_urgent |= !segment->strict && segment->log.call_count == MOST_CALLS;
-    const bool has_aliases = segment->has_aliases; // the passes take different buffers for different memory
+    const bool has_aliases = segment->has_aliases; // the passes assume that buffers never overlap
     mutex_unlock(&segment->mutex);
     if (is_urgent || has_aliases)
         segment_flush(scope, segment, has_aliases ? INTERPRET : PLAN_IF_LARGE);
@@ -217,12 +219,13 @@ Port *segment_seal(Scope *scope, Segment *segment) {
     return scope_check_memory(scope, !segment->log.bytes.failed) ? ports : NULL;
 }
 
-void segment_run(Scope *scope, Segment *segment, Routine *routine, const Port *ports) {
+// A null routine interprets the log.
+static void segment_run(Scope *scope, Segment *segment, Routine *routine, const Port *ports) {
     for (const LoggedBuffer *memory = segment->buffers.items; memory < segment->buffers.items + segment->buffers.count;
          memory++)
         if (memory->value < 0 && memory->port.buffer->pending && reference_count(memory->port.buffer) > 1 &&
             !scope->error && scope_check(scope, buffer_allocate(memory->port.buffer)))
-            memory->port.buffer->pending = false; // nothing has written it yet
+            memory->port.buffer->pending = false; // no call wrote it, so it is merely uninitialised
     if (scope->error)
         return;
     if (routine) {
@@ -233,22 +236,31 @@ void segment_run(Scope *scope, Segment *segment, Routine *routine, const Port *p
     }
 }
 
+static bool should_plan(Effort effort, int calls) {
+    return effort == PLAN_EVEN_IF_EMPTY || (effort == PLAN && calls) ||
+           (effort == PLAN_IF_LARGE && calls >= FEWEST_PLANNED_CALLS);
+}
+
 void segment_flush(Scope *scope, Segment *segment, Effort effort) {
-    Scope own; // work that was recorded runs even if the call that needs it has failed
+    segment_flush_with(scope, segment, effort, NULL, NULL);
+}
+
+void segment_flush_with(Scope *scope, Segment *segment, Effort effort, FlushHook hook, void *user) {
+    Scope own; // work that was logged runs even if the call that needs it has failed
     scope_open(&own, scope->context);
     Observer *paused = capture_pause(scope);
     mutex_lock(&segment->mutex);
     if (segment->routines) {
         const Port *ports = segment_seal(&own, segment);
-        const int calls = segment->log.call_count;
-        const bool plans = ports && calls && effort != INTERPRET && (effort == PLAN || calls >= FEWEST_PLANNED_CALLS);
-        segment_run(&own, segment,
-                    plans ? routine_for(&own, segment->routines, &segment->log, segment->numbers.items, &segment->call)
-                          : NULL,
-                    ports);
+        Routine *routine = NULL;
+        if (ports && should_plan(effort, segment->log.call_count))
+            routine = routine_for(&own, segment->routines, &segment->log, segment->numbers.items, &segment->call);
+        if (hook && !own.error)
+            hook(&own, routine, ports, user);
+        segment_run(&own, segment, routine, ports);
         segment_clear(segment);
         if (!paused || paused->promise != &segment->promise)
-            segment->error = retain(own.error);
+            segment->error = retain(own.error); // for the thread whose segment this is
     }
     mutex_unlock(&segment->mutex);
     capture_resume(scope, paused);

@@ -1,4 +1,4 @@
-// A segment: the kernel calls that a context has recorded and not yet run, with the memory that they use.
+// A segment: the kernel calls that a context has logged and not yet run, with the memory that they use.
 #pragma once
 
 #include "base/table.h"
@@ -7,12 +7,13 @@
 // How often a storage is expected to change between calls. Only speed depends on it.
 typedef enum { CHANGES_OFTEN, CHANGES_IN_TRAINING, CHANGES_RARELY } ChangeRate;
 
+// A buffer that the segment keeps alive until it is flushed.
 typedef struct {
     Port port; // holds its buffer and its storage
     int value; // in the log, or NO_VALUE until a call uses it
     ChangeRate change_rate;
     bool written;
-    // Of memory that the host can write: its latest snapshot, the bytes that this covers, and how far they moved.
+    // If the host can write it: its latest snapshot, which has its bytes from `low` to `high`, `shift` further on.
     int snapshot;
     int64_t low, high, shift;
 } LoggedBuffer;
@@ -23,9 +24,9 @@ typedef struct {
     bool strict; // it runs only as a whole
     RoutineCache *routines;
     Invocation call;
-    bool trusts_host;      // no host code will touch lent or foreign memory, until the first flush
-    bool shares_with_host; // on that trust, it has recorded calls on such memory
-    bool has_aliases;      // and some of that memory is written through one buffer and used through another
+    bool trusts_host;      // until the first flush, no host code will touch lent or foreign memory
+    bool shares_with_host; // logged calls use such memory in place, without a snapshot
+    bool has_aliases;      // some of it is written through one buffer and used through another
     bool trains, was_flushed;
     bk_error *error; // of a flush by another thread
 
@@ -33,13 +34,13 @@ typedef struct {
     ARRAY(Arg) numbers;
     ARRAY(int) keys; // which of the numbers are random keys
     ARRAY(LoggedBuffer) buffers;
-    ARRAY(int) used; // the buffers, by value
-    Table by_buffer;
+    ARRAY(int) used; // for each value of the log, its position in `buffers`
+    Table by_buffer; // likewise for each buffer
     size_t snapshot_bytes;
 } Segment;
 
 Segment *segment_new(Scope *scope, RoutineCache *routines, Tensors inputs); // the scope owns it
-// Drops what is recorded. Pending buffers then stay without values.
+// Drops what is logged. Pending buffers then stay without values.
 void segment_close(Segment *segment);
 
 void segment_adopt(Scope *scope, Segment *segment, Buffer *pending);
@@ -47,15 +48,16 @@ void segment_adopt(Scope *scope, Segment *segment, Buffer *pending);
 bool segment_hold(Scope *scope, Segment *segment, Buffer *buffer, Storage *storage, ChangeRate change_rate);
 const LoggedBuffer *segment_find(const Segment *segment, const Buffer *buffer); // null if it is not held
 bool segment_uses(Segment *segment, const Buffer *buffer);
-void segment_record(Scope *scope, Segment *segment, const Submission *submission);
+void segment_log_call(Scope *scope, Segment *segment, const Submission *submission);
 
-// Runs what has been recorded. Pending buffers that others still hold get their values.
+// Runs what has been logged, even if the scope has failed. Pending buffers that others still hold get their values.
 void segment_flush(Scope *scope, Segment *segment, Effort effort);
 
-// The steps of a flush, for callers that look in between. The scope owns the ports, one for each value.
+// Called between planning and running, under the segment's lock. `routine` is null if the log will be interpreted.
+typedef void (*FlushHook)(Scope *scope, Routine *routine, const Port *ports, void *user);
+void segment_flush_with(Scope *scope, Segment *segment, Effort effort, FlushHook hook, void *user);
+// Ends the log by describing its values. The scope owns the ports, one for each value. Null if the scope fails.
 Port *segment_seal(Scope *scope, Segment *segment);
-void segment_run(Scope *scope, Segment *segment, Routine *routine, const Port *ports); // null interprets
-void segment_clear(Segment *segment);
 
 // In snapshot.c. Makes a binding that reads memory which the host can write read a copy. False if it cannot.
 bool bind_snapshot(Scope *scope, Segment *segment, const Submission *submission, int position, Binding *binding);

@@ -1,4 +1,4 @@
-// The host may overwrite an array after a call that reads it has been recorded, so that call reads a copy.
+// The host may overwrite an array after a call that reads it has been logged, so that call reads a copy.
 #include "core/plan/capture/segment.h"
 #include "core/tensor/observer.h"
 

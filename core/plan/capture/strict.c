@@ -1,5 +1,5 @@
 // A strict capture: the function runs once on stand-ins, and its caller promises that it need never run again.
-#include "core/plan/replay/entry.h"
+#include "core/plan/capture/capture.h"
 
 // A stand-in is a leaf with the argument's memory and, for a leaf, its gradient.
 static Tensor *stand_in_for(Scope *scope, Capture *capture, int position) {
@@ -31,10 +31,10 @@ void plan_begin(Scope *scope, Plan *plan, uint64_t key, Tensors inputs, Tensor *
         scope->context->observer = &capture->observer;
 }
 
-// A write that needed plain order gave the storage a temporary buffer, whose values must go original.
+// A write that needed plain order gave the storage a temporary buffer, whose values are copied back at the end.
 static void write_back(Scope *scope, Capture *capture) {
     for (int i = 0; i < capture->storages.count && !scope->error; i++) {
-        struct CapturedStorage *captured = &capture->storages.items[i];
+        CapturedStorage *captured = &capture->storages.items[i];
         if (!captured->original)
             continue;
         copy_buffer(scope, captured->original, captured->storage->buffer, capture->entry->storages.items[i].dtype);
@@ -54,8 +54,8 @@ static void check_gradients(Scope *scope, const Capture *capture) {
                 i);
 }
 
-// Any other tensor that the function made and still holds becomes state, which each replay writes. The first
-// `handed_out` storages are results and gradients.
+// A tensor that the function made and still holds, such as a lazy buffer, becomes state that each replay writes. That
+// leaves out the entry's first `handed_out` storages, which are its results and gradients.
 static void keep_escaped(Scope *scope, Capture *capture, int handed_out) {
     for (int i = 0; i < capture->segment->buffers.count && !scope->error; i++) {
         Port *port = &capture->segment->buffers.items[i].port;
@@ -82,7 +82,7 @@ static void keep_escaped(Scope *scope, Capture *capture, int handed_out) {
     }
 }
 
-// Gives the ports of what was recorded.
+// Completes the entry and plans its routine. Gives the ports for the first run.
 static const Port *build(Scope *scope, Capture *capture, Tensors results) {
     Segment *segment = capture->segment;
     Scope inner; // whose temporaries must be gone before what has escaped is counted
@@ -119,7 +119,7 @@ void plan_end(Scope *scope, int64_t tag, Tensors results, Tensor **outputs) {
         return;
     entry->tag = tag;
     const bool repeats = entry_would_repeat(scope, entry);
-    while (!repeats && entry->dependencies.count) // this one run was recorded as things were then
+    while (!repeats && entry->dependencies.count) // the entry runs once, whatever has changed since
         release(entry->dependencies.items[--entry->dependencies.count].version);
     Match match;
     const Fit fit = entry_find_tensors(scope, entry, (Tensors){inputs, input_count}, &match);

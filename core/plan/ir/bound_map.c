@@ -59,13 +59,17 @@ bool takes_extreme(const BoundMap *bound) {
     return false;
 }
 
+// In additions.
+enum { DIVISION_COST = 5, TRANSCENDENTAL_COST = 16 };
+
 static int code_cost(int code) {
     if (code == CODE_LOAD || code == CODE_CONSTANT || code == CODE_CAST)
         return 0;
     if (code == CODE_DIV || code == CODE_SQRT || code == CODE_RSQRT)
-        return 5;
+        return DIVISION_COST;
     const bool transcendental = code >= CODE_EXP && code <= CODE_SIGMOID;
-    return transcendental || code == CODE_UNIFORM || (code >= CODE_FMOD && code <= CODE_ATAN2) ? 16 : 1;
+    return transcendental || code == CODE_UNIFORM || (code >= CODE_FMOD && code <= CODE_ATAN2) ? TRANSCENDENTAL_COST
+                                                                                               : 1;
 }
 
 int cost_per_element(const BoundMap *bound) {
@@ -116,7 +120,7 @@ static bool split_axis(Map *map, int axis, int64_t inner) {
     return true;
 }
 
-// The other's axes as the digits of an offset, largest first.
+// An operand's axes as a mixed radix, largest stride first: the digits of an offset are its position in the space.
 typedef struct {
     int count, axes[MAX_RANK];
     int64_t weights[MAX_RANK];

@@ -1,14 +1,16 @@
-// A map is a map together with what its operands are. Fusion is lining two maps up and fusing them into one.
+// A bound map is a map together with the values that its operands use. Two are fused by aligning their index spaces
+// and then joining their code.
 #pragma once
 
 #include "core/launch/maps.h"
 
-enum { NO_VALUE = -1, RAW_RESULT = -2 /* an epilogue's input 0 */ };
+// RAW_RESULT is input 0 of an epilogue: what its job computed, before it is stored anywhere.
+enum { NO_VALUE = -1, RAW_RESULT = -2 };
 
-// Plain numbers are inputs of a plan. Work on an invariant one may be kept for as long as it stays the same.
+// Plain numbers are inputs of a plan. What is computed from an invariant one is kept until it changes.
 enum { NOT_A_NUMBER, INVARIANT_NUMBER, VARYING_NUMBER };
 
-// One Arg of a recorded call.
+// One Arg of a logged call.
 typedef struct {
     int32_t value;  // which of the trace's values it points into
     int32_t number; // unless NOT_A_NUMBER, `arg.integer` says which of the run's numbers it is
@@ -38,16 +40,18 @@ bool fuse_maps(BoundMap *fused, const BoundMap *first, uint32_t first_outputs, c
 // Keeps only these outputs, and what they need.
 void prune_outputs(BoundMap *bound, uint32_t outputs);
 
-// Whether a backend may be offered it as a prologue or an epilogue.
+// Whether it has the form of a prologue or an epilogue: (rows, channels), dense along the channels.
 bool suits_offer(const BoundMap *bound);
 
 bool uses_instruction(const BoundMap *bound, int code);
 bool takes_extreme(const BoundMap *bound);
-// Roughly, in additions for each element, leaving out what only small operands feed.
+// Roughly, in additions. Work that varies along one axis alone is left out, since kernels hoist it.
 int cost_per_element(const BoundMap *bound);
 
 int64_t operand_elements(const Map *map, int operand); // distinct ones
 int64_t operand_bytes(const BoundMap *bound, int operand);
 int64_t input_bytes(const BoundMap *bound);
+// Whether it has an element of its own at each position, and so is neither broadcast nor reduced.
 bool operand_is_full(const Map *map, int operand);
+// Whether the two address the same element at each position.
 bool operands_coincide(const BoundMap *a, int in_a, const BoundMap *b, int in_b);

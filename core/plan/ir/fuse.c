@@ -1,4 +1,4 @@
-// Fusing two maps into one.
+// Fusing two maps into one, by copying the instructions that the wanted outputs need.
 #include "base/object.h"
 #include "core/plan/ir/bound_map.h"
 
@@ -41,7 +41,7 @@ static int import_load(Fuser *fuser, int side, const Instruction *load) {
     const int value = import(fuser, 0, stored->value);
     if (value < 0)
         return -1;
-    const bool is_conversion = first->map.code[stored->value].code == CODE_LOAD; // then rounding is the point
+    const bool is_conversion = first->map.code[stored->value].code == CODE_LOAD; // an explicit cast must round
     const bool stays_wide = !fuser->exact && !is_conversion && dtype_is_float(stored->dtype);
     const DType through = stays_wide ? dtype_lane(stored->dtype) : stored->dtype;
     if (through == load->lane && map->code[value].lane == load->lane)
@@ -74,6 +74,7 @@ static bool reduce_alike(const Map *map, const Operand *a, const Operand *b) {
     return true;
 }
 
+// False if the result would depend on the order in which elements are visited.
 static bool is_sound(const BoundMap *bound) {
     const Map *map = &bound->map;
     for (int output = map->input_count; output < map_operand_count(map); output++)

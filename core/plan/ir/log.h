@@ -1,4 +1,4 @@
-// A log: recorded kernel calls as bytes, without addresses and without the values of plain numbers. Two logs with the
+// A log: logged kernel calls as bytes, without addresses and without the values of plain numbers. Two logs with the
 // same bytes can be run by the same kernels.
 #pragma once
 

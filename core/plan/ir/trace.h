@@ -1,4 +1,4 @@
-// A trace: the kernel calls that a capture recorded, and the memory that they use. The passes rewrite it in place.
+// A trace is the form of a log that passes rewrite: steps, which are kernel calls, and the values that they use.
 // A step never changes its position in the list: it dies, or is absorbed by another.
 #pragma once
 
@@ -22,13 +22,13 @@ typedef struct {
     Role role;
     Device *device;
     size_t bytes;
-    bool invariant; // rarely changes between replays: a weight in inference, or what is derived from such
-    bool resident;  // a slot that is mostly the same storage in every replay
-    bool written;   // a slot or a derived value that each replay writes
-    bool must_be_finite;
+    bool invariant;      // rarely changes between replays: a weight in inference, or what is derived from such
+    bool resident;       // a slot that is mostly the same storage in every replay
+    bool written;        // a slot or a derived value that each replay writes
+    bool must_be_finite; // a folded weight: if it overflows as `finite_as`, the log is planned again without folding
     DType finite_as;
     ARRAY(Access) accesses;
-    size_t offset; // in the arena; of a slot, where its offsets counted from when it was recorded
+    size_t offset; // of a temporary, in the arena. Of a slot, its port's offset at capture
 } Value;
 
 typedef struct {
@@ -51,10 +51,10 @@ typedef struct {
 
 typedef struct {
     ARRAY(Value) values;
-    ARRAY(Step) steps; // a dead step follows each job, as room for an epilogue that is declined
-    Device *device;    // the arena's
-    bool avoids_folding, serves_any_size;
-    bk_error *error; // the first; the passes stop changing things once there is one
+    ARRAY(Step) steps;                    // a dead step follows each job, as room for an epilogue that is declined
+    Device *device;                       // the arena's
+    bool avoids_folding, serves_any_size; // see Assumptions
+    bk_error *error;                      // the first; the passes stop changing things once there is one
 } Trace;
 
 void trace_free(Trace *trace);
@@ -70,7 +70,7 @@ Use *step_use(const Step *step, int position, bool *writes);
 static inline bool step_is_map(const Step *step) { return step->alive && step->map_count == 1; }
 static inline bool step_is_job(const Step *step) { return step->alive && !step->external && !step->map_count; }
 
-// Call the first before changing a step's uses, and the second after.
+// These keep the values' accesses right: call the first before changing a step's uses, and the second after.
 void step_unlink(Trace *trace, int position);
 void step_link(Trace *trace, int position);
 void add_access(Trace *trace, int number, Access access);
@@ -81,7 +81,7 @@ void step_set_map(Trace *trace, int position, int model, const BoundMap *bound);
 Job step_job(const Step *step); // without its maps
 // The kernel for a step that is a job or maps, or null if its offers are declined. The caller owns the reference.
 Kernel *step_prepare(Trace *trace, const Step *step);
-bool step_is_accepted(Trace *trace, const Step *step); // with its offers
+bool step_is_accepted(Trace *trace, const Step *step); // whether the backend takes its prologues and epilogue
 
 bool same_part(const Trace *trace, int step, int other); // on one device, and both hoisted or neither
 // Whether some step from `first` up to but not including `last` writes the value, or with `reads_count` touches it.
@@ -93,25 +93,6 @@ bool inputs_change(const Trace *trace, const BoundMap *bound, int first, int las
 int sole_writer(const Trace *trace, int number); // -1 unless exactly one access writes it
 // Whether what step `writer` stores there matters to anyone but step `except`.
 bool is_needed(const Trace *trace, int number, int writer, int except);
-
-// The passes, in the order in which they run.
-void drop_dead_work(Trace *trace);
-void hoist_invariant_work(Trace *trace);
-void forward_copies(Trace *trace);
-void merge_neighbours(Trace *trace, bool may_sink);
-void inline_producers(Trace *trace);
-void recompute_cheap_values(Trace *trace);
-void keep_raw_results(Trace *trace);
-void simplify_masks(Trace *trace);
-void fold_scales_into_weights(Trace *trace);
-void settle_epilogues(Trace *trace);
-void offer_prologues(Trace *trace);
-void fuse_casts_into_updates(Trace *trace);
-void batch_parameter_work(Trace *trace);
-void optimise_trace(Trace *trace);
-
-// A map that copies the input of a job's epilogue into a new temporary.
-BoundMap store_of_raw_result(Trace *trace, int position);
 
 // A job's view as the dense (rows, channels) matrix that offers run over. False if it is not one.
 bool view_as_matrix(const Job *job, int number, int64_t *rows, int64_t *channels);

@@ -1,5 +1,5 @@
 // Gathering the small maps that each parameter has, such as casts and updates, into one launch for each kind.
-#include "core/plan/ir/trace.h"
+#include "core/plan/passes/passes.h"
 
 static bool works_on_parameter(const Trace *trace, const Step *step) {
     for (int i = 0; step_is_map(step) && !step->hoisted && i < map_operand_count(&step->maps->map); i++) {
@@ -40,7 +40,8 @@ static bool join(Trace *trace, int member, int leader) {
     return true;
 }
 
-// Updates sink to the last of their kind; what cannot, such as a cast that is read at once, rises to the first.
+// Tries moving the members down to the last one, which suits updates, then up to the first, which suits casts. Repeats
+// with those that are left.
 static void gather(Trace *trace, int *members, int count) {
     for (int turn = 0; count > 1; turn++) {
         const bool sinks = turn % 2 == 0;
@@ -58,7 +59,7 @@ static void gather(Trace *trace, int *members, int count) {
     }
 }
 
-// Kinds are taken from the last step back, since an update that has sunk makes room for what feeds it.
+// Kinds are taken from the last step back, since moving an update down lets its producers move too.
 void batch_parameter_work(Trace *trace) {
     int *waiting = malloc(2 * ((size_t)trace->steps.count + 1) * sizeof(int)), count = 0;
     if (!waiting) {

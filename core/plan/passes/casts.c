@@ -1,5 +1,5 @@
-// A step that casts a weight and later updates it can write the next replay's cast with the update.
-#include "core/plan/ir/trace.h"
+// Mixed-precision training casts each weight and later updates it. The update can write the next run's cast as well.
+#include "core/plan/passes/passes.h"
 
 static bool is_cast(const Step *step) {
     const Map *map = step_is_map(step) && !step->hoisted ? &step->maps->map : NULL;

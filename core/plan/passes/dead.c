@@ -1,5 +1,5 @@
 // Dropping what nobody reads.
-#include "core/plan/ir/trace.h"
+#include "core/plan/passes/passes.h"
 
 static uint32_t needed_outputs(const Trace *trace, const BoundMap *bound, int position) {
     uint32_t needed = 0;

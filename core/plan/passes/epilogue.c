@@ -1,7 +1,7 @@
 // Putting epilogues in the form that backends are offered, and taking back those that they decline.
-#include "core/plan/ir/trace.h"
+#include "core/plan/passes/passes.h"
 
-// The output that can lie where the job puts its raw result, or -1.
+// The primary output is the one whose memory the job may use for its raw result. -1 if no output suits.
 static int find_primary_output(const BoundMap *epilogue) {
     const Map *map = &epilogue->map;
     const Operand *raw = &map->operands[0];
@@ -40,6 +40,7 @@ static int add_primary_output(Trace *trace, int position) {
 
 static bool only_copies(const Map *map) { return map->output_count == 1 && map->length == 1 && map->input_count == 1; }
 
+// Makes the primary output the first. An epilogue that the backend declines becomes a map right after the job.
 static void settle(Trace *trace, int position) {
     Step *step = &trace->steps.items[position];
     BoundMap *epilogue = step->epilogue;
@@ -60,15 +61,16 @@ static void settle(Trace *trace, int position) {
     epilogue->uses[0] = step->uses[step->read_count];
     const bool stores_raw = primary >= 0 && map->code[map->operands[first].value].code == CODE_LOAD &&
                             map->code[map->operands[first].value].a == 0;
-    const bool idle = stores_raw && only_copies(map);
-    const bool accepted = primary >= 0 && !idle && step_is_accepted(trace, step);
+    const bool is_plain_store = stores_raw && only_copies(map);
+    const bool accepted = primary >= 0 && !is_plain_store && step_is_accepted(trace, step);
     if (!accepted)
         step->epilogue = NULL;
     step_link(trace, position);
     if (accepted)
         return;
-    if (!idle) {
-        prune_outputs(epilogue, ALL_OUTPUTS << stores_raw);
+    if (!is_plain_store) {
+        const uint32_t wanted = stores_raw ? ALL_OUTPUTS & ~1U : ALL_OUTPUTS; // the job itself writes output 0
+        prune_outputs(epilogue, wanted);
         step_set_map(trace, position + 1, position, epilogue);
     }
     free(epilogue);

@@ -1,6 +1,6 @@
 // A job whose result is only copied into a tensor from outside can store it there itself.
 #include "core/launch/submit.h"
-#include "core/plan/ir/trace.h"
+#include "core/plan/passes/passes.h"
 
 static bool is_dense_copy(const Step *step) {
     const Map *map = step_is_map(step) && !step->hoisted ? &step->maps->map : NULL;

@@ -1,7 +1,10 @@
 // Computing a value where it is read, instead of storing it.
 #include "core/plan/passes/producer.h"
 
-enum { LAUNCH_BYTES = 8192 }; // what a kernel call is worth
+enum {
+    LAUNCH_BYTES = 8192,                  // moving this much takes as long as calling a kernel
+    ROUND_TRIP_BYTES = 2 * sizeof(float), // one element stored and loaded
+};
 
 static double work_of(const BoundMap *bound) {
     return (double)cost_per_element(bound) * (double)shape_product(bound->map.shape, bound->map.rank);
@@ -24,7 +27,7 @@ static void inline_value(Trace *trace, int value, BoundMap candidates[MOST_READE
         saving -= input_bytes(&candidates[i]) - input_bytes(old);
         spare_work -= work_of(&candidates[i]) - work_of(old);
     }
-    if (saving <= 0 || -spare_work > cheap_cost(trace, writer) * (double)saving / (2 * sizeof(float)))
+    if (saving <= 0 || -spare_work > round_trip_cost(trace, writer) * (double)saving / ROUND_TRIP_BYTES)
         return;
     for (int i = 0; i < count; i++)
         replace_step_map(trace, readers[i], &candidates[i]);
@@ -40,7 +43,8 @@ void inline_producers(Trace *trace) {
     drop_dead_work(trace);
 }
 
-// Where the reader already loads what the value is made from, as a gradient often does.
+// Recomputes an input that stays stored for others. That pays if the reader already loads what the input is made from,
+// as a gradient often does: at least half of the input's bytes must be saved, for at most the cost of one load.
 static bool recompute_one(Trace *trace, int reader) {
     const BoundMap *bound = step_map(&trace->steps.items[reader]);
     for (int operand = 0; bound && operand < bound->map.input_count; operand++) {
@@ -51,7 +55,7 @@ static bool recompute_one(Trace *trace, int reader) {
             continue;
         const int64_t saving = input_bytes(bound) - input_bytes(&candidate);
         if (2 * saving > operand_bytes(bound, operand) &&
-            cost_per_element(&candidate) - cost_per_element(bound) <= cheap_cost(trace, reader) / 2) {
+            cost_per_element(&candidate) - cost_per_element(bound) <= round_trip_cost(trace, reader) / 2) {
             replace_step_map(trace, reader, &candidate);
             return true;
         }
@@ -82,6 +86,8 @@ static int sole_stored_output(const Trace *trace, const BoundMap *epilogue, int 
     return fits ? found : -1;
 }
 
+// Stores the job's raw result in place of the epilogue's elementwise output, which each reader then recomputes. A
+// reader may load up to a quarter more for that, and compute as much as one load costs.
 static void keep_raw(Trace *trace, int position, BoundMap candidates[MOST_READERS]) {
     const BoundMap epilogue = *trace->steps.items[position].epilogue;
     const int output = sole_stored_output(trace, &epilogue, position);
@@ -98,7 +104,7 @@ static void keep_raw(Trace *trace, int position, BoundMap candidates[MOST_READER
         const BoundMap *old = step_map(&trace->steps.items[readers[i]]);
         if (trace->error || !substitute(trace, &producer, readers[i], &candidates[i]) ||
             input_bytes(&candidates[i]) - input_bytes(old) > operand_bytes(&epilogue, output) / 4 ||
-            cost_per_element(&producer) > cheap_cost(trace, position) / 2)
+            cost_per_element(&producer) > round_trip_cost(trace, position) / 2)
             return;
     }
     if (!fuse_maps(&fused, &store, ALL_OUTPUTS, &epilogue, ~bit, true))

@@ -9,7 +9,7 @@ static bool skip_relu(Map *map, Instruction *test) {
     return true;
 }
 
-// Only the pair of tests is the same for the input: each alone differs where the bounds cross.
+// Rewrites `clip <= low || high <= clip`. Both tests go together, since each alone would differ if low > high.
 static bool skip_clip(Map *map, int position) {
     Instruction *either = &map->code[position];
     if (either->code != CODE_OR || map->code[either->a].code != CODE_LE || map->code[either->b].code != CODE_LE)

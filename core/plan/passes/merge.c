@@ -1,7 +1,7 @@
 // Merging a map into an earlier map, or into a job's epilogue, that runs over the same elements.
-#include "core/plan/ir/trace.h"
+#include "core/plan/passes/passes.h"
 
-// The map that a step offers others to join: its map, its epilogue, or an epilogue that only stores.
+// What a later map would be fused with: the step's map, its epilogue, or a new epilogue that only stores.
 static bool fusion_target(const Step *step, BoundMap *bound) {
     if (step_is_map(step) || step->epilogue) {
         *bound = step->epilogue ? *step->epilogue : *step->maps;
@@ -16,7 +16,7 @@ static bool fusion_target(const Step *step, BoundMap *bound) {
     return true;
 }
 
-// A job reads and writes its own operands in an order of its own, so its epilogue keeps clear of them.
+// A job visits its operands in any order, so its epilogue must not write what the job reads, nor use what it writes.
 static bool keeps_clear(const Step *job, const BoundMap *epilogue) {
     const Map *map = &epilogue->map;
     for (int i = 1; i < map_operand_count(map); i++) {
@@ -65,7 +65,8 @@ static bool try_fusing(const Trace *trace, int earlier, int later, int operand, 
 static void install(Trace *trace, int earlier, int later, int position, const BoundMap *fused) {
     Step *step = &trace->steps.items[earlier];
     if (step_is_map(step)) {
-        if (!uses_instruction(step->maps, CODE_CHECK) && uses_instruction(fused, CODE_CHECK)) // an error names its op
+        if (!uses_instruction(step->maps, CODE_CHECK) &&
+            uses_instruction(fused, CODE_CHECK)) // a failed check must name its own op
             step->origin = trace->steps.items[later].origin;
         step_set_map(trace, position, earlier, fused);
         step_kill(trace, position == earlier ? later : earlier);

@@ -1,7 +1,10 @@
 #include "core/plan/passes/producer.h"
 
-int cheap_cost(const Trace *trace, int step) {
-    return trace->steps.items[step].device->backend == &cpu_backend ? 8 : 20;
+enum { CPU_ADDITIONS_PER_ROUND_TRIP = 8, GPU_ADDITIONS_PER_ROUND_TRIP = 20 };
+
+int round_trip_cost(const Trace *trace, int step) {
+    return trace->steps.items[step].device->backend == &cpu_backend ? CPU_ADDITIONS_PER_ROUND_TRIP
+                                                                    : GPU_ADDITIONS_PER_ROUND_TRIP;
 }
 
 BoundMap *step_map(const Step *step) { return step_is_map(step) ? step->maps : step->epilogue; }

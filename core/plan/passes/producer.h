@@ -1,12 +1,12 @@
 // A producer is the part of a map that computes one value. Passes move it into the value's readers.
 #pragma once
 
-#include "core/plan/ir/trace.h"
+#include "core/plan/passes/passes.h"
 
 enum { MOST_READERS = 4 };
 
-// The extra cost for each element that a saved pass over memory pays for, on the step's device.
-int cheap_cost(const Trace *trace, int step);
+// How many additions for each element take as long as storing and loading it, on the step's device.
+int round_trip_cost(const Trace *trace, int step);
 
 BoundMap *step_map(const Step *step); // its map or its epilogue, or null
 
@@ -17,8 +17,9 @@ bool producer_of(const Trace *trace, int value, BoundMap *producer);
 bool substitute(const Trace *trace, const BoundMap *producer, int reader, BoundMap *result);
 void replace_step_map(Trace *trace, int reader, const BoundMap *bound);
 
-// Gives their number, or -1 if there are too many.
+// The steps that read a value. Gives their number, or -1 if there are too many.
 int list_readers(const Trace *trace, int number, int readers[MOST_READERS]);
 
-// Two computations of one value may round differently, and then neither would equal the maximum of the other.
+// Whether a maximum or minimum is taken of the value. It must then be computed only once: a second computation may
+// round differently, and no element would equal the extreme that its gradient looks for.
 bool feeds_extreme(const Trace *trace, int number);

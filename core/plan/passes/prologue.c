@@ -46,10 +46,11 @@ static void offer_value(Trace *trace, int value) {
     int readers[MOST_READERS];
     const int count = list_readers(trace, value, readers), writer = sole_writer(trace, value);
     if (count < 1 || !producer_of(trace, value, &producer) || trace->steps.items[writer].maps->map.output_count > 1 ||
-        (count > 1 && cost_per_element(&producer) > cheap_cost(trace, writer)))
+        (count > 1 && cost_per_element(&producer) > round_trip_cost(trace, writer)))
         return;
     const int64_t stored = operand_bytes(&producer, producer.map.input_count), loaded = input_bytes(&producer);
-    if (count * loaded >= loaded + (count + 1) * stored)
+    const int64_t bytes_if_fused = count * loaded, bytes_if_stored = loaded + (count + 1) * stored;
+    if (bytes_if_fused >= bytes_if_stored)
         return;
     for (int i = 0; i < count; i++)
         if (!make_prologues(trace, &producer, readers[i], prologues[i], &offered[i]))

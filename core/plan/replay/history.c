@@ -1,17 +1,19 @@
-// The autograd nodes behind a call's results: sketched at capture, and made again by each replay.
-#include "core/plan/replay/entry.h"
+// The autograd nodes behind a call's results: copied at capture, and made again by each replay.
+#include "core/plan/capture/capture.h"
 
 typedef struct {
     Scope *scope;
     Capture *capture;
-    Table own, outside; // the position of each node of the call's own, and the first guard that each other one made
+    Table own;     // from a node that the call made to its position in the history
+    Table outside; // from an older node to the first guard whose tensor it made
 } HistoryCopier;
 
 static EdgeRef link_of(const HistoryCopier *copier, Edge edge) {
     const Capture *capture = copier->capture;
     EdgeRef link = {edge.node ? table_find(&copier->own, edge.node) : -1, edge.output, -1};
     if (edge.leaf)
-        link.guard = table_find(&capture->guard_ids, edge.leaf); // no one can ask a leaf of the call's own
+        link.guard = table_find(&capture->guard_ids,
+                                edge.leaf); // -1 for a leaf that the call made, whose gradient nobody can read
     if (!edge.node || link.node >= 0)
         return link;
     const Guard *guards = capture->entry->guards.items;

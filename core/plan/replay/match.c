@@ -1,4 +1,4 @@
-// Finding the tensors for a replay, and checking that the capture holds for them.
+// Finding the tensors for a replay, and checking an entry's guards on them.
 #include "core/plan/replay/entry.h"
 
 bool guard_holds(const Guard *guard, const Tensor *tensor) {
@@ -20,7 +20,7 @@ bool dependencies_hold(const PlanEntry *entry) {
     return true;
 }
 
-// In plain order a storage may lie anywhere in any storage, as a batch that is a slice of a data set does.
+// In plain order the views may start anywhere in a storage of any size, as a batch that is a slice of a data set does.
 static bool storage_fits(const StorageMeta *meta, Storage *storage, int64_t shift) {
     Buffer *buffer = storage_buffer(storage);
     const bool same_layout = layout_equals(buffer->layout, meta->layout), pinned = storage_is_pinned(storage);
@@ -31,7 +31,7 @@ static bool storage_fits(const StorageMeta *meta, Storage *storage, int64_t shif
     if (pending || (int)(address % 16) != meta->alignment)
         return false;
     if (meta->movable && meta->lent && !pinned)
-        return false; // captured in a layout that only the loan called for
+        return false; // the loan forced plain order at capture, and a better layout is possible now
     if (!same_layout)
         return meta->movable && !pinned && in_place;
     return layout_is_plain(meta->layout) || in_place;
@@ -42,7 +42,7 @@ static bool share_memory(Storage *a, Storage *b) {
     return a == b || (storage_is_pinned(a) && storage_is_pinned(b) && buffers_overlap(a->buffer, b->buffer));
 }
 
-// Cells that were apart must be so now, if one is written.
+// Storages that were distinct at capture must be so now, if one of the two is written.
 static bool is_distinct(const PlanEntry *entry, const Match *match, int storage_id) {
     const StorageMeta *storages = entry->storages.items;
     for (int other = 0; other < entry->storages.count; other++)
@@ -101,7 +101,7 @@ Fit entry_find_tensors(Scope *scope, PlanEntry *entry, Tensors inputs, Match *ma
     for (int i = 0; i < entry->storages.count; i++) {
         const StorageMeta *meta = &entry->storages.items[i];
         Storage *storage = match->storages[i];
-        // Only a storage whose storage has changed can have met another.
+        // A new alias needs a new storage, so one that has passed before is not checked again.
         if (!meta->is_made && meta->value >= 0 &&
             (!storage_fits(meta, storage, match->shifts[i]) ||
              (meta->checked != storage_serial(storage) && !is_distinct(entry, match, i))))

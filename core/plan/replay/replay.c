@@ -18,7 +18,7 @@ static void place_found_storages(Scope *scope, const PlanEntry *entry, const Mat
     }
 }
 
-// A gradient from the last replay that nobody else has seen can stay where it is.
+// Whether the last replay's gradient can be overwritten in place, since nothing else holds it.
 static bool may_stay(const PlanEntry *entry, const Match *match, int number) {
     const Guard *guard = &entry->guards.items[number];
     const TensorMeta *after = &guard->grad_after;
@@ -68,7 +68,7 @@ static void make_storages(Scope *scope, const PlanEntry *entry, const Match *mat
         if (computed)
             ports[meta->value].buffer = buffer;
     }
-    // The routine also stores what the captured call happened to hold at its end.
+    // The routine also stores values that the captured call still held at its end, but did not return.
     const Log *log = routine_log(entry->routine);
     for (int i = 0; i < log->ports.count; i++) {
         const Value *value = &log->values.items[log->ports.items[i]];

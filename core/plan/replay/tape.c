@@ -1,7 +1,7 @@
-// A tape is a replay whose history has not been built. Its backward pass is recorded once and then replayed too, so
-// that neither direction makes, walks or frees a node.
+// A tape stands for the autograd graph of one replay, without building it. Its backward pass is captured once, as an
+// "adjoint", and then replayed too, so that neither direction makes, walks or frees a node.
 #include "base/hash.h"
-#include "core/plan/replay/entry.h"
+#include "core/plan/capture/capture.h"
 
 enum { MOST_ADJOINTS = 8 };
 
@@ -13,20 +13,20 @@ struct bk_tape {
     uint64_t *versions; // of the storages, when the replay ended
 };
 
-// What a backward pass can reach: the tape's storages, then the seeds, then the targets.
+// Memory that a backward pass can reach. The tape's storages are listed first, then the seeds, then the targets.
 typedef struct {
     Storage *storage;
     int64_t start; // in bytes
 } Region;
 
-// How the port of one of the log's values is found. A result, which nobody reads, has the place -1.
+// Where a later pass finds the port of one of the log's values. Region -1 is for a result, which nobody will read.
 typedef struct {
-    int place, alignment;
+    int region, alignment;
     int64_t offset;
     Layout layout;
 } PortSource;
 
-// A recorded backward pass.
+// A logged backward pass.
 typedef struct {
     Object object;
     uint64_t key;
@@ -40,10 +40,14 @@ typedef struct {
 typedef struct {
     Tape *tape;
     Tensors seeds, targets;
-    Region *places;
-    int place_count;
+    Region *regions;
+    int region_count;
     uint64_t key;
-    int32_t *reached;
+    int32_t *reached; // for each target: whether it got a gradient
+
+    // While it is captured:
+    Segment *segment;
+    Adjoint *made;
 } BackwardPass;
 
 // ---- The forward pass ----
@@ -115,10 +119,10 @@ static bool describe_pass(Scope *scope, BackwardPass *pass) {
     const PlanEntry *entry = pass->tape->entry;
     const Match *match = &pass->tape->match;
     const int given = pass->seeds.count + pass->targets.count;
-    if (!(pass->places = scope_allocate(scope, (size_t)entry->storages.count + (size_t)given, sizeof(Region))))
+    if (!(pass->regions = scope_allocate(scope, (size_t)entry->storages.count + (size_t)given, sizeof(Region))))
         return false;
     for (int i = 0; i < entry->storages.count; i++)
-        pass->places[pass->place_count++] =
+        pass->regions[pass->region_count++] =
             (Region){match->storages[i], match->shifts[i] * dtype_size(entry->storages.items[i].dtype)};
     Conditions conditions = conditions_now(scope->context, 0, given);
     conditions.modes[BK_MODE_GRAD] = 0;
@@ -127,7 +131,7 @@ static bool describe_pass(Scope *scope, BackwardPass *pass) {
         const Tensor *tensor =
             i < pass->seeds.count ? pass->seeds.items[i] : pass->targets.items[i - pass->seeds.count];
         pass->key = add_format(pass->key, tensor);
-        pass->places[pass->place_count++] =
+        pass->regions[pass->region_count++] =
             tensor ? (Region){tensor->storage, tensor->offset * dtype_size(tensor->dtype)} : (Region){0};
     }
     return true;
@@ -137,7 +141,7 @@ static int alignment_of(const Port *port) {
     return (int)(((uintptr_t)port->buffer->data + (uintptr_t)port->offset) % 16);
 }
 
-// ---- Recording it ----
+// ---- Capturing it ----
 
 static void destroy_adjoint(void *object) {
     Adjoint *adjoint = object;
@@ -148,26 +152,26 @@ static void destroy_adjoint(void *object) {
     free(adjoint);
 }
 
-// False if a port's memory is at no place, or at two, which a later pass may hold apart.
+// False if a port's memory is in no region, or if two regions share a storage, since a later pass may keep them apart.
 static bool find_sources(const BackwardPass *pass, const Log *log, const Port *ports, PortSource *sources) {
-    Table places = {0};
+    Table regions = {0};
     bool found = true;
-    for (int i = 0; i < pass->place_count && found; i++) {
-        const Storage *storage = pass->places[i].storage;
-        found = !storage || (table_find(&places, storage) < 0 && table_put(&places, storage, i));
+    for (int i = 0; i < pass->region_count && found; i++) {
+        const Storage *storage = pass->regions[i].storage;
+        found = !storage || (table_find(&regions, storage) < 0 && table_put(&regions, storage, i));
     }
     for (int i = 0; i < log->ports.count && found; i++) {
         const Port *port = &ports[log->ports.items[i]];
         const bool is_result = log->values.items[log->ports.items[i]].role == ROLE_RESULT;
-        const int place = is_result || !port->storage ? -1 : table_find(&places, port->storage);
-        sources[i].place = place;
-        if (place >= 0)
-            sources[i] =
-                (PortSource){place, alignment_of(port), port->offset - pass->places[place].start, port->buffer->layout};
+        const int region = is_result || !port->storage ? -1 : table_find(&regions, port->storage);
+        sources[i].region = region;
+        if (region >= 0)
+            sources[i] = (PortSource){region, alignment_of(port), port->offset - pass->regions[region].start,
+                                      port->buffer->layout};
         // A storage that the pass has moved to other memory would not be moved by a replay.
-        found = is_result ? !port->buffer->holder || table_find(&places, port->buffer->holder) < 0 : place >= 0;
+        found = is_result ? !port->buffer->holder || table_find(&regions, port->buffer->holder) < 0 : region >= 0;
     }
-    table_free(&places);
+    table_free(&regions);
     return found;
 }
 
@@ -207,33 +211,27 @@ static Adjoint *adjoint_new(const BackwardPass *pass, const Segment *segment, Ro
     return NULL;
 }
 
-static void keep_adjoint(const Tape *tape, Adjoint *adjoint) {
-    PlanEntry *entry = tape->entry;
-    mutex_lock(&tape->plan->mutex);
-    if (!adjoint || entry->adjoints.count == MOST_ADJOINTS || !ARRAY_PUSH(&entry->adjoints, &adjoint->object))
-        release(adjoint);
-    mutex_unlock(&tape->plan->mutex);
+// A FlushHook.
+static void make_adjoint(Scope *scope, Routine *routine, const Port *ports, void *user) {
+    BackwardPass *pass = user;
+    if (routine && !pass->segment->was_flushed)
+        pass->made = adjoint_new(pass, pass->segment, routine, ports);
+    (void)scope;
 }
 
-// A flush that also keeps what it ran.
-static void run_and_keep(Scope *scope, const BackwardPass *pass) {
-    Segment *segment = capture_of(scope->context)->segment;
-    Observer *paused = capture_pause(scope);
-    mutex_lock(&segment->mutex);
-    const Port *ports = segment_seal(scope, segment);
-    Routine *routine = ports && segment->log.call_count ? routine_for(scope, segment->routines, &segment->log,
-                                                                      segment->numbers.items, &segment->call)
-                                                        : NULL;
-    Adjoint *adjoint = routine && !segment->was_flushed ? adjoint_new(pass, segment, routine, ports) : NULL;
-    segment_run(scope, segment, routine, ports);
-    segment_clear(segment);
-    mutex_unlock(&segment->mutex);
-    capture_resume(scope, paused);
-    keep_adjoint(pass->tape, adjoint);
+// Runs the captured pass, and keeps it for later tapes.
+static void run_and_keep(Scope *scope, BackwardPass *pass) {
+    pass->segment = capture_of(scope->context)->segment;
+    segment_flush_with(scope, pass->segment, PLAN, make_adjoint, pass);
+    PlanEntry *entry = pass->tape->entry;
+    mutex_lock(&pass->tape->plan->mutex);
+    if (!pass->made || entry->adjoints.count == MOST_ADJOINTS || !ARRAY_PUSH(&entry->adjoints, &pass->made->object))
+        release(pass->made);
+    mutex_unlock(&pass->tape->plan->mutex);
 }
 
-static void walk_history(Scope *outer, const BackwardPass *pass) {
-    Scope scope; // whose temporaries must not count as results
+static void walk_history(Scope *outer, BackwardPass *pass) {
+    Scope scope; // closed before the flush, which takes each buffer that is still held for a result
     scope_nest(&scope, outer);
     const int inputs = (int)pass->tape->entry->conditions.input_count, results = pass->seeds.count;
     Tensor **roots = scope_allocate(&scope, 2 * (size_t)results + (size_t)inputs, sizeof(Tensor *));
@@ -262,7 +260,7 @@ static void walk_history(Scope *outer, const BackwardPass *pass) {
 
 // ---- Replaying it ----
 
-// Null if some memory lies otherwise than it did.
+// Null if some memory has another layout or alignment than at capture.
 static Port *find_ports(Scope *scope, const BackwardPass *pass, const Adjoint *adjoint) {
     const Log *log = routine_log(adjoint->routine);
     Port *ports = scope_allocate(scope, (size_t)log->values.count, sizeof *ports);
@@ -270,14 +268,14 @@ static Port *find_ports(Scope *scope, const BackwardPass *pass, const Adjoint *a
         const PortSource *source = &adjoint->sources[i];
         const Value *value = &log->values.items[log->ports.items[i]];
         Port *port = &ports[log->ports.items[i]];
-        if (source->place < 0) {
+        if (source->region < 0) {
             if (scope_check(scope, buffer_new(value->device, value->bytes, (Layout){0}, true, &port->buffer)))
                 scope_own(scope, port->buffer);
             continue;
         }
-        const Region *place = &pass->places[source->place];
-        *port = (Port){scope_own(scope, storage_buffer(place->storage)), place->storage, place->start + source->offset,
-                       place->storage->revision};
+        const Region *region = &pass->regions[source->region];
+        *port = (Port){scope_own(scope, storage_buffer(region->storage)), region->storage,
+                       region->start + source->offset, region->storage->revision};
         if (!port->buffer || port->buffer->pending || !layout_equals(port->buffer->layout, source->layout) ||
             alignment_of(port) != source->alignment)
             return NULL;

@@ -6,7 +6,7 @@ static uint64_t combine(uint64_t key, uint64_t more) { return mix_bits(key * GOL
 
 static uint64_t contents_key(const Port *port, uint64_t revision) {
     static _Atomic uint64_t unknown;
-    if (!port->storage || storage_is_pinned(port->storage)) // it can change unseen
+    if (!port->storage || storage_is_pinned(port->storage)) // the host can change it unseen, so no key ever repeats
         return combine(0, ++unknown);
     const int64_t facts[] = {(int64_t)storage_serial(port->storage), (int64_t)revision, port->offset,
                              port->buffer->layout.channels, port->buffer->layout.pixels};
@@ -34,7 +34,7 @@ bool runner_observe(Runner *runner, const Log *log, const Port *ports, const Arg
     return stale;
 }
 
-void runner_note_updates(Runner *runner, const Log *log, const Port *ports) {
+void runner_observe_updates(Runner *runner, const Log *log, const Port *ports) {
     for (int i = 0; i < runner->executable->watched.count; i++) {
         const int input = runner->executable->watched.items[i];
         if (input < log->values.count && log->values.items[input].written && ports[input].storage)

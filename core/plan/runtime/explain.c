@@ -97,7 +97,7 @@ static bk_error *time_action(Runner *runner, int number) {
     return error;
 }
 
-// A graph shows no times for its parts, so each is run alone, on zeros that are no one's state.
+// A graph shows no times for its parts, so each is run alone, on scratch memory so that no tensor changes.
 static bk_error *time_on_scratch(Executable *executable, int number_count) {
     enum { ALIGNMENT = 256 };
     TRY(executable->device->backend->synchronize(executable->device)); // an earlier call's fault must not be lost

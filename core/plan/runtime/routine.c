@@ -4,13 +4,14 @@
 #include "core/plan/runtime/runner.h"
 
 enum { MOST_ROUTINES = 48, MOST_IDLE_RUNNERS = 64, REMEMBERED = 512 };
-// Planning is paid for with credit that reuse earns, so a function whose shapes never repeat soon stops planning.
+// A token bucket: planning costs credit, and each reuse of a routine earns 1. So a function whose shapes never repeat
+// soon stops planning.
 enum { PLANNING_COST = 8, MOST_CREDIT = 12 * PLANNING_COST };
 // On a CPU, planning calls with this much arithmetic each takes less time than it saves in their first run.
 enum { FLOPS_THAT_REPAY_PLANNING = 4000000 };
 // Other sizes may pack the same weights in other forms, which may add this much to the memory of derived values.
 enum { SPARE_FORMS_PERCENT = 75, SPARE_FORMS_BYTES = 1 << 20 };
-// Only the first sizes pack the weights as suits them best, and any that then runs this often in a row.
+// Weights are packed specially for the first few sizes, and for a later one that runs this many times in a row.
 enum { SIZES_WITH_OWN_FORMS = 2, RUNS_THAT_EARN_OWN_FORMS = 64 };
 // An input that changes in this many runs in a row is no longer worth deriving from, until it has been unchanged for
 // long.
@@ -31,9 +32,10 @@ struct RoutineCache {
     ARRAY(Routine *) routines; // the last used first
     ARRAY(Runner *) runners;   // those that are idle, likewise
     ARRAY(Buffer *) arenas;    // likewise: as many as calls have run at once
-    int64_t captures, streak;  // the runs since another routine was the first
+    int64_t captures;
+    int64_t streak; // how many times in a row the first routine has run
     int credit;
-    bool planning_pays;            // at once, going by the last log that was new
+    bool planning_pays;            // the last new log was heavy enough to repay planning in its first run
     uint64_t declined[REMEMBERED]; // hashes of logs and of inputs' shapes, which are planned if they come again
 };
 
@@ -89,7 +91,7 @@ static bool may_plan(RoutineCache *cache, uint64_t hash) {
     if (cache->planning_pays || cache->credit >= PLANNING_COST ||
         (*entry == hash && cache->routines.count < MOST_ROUTINES))
         return true;
-    if (*entry == hash) // it does recur, so it earns its place in time
+    if (*entry == hash) // it recurs but the cache is full, so it is planned after a few more calls
         cache->credit++;
     *entry = hash;
     return false;
@@ -102,7 +104,7 @@ static uint64_t hash_inputs(const Invocation *call) {
     return hash;
 }
 
-bool is_worth_recording(RoutineCache *cache, const Invocation *call) {
+bool is_worth_capturing(RoutineCache *cache, const Invocation *call) {
     const uint64_t hash = hash_inputs(call);
     bool known = false;
     lock(cache);
@@ -219,13 +221,14 @@ static Runner *take_runner(Scope *scope, RoutineCache *cache, Routine *routine, 
     Executable *executable = runner ? NULL : scope_own(scope, retain(routine->executable));
     const Device *device = routine->executable->device;
     if (device && device->backend->graph_new && !(runner && runner_has_spare_results(runner, &routine->log)))
-        for (int i = 0; i < cache->runners.count; i++) // this run will need memory that others may be sitting on
+        for (int i = 0; i < cache->runners.count; i++) // this run must allocate results, so free those of idle runners
             runner_drop_spare_results(cache->runners.items[i]);
     unlock(cache);
     return runner || scope->error ? runner : scope_own(scope, runner_new(scope, executable));
 }
 
-// Drops the runners that were used longest ago and alone hold further forms. Two sizes can always take turns.
+// Bounds the memory of weights that are packed in several forms, by dropping the runners used longest ago. The latest
+// two always stay, so that two sizes can alternate without packing again.
 static void limit_forms(Scope *scope, RoutineCache *cache) {
     FormCount count = {0};
     for (int i = 0; i < cache->runners.count; i++) {
@@ -240,7 +243,7 @@ static void limit_forms(Scope *scope, RoutineCache *cache) {
     table_free(&count.seen);
 }
 
-// By choice the one that the runner's graphs were recorded with.
+// Prefers the arena of the runner's last run, since its graphs hold addresses in it.
 static Buffer *take_arena(Scope *scope, RoutineCache *cache, const Runner *runner) {
     const Executable *executable = runner->executable;
     Buffer *arena = NULL;
@@ -358,7 +361,7 @@ static bool try_run(Scope *scope, RoutineCache *cache, Routine *routine, const P
     } else if (!scope->error) {
         runner->derived = scope_check(scope, runner_run(runner, numbers));
         settle_ports(log, ports, !scope->error);
-        runner_note_updates(runner, log, ports);
+        runner_observe_updates(runner, log, ports);
     }
     give_back(scope, cache, routine, runner, arena, stale);
     return folds_safely;

@@ -7,7 +7,8 @@
 typedef struct Routine Routine;
 typedef struct RoutineCache RoutineCache;
 
-typedef enum { INTERPRET, PLAN_IF_LARGE, PLAN } Effort;
+// How a flush runs its log. A routine cache may still decline to plan sizes that do not recur.
+typedef enum { INTERPRET, PLAN_IF_LARGE, PLAN, PLAN_EVEN_IF_EMPTY } Effort;
 
 // The call of a compiled function that a log comes from.
 typedef struct {
@@ -15,13 +16,13 @@ typedef struct {
     int input_count;
     bool is_backward;   // it is the backward pass through an earlier call
     bool needs_routine; // it can run only as a routine
-    bool was_counted;   // as a capture
+    bool was_counted;   // among the captures that explain() reports
 } Invocation;
 
 RoutineCache *routine_cache_new(void); // null when out of memory
 
 // Whether a call with these inputs is likely to get a routine. If not, it is fastest to run it eagerly.
-bool is_worth_recording(RoutineCache *cache, const Invocation *call);
+bool is_worth_capturing(RoutineCache *cache, const Invocation *call);
 
 // The scope owns the routine. A new one copies the log. Null if planning it is not likely to pay, or on failure.
 Routine *routine_for(Scope *scope, RoutineCache *cache, const Log *log, const Arg *numbers, Invocation *call);

@@ -1,4 +1,5 @@
-// A runner is what one run of an executable needs to itself: addresses, Args, graphs and derived values.
+// A runner holds what one run of an executable cannot share with other threads: addresses, Args, graphs and derived
+// values. It is kept between runs.
 #pragma once
 
 #include "base/table.h"
@@ -8,8 +9,8 @@ typedef struct SharedValue SharedValue;
 
 typedef struct {
     char *address;
-    uint64_t key;        // of an invariant value: stands for its contents
-    uint64_t source;     // of packed weights: stands for what was packed, in whichever form
+    uint64_t key;        // of an invariant value: a hash that changes whenever its contents do
+    uint64_t source;     // of packed weights: the same for all forms that one weight is packed in
     SharedValue *shared; // holds a derived value that other runners may use too
     Buffer *buffer;      // holds a remote or private derived value, or a result of the last run
 } Location;
@@ -29,16 +30,16 @@ typedef struct {
     int *changed;
     Arg *args;          // for each use
     const void *arena;  // where it was at the last run
-    bool derived;       // the invariant part has run
-    int stale_runs;     // in a row, that had to derive
-    int unchanged_runs; // in a row, in which nothing changed that is assumed to
+    bool derived;       // the derived values are up to date
+    int stale_runs;     // how many runs in a row had to derive them again
+    int unchanged_runs; // how many runs in a row saw no change in the inputs that are assumed to vary
 } Runner;
 
 Runner *runner_new(Scope *scope, Executable *executable); // the caller owns it; null if the scope fails
 
 // Gives every value but the derived ones its address.
 void runner_place(Scope *scope, Runner *runner, const Log *log, const Port *ports, char *arena);
-// Whether it keeps any memory of the last run's results, and letting go of that which is no longer in use.
+// A result is spare once only the runner holds it. The next run reuses its address, which saves patching a graph.
 bool runner_has_spare_results(const Runner *runner, const Log *log);
 void runner_drop_spare_results(Runner *runner);
 
@@ -53,10 +54,10 @@ bk_error *runner_run(Runner *runner, const Arg *numbers);
 bool runner_observe(Runner *runner, const Log *log, const Port *ports, const Arg *numbers);
 // False if folding gave a value that is not finite, so that it would change results.
 bool runner_derive(Scope *scope, Runner *runner, const Arg *numbers);
-// After a run, which has written what is derived from a weight along with the weight.
-void runner_note_updates(Runner *runner, const Log *log, const Port *ports);
+// After a run that updated weights together with their casts: those casts are not stale.
+void runner_observe_updates(Runner *runner, const Log *log, const Port *ports);
 
-// The shared memory of several runners, each value counted once.
+// The derived values of several runners, each counted once. A "form" is one way to pack a weight.
 typedef struct {
     Table seen;
     size_t first_bytes, spare_bytes; // the second are weights that an earlier runner has packed in another form

@@ -4,16 +4,16 @@
 enum {
     ALIGNMENT = 256,
     SKEW = 3 * ALIGNMENT, // keeps equal sizes from landing in the same cache sets
-    SIDE_DELAY = 6,       // on a GPU, how many actions a side branch may overlap before its memory is taken
+    SIDE_DELAY = 6,       // on a GPU, for how many more actions the memory of a side branch stays reserved
 };
 
 typedef struct {
     int first, last; // actions; `first` is -1 for a value that is never used
-    int root;        // the value whose memory it took over in place, or itself
+    int root;        // the value whose memory it overwrites in place, or itself
     size_t bytes, offset;
 } Lifetime;
 
-static void note_use(Lifetime *life, int action, int until) {
+static void extend_life(Lifetime *life, int action, int until) {
     life->first = life->first < 0 ? action : life->first;
     life->last = MAX(life->last, until);
 }
@@ -26,11 +26,11 @@ static void find_lives(Executable *executable, Lifetime *lives) {
         const int until = i + (action->on_the_side && action->recordable ? SIDE_DELAY : 0);
         for (int j = action->first_use; j < action->first_use + action->use_count; j++)
             if (executable->uses.items[j].use.value >= 0)
-                note_use(&lives[executable->uses.items[j].use.value], i, until);
+                extend_life(&lives[executable->uses.items[j].use.value], i, until);
         if (action->workspace >= 0)
-            note_use(&lives[action->workspace], i, until);
+            extend_life(&lives[action->workspace], i, until);
         if (action->packed >= 0)
-            note_use(&lives[action->packed], i, until);
+            extend_life(&lives[action->packed], i, until);
     }
     for (int i = 0; i < executable->values.count; i++) {
         Value *value = &executable->values.items[i];

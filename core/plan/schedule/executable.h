@@ -3,6 +3,7 @@
 
 #include "core/plan/ir/log.h"
 
+// One kernel call of an executable.
 typedef struct {
     Kernel *kernel;
     Device *device;
@@ -10,7 +11,7 @@ typedef struct {
     int first_use, use_count;
     int workspace, packed; // values, or NO_VALUE
     bool external, recordable;
-    bool on_the_side; // nothing waits for it soon
+    bool on_the_side; // its result is not needed soon, so on a GPU it may overlap later actions
 
     JobKind kind;                         // of its first step
     uint64_t recipe;                      // a hash of how it derives its outputs, or packs its weights
@@ -32,12 +33,13 @@ typedef struct {
     bool writes;
 } ActionUse;
 
-// What runs have taught about a log's inputs, which are its values and then its numbers.
+// What planning assumed of a log's inputs, which are its values and then its numbers. Runs check it, and plan again.
 typedef struct {
     bool *varies;     // for each input: it changes too often for anything to be derived from it
     int *first_equal; // for each number: the first that has always been equal to it
-    bool has_varying, avoids_folding;
-    bool serves_any_size; // it is one of many sizes, which pack their weights alike
+    bool has_varying;
+    bool avoids_folding;  // folded weights were not finite
+    bool serves_any_size; // the function sees many sizes, so weights are packed in a form that all can share
     int retry_after;      // after this many runs without a change, the varying inputs count as invariant again
 } Assumptions;
 
@@ -54,7 +56,7 @@ typedef struct {
     size_t arena_bytes;
 } Executable;
 
-// In lower.c. Only numbers that are equal in `numbers` stay first_equal. The scope owns the result.
+// In lower.c. Numbers count as one only if they did before and are equal in `numbers` too. The scope owns the result.
 Executable *executable_from_log(Scope *scope, const Log *log, const Arg *numbers, const Assumptions *assumptions);
 
 Executable *executable_build(Scope *scope, Trace *trace); // the scope owns it
@@ -66,7 +68,7 @@ typedef struct {
     int passed[MAX_CHAIN]; // the value that each hands to the next, or NO_VALUE
 } StepGroup;
 
-// The steps of building.
+// The parts of executable_build().
 StepGroup group_from(Trace *trace, int position); // the caller owns the kernel
 bk_error *lay_out_arena(Executable *executable, const Trace *trace, const int *step_of_action);
 bk_error *order_actions(Executable *executable);

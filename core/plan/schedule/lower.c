@@ -1,6 +1,7 @@
 // From a log to a trace, and on to an executable.
 #include "base/hash.h"
 #include "base/table.h"
+#include "core/plan/passes/passes.h"
 #include "core/plan/schedule/executable.h"
 
 // Passes gain from knowing which numbers are equal, such as a norm's epsilon in both directions. The first run's

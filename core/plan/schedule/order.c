@@ -4,7 +4,8 @@
 // The actions that have touched a value since it was last written, that writer first.
 typedef struct {
     ARRAY(int) actions;
-    bool has_writer, overwritten; // its memory has passed whole to a later value, which waited for it
+    bool has_writer;
+    bool overwritten; // a later value has taken all of its memory, so waiting for that one is enough
 } Users;
 
 typedef struct {
@@ -28,6 +29,7 @@ static void wait_for_users(Ordering *ordering, const Users *users, bool all) {
         wait_for(ordering, users->actions.items[i]);
 }
 
+// A value's first use waits for all users of the earlier values that lay in its part of the arena.
 static void claim_memory(Ordering *ordering, int number) {
     const Value *values = ordering->executable->values.items, *value = &values[number];
     for (int i = 0; i < ordering->placed.count; i++) {
