@@ -11,7 +11,7 @@ typedef enum { COMBINE_SUM, COMBINE_MEAN, COMBINE_MAX, COMBINE_MIN, COMBINE_PROD
 // Every rank gives the same one. It has no padding, and is compared as bytes.
 typedef struct {
     int32_t kind;
-    DType dtype;
+    DType dtype;     // never a 16-bit integer in an all-reduce, since NCCL has none
     int32_t combine; // of an all-reduce
     int32_t root;    // of a broadcast
     int64_t count;   // of the elements that each rank gives

@@ -2,15 +2,53 @@
 
 #include <math.h>
 
-static const char *const names[] = {"none", "f32", "f64", "bf16", "f16", "i64", "i32", "u8", "bool"};
+typedef struct {
+    const char *name, *full_name;
+} Names;
 
-const char *dtype_name(DType dtype) { return names[dtype_is_valid(dtype) ? dtype : 0]; }
+#define ROW(CODE, name, full_name, ...) [BK_##CODE] = {#name, #full_name},
+static const Names names[DTYPE_LIMIT] = {{"none", "none"}, DTYPES(ROW)};
+#undef ROW
+
+const char *dtype_name(DType dtype) { return names[dtype_is_valid(dtype) ? dtype : 0].name; }
+const char *dtype_full_name(DType dtype) { return names[dtype_is_valid(dtype) ? dtype : 0].full_name; }
 
 DType dtype_from_name(const char *name) {
-    for (DType dtype = BK_F32; dtype <= BK_BOOL; dtype++)
-        if (strcmp(name, names[dtype]) == 0)
+    FOR_DTYPES (dtype)
+        if (strcmp(name, names[dtype].name) == 0)
             return dtype;
     return 0;
+}
+
+int64_t dtype_lowest(DType dtype) { return dtype_kind(dtype) == BK_KIND_SIGNED ? -dtype_highest(dtype) - 1 : 0; }
+
+int64_t dtype_highest(DType dtype) {
+    const int value_bits = dtype == BK_BOOL ? 1 : 8 * dtype_size(dtype) - (dtype_kind(dtype) == BK_KIND_SIGNED);
+    return (int64_t)((UINT64_C(1) << value_bits) - 1);
+}
+
+bool dtype_holds(DType dtype, DType other) {
+    if (dtype_is_float(dtype))
+        return dtype == other || dtype_size(dtype) > dtype_size(other);
+    return !dtype_is_float(other) && dtype_lowest(dtype) <= dtype_lowest(other) &&
+           dtype_highest(dtype) >= dtype_highest(other);
+}
+
+int dtype_category(DType dtype) {
+    static const int8_t categories[] = {
+        [BK_KIND_BOOL] = 1, [BK_KIND_SIGNED] = 2, [BK_KIND_UNSIGNED] = 2, [BK_KIND_FLOAT] = 3};
+    return categories[dtype_kind(dtype)];
+}
+
+DType dtype_promote(DType a, DType b) {
+    if (a == b || dtype_category(a) != dtype_category(b))
+        return dtype_category(a) > dtype_category(b) ? a : b;
+    DType smallest = 0;
+    FOR_DTYPES (dtype)
+        if (dtype_category(dtype) == dtype_category(a) && dtype_holds(dtype, a) && dtype_holds(dtype, b) &&
+            (!smallest || dtype_size(dtype) < dtype_size(smallest)))
+            smallest = dtype;
+    return smallest;
 }
 
 float bf16_to_float(uint16_t bits) {
@@ -64,14 +102,17 @@ double load_float(const void *array, DType dtype, int64_t index) {
 }
 
 int64_t load_int(const void *array, DType dtype, int64_t index) {
-    if (dtype_is_float(dtype))
+    switch (dtype) {
+#define ROW(CODE, name, full_name, Stored, ...)                                                                        \
+    case BK_##CODE:                                                                                                    \
+        return (int64_t)((const Stored *)array)[index];
+        INTEGER_DTYPES(ROW)
+#undef ROW
+    case BK_BOOL:
+        return ((const uint8_t *)array)[index] != 0;
+    default:
         return float_to_int(load_float(array, dtype, index));
-    if (dtype == BK_I64)
-        return ((const int64_t *)array)[index];
-    if (dtype == BK_I32)
-        return ((const int32_t *)array)[index];
-    const uint8_t byte = ((const uint8_t *)array)[index];
-    return dtype == BK_BOOL ? byte != 0 : byte;
+    }
 }
 
 void store_float(void *array, DType dtype, int64_t index, double value) {
@@ -94,12 +135,17 @@ void store_float(void *array, DType dtype, int64_t index, double value) {
 }
 
 void store_int(void *array, DType dtype, int64_t index, int64_t value) {
-    if (dtype_is_float(dtype))
+    switch (dtype) {
+#define ROW(CODE, name, full_name, Stored, ...)                                                                        \
+    case BK_##CODE:                                                                                                    \
+        ((Stored *)array)[index] = (Stored)value;                                                                      \
+        break;
+        INTEGER_DTYPES(ROW)
+#undef ROW
+    case BK_BOOL:
+        ((uint8_t *)array)[index] = value != 0;
+        break;
+    default:
         store_float(array, dtype, index, (double)value);
-    else if (dtype == BK_I64)
-        ((int64_t *)array)[index] = value;
-    else if (dtype == BK_I32)
-        ((int32_t *)array)[index] = (int32_t)value;
-    else
-        ((uint8_t *)array)[index] = dtype == BK_BOOL ? value != 0 : (uint8_t)value;
+    }
 }

@@ -141,7 +141,29 @@ BK_CHECKED bk_error *bk_random_get(const bk_context *context, uint64_t *seed, ui
 
 /* ---- Tensors ---- */
 
-enum { BK_F32 = 1, BK_F64 = 2, BK_BF16 = 3, BK_F16 = 4, BK_I64 = 5, BK_I32 = 6, BK_U8 = 7, BK_BOOL = 8 };
+enum {
+    BK_F32 = 1,
+    BK_F64 = 2,
+    BK_BF16 = 3,
+    BK_F16 = 4,
+    BK_I64 = 5,
+    BK_I32 = 6,
+    BK_U8 = 7,
+    BK_BOOL = 8,
+    BK_I8 = 9,
+    BK_I16 = 10,
+    BK_U16 = 11
+};
+enum { BK_KIND_FLOAT = 1, BK_KIND_SIGNED = 2, BK_KIND_UNSIGNED = 3, BK_KIND_BOOL = 4 };
+
+/* The element types have the codes from 1 to this number. */
+BK_API int32_t bk_dtype_count(void);
+/* `name` is as in attributes ("f32"), `full_name` as in NumPy and PyTorch ("float32"), `kind` a BK_KIND, and `size` in
+ * bytes. Any out-parameter may be null. The strings live as long as the library. */
+BK_CHECKED bk_error *bk_dtype_describe(int32_t dtype, const char **name, const char **full_name, int32_t *kind,
+                                       int32_t *size);
+/* The type that arithmetic on tensors of both types gives. */
+BK_CHECKED bk_error *bk_dtype_promote(int32_t first, int32_t second, int32_t *result);
 
 /* Copies row-major host `data`, which may be null only if the tensor is empty or on "meta". */
 BK_CHECKED bk_error *bk_tensor_new(bk_context *context, bk_device *device, int32_t dtype, int32_t rank,

@@ -12,11 +12,12 @@ from typing import Any
 import briki
 from briki._call import call_outputs
 from briki._library import OUT, Handle, checked, text_of
+from briki._types import DTYPES
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/ops.md"
 HEADER = "| op | inputs | attributes | types on `cpu`, `cuda` and `reference` | result |\n"
 FLOATS = {"f64": briki.float64, "f32": briki.float32, "bf16": briki.bfloat16, "f16": briki.float16}
-INTEGERS = {"i64": briki.int64, "i32": briki.int32, "u8": briki.uint8}
+INTEGERS = {each._short_name: each for each in DTYPES.values() if not each.is_floating_point and each is not briki.bool}
 TYPES = {**FLOATS, **INTEGERS, "bool": briki.bool}
 FIXED_TYPES = {"index": briki.int64, "indices": briki.int64, "mask": briki.bool, "condition": briki.bool}
 SHAPES = [(2, 2, 2, 2), (2, 2, 2), (2, 2), (2,), (2, 1, 1, 1), ()]

@@ -136,14 +136,16 @@ static bk_error *connect_ranks(Device *device) {
 }
 
 static bk_error *run(const Collective *collective, const void *in, void *out, void *stream) {
-    static const int types[] = {[BK_F32] = 7, [BK_F64] = 8, [BK_BF16] = 9, [BK_F16] = 6,
-                                [BK_I64] = 4, [BK_I32] = 2, [BK_U8] = 1,   [BK_BOOL] = 1};
+    static const int types[DTYPE_LIMIT] = {[BK_F32] = 7, [BK_F64] = 8, [BK_BF16] = 9, [BK_F16] = 6, [BK_I64] = 4,
+                                           [BK_I32] = 2, [BK_I8] = 0,  [BK_U8] = 1,   [BK_BOOL] = 1};
     static const int ops[] = {
         [COMBINE_SUM] = 0, [COMBINE_PRODUCT] = 1, [COMBINE_MAX] = 2, [COMBINE_MIN] = 3, [COMBINE_MEAN] = 4};
-    const size_t count = (size_t)collective->count;
-    const int type = types[collective->dtype];
+    // NCCL has no 16-bit integers, so what is only moved goes as bytes.
+    const bool combines = collective->kind == COLLECTIVE_ALL_REDUCE;
+    const size_t count = (size_t)collective->count * (size_t)(combines ? 1 : dtype_size(collective->dtype));
+    const int type = types[combines ? collective->dtype : BK_U8];
     const bool is_any = collective->dtype == BK_BOOL && collective->combine == COMBINE_SUM;
-    if (collective->kind == COLLECTIVE_ALL_REDUCE)
+    if (combines)
         return NCCL(ncclAllReduce, in, out, count, type, ops[is_any ? COMBINE_MAX : collective->combine], gpu.ring,
                     stream);
     if (collective->kind == COLLECTIVE_BROADCAST)

@@ -25,9 +25,14 @@ static Tensor *reduce_over_ranks(Scope *scope, Tensor *x, Combine combine) {
 
 static void run_all_reduce(Scope *scope, Call *call) {
     const Combine combine = (Combine)attr_int(call->attrs, "op");
-    if (REQUIRE(scope, combine != COMBINE_MEAN || dtype_is_float(call->in[0]->dtype), BK_ERROR_TYPE,
-                "a mean needs a floating type, not %s.", dtype_name(call->in[0]->dtype)))
-        call->out[0] = collect(scope, (Collective){COLLECTIVE_ALL_REDUCE, .combine = combine}, call->in[0]);
+    const DType dtype = call->in[0]->dtype;
+    if (!REQUIRE(scope, combine != COMBINE_MEAN || dtype_is_float(dtype), BK_ERROR_TYPE,
+                 "a mean needs a floating type, not %s.", dtype_name(dtype)))
+        return;
+    const DType sent = dtype_is_integer(dtype) && dtype_size(dtype) == 2 ? BK_I32 : dtype; // see Collective.dtype
+    Tensor *x = cast(scope, call->in[0], sent);
+    if (x)
+        call->out[0] = cast(scope, collect(scope, (Collective){COLLECTIVE_ALL_REDUCE, .combine = combine}, x), dtype);
 }
 
 static void grad_all_reduce(Scope *scope, const Call *call, Tensor *const *dy, Tensor **grads) {

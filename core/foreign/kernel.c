@@ -8,6 +8,7 @@ typedef union {
     float f32;
     double f64;
     uint8_t u8;
+    uint16_t u16;
     uint32_t u32;
     uint64_t u64;
     const void *pointer;
@@ -50,7 +51,8 @@ static Value convert_number(Scope *scope, const Passing *passing, const ffi_type
         return (Value){.f32 = (float)number};
     if (type == &ffi_type_double)
         return (Value){.f64 = (double)number};
-    const bool is_signed = type == &ffi_type_sint32 || type == &ffi_type_sint64;
+    const bool is_signed =
+        type == &ffi_type_sint8 || type == &ffi_type_sint16 || type == &ffi_type_sint32 || type == &ffi_type_sint64;
     const long double half_range = (long double)(1ULL << (8 * type->size - 1));
     if (!REQUIRE(scope,
                  is_signed ? number >= -half_range && number < half_range : number >= 0 && number < 2 * half_range,
@@ -60,6 +62,8 @@ static Value convert_number(Scope *scope, const Passing *passing, const ffi_type
     const uint64_t bits = is_signed ? (uint64_t)(int64_t)number : (uint64_t)number;
     if (type->size == 1)
         return (Value){.u8 = (uint8_t)bits};
+    if (type->size == 2)
+        return (Value){.u16 = (uint16_t)bits};
     return type->size == 4 ? (Value){.u32 = (uint32_t)bits} : (Value){.u64 = bits};
 }
 

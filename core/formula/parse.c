@@ -78,7 +78,7 @@ static int parse_call(Builder *builder, Name name) {
     expect(builder, ")");
     if (count == 1 && spells(name, "detach"))
         return build_term(builder, CODE_DETACH, args[0], 0, 0);
-    for (DType lane = BK_F32; lane <= BK_I64; lane++)
+    FOR_DTYPES (lane)
         if (count == 1 && lane == dtype_lane(lane) && spells(name, dtype_name(lane)))
             return build_term(builder, CODE_CAST, args[0], lane, 0);
     for (int code = CODE_UNIFORM; code < CODE_COUNT; code++)

@@ -12,9 +12,6 @@ enum { STAGING_ELEMENTS = 1 << 18 };
             ((Wide *)to)[i] = (Wide)((const Narrow *)from)[i];                                                         \
         return true;                                                                                                   \
     }
-WIDEN_INTEGERS(widen_int8, int8_t, int32_t)
-WIDEN_INTEGERS(widen_int16, int16_t, int32_t)
-WIDEN_INTEGERS(widen_uint16, uint16_t, int32_t)
 WIDEN_INTEGERS(widen_uint32, uint32_t, int64_t)
 WIDEN_INTEGERS(widen_bool, uint8_t, bool)
 
@@ -59,19 +56,16 @@ static bool widen_e8m0(const void *from, void *to, int64_t count) {
     return true;
 }
 
-// Briki's own types come first, in the order of their codes.
-static const ElementType types[] = {
-    {{"float32", "FloatStorage", "F32", "f4"}, 4, BK_F32},
-    {{"float64", "DoubleStorage", "F64", "f8"}, 8, BK_F64},
-    {{"bfloat16", "BFloat16Storage", "BF16"}, 2, BK_BF16},
-    {{"float16", "HalfStorage", "F16", "f2"}, 2, BK_F16},
-    {{"int64", "LongStorage", "I64", "i8"}, 8, BK_I64},
-    {{"int32", "IntStorage", "I32", "i4"}, 4, BK_I32},
-    {{"uint8", "ByteStorage", "U8", "u1"}, 1, BK_U8},
-    {{"bool", "BoolStorage", "BOOL", "b1"}, 1, BK_BOOL, widen_bool},
-    {{"int8", "CharStorage", "I8", "i1"}, 1, BK_I32, widen_int8},
-    {{"int16", "ShortStorage", "I16", "i2"}, 2, BK_I32, widen_int16},
-    {{"uint16", NULL, "U16", "u2"}, 2, BK_I32, widen_uint16},
+// A bool in a file may be any byte, and kernels count on 0 or 1.
+#define ROW(CODE, name, full_name, Stored, kind, storage, safetensors, numpy, onnx)                                    \
+    [BK_##CODE] = {{#full_name, storage, safetensors, numpy},                                                          \
+                   sizeof(Stored),                                                                                     \
+                   BK_##CODE,                                                                                          \
+                   BK_##CODE == BK_BOOL ? widen_bool : NULL},
+static const ElementType own_types[DTYPE_LIMIT] = {DTYPES(ROW)};
+#undef ROW
+
+static const ElementType other_types[] = {
     {{"uint32", NULL, "U32", "u4"}, 4, BK_I64, widen_uint32},
     {{"uint64", NULL, "U64", "u8"}, 8, BK_I64, widen_uint64},
     {{"float8_e4m3fn", NULL, "F8_E4M3"}, 1, BK_F16, widen_e4m3fn},
@@ -79,7 +73,7 @@ static const ElementType types[] = {
     {{"float8_e5m2", NULL, "F8_E5M2"}, 1, BK_F16, widen_e5m2},
     {{"float8_e5m2fnuz", NULL, "F8_E5M2FNUZ"}, 1, BK_F16, widen_e5m2fnuz},
     {{"float8_e8m0fnu", NULL, "F8_E8M0"}, 1, BK_F32, widen_e8m0},
-    {{"qint8", "QInt8Storage"}, 1, BK_I32, widen_int8},
+    {{"qint8", "QInt8Storage"}, 1, BK_I8},
     {{"quint8", "QUInt8Storage"}, 1, BK_U8},
     {{"qint32", "QInt32Storage"}, 4, BK_I32},
     {{"quint4x2", "QUInt4x2Storage"}, 1},
@@ -90,14 +84,19 @@ static const ElementType types[] = {
     {{"float4_e2m1fn_x2"}, 1},
 };
 
-const ElementType *element_type_named(Naming naming, const char *name) {
-    for (int i = 0; i < COUNT_OF(types); i++)
+static const ElementType *find_named(const ElementType *types, int count, Naming naming, const char *name) {
+    for (int i = 0; i < count; i++)
         if (types[i].names[naming] && strcmp(types[i].names[naming], name) == 0)
             return &types[i];
     return NULL;
 }
 
-const ElementType *element_type_of(DType dtype) { return &types[dtype - BK_F32]; }
+const ElementType *element_type_named(Naming naming, const char *name) {
+    const ElementType *own = find_named(own_types, COUNT_OF(own_types), naming, name);
+    return own ? own : find_named(other_types, COUNT_OF(other_types), naming, name);
+}
+
+const ElementType *element_type_of(DType dtype) { return &own_types[dtype]; }
 
 Tensor *tensor_from_elements(Scope *scope, const ElementType *type, Spec spec, const void *values) {
     spec.dtype = type->dtype;

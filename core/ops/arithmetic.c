@@ -7,11 +7,13 @@ static double number_value(const Tensor *number) {
 
 // Narrow integers compute in i64, where -1 would not equal the 255 that it becomes in a u8.
 static Tensor *wrapped_to(Scope *scope, Tensor *x, DType dtype) {
-    if (dtype != BK_U8 && dtype != BK_I32)
+    if (!dtype_is_integer(dtype) || dtype_holds(dtype, x->dtype))
         return x;
     if (x->kind != TENSOR_NUMBER)
-        return x->dtype == BK_I64 || x->dtype == BK_I32 ? cast(scope, x, dtype) : x;
-    return integer(scope, dtype == BK_U8 ? (uint8_t)x->value.integer : (int32_t)x->value.integer);
+        return cast(scope, x, dtype);
+    Arg stored;
+    store_int(&stored, dtype, 0, x->value.integer);
+    return integer(scope, load_int(&stored, dtype, 0));
 }
 
 // Half types compute in f32, where a tensor made from 0.1 would not equal 0.1.
@@ -118,13 +120,15 @@ static void run_isclose(Scope *scope, Call *call) {
                  (FormulaOptions){.compute = dtype, .dtypes = {BK_BOOL}});
 }
 
-// Whether `value` can be stored in an integer type. As in PyTorch, u8 also takes negative numbers, which wrap.
+// Whether `value` can be stored in an integer type. As in PyTorch, an unsigned one also takes negative numbers, which
+// wrap.
 static bool require_in_range(Scope *scope, const Tensor *value, DType dtype) {
-    if (!value || value->kind != TENSOR_NUMBER || dtype_is_float(dtype) || dtype == BK_BOOL)
+    if (!value || value->kind != TENSOR_NUMBER || !dtype_is_integer(dtype))
         return !scope->error;
-    const double given = number_value(value), most = dtype == BK_U8 ? UINT8_MAX : dtype == BK_I32 ? INT32_MAX : 0x1p63;
-    return REQUIRE(scope, given <= most && given >= (dtype == BK_I32 ? INT32_MIN : -most), BK_ERROR_ARGUMENT,
-                   "%g is outside the range of %s.", given, dtype_name(dtype));
+    const double given = number_value(value), most = (double)dtype_highest(dtype);
+    const double least = dtype_kind(dtype) == BK_KIND_UNSIGNED ? -most : (double)dtype_lowest(dtype);
+    return REQUIRE(scope, given <= most && given >= least, BK_ERROR_ARGUMENT, "%g is outside the range of %s.", given,
+                   dtype_name(dtype));
 }
 
 // Unlike hardtanh, it passes the gradient of an element that is exactly on a bound. A NaN passes none.

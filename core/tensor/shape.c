@@ -75,20 +75,6 @@ int normal_axis(Scope *scope, int64_t axis, int rank) {
     return (int)(axis < 0 ? axis + axes : axis);
 }
 
-static int category(DType dtype) {
-    if (dtype_is_float(dtype))
-        return 3;
-    return dtype == BK_BOOL ? 1 : dtype ? 2 : 0;
-}
-
-static DType promote_types(DType a, DType b) {
-    if (category(a) != category(b))
-        return category(a) > category(b) ? a : b;
-    if (a != b && dtype_size(a) == dtype_size(b))
-        return BK_F32; // the two half types
-    return dtype_size(a) > dtype_size(b) ? a : b;
-}
-
 DType promoted_type(Tensors tensors) {
     DType by_rank[3] = {0}; // of tensors with axes, of 0-d tensors, and of numbers
     for (int i = 0; i < tensors.count; i++) {
@@ -97,11 +83,11 @@ DType promoted_type(Tensors tensors) {
             continue;
         const int standing = tensor->device ? tensor->rank == 0 : 2;
         const DType dtype = !tensor->device && tensor->dtype == BK_F64 ? BK_F32 : tensor->dtype;
-        by_rank[standing] = promote_types(by_rank[standing], dtype);
+        by_rank[standing] = dtype_promote(by_rank[standing], dtype);
     }
     DType result = by_rank[0];
     for (int standing = 1; standing < 3; standing++)
-        if (category(by_rank[standing]) > category(result))
+        if (dtype_category(by_rank[standing]) > dtype_category(result))
             result = by_rank[standing];
     return result;
 }

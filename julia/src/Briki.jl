@@ -66,6 +66,7 @@ include("problem.jl")
 
 function __init__()
     load_library()
+    read_element_types()
     FIRST_CONTEXT[] = Handle(@checked bk_context_new(C_NULL, _))
     PRECOMPILING[] = ccall(:jl_generating_output, Cint, ()) == 1
     PRECOMPILING[] && snapshot_before_output()

@@ -10,6 +10,8 @@ const Operand = Union{Element,Real}
 unwrap(@nospecialize value) = value isa Element ? value.tensor : value
 elementwise(op::String, @nospecialize(inputs...); settings...) = Element(promoting(op, Any[map(unwrap, inputs)...], attributes(settings)))
 
+const WRAPPING_OPS = ("add", "sub", "mul", "bitwise_and", "bitwise_or", "bitwise_xor")
+
 "Runs an op, and widens integers as Julia does where the library would wrap around: `true + true` is 2, and `0xff + 1` is 256."
 function promoting(op::String, inputs::Vector{Any}, settings::Attributes = Attributes())
     # A condition stays as it is, and a power keeps the type of its base.
@@ -19,7 +21,9 @@ function promoting(op::String, inputs::Vector{Any}, settings::Attributes = Attri
         T = promote_type(T, eltype(inputs[i]))
         T <: Integer || return run_op(op, inputs, settings, 1)[1]
     end
-    wide = T in (UInt8, Int32) || (T === Bool && !(op in ("add", "sub", "neg"))) ? T : Int64
+    # Julia compares and divides signed and unsigned integers by value, although their common type is unsigned.
+    by_value = T <: Unsigned && !(op in WRAPPING_OPS) && any(i -> eltype(inputs[i]) <: Signed, promoted)
+    wide = !(T <: Stored) || by_value || (T === Bool && op in ("add", "sub", "neg")) ? Int64 : T
     for i in promoted
         inputs[i] isa Tensor && eltype(inputs[i]) !== wide && (inputs[i] = cast(wide, inputs[i]))
     end
@@ -45,7 +49,7 @@ for (A, B) in ((Element, Element), (Element, Real), (Real, Element))
     end
     @eval Base.div(x::$A, y::$B) = elementwise("div", x, y; rounding_mode = :trunc)
 end
-for T in (Float16, Float32, Float64, Int64, Int32, UInt8, Bool)
+for T in Base.uniontypes(Stored)
     @eval (::Type{$T})(x::Element) = elementwise("to", x; dtype = $T)
 end
 

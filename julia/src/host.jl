@@ -98,7 +98,7 @@ function read_number(tensor::Tensor)
 end
 read_number(value::Real) = value
 
-for T in (Float16, Float32, Float64, Int64, Int32, Bool)
+for T in Base.uniontypes(Stored)
     @eval (::Type{$T})(tensor::Tensor) = $T(only(tensor))
     @eval Base.convert(::Type{$T}, tensor::Tensor) = $T(tensor)
 end

@@ -23,8 +23,20 @@ adopt_or_nothing(pointer::Pointer) = pointer == C_NULL ? nothing : adopt(pointer
 "The library's bf16, for `autocast` and `Briki.cast`. Its values come to Julia as `Float32`."
 struct BFloat16 end
 
-const ELEMENT_TYPES = DataType[Float32, Float64, BFloat16, Float16, Int64, Int32, UInt8, Bool] # by BK_F32 and the rest
-const Stored = Union{Float32,Float64,Float16,Int64,Int32,UInt8,Bool}
+const Stored = Union{Float64,Float32,Float16,Int64,Int32,Int16,Int8,UInt16,UInt8,Bool} # what an `Array` can share
+const ELEMENT_TYPES = DataType[] # by the library's code for each
+
+"Fills `ELEMENT_TYPES` from the library's table, whose names are Julia's in lower case."
+function read_element_types()
+    by_name = Dict(lowercase(String(nameof(T))) => T for T in [BFloat16; Base.uniontypes(Stored)])
+    empty!(ELEMENT_TYPES)
+    for code in 1:@ccall(libbriki.bk_dtype_count()::Int32)
+        name = Ref{Ptr{UInt8}}()
+        @checked bk_dtype_describe(code::Int32, C_NULL, name, C_NULL, C_NULL)
+        push!(ELEMENT_TYPES, by_name[unsafe_string(name[])])
+    end
+end
+
 const MAX_RANK = 8
 
 function type_code(@nospecialize T::Type)

@@ -1,17 +1,27 @@
 @case "arrays of every type come back unchanged" begin
-    for T in (Float32, Float64, Float16, Int64, Int32, UInt8, Bool), dims in ((), (3,), (2, 0), (4, 3, 2))
+    for T in (Float32, Float64, Float16, Int64, Int32, Int16, Int8, UInt16, UInt8, Bool), dims in ((), (3,), (2, 0), (4, 3, 2))
         array = rand(T, dims)
         tensor = on(array)
         @test eltype(tensor) === T && size(tensor) === dims && ndims(tensor) == length(dims) && length(tensor) == length(array)
         @test Array(tensor) == array && Array(tensor) isa Array{T,length(dims)} && device(tensor) == DEVICE
     end
-    @test Array(Tensor(1:3)) == [1, 2, 3] && Array(Tensor(trues(2))) == [true, true] && Array(Tensor(Int8[-1])) == [-1]
+    @test Array(Tensor(1:3)) == [1, 2, 3] && Array(Tensor(trues(2))) == [true, true] && Array(Tensor(UInt32[7])) == [7]
     @test Array(Tensor([1 2; 3 4]')) == [1 3; 2 4]
     @test Array(Briki.cast(Briki.BFloat16, on([1.0, 257.0]))) == Float32[1, 256]
     @test Matrix(on([1 2])) == [1 2] && Vector{Float64}(on([1])) isa Vector{Float64} && Float32(on([2.5])) === 2.5f0
     @test refuses(() -> Tensor([1im]), :type, "Complex")
     @test refuses(() -> Tensor(zeros(ntuple(_ -> 1, 9))), :shape, "0 to 8")
     @test refuses(() -> device("abacus"), :argument, "abacus")
+end
+
+@case "narrow integers wrap, widen and compare as Julia's do" begin
+    types = (Int8, UInt8, Int16, UInt16)
+    for A in types, B in types
+        a, b = A[typemin(A), typemax(A), 3], B[typemax(B), 2, typemin(B)]
+        total = Array(on(a) .+ on(b))
+        @test total == a .+ b && eltype(total) === promote_type(A, B)
+        @test Array(on(a) .< on(b)) == (a .< b) && Array(on(a) .* 300) == a .* 300
+    end
 end
 
 @case "on the CPU a tensor shares an array's memory, and keeps it alive" begin

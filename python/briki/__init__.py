@@ -47,12 +47,17 @@ from briki._types import (
     float32,
     float64,
     get_default_dtype,
+    iinfo,
+    int8,
+    int16,
     int32,
     int64,
     memory_format,
     preserve_format,
+    promote_types,
     set_default_dtype,
     uint8,
+    uint16,
 )
 from briki._types import boolean as bool
 from briki.errors import Error, OutOfMemoryError, Unsupported
@@ -60,7 +65,7 @@ from briki.random import Generator, default_generator, get_rng_state, initial_se
 
 __version__: str = _library.VERSION
 
-half, float, double, int, long = float16, float32, float64, int32, int64
+half, float, double, short, int, long = float16, float32, float64, int16, int32, int64
 FloatTensor, DoubleTensor, LongTensor = (_functools.partial(_tensor.construct, each) for each in (float, double, long))
 numel, detach, is_floating_point = Tensor.numel, Tensor.detach, Tensor.is_floating_point
 

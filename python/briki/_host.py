@@ -113,7 +113,7 @@ def _inferred_type(array: NDArray[Any], leaves: Sequence[Any], kinds: set[type])
 
 
 def _check_range(array: NDArray[Any], dtype: _types.dtype) -> None:
-    """Python's numbers must fit an integer type. As in PyTorch, uint8 also takes negative ones, which wrap."""
+    """Python's numbers must fit an integer type. As in PyTorch, unsigned ones also take negatives, which wrap."""
     if dtype._numpy is not None and dtype._numpy.kind in "iu" and array.size:
         limits = np.iinfo(dtype._numpy)
         for value in (array.min().item(), array.max().item()):

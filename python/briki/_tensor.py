@@ -232,6 +232,8 @@ class Tensor(Methods, InPlace):
     bfloat16 = _converter(_types.bfloat16)
     long = _converter(_types.int64)
     int = _converter(_types.int32)
+    short = _converter(_types.int16)
+    char = _converter(_types.int8)
     byte = _converter(_types.uint8)
     bool = _converter(_types.boolean)
 

@@ -7,7 +7,7 @@ import math
 import operator
 import re
 from collections.abc import Sequence
-from ctypes import c_char_p, c_void_p
+from ctypes import POINTER, c_char_p, c_int32, c_void_p
 from typing import Any, SupportsIndex, overload
 
 import numpy as np
@@ -32,30 +32,35 @@ class _Constant:
         return self._name
 
 
+_describe = checked("bk_dtype_describe", c_int32, *[POINTER(c_char_p)] * 2, *[POINTER(c_int32)] * 2)
+_promote = checked("bk_dtype_promote", c_int32, c_int32, POINTER(c_int32))
+_KIND_FLOAT, _KIND_SIGNED = 1, 2  # BK_KIND_FLOAT and BK_KIND_SIGNED
+
+
 class dtype(_Constant):
     """An element type."""
 
     __module__ = "briki"
 
-    def __init__(self, name: str, code: int, itemsize: int) -> None:
-        super().__init__(name)
+    def __init__(self, code: int) -> None:
+        short_name, name, kind, size = c_char_p(), c_char_p(), c_int32(), c_int32()
+        _describe(code, short_name, name, kind, size)
+        super().__init__((name.value or b"").decode())
         self._code = code
-        self._numpy = None if name == "bfloat16" else np.dtype(name)
-        self.itemsize = itemsize
-        self.is_floating_point = "float" in name
+        self._short_name = (short_name.value or b"").decode()
+        self._numpy = None if self._name == "bfloat16" else np.dtype(self._name)
+        self.itemsize = size.value
+        self.is_floating_point = kind.value == _KIND_FLOAT
+        self.is_signed = kind.value in (_KIND_FLOAT, _KIND_SIGNED)
 
 
-float32 = dtype("float32", 1, 4)
-float64 = dtype("float64", 2, 8)
-bfloat16 = dtype("bfloat16", 3, 2)
-float16 = dtype("float16", 4, 2)
-int64 = dtype("int64", 5, 8)
-int32 = dtype("int32", 6, 4)
-uint8 = dtype("uint8", 7, 1)
-boolean = dtype("bool", 8, 1)
-
-DTYPES = {each._code: each for each in (float32, float64, bfloat16, float16, int64, int32, uint8, boolean)}
+DTYPES = {code: dtype(code) for code in range(1, declare("bk_dtype_count", c_int32)() + 1)}
 DTYPES_BY_NAME = {each._name: each for each in DTYPES.values()}
+
+# Named for the package's own code, and for type checkers.
+float32, float64, bfloat16, float16 = map(DTYPES_BY_NAME.__getitem__, ("float32", "float64", "bfloat16", "float16"))
+int64, int32, int16, int8 = map(DTYPES_BY_NAME.__getitem__, ("int64", "int32", "int16", "int8"))
+uint16, uint8, boolean = map(DTYPES_BY_NAME.__getitem__, ("uint16", "uint8", "bool"))
 _default_dtype = float32
 
 
@@ -79,9 +84,9 @@ def checked_dtype(value: object) -> dtype:
 
 def promote_types(type1: dtype, type2: dtype) -> dtype:
     """The type that an op on tensors of both gives."""
-    if {type1, type2} == {float16, bfloat16}:
-        return float32
-    return max(type1, type2, key=lambda each: (each.is_floating_point, each.itemsize, each is not boolean))
+    code = c_int32()
+    _promote(checked_dtype(type1)._code, checked_dtype(type2)._code, code)
+    return DTYPES[code.value]
 
 
 class finfo:
@@ -99,6 +104,19 @@ class finfo:
         self.tiny = self.smallest_normal = float(limits.tiny)
         self.max = (2 - self.eps) * 2.0 ** (limits.maxexp - 1)
         self.min = -self.max
+
+
+class iinfo:
+    """The limits of an integer type."""
+
+    __module__ = "briki"
+
+    def __init__(self, type: dtype) -> None:
+        if checked_dtype(type).is_floating_point or type is boolean:
+            raise WrongTypeError(f"iinfo: {type} is not an integer type")
+        self.bits = 8 * type.itemsize
+        self.max: int = 2 ** (self.bits - type.is_signed) - 1
+        self.min = -self.max - 1 if type.is_signed else 0
 
 
 class memory_format(_Constant):

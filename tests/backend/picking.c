@@ -3,7 +3,8 @@
 
 #include "tests/backend/harness/programs.h"
 
-static const DType types[] = {BK_F32, BK_F32, BK_F32, BK_F64, BK_BF16, BK_F16, BK_I64, BK_I32, BK_U8, BK_BOOL};
+static const DType types[] = {BK_F32, BK_F32, BK_F32, BK_F64, BK_BF16, BK_F16, BK_I64,
+                              BK_I32, BK_I16, BK_I8,  BK_U16, BK_U8,   BK_BOOL};
 enum { FLOAT_TYPES = 6 };
 
 static bool matches_and_free(Trial *trial) {

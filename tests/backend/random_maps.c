@@ -36,7 +36,7 @@ static void random_strides(const Map *map, uint32_t skipped, bool is_input, int6
 }
 
 static uint32_t random_axes(const Map *map) { return (uint32_t)random_int(0, (1 << map->rank) - 1); }
-static DType random_type(DType usual) { return random_int(0, 4) ? usual : (DType)random_int(BK_F32, BK_BOOL); }
+static DType random_type(DType usual) { return random_int(0, 4) ? usual : (DType)random_int(1, DTYPE_LIMIT - 1); }
 
 static void add_inputs(Draft *draft, int count) {
     for (int i = 0; i < count; i++) {

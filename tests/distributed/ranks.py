@@ -41,7 +41,8 @@ def collectives():
     reducers = {"SUM": np.sum, "AVG": np.mean, "MAX": np.max, "MIN": np.min, "PRODUCT": np.prod}
     # The longest takes two rounds, the second with fewer elements than ranks.
     for length, dtype in [(0, "float32"), (5, "float64"), (70_001, "float32"), (2**20 + 1, "float64"), (9, "bfloat16"),
-                          (9, "float16"), (40_003, "int64"), (9, "int32"), (9, "uint8")]:  # fmt: skip
+                          (9, "float16"), (40_003, "int64"), (9, "int32"), (9, "uint8"),
+                          (9, "int16"), (9, "int8"), (9, "uint16")]:  # fmt: skip
         parts = np.random.default_rng(0).integers(0, 4, (size, length))
         for name, reducer in reducers.items():
             if (name != "AVG" or "float" in dtype) and (length < 2**20 or name == "SUM"):

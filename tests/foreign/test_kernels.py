@@ -106,6 +106,18 @@ def test_every_kind_of_argument_arrives():
         echo(x)
 
 
+def test_narrow_integers():
+    rescale = Op("rescale(x[n], codes[n], int slope, int intercept) -> y[n]").add_kernel(
+        LIBRARY,
+        "void rescale(const uint16_t *x, const int8_t *codes, int16_t *y, int n, int8_t slope, short intercept)",
+    )
+    x, codes = briki.tensor([0, 30000], dtype=briki.uint16, device=HOST), briki.tensor([-128, 5], device=HOST).char()
+    y = rescale(x, codes, slope=-1, intercept=-1024)
+    assert y.dtype is briki.int16 and y.tolist() == [-1152, -31019]
+    with tap.raises(ValueError, "slope is 128", "does not fit"):
+        rescale(x, codes, slope=128, intercept=0)
+
+
 def test_shapes():
     assert leaky(briki.empty(7, 9, 4, device="meta"), briki.empty(4, device="meta")).shape == (7, 9, 4)
     with tap.raises(ValueError, "leaky", "bias has shape [3]", "[c]", "[4]"):

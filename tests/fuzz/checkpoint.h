@@ -30,14 +30,13 @@ static void start(void) {
 }
 
 static void read_tensor(const bk_dict *dict, int64_t index) {
-    static const int64_t sizes[] = {[BK_F32] = 4, [BK_F64] = 8, [BK_BF16] = 2, [BK_F16] = 2,
-                                    [BK_I64] = 8, [BK_I32] = 4, [BK_U8] = 1,   [BK_BOOL] = 1};
     bk_tensor *tensor;
-    int32_t dtype, rank;
+    int32_t dtype, rank, size;
     int64_t shape[BK_MAX_RANK];
     check(bk_dict_at(dict, index, NULL, &tensor));
     check(bk_tensor_describe(tensor, &dtype, &rank, shape, NULL));
-    int64_t bytes = sizes[dtype];
+    check(bk_dtype_describe(dtype, NULL, NULL, NULL, &size));
+    int64_t bytes = size;
     for (int axis = 0; axis < rank; axis++)
         bytes *= shape[axis];
     void *values = malloc((size_t)bytes + 1);

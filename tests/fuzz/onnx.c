@@ -22,10 +22,12 @@ static void must(bk_error *error) {
 }
 
 static int32_t dtype_named(const char *name) {
-    static const char *const names[] = {"f32", "f64", "bf16", "f16", "i64", "i32", "u8", "bool"};
-    for (int i = 0; name && i < BK_BOOL; i++)
-        if (strcmp(name, names[i]) == 0)
-            return BK_F32 + i;
+    for (int32_t dtype = 1; name && dtype <= bk_dtype_count(); dtype++) {
+        const char *known;
+        check(bk_dtype_describe(dtype, &known, NULL, NULL, NULL));
+        if (strcmp(name, known) == 0)
+            return dtype;
+    }
     return BK_F32;
 }
 

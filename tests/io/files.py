@@ -16,7 +16,7 @@ import briki
 from tests.support import tap
 
 ROOT = Path(__file__).resolve().parents[2]
-DTYPES = "float32 float64 bfloat16 float16 int64 int32 uint8 bool".split()
+DTYPES = "float32 float64 bfloat16 float16 int64 int32 int16 int8 uint16 uint8 bool".split()
 FORMATS = {"zip": {}, "legacy": {"_use_new_zipfile_serialization": False}}
 
 

@@ -28,7 +28,7 @@ static bk_dict *load(Client *client, bk_device *device, const char *path) {
 static void check_values(Client *client, const bk_dict *dict) {
     TAP_CHECK(holds(client, tensor_at(client, dict, "transposed"), FLOATS(1, 4, 2, 5, 3, 6)));
     TAP_CHECK(holds(client, tensor_at(client, dict, "log.losses"), FLOATS(0.5F, 0.25F)));
-    int32_t codes[2];
+    int8_t codes[2];
     must(bk_tensor_read(client->context, tensor_at(client, dict, "codes"), codes, sizeof codes));
     TAP_CHECK(codes[0] == -128 && codes[1] == 127);
     TAP_CHECK(has_string(dict, "epoch", "7") && has_string(dict, "options.lr", "0.1"));

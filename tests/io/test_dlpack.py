@@ -182,7 +182,7 @@ def test_refusals():
     with tap.raises(TypeError, "list"):
         briki.from_dlpack([1])
     for array, word in (
-        (np.ones(1, np.int16), "int16"),
+        (np.ones(1, np.uint32), "uint32"),
         (np.ones(1, np.complex64), "complex64"),
         (np.ones([1] * 9), "9"),
     ):

@@ -171,7 +171,7 @@ def test_a_traced_module():
     same(opened(saved(model)).state_dict(), model.state_dict())
 
 
-WIDENED = {"int8": "int32", "int16": "int32", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
+WIDENED = {"int8": "int8", "int16": "int16", "uint16": "uint16", "uint32": "int64", "uint64": "int64"}
 WIDENED |= {f"float8_{name}": "float16" for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")}
 WIDENED |= {"float8_e8m0fnu": "float32"}
 

@@ -28,7 +28,7 @@ def field(number, content):
 
 
 def test_everything_missing_is_listed_at_once():
-    text = """(float[1, 1, 4, 4] x, int8[2] q, bool c) => (float[] y) {
+    text = """(float[1, 1, 4, 4] x, uint64[2] q, bool c) => (float[] y) {
         m = ReduceMax<keepdims = 2>(x)
         a = Det(m)
         b = Relu<glow = 1>(a)
@@ -36,7 +36,7 @@ def test_everything_missing_is_listed_at_once():
         e = acme.Warp(d)
         y = If(c) <then_branch = t () => (float[] u) {u = DFT(e)}, else_branch = f () => (float[] v) {v = Det(e)}>
     }"""
-    words = ["Det", "Relu with the attribute glow", "Pad with mode=mirror", "acme.Warp", "DFT", "int8", "opset 99"]
+    words = ["Det", "Relu with the attribute glow", "Pad with mode=mirror", "acme.Warp", "DFT", "uint64", "opset 99"]
     with tap.raises(briki.Unsupported, "keepdims=2", *words):
         loaded(text, 99)
 

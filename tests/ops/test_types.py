@@ -5,8 +5,8 @@ import numpy as np
 from tests.support.inputs import exactly, typed
 from tests.support.table import Row, main
 
-TYPES = ["bool", "uint8", "int32", "int64", "float16", "float32", "float64"]
-INTEGERS = ["uint8", "int32", "int64"]
+TYPES = ["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"]
+INTEGERS = ["uint8", "int8", "int16", "int32", "int64"]
 SIGNED = {"a": exactly([-7, 7, -7, 7, 0, 6]), "b": exactly([2, -2, -2, 2, 5, 3])}
 BYTES = exactly(np.array([0, 1, 44, 200, 255], np.uint8))
 
@@ -26,7 +26,12 @@ ROWS = [
     # A number or a 0-d tensor wraps into a narrow type before the op.
     *(
         Row(f"(a == {n}, a > {n}, {n} >= a, a // {n}, a % {n}, {n} % (a | 1), a / {n})", a=a, n=exactly(value))
-        for a, value in ((BYTES, -1), (BYTES, 300), (typed("int32", 9), 2**32 + 3))
+        for a, value in (
+            (BYTES, -1),
+            (BYTES, 300),
+            (typed("int32", 9), 2**32 + 3),
+            (typed("int8", 9, low=-128, high=128), 200),
+        )
         for n in ("n", value)
     ),
     Row("(bk.maximum(a, n), bk.minimum(a, n), a.clamp(max=n), a.clamp(max=-56))", a=BYTES, n=exactly(300)),

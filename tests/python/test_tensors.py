@@ -84,7 +84,7 @@ def test_conversions_that_are_refused():
     with tap.raises(TypeError, "bfloat16", "float()"):
         briki.ones(2).bfloat16().numpy()
     for data, word in (
-        (np.zeros(2, np.int16), "int16"),
+        (np.zeros(2, np.uint32), "uint32"),
         ([1j], "complex"),
         ("text", "numbers"),
         ([[1], [1, 2]], "shape"),

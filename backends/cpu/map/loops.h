@@ -45,7 +45,7 @@ typedef void (*Accumulate)(Tally tally, Span from, int64_t rows, int64_t columns
 
 typedef struct {
     Compute compute[CODE_COUNT];
-    Compute load[BK_BOOL + 1], store[BK_BOOL + 1]; // from and to each type
+    Compute load[DTYPE_LIMIT], store[DTYPE_LIMIT]; // from and to each type
 } Arithmetic;
 
 typedef struct {

@@ -17,7 +17,7 @@ static const char *function_body(int code, DType lane) {
 }
 
 void write_functions(Emitter *e) {
-    bool written[CODE_COUNT][BK_BOOL] = {0};
+    bool written[CODE_COUNT][DTYPE_LIMIT] = {0};
     for (int i = 0; i < e->map->length; i++) {
         const int code = e->map->code[i].code, lane = e->map->code[i].lane;
         const char *type = cuda_type(lane), *body = function_body(code, lane);

@@ -4,6 +4,9 @@ typedef float f32;
 typedef double f64;
 typedef long long i64;
 typedef int i32;
+typedef short i16;
+typedef signed char i8;
+typedef unsigned short u16;
 typedef unsigned char u8;
 typedef unsigned u32;
 typedef unsigned long long wide;
@@ -127,21 +130,21 @@ template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16
     // Narrow elements stay packed in registers.
     static constexpr int PER_CELL = sizeof(T) < 4 && sizeof(T) * N >= 4 ? 4 / sizeof(T) : 1, BITS = 8 * sizeof(T);
     typedef typename Either<(PER_CELL > 1), u32, T>::Type Cell;
+    typedef typename Either<sizeof(T) == 1, u8, u16>::Type Bits; // of a packed element
     Cell cells[N / PER_CELL];
 
     INLINE T at(int i) const {
         if constexpr (PER_CELL == 1)
             return cells[i];
         else
-            return T{(typename Either<sizeof(T) == 1, u8, unsigned short>::Type)(cells[i / PER_CELL] >>
-                                                                                 i % PER_CELL * BITS)};
+            return T(Bits(cells[i / PER_CELL] >> i % PER_CELL * BITS));
     }
     // Elements are put in order, from the first.
     INLINE void put(int i, T value) {
         if constexpr (PER_CELL == 1) {
             cells[i] = value;
         } else {
-            const u32 bits = u32(value);
+            const u32 bits = Bits(value);
             cells[i / PER_CELL] = i % PER_CELL ? cells[i / PER_CELL] | bits << i % PER_CELL * BITS : bits;
         }
     }

@@ -11,7 +11,7 @@ typedef struct {
     Writer *writer;
     const char *at;
     DType dtype;
-    bool bytes; // the inputs count as u8, though `dtype` is wider
+    DType narrow; // if not 0, the type whose range the inputs wrap into first
     Name inputs[3];
 } Parser;
 
@@ -39,7 +39,7 @@ static double read_number(Parser *parser) {
 }
 
 static Name convert_input(const Parser *parser, int position) {
-    const DType own = parser->bytes ? BK_U8 : parser->dtype;
+    const DType own = parser->narrow ? parser->narrow : parser->dtype;
     return add_cast(parser->writer, input_as(parser->writer, position, own), own, parser->dtype);
 }
 
@@ -82,11 +82,11 @@ static DType compute_type(const Writer *writer) {
 }
 
 static Name write_text(Writer *writer, const char *text) {
-    const bool bytes = compute_type(writer) == BK_U8;
-    const DType dtype = bytes ? BK_I32 : compute_type(writer); // few operators take bytes
+    const DType narrow = is_narrow(compute_type(writer)) ? compute_type(writer) : 0;
+    const DType dtype = narrow ? BK_I32 : compute_type(writer);
     if (dtype == BK_BOOL)
         return cannot(writer, "of bools");
-    return add_cast(writer, read_expression(&(Parser){writer, text, dtype, bytes}), dtype,
+    return add_cast(writer, read_expression(&(Parser){writer, text, dtype, narrow}), dtype,
                     output_spec(writer, 0)->dtype);
 }
 
@@ -100,8 +100,10 @@ static Name write_relu(Writer *writer) {
 static Name write_test(Writer *writer) {
     const DType promoted = writer->call->promoted;
     const bool wants_floats = strstr(writer->rule->text, "Is");
-    const DType dtype = wants_floats ? (promoted == BK_F64 ? BK_F64 : BK_F32) : promoted == BK_BOOL ? BK_I32 : promoted;
-    return add_cast(writer, read_expression(&(Parser){writer, writer->rule->text, dtype}), BK_BOOL,
+    const DType narrow = is_narrow(promoted) ? promoted : 0,
+                compared = narrow || promoted == BK_BOOL ? BK_I32 : promoted;
+    const DType dtype = !wants_floats ? compared : promoted == BK_F64 ? BK_F64 : BK_F32;
+    return add_cast(writer, read_expression(&(Parser){writer, writer->rule->text, dtype, narrow}), BK_BOOL,
                     output_spec(writer, 0)->dtype);
 }
 
@@ -142,7 +144,7 @@ static Name write_clamp(Writer *writer) {
 
 // The condition has no say in the type.
 static Name write_choice(Writer *writer) {
-    const DType dtype = output_spec(writer, 0)->dtype, wide = dtype == BK_BOOL ? BK_I32 : dtype;
+    const DType dtype = output_spec(writer, 0)->dtype, wide = dtype == BK_BOOL ? BK_I32 : widened_type(dtype);
     return add_cast(writer, read_expression(&(Parser){writer, writer->rule->text, wide}), wide, dtype);
 }
 

@@ -161,7 +161,10 @@ static Name write_logical_reduction(Writer *writer) {
 static Name write_reduction(Writer *writer) {
     if (result_type(writer) == BK_BOOL)
         return write_logical_reduction(writer);
-    return add_reduction(writer, writer->rule->text, data(writer, 0), axes_of(writer), keeps_axes(writer));
+    const DType dtype = result_type(writer), wide = widened_type(dtype);
+    Name x = add_cast(writer, data(writer, 0), dtype, wide);
+    return add_cast(writer, add_reduction(writer, writer->rule->text, x, axes_of(writer), keeps_axes(writer)), wide,
+                    dtype);
 }
 
 static Name add_norm(Writer *writer, Name x, bool keeps) {
@@ -199,7 +202,7 @@ static Name add_search(Writer *writer, const char *kind) {
     const bool flat = !attr_given(writer->call->attrs, "dim");
     if (!rank || (flat ? keeps_axes(writer) : attr_find(writer->call->attrs, "dim")->count != 1))
         return cannot(writer, "over several axes or none");
-    Name x = input_name(writer, 0);
+    Name x = input_as(writer, 0, widened_type(input_spec(writer, 0)->dtype));
     x = NODE(writer, kind, flat ? NODE(writer, "Reshape", x, INTS(writer, -1)) : x);
     set_int(writer, "axis", flat ? 0 : dim_attr(writer, "dim", rank));
     set_int(writer, "keepdims", keeps_axes(writer));
@@ -227,12 +230,13 @@ static Name write_cumsum(Writer *writer) {
 
 static Name write_top_k(Writer *writer) {
     const Size k = attr_size(writer, "k", 0);
-    Name x = data(writer, 0);
+    const DType dtype = result_type(writer), wide = widened_type(dtype);
+    Name x = input_as(writer, 0, wide);
     x = NODE(writer, "TopK", x, add_sizes(writer, &k, 1, false));
     set_output(writer, 1, add_output(writer));
     set_int(writer, "axis", dim_attr(writer, "dim", input_spec(writer, 0)->rank));
     set_int(writer, "largest", attr_int(writer->call->attrs, "largest"));
-    return x;
+    return add_cast(writer, x, wide, dtype);
 }
 
 const ExportRule network_rules[] = {

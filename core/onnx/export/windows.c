@@ -66,9 +66,11 @@ static Name add_pad(Writer *writer, Name x, const Size *pads, int rank, PadMode 
     if (mode == PAD_CIRCULAR && writer->opset < 19)
         return wrap_by_slices(writer, x, pads, rank);
     Name amounts = add_sizes(writer, pads, 2 * rank, false);
-    x = NODE(writer, "Pad", x, amounts, value == 0 ? NULL : add_scalar(writer, input_spec(writer, 0)->dtype, value));
+    const DType dtype = input_spec(writer, 0)->dtype, wide = dtype_size(dtype) == 2 ? widened_type(dtype) : dtype;
+    x = add_cast(writer, x, dtype, wide);
+    x = NODE(writer, "Pad", x, amounts, value == 0 ? NULL : add_scalar(writer, wide, value));
     set_text(writer, "mode", modes[mode]);
-    return x;
+    return add_cast(writer, x, wide, dtype);
 }
 
 static Name write_pad(Writer *writer) {

@@ -47,6 +47,10 @@ struct ExportRule {
 // The tables, which end with a null op.
 extern const ExportRule elementwise_rules[], shape_rules[], window_rules[], network_rules[];
 
+// Few operators take integers of under 32 bits, so those go through i32.
+static inline bool is_narrow(DType dtype) { return dtype_is_integer(dtype) && dtype_size(dtype) < 4; }
+static inline DType widened_type(DType dtype) { return is_narrow(dtype) ? BK_I32 : dtype; }
+
 // ---- graph.c: nodes and constants ----
 
 PRINTF_LIKE(2) Name make_name(Writer *writer, const char *format, ...);

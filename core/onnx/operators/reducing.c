@@ -51,10 +51,9 @@ static void run_log_sum(Task *task) {
 
 // The extreme of nothing is the other end of the type's range.
 static Tensor *furthest(Task *task, DType dtype, bool lowest) {
-    static const int64_t highest[] = {[BK_I64] = INT64_MAX, [BK_I32] = INT32_MAX, [BK_U8] = UINT8_MAX, [BK_BOOL] = 1};
     if (dtype_is_float(dtype))
         return number(task->scope, lowest ? -INFINITY : INFINITY);
-    return integer(task->scope, !lowest ? highest[dtype] : dtype_size(dtype) == 1 ? 0 : -highest[dtype] - 1);
+    return integer(task->scope, lowest ? dtype_lowest(dtype) : dtype_highest(dtype));
 }
 
 static void run_extreme(Task *task) {

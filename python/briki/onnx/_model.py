@@ -26,7 +26,7 @@ _set_training = checked("bk_layer_set_training", c_void_p, c_int32)
 _state = checked("bk_layer_state", c_void_p, c_int32, OUT)
 
 _PARAMETERS, _BUFFERS = 1, 2
-_DTYPES = dict(zip("f32 f64 bf16 f16 i64 i32 u8 bool".split(), _types.DTYPES.values()))
+_DTYPES = {each._short_name: each for each in _types.DTYPES.values()}
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 

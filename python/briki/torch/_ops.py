@@ -31,7 +31,9 @@ PRODUCTS = (
     *("linear", "matmul", "imatmul", "rmatmul", "mm", "bmm", "mv", "addmm", "baddbmm", "einsum", "prelu", *ATTENTION),
 )
 # These only give their argument the type of their result. Its memory order is settled at the border.
-CONVERSIONS = "to type type_as float double half bfloat16 long int byte bool cpu cuda clone contiguous".split()
+CONVERSIONS = (
+    "to type type_as float double half bfloat16 long int short char byte bool cpu cuda clone contiguous".split()
+)
 # These take a type and a device from their result.
 FACTORIES = "zeros ones empty full arange linspace eye rand randn randint randperm normal tensor as_tensor".split()
 # These use an integer tensor as positions, which may be out of range.

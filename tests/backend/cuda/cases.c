@@ -237,7 +237,7 @@ static void add_indexing(DType dtype) {
 }
 
 int make_cases(const char *filter, Case **cases) {
-    for (DType dtype = BK_F32; dtype <= BK_BOOL; dtype++) {
+    FOR_DTYPES (dtype) {
         add_elementwise(dtype);
         if (dtype == dtype_lane(dtype))
             add_instructions(dtype);

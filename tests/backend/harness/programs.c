@@ -40,10 +40,11 @@ static void add_instruction(Draft *draft) {
     if (code == CODE_CONSTANT) {
         keep(draft, test_constant(draft->map, draft->lane, (double)random_int(-4, 4) / 2), 2, 1);
     } else if (code == CODE_CAST) {
-        const int value = test_code(draft->map, code, a, (int)random_int(BK_F32, BK_BOOL), 0);
+        const int value = test_code(draft->map, code, a, (int)random_int(1, DTYPE_LIMIT - 1), 0);
         draft->map->code[value].lane = (uint8_t)draft->lane;
-        keep(draft, value, draft->map->code[value].b == BK_U8 ? 8 : wholes[a],
-             draft->map->code[value].b == BK_U8 ? 0 : fractions[a]);
+        const DType dtype = draft->map->code[value].b;
+        const bool wraps = dtype_kind(dtype) == BK_KIND_UNSIGNED; // a small negative number becomes a large one
+        keep(draft, value, wraps ? 8 * dtype_size(dtype) : wholes[a], wraps ? 0 : fractions[a]);
     } else if (whole + fraction > EXACT_BITS) {
         keep(draft, test_code(draft->map, CODE_LT, a, b, 0), 1, 0);
     } else {

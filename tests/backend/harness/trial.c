@@ -11,7 +11,7 @@ void *poisoned(size_t bytes) {
 }
 
 static double tolerance_of(DType dtype) {
-    static const double tolerances[BK_BOOL + 1] = {
+    static const double tolerances[DTYPE_LIMIT] = {
         [BK_F32] = 1e-5, [BK_F64] = 1e-13, [BK_BF16] = 0x1p-7, [BK_F16] = 0x1p-10};
     return tolerances[dtype];
 }
@@ -46,7 +46,7 @@ static void make_buffer(Buffer *buffer, const View *view, bool is_output) {
     if (dtype_is_float(view->dtype))
         fill(buffer, -1, 1);
     else
-        fill(buffer, view->dtype == BK_I64 || view->dtype == BK_I32 ? -9 : 0, view->dtype == BK_BOOL ? 1 : 9);
+        fill(buffer, dtype_kind(view->dtype) == BK_KIND_SIGNED ? -9 : 0, view->dtype == BK_BOOL ? 1 : 9);
 }
 
 static void make_operand(Trial *trial, int arg, const Map *map, int number) {

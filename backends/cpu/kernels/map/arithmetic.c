@@ -71,6 +71,9 @@ COMPUTE(load_f64, real, double, 1, a)
 COMPUTE(load_bf16, real, uint16_t, 1, widen_bf16(a))
 COMPUTE(load_i64, real, int64_t, 1, (double)a)
 COMPUTE(load_i32, real, int32_t, 1, a)
+COMPUTE(load_i16, real, int16_t, 1, a)
+COMPUTE(load_i8, real, int8_t, 1, a)
+COMPUTE(load_u16, real, uint16_t, 1, a)
 COMPUTE(load_u8, real, uint8_t, 1, a)
 COMPUTE(load_bool, real, uint8_t, 1, (real_bits)(a != 0))
 COMPUTE(load_f16_slowly, real, uint16_t, 1, f16_to_float(a))
@@ -80,6 +83,9 @@ COMPUTE(store_f64, double, real, 1, a)
 COMPUTE(store_bf16, uint16_t, real, 1, narrow_to_bf16((float)a))
 COMPUTE(store_i64, int64_t, real, 1, float_to_int(a))
 COMPUTE(store_i32, int32_t, real, 1, float_to_int(a))
+COMPUTE(store_i16, int16_t, real, 1, float_to_int(a))
+COMPUTE(store_i8, int8_t, real, 1, float_to_int(a))
+COMPUTE(store_u16, uint16_t, real, 1, float_to_int(a))
 COMPUTE(store_u8, uint8_t, real, 1, float_to_int(a))
 COMPUTE(store_bool, uint8_t, real, 1, a != 0)
 COMPUTE(store_f16_slowly, uint16_t, real, 1, float_to_f16((float)a))
@@ -122,6 +128,6 @@ const Arithmetic real_arithmetic = {
             [CODE_ERF] = vector_erf,
 #endif
         },
-    .load = {NULL, load_f32, load_f64, load_bf16, load_f16, load_i64, load_i32, load_u8, load_bool},
-    .store = {NULL, store_f32, store_f64, store_bf16, store_f16, store_i64, store_i32, store_u8, store_bool},
+    .load = {DTYPES(LOAD_ENTRY)},
+    .store = {DTYPES(STORE_ENTRY)},
 };

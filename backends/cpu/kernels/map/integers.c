@@ -13,8 +13,11 @@ COMPUTE(load_f32, int64_t, float, 1, float_to_int(a))
 COMPUTE(load_f64, int64_t, double, 1, float_to_int(a))
 COMPUTE(load_bf16, int64_t, uint16_t, 1, float_to_int(widen_bf16(a)))
 COMPUTE(load_f16, int64_t, uint16_t, 1, float_to_int(f16_to_float(a)))
-COMPUTE(copy_i64, int64_t, int64_t, 1, a)
+COMPUTE(load_i64, int64_t, int64_t, 1, a)
 COMPUTE(load_i32, int64_t, int32_t, 1, a)
+COMPUTE(load_i16, int64_t, int16_t, 1, a)
+COMPUTE(load_i8, int64_t, int8_t, 1, a)
+COMPUTE(load_u16, int64_t, uint16_t, 1, a)
 COMPUTE(load_u8, int64_t, uint8_t, 1, a)
 COMPUTE(load_bool, int64_t, uint8_t, 1, a != 0)
 
@@ -22,7 +25,11 @@ COMPUTE(store_f32, float, int64_t, 1, (double)a)
 COMPUTE(store_f64, double, int64_t, 1, a)
 COMPUTE(store_bf16, uint16_t, int64_t, 1, narrow_to_bf16((float)(double)a))
 COMPUTE(store_f16, uint16_t, int64_t, 1, float_to_f16((float)(double)a))
+COMPUTE(store_i64, int64_t, int64_t, 1, a)
 COMPUTE(store_i32, int32_t, int64_t, 1, a)
+COMPUTE(store_i16, int16_t, int64_t, 1, a)
+COMPUTE(store_i8, int8_t, int64_t, 1, a)
+COMPUTE(store_u16, uint16_t, int64_t, 1, a)
 COMPUTE(store_u8, uint8_t, int64_t, 1, a)
 COMPUTE(store_bool, uint8_t, int64_t, 1, a != 0)
 
@@ -30,8 +37,8 @@ const Arithmetic integer_arithmetic = {
 #define ROW(CODE, name, arity, floating, integer, gradients) [CODE_##CODE] = compute_##name,
     .compute = {INSTRUCTIONS(ROW)},
 #undef ROW
-    .load = {NULL, load_f32, load_f64, load_bf16, load_f16, copy_i64, load_i32, load_u8, load_bool},
-    .store = {NULL, store_f32, store_f64, store_bf16, store_f16, copy_i64, store_i32, store_u8, store_bool},
+    .load = {DTYPES(LOAD_ENTRY)},
+    .store = {DTYPES(STORE_ENTRY)},
 };
 
 void write_positions(Span to, Span from, int64_t rows, int64_t columns) {

@@ -35,6 +35,10 @@ void move_2_bytes(Span to, Span from, int64_t rows, int64_t columns);
         }                                                                                                              \
     }
 
+// The entries of Arithmetic.load and Arithmetic.store, for each row of DTYPES.
+#define LOAD_ENTRY(CODE, name, ...) [BK_##CODE] = load_##name,
+#define STORE_ENTRY(CODE, name, ...) [BK_##CODE] = store_##name,
+
 // Forms of the conversions in base/dtype.h that vectorise.
 ALWAYS_INLINE float widen_bf16(uint16_t bits) {
     return (union {
