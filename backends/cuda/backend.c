@@ -112,7 +112,7 @@ static bk_error *gpu_open(int index, Device **device) {
     static struct {
         Gpu gpu;
         int steps_done;
-        bk_error *failure; // that would only happen again, unlike a lack of memory
+        bk_error *failure; // kept, since a retry would fail alike. A lack of memory is not kept
     } slots[MAX_GPUS];
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     TRY(load_driver());

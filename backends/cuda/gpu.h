@@ -6,6 +6,15 @@
 #include "backends/backend.h"
 #include "backends/cuda/runtime/libraries.h"
 
+// The same on every GPU that is supported.
+enum {
+    WARP_THREADS = 32,
+    PROCESSOR_REGISTERS = 65536,
+    RESERVED_SHARED_BYTES = 1024, // that the driver keeps in each block
+    SHARED_BYTES_PER_CYCLE = 128, // that one processor reads from shared memory
+    BUSY_THREADS = 512,           // on each processor, enough to hide the latency of memory
+};
+
 enum { COUNTER_COUNT = 1 << 17, MEMORY_ALIGNMENT = 256 };
 
 typedef struct Pool Pool;
@@ -27,13 +36,13 @@ typedef struct {
     uint64_t identity; // of the model and the libraries' versions, for the disk cache
     Programs *programs;
 
-    // Null on a GPU that is only described, for which kernels can be prepared and compiled but not run.
+    // Null in tests that only describe a GPU: kernels can then be prepared and compiled, but not run.
     CUcontext context;
     cudnnBackendDescriptor_t description; // stands in for the cuDNN handle there
 
     CUstream queue;
     volatile Fault *fault; // in pinned host memory
-    void *counters;        // COUNTER_COUNT zeros, for the kernel that runs on the queue
+    void *counters;        // COUNTER_COUNT zeros, with which the blocks of the running kernel synchronise
     Pool *pool;
     Uploader *uploader;
 
@@ -42,7 +51,7 @@ typedef struct {
     cublasLtHandle_t cublas;
 
     pthread_mutex_t record_lock; // recursive; guards the rest
-    CUstream recorder;
+    CUstream recorder;           // graphs are captured on it
     CUevent stopwatch[2];
 } Gpu;
 

@@ -15,7 +15,7 @@ int64_t best_columns(int64_t count, int64_t fewest, int64_t most, int threads);
 // ---- Convolutions and matrix products ----
 
 bk_error *gpu_prepare_product(Gpu *gpu, const Job *job, Kernel **kernel);
-// Leaves the libraries out, whose engines take long to plan and time.
+// Does not ask cuDNN or cuBLASLt, whose engines take long to plan and time.
 bk_error *gpu_accepts_product(Gpu *gpu, const Job *job, bool *accepted);
 
 // A convolution's views by what they hold, whichever of them the job computes.
@@ -53,16 +53,24 @@ bk_error *warming_new(Gpu *gpu, const Job *job, Kernel *first, Kernel **kernel);
 bk_error *cudnn_start(Gpu *gpu);
 bk_error *cublas_start(Gpu *gpu);
 bool cublas_can_read(const View *view);
-// With a fusion, these decline if the library lacks it. They ignore the job's offers, and x is channels-last.
+// These decline if the library lacks the epilogue `fusion`, which may be null. They ignore the job's offers, and x is
+// channels-last.
 bk_error *gpu_prepare_cudnn(Gpu *gpu, const Job *job, const LibraryEpilogue *fusion, Kernel **kernel);
 bk_error *gpu_prepare_cublas(Gpu *gpu, const Job *job, const LibraryEpilogue *fusion, Kernel **kernel);
 
-// Own kernels. Each declines a job that it cannot do, or has no such `config` for; config 0 is its best guess.
+// Briki's own kernels. `config` is the rank of a tiling by its cost model, 0 being the best. Each declines a job that
+// it cannot do, or for which it has too few tilings.
 bk_error *gpu_prepare_depthwise(Gpu *gpu, const Job *job, int config, Kernel **kernel);
 bk_error *gpu_prepare_gemm(Gpu *gpu, const Job *job, int config, Kernel **kernel);
 bk_error *gpu_prepare_halo(Gpu *gpu, const Job *job, int config, Kernel **kernel);
 bk_error *gpu_prepare_by_rows(Gpu *gpu, const Job *job, int config, Kernel **kernel);
 bk_error *gpu_prepare_by_columns(Gpu *gpu, const Job *job, int config, Kernel **kernel);
+
+// How many blocks fit on one processor at once, given what each of them takes.
+static inline int resident_blocks(const Gpu *gpu, int shared_bytes, int registers) {
+    return MIN((gpu->shared_bytes + RESERVED_SHARED_BYTES) / (shared_bytes + RESERVED_SHARED_BYTES),
+               PROCESSOR_REGISTERS / registers);
+}
 
 enum { WIDEST_GATHER = 64 }; // the longest patch that is best fetched an element at a time
 bool uses_tensor_cores(const Gpu *gpu, const Job *job);

@@ -1,5 +1,5 @@
-// The shapes that this backend's kernels take: one generated launch, a sequence of kernels, or a choice between
-// kernels. Any other kernel, such as a call to cuDNN, is opaque.
+// The kinds of kernel in this backend: one launch of a generated function, a sequence of kernels, or a choice between
+// kernels by timing. Any other kernel, such as a call to cuDNN, is "opaque".
 #pragma once
 
 #include "backends/cuda/compile/disk_cache.h"
@@ -16,6 +16,7 @@ typedef struct {
     int count;
 } Sizes;
 
+// All that it takes to compile and launch a generated function.
 typedef struct {
     const char *name;
     Text definitions;     // go between the prelude and the template
@@ -89,7 +90,7 @@ bk_error *choice_new(Gpu *gpu, const Job *job, Kernel *const *candidates, int co
 typedef bk_error *(*LeafVisitor)(void *user, const Kernel *leaf, const Launch *launch, bool joins);
 bk_error *visit_leaves(const Kernel *kernel, const Launch *launch, LeafVisitor visit, void *user);
 
-// Starts compiling what `kernel` has put off. The candidates of a choice put nothing off.
+// Starts compiling the generated parts of `kernel`. Those of a choice have started already.
 void start_compiling(const Kernel *kernel);
 void generated_start(const Kernel *kernel);
 // Compiles a generated leaf and, unless the GPU is only described, makes it ready to be launched or recorded.

@@ -18,7 +18,8 @@ static bk_error *compiler_error(nvrtcProgram unit, nvrtcResult result, const cha
 bk_error *compile_cubin(const char *name, const char *source, int architecture, void **cubin, size_t *bytes) {
     char target[32];
     snprintf(target, sizeof target, "-arch=sm_%d%s", architecture, architecture == 90 ? "a" : "");
-    // -minimal leaves out declarations that are much of a small kernel's time, and NVRTC's cache would double ours.
+    // -minimal (NVRTC 12.4) omits declarations that take much of a small kernel's compile time. -no-cache (12.9) keeps
+    // NVRTC from storing what our disk cache has.
     const char *options[] = {target, "-std=c++17", "-default-device", "-w", "-minimal", "-no-cache"};
     const int option_count = COUNT_OF(options) - (compiler_version() < 1209) - (compiler_version() < 1204);
     nvrtcProgram unit = NULL;

@@ -12,7 +12,8 @@
 #include "base/hash.h"
 #include "base/platform.h"
 
-// A key may live in any of WAYS neighbouring files, and a full set loses one. That bounds the cache with no index.
+// A set-associative cache: a key may be in any of WAYS neighbouring files, and evicts one if all are taken. That bounds
+// the size without an index.
 enum { FILE_COUNT = 1 << 14, WAYS = 4, LARGEST_ENTRY = 16 << 20 };
 
 typedef struct {

@@ -29,16 +29,17 @@ typedef ARRAY(Program *) ProgramList;
 
 struct Programs {
     pthread_mutex_t lock;
-    pthread_cond_t finished; // some program has
+    pthread_cond_t finished; // signalled whenever a program has been compiled
     ProgramList all;         // oldest first
     int workers, most_workers;
 };
 
-// It may have no users yet: those of a plan's kernels come and go before the plan is built.
+// Users do not matter: a planner prepares and drops kernels several times before it keeps one.
 static bool is_waiting(const Program *program) {
     return program->wanted && program->source && !program->failure && !program->compiling;
 }
-static void hire_workers(Programs *programs, int spared);
+// Starts a thread for each waiting program, but for the `left_to_caller` that the calling thread will compile.
+static void start_workers(Programs *programs, int left_to_caller);
 
 // NVRTC must not be torn down under a worker.
 static pthread_rwlock_t nvrtc_in_use = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
@@ -131,7 +132,7 @@ bk_error *program_get(Gpu *gpu, const char *name, const Text *source, Start star
     snprintf(made->name, sizeof made->name, "%s", name);
     *program = made;
     if (start == START_NOW)
-        hire_workers(gpu->programs, 0);
+        start_workers(gpu->programs, 0);
     return NULL;
 }
 
@@ -151,7 +152,7 @@ static bk_error *make_cubin(Program *program) {
     return NULL;
 }
 
-// Called with the lock held, as hire_workers() is.
+// Called with the lock held, as start_workers() is.
 static void compile_one(Programs *programs, Program *program) {
     program->compiling = true;
     pthread_mutex_unlock(&programs->lock);
@@ -185,8 +186,8 @@ static void *work(void *argument) {
     return NULL;
 }
 
-static void hire_workers(Programs *programs, int spared) {
-    int wanted = -spared;
+static void start_workers(Programs *programs, int left_to_caller) {
+    int wanted = -left_to_caller;
     for (int i = 0; i < programs->all.count; i++)
         wanted += is_waiting(programs->all.items[i]);
     for (pthread_t thread; wanted-- > 0 && programs->workers < programs->most_workers; programs->workers++) {
@@ -200,7 +201,7 @@ void program_start(Program *program) {
     LOCKED(&program->gpu->programs->lock);
     program->wanted = true;
     if (is_waiting(program))
-        hire_workers(program->gpu->programs, 0);
+        start_workers(program->gpu->programs, 0);
 }
 
 bk_error *program_compile(Program *program) {
@@ -208,14 +209,14 @@ bk_error *program_compile(Program *program) {
     LOCKED(&programs->lock);
     program->wanted = true;
     while (program->compiling || is_waiting(program)) {
-        hire_workers(programs, !program->compiling);
+        start_workers(programs, !program->compiling);
         if (program->compiling)
             pthread_cond_wait(&programs->finished, &programs->lock);
         else
             compile_one(programs, program);
     }
     bk_error *error = program->failure;
-    program->failure = NULL; // it may have been a passing lack of memory
+    program->failure = NULL; // the next call tries again, since memory may have been short
     return error;
 }
 

@@ -9,8 +9,8 @@ bk_error *programs_new(Gpu *gpu);
 
 // When a program starts compiling, at the latest.
 typedef enum {
-    START_IF_USED,   // a plan may well drop it for a better fusion
-    START_WITH_NEXT, // along with any other that is needed
+    START_IF_USED,   // at its first launch, since a plan may yet drop it for a better fusion
+    START_WITH_NEXT, // as soon as any other program is needed
     START_NOW,
 } Start;
 

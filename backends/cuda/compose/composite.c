@@ -47,7 +47,7 @@ static void choice_destroy(void *object) {
 static const ObjectKind sequence_kind = {"cuda sequence", sequence_destroy};
 static const ObjectKind choice_kind = {"cuda choice", choice_destroy};
 
-static const Kernel *settle(Choice *self) {
+static const Kernel *chosen_kernel(Choice *self) {
     if (self->chosen)
         return self->chosen;
     LOCKED(&self->gpu->record_lock);
@@ -64,7 +64,7 @@ static const Kernel *settle(Choice *self) {
 
 static bk_error *visit_kernel(const Kernel *kernel, const Launch *launch, bool joins, LeafVisitor visit, void *user) {
     if (object_is(kernel, &choice_kind))
-        return visit_kernel(settle((Choice *)kernel), launch, joins, visit, user);
+        return visit_kernel(chosen_kernel((Choice *)kernel), launch, joins, visit, user);
     if (!object_is(kernel, &sequence_kind))
         return visit(user, kernel, launch, joins);
     const Sequence *self = (const Sequence *)kernel;

@@ -27,7 +27,7 @@ bk_error *sequence_add_copy(Gpu *gpu, const Job *job, Kernel *sequence, const in
     return sequence_add_map(gpu, job, sequence, &map, routes);
 }
 
-// Maps come with their axes merged, which an offer's are not.
+// The map kernel expects dense axes to be merged, but an epilogue always has two.
 static void merge_axes(Map *map) {
     bool dense = true;
     for (int i = 0; i < map_operand_count(map); i++)

@@ -8,7 +8,8 @@ enum {
     REPEATS = 4,         // in one graph, so that the gaps between launches count as they will in a plan
     HARMLESS_BYTE = 0x3c // repeated, it is a small positive number in every floating type
 };
-#define HOPELESS 1.3 // a candidate this much slower than the best is not timed again
+#define HOPELESS 1.3       // a candidate this much slower than the best is not timed again
+#define NOISY_SECONDS 1e-4 // a shorter time is noisy enough to be taken again
 
 static size_t span_bytes(DType dtype, const int64_t *shape, const int64_t *strides, int rank) {
     int64_t last = 0;
@@ -68,13 +69,13 @@ static bk_error *time_kernel(Gpu *gpu, const Kernel *kernel, const Launch *launc
     TRY(kernel->run(kernel, launch)); // libraries load their code on first use
     TRY(gpu_graph_new(&gpu->device, steps, REPEATS, &graph));
     bk_error *error = time_graph(gpu, graph, steps, seconds);
-    for (int lap = 0; lap < 2 && !error && *seconds < HOPELESS * best && *seconds < 1e-4; lap++)
+    for (int lap = 0; lap < 2 && !error && *seconds < HOPELESS * best && *seconds < NOISY_SECONDS; lap++)
         error = time_graph(gpu, graph, steps, seconds);
     gpu_graph_free(graph);
     return error;
 }
 
-// A kernel that fails takes for ever. It is an error only if all do.
+// A kernel that fails gets an infinite time. It is an error only if all fail.
 bk_error *time_kernels(Gpu *gpu, const Footprint *footprint, Kernel *const *kernels, int count, double *seconds) {
     ON_GPU(gpu);
     LOCKED(&gpu->record_lock);

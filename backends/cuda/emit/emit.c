@@ -63,6 +63,7 @@ static void analyse(Emitter *e) {
 
 // ---- Positions ----
 
+// The shift and the multiplier with which a kernel divides by `extent`, in one word.
 static int64_t reciprocal(int64_t extent) {
     int shift = 0;
     while (shift < 31 && (1LL << shift) < extent)

@@ -1,4 +1,5 @@
-// Writes a map as a CUDA struct, which a kernel drives:
+// Writes a map as a CUDA struct, which a kernel drives. Each thread keeps one position on the map's "fixed" axes, and
+// loops over positions on the "looped" ones. A "fold" merges the threads' partial results of a reduction.
 //
 //   locate(fixed)        sets the thread's position on the fixed axes
 //   start()              loads and computes what depends on that alone
@@ -15,18 +16,18 @@ typedef enum {
     ROLE_MAP,
     ROLE_PROLOGUE,
     ROLE_EPILOGUE, // the kernel sets `in.x0`
-} Role;
+} MapRole;
 
 typedef struct {
     const char *name;
-    Role role;
+    MapRole role;
     int lanes;
     int fixed[MAX_RANK], fixed_count, looped[MAX_RANK], looped_count; // axes, slowest first
     bool ragged;                                                      // rank 1 only: the last vector may be short
-    bool alone;                                                       // each thread reduces all of its looped positions
-    bool unordered;                                                   // blocks add their totals up with atomics
-    int args[MAP_MAX_OPERANDS];                                       // where each operand's Arg is
-    Sizes *sizes; // collects the extents and strides; with none they are written into the source
+    bool alone;                 // one thread does a whole reduction, so nothing is folded
+    bool unordered;             // blocks add their totals up with atomics
+    int args[MAP_MAX_OPERANDS]; // where each operand's Arg is
+    Sizes *sizes;               // collects the extents and strides; with none they are written into the source
 } Walk;
 
 // The source must have defined `offset`, a signed type that holds every position and offset.
@@ -36,10 +37,12 @@ bool map_needs_wide_offsets(const Map *map);
 // Whether vectors of this operand can be moved whole.
 bool operand_is_vector(const Map *map, const Operand *operand, int lanes);
 
-// The shared memory that finish() needs.
+// The shared memory that finish() needs, and the most that a kernel spends on it.
+enum { MOST_FOLD_BYTES = 32 << 10 };
 unsigned fold_shared_bytes(const Map *map, int lanes, unsigned threads);
 bool fold_may_be_unordered(const Map *map, const JobModes *modes);
-// Makes room for each group's `splits` blocks to merge `width` totals. It may take `unordered` back.
+// Makes room for each group's `splits` blocks to merge `width` totals. Clears `walk->unordered` if there are too few
+// counters for it.
 void fold_reserve(Recipe *recipe, const Map *map, Walk *walk, int64_t groups, int64_t splits, int64_t width);
 
 const char *cuda_type(DType dtype);

@@ -17,11 +17,11 @@ typedef struct {
     const Map *map;
     const Walk *walk;
     int last;                      // axis
-    bool lanes_are_looped;         // so a reduction merges them
+    bool lanes_are_looped;         // the last axis is looped, so a reduction merges the lanes too
     int layouts[MAP_MAX_OPERANDS]; // the first operand with the same strides
     uint8_t varies[MAP_MAX_CODE];
     bool used[MAP_MAX_CODE];
-    Name valid; // how many lanes exist
+    Name valid; // the expression for how many lanes lie inside the map
 } Emitter;
 
 #define WRITE(...) text_add(e->text, __VA_ARGS__)
@@ -60,12 +60,12 @@ static inline Name value_text(const Emitter *e, int value) {
     return name(e->varies[value] & BY_LANE ? "v%d[i]" : "v%d", value);
 }
 
-// emit_values.c. `by_loop` is BY_LOOP or 0, and picks the values.
+// In values.c. `by_loop` is BY_LOOP or 0, and picks the values.
 void write_functions(Emitter *e);
 void declare_values(Emitter *e, int by_loop);
 void write_instructions(Emitter *e, int by_loop);
 
-// emit_reductions.c
+// In reductions.c.
 void declare_accumulators(Emitter *e);
 void write_accumulation(Emitter *e);
 void write_finish(Emitter *e);

@@ -63,7 +63,7 @@ int loaded_streams(const Map *offer) {
 
 bool epilogue_is_usable(const Job *job) {
     const Map *map = job->epilogue;
-    bool usable = !map || fold_shared_bytes(map, 8, 256) <= 32 << 10;
+    bool usable = !map || fold_shared_bytes(map, 8, 256) <= MOST_FOLD_BYTES;
     for (int i = 0; i < map_operand_count(map); i++)
         usable &= !map->operands[i].reduce || map->shape[1] == 1 || map->operands[i].strides[1] != 0;
     return usable;

@@ -19,7 +19,7 @@ int channel_lanes(int64_t channels, DType dtype);
 // The same for a kernel that reads and writes all of the job's views in vectors of channels.
 int job_lanes(const Job *job);
 
-// How many of an offer's inputs change from row to row. Where there is no offer, a kernel has its one.
+// How many of an offer's inputs change from row to row, and so are streamed from memory. At least 1.
 int loaded_streams(const Map *offer);
 bool epilogue_is_usable(const Job *job);
 void emit_prologue(Recipe *recipe, const Job *job, int input, const char *name, int lanes);

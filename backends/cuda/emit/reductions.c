@@ -31,7 +31,7 @@ unsigned fold_shared_bytes(const Map *map, int lanes, unsigned threads) {
     return threads * (unsigned)(lanes * largest);
 }
 
-// Sums of f32 only, since in f64 their order all but never shows.
+// Only sums of f32 qualify: they are added up in f64, where their order almost never changes the rounded result.
 bool fold_may_be_unordered(const Map *map, const JobModes *modes) {
     bool may = !modes->deterministic;
     FOR_ACCUMULATORS(i, map) {

@@ -6,7 +6,10 @@
 #include "backends/cuda/jobs.h"
 #include "backends/cuda/sources.h"
 
-enum { THREADS = 256, MOST_SELECTED = 16 };
+enum {
+    THREADS = 256,
+    MOST_SELECTED = 16, // top-k sorts a row if it wants more places than this
+};
 
 static void add_sizes(Recipe *recipe, const int64_t *values, int count) {
     for (int i = 0; i < count; i++)
@@ -75,8 +78,8 @@ bk_error *gpu_prepare_indexing(Gpu *gpu, const Job *job, Kernel **kernel) {
         ADD_SIZES(&recipe, items, source->shape[axis], source->strides[axis]);
     } else {
         const int64_t length = index->shape[axis], lines = items / length;
-        int64_t owners = 1;
-        while (owners < MIN(length / 4, y->shape[axis]) && owners * lines < 512LL * gpu->processors)
+        int64_t owners = 1; // the threads that share a line: see kernels/scatter.cuh
+        while (owners < MIN(length / 4, y->shape[axis]) && owners * lines < (int64_t)BUSY_THREADS * gpu->processors)
             owners *= 2;
         items = lines * owners;
         recipe = job_recipe(job, "scatter", source_scatter, THREADS);

@@ -9,8 +9,25 @@ enum {
     THREADS = 256,
     MAX_LANES = 8,
     LONGEST_SUM = 256, // positions that one accumulator takes, which bounds its rounding error
-    SECTOR_BYTES = 32,
+    SECTOR_BYTES = 32, // the least that is moved from or to memory
 };
+
+// Found by timing.
+enum {
+    LONG_PROGRAM = 48,           // instructions: a longer map has no registers left to load several positions ahead
+    LONG_ROW = 64,               // vectors: a row this long may be looped over, to load what is the same along it once
+    BLOCKS_PER_PROCESSOR = 3,    // an elementwise map wants this many before threads take more than one position
+    WAVES_BEFORE_TRIPS = 6,      // and this many times as many before they take more than one batch
+    MOST_POSITIONS = 4,          // that a thread then takes
+    MOST_POSITIONS_HOISTED = 16, // the same if it loads values for its column beforehand
+    SHORT_ROW_REDUCTION = 4,     // vectors: one thread reduces up to this many along the last axis
+    SHORT_COLUMN_REDUCTION = 16, // or this many down the others
+    BATCHES_WORTH_A_SPLIT = 3,   // a thread that has no more than this is faster than merging the totals of two blocks
+    MEDIUM_TENSOR_BYTES = 6 << 20, // above this, a reducing block is two sectors wide
+    LARGE_TENSOR_BYTES = 32 << 20, // and above this, four
+};
+#define ODD_WIDTH_EFFICIENCY 0.8 // an odd width splits sectors between blocks
+#define LEAST_GAIN 1.05          // for which a narrower block is chosen
 
 // A block is `columns` fixed by `rows` looped positions. Block `split` of a group starts at looped position
 // split * jump, takes `span` at a time, moves on by `advance`, and stops after `reach`. In the order of map.cuh.
@@ -24,8 +41,9 @@ typedef struct {
     Walk walk;
     Spread spread;
     bool loop_is_fastest;
-    int batch, streams, element_bytes; // of the operands that cover the whole map: how many are read, and the widest
-} Layout;
+    int batch;                  // looped positions that a thread loads before it computes any
+    int streams, element_bytes; // of the operands that cover the whole map: how many are read, and the widest
+} MapLaunch;
 
 static bool is_stream(const Map *map, const Operand *operand) {
     bool covers = operand->kind == OPERAND_MEMORY && !operand->reduce;
@@ -34,43 +52,45 @@ static bool is_stream(const Map *map, const Operand *operand) {
     return covers;
 }
 
-static void choose_lanes(Layout *layout, bool is_one_of_several) {
-    const Map *map = layout->map;
-    layout->element_bytes = 1;
+static void choose_lanes(MapLaunch *launch, bool is_one_of_several) {
+    const Map *map = launch->map;
+    launch->element_bytes = 1;
     for (int i = 0; i < map_operand_count(map); i++)
         if (is_stream(map, &map->operands[i])) {
-            layout->element_bytes = MAX(layout->element_bytes, dtype_size(map->operands[i].dtype));
-            layout->streams += i < map->input_count;
+            launch->element_bytes = MAX(launch->element_bytes, dtype_size(map->operands[i].dtype));
+            launch->streams += i < map->input_count;
         }
-    int lanes = MIN(16 / layout->element_bytes, MAX_LANES);
-    while (fold_shared_bytes(map, lanes, THREADS) > 32 << 10)
+    int lanes = MIN(16 / launch->element_bytes, MAX_LANES);
+    while (fold_shared_bytes(map, lanes, THREADS) > MOST_FOLD_BYTES)
         lanes /= 2;
     const int64_t extent = map->shape[map->rank - 1];
     if (!is_one_of_several && shape_product(map->shape, map->rank) <= 4 * THREADS)
         lanes = 1;
-    layout->walk.ragged = map->rank == 1 && lanes > 1 && (is_one_of_several || extent % lanes);
-    while (!layout->walk.ragged && extent % lanes)
+    launch->walk.ragged = map->rank == 1 && lanes > 1 && (is_one_of_several || extent % lanes);
+    while (!launch->walk.ragged && extent % lanes)
         lanes /= 2;
-    layout->walk.lanes = lanes;
-    layout->batch = map->length > 48 || layout->streams > 4 ? 1 : layout->streams > 2 && !map_reduces(map) ? 2 : 4;
+    launch->walk.lanes = lanes;
+    launch->batch = map->length > LONG_PROGRAM || launch->streams > 4 ? 1
+                    : launch->streams > 2 && !map_reduces(map)        ? 2
+                                                                      : 4;
 }
 
-static void assign_axes(Layout *layout, const bool *looped) {
-    const Map *map = layout->map;
-    Walk *walk = &layout->walk;
-    layout->spread.fixed = layout->spread.looped = layout->spread.reduced = 1;
+static void assign_axes(MapLaunch *launch, const bool *looped) {
+    const Map *map = launch->map;
+    Walk *walk = &launch->walk;
+    launch->spread.fixed = launch->spread.looped = launch->spread.reduced = 1;
     for (int axis = 0; axis < map->rank; axis++) {
         const int64_t extent = divide_up(map->shape[axis], axis == map->rank - 1 ? walk->lanes : 1);
         if (looped[axis]) {
             walk->looped[walk->looped_count++] = axis;
-            layout->spread.looped *= extent;
-            layout->spread.reduced *= map->shape[axis];
+            launch->spread.looped *= extent;
+            launch->spread.reduced *= map->shape[axis];
         } else {
             walk->fixed[walk->fixed_count++] = axis;
-            layout->spread.fixed *= extent;
+            launch->spread.fixed *= extent;
         }
     }
-    layout->loop_is_fastest = looped[map->rank - 1];
+    launch->loop_is_fastest = looped[map->rank - 1];
 }
 
 static int64_t power_of_two_from(int64_t value) {
@@ -85,8 +105,8 @@ int64_t best_columns(int64_t count, int64_t fewest, int64_t most, int threads) {
     double best_use = 0;
     for (int64_t columns = best; columns >= fewest; columns--) {
         const double use = (double)count / (double)round_up(count, columns) * (double)(threads - threads % columns) *
-                           (columns % 2 && columns < count ? 0.8 : 1); // an odd width splits sectors between blocks
-        if (use > 1.05 * best_use) {
+                           (columns % 2 && columns < count ? ODD_WIDTH_EFFICIENCY : 1);
+        if (use > LEAST_GAIN * best_use) {
             best = columns;
             best_use = use;
         }
@@ -104,9 +124,9 @@ static void set_block(Spread *spread, int64_t columns, int64_t rows) {
 
 // Where an operand's memory runs along another axis than the last, the loop follows it. True if it runs far enough
 // that a block should be a tile, whose sides each cover whole sectors.
-static bool follow_transposed(Layout *layout) {
-    const Map *map = layout->map;
-    Walk *walk = &layout->walk;
+static bool follow_transposed(MapLaunch *launch) {
+    const Map *map = launch->map;
+    Walk *walk = &launch->walk;
     for (const Operand *operand = map->operands; operand < map->operands + map_operand_count(map); operand++) {
         const int64_t *strides = operand->strides, across = llabs(strides[map->rank - 1]);
         if (!is_stream(map, operand) || across <= 1)
@@ -135,32 +155,33 @@ static void count_broadcasts(const Map *map, int *per_row, int *per_column) {
     }
 }
 
-static void spread_elementwise(Layout *layout, int64_t blocks_wanted) {
-    const Map *map = layout->map;
-    Spread *spread = &layout->spread;
+static void spread_elementwise(MapLaunch *launch, int64_t blocks_wanted) {
+    const Map *map = launch->map;
+    Spread *spread = &launch->spread;
     int per_row = 0, per_column = 0;
     count_broadcasts(map, &per_row, &per_column);
     const bool along_rows =
-        map->rank == 1 || (per_row > per_column && map->shape[map->rank - 1] >= 64LL * layout->walk.lanes);
+        map->rank == 1 || (per_row > per_column && map->shape[map->rank - 1] >= (int64_t)LONG_ROW * launch->walk.lanes);
     bool looped[MAX_RANK] = {0};
     for (int axis = 0; axis < map->rank; axis++)
         looped[axis] = (axis == map->rank - 1) == along_rows;
-    assign_axes(layout, looped);
+    assign_axes(launch, looped);
 
     int64_t columns;
     if (along_rows)
-        columns = map->rank == 1 ? 1 : THREADS / MIN(power_of_two_from(spread->looped / layout->batch), THREADS);
-    else if (follow_transposed(layout))
-        columns = MIN(spread->fixed, MAX(MIN(2 * SECTOR_BYTES / (layout->walk.lanes * layout->element_bytes), 16),
+        columns = map->rank == 1 ? 1 : THREADS / MIN(power_of_two_from(spread->looped / launch->batch), THREADS);
+    else if (follow_transposed(launch))
+        columns = MIN(spread->fixed, MAX(MIN(2 * SECTOR_BYTES / (launch->walk.lanes * launch->element_bytes), 16),
                                          THREADS / spread->looped));
     else
         columns = best_columns(spread->fixed, MAX(16, THREADS / spread->looped), THREADS, THREADS);
     set_block(spread, columns, THREADS / columns);
 
-    // A thread takes more positions only once there are blocks enough, and several batches to spread its set-up.
+    // Filling the GPU with blocks comes first. Beyond that, more positions for each thread amortise its set-up.
     const int64_t blocks = spread->groups * divide_up(spread->looped, spread->rows);
-    const int64_t batch = MAX(1, MIN(layout->batch, blocks / blocks_wanted));
-    const int64_t trips = MAX(1, MIN(per_column ? 16 / batch : 4 / batch, blocks / batch / (6 * blocks_wanted)));
+    const int64_t batch = MAX(1, MIN(launch->batch, blocks / blocks_wanted));
+    const int64_t trips = MAX(1, MIN(per_column ? MOST_POSITIONS_HOISTED / batch : MOST_POSITIONS / batch,
+                                     blocks / batch / (WAVES_BEFORE_TRIPS * blocks_wanted)));
     spread->advance = spread->span = spread->rows * batch;
     spread->reach = spread->jump = spread->span * trips;
     spread->splits = divide_up(spread->looped, spread->jump);
@@ -168,52 +189,57 @@ static void spread_elementwise(Layout *layout, int64_t blocks_wanted) {
 
 // ---- With reductions ----
 
-static void shape_reducing_block(Layout *layout) {
-    Spread *spread = &layout->spread;
-    const int64_t enough_threads = 512LL * layout->processors, most = THREADS / layout->walk.lanes;
-    const bool is_short = spread->looped <= (layout->loop_is_fastest ? 4 : 16);
-    const bool is_wide = !layout->loop_is_fastest && spread->fixed >= enough_threads && spread->looped <= LONGEST_SUM;
-    if (layout->walk.fixed_count && (is_short || is_wide)) {
-        layout->walk.alone = true;
+static void shape_reducing_block(MapLaunch *launch) {
+    Spread *spread = &launch->spread;
+    const int64_t enough_threads = (int64_t)BUSY_THREADS * launch->processors, most = THREADS / launch->walk.lanes;
+    const bool is_short = spread->looped <= (launch->loop_is_fastest ? SHORT_ROW_REDUCTION : SHORT_COLUMN_REDUCTION);
+    const bool is_wide = !launch->loop_is_fastest && spread->fixed >= enough_threads && spread->looped <= LONGEST_SUM;
+    if (launch->walk.fixed_count && (is_short || is_wide)) {
+        launch->walk.alone = true;
         set_block(spread, THREADS, 1);
-    } else if (layout->loop_is_fastest) {
-        const int64_t share = spread->fixed * spread->looped > enough_threads ? 2LL * layout->batch : 1;
-        const int64_t rows = layout->walk.fixed_count ? power_of_two_from(spread->looped / share) : THREADS;
+    } else if (launch->loop_is_fastest) {
+        const int64_t share = spread->fixed * spread->looped > enough_threads ? 2LL * launch->batch : 1;
+        const int64_t rows = launch->walk.fixed_count ? power_of_two_from(spread->looped / share) : THREADS;
         set_block(spread, THREADS / MAX(MIN(rows, THREADS), 4), MAX(MIN(rows, THREADS), 4));
     } else {
-        // Narrow blocks leave the last of a group less to merge, which is most of the time for a small tensor.
-        const int64_t vector_bytes = (int64_t)layout->walk.lanes * layout->element_bytes;
+        // The last block of a group merges the others' totals. For a small tensor that dominates, so blocks are narrow.
+        const int64_t vector_bytes = (int64_t)launch->walk.lanes * launch->element_bytes;
         const int64_t bytes = spread->fixed * spread->looped * vector_bytes;
-        int64_t columns = MIN(most, (bytes > 32 << 20 ? 4 : bytes > 6 << 20 ? 2 : 1) * SECTOR_BYTES / vector_bytes);
-        while (columns < most && spread->fixed / columns >= 2LL * layout->processors)
+        int64_t columns = MIN(most, (bytes > LARGE_TENSOR_BYTES    ? 4
+                                     : bytes > MEDIUM_TENSOR_BYTES ? 2
+                                                                   : 1) *
+                                        SECTOR_BYTES / vector_bytes);
+        while (columns < most && spread->fixed / columns >= 2LL * launch->processors)
             columns *= 2;
         columns = best_columns(spread->fixed, columns / 2 + 1, MIN(most, columns * 3 / 2), THREADS);
         set_block(spread, columns, THREADS / columns);
     }
 }
 
-static void spread_reduction(Layout *layout) {
-    const Map *map = layout->map;
-    Spread *spread = &layout->spread;
+static void spread_reduction(MapLaunch *launch) {
+    const Map *map = launch->map;
+    Spread *spread = &launch->spread;
     const Operand *output = &map->operands[map->input_count];
     while (!output->reduce)
         output++;
     bool looped[MAX_RANK] = {0};
     for (int axis = 0; axis < map->rank; axis++)
         looped[axis] = output->strides[axis] == 0;
-    if (!looped[0] && layout->walk.ragged) { // nothing is reduced after all
-        layout->walk.ragged = false;
-        layout->walk.lanes = 1;
+    if (!looped[0] && launch->walk.ragged) { // nothing is reduced after all
+        launch->walk.ragged = false;
+        launch->walk.lanes = 1;
     }
-    assign_axes(layout, looped);
-    shape_reducing_block(layout);
+    assign_axes(launch, looped);
+    shape_reducing_block(launch);
 
-    // All blocks run at once. Handing totals over costs more than a few batches do.
+    // Split only so far that all blocks still run at once, or else to keep each sum short.
     const int64_t per_thread = divide_up(spread->looped, spread->rows);
-    int64_t splits = MAX(1, MIN(2LL * layout->processors / spread->groups, divide_up(per_thread, layout->batch)));
-    splits = per_thread <= 3LL * layout->batch ? 1 : splits * divide_up(per_thread, splits * LONGEST_SUM);
-    spread->splits = layout->walk.alone || spread->groups > COUNTER_COUNT ? 1 : splits;
-    spread->jump = spread->span = spread->rows * layout->batch;
+    int64_t splits = MAX(1, MIN(2LL * launch->processors / spread->groups, divide_up(per_thread, launch->batch)));
+    splits = per_thread <= (int64_t)BATCHES_WORTH_A_SPLIT * launch->batch
+                 ? 1
+                 : splits * divide_up(per_thread, splits * LONGEST_SUM);
+    spread->splits = launch->walk.alone || spread->groups > COUNTER_COUNT ? 1 : splits;
+    spread->jump = spread->span = spread->rows * launch->batch;
     spread->advance = spread->span * spread->splits;
     spread->reach = spread->looped;
 }
@@ -222,33 +248,33 @@ static void spread_reduction(Layout *layout) {
 
 static void write_recipe(const Gpu *gpu, const Job *job, const Map *map, Recipe *recipe) {
     const int map_count = job->map_count;
-    Layout layout = {.map = map, .processors = gpu->processors, .walk = {.name = "Body", .sizes = &recipe->sizes}};
+    MapLaunch launch = {.map = map, .processors = gpu->processors, .walk = {.name = "Body", .sizes = &recipe->sizes}};
     *recipe = (Recipe){.name = map_reduces(map) ? "reduce" : "map",
                        .template = source_map,
                        .arg_count = map_operand_count(map),
                        .threads = THREADS,
                        .start = job->modes.tune ? START_NOW : START_WITH_NEXT};
     for (int i = 0; i < recipe->arg_count; i++)
-        layout.walk.args[i] = i;
-    choose_lanes(&layout, map_count > 1);
-    layout.walk.unordered = fold_may_be_unordered(map, &job->modes);
+        launch.walk.args[i] = i;
+    choose_lanes(&launch, map_count > 1);
+    launch.walk.unordered = fold_may_be_unordered(map, &job->modes);
     if (map_reduces(map))
-        spread_reduction(&layout);
+        spread_reduction(&launch);
     else
-        spread_elementwise(&layout, divide_up(3LL * gpu->processors, map_count));
+        spread_elementwise(&launch, divide_up((int64_t)BLOCKS_PER_PROCESSOR * gpu->processors, map_count));
 
-    const Spread *spread = &layout.spread;
+    const Spread *spread = &launch.spread;
     memcpy(recipe->sizes.values, spread, sizeof *spread);
     recipe->sizes.count = sizeof *spread / sizeof(int64_t);
     recipe->grid[0] = (unsigned)(spread->groups * spread->splits);
-    if (map_reduces(map) && !layout.walk.alone) {
-        const int lanes = layout.loop_is_fastest ? 1 : layout.walk.lanes;
+    if (map_reduces(map) && !launch.walk.alone) {
+        const int lanes = launch.loop_is_fastest ? 1 : launch.walk.lanes;
         recipe->shared_bytes = fold_shared_bytes(map, lanes, THREADS);
-        fold_reserve(recipe, map, &layout.walk, spread->groups, spread->splits, spread->columns * lanes);
+        fold_reserve(recipe, map, &launch.walk, spread->groups, spread->splits, spread->columns * lanes);
     }
     text_add(&recipe->definitions, "typedef %s offset;\nenum { BATCH = %d, LOOP_IS_FASTEST = %d, ENTRY_ARGS = %d };\n",
-             map_needs_wide_offsets(map) ? "i64" : "i32", layout.batch, layout.loop_is_fastest, recipe->arg_count);
-    emit_map(&recipe->definitions, map, &layout.walk);
+             map_needs_wide_offsets(map) ? "i64" : "i32", launch.batch, launch.loop_is_fastest, recipe->arg_count);
+    emit_map(&recipe->definitions, map, &launch.walk);
 }
 
 // One launch for the maps `members`, whose recipes have equal sources. Its table gives each block its map and its

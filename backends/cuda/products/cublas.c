@@ -111,7 +111,7 @@ static bk_error *state_needs(const Job *job, cublasLtMatmulPreference_t needs) {
 }
 
 bk_error *gpu_prepare_cublas(Gpu *gpu, const Job *job, const LibraryEpilogue *fusion, Kernel **kernel) {
-    // Its ReLU is left alone, since it turns NaN into 0.
+    // cuBLASLt's ReLU is not used, since it turns NaN into 0.
     if (fusion && (fusion->residual || fusion->relu || fusion->bias_dtype != job->views[2].dtype))
         return NULL;
     Description d;

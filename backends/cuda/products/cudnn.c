@@ -29,7 +29,7 @@ typedef struct {
     int bound_count;
 } Engine;
 
-static bool note(Builder *builder, cudnnStatus_t status) {
+static bool check(Builder *builder, cudnnStatus_t status) {
     if (status != CUDNN_STATUS_SUCCESS && builder->status == CUDNN_STATUS_SUCCESS) {
         builder->status = status;
         nv.cudnnGetLastErrorString(builder->reason, sizeof builder->reason);
@@ -54,7 +54,7 @@ static void builder_free(Builder *builder) {
 
 static Descriptor create(Builder *builder, cudnnBackendDescriptorType_t type) {
     Descriptor made = NULL;
-    if (!builder->status && note(builder, nv.cudnnBackendCreateDescriptor(type, &made)))
+    if (!builder->status && check(builder, nv.cudnnBackendCreateDescriptor(type, &made)))
         builder->owned[builder->count++] = made;
     return made;
 }
@@ -62,7 +62,7 @@ static Descriptor create(Builder *builder, cudnnBackendDescriptorType_t type) {
 static void set(Builder *builder, Descriptor descriptor, cudnnBackendAttributeName_t name,
                 cudnnBackendAttributeType_t type, int64_t count, const void *values) {
     if (!builder->status)
-        note(builder, nv.cudnnBackendSetAttribute(descriptor, name, type, count, values));
+        check(builder, nv.cudnnBackendSetAttribute(descriptor, name, type, count, values));
 }
 #define SET(descriptor, name, type, count, values)                                                                     \
     set(builder, descriptor, CUDNN_ATTR_##name, CUDNN_TYPE_##type, count, values)
@@ -75,19 +75,19 @@ static int64_t get(Builder *builder, Descriptor descriptor, cudnnBackendAttribut
                    cudnnBackendAttributeType_t type, int64_t capacity, void *values) {
     int64_t count = 0;
     if (!builder->status)
-        note(builder, nv.cudnnBackendGetAttribute(descriptor, name, type, capacity, &count, values));
+        check(builder, nv.cudnnBackendGetAttribute(descriptor, name, type, capacity, &count, values));
     return builder->status ? 0 : MIN(count, capacity);
 }
 
 static Descriptor finish(Builder *builder, Descriptor descriptor) {
     if (!builder->status)
-        note(builder, nv.cudnnBackendFinalize(descriptor));
+        check(builder, nv.cudnnBackendFinalize(descriptor));
     return descriptor;
 }
 
 bk_error *cudnn_start(Gpu *gpu) {
     Builder builder = {0};
-    note(&builder, nv.cudnnCreate(&gpu->cudnn));
+    check(&builder, nv.cudnnCreate(&gpu->cudnn));
     return builder_error(&builder);
 }
 
@@ -236,8 +236,8 @@ static bk_error *engine_run(const Kernel *kernel, const Launch *launch) {
     SET(pack, VARIANT_PACK_DATA_POINTERS, VOID_PTR, self->bound_count, pointers);
     SET(pack, VARIANT_PACK_WORKSPACE, VOID_PTR, 1, &launch->workspace);
     finish(builder, pack);
-    if (note(builder, nv.cudnnSetStream(gpu->cudnn, launch->stream ? launch->stream : gpu->queue)))
-        note(builder, nv.cudnnBackendExecute(gpu->cudnn, self->plan, pack));
+    if (check(builder, nv.cudnnSetStream(gpu->cudnn, launch->stream ? launch->stream : gpu->queue)))
+        check(builder, nv.cudnnBackendExecute(gpu->cudnn, self->plan, pack));
     builder_free(builder);
     return builder_error(builder);
 }
@@ -251,11 +251,11 @@ static void engine_destroy(void *object) {
 
 static const ObjectKind engine_kind = {"cudnn engine", engine_destroy};
 
-// Whether an engine keeps the job's promises, and is ready without being compiled.
+// Whether an engine is as precise and as deterministic as the job asks, and needs no compiling.
 static bool is_acceptable(Builder *builder, Descriptor config, const Job *job, int64_t *number) {
     enum { MAX_NOTES = 32 };
     cudnnBackendNumericalNote_t notes[MAX_NOTES];
-    cudnnBackendBehaviorNote_t habits[MAX_NOTES];
+    cudnnBackendBehaviorNote_t behaviours[MAX_NOTES];
     Descriptor engine = create(builder, CUDNN_BACKEND_ENGINE_DESCRIPTOR);
     get(builder, config, CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_TYPE_BACKEND_DESCRIPTOR, 1, &engine);
     get(builder, engine, CUDNN_ATTR_ENGINE_GLOBAL_INDEX, CUDNN_TYPE_INT64, 1, number);
@@ -272,18 +272,19 @@ static bool is_acceptable(Builder *builder, Descriptor config, const Job *job, i
              get(builder, engine, CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE, MAX_NOTES, notes);
          i--;)
         acceptable &= !(barred >> notes[i] & 1);
-    for (int64_t i = get(builder, engine, CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE, CUDNN_TYPE_BEHAVIOR_NOTE, MAX_NOTES, habits);
+    for (int64_t i =
+             get(builder, engine, CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE, CUDNN_TYPE_BEHAVIOR_NOTE, MAX_NOTES, behaviours);
          i--;)
-        acceptable &= habits[i] != CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION;
+        acceptable &= behaviours[i] != CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION;
     return acceptable && !builder->status;
 }
 
-static void name_gpu(Builder *builder, Descriptor descriptor, cudnnBackendAttributeName_t name) {
+static void link_described_gpu(Builder *builder, Descriptor descriptor, cudnnBackendAttributeName_t name) {
     if (builder->gpu->description)
         link_to(builder, descriptor, name, builder->gpu->description);
 }
 
-// Null if this configuration will not do, with cuDNN's reason, if it gave one, in the parent's.
+// Null if this configuration is not usable. If cuDNN says why, that is left in `parent->reason`.
 static Kernel *try_config(Builder *parent, Descriptor config, const Job *job) {
     Builder attempt = {.gpu = parent->gpu}, *builder = &attempt;
     int64_t number = 0, workspace = 0;
@@ -292,7 +293,7 @@ static Kernel *try_config(Builder *parent, Descriptor config, const Job *job) {
         const Descriptor plan = create(builder, CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
         if (parent->gpu->cudnn)
             SET(plan, EXECUTION_PLAN_HANDLE, HANDLE, 1, &parent->gpu->cudnn);
-        name_gpu(builder, plan, CUDNN_ATTR_EXECUTION_PLAN_DEVICEPROP);
+        link_described_gpu(builder, plan, CUDNN_ATTR_EXECUTION_PLAN_DEVICEPROP);
         link_to(builder, plan, CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, config);
         get(builder, finish(builder, plan), CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, 1, &workspace);
         if (!builder->status && workspace <= job->modes.workspace_limit)
@@ -318,7 +319,7 @@ static int find_engines(Builder *builder, Descriptor graph, cudnnBackendHeurMode
     const Descriptor heuristic = create(builder, CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
     link_to(builder, heuristic, CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph);
     SET(heuristic, ENGINEHEUR_MODE, HEUR_MODE, 1, &mode);
-    name_gpu(builder, heuristic, CUDNN_ATTR_ENGINEHEUR_DEVICEPROP);
+    link_described_gpu(builder, heuristic, CUDNN_ATTR_ENGINEHEUR_DEVICEPROP);
     finish(builder, heuristic);
     Descriptor configs[MAX_CONFIGS];
     for (int i = 0; i < MAX_CONFIGS; i++)

@@ -7,7 +7,24 @@
 #include "backends/cuda/jobs.h"
 #include "backends/cuda/sources.h"
 
-enum { THREADS = 128, MOST_TAPS = 49, LONGEST_STRIDE = 4, WIDEST_SPAN = 100, RESIDENT = 3, STAGE_BYTES = 40 << 10 };
+enum {
+    THREADS = 128,
+    MOST_TAPS = 49,
+    LONGEST_STRIDE = 4,
+    WIDEST_SPAN = 100,      // the most pixels that one tile may read
+    LOAD_REGISTERS = 64,    // that the loads of a tile may fill
+    RESIDENT = 3,           // blocks on each processor
+    STAGE_BYTES = 40 << 10, // of shared memory in each
+};
+
+// The cost model of a staged block, in instructions of one thread.
+enum {
+    RUN_SETUP = 300,
+    STAGED_PIXEL = 20,    // finding a pixel and storing it in shared memory
+    PROLOGUE_ELEMENT = 8, // for each element of each stream
+    TILE_SETUP = 150,
+    EPILOGUE_ELEMENT = 10,
+};
 
 // The job along two axes, the first of which may be a dummy.
 typedef struct {
@@ -20,7 +37,8 @@ typedef struct {
 // A thread takes a tile of pixels. A staged block takes a patch of tiles from each of some images.
 typedef struct {
     int64_t tile[2], patch[2], images;
-    int64_t runs, stage_bytes; // the times that the blocks of a group take something
+    int64_t runs; // how many times in all the blocks of a group take a patch, or a tile for each thread
+    int64_t stage_bytes;
 } Tiling;
 
 static View as_plane(View view) {
@@ -61,7 +79,7 @@ static bool tile_directly(const Job *job, const Plane *plane, Tiling *t) {
             t->tile[axis] = round_up(t->tile[axis], plane->window.stride[axis]);
         const int64_t count = divide_up(tiled->shape[2], t->tile[0]) * divide_up(tiled->shape[3], t->tile[1]);
         t->runs = divide_up(tiled->shape[0] * count, THREADS / plane->columns);
-        if (span(job, plane, t->tile) * words * loaded_streams(image_prologue(job)) <= 64)
+        if (span(job, plane, t->tile) * words * loaded_streams(image_prologue(job)) <= LOAD_REGISTERS)
             return true;
     }
     return span(job, plane, t->tile) <= WIDEST_SPAN;
@@ -77,10 +95,12 @@ static double staged_cost(const Gpu *gpu, const Job *job, const Plane *plane, Ti
               divide_up(tiled->shape[3], size[1]);
     const int64_t taps = shape_product(plane->window.size, 2) /
                          (job->kind == JOB_CONV_DATA_GRAD ? shape_product(plane->window.stride, 2) : 1);
-    const int64_t staging = divide_up(stage, rows) * (20 + 8 * lanes * loaded_streams(image_prologue(job)));
-    const int64_t tile = 150 + span(job, plane, t->tile) * (1 + lanes) + t->tile[0] * t->tile[1] * lanes * (taps + 10);
+    const int64_t staging =
+        divide_up(stage, rows) * (STAGED_PIXEL + PROLOGUE_ELEMENT * lanes * loaded_streams(image_prologue(job)));
+    const int64_t tile = TILE_SETUP + span(job, plane, t->tile) * (1 + lanes) +
+                         t->tile[0] * t->tile[1] * lanes * (taps + EPILOGUE_ELEMENT);
     const int64_t rounds = divide_up(t->runs, MAX(1, RESIDENT * (int64_t)gpu->processors / plane->groups));
-    const int64_t run = 300 + staging + divide_up(t->images * t->patch[0] * t->patch[1], rows) * tile;
+    const int64_t run = RUN_SETUP + staging + divide_up(t->images * t->patch[0] * t->patch[1], rows) * tile;
     return t->stage_bytes > STAGE_BYTES ? INFINITY : (double)(rounds * run);
 }
 
@@ -107,7 +127,7 @@ static bool tile_in_stages(const Gpu *gpu, const Job *job, const Plane *plane, T
     return isfinite(least);
 }
 
-static bool pose(const Job *job, Plane *plane) {
+static bool describe_problem(const Job *job, Plane *plane) {
     const ConvViews views = conv_views(job);
     const int spatial = views.x->rank - 2;
     if (job->kind == JOB_MATMUL || spatial > 2 || views.w->shape[1] != 1 || job->window.groups < 2 ||
@@ -133,7 +153,7 @@ static bool pose(const Job *job, Plane *plane) {
 bk_error *gpu_prepare_depthwise(Gpu *gpu, const Job *job, int config, Kernel **kernel) {
     Plane plane;
     Tiling t = {0};
-    if (config || !pose(job, &plane))
+    if (config || !describe_problem(job, &plane))
         return NULL;
     const bool staged = image_prologue(job) && tile_in_stages(gpu, job, &plane, &t);
     if (!staged && !tile_directly(job, &plane, &t))

@@ -70,7 +70,7 @@ typedef struct {
     Window window;
 } Rows;
 
-static bool pose_rows(const Job *job, Rows *rows) {
+static bool describe_rows(const Job *job, Rows *rows) {
     const ConvViews views = conv_views(job);
     const View w = as_channels_last(*views.w);
     *rows = (Rows){*views.x, *views.y, w, views.x_arg, views.y_arg, {views.w_arg}, job->window};
@@ -170,7 +170,7 @@ static bk_error *add_row_stages(Gpu *gpu, const Job *job, const Rows *rows, int 
 bk_error *gpu_prepare_by_rows(Gpu *gpu, const Job *job, int config, Kernel **kernel) {
     Rows rows;
     if (job->kind == JOB_MATMUL || job->window.groups > 1 || job_has_prologue(job) || !uses_tensor_cores(gpu, job) ||
-        !pose_rows(job, &rows))
+        !describe_rows(job, &rows))
         return NULL;
     Kernel *sequence;
     bool taken = false;

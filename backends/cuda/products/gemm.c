@@ -9,7 +9,32 @@
 #include "backends/cuda/sources.h"
 
 typedef enum { FORWARD, DATA_GRAD, WEIGHT_GRAD } Direction;
-enum { MASK_BITS = 30, MAX_VARIANTS = 6, WIDEST_SURPLUS = 256, KEPT_WEIGHT_BYTES = 48 << 10 };
+enum {
+    MASK_BITS = 30, // for the taps that may lie in the padding
+    RANKED_TILINGS = 6,
+    WIDEST_SURPLUS = 256,         // by how many a weight gradient's block may have more columns than threads
+    KEPT_WEIGHT_BYTES = 48 << 10, // the most that stay in shared memory
+    MOST_RESIDENT = 4,            // blocks on one processor
+};
+
+// A thread's registers beside its sums.
+enum { BASE_REGISTERS = 64, GATHERING_REGISTERS = 96, SPLIT_F32_REGISTERS = 48 };
+
+// The cost model, in cycles of one processor. It only has to rank the tilings of one job.
+#define UNROLLED_GATHER_CYCLES 0.06 // for each element gathered singly, from columns that are known at compile time
+#define GATHER_CYCLES 0.2           // the same from other columns
+#define FETCH_CYCLES_PER_BYTE 0.015 // of a vector copy to shared memory
+#define FETCH_CYCLES_PER_VECTOR 0.1 // to find its address
+#define STORE_CYCLES_PER_BYTE 0.05  // of the result
+#define PARTIAL_SUM_CYCLES 0.3      // for each element of a weight gradient's part, stored and later added
+#define FIRST_FETCH_CYCLES 0.1      // for each weight of a block's first step, which nothing overlaps
+enum {
+    PRODUCT_RATE = 3000,          // multiply-adds times the bytes of an element, in each cycle
+    SPLIT_F32_PRODUCT_RATE = 900, // the same when each takes three products
+    PIPELINED_WAIT_CYCLES = 200,  // in each step, with more than two stages
+    WAIT_CYCLES = 600,            // with fewer
+    WARPS_THAT_HIDE_STALLS = 6,
+};
 
 typedef struct {
     Direction direction;
@@ -49,7 +74,7 @@ static bool reverse_window(Window *window, int spatial) {
     return true;
 }
 
-static bool pose_convolution(const Job *job, Problem *p) {
+static bool describe_convolution(const Job *job, Problem *p) {
     const ConvViews views = conv_views(job);
     const int64_t outputs = views.w->shape[0], inputs = views.w->shape[1];
     const int64_t filter = shape_product(views.w->shape, views.w->rank) / outputs;
@@ -70,7 +95,7 @@ static bool pose_convolution(const Job *job, Problem *p) {
 }
 
 // A matrix product is a convolution without spatial axes, whose direction follows from how its operands lie.
-static bool pose_matmul(const Job *job, Problem *p) {
+static bool describe_matmul(const Job *job, Problem *p) {
     const View *a = &job->views[0], *b = &job->views[1];
     p->direction = a->strides[2] != 1 ? WEIGHT_GRAD : b->strides[2] == 1 ? DATA_GRAD : FORWARD;
     p->patch_arg = p->direction == WEIGHT_GRAD;
@@ -97,8 +122,8 @@ static bool is_padded(const Problem *p, int axis) {
     return start + MIN(reach, 0) < 0 || end + MAX(reach, 0) >= p->image.shape[axis + 2];
 }
 
-static bool pose(const Job *job, Problem *p) {
-    if (!(job->kind == JOB_MATMUL ? pose_matmul(job, p) : pose_convolution(job, p)))
+static bool describe_problem(const Job *job, Problem *p) {
+    if (!(job->kind == JOB_MATMUL ? describe_matmul(job, p) : describe_convolution(job, p)))
         return false;
     const View *image = &p->image;
     int64_t counts = image->shape[1] | (image->strides[1] != 1), bits = 0;
@@ -146,7 +171,7 @@ static int choose_depth(const Problem *p, const Tiling *t, int threads) {
 // Completes a tiling whose block and warps are set, and estimates its time. False if it does not fit.
 static bool complete(const Gpu *gpu, const Problem *p, Tiling *t) {
     const bool sums_pixels = p->direction == WEIGHT_GRAD, gathers = p->patch_lanes == 1;
-    const int threads = 32 * t->warps_m * t->warps_n * t->warps_k, size = p->element_bytes;
+    const int threads = WARP_THREADS * t->warps_m * t->warps_n * t->warps_k, size = p->element_bytes;
     t->k = choose_depth(p, t, threads);
     t->groups_m = sums_pixels ? divide_up(p->outputs, t->m) : 1;
     t->groups_n = divide_up(sums_pixels ? p->patch_width : p->outputs, t->n);
@@ -157,30 +182,36 @@ static bool complete(const Gpu *gpu, const Problem *p, Tiling *t) {
         !sums_pixels &&
         (steps == 1 || (groups * runs > 4LL * gpu->processors && steps * t->k * t->n * size <= KEPT_WEIGHT_BYTES));
     t->stages = gathers ? 1 : (int)MIN(steps == 1 ? 3 : 4, 1 + (is_crowded || sums_pixels ? 3 : steps - 1));
-    while (t->stages > 2 && shared_bytes(p, t) > gpu->shared_bytes / (is_crowded ? 2 : 1) - 1024)
+    while (t->stages > 2 && shared_bytes(p, t) > gpu->shared_bytes / (is_crowded ? 2 : 1) - RESERVED_SHARED_BYTES)
         t->stages--;
     t->shared_bytes = shared_bytes(p, t);
-    const int registers = t->m * t->n * t->warps_k / threads + (gathers ? 96 : 64) + 48 * p->in_parts;
-    t->resident = MIN(MIN((gpu->shared_bytes + 1024) / (t->shared_bytes + 1024), 65536 / (threads * registers)), 4);
+    const int registers = t->m * t->n * t->warps_k / threads + (gathers ? GATHERING_REGISTERS : BASE_REGISTERS) +
+                          SPLIT_F32_REGISTERS * p->in_parts;
+    t->resident = MIN(resident_blocks(gpu, t->shared_bytes, threads * registers), MOST_RESIDENT);
     if (!t->resident || t->n > threads + (sums_pixels && !gathers ? WIDEST_SURPLUS : 0))
         return false;
     t->splits = MAX(1, MIN(sums_pixels ? runs / 4 : runs, (int64_t)t->resident * gpu->processors / groups));
     t->splits = divide_up(runs, divide_up(runs, t->splits));
 
-    // Rough cycles on one processor. Tensor cores, shared memory and the way to it overlap only in part.
+    // Fetching, reading shared memory and multiplying overlap so little that their times are added.
     const bool is_unrolled = sums_pixels ? p->patch_width <= t->n : steps == 1 && t->m >= threads;
     const int patch_rows = gathers && t->m > threads ? (int)round_up(t->m, threads) : t->m;
     const double patch = (sums_pixels ? t->n : patch_rows) * t->k, dense = (sums_pixels ? t->m : t->n) * t->k;
-    const double fetching = patch * (gathers ? (is_unrolled ? 0.06 : 0.2) : 0.015 * size + 0.1 / p->patch_lanes) +
-                            (t->keeps_b ? 0 : dense * (0.015 * size + 0.1 / p->dense_lanes));
-    const double reading = (double)(t->m * t->warps_n + t->n * t->warps_m) * t->k * size / 128;
-    const double step = fetching + reading + (double)t->m * t->n * t->k * size / (p->in_parts ? 900 : 3000);
-    const double run = (double)steps * step + (sums_pixels ? 0 : 0.05 * t->m * t->n * size);
+    const double gathering = is_unrolled ? UNROLLED_GATHER_CYCLES : GATHER_CYCLES;
+    const double fetching =
+        patch * (gathers ? gathering : FETCH_CYCLES_PER_BYTE * size + FETCH_CYCLES_PER_VECTOR / p->patch_lanes) +
+        (t->keeps_b ? 0 : dense * (FETCH_CYCLES_PER_BYTE * size + FETCH_CYCLES_PER_VECTOR / p->dense_lanes));
+    const double reading = (double)(t->m * t->warps_n + t->n * t->warps_m) * t->k * size / SHARED_BYTES_PER_CYCLE;
+    const double step =
+        fetching + reading + (double)t->m * t->n * t->k * size / (p->in_parts ? SPLIT_F32_PRODUCT_RATE : PRODUCT_RATE);
+    const double run = (double)steps * step + (sums_pixels ? 0 : STORE_CYCLES_PER_BYTE * t->m * t->n * size);
     const double blocks = (double)divide_up(t->splits * groups, gpu->processors),
                  each = (double)divide_up(runs, t->splits);
-    const double waiting = (double)steps * (t->stages > 2 ? 200 : 600) / fmin(blocks, t->resident);
-    const double warps = fmin(blocks, t->resident) * threads / 32, stalling = fmax(1, 6 / warps);
-    const double parts = sums_pixels ? 0.3 * t->m * t->n * t->warps_k : 0.1 * dense;
+    const double waiting =
+        (double)steps * (t->stages > 2 ? PIPELINED_WAIT_CYCLES : WAIT_CYCLES) / fmin(blocks, t->resident);
+    const double warps = fmin(blocks, t->resident) * threads / WARP_THREADS,
+                 stalling = fmax(1, WARPS_THAT_HIDE_STALLS / warps);
+    const double parts = sums_pixels ? PARTIAL_SUM_CYCLES * t->m * t->n * t->warps_k : FIRST_FETCH_CYCLES * dense;
     t->cycles = blocks * (each * (run * stalling + waiting) + parts);
     return true;
 }
@@ -190,7 +221,7 @@ static void rank_tiling(Tiling *best, int *count, const Tiling *tiling) {
     int at = 0;
     while (at < *count && (best[at].m != tiling->m || best[at].n != tiling->n))
         at++;
-    if (at == *count && *count < MAX_VARIANTS)
+    if (at == *count && *count < RANKED_TILINGS)
         ++*count;
     else if (best[at = MIN(at, *count - 1)].cycles <= tiling->cycles)
         return;
@@ -213,10 +244,10 @@ static int find_tilings(const Gpu *gpu, const Problem *p, Tiling *best) {
                  across++) {
                 const int unit_m = 16 * warps[w][0], unit_n = 8 * warps[w][1];
                 Tiling t = {unit_m * down, unit_n * across, 0, warps[w][0], warps[w][1], warps[w][2]};
-                // A block must be the smallest that needs no more of its kind.
-                const bool is_snug = round_up(divide_up(n, divide_up(n, t.n)), unit_n) == t.n &&
-                                     (down == 1 || divide_up(m, t.m - unit_m) > divide_up(m, t.m));
-                if (is_snug && (t.n >= n || t.n % 16 == 0) && complete(gpu, p, &t))
+                // Skip a block if a smaller one covers the matrix in as few blocks.
+                const bool is_tight = round_up(divide_up(n, divide_up(n, t.n)), unit_n) == t.n &&
+                                      (down == 1 || divide_up(m, t.m - unit_m) > divide_up(m, t.m));
+                if (is_tight && (t.n >= n || t.n % 16 == 0) && complete(gpu, p, &t))
                     rank_tiling(best, &count, &t);
             }
     return count;
@@ -281,8 +312,8 @@ static bk_error *prepare_weight_grad(Gpu *gpu, const Job *job, const Problem *p,
 
 bk_error *gpu_prepare_gemm(Gpu *gpu, const Job *job, int config, Kernel **kernel) {
     Problem problem = {0};
-    Tiling tilings[MAX_VARIANTS];
-    if (!uses_tensor_cores(gpu, job) || job_has_prologue(job) || !pose(job, &problem) ||
+    Tiling tilings[RANKED_TILINGS];
+    if (!uses_tensor_cores(gpu, job) || job_has_prologue(job) || !describe_problem(job, &problem) ||
         config >= find_tilings(gpu, &problem, tilings))
         return NULL;
     const Tiling *tiling = &tilings[config];

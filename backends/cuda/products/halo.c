@@ -9,6 +9,29 @@
 
 enum { LANES = 8, GROUP_M = 64, GROUP_THREADS = 128, PANEL_ALIGNMENT = 1024, FEWEST_OUTPUTS = 32, WIDEST_HALO = 2048 };
 
+// A thread's registers.
+enum {
+    LOOP_REGISTERS = 48, // in the main loop, beside its sums
+    EPILOGUE_REGISTERS = 80,
+    STREAM_REGISTERS = 16, // more for each tensor that the epilogue loads
+    REDUCTION_REGISTERS = 24,
+};
+
+// The cost model, in cycles of one processor. It only has to rank the tilings of one job.
+enum {
+    FETCH_BYTES_PER_CYCLE = 36, // from the second-level cache
+    STEP_CYCLES = 120,          // the least that a step takes, for its barrier and its instructions
+    TILE_CYCLES = 2500,         // to start and finish a tile
+    STREAM_CYCLES = 3,          // for each position and each tensor that the epilogue loads
+    REDUCTION_CYCLES = 4,       // for each position, if the epilogue reduces
+};
+#define ROW_FETCH_CYCLES 110.0      // for each row of a slab that one thread fetches
+#define MEMORY_LATENCY_CYCLES 900.0 // shared among the stages that are in flight
+#define FIRST_SLAB_BYTES_PER_CYCLE 48.0
+#define EPILOGUE_CYCLES 8.0        // for each position
+#define UNHIDDEN_SHARE 0.3         // of the lesser of latency and throughput, which adds to the greater
+#define WARPGROUP_WAIT_FACTOR 1.08 // measured: warpgroups that wait for each other overlap less
+
 // A data gradient is the convolution of dy with the flipped weights.
 typedef struct {
     const View *image, *output;
@@ -29,7 +52,7 @@ typedef struct {
 
 static int64_t reach_of(const Window *window, int axis) { return (window->size[axis] - 1) * window->dilation[axis]; }
 
-static bool pose(const Gpu *gpu, const Job *job, Problem *p) {
+static bool describe_problem(const Gpu *gpu, const Job *job, Problem *p) {
     const View *image = &job->views[0], *output = &job->views[2];
     const int64_t channels = image->shape[1];
     if (gpu->architecture != 90 || (job->kind != JOB_CONV && job->kind != JOB_CONV_DATA_GRAD) ||
@@ -94,24 +117,29 @@ static bool complete(const Gpu *gpu, const Problem *p, Tiling *t) {
 
     t->groups = divide_up(p->output->shape[1], m);
     const int64_t tiles = divide_up(t->positions, n), per_processor = divide_up(tiles * t->groups, gpu->processors);
-    const int registers = (int)round_up(MAX(t->group_n / 2 + 48, 80 + 16 * p->streams) + 24 * p->reduces, 8);
-    t->resident = MIN((gpu->shared_bytes + 1024) / (t->shared_bytes + 1024), 65536 / (threads * registers));
+    const int registers =
+        (int)round_up(MAX(t->group_n / 2 + LOOP_REGISTERS, EPILOGUE_REGISTERS + STREAM_REGISTERS * p->streams) +
+                          REDUCTION_REGISTERS * p->reduces,
+                      8);
+    t->resident = resident_blocks(gpu, t->shared_bytes, threads * registers);
     t->resident = (int)MIN(t->resident, per_processor);
     if (!t->resident)
         return false;
     t->splits = MAX(1, MIN(tiles, (int64_t)t->resident * gpu->processors / t->groups));
 
-    // Rough cycles on one processor. The start and the end of a tile hide only behind other blocks.
+    // `busy` is a tile's use of its scarcest unit. `alone` adds the latencies, which only other blocks can hide.
     const double fetched = 2.0 * k * (double)(steps * m + slabs * (n + halo)),
                  products = (double)steps * count * k / 16;
-    const double reading = products * (GROUP_M + t->group_n) / 4 + fetched / 128;
-    const double busy = fmax(fmax(products * t->group_n / 2, reading), fetched / 36);
-    const double alone =
-        fmax(busy, (double)steps * fmax(120 + 110.0 * (n + halo) / sharing / threads, 900.0 / (t->stages - 2))) + 2500 +
-        t->slab_bytes / 48.0 + (8.0 + 3 * p->streams + 4 * p->reduces) * t->group_n;
+    const double reading = products * (GROUP_M + t->group_n) / 4 + fetched / SHARED_BYTES_PER_CYCLE;
+    const double busy = fmax(fmax(products * t->group_n / 2, reading), fetched / FETCH_BYTES_PER_CYCLE);
+    const double step_latency =
+        fmax(STEP_CYCLES + ROW_FETCH_CYCLES * (n + halo) / sharing / threads, MEMORY_LATENCY_CYCLES / (t->stages - 2));
+    const double alone = fmax(busy, (double)steps * step_latency) + TILE_CYCLES +
+                         t->slab_bytes / FIRST_SLAB_BYTES_PER_CYCLE +
+                         (EPILOGUE_CYCLES + STREAM_CYCLES * p->streams + REDUCTION_CYCLES * p->reduces) * t->group_n;
     const double rounds = (double)divide_up(tiles, t->splits), together = (double)per_processor * busy;
-    t->cycles = fmax(rounds * alone, together) + 0.3 * fmin(rounds * alone, together);
-    t->cycles *= t->groups_n > 1 ? 1.08 : 1; // measured: warpgroups that wait for each other overlap less
+    t->cycles = fmax(rounds * alone, together) + UNHIDDEN_SHARE * fmin(rounds * alone, together);
+    t->cycles *= t->groups_n > 1 ? WARPGROUP_WAIT_FACTOR : 1;
     return true;
 }
 
@@ -159,7 +187,7 @@ static void emit_multiply_add(Text *text, const Job *job, int n) {
 bk_error *gpu_prepare_halo(Gpu *gpu, const Job *job, int config, Kernel **kernel) {
     Problem p;
     Tiling t;
-    if (!pose(gpu, job, &p) || !find_tiling(gpu, &p, config, &t))
+    if (!describe_problem(gpu, job, &p) || !find_tiling(gpu, &p, config, &t))
         return NULL;
     Recipe recipe = job_recipe(job, "halo", source_halo, (unsigned)(GROUP_THREADS * t.groups_m * t.groups_n));
     Text *text = &recipe.definitions;

@@ -7,10 +7,12 @@
 enum {
     THIN = 32,           // up to here the product is all epilogue, which the gemm kernel overlaps best
     SHALLOW = 600,       // up to here an own kernel with its epilogue beats the libraries' two passes
-    DEEPEST_GEMM = 1300, // and beyond these the libraries are out of reach
+    DEEPEST_GEMM = 1300, // beyond these, the libraries are always faster than that kernel
     DEEPEST_HALO = 2400,
 };
+// Numbers of multiplications. An eager job with fewer than the first is never tuned.
 enum { WORTH_WARMING = 1 << 24, SMALL_PRODUCT = 1 << 26, LARGE_PRODUCT = 1 << 30 };
+// Numbers of elements, and of output times input channels.
 enum { LARGE_OUTPUT = 1 << 22, SMALL_FILTER = 64 * 64 };
 
 typedef struct {
@@ -19,7 +21,7 @@ typedef struct {
 } Candidates;
 
 // The libraries pad channels that do not fill 16 bytes, with extra passes over memory.
-static bool is_awkward(const Job *job) {
+static bool has_unaligned_channels(const Job *job) {
     const View *w = conv_views(job).w;
     const int lanes = 16 / dtype_size(w->dtype);
     return job->kind != JOB_MATMUL && (w->shape[0] % lanes || w->shape[1] % lanes);
@@ -47,11 +49,12 @@ static bool gemm_has_a_chance(const Job *job) {
 }
 
 // Whether the own kernels that were found need no timing against the libraries.
-static bool is_won(const Job *job) {
+static bool own_kernel_wins(const Job *job) {
     const int64_t depth = depth_of(job);
-    if (job->modes.tune && is_awkward(job) && depth > WIDEST_GATHER && multiplications(job) >= LARGE_PRODUCT)
+    if (job->modes.tune && has_unaligned_channels(job) && depth > WIDEST_GATHER &&
+        multiplications(job) >= LARGE_PRODUCT)
         return false; // padding the channels may cost less than gathering them
-    if (is_awkward(job) || (job->kind == JOB_MATMUL && multiplications(job) <= SMALL_PRODUCT))
+    if (has_unaligned_channels(job) || (job->kind == JOB_MATMUL && multiplications(job) <= SMALL_PRODUCT))
         return !job->modes.tune || depth <= DEEPEST_GEMM;
     return dtype_size(job->views[0].dtype) == 2 && depth <= SHALLOW && !library_knows_epilogue(job);
 }
@@ -87,15 +90,15 @@ static bk_error *find_own(Gpu *gpu, const Job *job, Candidates *candidates, bool
         if ((*is_settled = candidates->count))
             return NULL;
     }
-    // Timings differ from run to run, so a deterministic job has no contest.
-    if ((*is_settled = job_has_prologue(job)) || (job->modes.deterministic && !is_won(job)))
+    // Timings differ from run to run, so a deterministic job never chooses by timing.
+    if ((*is_settled = job_has_prologue(job)) || (job->modes.deterministic && !own_kernel_wins(job)))
         return NULL;
     const bool tune = job->modes.tune;
     if (tune && depth_of(job) > THIN && depth_of(job) <= DEEPEST_HALO)
         TRY(consider(gpu, job, gpu_prepare_halo, candidates));
-    if (!candidates->count && (is_awkward(job) || (tune && gemm_has_a_chance(job))))
+    if (!candidates->count && (has_unaligned_channels(job) || (tune && gemm_has_a_chance(job))))
         TRY(consider(gpu, job, gpu_prepare_gemm, candidates));
-    *is_settled = candidates->count && is_won(job);
+    *is_settled = candidates->count && own_kernel_wins(job);
     return NULL;
 }
 

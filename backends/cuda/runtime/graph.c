@@ -8,7 +8,8 @@ enum { MAX_SUBGRAPHS = 4 };
 
 typedef ARRAY(CUgraphNode) Nodes;
 
-// An opaque kernel's nodes are learnt by recording it alone. Inputs tend to come back to the same few addresses.
+// To patch an opaque kernel, it is recorded alone with its new Args. A few such recordings are kept, since inputs tend
+// to come back to the same addresses.
 typedef struct {
     CacheKey args;
     CUgraph recording;

@@ -49,12 +49,15 @@ static void try_convolutions(Search *search) {
     for (outputs->parts = 1; outputs->parts <= MIN(scheme->threads, channel_blocks(outputs)); outputs->parts++) {
         if (scheme->threads % outputs->parts && outputs->parts != channel_blocks(outputs))
             continue;
+        // Filters are transformed whole beforehand, or by each task in wide or in narrow blocks.
+        enum { WHOLE_FILTERS, WIDE_BLOCKS, NARROW_BLOCKS };
         for (int shared = 0; shared <= (outputs->parts > 2); shared++)
-            for (int way = scheme->any_size ? 2 : 0; way < 3; way++) {
+            for (int way = scheme->any_size ? NARROW_BLOCKS : WHOLE_FILTERS; way <= NARROW_BLOCKS; way++) {
                 scheme->shared_inputs = shared;
-                scheme->whole_filters = way == 0;
-                inputs->block =
-                    way == 0 ? inputs->count : even_block(inputs->count, way == 1 ? WIDE_BLOCK : NARROW_BLOCK);
+                scheme->whole_filters = way == WHOLE_FILTERS;
+                inputs->block = way == WHOLE_FILTERS
+                                    ? inputs->count
+                                    : even_block(inputs->count, way == WIDE_BLOCKS ? WIDE_BLOCK : NARROW_BLOCK);
                 try_tile_blocks(search, scheme->threads / outputs->parts);
             }
     }
@@ -93,6 +96,7 @@ static void try_tiles(Search *search) {
 }
 
 static void try_axes(Search *search, int from, double growth) {
+    // How much a transform with this many points amplifies rounding errors.
     static const double growths[MAX_POINTS + 1] = {0, 1, 1, 1.3, 1.3, 2.2, 2.2, 4.5, 4.5};
     if (from == AXES) {
         if (growth <= MAX_ERROR_GROWTH && scheme_points(&search->scheme) <= MAX_TILE_POINTS)

@@ -2,42 +2,78 @@
 
 // Fitted to timings of many schemes for many layers on a Zen 3 core, with the weights in no cache.
 static const struct {
-    double line, line_point, wide_point, unfused_line, stored_point, leaving, tile, unfused_tile; // transforms
-    double product, accumulate, call;
-    double cache, cache_fade, stream_weight; // bytes
+    // Transforms, in cycles for each vector of channels unless said otherwise.
+    double line;               // to transform one line of a tile
+    double line_point;         // more for each of its points
+    double long_line_point;    // the same in a line of over WIDEST_CHEAP_LINE points
+    double unfused_line;       // more for a line that goes through memory between two axes
+    double stored_point;       // for each cache line of the result
+    double non_window_factor;  // how much more a point costs if the matrix is not a window's
+    double tile_call;          // for each tile and block of channels
+    double unfused_plane_call; // more for each plane that has no fused transform
+
+    // Products.
+    double product_factor; // measured over ideal cycles
+    double accumulate;     // cycles for each cache line that is added to
+    double product_call;   // cycles for each block
+
+    // The second-level cache.
+    double cache_bytes;      // what stays in it
+    double cache_fade_bytes; // this much more, and nothing stays
+    double streamed_share;   // how much of what streams through displaces other data
+
     // Cycles for each byte.
-    double spilt, sprawl, reread, refetched, cold, hidden, written, written_far, copied, raw, sums;
+    double evicted;           // written, evicted and read back
+    double huge_block;        // of a block that misses the last cache too
+    double reread;            // of evicted inputs, for each further pass
+    double refetched;         // of filters that come again from the last cache
+    double from_memory;       // if no work hides the wait
+    double prefetched;        // from memory, even if work hides the wait
+    double written;           // for other tasks to read
+    double written_to_memory; // more if that does not fit in the last cache
+    double gathered_tap;      // of filters that each task gathers, unpacked
+    double untransformed;     // of filters or gradients that are read or written as taps
+    double evicted_sum;       // of partial sums that miss the cache
 } cost = {
     .line = 2.1,
     .line_point = 1.6,
-    .wide_point = 1.9,
+    .long_line_point = 1.9,
     .unfused_line = 6,
     .stored_point = 0.71,
-    .leaving = 1.2,
-    .tile = 51,
-    .unfused_tile = 53,
-    .product = 1.1,
+    .non_window_factor = 1.2,
+    .tile_call = 51,
+    .unfused_plane_call = 53,
+    .product_factor = 1.1,
     .accumulate = 0.78,
-    .call = 1600,
-    .cache = 600e3,
-    .cache_fade = 800e3,
-    .stream_weight = 0.31,
-    .spilt = 0.04,
-    .sprawl = 0.23,
+    .product_call = 1600,
+    .cache_bytes = 600e3,
+    .cache_fade_bytes = 800e3,
+    .streamed_share = 0.31,
+    .evicted = 0.04,
+    .huge_block = 0.23,
     .reread = 0.017,
     .refetched = 0.014,
-    .cold = 0.3,
-    .hidden = 0.037,
+    .from_memory = 0.3,
+    .prefetched = 0.037,
     .written = 0.11,
-    .written_far = 0.53,
-    .copied = 0.23,
-    .raw = 0.14,
-    .sums = 0.03,
+    .written_to_memory = 0.53,
+    .gathered_tap = 0.23,
+    .untransformed = 0.14,
+    .evicted_sum = 0.03,
+};
+
+enum {
+    WIDEST_CHEAP_LINE = 6,  // points
+    CHANNELS_PER_CALL = 64, // that share the cost of calling a transform
+    FMAS_PER_CYCLE = 2,
+    ROWS_THAT_HIDE_FETCH =
+        12, // with this many rows of tiles in a block, fetch_cycles filters again costs twice the least
+    SUMS_IN_MEMORY_FACTOR = 3, // how much more partial sums cost if they miss the last cache too
 };
 
 #define BARRIER_CYCLES 3000.0
 #define SHARED_CACHE_BYTES 12e6
-#define SPRAWL_BYTES 4e6
+#define HUGE_BLOCK_BYTES 4e6
 #define CORES_TO_FILL_MEMORY 5.0
 #define CACHE_SCALE (VEC_BYTES == 64 ? 1 : 0.75) // the second-level caches of CPUs without AVX-512 are smaller
 
@@ -52,18 +88,21 @@ static double part_blocks(const Channels *channels) {
 }
 
 // The share of a task's `bytes` that does not stay in its cache.
-static double missed(double bytes) {
-    return least_of(1, most_of(0, bytes / CACHE_SCALE - cost.cache) / cost.cache_fade);
+static double miss_rate(double bytes) {
+    return least_of(1, most_of(0, bytes / CACHE_SCALE - cost.cache_bytes) / cost.cache_fade_bytes);
 }
 
 // Blocks of several megabytes miss the last cache too, which other cores share.
-static double sprawling(double bytes) { return cost.sprawl * bytes * least_of(1, bytes / SPRAWL_BYTES); }
+static double huge_block_cycles(double bytes) {
+    return cost.huge_block * bytes * least_of(1, bytes / HUGE_BLOCK_BYTES);
+}
 
-static double crowding(const Scheme *scheme) { return most_of(1, scheme->threads / CORES_TO_FILL_MEMORY); }
+// How much slower memory is for each thread when all of them fetch at once.
+static double memory_contention(const Scheme *scheme) { return most_of(1, scheme->threads / CORES_TO_FILL_MEMORY); }
 
-// What fetching `bytes` from memory adds to `work` that runs meanwhile.
-static double fetching(const Scheme *scheme, double bytes, double work) {
-    return cost.hidden * bytes + most_of(0, cost.cold * crowding(scheme) * bytes - work);
+// What fetch_cycles `bytes` from memory adds to `work` that runs meanwhile.
+static double fetch_cycles(const Scheme *scheme, double bytes, double work) {
+    return cost.prefetched * bytes + most_of(0, cost.from_memory * memory_contention(scheme) * bytes - work);
 }
 
 static double transform_cycles(const Transform *transform, int64_t channels) {
@@ -73,15 +112,16 @@ static double transform_cycles(const Transform *transform, int64_t channels) {
         lines /= values[i];
         if (points[i] > 1 || i == WIDTH) {
             const double each =
-                cost.line + points[i] * (points[i] > 6 ? cost.wide_point : cost.line_point) *
-                                (transform->matrix == WINDOW || transform->matrix == SPREAD ? 1 : cost.leaving);
+                cost.line +
+                points[i] * (points[i] > WIDEST_CHEAP_LINE ? cost.long_line_point : cost.line_point) *
+                    (transform->matrix == WINDOW || transform->matrix == SPREAD ? 1 : cost.non_window_factor);
             cycles += lines * (each + (i == DEPTH || !transform->plane ? cost.unfused_line : 0));
         }
         lines *= points[i];
     }
-    const double calls = cost.tile + (transform->plane ? 0 : cost.unfused_tile * points[DEPTH]);
+    const double calls = cost.tile_call + (transform->plane ? 0 : cost.unfused_plane_call * points[DEPTH]);
     return (cycles + lines * cost.stored_point * VEC_BYTES / CACHE_LINE) / lanes +
-           calls / least_of(padded(channels), 64);
+           calls / least_of(padded(channels), CHANNELS_PER_CALL);
 }
 
 TileCosts tile_costs_of(const Scheme *scheme) {
@@ -104,7 +144,7 @@ TileCosts tile_costs_of(const Scheme *scheme) {
     for (int i = HEIGHT; i < AXES && !scheme->spreads; i++)
         tiles.needed *= skips_infinity(&axes[i]) ? 1 - 1 / (double)(phase_tiles(&axes[i]) * filter.points[i]) : 1;
     const double inputs = (double)scheme->inputs.count, outputs = (double)scheme->outputs.count;
-    const double products = tiles.needed * tiles.points * inputs * outputs / (2 * lanes);
+    const double products = tiles.needed * tiles.points * inputs * outputs / (FMAS_PER_CYCLE * lanes);
     tiles.least = tiles.tiles * (products + inputs * tiles.input + outputs * tiles.output) / scheme->threads;
     return tiles;
 }
@@ -121,43 +161,44 @@ static double convolution_cycles(const Scheme *scheme, const TileCosts *tiles) {
     const double held =
         scheme_overwrites_inputs(scheme) ? most_of(input_bytes, product_bytes) : input_bytes + product_bytes;
     const double product = blocks * steps *
-                           (cost.call + cost.product * tiles->needed * tiles->points *
-                                            product_cycles(rows, outputs->block, depth / steps));
+                           (cost.product_call + cost.product_factor * tiles->needed * tiles->points *
+                                                    product_cycles(rows, outputs->block, depth / steps));
     const double transforms = rows * padded(inputs->count) * tiles->input;
 
+    // `each` is the time of one task, and `once` that of the work before the tasks.
     double each = product + rows * columns * tiles->output, once = 0, streamed = filter_bytes / blocks;
     if (scheme->shared_inputs)
         once +=
             BARRIER_CYCLES + (transforms + cost.written * input_bytes) * (double)scheme->tile_blocks / scheme->threads;
-    each += scheme->shared_inputs ? cost.spilt * input_bytes : transforms;
+    each += scheme->shared_inputs ? cost.evicted * input_bytes : transforms;
     if (scheme->whole_filters) {
         const bool far = all_filter_bytes > SHARED_CACHE_BYTES;
-        const double again =
-            far ? fetching(scheme, filter_bytes, product)
-                : missed(held + image_bytes + filter_bytes) * cost.refetched * filter_bytes * (1 + 12 / rows);
+        const double again = far ? fetch_cycles(scheme, filter_bytes, product)
+                                 : miss_rate(held + image_bytes + filter_bytes) * cost.refetched * filter_bytes *
+                                       (1 + ROWS_THAT_HIDE_FETCH / rows);
         each += again;
         if (scheme->constant_weights)
-            once += most_of(0, fetching(scheme, filter_bytes, product) - again);
+            once += most_of(0, fetch_cycles(scheme, filter_bytes, product) - again);
         else
             once += BARRIER_CYCLES + cost.refetched * filter_bytes +
                     (depth * padded(outputs->count) * tiles->filter +
-                     all_filter_bytes * (cost.written + cost.raw * tiles->taps / tiles->points +
-                                         cost.written_far * least_of(1, all_filter_bytes / SHARED_CACHE_BYTES))) /
+                     all_filter_bytes * (cost.written + cost.untransformed * tiles->taps / tiles->points +
+                                         cost.written_to_memory * least_of(1, all_filter_bytes / SHARED_CACHE_BYTES))) /
                         scheme->threads;
     } else {
         const double tap_bytes = filter_bytes * tiles->taps / tiles->points;
         streamed /= steps;
-        each += depth * columns * tiles->filter + (scheme->constant_weights ? 0 : cost.copied * tap_bytes);
+        each += depth * columns * tiles->filter + (scheme->constant_weights ? 0 : cost.gathered_tap * tap_bytes);
         each += (steps - 1) * blocks * product_bytes * cost.accumulate / CACHE_LINE;
-        each += missed(product_bytes + (input_bytes + filter_bytes / blocks) / steps) * cost.sums *
+        each += miss_rate(product_bytes + (input_bytes + filter_bytes / blocks) / steps) * cost.evicted_sum *
                 (filter_bytes + (steps - 1) * blocks * product_bytes);
-        once += fetching(scheme, tap_bytes, product);
+        once += fetch_cycles(scheme, tap_bytes, product);
     }
-    each += missed(held + image_bytes + cost.stream_weight * streamed) *
-            (cost.spilt * input_bytes + cost.reread * blocks * input_bytes);
-    each += missed(product_bytes + cost.stream_weight * (streamed + input_bytes / steps)) * cost.spilt * blocks *
+    each += miss_rate(held + image_bytes + cost.streamed_share * streamed) *
+            (cost.evicted * input_bytes + cost.reread * blocks * input_bytes);
+    each += miss_rate(product_bytes + cost.streamed_share * (streamed + input_bytes / steps)) * cost.evicted * blocks *
             product_bytes;
-    return once + turns * (each + sprawling(held));
+    return once + turns * (each + huge_block_cycles(held));
 }
 
 static double weight_grad_cycles(const Scheme *scheme, const TileCosts *tiles) {
@@ -169,24 +210,26 @@ static double weight_grad_cycles(const Scheme *scheme, const TileCosts *tiles) {
     const double input_bytes = point_bytes * depth * (double)inputs->block, output_bytes = point_bytes * depth * rows;
     const double sum_bytes = point_bytes * rows * columns,
                  image_bytes = tiles->pixels * depth * (rows + columns) * sizeof(real);
+    // What must stay in cache for one pair of blocks, and for a whole round.
     const double near = input_bytes + output_bytes / down + sum_bytes / (across * down);
     const double all = input_bytes + (across > 1 ? output_bytes : output_bytes / down) +
-                       cost.stream_weight * image_bytes + (rounds > 1 ? sum_bytes : sum_bytes / (across * down));
+                       cost.streamed_share * image_bytes + (rounds > 1 ? sum_bytes : sum_bytes / (across * down));
     const double height = least_of((double)outputs->block, (double)outputs->count);
 
-    double each =
-        across * down *
-        (cost.call + cost.product * tiles->points * product_cycles(height, inputs->block, depth * tiles->needed));
+    double each = across * down *
+                  (cost.product_call +
+                   cost.product_factor * tiles->points * product_cycles(height, inputs->block, depth * tiles->needed));
     each += depth * (columns * tiles->input + rows * tiles->output);
-    each += missed(all) * (cost.spilt * output_bytes + cost.reread * (across - 1) * output_bytes);
-    each += missed(near) * (cost.spilt * across * input_bytes + cost.reread * across * (down - 1) * input_bytes);
-    each += missed(rounds > 1 ? all : near) * cost.sums * sum_bytes *
-            (rounds > 1 && sum_bytes * scheme->threads > SHARED_CACHE_BYTES ? 3 : 1);
-    const double task = rounds * (each + sprawling(input_bytes + output_bytes)) +
+    each += miss_rate(all) * (cost.evicted * output_bytes + cost.reread * (across - 1) * output_bytes);
+    each += miss_rate(near) * (cost.evicted * across * input_bytes + cost.reread * across * (down - 1) * input_bytes);
+    each += miss_rate(rounds > 1 ? all : near) * cost.evicted_sum * sum_bytes *
+            (rounds > 1 && sum_bytes * scheme->threads > SHARED_CACHE_BYTES ? SUMS_IN_MEMORY_FACTOR : 1);
+    const double task = rounds * (each + huge_block_cycles(input_bytes + output_bytes)) +
                         (rounds - 1) * sum_bytes * cost.accumulate / CACHE_LINE + rows * columns * tiles->filter +
-                        cost.raw * sum_bytes * tiles->taps / tiles->points;
+                        cost.untransformed * sum_bytes * tiles->taps / tiles->points;
     const double gradient_bytes = tiles->taps * (double)(inputs->count * outputs->count) * sizeof(real);
-    const double adding = parts > 1 ? BARRIER_CYCLES + cost.raw * parts * gradient_bytes / scheme->threads : 0;
+    const double adding =
+        parts > 1 ? BARRIER_CYCLES + cost.untransformed * parts * gradient_bytes / scheme->threads : 0;
     return (double)divide_up(scheme->tile_parts * inputs->parts * outputs->parts, scheme->threads) * task + adding;
 }
 

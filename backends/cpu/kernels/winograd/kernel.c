@@ -110,17 +110,23 @@ static bk_error *run(const Kernel *kernel, const Launch *launch) {
 
 // ---- Preparing ----
 
+// What folding costs, in cycles.
+enum { FOLD_START = 8000, FOLD_RUN = 2, FOLD_IMAGE_VECTOR = 6, FOLD_STRIDED_ELEMENT = 2, FOLD_FILTER_VECTOR = 8 };
+#define FOLD_CYCLES_PER_BYTE 0.4 // the folded image leaves the cache, and often for another core
+
 static double fold_cycles(const Fold *fold, const Scheme *scheme) {
     if (fold->side == FOLD_NOTHING)
         return 0;
     const double channels = (double)fold->channels, inputs = (double)fold->inputs;
     const int lanes = LANES;
-    const double piece = fold->channel_stride == 1 ? 2 + 6 * channels / lanes : 2 * channels;
+    const double piece =
+        fold->channel_stride == 1 ? FOLD_RUN + FOLD_IMAGE_VECTOR * channels / lanes : FOLD_STRIDED_ELEMENT * channels;
     const double image = (double)fold->image_count / channels * piece;
-    const double filters =
-        scheme->constant_weights ? 0 : (double)fold->filter_count / inputs * (2 + 8 * inputs / lanes);
-    // The folded image leaves the cache, and often for another core.
-    return 8000 + (image + filters + 0.4 * (double)fold->image_count * sizeof(real)) / fold->threads;
+    const double filters = scheme->constant_weights
+                               ? 0
+                               : (double)fold->filter_count / inputs * (FOLD_RUN + FOLD_FILTER_VECTOR * inputs / lanes);
+    return FOLD_START +
+           (image + filters + FOLD_CYCLES_PER_BYTE * (double)fold->image_count * sizeof(real)) / fold->threads;
 }
 
 static bool choose(const Job *job, double cycles, Fold *best_fold, Scheme *best) {
