@@ -52,7 +52,8 @@ typedef struct {
 typedef struct {
     const char *version; // BK_VERSION: a plug-in must match the library exactly
     const char *name;
-    bool host_memory; // addresses can be read and written directly, and kernels have finished when `run` returns
+    bool host_memory;     // addresses can be read and written directly, and kernels have finished when `run` returns
+    bool integer_kernels; // it takes integer products and pools bytes. Otherwise the core does those in floats
 
     // The same immortal device each time. Its error says what is missing, where it was looked for, and the cure.
     bk_error *(*open)(int index, Device **device);

@@ -43,6 +43,10 @@ typedef enum {
     // axes, and its batch stride may be 0.
     JOB_MATMUL, // a (B, M, K), b (B, K, N) -> c (B, M, N)
 
+    // JOB_CONV and JOB_MATMUL also come as integer products, for a backend with `integer_kernels`: input 0 is BK_U8,
+    // input 1 is BK_I8, and the BK_I32 result is the exact sum of (x - zero_point) * w. Padding adds nothing to it.
+    // Such a backend also pools BK_U8.
+
     // Dense and channels-last. `taps` (BK_U8, or BK_I32 for windows of over 256) holds the row-major position in
     // its window of each maximum: the first of equals, the last NaN, never padding.
     JOB_MAX_POOL,      // x -> y, and taps if there are three views
@@ -115,6 +119,7 @@ typedef struct {
     // Input 1 of a convolution, its data gradient or a matrix product rarely changes: Kernel.pack is worth having.
     // If it is CONSTANT_FOR_ANY_SIZE, jobs of many sizes will read it, and should agree on how it is packed.
     int32_t constant_weights;
+    int32_t zero_point; // of an integer product: from 0 to 255
     int32_t map_count;
 
     // JOB_MAP: maps that do not depend on each other. Where there are several, they have the same code and the same

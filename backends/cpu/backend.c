@@ -65,6 +65,7 @@ const Backend cpu_backend = {
     .version = BK_VERSION,
     .name = "cpu",
     .host_memory = true,
+    .integer_kernels = true,
     .open = open_device,
     .device_count = host_device_count,
     .describe = describe,

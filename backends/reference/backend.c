@@ -120,6 +120,7 @@ const Backend reference_backend = {
     .version = BK_VERSION,
     .name = "reference",
     .host_memory = true,
+    .integer_kernels = true,
     .open = open_device,
     .device_count = host_device_count,
     .describe = describe,

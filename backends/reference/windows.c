@@ -20,6 +20,20 @@ static double dot(DType dtype, Line a, Line b, int64_t count) {
     return sum;
 }
 
+// Exact, since a double holds integers up to 2^53.
+static double integer_dot(Line x, int32_t zero_point, Line w, int64_t count) {
+    int64_t sum = 0;
+    for (int64_t i = 0; i < count; i++, x.offset += x.stride, w.offset += w.stride)
+        sum += (int64_t)(((const uint8_t *)x.array)[x.offset] - zero_point) * ((const int8_t *)w.array)[w.offset];
+    return (double)sum;
+}
+
+// For the jobs that may be integer products.
+static double forward_dot(const Job *job, Line x, Line w, int64_t count) {
+    const DType dtype = job->views[0].dtype;
+    return dtype == BK_U8 ? integer_dot(x, job->zero_point, w, count) : dot(dtype, x, w, count);
+}
+
 static int64_t element(const View *view, const int64_t *index) { return offset_of(index, view->strides, view->rank); }
 
 static int64_t plane(const View *view, int64_t first, int64_t second) {
@@ -65,8 +79,8 @@ void reference_conv(const Job *job, const Arg *args) {
         double sum = 0;
         FOR_INDEX(tap, w->shape + 2, w->rank - 2) {
             if (find_input(&job->window, x, at + 2, tap, &offset))
-                sum += dot(y->dtype, (Line){args[0].pointer, x_plane + offset, x->strides[1]},
-                           (Line){args[1].pointer, w_plane + spatial(w, tap), w->strides[1]}, inputs);
+                sum += forward_dot(job, (Line){args[0].pointer, x_plane + offset, x->strides[1]},
+                                   (Line){args[1].pointer, w_plane + spatial(w, tap), w->strides[1]}, inputs);
         }
         store_float(args[2].pointer, y->dtype, element(y, at), sum);
     }
@@ -110,7 +124,7 @@ void reference_matmul(const Job *job, const Arg *args) {
     FOR_INDEX(at, c->shape, 3) {
         const Line row = {args[0].pointer, plane(a, at[0], at[1]), a->strides[2]};
         const Line column = {args[1].pointer, at[0] * b->strides[0] + at[2] * b->strides[2], b->strides[1]};
-        store_float(args[2].pointer, c->dtype, element(c, at), dot(c->dtype, row, column, a->shape[2]));
+        store_float(args[2].pointer, c->dtype, element(c, at), forward_dot(job, row, column, a->shape[2]));
     }
 }
 

@@ -109,15 +109,18 @@ static void note_weights(const Scope *scope, JobCall *call, Tensor *weights) {
     release(own);
 }
 
-Tensor *launch_conv(Scope *scope, JobKind kind, Tensor *a, Tensor *b, Tensor *bias, const Window *window,
-                    const int64_t *result_shape) {
+static DType product_type(const Tensor *a) { return dtype_is_float(a->dtype) ? a->dtype : BK_I32; }
+
+static Tensor *convolve(Scope *scope, JobKind kind, Tensor *a, int zero_point, Tensor *b, Tensor *bias,
+                        const Window *window, const int64_t *result_shape) {
     if (scope->error)
         return failed_tensor();
-    const Spec spec = shaped_like(a, result_shape);
+    Spec spec = shaped_like(a, result_shape);
+    spec.dtype = product_type(a);
     if (!check_shape(scope, spec.dtype, spec.rank, spec.shape) || !element_count(a) || !element_count(b) ||
         !shape_product(spec.shape, spec.rank))
         return empty_product(scope, &spec, 1, bias);
-    JobCall call = {{kind}};
+    JobCall call = {{kind, .zero_point = zero_point}};
     if (kind != JOB_CONV_WEIGHT_GRAD)
         prefer_channels_last(scope, b);
     for (int i = 0; i < 2; i++) {
@@ -137,6 +140,16 @@ Tensor *launch_conv(Scope *scope, JobKind kind, Tensor *a, Tensor *b, Tensor *bi
         note_weights(scope, &call, b);
     submit_with_bias(scope, &call, y, 1, bias);
     return scope->error ? failed_tensor() : y;
+}
+
+Tensor *launch_conv(Scope *scope, JobKind kind, Tensor *a, Tensor *b, Tensor *bias, const Window *window,
+                    const int64_t *result_shape) {
+    return convolve(scope, kind, a, 0, b, bias, window, result_shape);
+}
+
+Tensor *launch_integer_conv(Scope *scope, Tensor *x, int zero_point, Tensor *weight, const Window *window,
+                            const int64_t *result_shape) {
+    return convolve(scope, JOB_CONV, x, zero_point, weight, NULL, window, result_shape);
 }
 
 // Row-major or column-major, with any distance between rows or columns that keeps them apart.
@@ -160,13 +173,13 @@ static void add_matrix(Scope *scope, JobCall *call, Tensor *matrix) {
     add_tensor(call, matrix, place);
 }
 
-Tensor *launch_matmul(Scope *scope, Tensor *a, Tensor *b, Tensor *bias) {
+static Tensor *multiply(Scope *scope, Tensor *a, int zero_point, Tensor *b, Tensor *bias) {
     if (scope->error)
         return failed_tensor();
-    const Spec spec = {a->dtype, 3, {a->shape[0], a->shape[1], b->shape[2]}, a->device};
+    const Spec spec = {product_type(a), 3, {a->shape[0], a->shape[1], b->shape[2]}, a->device};
     if (!element_count(a) || !element_count(b))
         return empty_product(scope, &spec, 2, bias);
-    JobCall call = {{JOB_MATMUL}};
+    JobCall call = {{JOB_MATMUL, .zero_point = zero_point}};
     add_matrix(scope, &call, a);
     add_matrix(scope, &call, b);
     Tensor *y = tensor_new(scope, &spec, ROW_MAJOR);
@@ -175,6 +188,12 @@ Tensor *launch_matmul(Scope *scope, Tensor *a, Tensor *b, Tensor *bias) {
         note_weights(scope, &call, b);
     submit_with_bias(scope, &call, y, 2, bias);
     return scope->error ? failed_tensor() : y;
+}
+
+Tensor *launch_matmul(Scope *scope, Tensor *a, Tensor *b, Tensor *bias) { return multiply(scope, a, 0, b, bias); }
+
+Tensor *launch_integer_matmul(Scope *scope, Tensor *a, int zero_point, Tensor *b) {
+    return multiply(scope, a, zero_point, b, NULL);
 }
 
 Tensor *launch_max_pool(Scope *scope, Tensor *x, const Window *window, const int64_t *result_shape, Tensor **taps) {

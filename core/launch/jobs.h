@@ -12,6 +12,11 @@ Tensor *launch_conv(Scope *scope, JobKind kind, Tensor *a, Tensor *b, Tensor *bi
 // (B, M, K) by (B, K, N). `bias` (N) may be null.
 Tensor *launch_matmul(Scope *scope, Tensor *a, Tensor *b, Tensor *bias);
 
+// Integer products, as backends/job.h describes them. The device's backend must have `integer_kernels`.
+Tensor *launch_integer_conv(Scope *scope, Tensor *x, int zero_point, Tensor *weight, const Window *window,
+                            const int64_t *result_shape);
+Tensor *launch_integer_matmul(Scope *scope, Tensor *a, int zero_point, Tensor *b);
+
 // `taps` may be null.
 Tensor *launch_max_pool(Scope *scope, Tensor *x, const Window *window, const int64_t *result_shape, Tensor **taps);
 Tensor *launch_max_pool_grad(Scope *scope, Tensor *dy, Tensor *taps, const Window *window, const int64_t *x_shape);

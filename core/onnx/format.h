@@ -9,6 +9,9 @@ enum { OLDEST_OPSET = 6, NEWEST_OPSET = 29 };
 // Values of Pb__Attribute.type.
 enum { PB_FLOAT = 1, PB_INT, PB_STRING, PB_TENSOR, PB_GRAPH, PB_FLOATS, PB_INTS, PB_STRINGS };
 
+// The values of Pb__Tensor.type that hold two integers in a byte.
+enum { PB_UINT4 = 21, PB_INT4 };
+
 DType dtype_of_onnx(int64_t type); // 0 for one that Briki lacks
 int32_t onnx_type_of(DType dtype);
 const char *onnx_type_name(int64_t type);

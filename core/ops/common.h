@@ -68,6 +68,9 @@ bool require_values(Scope *scope, Tensor *x, const char *fault, const char *mess
 // ---- One op's work that others build on ----
 
 Tensor *matrix_product(Scope *scope, Tensor *a, Tensor *b);
+// The same shapes, where `multiply` takes (B, M, K) and (B, K, N).
+typedef Tensor *(*BatchedProduct)(Scope *scope, Tensor *a, Tensor *b, const void *data);
+Tensor *broadcast_product(Scope *scope, Tensor *a, Tensor *b, BatchedProduct multiply, const void *data);
 Tensor *sum_over(Scope *scope, Tensor *x, uint32_t axes);
 // In the type that `x` computes in, with the axes kept.
 Tensor *norm_over(Scope *scope, Tensor *x, uint32_t axes, double p);

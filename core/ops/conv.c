@@ -46,9 +46,8 @@ static const Op op_forward = DIRECTION("conv_forward", JOB_CONV);
 static const Op op_data_grad = DIRECTION("conv_data_grad", JOB_CONV_DATA_GRAD);
 static const Op op_weight_grad = DIRECTION("conv_weight_grad", JOB_CONV_WEIGHT_GRAD);
 
-// Checks what both public ops share, and gives the input with a batch axis.
-static Tensor *read_conv(Scope *scope, const Call *call, bool transposed, Geometry *geometry, int64_t *shape) {
-    Tensor *x = call->in[0], *weight = call->in[1], *bias = call->in[2];
+Tensor *read_conv_shapes(Scope *scope, const Call *call, bool transposed, Geometry *geometry, int64_t *shape) {
+    Tensor *x = call->in[0], *weight = call->in[1];
     const int dims = weight->rank - 2;
     const int64_t groups = attr_int(call->attrs, "groups");
     if (!REQUIRE(scope, dims >= 1 && (!attr_given(call->attrs, "dims") || attr_int(call->attrs, "dims") == dims),
@@ -68,9 +67,6 @@ static Tensor *read_conv(Scope *scope, const Call *call, bool transposed, Geomet
                                            : "Make in_channels match the input");
     shape[0] = batch->shape[0];
     shape[1] = transposed ? weight->shape[1] * groups : weight->shape[0];
-    require_vector(scope, x, bias, "bias", shape[1]);
-    require_same_type(scope, x, weight, "weight");
-    require_same_type(scope, x, bias, "bias");
 
     *geometry = (Geometry){.dims = dims, .window.groups = groups};
     memcpy(geometry->window.size, weight->shape + 2, dims * sizeof(int64_t));
@@ -78,6 +74,17 @@ static Tensor *read_conv(Scope *scope, const Call *call, bool transposed, Geomet
     attr_ints(scope, call->attrs, "dilation", dims, geometry->window.dilation);
     read_padding(scope, call->attrs, geometry);
     check_geometry(scope, geometry);
+    return batch;
+}
+
+// Checks what both public ops share, and gives the input with a batch axis.
+static Tensor *read_conv(Scope *scope, const Call *call, bool transposed, Geometry *geometry, int64_t *shape) {
+    Tensor *x = call->in[0], *bias = call->in[2], *batch = read_conv_shapes(scope, call, transposed, geometry, shape);
+    if (scope->error)
+        return failed_tensor();
+    require_vector(scope, x, bias, "bias", shape[1]);
+    require_same_type(scope, x, call->in[1], "weight");
+    require_same_type(scope, x, bias, "bias");
     return batch;
 }
 
@@ -152,10 +159,6 @@ static void run_conv_transpose(Scope *scope, Call *call) {
     Tensor *y = direction(scope, &op_data_grad, TENSORS(x, call->in[1], call->in[2]), window, shape);
     call->out[0] = batched_like(scope, y, call->in[0]);
 }
-
-#define CONV_ATTRS                                                                                                     \
-    {"stride", ATTR_INTS, ATTR_POSITIVE, 1}, {"padding", ATTR_INTS, ATTR_NOT_NEGATIVE},                                \
-        {"dilation", ATTR_INTS, ATTR_POSITIVE, 1}, {"groups", ATTR_INT, ATTR_POSITIVE, 1}, DIMS_ATTR
 
 static const Op op_conv = {
     .name = "conv",

@@ -60,7 +60,7 @@ static Spec batch_of(Scope *scope, const Tensor *a, const Tensor *b) {
     return batch;
 }
 
-Tensor *matrix_product(Scope *scope, Tensor *a, Tensor *b) {
+Tensor *broadcast_product(Scope *scope, Tensor *a, Tensor *b, BatchedProduct multiply, const void *data) {
     if (!REQUIRE(scope, a->rank > 0 && b->rank > 0, BK_ERROR_SHAPE,
                  "cannot multiply %s by %s: both need an axis. Use mul for a number.", SHAPE_TEXT(a), SHAPE_TEXT(b)))
         return failed_tensor();
@@ -68,21 +68,31 @@ Tensor *matrix_product(Scope *scope, Tensor *a, Tensor *b) {
     REQUIRE(scope, columns == rows, BK_ERROR_SHAPE,
             "cannot multiply %s by %s: the first has %" PRId64 " columns, but the second has %" PRId64 " rows.",
             SHAPE_TEXT(a), SHAPE_TEXT(b), columns, rows);
-    REQUIRE(scope, a->dtype != BK_BOOL, BK_ERROR_TYPE, "cannot multiply matrices of bools. Convert them first.");
-    require_same_type(scope, a, b, "the other factor");
     const Spec batch = batch_of(scope, a, b);
     Tensor *left = a->rank == 1 ? unsqueeze(scope, a, 0) : a, *right = b->rank == 1 ? unsqueeze(scope, b, 1) : b;
     if (scope->error)
         return failed_tensor();
 
-    Tensor *product = b->rank <= 2 ? batched(scope, as_one_matrix(scope, left), unsqueeze(scope, right, 0))
-                                   : batched(scope, as_matrices(scope, left, batch), as_matrices(scope, right, batch));
+    Tensor *product = b->rank <= 2
+                          ? multiply(scope, as_one_matrix(scope, left), unsqueeze(scope, right, 0), data)
+                          : multiply(scope, as_matrices(scope, left, batch), as_matrices(scope, right, batch), data);
     Spec result = batch;
     if (a->rank > 1)
         result.shape[result.rank++] = a->shape[a->rank - 2];
     if (b->rank > 1)
         result.shape[result.rank++] = b->shape[b->rank - 1];
     return reshape(scope, product, result.rank, result.shape);
+}
+
+static Tensor *multiply_alike(Scope *scope, Tensor *a, Tensor *b, const void *data) {
+    (void)data;
+    return batched(scope, a, b);
+}
+
+Tensor *matrix_product(Scope *scope, Tensor *a, Tensor *b) {
+    REQUIRE(scope, a->dtype != BK_BOOL, BK_ERROR_TYPE, "cannot multiply matrices of bools. Convert them first.");
+    require_same_type(scope, a, b, "the other factor");
+    return broadcast_product(scope, a, b, multiply_alike, NULL);
 }
 
 // `data` holds the two ranks that the op insists on, if it does.

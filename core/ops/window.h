@@ -34,6 +34,14 @@ bool check_geometry(Scope *scope, const Geometry *geometry);
 // Writes the spatial extents of the result to `shape`. Fails the scope if no window fits.
 bool count_windows(Scope *scope, const Tensor *x, const Geometry *geometry, bool ceil_mode, int64_t *shape);
 
+#define CONV_ATTRS                                                                                                     \
+    {"stride", ATTR_INTS, ATTR_POSITIVE, 1}, {"padding", ATTR_INTS, ATTR_NOT_NEGATIVE},                                \
+        {"dilation", ATTR_INTS, ATTR_POSITIVE, 1}, {"groups", ATTR_INT, ATTR_POSITIVE, 1}, DIMS_ATTR
+
+// For an op with those attributes, whose first inputs are x and the weight. Writes the first two extents of the result
+// to `shape`, and gives x with a batch axis.
+Tensor *read_conv_shapes(Scope *scope, const Call *call, bool transposed, Geometry *geometry, int64_t *shape);
+
 // The attributes of internal ops that run one windowed kernel: the window, and the shape of the result.
 extern const AttrSchema window_schema[];
 void call_windowed(Scope *scope, const Op *op, Tensors inputs, const Window *window, const int64_t *shape,

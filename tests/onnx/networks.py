@@ -50,11 +50,13 @@ def exported(model, *shapes, dynamic=(0, 2, 3), **options):
     return file.getvalue()
 
 
-def onnx_runtime(model, threads=1):
+def onnx_runtime(model, threads=1, rewrites=True):
     """A function from arrays to a list of arrays."""
     onnxruntime = tap.peer("onnxruntime")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
+    if not rewrites:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     names = [port.name for port in session.get_inputs()]
     return lambda *arrays: session.run(None, dict(zip(names, arrays, strict=True)))

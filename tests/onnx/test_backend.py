@@ -18,7 +18,14 @@ CORRECTED = {
     "test_resize_downsample_scales_cubic_align_corners",
     "test_resize_downsample_scales_linear_align_corners",
 }
+# The outputs stored for these wrap around, where the operator's definition saturates.
+WRAPPED = {f"test_qlinearmatmul_{rank}D_int8_float{bits}" for rank in (2, 3) for bits in (16, 32)}
 passed = collections.Counter()
+
+
+def saturated_product(a, a_scale, a_zero, b, b_scale, b_zero, scale, zero):
+    product = ((a - a_zero) * a_scale) @ ((b - b_zero) * b_scale)
+    return np.clip(np.rint(product / scale) + zero, -128, 127).astype(np.int8)
 
 
 def read(folder, kind):
@@ -38,6 +45,8 @@ def check(case):
         if case.name in CORRECTED:
             inputs = (x.numpy() for x in read(folder, "input"))
             outputs = map(briki.tensor, onnx_runtime((case / "model.onnx").read_bytes())(*inputs))
+        if case.name in WRAPPED:
+            outputs = [briki.tensor(saturated_product(*(x.numpy().astype(float) for x in read(folder, "input"))))]
         for one, expected in zip(listed(got), outputs, strict=True):
             assert (one.dtype, one.shape) == (expected.dtype, expected.shape), (one.dtype, one.shape, expected)
             # The package's own tolerances, which hold for every case.

@@ -1,4 +1,6 @@
 // From a graph's names to numbered values and a flat list of nodes.
+#include <stdio.h>
+
 #include "core/onnx/import/model.h"
 
 enum { MAX_NODES = 200000, MAX_REPEATED_BYTES = 256 << 20 };
@@ -69,10 +71,22 @@ static void load_initializers(Loader *loader, const Pb__Graph *graph) {
     for (size_t i = 0; i < graph->n_initializers && !loader->scope->error; i++) {
         Scope scope;
         scope_nest(&scope, loader->scope);
-        Tensor *tensor = model_keep(loader, load_tensor(loader, &scope, graph->initializers[i]));
-        if (scope_check(loader->scope, scope_close(&scope)))
-            define(loader, graph->initializers[i]->name, SOURCE_INITIALIZER, tensor);
+        const Pb__Tensor *from = graph->initializers[i];
+        Tensor *tensor = model_keep(loader, (has_four_bits(from) ? load_four_bits : load_tensor)(loader, &scope, from));
+        if (!scope_check(loader->scope, scope_close(&scope)))
+            return;
+        const int value = define(loader, from->name, SOURCE_INITIALIZER, tensor);
+        if (value != ABSENT)
+            loader->model->values.items[value].four_bits = has_four_bits(from);
     }
+}
+
+// `reader` is null for an output of a graph.
+static void check_four_bits(Loader *loader, int number, const Operator *reader) {
+    const OnnxValue *value = number == ABSENT ? NULL : &loader->model->values.items[number];
+    if (value && value->four_bits && value->tensor && !(reader && strstr(reader->name, "DequantizeLinear")))
+        note_missing(loader, "the element type %s, except in weights that DequantizeLinear reads",
+                     onnx_type_name(value->tensor->dtype == BK_I8 ? PB_INT4 : PB_UINT4));
 }
 
 static void load_nodes(Loader *loader, const Pb__Graph *graph);
@@ -96,6 +110,7 @@ static void load_branch(Loader *loader, const Pb__Attribute *branch, const OnnxN
     for (int i = 0; i < node->output_count && !loader->scope->error; i++) {
         load_port(loader, graph->outputs[i], &(OnnxPort){0});
         results[i] = find_value(loader, graph->outputs[i]->name);
+        check_four_bits(loader, results[i], NULL);
         add_node(loader, (OnnxNode){operator_find("Identity"), node->name, &results[i], &node->outputs[i], 1, 1});
     }
     hide_since(loader, first);
@@ -162,6 +177,8 @@ static bool load_as_tensor(Loader *loader, const OnnxNode *node) {
 
 static void check_ports(Loader *loader, const OnnxNode *node) {
     const Operator *kind = node->kind;
+    for (int i = 0; i < node->input_count; i++)
+        check_four_bits(loader, node->inputs[i], kind);
     for (int i = 0; i <= node->input_count; i++) {
         const InputPort port = operator_input(kind, i);
         if (i < node->input_count && node->inputs[i] != ABSENT)
@@ -179,7 +196,9 @@ static void check_ports(Loader *loader, const OnnxNode *node) {
 static const Operator *find_operator(Loader *loader, const Pb__Node *from) {
     const char *domain = or_empty(from->domain), *name = or_empty(from->kind);
     const bool standard = !*domain || strcmp(domain, "ai.onnx") == 0;
-    const Operator *kind = standard ? operator_find(name) : NULL;
+    char qualified[64];
+    snprintf(qualified, sizeof qualified, "%s.%s", domain, name);
+    const Operator *kind = operator_find(standard ? name : qualified);
     if (!kind)
         note_missing(loader, "the operator %s%s%s", standard ? "" : domain, standard ? "" : ".", name);
     return kind;
@@ -265,6 +284,7 @@ void load_graph(Loader *loader, const Pb__Graph *graph) {
         port->value = find_number(loader->visible, graph->outputs[i]->name);
         REQUIRE(loader->scope, port->value != ABSENT, BK_ERROR_FORMAT, "nothing gives its output \"%s\"",
                 or_empty(graph->outputs[i]->name));
+        check_four_bits(loader, port->value, NULL);
         load_port(loader, graph->outputs[i], port);
     }
 }

@@ -15,12 +15,14 @@ typedef enum {
 typedef struct {
     const char *name;
     Source source;
-    Tensor *tensor; // for an initializer or a constant
-    bool on_host;   // `tensor` is not part of the layer's state
-    bool known;     // it follows from shapes and constants alone
-    bool steers;    // the host reads it, or something known that is computed from it
-    bool statistic; // a running mean or variance
-    int last_use;   // the node after which it can go
+    Tensor *tensor;    // for an initializer or a constant
+    bool on_host;      // `tensor` is not part of the layer's state
+    bool known;        // it follows from shapes and constants alone
+    bool steers;       // the host reads it, or something known that is computed from it
+    bool statistic;    // a running mean or variance
+    bool quantization; // a scale or a zero point
+    bool four_bits;    // `tensor` holds 4-bit integers, one in each byte
+    int last_use;      // the node after which it can go
 } OnnxValue;
 
 // An input or output of the model, as the file declares it.
@@ -78,6 +80,11 @@ const char *node_label(const Pb__Node *node); // its name, or else that of its o
 
 // ---- The steps of loading, each in a file of its own ----
 
+static inline bool has_four_bits(const Pb__Tensor *tensor) {
+    return tensor->type == PB_UINT4 || tensor->type == PB_INT4;
+}
+// 4-bit integers become bytes. Only DequantizeLinear may read them, since it cannot tell the difference.
+Tensor *load_four_bits(Loader *loader, Scope *scope, const Pb__Tensor *tensor);
 // On the host. Null if the scope fails or something is missing. The model does not hold it yet.
 Tensor *load_tensor(Loader *loader, Scope *scope, const Pb__Tensor *tensor);
 const Pb__Attribute *find_attribute(const Pb__Node *node, const char *name); // null if it is absent

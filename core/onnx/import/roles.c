@@ -15,6 +15,7 @@ static void find_known(OnnxModel *model) {
             const InputPort port = operator_input(node->kind, i);
             known &= values[node->inputs[i]].known || port.form_only;
             values[node->inputs[i]].statistic |= port.statistic;
+            values[node->inputs[i]].quantization |= port.quantization;
             values[node->inputs[i]].last_use = position;
         }
         for (int i = 0; i < node->output_count; i++) {
@@ -26,8 +27,23 @@ static void find_known(OnnxModel *model) {
         values[model->outputs.items[i].value].last_use = model->nodes.count;
 }
 
-static void find_steering(OnnxModel *model) {
+// A scale or zero point that is one number is best known on the host, where it can be folded into others.
+static bool may_be_one_number(Scope *outer, Tensor *tensor) {
+    if (!tensor || tensor->rank != 1 || !tensor->shape[0] || tensor->shape[0] > LONGEST_HOST_PARAMETER)
+        return !tensor;
+    Scope scope;
+    scope_nest(&scope, outer);
+    const size_t size = (size_t)dtype_size(tensor->dtype), count = (size_t)tensor->shape[0];
+    char *values = scope_allocate(&scope, count, size);
+    tensor_read(&scope, tensor, values);
+    const bool uniform = !scope.error && memcmp(values, values + size, (count - 1) * size) == 0;
+    return scope_check(outer, scope_close(&scope)) && uniform;
+}
+
+static void find_steering(Scope *scope, OnnxModel *model) {
     OnnxValue *values = model->values.items;
+    for (int i = 0; i < model->values.count; i++)
+        values[i].steers = values[i].quantization && values[i].known && may_be_one_number(scope, values[i].tensor);
     for (int position = model->nodes.count - 1; position >= 0; position--) {
         OnnxNode *node = &model->nodes.items[position];
         for (int i = 0; i < node->output_count; i++)
@@ -44,8 +60,8 @@ static void find_steering(OnnxModel *model) {
 static void add_state(Loader *loader, Layer *layer, int number) {
     OnnxModel *model = loader->model;
     const OnnxValue *value = &model->values.items[number];
-    const bool learns =
-        value->source == SOURCE_INITIALIZER && dtype_is_float(value->tensor->dtype) && !value->statistic;
+    const bool learns = value->source == SOURCE_INITIALIZER && dtype_is_float(value->tensor->dtype) &&
+                        !value->statistic && !value->quantization;
     Scope scope;
     scope_nest(&scope, loader->scope);
     tensor_set_data(&scope, value->tensor, to_device(&scope, value->tensor, model->device));
@@ -66,7 +82,7 @@ static void add_state(Loader *loader, Layer *layer, int number) {
 void assign_roles(Loader *loader, Layer *layer) {
     OnnxModel *model = loader->model;
     find_known(model);
-    find_steering(model);
+    find_steering(loader->scope, model);
     for (int i = 0; i < model->values.count && !loader->scope->error; i++) {
         OnnxValue *value = &model->values.items[i];
         value->on_host = value->tensor && (value->steers || value->tensor->rank == 0);

@@ -1,5 +1,6 @@
 // A model's forward pass.
 #include "core/onnx/import/model.h"
+#include "core/onnx/quantized/deferred.h"
 
 typedef struct {
     const OnnxModel *model;
@@ -27,7 +28,9 @@ static void check_input(Scope *scope, const OnnxModel *model, const OnnxPort *po
 
 static void set_slot(Slot *slot, Slot value) {
     retain(value.tensor);
+    retain(value.deferred);
     release(slot->tensor);
+    release(slot->deferred);
     *slot = value;
 }
 
@@ -50,6 +53,39 @@ static void run_on_host(Task *task) {
     capture_resume(scope, paused);
 }
 
+static bool reads_quantized(const Task *task) {
+    bool found = false;
+    for (int i = 0; i < task->node->input_count; i++)
+        found |= input_slot(task, i).was_quantized && !operator_input(task->node->kind, i).form_only;
+    return found;
+}
+
+// The slot keeps the values, for the nodes that follow.
+static void evaluate_inputs(Scope *scope, Pass *pass, const OnnxNode *node) {
+    for (int i = 0; i < node->input_count; i++) {
+        Slot *slot = node->inputs[i] == ABSENT ? NULL : &pass->slots[node->inputs[i]];
+        if (slot && slot->deferred && !slot->tensor)
+            slot->tensor = retain(slot_values(scope, *slot));
+    }
+}
+
+static void run_task(Task *task, Pass *pass, bool on_host) {
+    Scope *scope = task->scope;
+    if (!task->node->kind->quantizes) {
+        if (run_on_integers(task))
+            return;
+        evaluate_inputs(scope, pass, task->node);
+        choose_precision(task, pass->model);
+    }
+    // TF32 has float16's precision and float32's range.
+    const int64_t tf32 = mode_swap(scope, BK_MODE_TF32, task->half_type ? 1 : scope->context->modes[BK_MODE_TF32]);
+    if (on_host)
+        run_on_host(task);
+    else
+        task->node->kind->run(task);
+    mode_swap(scope, BK_MODE_TF32, tf32);
+}
+
 // True if the nodes up to its `skips_to` are to be skipped.
 static bool run_node(Scope *outer, Pass *pass, const OnnxNode *node) {
     Scope scope;
@@ -61,20 +97,26 @@ static bool run_node(Scope *outer, Pass *pass, const OnnxNode *node) {
     task.out = node->output_count <= COUNT_OF(few)
                    ? few
                    : scope_allocate(&scope, (size_t)node->output_count, sizeof(Tensor *));
-    choose_precision(&task, pass->model);
-    // TF32 has float16's precision and float32's range.
-    const int64_t tf32 = mode_swap(&scope, BK_MODE_TF32, task.half_type ? 1 : scope.context->modes[BK_MODE_TF32]);
+    Deferred *few_deferred[MAX_FIXED_OUTPUTS] = {0};
+    if (!on_host && !recorder_of(&scope)) // an export writes the graph that was loaded
+        task.deferred =
+            task.out == few ? few_deferred : scope_allocate(&scope, (size_t)node->output_count, sizeof(Deferred *));
     bool skips = false;
-    if (node->skips_to)
+    if (node->skips_to) {
+        evaluate_inputs(&scope, pass, node);
         skips = !node->input_count || !int_input(&task, 0, 0);
-    else if (task.out && on_host)
-        run_on_host(&task);
-    else if (task.out)
-        node->kind->run(&task);
-    mode_swap(&scope, BK_MODE_TF32, tf32);
-    for (int i = 0; i < node->output_count && !scope.error; i++)
-        if (REQUIRE(&scope, task.out[i], BK_ERROR_FORMAT, "it has no output %d", i))
-            set_slot(&pass->slots[node->outputs[i]], (Slot){task.out[i], on_host, .widened = is_widened(&task, i)});
+    } else if (!scope.error) {
+        run_task(&task, pass, on_host);
+    }
+    const bool was_quantized = reads_quantized(&task);
+    for (int i = 0; i < node->output_count && !scope.error; i++) {
+        Slot made = task_output(&task, i);
+        made.on_host = on_host;
+        made.widened = made.tensor && is_widened(&task, i);
+        made.was_quantized |= was_quantized;
+        if (REQUIRE(&scope, slot_is_given(made), BK_ERROR_FORMAT, "it has no output %d", i))
+            set_slot(&pass->slots[node->outputs[i]], made);
+    }
     const char *name =
         *node->name || !node->output_count ? node->name : pass->model->values.items[node->outputs[0]].name;
     scope_check(outer, error_prefix(scope_close(&scope), "%s node \"%s\"", node->kind->name, name));
@@ -134,5 +176,5 @@ void run_model(Scope *scope, Layer *layer, Tensors inputs, Tensor **outputs, int
         outputs[i] = as_output(scope, model, slot.widened ? cast(scope, result, BK_F16) : result);
     }
     for (int i = 0; i < model->values.count; i++)
-        release(pass.slots[i].tensor);
+        set_slot(&pass.slots[i], (Slot){0});
 }

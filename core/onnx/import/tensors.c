@@ -187,3 +187,30 @@ Tensor *load_tensor(Loader *loader, Scope *scope, const Pb__Tensor *tensor) {
         scope_own(scope, retain(made));
     return scope_check(scope, error_prefix(scope_close(&inner), "tensor \"%s\"", or_empty(tensor->name))) ? made : NULL;
 }
+
+Tensor *load_four_bits(Loader *loader, Scope *scope, const Pb__Tensor *tensor) {
+    if (tensor->n_shape > MAX_RANK) {
+        note_missing(loader, "tensors of more than %d axes", MAX_RANK);
+        return NULL;
+    }
+    Spec spec = {tensor->type == PB_INT4 ? BK_I8 : BK_U8, (int)tensor->n_shape, .device = loader->model->host};
+    for (int axis = 0; axis < spec.rank; axis++)
+        spec.shape[axis] = tensor->shape[axis];
+    if (!check_shape(scope, spec.dtype, spec.rank, spec.shape))
+        return NULL;
+    const int64_t count = shape_product(spec.shape, spec.rank);
+    Pb__Tensor as_bytes = *tensor;
+    as_bytes.type = onnx_type_of(BK_U8);
+    as_bytes.n_shape = 1;
+    as_bytes.shape = &(int64_t){divide_up(count, 2)};
+    Tensor *packed = load_tensor(loader, scope, &as_bytes);
+    int8_t *values = packed ? scope_allocate(scope, (size_t)count, 1) : NULL;
+    if (!values)
+        return NULL;
+    tensor_read(scope, packed, values);
+    for (int64_t i = count - 1; i >= 0; i--) { // backwards, so that no byte is overwritten before it is read
+        const int bits = (uint8_t)values[i / 2] >> (i % 2 * 4) & 15;
+        values[i] = (int8_t)(spec.dtype == BK_I8 && bits >= 8 ? bits - 16 : bits);
+    }
+    return tensor_from_host(scope, &spec, values);
+}

@@ -4,8 +4,10 @@
 #include "core/ops/common.h"
 
 enum { ABSENT = -1, MAX_FIXED_OUTPUTS = 4, ANY_OUTPUTS = INT32_MAX };
+enum { LONGEST_HOST_PARAMETER = 1 << 16 }; // of the scales and zero points that the host looks at
 
 typedef struct Operator Operator;
+typedef struct Deferred Deferred;
 
 typedef struct {
     const int64_t *items;
@@ -46,8 +48,12 @@ typedef struct {
     bool on_host;  // it has its values even during a capture
     bool is_state; // a parameter or a buffer of the layer
     bool widened;  // float32 that stands for the graph's float16
+    // The value as integers and scales, if it has that form. `tensor` is then null until an operator needs it.
+    Deferred *deferred;
+    bool was_quantized; // it is computed from dequantised values
 } Slot;
 
+static inline bool slot_is_given(Slot slot) { return slot.tensor || slot.deferred; }
 static inline DType slot_dtype(Slot slot) { return slot.widened ? BK_F16 : slot.tensor->dtype; }
 
 // One run of one node.
@@ -60,6 +66,8 @@ typedef struct {
     const Slot *slots;
     Tensor **out;    // has room for MAX_FIXED_OUTPUTS at least
     DType half_type; // what task_input() gives float16 values as, where the node's result is float16. Otherwise 0
+    // Beside `out`, for results that are given in this form instead. Null where every node must run as it is written.
+    Deferred **deferred;
 } Task;
 
 // What an operator does in a float16 model. See import/precision.c.
@@ -75,7 +83,7 @@ struct Operator {
     void (*run)(Task *task);
     // Names, as in "x, shape!, axes!?". "?" marks an optional one and "..." a last one that repeats. The host reads
     // one with "!", "#" is wanted only for its shape or type, "%" is a running statistic, and "=" gives the result
-    // its type where the inputs' types may differ.
+    // its type where the inputs' types may differ. "$" is a scale or a zero point.
     const char *inputs;
     // The attributes, as in "axis:int=1 pads:ints mode:nearest|linear". The types are int, flag, float, ints, floats,
     // string, tensor, graph, type, and a list of choices that starts with the default. All others are unsupported.
@@ -83,6 +91,7 @@ struct Operator {
     const char *text; // for a `run` that serves several operators: an op's name or a formula
     int outputs;      // at most; 0 is 1
     bool random;
+    bool quantizes; // it takes deferred inputs as they are
     HalfRule half_rule;
     // Optional: words for what Briki lacks to run this node, or null.
     const char *(*lacks)(const OnnxNode *node, int opset);
@@ -91,7 +100,7 @@ struct Operator {
 // ---- registry.c ----
 
 typedef struct {
-    bool exists, optional, repeats, read, form_only, statistic, gives_type;
+    bool exists, optional, repeats, read, form_only, statistic, gives_type, quantization;
 } InputPort;
 
 const Operator *operator_find(const char *name); // null if there is none
@@ -144,7 +153,14 @@ Tensor *task_slice(const Task *task, Tensor *x, int axis, int64_t start, int64_t
 Tensor *task_cast(const Task *task, Tensor *x, DType dtype);
 Tensor *task_vector(const Task *task, DType dtype, int64_t count, const void *values);
 
+// ---- windows.c ----
+
+#define WINDOW_OPTIONS                                                                                                 \
+    "auto_pad:NOTSET|VALID|SAME_UPPER|SAME_LOWER kernel_shape:ints strides:ints dilations:ints pads:ints "
+// The op conv_integer, with the node's window.
+Tensor *task_conv_integer(Task *task, Tensors inputs, bool exact);
+
 // The tables, which end with a null name.
 extern const Operator elementwise_operators[], shape_operators[], making_operators[], indexing_operators[],
     reducing_operators[], norm_operators[], window_operators[], resizing_operators[], sampling_operators[],
-    product_operators[];
+    product_operators[], quantized_operators[];

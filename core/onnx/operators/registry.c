@@ -1,8 +1,9 @@
 #include "core/onnx/operators/operator.h"
 
-static const Operator *const tables[] = {elementwise_operators, shape_operators,  making_operators, indexing_operators,
-                                         reducing_operators,    norm_operators,   window_operators, resizing_operators,
-                                         sampling_operators,    product_operators};
+static const Operator *const tables[] = {elementwise_operators, shape_operators,    making_operators,
+                                         indexing_operators,    reducing_operators, norm_operators,
+                                         window_operators,      resizing_operators, sampling_operators,
+                                         product_operators,     quantized_operators};
 
 const Operator *operator_find(const char *name) {
     for (int table = 0; table < COUNT_OF(tables); table++)
@@ -22,6 +23,7 @@ InputPort operator_input(const Operator *kind, int position) {
             port.form_only |= *at == '#';
             port.statistic |= *at == '%';
             port.gives_type |= *at == '=';
+            port.quantization |= *at == '$';
         }
         if (port.repeats || position-- == 0)
             return port;

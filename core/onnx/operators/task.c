@@ -1,5 +1,5 @@
 // How an operator gets at its attributes and inputs.
-#include "core/onnx/operators/operator.h"
+#include "core/onnx/quantized/deferred.h"
 #include "core/tensor/observer.h"
 
 enum { LONGEST_LIST = 1 << 20 };
@@ -45,7 +45,7 @@ static void *read_slot(Scope *scope, Slot slot) {
 
 Tensor *slot_on_device(Scope *scope, Slot slot, Device *device) {
     if (!slot.on_host)
-        return slot.tensor;
+        return slot_values(scope, slot);
     Spec spec = spec_of(slot.tensor);
     spec.device = device;
     return tensor_from_host(scope, &spec, read_slot(scope, slot));
@@ -59,7 +59,7 @@ Slot input_slot(const Task *task, int position) {
 Tensor *task_input(const Task *task, int position) {
     const Slot slot = input_slot(task, position);
     Tensor *x = slot_on_device(task->scope, slot, task->device);
-    return x && task->half_type && slot_dtype(slot) == BK_F16 ? task_cast(task, x, task->half_type) : x;
+    return slot.tensor && task->half_type && slot_dtype(slot) == BK_F16 ? task_cast(task, x, task->half_type) : x;
 }
 
 Tensor *task_operand(const Task *task, int position, const Tensor *beside) {
@@ -118,6 +118,9 @@ int64_t int_input(const Task *task, int position, int64_t fallback) {
 }
 
 double float_input_or(const Task *task, int position, double fallback) {
+    const Tensor *given = input_slot(task, position).tensor;
+    if (given && given->kind == TENSOR_NUMBER)
+        return given->value.real;
     const Floats list = floats_input(task, position, NULL);
     return list.given && is_single(task, position, list.count) ? list.items[0] : fallback;
 }

@@ -80,6 +80,15 @@ static void run_conv(Task *task) {
                  weight, task_input(task, 2));
 }
 
+Tensor *task_conv_integer(Task *task, Tensors inputs, bool exact) {
+    Frame frame;
+    if (!read_frame(task, inputs.items[0], inputs.items[1], &frame))
+        return failed_tensor();
+    return call_named(task->scope, "conv_integer", inputs,
+                      ATTRS(FRAME_ATTRS(frame), DILATION_ATTR(frame), int_attr("groups", int_option(task, "group")),
+                            int_attr("exact", exact)));
+}
+
 static void run_conv_transpose(Task *task) {
     Tensor *x = task_input(task, 0), *weight = filters_input(task);
     Frame frame;
@@ -128,8 +137,10 @@ static void run_max_pool(Task *task) {
     Frame frame;
     if (!read_frame(task, x, NULL, &frame))
         return;
-    call_op_outputs(task->scope, op_find("max_pool"),
-                    TENSORS(dtype_is_float(x->dtype) ? x : task_cast(task, x, BK_F64)),
+    const bool bytes = x->dtype == BK_U8 && x->device->backend->integer_kernels && task->deferred;
+    const DType wide = dtype_size(x->dtype) < 4 ? BK_F32 : BK_F64;
+    call_op_outputs(task->scope, op_find(bytes ? "max_pool_bytes" : "max_pool"),
+                    TENSORS(bytes || dtype_is_float(x->dtype) ? x : task_cast(task, x, wide)),
                     ATTRS(POOL_ATTRS(frame), DILATION_ATTR(frame)), task->out, task->node->output_count);
     task->out[0] = task_cast(task, task->out[0], x->dtype);
     if (task->node->output_count > 1)
@@ -209,18 +220,17 @@ static void run_global_pool(Task *task) {
         task->out[0] = CALL(task, task->node->kind->text, ((Attrs){attrs, has_option(task, "p") ? 3 : 2}), x);
 }
 
-#define WINDOW "auto_pad:NOTSET|VALID|SAME_UPPER|SAME_LOWER kernel_shape:ints strides:ints dilations:ints pads:ints "
-
 const Operator window_operators[] = {
-    {"AveragePool", run_average_pool, "x", WINDOW "ceil_mode:flag count_include_pad:flag"},
-    {"Conv", run_conv, "x, weight, bias?", WINDOW "group:int=1", .half_rule = HALF_MULTIPLIES},
+    {"AveragePool", run_average_pool, "x", WINDOW_OPTIONS "ceil_mode:flag count_include_pad:flag"},
+    {"Conv", run_conv, "x, weight, bias?", WINDOW_OPTIONS "group:int=1", .half_rule = HALF_MULTIPLIES},
     {"ConvTranspose", run_conv_transpose, "x, weight, bias?",
-     WINDOW "group:int=1 output_padding:ints output_shape:ints", .half_rule = HALF_MULTIPLIES},
+     WINDOW_OPTIONS "group:int=1 output_padding:ints output_shape:ints", .half_rule = HALF_MULTIPLIES},
     {"GlobalAveragePool", run_global_pool, "x", NULL, "mean"},
     {"GlobalLpPool", run_global_pool, "x", "p:int=2", "norm"},
     {"GlobalMaxPool", run_global_pool, "x", NULL, "amax", .half_rule = HALF_SELECTS},
-    {"LpPool", run_lp_pool, "x", WINDOW "ceil_mode:flag p:int=2"},
-    {"MaxPool", run_max_pool, "x", WINDOW "ceil_mode:flag storage_order:0|1", .outputs = 2, .half_rule = HALF_SELECTS},
+    {"LpPool", run_lp_pool, "x", WINDOW_OPTIONS "ceil_mode:flag p:int=2"},
+    {"MaxPool", run_max_pool, "x", WINDOW_OPTIONS "ceil_mode:flag storage_order:0|1", .outputs = 2,
+     .half_rule = HALF_SELECTS},
     {"MaxUnpool", run_max_unpool, "x, indices, shape!?", "kernel_shape:ints strides:ints pads:ints"},
     {0},
 };
