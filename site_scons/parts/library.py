@@ -43,7 +43,7 @@ kernels = [
     for bits in (32, 64)
 ]
 cpu = env.Objects(
-    ["backends/cpu/*.c", "backends/cpu/chain/*.c", "backends/cpu/map/*.c"],
+    ["backends/cpu/*.c", "backends/cpu/chain/*.c", "backends/cpu/map/**/*.c"],
     CPPDEFINES=[*env["CPPDEFINES"], *(f"HAVE_{isa.upper()}" for isa in isas)],
 )
 

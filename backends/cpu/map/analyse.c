@@ -1,19 +1,5 @@
 // What is known of a map's values before any step is made.
 #include "backends/cpu/map/compiler.h"
-#include "backends/cpu/map/generate.h"
-
-static void drop_idle_casts(Map *map) {
-    uint16_t same[MAP_MAX_CODE];
-    for (int i = 0; i < map->length; i++) {
-        Instruction *instruction = &map->code[i];
-        for (int number = 0; number < code_arity(instruction->code); number++)
-            *argument(instruction, number) = same[*argument(instruction, number)];
-        const bool idle = instruction->code == CODE_CAST && instruction->b == instruction->lane &&
-                          map->code[instruction->a].lane == instruction->lane;
-        same[i] = idle ? instruction->a : (uint16_t)i;
-    }
-    FOR_OUTPUTS(i, map) map->operands[i].value = same[map->operands[i].value];
-}
 
 static void find_live_values(Compiler *compiler) {
     Map *map = &compiler->map;
@@ -26,30 +12,47 @@ static void find_live_values(Compiler *compiler) {
             FOR_ARGUMENTS(read, &map->code[i]) compiler->values[read].live = true;
 }
 
-static void find_levels(Compiler *compiler) {
-    for (int i = 0; i < compiler->map.length; i++) {
-        Instruction *instruction = &compiler->map.code[i];
-        if (instruction->code == CODE_LOAD)
-            compiler->values[i].level = compiler->program->access.levels[instruction->a];
-        FOR_ARGUMENTS(read, instruction) compiler->values[i].level |= compiler->values[read].level;
+void find_levels(const Map *map, const AccessPattern *access, uint8_t *levels) {
+    for (int i = 0; i < map->length; i++) {
+        Instruction instruction = map->code[i];
+        levels[i] = instruction.code == CODE_LOAD ? access->levels[instruction.a] : LEVEL_UNIFORM;
+        FOR_ARGUMENTS(read, &instruction) levels[i] |= levels[read];
+    }
+}
+
+bool is_stored_directly(const Compiler *compiler, int operand) {
+    const Operand *output = &compiler->map.operands[operand];
+    const DType lane = compiler->map.code[output->value].lane;
+    return !output->reduce && compiler->program->access.dense_columns[operand] && lane == compiler->generated_lane &&
+           compiler->values[output->value].level == LEVEL_ELEMENT && can_generate_store(lane, output->dtype);
+}
+
+// A store that converts is worth a generated stage of its own.
+static void add_converting_stage(Compiler *compiler) {
+    const Map *map = &compiler->map;
+    compiler->generated_lane = compiler->generated_lane ? compiler->generated_lane : BK_F32;
+    FOR_OUTPUTS(i, map) {
+        if (is_stored_directly(compiler, i) && map->operands[i].dtype != compiler->generated_lane)
+            compiler->last_stage |= 1;
     }
 }
 
 static void find_stages(Compiler *compiler, bool generates) {
-    DType lane = 0; // generated code works in one
     for (int i = 0; i < compiler->map.length; i++) {
         Instruction *instruction = &compiler->map.code[i];
         Value *value = &compiler->values[i];
         if (!value->live || value->level != LEVEL_ELEMENT)
             continue;
-        if (generates && can_generate(instruction->code) && instruction->lane != BK_I64) {
-            lane = lane ? lane : instruction->lane;
-            value->generated = instruction->lane == lane;
+        if (generates && can_generate(&compiler->map, i)) {
+            compiler->generated_lane = compiler->generated_lane ? compiler->generated_lane : instruction->lane;
+            value->generated = instruction->lane == compiler->generated_lane;
         }
         FOR_ARGUMENTS(read, instruction) value->stage = MAX(value->stage, compiler->values[read].stage);
         value->stage += value->stage % 2 != value->generated;
         compiler->last_stage = MAX(compiler->last_stage, value->stage);
     }
+    if (generates)
+        add_converting_stage(compiler);
 }
 
 static void list_reductions(Program *program, const Map *map) {
@@ -76,9 +79,12 @@ static void list_reductions(Program *program, const Map *map) {
 }
 
 void analyse_values(Compiler *compiler, bool generates) {
-    drop_idle_casts(&compiler->map);
+    simplify(&compiler->map, compiler->program, compiler->facts);
     find_live_values(compiler);
-    find_levels(compiler);
+    uint8_t levels[MAP_MAX_CODE];
+    find_levels(&compiler->map, &compiler->program->access, levels);
+    for (int i = 0; i < compiler->map.length; i++)
+        compiler->values[i].level = levels[i];
     find_stages(compiler, generates);
     list_reductions(compiler->program, &compiler->map);
 }

@@ -1,9 +1,9 @@
 // From a map's instructions to a program's steps.
 #include "backends/cpu/map/compiler.h"
-#include "backends/cpu/map/generate.h"
 #include "base/platform.h"
 
 enum { NONE = 0, FOREVER = INT16_MAX }; // span 0 is an operand, and so never a result
+enum { MAX_TABLES = 2 };
 
 static const Lane *lane_of(const Compiler *compiler, DType lane) { return lane_loops(compiler->program->set, lane); }
 
@@ -126,61 +126,119 @@ static void add_loops(Compiler *compiler, int stage) {
     }
 }
 
+// An output may be an input, so only the last stage writes to one.
+static void add_direct_stores(Compiler *compiler, Run *run, bool *is_source) {
+    FOR_OUTPUTS(i, &compiler->map) {
+        const Operand *output = &compiler->map.operands[i];
+        if (!is_stored_directly(compiler, i))
+            continue;
+        compiler->stored[i] = true;
+        run->sinks[run->sink_count++] = (Sink){(uint16_t)output->value, (uint16_t)i, output->dtype};
+        is_source[output->value] |= !run->is_member[output->value];
+        if (run->is_member[output->value] && output->dtype == run->lane)
+            compiler->values[output->value].home = (uint16_t)i;
+    }
+}
+
 static void add_sinks(Compiler *compiler, Run *run, int position, bool is_read_later) {
     const Map *map = &compiler->map;
-    const AccessPattern *access = &compiler->program->access;
+    const uint8_t lane = (uint8_t)run->lane;
     Value *value = &compiler->values[position];
     FOR_OUTPUTS(i, map) {
         const Operand *output = &map->operands[i];
-        if (output->value != position)
+        if (output->value != position || compiler->stored[i])
             continue;
-        // An output may be an input, so only the last stage writes to one.
-        if (!output->reduce && value->stage == compiler->last_stage && output->dtype == run->lane &&
-            access->dense_columns[i]) {
-            compiler->stored[i] = true;
-            value->home = (uint16_t)i;
-            run->sinks[run->sink_count++] = (Sink){(uint16_t)position, value->home};
-        } else if (output->reduce == REDUCE_SUM && !access->across && value->subtotal == NONE) {
-            value->subtotal = add_result(compiler, LEVEL_ELEMENT, run->lane, (Step){.kind = STEP_SUBTOTAL});
-            run->sinks[run->sink_count++] = (Sink){(uint16_t)position, value->subtotal, true};
+        if (output->reduce == REDUCE_SUM && !compiler->program->access.across && value->subtotal == NONE) {
+            value->subtotal = add_result(compiler, LEVEL_ELEMENT, lane, (Step){.kind = STEP_SUBTOTAL});
+            run->sinks[run->sink_count++] = (Sink){(uint16_t)position, value->subtotal, lane, true};
         } else {
             is_read_later = true;
         }
     }
     if (is_read_later && value->home == NONE) {
-        value->home = add_result(compiler, LEVEL_ELEMENT, run->lane, (Step){.kind = STEP_RESERVE});
+        value->home = add_result(compiler, LEVEL_ELEMENT, lane, (Step){.kind = STEP_RESERVE});
         value->dense[LEVEL_ELEMENT] = value->home;
-        run->sinks[run->sink_count++] = (Sink){(uint16_t)position, value->home};
+        run->sinks[run->sink_count++] = (Sink){(uint16_t)position, value->home, lane};
     }
+}
+
+// The elements of an input that generated code converts, with dense columns.
+static uint16_t unconverted_span(Compiler *compiler, uint16_t input) {
+    if (compiler->program->access.dense_columns[input])
+        return input;
+    return add_copy(compiler, STEP_VIEW, LEVEL_ELEMENT, compiler->map.operands[input].dtype, input);
+}
+
+static size_t add_function(Compiler *compiler, const Run *run) {
+    size_t entry = 0;
+    for (int i = 0; i < compiler->map.length; i++)
+        note_read(compiler, LEVEL_ELEMENT, run->spans[i]);
+    compiler->is_too_large |= !generate(run, compiler->program->set->generated_bytes, &compiler->machine_code, &entry);
+    return entry;
+}
+
+// Lets stores of bytes look them up, where one byte decides them.
+static void add_tables(Compiler *compiler, Run *run) {
+    Program *program = compiler->program;
+    int8_t keys[MAP_MAX_CODE];
+    find_keys(&compiler->map, program, keys);
+    for (Sink *sink = run->sinks; sink < run->sinks + run->sink_count && compiler->table_count < MAX_TABLES; sink++) {
+        const int key = (int)keys[sink->value];
+        if (!is_byte(sink->dtype) || key == NO_KEY || key == sink->value || !run->is_member[key])
+            continue;
+        Run filling = *run;
+        filling.spans[key] = (uint16_t)program->span_count++;
+        sink->key = (uint16_t)key;
+        sink->table = (uint16_t)program->span_count; // the next result
+        filling.sinks[0] = (Sink){sink->value, sink->table, sink->dtype, .key = sink->key};
+        filling.sink_count = 1;
+        filling.fills_table = true;
+        const Step step = {.kind = STEP_TABLE, .a = filling.spans[key], .entry = add_function(compiler, &filling)};
+        add_result(compiler, LEVEL_UNIFORM, BK_I64, step);
+        compiler->table_count++;
+    }
+}
+
+// They count only if this run turns out to be the only step.
+static void list_pass_spans(Program *program, const Run *run) {
+    bool is_used[MAX_SPANS] = {0};
+    for (int i = 0; i < run->map->length; i++)
+        is_used[run->spans[i]] |= run->map->code[i].code != CODE_CONSTANT;
+    for (const Sink *sink = run->sinks; sink < run->sinks + run->sink_count; sink++)
+        is_used[sink->span] = is_used[sink->table] = true;
+    program->pass_span_count = 0;
+    for (int span = 0; span < program->span_count && program->span_count <= MAX_PASS_SPANS; span++)
+        if (is_used[span])
+            program->pass_spans[program->pass_span_count++] = (uint8_t)span;
 }
 
 static void add_generated(Compiler *compiler, int stage) {
     Map *map = &compiler->map;
-    Run run = {.code = map->code};
+    Run run = {map, compiler->facts, compiler->generated_lane, compiler->program->access.flushes_subnormals};
     bool is_source[MAP_MAX_CODE] = {0}, is_read_later[MAP_MAX_CODE] = {0};
     for (int i = 0; i < map->length; i++) {
         if (!compiler->values[i].live)
             continue;
         run.is_member[i] = compiler->values[i].stage == stage;
-        run.lane = run.is_member[i] ? map->code[i].lane : run.lane;
         FOR_ARGUMENTS(read, &map->code[i]) {
             is_source[read] |= run.is_member[i] && !run.is_member[read];
             is_read_later[read] |= compiler->values[i].stage > stage;
         }
     }
+    if (stage == compiler->last_stage)
+        add_direct_stores(compiler, &run, is_source);
     for (int i = 0; i < map->length; i++) {
         run.levels[i] = compiler->values[i].level;
         if (is_source[i])
             run.spans[i] = run.levels[i] & LEVEL_COLUMN ? columns_span(compiler, i) : compiler->values[i].home;
-        else if (run.is_member[i])
+        else if (run.is_member[i] && map->code[i].code == CODE_LOAD)
+            run.spans[i] = unconverted_span(compiler, map->code[i].a);
+        if (run.is_member[i])
             add_sinks(compiler, &run, i, is_read_later[i]);
     }
-    for (int i = 0; i < map->length; i++)
-        note_read(compiler, LEVEL_ELEMENT, run.spans[i]);
-    const Step step = {
-        .kind = STEP_GENERATED, .size = (uint8_t)dtype_size(run.lane), .entry = compiler->machine_code.length};
-    compiler->out_of_registers |= !generate(&run, compiler->program->set->generated_bytes, &compiler->machine_code);
-    add_step(compiler, LEVEL_ELEMENT, step);
+    add_tables(compiler, &run);
+    add_step(compiler, LEVEL_ELEMENT, (Step){.kind = STEP_GENERATED, .entry = add_function(compiler, &run)});
+    list_pass_spans(compiler->program, &run);
 }
 
 static void add_reductions(Compiler *compiler, int stage) {
@@ -251,6 +309,8 @@ static void compile(Compiler *compiler, bool generates) {
         }
         add_stores(compiler);
     }
+    if (program->steps[LEVEL_ROW].count || program->steps[LEVEL_ELEMENT].count > 1)
+        program->pass_span_count = 0;
     plan_scratch(compiler);
 }
 
@@ -260,14 +320,14 @@ static bk_error *try_program(const Map *map, const AccessPattern *access, const 
     Program *program = calloc(1, sizeof *program);
     if (!program)
         return out_of_memory();
-    *program = (Program){.set = set, .access = *access};
+    *program = (Program){.set = set, .access = *access, .input_count = map->input_count};
     program->span_count = program->operand_count = map_operand_count(map);
     Compiler compiler = {.program = program, .map = *map};
     compile(&compiler, generates);
 
     const Text *code = &compiler.machine_code;
     const bool out_of_room = compiler.out_of_memory || code->failed;
-    bool usable = !out_of_room && !compiler.out_of_registers;
+    bool usable = !out_of_room && !compiler.is_too_large;
     if (usable && code->length) {
         program->machine_code_bytes = code->length;
         usable = (program->machine_code = pages_map_code(code->chars, code->length));

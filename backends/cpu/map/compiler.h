@@ -1,7 +1,7 @@
 // What the passes that compile a map share.
 #pragma once
 
-#include "backends/cpu/map/program.h"
+#include "backends/cpu/map/generate.h"
 
 typedef struct {
     bool live, generated;
@@ -20,12 +20,14 @@ typedef struct {
 typedef struct {
     Program *program;
     Map map; // a copy, simplified
+    Facts facts[MAP_MAX_CODE];
     Value values[MAP_MAX_CODE];
     Life lives[MAX_SPANS];
     bool stored[MAP_MAX_OPERANDS];
-    int store_count, last_stage;
+    int store_count, table_count, last_stage;
+    DType generated_lane; // generated code works in one
     Text machine_code;
-    bool out_of_memory, out_of_registers;
+    bool out_of_memory, is_too_large;
 } Compiler;
 
 static inline uint16_t *argument(Instruction *instruction, int number) {
@@ -35,6 +37,17 @@ static inline uint16_t *argument(Instruction *instruction, int number) {
 #define FOR_ARGUMENTS(name, instruction)                                                                               \
     for (int number_ = 0, name;                                                                                        \
          number_ < code_arity((instruction)->code) && (name = *argument(instruction, number_), true); number_++)
+
+void find_levels(const Map *map, const AccessPattern *access, uint8_t *levels);
+
+// For each value, the position of the byte that decides it, if a table could be looked up by that. Else NO_KEY.
+void find_keys(const Map *map, const Program *program, int8_t *keys);
+
+// Leaves the facts of the new instructions.
+void simplify(Map *map, const Program *program, Facts *facts);
+
+// Whether generated code in the last stage can store the output where it belongs.
+bool is_stored_directly(const Compiler *compiler, int operand);
 
 // Finds which values are live, their levels and stages, and the program's reductions.
 void analyse_values(Compiler *compiler, bool generates);

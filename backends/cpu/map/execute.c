@@ -50,6 +50,16 @@ static void check_indices(Frame *frame, int64_t *to, const int64_t *indices, con
     }
 }
 
+static void fill_table(Frame *frame, const Step *step, Span table) {
+    uint8_t keys[BYTE_VALUES];
+    for (int key = 0; key < BYTE_VALUES; key++)
+        keys[key] = (uint8_t)key;
+    frame->spans[step->a] = (Span){{(char *)keys}};
+    frame->spans[step->to] = table;
+    call_generated(frame->program->machine_code + step->entry, frame->spans, 1, BYTE_VALUES);
+    frame->spans[step->a].at = NULL;
+}
+
 static void run_result(Frame *frame, const Step *step, Level level, int64_t rows, int64_t columns) {
     const int area = step->kind == STEP_SUBTOTAL ? AREA_SUBTOTALS : (int)level;
     const Span *spans = frame->spans, *a = &spans[step->a];
@@ -83,6 +93,9 @@ static void run_result(Frame *frame, const Step *step, Level level, int64_t rows
         check_indices(frame, (int64_t *)to.at, (const int64_t *)a->at, (const int64_t *)spans[step->b].at,
                       rows * columns);
         break;
+    case STEP_TABLE:
+        fill_table(frame, step, to);
+        break;
     case STEP_SUBTOTAL:
         memset(to.at, 0, (size_t)round_up(to.row_step, CACHE_LINE));
         to.row_step = 0;
@@ -101,8 +114,7 @@ void run_level(Frame *frame, Level level, int64_t rows, int64_t columns) {
     for (int i = 0; i < program->steps[level].count; i++) {
         const Step *step = &program->steps[level].items[i];
         if (step->kind == STEP_GENERATED) {
-            call_generated(program->machine_code + step->entry, program->set->generated_bytes, spans, rows,
-                           columns * step->size);
+            call_generated(program->machine_code + step->entry, spans, rows, columns);
         } else if (step->kind == STEP_STORE) {
             if (spans[step->to].at != spans[step->a].at)
                 step->move(spans[step->to], spans[step->a], rows, columns);

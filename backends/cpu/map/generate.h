@@ -1,26 +1,43 @@
-// Machine code for a run of plain arithmetic on elements. Where there is no generator, the loops do the same work.
+// Machine code for a run of arithmetic on elements. Where there is no generator, the loops do the same work.
 #pragma once
 
+#include "backends/cpu/map/facts.h"
 #include "backends/cpu/map/program.h"
+
+enum { NO_KEY = -1 };
 
 typedef struct {
     uint16_t value, span;
-    bool sums; // adds each row to the one row of a subtotal
+    uint8_t dtype;
+    bool sums;           // adds each row to the one row of a subtotal
+    uint16_t table, key; // unless `table` is 0, the span in which the byte of the member `key` finds the byte to store
 } Sink;
 
 typedef struct {
-    const Instruction *code;
+    const Map *map;
+    const Facts *facts;
     DType lane;
+    bool flushes_subnormals;
     bool is_member[MAP_MAX_CODE];
-    uint16_t spans[MAP_MAX_CODE]; // where the values that members read, and do not compute, are
+    uint16_t spans[MAP_MAX_CODE]; // of the members that load, and of the values that members read and do not compute
     uint8_t levels[MAP_MAX_CODE];
     Sink sinks[MAP_MAX_CODE + MAP_MAX_OPERANDS];
     int sink_count;
+    bool fills_table; // for its one sink, from the keys in the span of that sink's key
 } Run;
 
-bool can_generate(int code);
+bool can_generate(const Map *map, int position);
+bool can_generate_store(DType lane, DType dtype);
+bool can_look_up(int vector_bytes);
 
-// Adds a function to `machine_code`. False if the run needs more registers than there are.
-bool generate(const Run *run, int vector_bytes, Text *machine_code);
+// Adds a function to `machine_code`, and says where it starts. False if the run is too large.
+bool generate(const Run *run, int vector_bytes, Text *machine_code, size_t *entry);
 
-void call_generated(const char *entry, int vector_bytes, const Span *spans, int64_t rows, int64_t row_bytes);
+// For a block that is not empty. The code has no type signature for a sanitizer to check.
+#ifdef __clang__
+__attribute__((no_sanitize("function")))
+#endif
+static inline void
+call_generated(const char *entry, const Span *spans, int64_t rows, int64_t columns) {
+    ((void (*)(const Span *, int64_t, int64_t))entry)(spans, rows, columns);
+}

@@ -3,7 +3,7 @@
 // Each value has a level: which axes of the block it varies along. It is computed at that level, so a channel's
 // scale costs one row's work and a bias correction one element's. A level is a list of steps. Each step runs one
 // loop over the whole block and leaves its result in scratch memory that stays in the first cache. On x86-64, each
-// run of plain arithmetic on elements is one step of generated code instead, which keeps its values in registers.
+// run of arithmetic and conversions on elements is one step of generated code instead, which keeps them in registers.
 #pragma once
 
 #include <stdalign.h>
@@ -19,6 +19,8 @@ enum { AREA_SUBTOTALS = LEVEL_COUNT, AREA_COUNT };
 enum {
     MAX_SPANS = 5 * MAP_MAX_CODE + 4 * MAP_MAX_OPERANDS, // a value may be loaded, converted, and spread to 3 levels
     WIDEST_VECTOR = 16,                                  // in elements
+    MAX_PASS_SPANS = 96,                                 // in a program that runs without a frame
+    BYTE_VALUES = 256,
 };
 
 // All that compiling needs to know of the shape and the strides. Zeroed before it is filled, to compare as bytes.
@@ -27,6 +29,8 @@ typedef struct {
     bool dense_columns[MAP_MAX_OPERANDS];
     bool across;   // reductions run across the rows, not down the columns
     bool generate; // the map is large enough to be worth machine code
+    // Where a result is rounded to bf16 or a byte, a subnormal number may count as 0, in it or as a divisor.
+    bool flushes_subnormals;
 } AccessPattern;
 
 typedef enum {
@@ -39,6 +43,7 @@ typedef enum {
     STEP_CHECK,     // to = `a`, or 0 and a fault
     STEP_RESERVE,   // to = room for what the next generated step writes
     STEP_SUBTOTAL,  // to = one row of zeros, which the next generated step adds to
+    STEP_TABLE,     // to = the bytes that machine code makes of all 256 bytes, which it finds in `a`
     STEP_GENERATED, // machine code, which finds its own spans
     STEP_STORE,     // the operand `to` = `a`
     STEP_REDUCE,    // adds `a` to the tally that starts at `plane`
@@ -70,13 +75,16 @@ typedef struct {
     const InstructionSet *set;
     AccessPattern access;
     ARRAY(Step) steps[LEVEL_COUNT];
-    int operand_count, span_count;
+    int input_count, operand_count, span_count;
     int slots[AREA_COUNT], slot_size[AREA_COUNT]; // how many results an area holds at once, and their widest element
     Reduced reduced[MAP_MAX_OPERANDS];
     int reduced_count, planes;
     int64_t max_rows, max_columns, max_elements; // of a block
     char *machine_code;
     size_t machine_code_bytes;
+    // What the machine code reads and writes, if one pass of it is all the work on rows and elements. Else none.
+    uint8_t pass_spans[MAX_PASS_SPANS];
+    int pass_span_count;
 } Program;
 
 bk_error *program_new(const Map *map, const AccessPattern *access, const InstructionSet *set, Program **program);
@@ -115,6 +123,17 @@ void run_level(Frame *frame, Level level, int64_t rows, int64_t columns);
 // Runs the levels of rows and elements, block by block, and leaves the operands' spans moved. With a `fold` above 1,
 // that many rows count as one, which the operands must be dense enough for.
 void run_rows(Frame *frame, int64_t rows, int64_t columns, int64_t fold);
+
+// Rows `row`, `row + row_step`, ... and columns from `column` on, of a map whose reductions run down the columns.
+typedef struct {
+    int64_t row, rows, row_step, column, columns;
+    int64_t fold;        // as for run_rows
+    Span source, target; // unless null, where the tile's part of input 0 and of output 0 starts
+    Tally tally;         // for all of the map's columns
+} MapTile;
+
+// `hoisted` holds a frame's spans as they were after the uniform level and that of all the map's columns.
+void run_tile(const Program *program, const Span *hoisted, const MapTile *tile);
 
 // How many short rows to take as one, so that they fill whole vectors. The result times `columns` is within `limit`.
 int64_t best_fold(int64_t rows, int64_t columns, int64_t limit);

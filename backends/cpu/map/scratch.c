@@ -13,6 +13,13 @@ static void place_results(Compiler *compiler, Level level) {
         Step *step = &program->steps[level].items[i];
         if (!has_result(step))
             continue;
+        if (step->kind == STEP_TABLE) {
+            step->slot = (uint16_t)program->slots[level];
+            for (int bytes = 0; bytes < BYTE_VALUES; bytes += step->size)
+                busy_until[program->slots[level]++] = INT16_MAX;
+            program->slot_size[level] = MAX(program->slot_size[level], step->size);
+            continue;
+        }
         const int area = step->kind == STEP_SUBTOTAL ? AREA_SUBTOTALS : (int)level;
         int slot = area == AREA_SUBTOTALS ? program->slots[area] : 0;
         while (slot < program->slots[area] && busy_until[slot] >= i)

@@ -6,6 +6,7 @@
 #include <math.h>
 
 #include "backends/cpu/kernels/vec.h"
+#include "backends/cpu/map/fits.h"
 
 #if REAL_BITS == 64
 enum { FRACTION_BITS = 52, EXPONENT_BIAS = 1023, LOG_TERMS = 11 };
@@ -18,11 +19,11 @@ enum { FRACTION_BITS = 52, EXPONENT_BIAS = 1023, LOG_TERMS = 11 };
 #else
 enum { FRACTION_BITS = 23, EXPONENT_BIAS = 127, LOG_TERMS = 5 };
 #define SMALLEST_NORMAL FLT_MIN
-#define EXP_LIMIT 110.0F
-#define MODEST_LOW (-87.0F)
-#define MODEST_HIGH 89.0F
-#define LN2_HIGH 0x1.62e4p-1F
-#define LN2_LOW 0x1.7f7d1cp-20F
+#define EXP_LIMIT EXP_LIMIT_F32
+#define MODEST_LOW MODEST_LOW_F32
+#define MODEST_HIGH MODEST_HIGH_F32
+#define LN2_HIGH LN2_HIGH_F32
+#define LN2_LOW LN2_LOW_F32
 #endif
 
 // Adding this rounds a small number to a whole one, which the sum's low bits then hold.
@@ -57,8 +58,7 @@ ALWAYS_INLINE vec exp_fraction(vec x, vec n) {
     vec sum = vec_splat(1 / factorial);
     UNROLLED for (int term = TERMS; term > 2; term--) sum = sum * remainder + 1 / (factorial /= term);
 #else
-    // A minimax fit, for a relative error of 2e-8.
-    static const float terms[] = {1.38888729e-3F, 8.36914015e-3F, 4.16671381e-2F, 0.166665056F, 0.499999981F};
+    static const float terms[] = {EXP_TERMS};
     vec sum = vec_splat(terms[0]);
     UNROLLED for (int i = 1; i < 5; i++) sum = sum * remainder + terms[i];
 #endif
@@ -124,10 +124,8 @@ ALWAYS_INLINE vec vec_log1p(vec x) {
 }
 
 #if REAL_BITS == 32
-// erf(x) = -expm1(-x * q(x)). The polynomial q is a minimax fit on [0, 4], weighted for erf's relative error (4e-8).
 ALWAYS_INLINE vec vec_erf(vec x) {
-    static const float terms[] = {4.07036611e-5F,  -3.80968577e-4F, 1.25165342e-3F, 2.05849085e-4F,
-                                  -1.93218137e-2F, 0.102814446F,    0.636616491F,   1.12837921F};
+    static const float terms[] = {ERF_TERMS};
     const vec size = vec_at_most(vec_abs(x), vec_splat(4));
     vec q = vec_splat(terms[0]);
     UNROLLED for (int i = 1; i < 8; i++) q = q * size + terms[i];

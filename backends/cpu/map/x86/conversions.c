@@ -1,0 +1,154 @@
+#include "backends/cpu/map/x86/conversions.h"
+
+enum { BF16_SHIFT = 16, BF16_NAN = 0x7fc00000, WORDS_IN_PACK = 4 }; // packing works within each 16 bytes
+
+Ref load_as_real(Micros *micros, uint16_t span, Level level, DType dtype) {
+    const Ref bits = micro_add(micros, micro_access(micros, MICRO_LOAD, span, level, dtype_size(dtype)));
+    switch (dtype) {
+    case BK_BF16:
+        return with_immediate(micros, MICRO_SHIFT_LEFT, one(micros, MICRO_WIDEN_U16, bits), BF16_SHIFT);
+    case BK_F16:
+        return one(micros, MICRO_FROM_F16, bits);
+    case BK_BOOL: {
+        const Ref bytes = one(micros, MICRO_WIDEN_U8, bits);
+        return one(micros, MICRO_FROM_INT, two(micros, MICRO_UNSIGNED_MIN, bytes, bits_constant(micros, 1)));
+    }
+    case BK_U8:
+    case BK_I8:
+        return one(micros, MICRO_FROM_INT, one(micros, dtype == BK_U8 ? MICRO_WIDEN_U8 : MICRO_WIDEN_I8, bits));
+    case BK_U16:
+    case BK_I16:
+        return one(micros, MICRO_FROM_INT, one(micros, dtype == BK_U16 ? MICRO_WIDEN_U16 : MICRO_WIDEN_I16, bits));
+    case BK_I32:
+        return one(micros, MICRO_FROM_INT, bits);
+    default:
+        return bits;
+    }
+}
+
+// The upper half of each lane is the nearest bf16. A tie carries only where the last bit that is kept is odd.
+static Ref bf16_in_upper_half(Micros *micros, Ref value) {
+    const Ref under_half = bits_constant(micros, 0x7fff);
+    Ref bias;
+    if (micros->wide) {
+        const Ref is_odd = two(micros, MICRO_TEST, value, bits_constant(micros, 1 << BF16_SHIFT));
+        bias = choose(micros, is_odd, bits_constant(micros, 0x8000), under_half);
+    } else {
+        const Ref kept = with_immediate(micros, MICRO_SHIFT_RIGHT, value, BF16_SHIFT);
+        bias = two(micros, MICRO_INT_ADD, two(micros, MICRO_AND, kept, bits_constant(micros, 1)), under_half);
+    }
+    const Ref rounded = two(micros, MICRO_INT_ADD, value, bias), nan = bits_constant(micros, BF16_NAN);
+    return choose(micros, compare(micros, value, UNORDERED, value), nan, rounded);
+}
+
+Ref round_to_half(Micros *micros, Ref value, DType dtype) {
+    if (dtype == BK_F16)
+        return one(micros, MICRO_FROM_F16, with_immediate(micros, MICRO_TO_F16, value, 0));
+    if (micros->converts_bf16) {
+        const Ref halves = one(micros, MICRO_TO_BF16, value);
+        return with_immediate(micros, MICRO_SHIFT_LEFT, one(micros, MICRO_WIDEN_U16, halves), BF16_SHIFT);
+    }
+    const Ref rounded = bf16_in_upper_half(micros, value);
+    return two(micros, MICRO_AND, rounded, bits_constant(micros, UINT32_MAX << BF16_SHIFT));
+}
+
+// An f32 past the range of i32 is a multiple of 256, as INT32_MIN is. But past that of i64, it becomes INT64_MAX.
+Ref wrapping_integers(Micros *micros, Ref value) {
+    const Ref integers = one(micros, MICRO_TRUNC_TO_INT, value), all_ones = bits_constant(micros, UINT32_MAX);
+    return choose(micros, compare(micros, real_constant(micros, 0x1p63), LESS_OR_EQUAL, value), all_ones, integers);
+}
+
+Ref low_bytes(Micros *micros, Ref integers, DType dtype) {
+    if (dtype == BK_U8)
+        return two(micros, MICRO_AND, integers, bits_constant(micros, 0xff));
+    return with_immediate(micros, MICRO_SHIFT_RIGHT_SIGNED, with_immediate(micros, MICRO_SHIFT_LEFT, integers, 24), 24);
+}
+
+// ---- Stores ----
+
+static void add_store(const Micros *micros, Stores *stores, uint16_t span, Ref value, int size, int vectors) {
+    Micro store = micro_access(micros, MICRO_STORE, span, LEVEL_ELEMENT, size);
+    store.a = value;
+    store.vector = (uint8_t)(stores->count * vectors);
+    store.bytes = (uint8_t)(store.bytes * vectors);
+    stores->items[stores->count++] = store;
+}
+
+static Stores store_each(const Micros *micros, uint16_t span, Ref value, int size) {
+    Stores stores = {0};
+    for (int vector = 0; vector < micros->abreast; vector++)
+        add_store(micros, &stores, span, nth(micros, value, vector), size, 1);
+    return stores;
+}
+
+Stores store_reals(Micros *micros, uint16_t span, Ref value) {
+    return store_each(micros, span, value, micros->vector_bytes / micros->lanes);
+}
+
+static Ref join(Micros *micros, MicroCode code, Ref a, Ref b) {
+    return micro_add_one(micros, micro_of(code, 0, a, b, NO_MICRO));
+}
+
+// Packing leaves a piece of each vector in each 16 bytes. This puts each vector's pieces together.
+static Ref in_order(Micros *micros, Ref packed, int size) {
+    const int vector_words = micros->lanes * size / 4, piece_words = size;
+    Constant order = {0};
+    for (int i = 0; i < micros->lanes; i++) {
+        const int vector = i / vector_words, word = i % vector_words;
+        order.words[i] = (uint32_t)(word / piece_words * WORDS_IN_PACK + vector * piece_words + word % piece_words);
+    }
+    return join(micros, MICRO_PERMUTE, vector_constant(micros, &order), packed);
+}
+
+Stores store_halves(Micros *micros, uint16_t span, Ref value, DType dtype, bool is_exact) {
+    if (dtype == BK_F16)
+        return store_each(micros, span, with_immediate(micros, MICRO_TO_F16, value, 0), 2);
+    if (!micros->converts_bf16)
+        value =
+            with_immediate(micros, MICRO_SHIFT_RIGHT, is_exact ? value : bf16_in_upper_half(micros, value), BF16_SHIFT);
+    const int together = MIN(micros->abreast, 2);
+    Stores stores = {0};
+    for (int vector = 0; vector < micros->abreast; vector += together) {
+        const Ref first = nth(micros, value, vector), last = nth(micros, value, vector + together - 1);
+        const Ref halves = micros->converts_bf16 ? join(micros, MICRO_PAIR_TO_BF16, last, first)
+                                                 : in_order(micros, join(micros, MICRO_PACK_TO_U16, first, last), 2);
+        add_store(micros, &stores, span, halves, 2, together);
+    }
+    return stores;
+}
+
+Stores store_bytes(const Micros *micros, uint16_t span, Ref bytes) {
+    Stores stores = {0};
+    add_store(micros, &stores, span, bytes, 1, micros->abreast);
+    return stores;
+}
+
+// ---- All the bytes of a body in one vector ----
+
+Ref load_bytes(Micros *micros, uint16_t span) {
+    Micro load = micro_access(micros, MICRO_LOAD, span, LEVEL_ELEMENT, 1);
+    load.bytes = (uint8_t)(load.bytes * micros->abreast);
+    return micro_add_one(micros, load);
+}
+
+Ref saturated_bytes(Micros *micros, Ref integers) {
+    const int count = micros->abreast;
+    const Ref first = join(micros, MICRO_PACK_TO_I16, integers, nth(micros, integers, count > 1));
+    const Ref second =
+        (Ref)(count > 2 ? join(micros, MICRO_PACK_TO_I16, nth(micros, integers, 2), nth(micros, integers, 3)) : first);
+    return in_order(micros, join(micros, MICRO_PACK_TO_U8, first, second), 1);
+}
+
+Ref look_up_bytes(Micros *micros, uint16_t table, Ref keys) {
+    Ref quarters[4];
+    for (int i = 0; i < COUNT_OF(quarters); i++) {
+        Micro load = micro_access(micros, MICRO_LOAD, table, LEVEL_UNIFORM, 1);
+        load.bytes = (uint8_t)micros->vector_bytes;
+        load.vector = (uint8_t)i;
+        quarters[i] = micro_add(micros, load);
+    }
+    const Ref is_upper = one(micros, MICRO_BYTE_SIGNS, keys);
+    const Ref lower = three(micros, MICRO_LOOK_UP, keys, quarters[0], quarters[1]);
+    return three(micros, MICRO_BYTE_BLEND, lower, three(micros, MICRO_LOOK_UP, keys, quarters[2], quarters[3]),
+                 is_upper);
+}

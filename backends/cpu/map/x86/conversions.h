@@ -1,0 +1,28 @@
+// Micros that convert between the f32 lane and other types.
+#pragma once
+
+#include "backends/cpu/map/x86/micro.h"
+
+Ref load_as_real(Micros *micros, uint16_t span, Level level, DType dtype);
+
+// To bf16 or f16, and back.
+Ref round_to_half(Micros *micros, Ref value, DType dtype);
+
+// Integers whose low bytes are those that a store of any value would write.
+Ref wrapping_integers(Micros *micros, Ref value);
+Ref low_bytes(Micros *micros, Ref integers, DType dtype); // extended as u8 or i8
+
+// Stores that are ready to be added, once nothing more is to be loaded.
+typedef struct {
+    Micro items[MAX_ABREAST];
+    int count;
+} Stores;
+
+Stores store_reals(Micros *micros, uint16_t span, Ref value);
+Stores store_halves(Micros *micros, uint16_t span, Ref value, DType dtype, bool is_exact);
+Stores store_bytes(const Micros *micros, uint16_t span, Ref bytes);
+
+// These give all the bytes of a body in one vector.
+Ref load_bytes(Micros *micros, uint16_t span);
+Ref saturated_bytes(Micros *micros, Ref integers); // as u8
+Ref look_up_bytes(Micros *micros, uint16_t table, Ref keys);
