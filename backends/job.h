@@ -133,7 +133,8 @@ typedef struct {
     // A prologue's one output is the job's input of the same number, which then has no memory: both Args are null.
     const Map *prologues[2];
     // The epilogue's input 0 is the job's first output as the bare job would store it, and its output 0 is stored
-    // in that same memory. Further outputs are stored elsewhere, or reduced over the rows.
+    // in that same memory. Further outputs are stored elsewhere, or reduced over the rows. Where a backend converts
+    // results, the two may differ in type, and the view has that of output 0.
     const Map *epilogue;
 } Job;
 

@@ -4,6 +4,7 @@
 #include "backends/cpu/extensions.h"
 #include "backends/cpu/jobs.h"
 #include "backends/cpu/map/kernel.h"
+#include "backends/cpu/offers.h"
 #include "backends/cpu/pool.h"
 #include "backends/cpu/variant.h"
 
@@ -49,10 +50,12 @@ bk_error *cpu_prepare(const Job *job, Kernel **kernel) {
         return job_has_offer(job) ? NULL : prepare_indexing(job, kernel);
     if (job->kind == JOB_TOP_K)
         return job_has_offer(job) ? NULL : prepare_top_k(job, kernel);
-    if (dtype == BK_BF16 || dtype == BK_F16)
-        return job_has_offer(job) ? NULL : prepare_widened(job, kernel);
-    if (dtype_is_float(dtype))
+    if (!offers_have_room(job))
+        return NULL;
+    if (dtype == BK_F32 || dtype == BK_F64)
         TRY((dtype == BK_F32 ? set->f32 : set->f64)->prepare(job, kernel));
+    else if (dtype_size(dtype) < (int)sizeof(float))
+        TRY(set->f32->prepare_for_narrow(job, kernel));
     return *kernel || job_has_offer(job) ? NULL : prepare_untuned(job, kernel);
 }
 
@@ -66,6 +69,7 @@ const Backend cpu_backend = {
     .name = "cpu",
     .host_memory = true,
     .integer_kernels = true,
+    .converts_results = true,
     .open = open_device,
     .device_count = host_device_count,
     .describe = describe,

@@ -5,7 +5,6 @@
 
 bk_error *prepare_indexing(const Job *job, Kernel **kernel); // gather and scatter
 bk_error *prepare_top_k(const Job *job, Kernel **kernel);
-bk_error *prepare_widened(const Job *job, Kernel **kernel); // bf16 and f16, by way of f32
 
 bk_error *cpu_prepare_chain(Device *device, const Job *jobs, int count, int *taken, Kernel **kernel);
 bk_error *cpu_measure_peaks(Device *device, DType dtype, const JobModes *modes, Peaks *peaks);

@@ -5,6 +5,7 @@
 
 typedef struct {
     Prepare prepare;
+    Prepare prepare_for_narrow;                // in the f32 variant
     double (*spin_arithmetic)(int64_t rounds); // for measuring the peak: gives the flops that it did
     Lane reals;
     // The f64 variant also has what does not depend on a floating type.

@@ -1,42 +1,100 @@
-// Runs a job on half-precision views by converting them to f32 in the workspace.
+#include "backends/cpu/widened.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "backends/cpu/jobs.h"
+#include "backends/cpu/offers.h"
+#include "backends/cpu/variant.h"
+#include "base/hash.h"
+
+enum { WEIGHTS = 1, MOST_ARGS = JOB_MAX_VIEWS + 3 * MAP_MAX_OPERANDS };
 
 typedef struct {
-    Kernel *convert; // null for a view that is not floating
+    Kernel *convert; // null for a view that is not copied
     int64_t first;   // the lowest offset that the view reaches
-    size_t at;
+    int size;        // of a narrow element
+    size_t at;       // in the workspace, or for constant weights in the packed form
 } Copy;
 
 typedef struct {
     Kernel base;
     Kernel *inner;
     size_t inner_at;
-    int view_count, input_count;
+    int view_count, input_count, arg_count;
+    size_t inner_packed_at;
     Copy copies[JOB_MAX_VIEWS];
 } Widened;
 
-static bk_error *convert(const Copy *copy, Arg half, const Launch *launch, bool widens) {
-    const Arg narrow = {(uint16_t *)half.pointer + copy->first}, wide = {(char *)launch->workspace + copy->at};
+static bool is_copied(const Job *job, int number) {
+    const View *view = &job->views[number];
+    if (view->dtype == BK_F32 || job->kind == JOB_MAX_POOL || job->kind == JOB_MAX_POOL_GRAD)
+        return false;
+    if (job->kind == JOB_RESAMPLE)
+        return true;
+    if (job->kind == JOB_MATMUL)
+        return number < 2 || !job->epilogue;
+    const bool is_weights = number == (job->kind == JOB_CONV_WEIGHT_GRAD ? 2 : WEIGHTS);
+    return is_weights || !is_channels_last(view);
+}
+
+Job widened_job(const Job *job) {
+    Job wide = *job;
+    wide.modes.winograd = dtype_is_float(job->views[0].dtype) ? job->modes.winograd : 0; // whose sums are not exact
+    for (int i = 0; i < job->view_count; i++)
+        if (is_copied(job, i)) {
+            wide.views[i].dtype = BK_F32;
+            wide.views[i].alignment = sizeof(float);
+        }
+    return wide;
+}
+
+double widening_cycles(const Job *job) {
+    const double cycles_per_element = 0.4;
+    int64_t count = 0;
+    for (int i = 0; i < job->view_count; i++)
+        if (is_copied(job, i) && !(i == WEIGHTS && job->constant_weights))
+            count += shape_product(job->views[i].shape, job->views[i].rank);
+    return cycles_per_element * (double)count / MAX(job->modes.threads, 1);
+}
+
+static float *wide_origin(const Copy *copy, const void *memory) {
+    return (float *)((char *)memory + copy->at) - copy->first;
+}
+
+static bk_error *convert(const Copy *copy, const void *view, void *memory, bool widens) {
+    const Arg narrow = {(char *)view + copy->first * copy->size}, wide = {(char *)memory + copy->at};
     const Arg args[] = {widens ? narrow : wide, widens ? wide : narrow};
-    return copy->convert ? copy->convert->run(copy->convert, &(Launch){.args = args}) : NULL;
+    return copy->convert->run(copy->convert, &(Launch){.args = args});
+}
+
+// The wide weights stay beside the inner kernel's packed ones, since Winograd reads both.
+static bk_error *pack(const Kernel *kernel, const void *weights, void *packed) {
+    const Widened *self = (const Widened *)kernel;
+    const Copy *copy = &self->copies[WEIGHTS];
+    TRY(convert(copy, weights, packed, true));
+    if (!self->inner->packed_bytes)
+        return NULL;
+    return self->inner->pack(self->inner, wide_origin(copy, packed), (char *)packed + self->inner_packed_at);
 }
 
 static bk_error *run(const Kernel *kernel, const Launch *launch) {
     const Widened *self = (const Widened *)kernel;
     char *workspace = launch->workspace;
-    Arg args[JOB_MAX_VIEWS];
+    Arg args[MOST_ARGS];
+    memcpy(args, launch->args, (size_t)self->arg_count * sizeof *args);
     for (int i = 0; i < self->view_count; i++) {
         const Copy *copy = &self->copies[i];
-        args[i] = copy->convert ? (Arg){(float *)(workspace + copy->at) - copy->first} : launch->args[i];
+        const bool is_packed = i == WEIGHTS && kernel->packed_bytes;
+        if (copy->convert)
+            args[i].pointer = wide_origin(copy, is_packed ? launch->packed : workspace);
+        if (copy->convert && i < self->input_count && !is_packed)
+            TRY(convert(copy, launch->args[i].pointer, workspace, true));
     }
-    for (int i = 0; i < self->input_count; i++)
-        TRY(convert(&self->copies[i], launch->args[i], launch, true));
-    TRY(self->inner->run(self->inner, &(Launch){.args = args, .workspace = workspace + self->inner_at}));
+    const void *packed = self->inner->packed_bytes ? (const char *)launch->packed + self->inner_packed_at : NULL;
+    TRY(self->inner->run(self->inner, &(Launch){args, workspace + self->inner_at, packed}));
     for (int i = self->input_count; i < self->view_count; i++)
-        TRY(convert(&self->copies[i], launch->args[i], launch, false));
+        if (self->copies[i].convert)
+            TRY(convert(&self->copies[i], launch->args[i].pointer, workspace, false));
     return NULL;
 }
 
@@ -54,25 +112,28 @@ static bk_error *plan_copy(Widened *self, const Job *job, int number) {
     const bool widens = number < self->input_count;
     map.operands[!widens] = (Operand){.dtype = (uint8_t)view->dtype, .strides = {1}};
     map.operands[widens] = (Operand){.dtype = BK_F32, .strides = {1}};
-    copy->at = reserve_bytes(&self->base.workspace_bytes, (size_t)map.shape[0] * sizeof(float));
+    copy->size = dtype_size(view->dtype);
+    size_t *total = number == WEIGHTS && job->constant_weights ? &self->base.packed_bytes : &self->base.workspace_bytes;
+    copy->at = reserve_bytes(total, (size_t)map.shape[0] * sizeof(float));
     return cpu_prepare(&(Job){.kind = JOB_MAP, .modes = job->modes, .map_count = 1, .maps = &map}, &copy->convert);
 }
 
 static bk_error *plan(Widened *self, const Job *job) {
-    Job wide = *job;
-    wide.constant_weights = false;
+    Kernel *base = &self->base;
     self->view_count = job->view_count;
     self->input_count = job_input_count(job);
-    for (int i = 0; i < job->view_count; i++) {
-        if (!dtype_is_float(job->views[i].dtype))
-            continue;
-        TRY(plan_copy(self, job, i));
-        wide.views[i].dtype = BK_F32;
-        wide.views[i].alignment = self->copies[i].first ? sizeof(float) : 16;
+    self->arg_count = job_arg_count(job);
+    for (int i = 0; i < job->view_count; i++)
+        if (is_copied(job, i))
+            TRY(plan_copy(self, job, i));
+    self->inner_at = reserve_bytes(&base->workspace_bytes, self->inner->workspace_bytes);
+    if (base->packed_bytes) {
+        self->inner_packed_at = reserve_bytes(&base->packed_bytes, self->inner->packed_bytes);
+        base->pack = pack;
+        base->packing = hash_bytes("widened", sizeof "widened", self->inner->packing);
     }
-    TRY(cpu_prepare(&wide, &self->inner));
-    self->inner_at = reserve_bytes(&self->base.workspace_bytes, self->inner->workspace_bytes);
-    snprintf(self->base.algorithm, sizeof self->base.algorithm, "%.54s, in f32", self->inner->algorithm);
+    base->run = run;
+    snprintf(base->algorithm, sizeof base->algorithm, "%.54s, in f32", self->inner->algorithm);
     return NULL;
 }
 
@@ -86,9 +147,21 @@ static void destroy(void *object) {
 
 bk_error *prepare_widened(const Job *job, Kernel **kernel) {
     static const ObjectKind kind = {"kernel", destroy};
+    for (int offer = 0; offer <= EPILOGUE; offer++)
+        if (offer_of(job, offer) && is_copied(job, (int)(view_of_offer(job, offer) - job->views)))
+            return NULL;
+    const InstructionSet *set;
+    TRY(choose_instruction_set(&set));
+    const Job wide = widened_job(job);
+    Kernel *inner = NULL;
+    TRY(set->f32->prepare(&wide, &inner));
+    if (!inner)
+        return NULL;
     Widened *self = object_new(&kind, sizeof *self);
-    if (!self)
+    if (!self) {
+        release(inner);
         return out_of_memory();
-    self->base.run = run;
+    }
+    self->inner = inner;
     return deliver(&self->base, plan(self, job), kernel);
 }

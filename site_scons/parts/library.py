@@ -32,9 +32,11 @@ if "address" in env["sanitize"] and is_gcc:
     leaner.append("--param=asan-instrumentation-with-call-threshold=0")
     isas = {name: [*flags, *leaner] for name, flags in isas.items()}
 
+shared_folders = ["", "direct/", "map/", "sliding/", "winograd/"]
+kernel_folders = {32: [*shared_folders, "narrow/"], 64: shared_folders}
 kernels = [
     env.Objects(
-        ["backends/cpu/kernels/**/*.c"],
+        [f"backends/cpu/kernels/{folder}*.c" for folder in kernel_folders[bits]],
         suffix=f"_{isa}_f{bits}",
         CFLAGS=[*env["CFLAGS"], *flags, "-ffp-contract=fast", "-fopenmp-simd", "-fno-trapping-math"],
         CPPDEFINES=[*env["CPPDEFINES"], ("REAL_BITS", bits), ("VARIANT_SUFFIX", f"{isa}_f{bits}")],

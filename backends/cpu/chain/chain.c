@@ -147,8 +147,7 @@ static bool has_one_channel_each(const Job *job) { return job->views[1].shape[1]
 // Jobs that do little arithmetic for their memory, and as well on a small portion as on the whole.
 static bool can_link(const Job *job, bool is_last) {
     const View *weights = &job->views[1];
-    const DType dtype = job->views[0].dtype;
-    if ((dtype != BK_F32 && dtype != BK_F64) || job_has_prologue(job))
+    if (job_has_prologue(job))
         return false;
     for (int i = 1; job->epilogue && i < job->epilogue->output_count; i++)
         if (!is_last || job->epilogue->operands[job->epilogue->input_count + i].reduce)

@@ -7,6 +7,7 @@
 
 #include "backends/cpu/chain/chain.h"
 #include "backends/cpu/map/kernel.h"
+#include "backends/cpu/offers.h"
 #include "base/platform.h"
 
 enum { MAX_SLICES = 8, CHANNEL_STEP = 16, LEAST_CHANNELS = 48 };
@@ -89,11 +90,21 @@ static void set_channels(View *view, int64_t channels) {
     view->shape[1] = channels;
 }
 
+// What the shares are kept in.
+static DType sums_type(const Job *job) {
+    return dtype_is_float(job->views[0].dtype) ? dtype_lane(job->views[0].dtype) : BK_I32;
+}
+
+static int64_t share_bytes(const Job *last) {
+    return shape_product(last->views[2].shape, last->views[2].rank) * dtype_size(sums_type(last));
+}
+
 static Job slice_of(Job job, bool is_first, bool is_last, int64_t channels) {
     if (!is_first)
         set_channels(&job.views[0], channels);
     if (is_last) {
         set_channels(&job.views[1], channels);
+        job.views[2].dtype = (int16_t)sums_type(&job);
         job.epilogue = NULL;
     } else {
         job.views[1].shape[0] = channels;
@@ -103,14 +114,22 @@ static Job slice_of(Job job, bool is_first, bool is_last, int64_t channels) {
     return job;
 }
 
+// Integer sums that only go on as floats can be added as floats.
+static uint8_t lane_of_bare_result(const Map *epilogue) {
+    uint8_t lane = BK_F32;
+    for (const Instruction *load = epilogue->code; load < epilogue->code + epilogue->length; load++)
+        if (load->code == CODE_LOAD && load->a == 0 && load->lane != BK_F32)
+            lane = (uint8_t)dtype_lane(epilogue->operands[0].dtype);
+    return lane;
+}
+
 // The last link's epilogue, with the sum of the shares for its input 0. False if that is too large.
 static bool make_finish(const Job *last, int shares, Map *map) {
     const View *output = output_view(last);
-    const uint8_t dtype = (uint8_t)output->dtype;
+    const Map epilogue_of_sums = offer_for_tiles(last, EPILOGUE, sums_type(last)), *epilogue = &epilogue_of_sums;
     const int64_t channels = output->shape[1], rows = shape_product(output->shape, output->rank) / channels;
-    const Operand dense = {.dtype = dtype, .strides = {channels, 1}};
-    const Map copy = {2, 1, 1, 1, {rows, channels}, {dense, dense}, {{CODE_LOAD, dtype}}};
-    const Map *epilogue = last->epilogue ? last->epilogue : &copy;
+    const Operand dense = {.dtype = (uint8_t)sums_type(last), .strides = {channels, 1}};
+    const uint8_t dtype = lane_of_bare_result(epilogue);
     const int added = 2 * shares - 1;
     if (map_operand_count(epilogue) + shares - 1 > MAP_MAX_OPERANDS || epilogue->length + added > MAP_MAX_CODE)
         return false;
@@ -152,7 +171,7 @@ static void lay_out(Slices *self, const Job *jobs) {
     self->last_filters = jobs[last].views[1].shape[0];
     self->gathered_at =
         reserve_bytes(&base->packed_bytes, (size_t)(self->last_filters * widest) * self->filter_bytes[last]);
-    reserve_bytes(&self->share_bytes, (size_t)view_bytes(&jobs[last].views[2]));
+    reserve_bytes(&self->share_bytes, (size_t)share_bytes(&jobs[last]));
     chain_reserve_workers(&self->chain, own_bytes);
     self->shares_at = reserve_bytes(&base->workspace_bytes, (size_t)self->count * self->share_bytes);
 }
@@ -209,7 +228,7 @@ static int choose_count(const Job *jobs, int links) {
         return 0;
     const int64_t count = threads * divide_up(passed, threads * core_cache_bytes());
     const bool pays = count <= MAX_SLICES && count * LEAST_CHANNELS <= jobs->views[2].shape[1] &&
-                      2 * count * view_bytes(&jobs[links - 1].views[2]) <= passed;
+                      2 * count * share_bytes(&jobs[links - 1]) <= passed;
     return pays ? (int)count : 0;
 }
 

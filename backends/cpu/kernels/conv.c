@@ -4,6 +4,7 @@
 #include "backends/cpu/kernels/direct/product.h"
 #include "backends/cpu/kernels/direct/weight_grad.h"
 #include "backends/cpu/kernels/winograd.h"
+#include "backends/cpu/widened.h"
 
 static bool has_unit_strides(const Job *job) {
     for (int i = 0; i < job->views[0].rank - 2; i++)
@@ -43,7 +44,7 @@ bk_error *prepare_conv(const Job *job, Kernel **kernel) {
     if (job->kind == JOB_CONV_WEIGHT_GRAD)
         return prepare_weight_grad(job, kernel);
     const Problem problem = describe_conv(job, job->kind == JOB_CONV_DATA_GRAD);
-    const ProductPlan plan = plan_product(job, &problem);
+    const ProductPlan plan = plan_product(job, &problem, &real_microkernel);
     if (job->prologues[1])
         return NULL;
     TRY(prepare_winograd(job, plan.cycles, kernel));
@@ -59,7 +60,7 @@ bk_error *prepare_direct_conv(const Job *job, Kernel **kernel) {
         plan_weight_grad(job, &problem, 1, &plan); // from x, because padding dy would spread a NaN in x
         return weight_grad_new(job, &plan, kernel);
     }
-    const ProductPlan plan = plan_product(job, &problem);
+    const ProductPlan plan = plan_product(job, &problem, &real_microkernel);
     return product_new(job, &plan, kernel);
 }
 
@@ -67,10 +68,10 @@ bk_error *prepare_matmul(const Job *job, Kernel **kernel) {
     if (job_has_prologue(job))
         return NULL;
     const Problem problem = describe_matmul(job);
-    const ProductPlan plan = plan_product(job, &problem);
+    const ProductPlan plan = plan_product(job, &problem, &real_microkernel);
     const View *a = &job->views[0], *b = &job->views[1];
-    if (!job->epilogue && a->shape[0] == 1 && a->strides[1] == 1 && b->strides[2] == 1 &&
-        b->strides[1] >= b->shape[2]) {
+    if (!job->epilogue && !is_converted(job, EPILOGUE) && a->shape[0] == 1 && a->strides[1] == 1 &&
+        b->strides[2] == 1 && b->strides[1] >= b->shape[2]) {
         // Only this form can share a long depth among threads.
         const Problem as_weights = describe_matmul_as_weights(job);
         WeightGradPlan rival = {0};
@@ -78,5 +79,33 @@ bk_error *prepare_matmul(const Job *job, Kernel **kernel) {
         if (rival.cycles < plan.cycles)
             return weight_grad_new(job, &rival, kernel);
     }
+    return product_new(job, &plan, kernel);
+}
+
+static Problem describe_for_words(const Job *job) {
+    return job->kind == JOB_MATMUL ? describe_matmul(job)
+                                   : describe_unbundled_conv(job, job->kind == JOB_CONV_DATA_GRAD);
+}
+
+double narrow_cycles(const Job *job, const Microkernel *microkernel) {
+    const Problem problem = describe_for_words(job);
+    return plan_product(job, &problem, microkernel).cycles;
+}
+
+double widened_cycles(const Job *job) {
+    const Job wide = widened_job(job);
+    const bool is_matmul = job->kind == JOB_MATMUL;
+    const Problem problem = is_matmul ? describe_matmul(&wide) : describe_conv(&wide, job->kind == JOB_CONV_DATA_GRAD);
+    const double direct = plan_product(&wide, &problem, &real_microkernel).cycles;
+    return (is_matmul ? direct : winograd_cycles(&wide, direct)) + widening_cycles(job);
+}
+
+bk_error *prepare_product(const Job *job, const Microkernel *microkernel, Kernel **kernel) {
+    const Problem problem = describe_for_words(job);
+    const bool widens = packed_size(microkernel) != dtype_size(microkernel->stored);
+    if (job->prologues[1] ||
+        (job->prologues[0] && (widens || job->kind == JOB_MATMUL || !takes_prologue(job, 0, &problem))))
+        return NULL;
+    const ProductPlan plan = plan_product(job, &problem, microkernel);
     return product_new(job, &plan, kernel);
 }

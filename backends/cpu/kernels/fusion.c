@@ -20,6 +20,9 @@ typedef struct {
 struct Fusion {
     int first_arg, input_count, operand_count;
     bool is_epilogue, is_simple, reduces_channels;
+    bool stores_elsewhere; // an epilogue's output 0 is the view, and not the tile
+    bool only_converts;    // there is no offer, so both operands' Arg is the view's
+    int tile_size;
     uint8_t kinds[MAP_MAX_OPERANDS];
     Span steps[MAP_MAX_OPERANDS];
     int streams[MAX_OFFER_STREAMS], stream_count;
@@ -76,13 +79,13 @@ static bool find_plain_terms(const SimpleForm *form, PlainTerm *plain) {
     return true;
 }
 
-static bk_error *make_parts(const Map *map, Fusion *fusion) {
+static bk_error *make_parts(const Map *map, bool converts, Fusion *fusion) {
     const InstructionSet *set;
     TRY(choose_instruction_set(&set));
     AccessPattern access;
     describe_operands(map, fusion, &access);
     SimpleForm form;
-    fusion->is_simple = find_simple_form(map, &access, fusion->is_epilogue, &form);
+    fusion->is_simple = !converts && find_simple_form(map, &access, fusion->is_epilogue, &form);
     if (fusion->is_simple) {
         memcpy(fusion->term_outputs, form.outputs, sizeof form.outputs);
         fusion->source = form.source;
@@ -126,20 +129,31 @@ static void lay_out_workspace(const Map *map, Fusion *fusion) {
 }
 
 bk_error *fusion_new(const Job *job, int offer, int64_t slots, Fusion **fusion) {
-    const Map *map = offer == EPILOGUE ? job->epilogue : job->prologues[offer];
+    const DType tile_type = is_converted(job, offer) || offer_of(job, offer) ? REAL_DTYPE : 0;
     *fusion = NULL;
-    if (!map)
+    return tile_type ? fusion_new_typed(job, offer, slots, tile_type, fusion) : NULL;
+}
+
+bk_error *fusion_new_typed(const Job *job, int offer, int64_t slots, DType tile_type, Fusion **fusion) {
+    const View *view = view_of_offer(job, offer);
+    const Map *offered = offer_of(job, offer);
+    *fusion = NULL;
+    if (!offered && view->dtype == tile_type)
         return NULL;
+    const Map adapted = offer_for_tiles(job, offer, tile_type), *map = &adapted;
     Fusion *made = malloc(sizeof *made);
     if (!made)
         return out_of_memory();
-    *made = (Fusion){.first_arg = job_offer_args(job, offer),
+    *made = (Fusion){.first_arg = offered ? job_offer_args(job, offer) : (int)(view - job->views),
                      .input_count = map->input_count,
                      .operand_count = map_operand_count(map),
                      .is_epilogue = offer == EPILOGUE,
+                     .stores_elsewhere = offer == EPILOGUE && view->dtype != tile_type,
+                     .only_converts = !offered,
+                     .tile_size = dtype_size(tile_type),
                      .channels = map->shape[1],
                      .slots = MAX(slots, 1)};
-    bk_error *error = make_parts(map, made);
+    bk_error *error = make_parts(map, view->dtype != REAL_DTYPE || tile_type != REAL_DTYPE, made);
     if (error) {
         fusion_free(made);
         return error;
@@ -227,7 +241,8 @@ static Simple make_simple(const Fusion *fusion, const Arg *args, char *workspace
 const FusionRun *fusion_begin(const Fusion *fusion, const Arg *args, void *workspace) {
     if (!fusion)
         return NULL;
-    args += fusion->first_arg;
+    const Arg both[] = {args[fusion->first_arg], args[fusion->first_arg]};
+    args = fusion->only_converts ? both : args + fusion->first_arg;
     Running *running = workspace;
     *running =
         (Running){{.has_rest = fusion->parts[REST].program != NULL, .stream_count = fusion->stream_count}, fusion};
@@ -257,8 +272,10 @@ static void run_part(const Running *running, const Part *part, const Tile *tile)
             frame.spans[i] = span_from(hoisted[i], tile->row, tile->channel + done);
             frame.spans[i].row_step *= row_step;
         }
-        const Span data = {{(char *)(tile->data + done)}, tile->stride * (int64_t)sizeof(real), sizeof(real)};
-        frame.spans[fusion->input_count] = data;
+        const int64_t size = fusion->tile_size;
+        const Span data = {{(char *)tile->data + done * size}, tile->stride * size, size};
+        if (!fusion->stores_elsewhere)
+            frame.spans[fusion->input_count] = data;
         if (fusion->is_epilogue)
             frame.spans[0] = data;
         if (program->planes) {

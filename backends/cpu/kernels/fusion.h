@@ -5,13 +5,17 @@
 //
 // Every offer can run this way. Most are also *simple*, and then a kernel may apply `run->simple` in registers
 // instead. After a simple epilogue it calls fusion_rest on the stored tile, which takes the statistics, if any.
+// A view of another type than the kernel's tiles is *converted*: it has a fusion even without an offer, which is never
+// simple. Its tiles lie in scratch memory, from where an epilogue stores them in the view.
 // Every function here accepts the null that stands for "no offer", and does nothing with it.
 #pragma once
 
 #include "backends/cpu/cpu.h"
 #include "backends/cpu/kernels/vec.h"
+#include "backends/cpu/offers.h"
 
 #define fusion_new VARIANT(fusion_new)
+#define fusion_new_typed VARIANT(fusion_new_typed)
 #define fusion_free VARIANT(fusion_free)
 #define fusion_workspace_bytes VARIANT(fusion_workspace_bytes)
 #define fusion_is_simple VARIANT(fusion_is_simple)
@@ -20,7 +24,6 @@
 #define fusion_rest VARIANT(fusion_rest)
 #define fusion_end VARIANT(fusion_end)
 
-enum { EPILOGUE = 2 }; // offers 0 and 1 are the prologues
 enum { MAX_OFFER_STREAMS = 4 };
 enum { SIMPLE_PADDING = 64 }; // how far past the last channel the arrays of a Simple may be read
 
@@ -59,7 +62,7 @@ ALWAYS_INLINE vec simple_apply(const Simple *simple, vec x, int64_t row, int64_t
 // Element (i, j) of the tile is data[i * stride + j], which may lie in the view itself or in scratch memory.
 // A call costs some tens of nanoseconds, so give it a thousand elements or more, and whole rows where that is easy.
 typedef struct {
-    real *data;
+    real *data; // or elements of the type that fusion_new_typed was given
     int64_t stride;
     int64_t row, rows;
     int64_t row_step; // 0 means 1
@@ -78,9 +81,18 @@ typedef struct {
     int stream_count;
 } FusionRun;
 
-// Leaves `*fusion` null only if the job has no such offer. Each slot costs up to 32 bytes for each channel and
-// reduction, and the time to merge them: a few for each thread are plenty.
+// Whether a view needs converting for tiles of reals. Input 1 of other jobs holds weights or a pooling's taps.
+static inline bool is_converted(const Job *job, int offer) {
+    return (offer != 1 || job->kind == JOB_CONV_WEIGHT_GRAD) && view_of_offer(job, offer)->dtype != REAL_DTYPE;
+}
+
+// Whether an input reaches tiles of reals through a fusion.
+static inline bool is_computed(const Job *job, int input) { return job->prologues[input] || is_converted(job, input); }
+
+// Leaves `*fusion` null only if there is neither an offer nor a conversion. Each slot costs up to 32 bytes for each
+// channel and reduction, and the time to merge them: a few for each thread are plenty.
 bk_error *fusion_new(const Job *job, int offer, int64_t slots, Fusion **fusion);
+bk_error *fusion_new_typed(const Job *job, int offer, int64_t slots, DType tile_type, Fusion **fusion);
 void fusion_free(Fusion *fusion);
 size_t fusion_workspace_bytes(const Fusion *fusion); // a multiple of 64
 bool fusion_is_simple(const Fusion *fusion);

@@ -44,9 +44,9 @@ typedef struct {
 
 typedef struct {
     int64_t rows, columns, depth;
-    const real *a; // element (i, k) is a[a_rows[i] + a_depth[k]]
+    const void *a; // step k of row i is at a[a_rows[i] + a_depth[k]], in the microkernel's elements
     const int64_t *a_rows, *a_depth;
-    bool dense_turns; // a_depth counts up by 1 within each turn
+    bool dense_turns; // the steps of each turn follow each other in `a`
     const real *b;    // row k starts at b + k * b_stride, and is read in whole vectors
     int64_t b_stride;
     real *c; // row i starts at c + c_rows[i]; nothing past `columns` is touched
@@ -63,6 +63,23 @@ typedef struct {
 
 // Any number of rows, and at most GEMM_MAX_WIDTH columns. A depth of 0 gives zeros.
 void gemm_panel(const Gemm *gemm);
+
+// A way to multiply panels. Each step of the depth takes a *word* of `a` and one for each column of `b`. A word is as
+// wide as a `real`, and holds `group` elements that follow each other along the depth.
+typedef struct {
+    const char *name;
+    DType stored, sums; // the source's type in memory, and that of `c`
+    int group;
+    double cost; // of a step, against a multiply-add of reals
+    void (*run)(const Gemm *gemm);
+} Microkernel;
+
+static const Microkernel real_microkernel = {"direct", REAL_DTYPE, REAL_DTYPE, .group = 1, .cost = 1, gemm_panel};
+
+static inline bool is_narrow(const Microkernel *microkernel) { return REAL_BITS == 32 && microkernel->group > 1; }
+
+// The bytes of an element in a word. Bytes may have been widened on their way there.
+static inline int packed_size(const Microkernel *microkernel) { return (int)sizeof(real) / microkernel->group; }
 
 // Holds a value in the vector register with that number. In an unrolled loop, GCC would move sums about and spill them.
 ALWAYS_INLINE vec pinned(vec value, int64_t number) {

@@ -22,7 +22,7 @@ ALWAYS_INLINE void multiply_lanes(const Gemm *gemm, int64_t row, int64_t first, 
                                   Prefetch *prefetch) {
     const real *a[GEMM_MAX_HEIGHT], *b = gemm->b + first * LANES;
     UNROLLED for (int i = 0; i < MAX_SUMS; i++) sums[i] = (vec){0};
-    UNROLLED for (int i = 0; i < height; i++) a[i] = gemm->a + gemm->a_rows[MIN(row + i, gemm->rows - 1)];
+    UNROLLED for (int i = 0; i < height; i++) a[i] = (const real *)gemm->a + gemm->a_rows[MIN(row + i, gemm->rows - 1)];
     const int64_t *depths = gemm->a_depth;
     prefetch_burst(prefetch);
     Trickle trickle = prefetch->trickle;

@@ -149,7 +149,8 @@ static void destroy(void *object) {
 bk_error *prepare_resample(const Job *job, Kernel **kernel) {
     static const ObjectKind kind = {"kernel", destroy};
     const int64_t inner = job->views[0].shape[2];
-    if (job->prologues[0] || (job->epilogue && (inner % job->epilogue->shape[1] || inner < LANES)))
+    if (job->prologues[0] || is_converted(job, EPILOGUE) ||
+        (job->epilogue && (inner % job->epilogue->shape[1] || inner < LANES)))
         return NULL;
     Resampler *self = object_new(&kind, sizeof *self);
     if (!self)

@@ -2,6 +2,7 @@
 #include "backends/cpu/variant.h"
 #include "backends/cpu/kernels/conv.h"
 #include "backends/cpu/kernels/map/map.h"
+#include "backends/cpu/kernels/narrow/narrow.h"
 #include "backends/cpu/kernels/resample.h"
 #include "backends/cpu/kernels/sliding.h"
 
@@ -50,5 +51,7 @@ const Variant VARIANT(variant) = {
     .positions = write_positions,
     .move_bytes = move_1_byte,
     .move_pairs = move_2_bytes,
+#else
+    .prepare_for_narrow = prepare_narrow,
 #endif
 };

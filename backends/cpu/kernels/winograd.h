@@ -5,7 +5,11 @@
 #include "backends/cpu/kernels/vec.h"
 
 #define prepare_winograd VARIANT(prepare_winograd)
+#define winograd_cycles VARIANT(winograd_cycles)
 
 // Makes a kernel only if it expects to take fewer cycles of wall-clock time than `rival_cycles`.
 // The job has no prologue for weights, and no epilogue for their gradient.
 bk_error *prepare_winograd(const Job *job, double rival_cycles, Kernel **kernel);
+
+// The lesser of what it expects and `rival_cycles`.
+double winograd_cycles(const Job *job, double rival_cycles);

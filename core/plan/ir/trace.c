@@ -144,7 +144,7 @@ bool step_is_accepted(Trace *trace, const Step *step) {
 bool view_as_matrix(const Job *job, int number, int64_t *rows, int64_t *channels) {
     const View *view = &job->views[number];
     const bool windowed = job->kind != JOB_MATMUL;
-    if (job->kind < JOB_CONV || job->kind > JOB_MAX_POOL_GRAD || !dtype_is_float(view->dtype))
+    if (job->kind < JOB_CONV || job->kind > JOB_MAX_POOL_GRAD)
         return false;
     *channels = view->shape[windowed ? 1 : 2];
     *rows = shape_product(view->shape, view->rank) / *channels;

@@ -2,13 +2,13 @@
 #include "core/plan/passes/passes.h"
 
 // The primary output is the one whose memory the job may use for its raw result. -1 if no output suits.
-static int find_primary_output(const BoundMap *epilogue) {
+static int find_primary_output(const BoundMap *epilogue, bool of_any_type) {
     const Map *map = &epilogue->map;
     const Operand *raw = &map->operands[0];
     int found = -1;
     for (int i = map_operand_count(map) - 1; i >= map->input_count; i--) {
         const Operand *output = &map->operands[i];
-        const bool fits = !output->reduce && output->dtype == raw->dtype && output->alignment == 16 &&
+        const bool fits = !output->reduce && (of_any_type || output->dtype == raw->dtype) && output->alignment == 16 &&
                           (map->shape[0] == 1 || output->strides[0] == raw->strides[0]);
         // If the raw result is stored anyway, that costs nothing.
         const bool is_raw = map->code[output->value].code == CODE_LOAD && map->code[output->value].a == 0;
@@ -40,24 +40,52 @@ static int add_primary_output(Trace *trace, int position) {
 
 static bool only_copies(const Map *map) { return map->output_count == 1 && map->length == 1 && map->input_count == 1; }
 
-// Makes the primary output the first. An epilogue that the backend declines becomes a map right after the job.
+// Makes it output 0 of the epilogue, and the job's own.
+static void put_first(Step *step, int primary) {
+    BoundMap *epilogue = step->epilogue;
+    Map *map = &epilogue->map;
+    const int first = map->input_count;
+    const Operand operand = map->operands[primary];
+    const Use use = epilogue->uses[primary];
+    map->operands[primary] = map->operands[first];
+    epilogue->uses[primary] = epilogue->uses[first];
+    map->operands[first] = operand;
+    map->operands[first].strides[0] = map->shape[1];
+    step->job.views[step->read_count].dtype = operand.dtype;
+    step->uses[step->read_count] = epilogue->uses[0] = epilogue->uses[first] = use;
+}
+
+// Where no output has the raw result's type, a backend may need no memory for that result at all.
+static bool settle_converted(Trace *trace, int position) {
+    Step *step = &trace->steps.items[position];
+    const int primary = find_primary_output(step->epilogue, true);
+    if (primary < 0 || !step->device->backend->converts_results)
+        return false;
+    const Step before = *step;
+    const BoundMap epilogue = *step->epilogue;
+    put_first(step, primary);
+    if (step_is_accepted(trace, step))
+        return true;
+    *step = before;
+    *step->epilogue = epilogue;
+    return false;
+}
+
+// An epilogue that the backend declines becomes a map right after the job.
 static void settle(Trace *trace, int position) {
     Step *step = &trace->steps.items[position];
     BoundMap *epilogue = step->epilogue;
     Map *map = &epilogue->map;
     step_unlink(trace, position);
-    int primary = find_primary_output(epilogue);
+    int primary = find_primary_output(epilogue, false);
+    if (primary < 0 && settle_converted(trace, position)) {
+        step_link(trace, position);
+        return;
+    }
     primary = primary < 0 ? add_primary_output(trace, position) : primary;
     const int first = map->input_count;
-    if (primary >= 0) {
-        const Operand operand = map->operands[primary];
-        const Use use = epilogue->uses[primary];
-        map->operands[primary] = map->operands[first];
-        epilogue->uses[primary] = epilogue->uses[first];
-        map->operands[first] = operand;
-        map->operands[first].strides[0] = map->shape[1];
-        step->uses[step->read_count] = epilogue->uses[first] = use;
-    }
+    if (primary >= 0)
+        put_first(step, primary);
     epilogue->uses[0] = step->uses[step->read_count];
     const bool stores_raw = primary >= 0 && map->code[map->operands[first].value].code == CODE_LOAD &&
                             map->code[map->operands[first].value].a == 0;

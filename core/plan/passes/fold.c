@@ -140,7 +140,8 @@ void fold_scales_into_weights(Trace *trace) {
     for (int position = 0, count = trace->steps.count; position < count && !trace->error && !trace->avoids_folding;
          position++) {
         const Step *step = &trace->steps.items[position];
-        if (step->epilogue && step->job.constant_weights && step->epilogue->map.length < MAP_MAX_CODE)
+        if (step->epilogue && step->job.constant_weights && dtype_is_float(step->job.views[1].dtype) &&
+            step->epilogue->map.length < MAP_MAX_CODE)
             fold(trace, position);
     }
 }

@@ -30,9 +30,20 @@ static void run_unfused(const Job *job, Arg *args) {
         own[prologue->input_count] = args[i];
         run_reference_map(prologue, own);
     }
+    const int output = job_input_count(job);
+    const bool converts = job->epilogue && job->epilogue->operands[0].dtype != job->views[output].dtype;
+    if (converts) {
+        bare.views[output].dtype = job->epilogue->operands[0].dtype;
+        args[job_offer_args(job, 2)].pointer = poisoned((size_t)view_bytes(&bare.views[output]));
+    }
+    const Arg stored = args[output];
+    args[output] = converts ? args[job_offer_args(job, 2)] : stored;
     run_reference(&bare, args);
     if (job->epilogue)
         run_reference_map(job->epilogue, args + job_offer_args(job, 2));
+    if (converts)
+        free(args[output].pointer);
+    args[output] = stored;
     for (int i = 0; i < 2; i++)
         if (job->prologues[i])
             free(args[i].pointer);

@@ -79,7 +79,9 @@ static void make_offers(Trial *trial) {
     if (!job->epilogue)
         return;
     const int first = job_offer_args(job, 2);
-    make_operands(trial, first, job->epilogue, -1);
+    Map stored = *job->epilogue; // whose input 0 shares the view's memory, whatever the bare result's type
+    stored.operands[0].dtype = (uint8_t)job->views[job_input_count(job)].dtype;
+    make_operands(trial, first, &stored, -1);
     trial->buffers[first].same_as = trial->buffers[first + job->epilogue->input_count].same_as = job_input_count(job);
 }
 

@@ -21,7 +21,7 @@ static Pairs pairs_of(const Problem *problem, const Axis *axis, int64_t tap) {
 bool clipping_start(Gather *gather) {
     Problem problem = gather->problem;
     if (problem.taps == 1 || problem.taps > MOST_TAPS || problem.source_channel_stride != 1 ||
-        gather->options.lanes > 1)
+        is_lanewise(&gather->options) || gather->options.channels % gather->options.lanes || gather->options.zero_point)
         return false;
     if (!is_pointwise(&problem.axes[0])) { // so the batch, being 1, was dropped
         memmove(problem.axes + 1, problem.axes, (size_t)problem.rank++ * sizeof(Axis));
@@ -99,24 +99,27 @@ static void build_rows(const Gather *gather, Phase *phase, int64_t tap, int64_t 
 }
 
 bk_error *clipping_build(Gather *gather) {
-    const int64_t taps = gather->problem.taps, channels = gather->options.channels;
+    const int64_t taps = gather->problem.taps, group = gather->options.lanes;
+    const int64_t steps = gather->options.channels / group;
     const int64_t rows = gather->image_pairs * gather->cut.count + 2 * gather->block_rows;
     gather->phases = calloc((size_t)gather->phase_count, sizeof(Phase));
-    gather->tables = malloc((size_t)(MAX(taps, channels) + 2 * rows) * sizeof(int64_t));
+    gather->tables = malloc((size_t)(taps + steps + 2 * rows) * sizeof(int64_t));
     if (!gather->phases || !gather->tables)
         return out_of_memory();
-    int64_t *numbers = gather->tables, *table = numbers + MAX(taps, channels);
-    for (int64_t number = 0; number < MAX(taps, channels); number++)
-        numbers[number] = number;
+    int64_t *numbers = gather->tables, *offsets = numbers + taps, *table = offsets + steps;
+    for (int64_t tap = 0; tap < taps; tap++)
+        numbers[tap] = tap;
+    for (int64_t step = 0; step < steps; step++)
+        offsets[step] = step * group;
     for (int64_t index = 0, before = 0; index < gather->phase_count; before += gather->phases[index++].depth) {
         Phase *phase = &gather->phases[index];
         const int64_t tap = index > taps ? -1 : index - 1;
         build_rows(gather, phase, tap, &table);
         phase->tap_count = tap >= 0 && phase->rows_per_step > 0;
         phase->taps = numbers + MAX(tap, 0);
-        phase->depth = phase->tap_count * channels;
+        phase->depth = phase->tap_count * steps;
         phase->depth_before = before;
-        phase->source_depth = numbers;
+        phase->source_depth = offsets;
         phase->dense_turns = true;
     }
     return NULL;

@@ -15,7 +15,23 @@ static int64_t grid_extent(const Problem *problem, int axis) {
 }
 
 // Rows a large power of two apart would crowd into a few sets of the cache.
-static int64_t spread_pitch(int64_t count) { return count * (int64_t)sizeof(real) % 512 ? count : count + LANES; }
+static int64_t spread_pitch(const Gather *gather, int64_t count) {
+    const int size = packed_size(gather->options.microkernel);
+    return count * size % 512 ? count : count + VEC_BYTES / size;
+}
+
+static int64_t count_staged_groups(const Gather *gather) {
+    enum { MOST_BYTES = 256 };
+    const Problem *problem = &gather->problem;
+    const GatherOptions *options = &gather->options;
+    if (!options->joins_groups || !options->staged || gather->planar || problem->stacked_groups ||
+        options->channels % options->lanes)
+        return 1;
+    int64_t groups = MIN(MAX(MOST_BYTES / (options->channels * packed_size(options->microkernel)), 1), problem->groups);
+    while (problem->groups % groups)
+        groups--;
+    return groups;
+}
 
 // True if the axis reaches into padding.
 static bool shape_axis(Gather *gather, int i) {
@@ -39,8 +55,13 @@ static bool shape_axis(Gather *gather, int i) {
 static void shape_box(Gather *gather) {
     const Problem *problem = &gather->problem;
     const GatherOptions *options = &gather->options;
-    gather->planar = problem->source_channel_stride != 1 && options->lanes == 1;
-    int64_t pitch = gather->planar ? 1 : spread_pitch(round_up(options->channels, options->lanes));
+    const int group = options->microkernel->group;
+    const bool lacks_word = options->channels < group && !options->computed;
+    gather->planar = (problem->source_channel_stride != 1 || lacks_word) && !is_lanewise(options);
+    gather->staged_groups = count_staged_groups(gather);
+    int64_t pitch = gather->planar
+                        ? group
+                        : spread_pitch(gather, round_up(options->channels, options->lanes) * gather->staged_groups);
     gather->box_positions = 1;
     for (int i = problem->rank - 1; i >= 0; i--) {
         GatherAxis *own = &gather->axes[i];
@@ -49,9 +70,11 @@ static void shape_box(Gather *gather) {
         gather->box_positions *= own->pieces * own->length;
     }
     gather->channel_pitch = !options->staged ? problem->source_channel_stride
-                            : gather->planar ? spread_pitch(pitch)
+                            : gather->planar ? spread_pitch(gather, pitch) / group
                                              : 1;
-    gather->box_count = !options->staged ? 0 : gather->planar ? gather->channel_pitch * options->channels : pitch;
+    gather->box_count = !options->staged ? 0
+                        : gather->planar ? gather->channel_pitch * divide_up(options->channels, group)
+                                         : pitch / group;
 }
 
 static void shape_padded(Gather *gather) {
@@ -77,7 +100,9 @@ static void shape_padded(Gather *gather) {
 }
 
 void gather_shape(Gather *gather, Cut cut) {
+    const Microkernel *microkernel = gather->options.microkernel;
     gather->cut = cut;
+    gather->options.staged |= gather->options.computed || packed_size(microkernel) != dtype_size(microkernel->stored);
     (gather->options.clipped ? clipping_shape : shape_padded)(gather);
     shape_box(gather);
 }
@@ -108,15 +133,19 @@ bool gather_next_cut(const Gather *gather, int threads, Cut *cut) {
     return false;
 }
 
-double gather_cycles(const Gather *gather, bool prologue) {
-    if (!gather->options.staged)
+double gather_cycles(const Gather *gather) {
+    enum { COPIED_LINE = 25, COMPUTED_LINE = 100, COPIED_VECTOR = 2, COMPUTED_VECTOR = 4 }; // in cycles
+    const GatherOptions *options = &gather->options;
+    if (!options->staged)
         return 0;
     const GatherAxis *last = &gather->axes[gather->problem.rank - 1];
-    const double channels = (double)gather->options.channels, positions = (double)gather->box_positions;
-    const double lines = positions / (double)last->length;
+    const double channels = (double)options->channels, positions = (double)gather->box_positions;
+    const double lines = positions / (double)last->length, groups = (double)gather->staged_groups;
     if (gather->planar)
-        return channels * (25 * lines + 2 * in_vectors(positions));
-    return lines * (prologue ? 100 : 25) + positions * (1 + in_vectors(channels) * (prologue ? 4 : 2));
+        return channels * (COPIED_LINE * lines + COPIED_VECTOR * in_vectors(positions));
+    const double position = options->computed ? COMPUTED_VECTOR * in_vectors(channels)
+                                              : COPIED_VECTOR * in_vectors(channels / options->microkernel->group);
+    return (lines * (options->computed ? COMPUTED_LINE : COPIED_LINE) + positions) / groups + positions * position;
 }
 
 // The phase that a tap belongs to, or -1 if the target is too small to have it. Adds its place in the box to `offset`.
@@ -169,9 +198,9 @@ static void build_rows(const Gather *gather, Phase *phase, int64_t index, int64_
     phase->target_rows = target;
 }
 
-static bool has_dense_turns(const int64_t *offsets, int64_t depth) {
+static bool has_dense_turns(const int64_t *offsets, int64_t depth, int group) {
     for (int64_t k = 0; k < depth - depth % GEMM_UNROLL; k++)
-        if (k % GEMM_UNROLL && offsets[k] != offsets[k - 1] + 1)
+        if (k % GEMM_UNROLL && offsets[k] != offsets[k - 1] + group)
             return false;
     return true;
 }
@@ -201,7 +230,7 @@ static void build_depths(const Gather *gather, int64_t *taps, int64_t *depths) {
         phase->taps[phase->tap_count++] = tap;
     }
     for (Phase *phase = gather->phases; phase < gather->phases + gather->phase_count; phase++)
-        phase->dense_turns = has_dense_turns(phase->source_depth, phase->depth);
+        phase->dense_turns = has_dense_turns(phase->source_depth, phase->depth, gather->options.microkernel->group);
 }
 
 bk_error *gather_build(Gather *gather, int64_t target_pitch) {

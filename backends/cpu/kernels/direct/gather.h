@@ -29,8 +29,12 @@ typedef struct {
 typedef struct {
     int64_t channels; // staged at a time
     int64_t lanes;    // the depth counts in units of this many channels, padded with zeros
-    bool staged;      // even if there is no padding
-    bool clipped;     // see clipping.h
+    const Microkernel *microkernel;
+    uint8_t zero_point; // what pads bytes
+    bool computed;      // by a prologue or a conversion
+    bool staged;        // even if there is no padding
+    bool clipped;       // see clipping.h
+    bool joins_groups;  // see Gather.staged_groups
 } GatherOptions;
 
 typedef struct {
@@ -56,8 +60,10 @@ typedef struct {
     Cut cut;
     GatherOptions options;
     GatherAxis axes[MAX_AXES];
-    bool planar; // the box has a plane for each channel
-    int64_t channel_pitch, target_pitch, box_count, box_positions;
+    bool planar;           // the box has a plane for each word of channels
+    int64_t staged_groups; // how many the box holds side by side, since narrow ones are slow to stage alone
+    int64_t channel_pitch, target_pitch, box_positions;
+    int64_t box_count;                       // in words
     int64_t blocks, block_rows, phase_count; // block_rows counts one phase of a whole block
     int64_t block_positions;                 // of the target, in all phases
     int64_t busy_phases, phase_rows;         // for estimates: the phases with work, and the rows of a typical one
@@ -77,8 +83,8 @@ void gather_shape(Gather *gather, Cut cut);
 // Steps through the cuts worth trying, from a zeroed one. False after the last.
 bool gather_next_cut(const Gather *gather, int threads, Cut *cut);
 
-// What staging one block costs, apart from reading memory.
-double gather_cycles(const Gather *gather, bool prologue);
+// What staging one block of one group costs, apart from reading memory.
+double gather_cycles(const Gather *gather);
 
 // In the tables, neighbouring positions of the target lie `target_pitch` apart.
 bk_error *gather_build(Gather *gather, int64_t target_pitch);
@@ -89,13 +95,22 @@ int64_t gather_phase_rows(const Gather *gather, const Block *block, const Phase 
 
 // The memory or the prologue that a source comes from.
 typedef struct {
-    const real *data;
+    const void *data;
     const FusionRun *prologue;
 } Source;
 
 // Gives the address that the phases' source offsets count from, for the channels from `channel` on in `group`.
-const real *gather_source(const Gather *gather, const Block *block, Source source, int64_t group, int64_t channel,
+const void *gather_source(const Gather *gather, const Block *block, Source source, int64_t group, int64_t channel,
                           real *box);
+
+// With few target channels or bundled groups, vectors run along the source channels too.
+static inline bool is_lanewise(const GatherOptions *options) { return options->lanes > options->microkernel->group; }
+
+// The zero point in each element of each word.
+static inline vec padding_of(const GatherOptions *options) {
+    const uint32_t ones = options->microkernel->group == 4 ? 0x01010101 : 0x00010001;
+    return (vec)((vec_mask){0} + (real_bits)(options->zero_point * ones));
+}
 
 static inline int64_t tap_remainder(const Problem *problem, const Axis *axis, int64_t tap) {
     const int64_t reach = tap * axis->dilation - axis->pad;

@@ -3,24 +3,26 @@
 #include "backends/cpu/kernels/direct/costs.h"
 
 ViewMemory memory_behind(const Job *job, int view) {
-    const Map *offer = view == EPILOGUE ? job->epilogue : job->prologues[view];
-    ViewMemory memory = {.count = view == EPILOGUE || !offer, .args = {view}};
+    const Map *offer = offer_of(job, view);
+    ViewMemory memory = {
+        .count = view == EPILOGUE || !offer, .args = {view}, .sizes = {dtype_size(job->views[view].dtype)}};
     for (int i = 0; i < map_operand_count(offer) && memory.count < COUNT_OF(memory.args); i++) {
         const Operand *operand = &offer->operands[i];
         const bool is_view = i == offer->input_count || (view == EPILOGUE && i == 0);
-        if (!is_view && operand->kind == OPERAND_MEMORY && operand->dtype == REAL_DTYPE &&
-            operand->strides[0] == offer->shape[1])
-            memory.args[memory.count++] = job_offer_args(job, view) + i;
+        if (!is_view && operand->kind == OPERAND_MEMORY && operand->strides[0] == offer->shape[1]) {
+            memory.args[memory.count] = job_offer_args(job, view) + i;
+            memory.sizes[memory.count++] = dtype_size(operand->dtype);
+        }
     }
     return memory;
 }
 
 static void add_ranges(const ViewMemory *memory, const Arg *args, int64_t begin, int64_t end, Streams *streams) {
-    if (begin >= end || !fits_cache(end - begin))
+    if (begin >= end || (end - begin) * memory->sizes[0] > CACHE_BUDGET)
         return;
     for (int i = 0; i < memory->count; i++, streams->count++) {
-        streams->ranges[streams->count].at = (const char *)((const real *)args[memory->args[i]].pointer + begin);
-        streams->ranges[streams->count].bytes = (end - begin) * (int64_t)sizeof(real);
+        streams->ranges[streams->count].at = (const char *)args[memory->args[i]].pointer + begin * memory->sizes[i];
+        streams->ranges[streams->count].bytes = (end - begin) * memory->sizes[i];
     }
 }
 

@@ -10,7 +10,7 @@
 // The Args that are laid out like one of a job's views: its own, and the dense operands of its offer.
 typedef struct {
     int count;
-    int args[MAX_STREAMS / 2];
+    int args[MAX_STREAMS / 2], sizes[MAX_STREAMS / 2];
 } ViewMemory;
 
 ViewMemory memory_behind(const Job *job, int view);

@@ -28,7 +28,7 @@ static void bundle_groups(Problem *problem) {
     problem->source_group_stride = problem->target_group_stride = LANES;
 }
 
-Problem describe_conv(const Job *job, bool transposed) {
+Problem describe_unbundled_conv(const Job *job, bool transposed) {
     const View *x = &job->views[job->kind == JOB_CONV ? 0 : job->kind == JOB_CONV_DATA_GRAD ? 2 : 1];
     const View *y = &job->views[job->kind == JOB_CONV ? 2 : 0];
     const View *source = transposed ? y : x, *target = transposed ? x : y;
@@ -50,6 +50,11 @@ Problem describe_conv(const Job *job, bool transposed) {
     problem.weight_strides.tap = inputs;
     problem.weight_strides.source_channel = transposed ? filter : 1;
     problem.weight_strides.target_channel = transposed ? 1 : filter;
+    return problem;
+}
+
+Problem describe_conv(const Job *job, bool transposed) {
+    Problem problem = describe_unbundled_conv(job, transposed);
     bundle_groups(&problem);
     return problem;
 }

@@ -5,6 +5,7 @@
 #include "backends/cpu/kernels/gemm.h"
 
 #define describe_conv VARIANT(describe_conv)
+#define describe_unbundled_conv VARIANT(describe_unbundled_conv)
 #define describe_matmul_as_weights VARIANT(describe_matmul_as_weights)
 #define describe_matmul VARIANT(describe_matmul)
 
@@ -41,6 +42,7 @@ typedef struct {
 
 // From x to y, or from dy to dx if `transposed`, whichever of the three convolution jobs this is.
 Problem describe_conv(const Job *job, bool transposed);
+Problem describe_unbundled_conv(const Job *job, bool transposed);
 Problem describe_matmul(const Job *job);
 
 // A product of one transposed and one row-major matrix, as a weight gradient whose positions are the depth.

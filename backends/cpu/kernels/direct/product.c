@@ -17,14 +17,15 @@ typedef struct {
     Panel *panels;
     Fusion *prologue, *epilogue;
     size_t prologue_at, epilogue_at, packed_at, workers_at; // in the workspace
-    size_t worker_bytes, late_panel_at;                     // each worker's box, then a piece of a panel
+    size_t worker_bytes, late_panel_at, sums_at;            // each worker's box, a piece of a panel, and a block's sums
 } Product;
 
 typedef struct {
     const Product *product;
     const Arg *args;
     Source source;
-    const real *weights, *packed;
+    const void *weights;
+    const real *packed;
     real *target;
     const FusionRun *epilogue;
     bool finishes_in_registers;
@@ -36,7 +37,8 @@ typedef struct {
     Block block;
     int64_t rows; // of the first phase
     Panel panel;
-    const real *source;
+    const void *source;
+    real *sums; // of the block's first row and the panel's first column
     real *late_panel;
     int64_t slot;
     const real *next_weights; // of the panel that follows, if they are worth fetching ahead
@@ -70,9 +72,10 @@ static void find_weights(const Run *run, const Visit *visit, const Phase *phase,
         const int64_t next_depth = plan->gather.options.clipped ? gemm->depth : left ? left : packed_depth(plan);
         const int64_t steps = MIN(MAX_DEPTH, next_depth);
         gemm->upcoming_bytes = visit->next_weights ? steps * panel->row * (int64_t)sizeof(real) : 0;
-    } else if (problem->taps == 1 && problem->weight_strides.target_channel == 1 && !is_lanewise(plan) &&
-               panel->columns == panel->row && gemm->rows <= 2 * (int64_t)GEMM_MAX_HEIGHT) {
-        gemm->b = run->weights + weight_offset(problem, panel->group, 0, begin, panel->column);
+    } else if (!is_narrow(microkernel_of(plan)) && problem->taps == 1 && problem->weight_strides.target_channel == 1 &&
+               !is_lanewise(&plan->gather.options) && panel->columns == panel->row &&
+               gemm->rows <= 2 * (int64_t)GEMM_MAX_HEIGHT) {
+        gemm->b = (const real *)run->weights + weight_offset(problem, panel->group, 0, begin, panel->column);
         gemm->b_stride = problem->weight_strides.source_channel;
     } else {
         pack_weights(plan, panel, phase, begin, begin + gemm->depth, run->weights, visit->late_panel);
@@ -88,7 +91,7 @@ static void multiply_phase(const Run *run, const Visit *visit, const Phase *phas
                  .a = visit->source,
                  .a_rows = phase->source_rows,
                  .dense_turns = phase->dense_turns,
-                 .c = run->target + target_offset,
+                 .c = visit->sums,
                  .c_rows = phase->target_rows,
                  .accumulate = plan->gather.options.clipped && phase != plan->gather.phases,
                  .streams = visit->streams};
@@ -107,6 +110,8 @@ static void multiply_phase(const Run *run, const Visit *visit, const Phase *phas
         begin += gemm.depth;
         if (begin == phase->depth && finishes && run->finishes_in_registers)
             gemm.finish = finish_of(run, visit, target_offset);
+        if (begin == phase->depth && plan->gather.options.zero_point)
+            gemm.finish.bias = run->packed + correction_offset(plan, &visit->panel);
         run->product->microkernel(&gemm);
         gemm.accumulate = true;
     } while (begin < phase->depth);
@@ -129,8 +134,9 @@ static void finish_rows(const Run *run, const Visit *visit, int64_t columns, int
     const Panel *panel = &visit->panel;
     const int64_t offset = row * problem->target_stride + panel->group * problem->target_group_stride + panel->column +
                            panel->columns - columns;
-    const Tile tile = {.data = run->target + offset,
-                       .stride = problem->target_stride,
+    const int64_t pitch = gather->target_pitch;
+    const Tile tile = {.data = visit->sums + (row - visit->block.target_row) * pitch + panel->columns - columns,
+                       .stride = pitch,
                        .row = offset / problem->target_stride,
                        .rows = extent * own->target_rows,
                        .channel = offset % problem->target_stride,
@@ -139,11 +145,13 @@ static void finish_rows(const Run *run, const Visit *visit, int64_t columns, int
     (run->finishes_in_registers ? fusion_rest : fusion_tile)(run->epilogue, &tile);
 }
 
-static void visit_panel(const Run *run, const Visit *visit) {
+// `sums` is scratch memory for the panel, or null.
+static void visit_panel(const Run *run, Visit *visit, real *sums) {
     const Gather *gather = &run->product->plan.gather;
     const Problem *problem = &gather->problem;
     const int64_t target_offset = visit->block.target_row * problem->target_stride +
                                   visit->panel.group * problem->target_group_stride + visit->panel.column;
+    visit->sums = sums ? sums : run->target + target_offset;
     for (int64_t phase = 0; phase < gather->phase_count; phase++)
         multiply_phase(run, visit, &gather->phases[phase], target_offset);
 }
@@ -160,6 +168,15 @@ static void look_ahead(const Run *run, int64_t block, Streams *streams) {
         look_at_source(&plan->gather, block, &plan->source_memory, run->args, streams);
     if (plan->spans == 1 && plan->target_is_far)
         look_at_target(&plan->gather, block, &plan->target_memory, run->args, streams);
+}
+
+static void find_source(const Run *run, Visit *visit, bool is_new_block, real *box) {
+    const Gather *gather = &run->product->plan.gather;
+    const int64_t group = visit->panel.group, place = gather->staged_groups > 1 ? group % gather->staged_groups : 0;
+    if (is_new_block || !place)
+        visit->source = gather_source(gather, &visit->block, run->source, group - place, 0, box);
+    if (place)
+        visit->source = box + place * gather->options.channels / gather->options.microkernel->group;
 }
 
 static void run_task(void *context, int64_t index, int worker) {
@@ -189,15 +206,17 @@ static void run_task(void *context, int64_t index, int worker) {
         for (int64_t panel = first, unfinished = 0; panel < end; panel++) {
             visit.panel = product->panels[panel];
             if (panel == first || visit.panel.column == 0)
-                visit.source = gather_source(gather, &visit.block, run->source, visit.panel.group, 0, (real *)scratch);
+                find_source(run, &visit, panel == first, (real *)scratch);
             const bool fetch_ahead = run->packed && (block == first_block || !weights_stay);
             visit.next_weights =
                 fetch_ahead ? run->packed + product->panels[panel + 1 < end ? panel + 1 : first].offset : NULL;
-            visit_panel(run, &visit);
+            visit_panel(run, &visit, plan->sums_pitch ? (real *)(scratch + product->sums_at) + unfinished : NULL);
             unfinished += visit.panel.columns;
             const bool is_last =
                 panel + 1 == end || (gather->problem.stacked_groups && !product->panels[panel + 1].column);
-            if (finishes_later && (is_last || unfinished >= FINISHED_COLUMNS)) {
+            if (finishes_later &&
+                (is_last || (plan->sums_pitch ? unfinished + product->panels[panel + 1].columns > plan->sums_pitch
+                                              : unfinished >= FINISHED_COLUMNS))) {
                 finish_rows(run, &visit, unfinished, 0, visit.block.target_row);
                 unfinished = 0;
             }
@@ -219,7 +238,7 @@ static bk_error *run_product(const Kernel *kernel, const Launch *launch) {
                .epilogue = fusion_begin(product->epilogue, args, workspace + product->epilogue_at),
                .workers = workspace + product->workers_at};
     run.finishes_in_registers = run.epilogue && fusion_is_simple(product->epilogue) && !run.epilogue->simple.shift &&
-                                !run.epilogue->simple.scale && !is_lanewise(plan);
+                                !run.epilogue->simple.scale && !is_lanewise(&plan->gather.options);
     if (plan->packing == PACK_FIRST) {
         pack_all_weights(plan, run.weights, (real *)(workspace + product->packed_at));
         run.packed = (real *)(workspace + product->packed_at);
@@ -238,21 +257,39 @@ static bk_error *pack_product(const Kernel *kernel, const void *weights, void *p
 static uint64_t packing_identity(const ProductPlan *plan) {
     const Gather *gather = &plan->gather;
     const Problem *problem = &gather->problem;
-    const int64_t facts[] = {LANES,           plan->width,         gather->options.lanes,
-                             problem->groups, problem->transposed, gather->options.clipped};
+    const int64_t facts[] = {LANES,
+                             plan->width,
+                             gather->options.lanes,
+                             problem->groups,
+                             problem->transposed,
+                             gather->options.clipped,
+                             gather->options.zero_point,
+                             microkernel_of(plan)->group};
     uint64_t hash = hash_bytes(facts, sizeof facts, hash_bytes("panels", 6, 0));
     for (const Phase *phase = gather->phases; phase < gather->phases + gather->phase_count; phase++)
         hash = hash_bytes(phase->taps, (size_t)phase->tap_count * sizeof *phase->taps, hash);
     return hash;
 }
 
+// From a block's first target row to its last.
+static int64_t spanned_rows(const Gather *gather) {
+    int64_t rows = 1;
+    for (int i = 0; i < gather->problem.rank; i++) {
+        const GatherAxis *own = &gather->axes[i];
+        rows += (MIN(own->block * own->period, gather->problem.axes[i].target) - 1) * own->target_rows;
+    }
+    return rows;
+}
+
 static void lay_out(Product *product) {
     const ProductPlan *plan = &product->plan;
-    const size_t packed_bytes = (size_t)packed_count(plan) * sizeof(real);
+    const size_t packed_bytes = (size_t)(packed_count(plan) + correction_count(plan)) * sizeof(real);
     const int64_t late_count = MIN(MAX_DEPTH, packed_depth(plan)) * packed_row(plan, plan->width);
     reserve_bytes(&product->worker_bytes, (size_t)plan->gather.box_count * sizeof(real));
     product->late_panel_at =
         reserve_bytes(&product->worker_bytes, plan->packing == PACK_LATE ? (size_t)late_count * sizeof(real) : 0);
+    product->sums_at =
+        reserve_bytes(&product->worker_bytes, (size_t)(spanned_rows(&plan->gather) * plan->sums_pitch) * sizeof(real));
     size_t *total = &product->kernel.workspace_bytes;
     product->prologue_at = reserve_bytes(total, fusion_workspace_bytes(product->prologue));
     product->epilogue_at = reserve_bytes(total, fusion_workspace_bytes(product->epilogue));
@@ -281,21 +318,23 @@ static bk_error *build_product(const Job *job, Product *product) {
     } forms[] = {{"direct", gemm_panel}, {"dots", dots_panel}, {"bundles", bundle_panel}};
     static const char *const packings[] = {"packed", "packed first", "packed late"};
     ProductPlan *plan = &product->plan;
-    TRY(gather_build(&plan->gather, plan->gather.problem.target_stride));
+    const Microkernel *microkernel = microkernel_of(plan);
+    TRY(gather_build(&plan->gather, plan->sums_pitch ? plan->sums_pitch : plan->gather.problem.target_stride));
     const int64_t panels = plan->gather.problem.groups * plan->group_panels;
     product->panels = malloc((size_t)panels * sizeof(Panel));
     if (!product->panels)
         return out_of_memory();
     for (int64_t index = 0; index < panels; index++)
         product->panels[index] = panel_at(plan, index);
-    TRY(fusion_new(job, 0, 1, &product->prologue));
-    TRY(fusion_new(job, EPILOGUE, plan->runs * (plan->gather.problem.stacked_groups ? plan->spans : 1),
-                   &product->epilogue));
+    TRY(fusion_new_typed(job, 0, 1, microkernel->stored, &product->prologue));
+    TRY(fusion_new_typed(job, EPILOGUE, plan->runs * (plan->gather.problem.stacked_groups ? plan->spans : 1),
+                         microkernel->sums, &product->epilogue));
     lay_out(product);
     product->kernel.run = run_product;
-    const int form = plan->gather.problem.bundled ? 2 : is_lanewise(plan);
-    product->microkernel = forms[form].microkernel;
-    (void)snprintf(product->kernel.algorithm, sizeof product->kernel.algorithm, "%s %dx%d, %dx%d tasks, %s",
+    const int form = plan->gather.problem.bundled ? 2 : is_lanewise(&plan->gather.options);
+    product->microkernel = form ? forms[form].microkernel : microkernel->run;
+    (void)snprintf(product->kernel.algorithm, sizeof product->kernel.algorithm, "%s%s%s %dx%d, %dx%d tasks, %s",
+                   is_narrow(microkernel) ? microkernel->name : "", is_narrow(microkernel) ? " " : "",
                    plan->gather.options.clipped ? "clipped" : forms[form].name, (int)plan->gather.block_rows,
                    (int)plan->width, (int)plan->runs, (int)plan->spans, packings[plan->packing]);
     return NULL;

@@ -20,23 +20,23 @@ typedef struct {
     ViewMemory source_memory, target_memory;
     bool target_is_far;          // probably in no cache, and so worth fetching ahead
     int64_t width, group_panels; // in target channels; panels in each group
+    int64_t sums_pitch;          // if the target is converted, its sums lie in scratch rows of this length
     int64_t runs, spans;
     int threads;
     Packing packing;
     double cycles;
 } ProductPlan;
 
-ProductPlan plan_product(const Job *job, const Problem *problem);
+ProductPlan plan_product(const Job *job, const Problem *problem, const Microkernel *microkernel);
 bk_error *product_new(const Job *job, const ProductPlan *plan, Kernel **kernel);
 
-// With few target channels or bundled groups, vectors run along the source channels too.
-static inline bool is_lanewise(const ProductPlan *plan) { return plan->gather.options.lanes > 1; }
+static inline const Microkernel *microkernel_of(const ProductPlan *plan) { return plan->gather.options.microkernel; }
 
 // The packed values for one step of the depth and `columns` target channels.
 static inline int64_t packed_row(const ProductPlan *plan, int64_t columns) {
     if (plan->gather.problem.bundled)
         return columns * plan->gather.problem.bundled;
-    return is_lanewise(plan) ? columns * LANES : round_up(columns, LANES);
+    return is_lanewise(&plan->gather.options) ? columns * LANES : round_up(columns, LANES);
 }
 
 static inline int64_t packed_depth(const ProductPlan *plan) {
@@ -67,5 +67,16 @@ static inline Panel panel_at(const ProductPlan *plan, int64_t index) {
 
 // The steps from `begin` to `end` of a phase's depth.
 void pack_weights(const ProductPlan *plan, const Panel *panel, const Phase *phase, int64_t begin, int64_t end,
-                  const real *weights, real *to);
-void pack_all_weights(const ProductPlan *plan, const real *weights, real *packed);
+                  const void *weights, real *to);
+
+// With a zero point, the panels are followed by what it adds to each channel's sum, negated.
+static inline int64_t correction_count(const ProductPlan *plan) {
+    const Problem *problem = &plan->gather.problem;
+    return plan->gather.options.zero_point ? problem->groups * packed_row(plan, problem->target_channels) : 0;
+}
+
+static inline int64_t correction_offset(const ProductPlan *plan, const Panel *panel) {
+    return packed_count(plan) + panel->group * packed_row(plan, plan->gather.problem.target_channels) + panel->column;
+}
+
+void pack_all_weights(const ProductPlan *plan, const void *weights, real *packed);

@@ -1,5 +1,6 @@
 // Packs the weights of a product into panels.
 #include "backends/cpu/kernels/direct/product.h"
+#include "backends/cpu/kernels/words.h"
 
 static void pack_for_dots(const Problem *problem, const Panel *panel, const Phase *phase, int64_t begin, int64_t end,
                           const real *weights, real *to) {
@@ -37,17 +38,44 @@ static void pack_rows(const Problem *problem, const Panel *panel, const Phase *p
     }
 }
 
-void pack_weights(const ProductPlan *plan, const Panel *panel, const Phase *phase, int64_t begin, int64_t end,
-                  const real *weights, real *to) {
+static void pack_words(const ProductPlan *plan, const Panel *panel, const Phase *phase, int64_t begin, int64_t end,
+                       const void *weights, real *to) {
     const Problem *problem = &plan->gather.problem;
-    (problem->bundled    ? pack_bundle
-     : is_lanewise(plan) ? pack_for_dots
-                         : pack_rows)(problem, panel, phase, begin, end, weights, to);
+    const int group = microkernel_of(plan)->group, size = dtype_size(microkernel_of(plan)->stored);
+    const int64_t channels = problem->source_channels, steps = divide_up(channels, group);
+    const int64_t along = problem->weight_strides.source_channel, across = problem->weight_strides.target_channel;
+    for (int64_t k = begin, count; k < end; k += count, to += count * panel->row) {
+        const int64_t channel = k % steps * group;
+        const int64_t offset = weight_offset(problem, panel->group, phase->taps[k / steps], channel, panel->column);
+        const Elements from = elements_from((Elements){weights, size, true}, offset);
+        const bool lies_in_words =
+            along == 1 && size * group == sizeof(real) && across % group == 0 && (uintptr_t)from.at % sizeof(real) == 0;
+        count = lies_in_words ? MIN(end - k, (channels - channel) / group) : 0;
+        if (count) {
+            gemm_pack_panel(to, from.at, count, panel->columns, 1, across / group);
+            continue;
+        }
+        count = 1;
+        vec_store(to + panel->row - LANES, (vec){0});
+        interleave_words(to, panel->columns, group, from, across, along, (int)MIN(group, channels - channel));
+    }
+}
+
+void pack_weights(const ProductPlan *plan, const Panel *panel, const Phase *phase, int64_t begin, int64_t end,
+                  const void *weights, real *to) {
+    const Problem *problem = &plan->gather.problem;
+    if (is_narrow(microkernel_of(plan)))
+        pack_words(plan, panel, phase, begin, end, weights, to);
+    else if (problem->bundled)
+        pack_bundle(problem, panel, phase, begin, end, weights, to);
+    else
+        (is_lanewise(&plan->gather.options) ? pack_for_dots : pack_rows)(problem, panel, phase, begin, end, weights,
+                                                                         to);
 }
 
 typedef struct {
     const ProductPlan *plan;
-    const real *weights;
+    const void *weights;
     real *packed;
     int64_t pieces; // of each panel
 } Packer;
@@ -69,8 +97,35 @@ static void pack_piece(void *context, int64_t index, int worker) {
     }
 }
 
-void pack_all_weights(const ProductPlan *plan, const real *weights, real *packed) {
+// Multiplies a row of zero points by the panel.
+static void find_corrections(void *context, int64_t index, int worker) {
+    (void)worker;
+    static const int64_t origins[PIECE_DEPTH];
+    const Packer *packer = context;
+    const ProductPlan *plan = packer->plan;
+    const Panel panel = panel_at(plan, index);
+    const vec zero_points = padding_of(&plan->gather.options);
+    Gemm gemm = {.rows = 1,
+                 .columns = panel.row,
+                 .a = &zero_points,
+                 .a_rows = origins,
+                 .a_depth = origins,
+                 .b_stride = panel.row,
+                 .c = packer->packed + correction_offset(plan, &panel),
+                 .c_rows = origins};
+    for (int64_t k = 0; k < packed_depth(plan); k += PIECE_DEPTH, gemm.accumulate = true) {
+        gemm.depth = MIN(PIECE_DEPTH, packed_depth(plan) - k);
+        gemm.b = packer->packed + panel.offset + k * panel.row;
+        microkernel_of(plan)->run(&gemm);
+    }
+    for (real *sums = gemm.c; sums < gemm.c + panel.row; sums += LANES)
+        vec_store(sums, (vec)(-(vec_mask)vec_load(sums)));
+}
+
+void pack_all_weights(const ProductPlan *plan, const void *weights, real *packed) {
     Packer packer = {plan, weights, packed, divide_up(packed_depth(plan), PIECE_DEPTH)};
     const int threads = packed_count(plan) / LANES > SERIAL_VECTORS ? plan->threads : 1;
     parallel_for(threads, plan->gather.problem.groups * plan->group_panels * packer.pieces, pack_piece, &packer);
+    if (plan->gather.options.zero_point)
+        parallel_for(threads, plan->gather.problem.groups * plan->group_panels, find_corrections, &packer);
 }

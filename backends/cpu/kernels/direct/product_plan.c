@@ -6,7 +6,8 @@
 static double packing_cycles(const ProductPlan *plan, int64_t count) {
     if (plan->gather.problem.bundled)
         return 3 * (double)count;
-    const bool transposes = !is_lanewise(plan) && plan->gather.problem.weight_strides.target_channel != 1;
+    const bool transposes =
+        !is_lanewise(&plan->gather.options) && plan->gather.problem.weight_strides.target_channel != 1;
     return in_vectors((double)count) * (transposes ? 4 : 2);
 }
 
@@ -17,15 +18,29 @@ static double panel_cycles(const ProductPlan *plan) {
     const int64_t depth = divide_up(packed_depth(plan), gather->busy_phases);
     if (gather->problem.bundled)
         return bundle_cycles(&gather->problem, gather->block_rows, depth) * (double)gather->phase_count;
-    double (*const cycles)(int64_t, int64_t, int64_t) = is_lanewise(plan) ? dots_cycles : gemm_cycles;
+    double (*const cycles)(int64_t, int64_t, int64_t) = is_lanewise(&plan->gather.options) ? dots_cycles : gemm_cycles;
     const int64_t whole = columns / plan->width;
     const double all = (double)whole * cycles(gather->phase_rows, plan->width, depth) +
                        (rest ? cycles(gather->phase_rows, rest, depth) : 0);
     // Each phase of a clipped gather loads and stores the target again.
     const int64_t revisited =
         gather->options.clipped ? gather->busy_phases * gather->phase_rows + 2 * gather->block_rows : 0;
-    return (all * (double)gather->busy_phases + 3 * in_vectors((double)(revisited * columns))) /
+    return (all * microkernel_of(plan)->cost * (double)gather->busy_phases +
+            3 * in_vectors((double)(revisited * columns))) /
            (double)plan->group_panels;
+}
+
+static double word_share(const Job *job, int view) { return (double)dtype_size(job->views[view].dtype) / sizeof(real); }
+
+// Of one block and panel whose sums lie in scratch memory, where an epilogue takes them.
+static double finishing_cycles(const ProductPlan *plan) {
+    enum { CALL = 120, SPILLED_VECTOR = 2, NEAR_SUMS_BYTES = NEAR_CACHE_BYTES / 2 };
+    const double rows = (double)plan->gather.block_positions, bytes = rows * (double)plan->sums_pitch * sizeof(real);
+    if (!plan->sums_pitch)
+        return 0;
+    const double spilled = MIN(1, MAX(0, bytes / NEAR_SUMS_BYTES - 1));
+    return CALL * (double)plan->width / (double)plan->sums_pitch +
+           SPILLED_VECTOR * spilled * in_vectors(rows * (double)plan->width);
 }
 
 static void consider(ProductPlan *best, ProductPlan *plan, Packing packing, double cycles) {
@@ -42,17 +57,18 @@ static void try_spans(const Job *job, ProductPlan *plan, double multiplying, Pro
     const int64_t panels = problem->groups * plan->group_panels, span = divide_up(panels, plan->spans);
     const int64_t turns = divide_up(gather->blocks * plan->spans, plan->threads); // of a block and a span, each
     const int64_t groups = divide_up(span, plan->group_panels), weights = packed_count(plan) / panels * span;
-    const int64_t source = gather->box_positions * problem->source_channels;
-    const int64_t target = gather->block_positions * plan->width;
+    // Both in words.
+    const int64_t source = (int64_t)((double)(gather->box_positions * problem->source_channels) * word_share(job, 0));
+    const int64_t target = (int64_t)((double)(gather->block_positions * plan->width) * word_share(job, 2));
     const int64_t fetches = fits_cache(weights) ? divide_up(plan->spans, plan->threads) : turns;
 
     // Only whole rows are fetched ahead.
     const double waiting = plan->spans == 1 ? 0.5 : 1.5;
-    const double staging =
-        gather_cycles(gather, job->prologues[0]) + far_cycles(source) * (problem->groups > 1 ? waiting : 0.5);
-    const double each = multiplying * crowding(source * groups * plan->source_memory.count +
-                                               target * span * plan->target_memory.count) +
-                        far_cycles(target) * waiting / 2 + VISIT_CYCLES * (double)gather->busy_phases;
+    const double staging = gather_cycles(gather) + far_cycles(source) * (problem->groups > 1 ? waiting : 0.5);
+    const double each =
+        multiplying *
+            crowding(source * groups * plan->source_memory.count + target * span * plan->target_memory.count) +
+        far_cycles(target) * waiting / 2 + finishing_cycles(plan) + VISIT_CYCLES * (double)gather->busy_phases;
     const double turn = each * (double)span + staging * (double)groups + VISIT_CYCLES;
     const double start = plan->threads > 1 ? PARALLEL_CYCLES : 0,
                  work = start + turn * (double)turns + far_cycles(source + target * span) / 2;
@@ -64,10 +80,16 @@ static void try_spans(const Job *job, ProductPlan *plan, double multiplying, Pro
     }
     const double packing = packing_cycles(plan, packed_count(plan)) + 2 * far_cycles(packed_count(plan));
     consider(best, plan, PACK_FIRST, prefetched + start + packing / plan->threads);
-    consider(best, plan, PACK_LATE, work + fetching + packing_cycles(plan, weights) * (double)turns);
+    if (!gather->options.zero_point) // whose corrections need whole panels
+        consider(best, plan, PACK_LATE, work + fetching + packing_cycles(plan, weights) * (double)turns);
 }
 
 static void try_width(const Job *job, ProductPlan *plan, int64_t width, ProductPlan *best) {
+    enum { FINISHED_TOGETHER = 64 }; // columns, since an epilogue is slow on narrow strips
+    const Problem *problem = &plan->gather.problem;
+    const int64_t columns = MIN(width, problem->target_channels);
+    const int64_t together = MIN(MAX(FINISHED_TOGETHER / columns, 1) * columns, problem->target_stride);
+    plan->sums_pitch = job->views[2].dtype != microkernel_of(plan)->sums ? together : 0;
     plan->width = width;
     plan->group_panels = divide_up(plan->gather.problem.target_channels, width);
     const int64_t panels = plan->gather.problem.groups * plan->group_panels;
@@ -88,33 +110,43 @@ static void try_width(const Job *job, ProductPlan *plan, int64_t width, ProductP
     }
 }
 
-static void try_cuts(const Job *job, const Problem *problem, int64_t lanes, bool clipped, ProductPlan *best) {
-    ProductPlan plan = {.gather = {*problem, .options = {problem->source_channels, lanes, job->prologues[0]}}};
+static void try_cuts(const Job *job, const Problem *problem, GatherOptions options, bool clipped, ProductPlan *best) {
+    ProductPlan plan = {.gather = {*problem, .options = options}};
+    const bool lanewise = is_lanewise(&options);
     if (clipped && !clipping_start(&plan.gather))
         return;
     plan.source_memory = memory_behind(job, 0);
     plan.target_memory = memory_behind(job, EPILOGUE);
     const int64_t columns = problem->target_channels;
     const int64_t width =
-        lanes > 1 && !problem->bundled ? gemm_panel_width(columns * LANES) / LANES : gemm_panel_width(columns);
+        lanewise && !problem->bundled ? gemm_panel_width(columns * LANES) / LANES : gemm_panel_width(columns);
     for (Cut cut = {0}; gather_next_cut(&plan.gather, MAX(1, job->modes.threads), &cut);) {
         gather_shape(&plan.gather, cut);
         try_width(job, &plan, width, best);
-        if (lanes == 1 && width > 2 * (int64_t)LANES && job->constant_weights != CONSTANT_FOR_ANY_SIZE)
+        if (!lanewise && width > 2 * (int64_t)LANES && job->constant_weights != CONSTANT_FOR_ANY_SIZE)
             try_width(job, &plan, 2 * (int64_t)LANES, best);
     }
 }
 
-ProductPlan plan_product(const Job *job, const Problem *problem) {
+ProductPlan plan_product(const Job *job, const Problem *problem, const Microkernel *microkernel) {
+    const bool narrow = is_narrow(microkernel);
+    const GatherOptions plain = {.channels = problem->source_channels,
+                                 .lanes = microkernel->group,
+                                 .microkernel = microkernel,
+                                 .zero_point = narrow ? (uint8_t)job->zero_point : 0,
+                                 .computed = narrow ? job->prologues[0] != NULL : is_computed(job, 0),
+                                 .joins_groups = true};
+    GatherOptions lanewise = plain;
+    lanewise.lanes = LANES;
     ProductPlan best = {0};
-    try_cuts(job, problem, problem->bundled ? LANES : 1, false, &best);
+    try_cuts(job, problem, problem->bundled ? lanewise : plain, false, &best);
     if (!problem->bundled && job->constant_weights != CONSTANT_FOR_ANY_SIZE)
-        try_cuts(job, problem, 1, true, &best);
-    if (problem->target_channels % LANES && problem->target_channels < 2 * (int64_t)LANES)
-        try_cuts(job, problem, LANES, false, &best);
+        try_cuts(job, problem, plain, true, &best);
+    if (!narrow && problem->target_channels % LANES && problem->target_channels < 2 * (int64_t)LANES)
+        try_cuts(job, problem, lanewise, false, &best);
     // Inference writes the same memory again and again, while training keeps what it writes.
-    best.target_is_far =
-        !job->constant_weights || problem->positions * problem->target_stride * (int64_t)sizeof(real) > SHARED_BUDGET;
+    best.target_is_far = !job->constant_weights ||
+                         problem->positions * problem->target_stride * dtype_size(job->views[2].dtype) > SHARED_BUDGET;
     const int64_t tasks = best.threads > 1 ? (int64_t)best.threads * TASKS_PER_THREAD : 1;
     // Runs of unequal length would upset the balance between threads, unless they are long.
     best.runs = best.gather.blocks * best.spans <= 4 * tasks ? best.gather.blocks : divide_up(tasks, best.spans);

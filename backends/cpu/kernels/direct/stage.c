@@ -1,22 +1,24 @@
 // Copies a block's part of the source into its box, with zeros for padding.
 #include "backends/cpu/kernels/direct/gather.h"
+#include "backends/cpu/kernels/words.h"
 
 typedef struct {
     const Gather *gather;
     const Block *block;
     Source source;
     int64_t channels; // at each position of the box
+    int group_shift;  // from elements to words
+    vec padding;
 } Staging;
 
 // Lines are short, and a call to memset would cost more than the work.
-ALWAYS_INLINE void zero_values(real *to, int64_t count) {
+ALWAYS_INLINE void fill_words(real *to, vec value, int64_t count) {
     for (; count >= LANES; count -= LANES, to += LANES) {
-        vec zero = {0};
         __asm__("" : "+r"(to)); // or the compiler makes that call
-        vec_store(to, zero);
+        vec_store(to, value);
     }
     if (count)
-        vec_store_first(to, (vec){0}, (int)count);
+        vec_store_first(to, value, (int)count);
 }
 
 static void compute_line(const Staging *staging, real *to, int64_t pitch, int64_t offset, int64_t stride,
@@ -24,7 +26,7 @@ static void compute_line(const Staging *staging, real *to, int64_t pitch, int64_
     const Problem *problem = &staging->gather->problem;
     const int64_t row_length = problem->source_channels * (problem->stacked_groups ? 1 : problem->groups);
     const Tile tile = {to,
-                       pitch,
+                       pitch << staging->group_shift,
                        offset / row_length,
                        count,
                        count > 1 ? stride / row_length : 1,
@@ -33,18 +35,34 @@ static void compute_line(const Staging *staging, real *to, int64_t pitch, int64_
     fusion_tile(staging->source.prologue, &tile);
 }
 
-// `count` positions, `stride` apart in the source.
+static void stage_words(const Staging *staging, real *to, int64_t pitch, int64_t offset, int64_t stride,
+                        int64_t count) {
+    const Gather *gather = staging->gather;
+    const Microkernel *microkernel = gather->options.microkernel;
+    const Elements from = elements_from((Elements){staging->source.data, dtype_size(microkernel->stored)}, offset);
+    if (gather->planar)
+        interleave_words(to, count, microkernel->group, from, stride, gather->problem.source_channel_stride,
+                         (int)staging->channels);
+    else
+        gather_words(to, pitch, count, staging->channels, microkernel->group, from, stride);
+}
+
+// `count` positions, `stride` apart in the source and `pitch` words apart in the box.
 static void stage_line(const Staging *staging, real *to, int64_t pitch, int64_t offset, int64_t stride, int64_t count) {
     const Gather *gather = staging->gather;
     const int64_t channels = staging->channels, channel_stride = gather->problem.source_channel_stride;
-    if (channels % gather->options.lanes)
-        for (int64_t i = 0; i < count; i++)
-            vec_store(to + i * pitch + channels / LANES * LANES, (vec){0});
+    if (is_narrow(gather->options.microkernel) && !staging->source.prologue) {
+        stage_words(staging, to, pitch, offset, stride, count);
+        return;
+    }
+    const int64_t unit = gather->options.lanes >> staging->group_shift;
+    for (int64_t i = 0; i < count && channels % gather->options.lanes; i++)
+        fill_words(to + i * pitch + channels / gather->options.lanes * unit, (vec){0}, unit);
     if (staging->source.prologue) {
         compute_line(staging, to, pitch, offset, stride, count);
         return;
     }
-    const real *from = staging->source.data + offset;
+    const real *from = (const real *)staging->source.data + offset;
     if (pitch == channels && stride == channels && (channels == 1 || channel_stride == 1))
         copy_values(to, from, count * channels);
     else if (channels > 1 && channel_stride == 1)
@@ -62,7 +80,8 @@ static void stage_axis(const Staging *staging, int i, real *to, int64_t offset) 
     const Axis *axis = &problem->axes[i];
     const GatherAxis *own = &staging->gather->axes[i];
     const int64_t step = own->length == own->block ? own->step : 1, stride = step * axis->source_stride;
-    for (int64_t piece = 0; piece < own->pieces; piece++, to += own->length * own->pitch) {
+    const int64_t pitch = own->pitch >> staging->group_shift;
+    for (int64_t piece = 0; piece < own->pieces; piece++, to += own->length * pitch) {
         const int64_t shift = own->pieces > 1 ? tap_shift(problem, axis, piece) : own->first;
         const int64_t start = staging->block->origin[i] * own->step + shift;
         int64_t begin = MAX(0, -start), end = MAX(0, axis->source - start);
@@ -72,28 +91,40 @@ static void stage_axis(const Staging *staging, int i, real *to, int64_t offset) 
         }
         begin = MIN(begin, own->length);
         end = MIN(end, own->length);
-        zero_values(to, begin * own->pitch);
+        fill_words(to, staging->padding, begin * pitch);
         const int64_t first = offset + start * axis->source_stride;
         if (i < problem->rank - 1)
             for (int64_t at = begin; at < end; at++)
-                stage_axis(staging, i + 1, to + at * own->pitch, first + at * stride);
+                stage_axis(staging, i + 1, to + at * pitch, first + at * stride);
         else if (begin < end)
-            stage_line(staging, to + begin * own->pitch, own->pitch, first + begin * stride, stride, end - begin);
-        zero_values(to + end * own->pitch, (own->length - end) * own->pitch);
+            stage_line(staging, to + begin * pitch, pitch, first + begin * stride, stride, end - begin);
+        fill_words(to + end * pitch, staging->padding, (own->length - end) * pitch);
     }
 }
 
-const real *gather_source(const Gather *gather, const Block *block, Source source, int64_t group, int64_t channel,
+const void *gather_source(const Gather *gather, const Block *block, Source source, int64_t group, int64_t channel,
                           real *box) {
     const Problem *problem = &gather->problem;
+    const GatherOptions *options = &gather->options;
+    const int word = options->microkernel->group;
     int64_t offset = group * problem->source_group_stride + channel * problem->source_channel_stride;
-    if (!gather->options.staged) {
+    if (!options->staged) {
         for (int i = 0; i <= gather->cut.axis; i++)
             offset += block->origin[i] * gather->axes[i].step * gather->axes[i].pitch;
-        return source.data + offset;
+        return (const char *)source.data + offset * packed_size(options->microkernel);
     }
-    const Staging staging = {gather, block, source, gather->planar ? 1 : gather->options.channels};
-    for (int64_t plane = 0; plane < (gather->planar ? gather->options.channels : 1); plane++)
-        stage_axis(&staging, 0, box + plane * gather->channel_pitch, offset + plane * problem->source_channel_stride);
+    Staging staging = {gather,
+                       block,
+                       source,
+                       options->channels * gather->staged_groups,
+                       __builtin_ctz((unsigned)word),
+                       padding_of(options)};
+    if (!gather->planar)
+        stage_axis(&staging, 0, box, offset);
+    for (int64_t first = 0; gather->planar && first < options->channels; first += word) {
+        staging.channels = MIN(word, options->channels - first);
+        stage_axis(&staging, 0, box + first / word * gather->channel_pitch,
+                   offset + first * problem->source_channel_stride);
+    }
     return box;
 }

@@ -108,8 +108,9 @@ static void swap_target(const Run *run, int64_t row, int64_t channel, real *pane
     gemm->columns = gemm->b_stride = run->grad->plan.width;
     fusion_tile(run->target.prologue, &(Tile){panel, gemm->b_stride, row, gemm->depth, 1, channel, LANES});
     for (int64_t k = 0; k < gemm->depth; k++) {
-        const vec values =
-            vec_load(run->target.prologue ? panel : run->target.data + (row + k) * problem->target_stride + channel);
+        const vec values = vec_load(run->target.prologue ? panel
+                                                         : (const real *)run->target.data +
+                                                               (row + k) * problem->target_stride + channel);
         for (int swap = 0; swap < problem->bundled; swap++, panel += LANES)
             vec_store(panel, swap_lanes(values, swap));
     }
@@ -129,9 +130,10 @@ static void find_target(const Run *run, int64_t row, int64_t channel, real *pane
             vec_store(panel + (k + 1) * width - LANES, (vec){0});
         fusion_tile(run->target.prologue, &(Tile){panel, width, row, gemm->depth, 1, channel, gemm->columns});
     } else if (packs_target(problem) || read_end > target_end) {
-        gemm_pack_panel(panel, run->target.data + offset, gemm->depth, gemm->columns, problem->target_stride, 1);
+        gemm_pack_panel(panel, (const real *)run->target.data + offset, gemm->depth, gemm->columns,
+                        problem->target_stride, 1);
     } else {
-        gemm->b = run->target.data + offset;
+        gemm->b = (const real *)run->target.data + offset;
         gemm->b_stride = problem->target_stride;
     }
 }

@@ -55,8 +55,8 @@ static void try_spans(const Job *job, WeightGradPlan *plan, WeightGradPlan *best
     const int64_t source = gather->box_positions * gather->options.channels, depth = gather->block_rows;
     const int64_t panel = depth * plan->width;
     const double multiplying = panel_cycles(plan);
-    const double staging = gather_cycles(gather, job->prologues[plan->source_input]) + far_cycles(source) / 2;
-    const int copying = job->prologues[!plan->source_input] ? 5 : packs_target(problem) ? 2 : 0;
+    const double staging = gather_cycles(gather) + far_cycles(source) / 2;
+    const int copying = is_computed(job, !plan->source_input) ? 5 : packs_target(problem) ? 2 : 0;
     const double fetching = in_vectors((double)panel) * copying + far_cycles(panel) / 2;
     const int threads = MAX(1, job->modes.threads);
     for (int64_t spans = 1; spans < 2 * plan->panels; spans = next_split(spans)) {
@@ -87,7 +87,7 @@ static void try_chunk(const Job *job, WeightGradPlan *plan, int64_t chunk, Weigh
     const bool scattered = last->source_stride * last->stride * (int64_t)sizeof(real) >= 1024;
     plan->chunks = problem->source_channels / chunk;
     plan->gather.options.channels = chunk;
-    plan->gather.options.staged = scattered || job->prologues[plan->source_input];
+    plan->gather.options.staged = scattered;
     for (Cut cut = {0}; gather_next_cut(&plan->gather, MAX(1, job->modes.threads), &cut);) {
         gather_shape(&plan->gather, cut);
         if (plan->gather.block_rows > DEEPEST_BLOCK)
@@ -108,7 +108,10 @@ static void try_chunks(const Job *job, WeightGradPlan *plan, WeightGradPlan *bes
 }
 
 void plan_weight_grad(const Job *job, const Problem *problem, int source_input, WeightGradPlan *best) {
-    WeightGradPlan plan = {.gather = {*problem, .options.lanes = problem->bundled ? LANES : 1},
+    WeightGradPlan plan = {.gather = {*problem, .options = {.channels = problem->source_channels,
+                                                            .lanes = problem->bundled ? LANES : 1,
+                                                            .microkernel = &real_microkernel,
+                                                            .computed = is_computed(job, source_input)}},
                            .source_memory = memory_behind(job, source_input),
                            .target_memory = memory_behind(job, !source_input),
                            .source_input = source_input};

@@ -116,7 +116,8 @@ static void plan_prefetching(Walk *walk, const Job *job) {
     const int64_t patch_bytes =
         walk->patch_targets * walk->axes[WIDTH].phase_count * walk->channels * (int64_t)sizeof(real);
     // Short lines follow each other closely enough for the processor.
-    if (walk->blocks == 1 && bytes >= PREFETCHED_FROM_BYTES && 2 * patch_bytes >= AHEAD_BYTES)
+    if (!is_converted(job, walk->request.source) && !walk->converts_target && walk->blocks == 1 &&
+        bytes >= PREFETCHED_FROM_BYTES && 2 * patch_bytes >= AHEAD_BYTES)
         walk->lines_ahead = divide_up(AHEAD_BYTES, patch_bytes);
 }
 
@@ -168,6 +169,10 @@ static bk_error *lay_out_workspace(Walk *walk, const Job *job) {
     }
     if (walk->request.reads_target && walk->offers[walk->request.target])
         walk->line_at = reserve_bytes(own, (size_t)(walk->patch_targets * walk->ring_stride) * sizeof(real));
+    const int64_t line_pixels = walk->patch_targets * walk->axes[WIDTH].phase_count;
+    if (walk->converts_target)
+        walk->line_at =
+            reserve_bytes(own, (size_t)(walk->finished_lines * line_pixels * walk->ring_stride) * sizeof(real));
     walk->workers_at = reserve_bytes(total, *own * (size_t)walk->threads);
     return NULL;
 }
@@ -184,6 +189,7 @@ static void destroy(void *object) {
 static bk_error *plan(Walk *walk, const Job *job, bool *suits) {
     walk->images = job->views[0].shape[0];
     walk->channels = job->views[0].shape[1];
+    walk->converts_target = !walk->request.reads_target && is_converted(job, EPILOGUE);
     walk->taps = 1;
     for (int i = 0; i < AXES; i++) {
         if (!describe_axis(job, &walk->request, i, &walk->axes[i]))

@@ -120,9 +120,10 @@ static void list_ahead(const Patch *patch, int64_t phase, Line *line) {
     }
 }
 
-// `pixel` is the patch's first on this line, and `count` its pixels of all phases.
-static void run_line(const Patch *patch, int64_t height, int64_t pixel, int64_t count, LineOperation operation,
-                     void *context) {
+// `pixel` is the patch's first on this line, and `count` its pixels of all phases. The epilogue has yet to see
+// the `unfinished` pixels before them.
+static void run_line(const Patch *patch, int64_t height, int64_t pixel, int64_t count, int64_t unfinished,
+                     LineOperation operation, void *context) {
     const Walk *walk = patch->run->walk;
     const Axis *across = &walk->axes[WIDTH];
     SourceRow *rows = (SourceRow *)(patch->scratch + walk->rows_at);
@@ -144,6 +145,9 @@ static void run_line(const Patch *patch, int64_t height, int64_t pixel, int64_t 
             line.target = (real *)(patch->scratch + walk->line_at);
             line.target_stride = walk->ring_stride;
             compute_pixels(patch, walk->request.target, line.target, pixel, count);
+        } else if (walk->converts_target) {
+            line.target = (real *)(patch->scratch + walk->line_at) + (unfinished + p) * walk->ring_stride;
+            line.target_stride = walk->ring_stride * across->phase_count;
         } else {
             line.target = target_at(patch, line.pixel);
             line.target_stride = walk->channels * across->phase_count;
@@ -157,8 +161,14 @@ static void run_line(const Patch *patch, int64_t height, int64_t pixel, int64_t 
 
 static void finish_pixels(const Patch *patch, int64_t pixel, int64_t count) {
     const Walk *walk = patch->run->walk;
-    const Tile tile = {target_at(patch, pixel), walk->channels,  pixel,      count, 1,
-                       patch->channel,          patch->channels, patch->part};
+    const Tile tile = {.data =
+                           walk->converts_target ? (real *)(patch->scratch + walk->line_at) : target_at(patch, pixel),
+                       .stride = walk->converts_target ? walk->ring_stride : walk->channels,
+                       .row = pixel,
+                       .rows = count,
+                       .channel = patch->channel,
+                       .channels = patch->channels,
+                       .slot = patch->part};
     const bool applied = walk->request.applies_simple && fusion_is_simple(walk->offers[EPILOGUE]);
     (applied ? fusion_rest : fusion_tile)(patch->run->offers[EPILOGUE], &tile);
 }
@@ -173,7 +183,7 @@ static void run_band(const Patch *patch, int64_t band, LineOperation operation, 
     const int64_t top = (patch->image * axes[DEPTH].targets + patch->depth) * axes[HEIGHT].targets;
     const int64_t end = part_start(axes[HEIGHT].targets, walk->bands, band + 1);
     for (int64_t line = part_start(axes[HEIGHT].targets, walk->bands, band), finished = line; line < end;) {
-        run_line(patch, line, (top + line) * width + left, count, operation, context);
+        run_line(patch, line, (top + line) * width + left, count, (line - finished) * count, operation, context);
         line++;
         if (walk->offers[EPILOGUE] && (line == end || line - finished == walk->finished_lines)) {
             finish_pixels(patch, (top + finished) * width + left, (line - finished) * count);

@@ -75,6 +75,7 @@ struct Walk {
     Fusion *offers[EPILOGUE + 1];
     size_t offers_at[EPILOGUE + 1];
     size_t workers_at, worker_bytes, rows_at, tags_at, ring_at, line_at;
+    bool converts_target; // so its lines are made at `line_at`
 };
 
 struct WalkRun {

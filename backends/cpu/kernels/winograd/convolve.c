@@ -55,7 +55,8 @@ static Layout layout_of(const Scheme *scheme, bool has_prologue) {
         layout.shared_inputs = reserve_elements(&layout.shared, scheme->tile_blocks * inputs);
     else
         layout.inputs = reserve_elements(&layout.worker, inputs);
-    layout.staging = reserve_elements(&layout.worker, has_prologue ? staging_count(&layout.input_grid) : 0);
+    const int64_t staging = MAX(staging_count(&layout.input_grid), staging_count(&layout.output_grid));
+    layout.staging = reserve_elements(&layout.worker, has_prologue ? staging : 0);
     return layout;
 }
 
@@ -313,6 +314,7 @@ static void convolve_task(void *context, int64_t index, int worker) {
     const Scheme *scheme = run->scheme;
     Sink sink = run->operands->output;
     sink.slot = index % scheme->tile_parts;
+    sink.staging = scratch_of(run, worker) + run->layout.staging;
     const Range tile_blocks = part_range(scheme->tile_blocks, scheme->tile_parts, sink.slot);
     const Range output_blocks =
         part_range(run->layout.output_blocks, scheme->outputs.parts, index / scheme->tile_parts);
@@ -337,7 +339,8 @@ static void convolve_task(void *context, int64_t index, int worker) {
 }
 
 bool run_convolution(const Scheme *scheme, const Operands *operands) {
-    Run run = {scheme, operands, layout_of(scheme, operands->input.prologue), operands->packed};
+    Run run = {scheme, operands, layout_of(scheme, operands->input.prologue || !operands->output.view),
+               operands->packed};
     if (scheme->whole_filters && !scheme->constant_weights) {
         run.whole_filters = operands->workspace + run.layout.shared_filters;
         parallel_for(scheme->threads, filter_tasks(scheme), prepare_filters_task, &run);

@@ -86,9 +86,13 @@ static void fetch_rows(void *fetch, const Tile *tile) {
     fetch_add(fetch, tile->data, tile->rows, tile->channels, tile->stride);
 }
 
-static Place stage(const Grid *grid, const Source *source, const Strip *strip, Block block) {
+static Place place_in_staging(const Grid *grid, real *staging, const Strip *strip, Block block) {
     const int64_t pixel = round_up(block.channels, LANES), row = (strip->end[WIDTH] - strip->first[WIDTH]) * pixel;
-    const Place place = {source->staging - strip->first[WIDTH] * pixel, {grid->axes[HEIGHT].span * row, row, pixel}};
+    return (Place){staging - strip->first[WIDTH] * pixel, {grid->axes[HEIGHT].span * row, row, pixel}};
+}
+
+static Place stage(const Grid *grid, const Source *source, const Strip *strip, Block block) {
+    const Place place = place_in_staging(grid, source->staging, strip, block);
     const Tile tile = {.channel = block.channel, .channels = block.channels};
     visit_rows(grid, strip, place, tile, run_offer, source->prologue);
     return place;
@@ -186,8 +190,9 @@ bool points_to_image(const Grid *grid, Points points, const uint8_t *rows, Block
             rows++;
             continue;
         }
-        const Strip strip = strip_at(grid, tile, end - tile);
-        const Place place = place_in_view(grid, sink->view, &strip, block.channel);
+        const Strip strip = strip_at(grid, tile, sink->view ? end - tile : MIN(end - tile, grid->staged_tiles));
+        const Place place = sink->view ? place_in_view(grid, sink->view, &strip, block.channel)
+                                       : place_in_staging(grid, sink->staging, &strip, block);
         transform_strip(grid, &strip, place, points, rows, block.channels, &finish, NULL);
         if (sink->epilogue && (!sink->simple || sink->epilogue->has_rest))
             visit_rows(grid, &strip, place,
@@ -221,7 +226,8 @@ static void store_rows(void *context, const Tile *tile) {
         for (int64_t channel = 0; channel < tile->channels; channel += LANES) {
             const int lanes = (int)MIN(LANES, tile->channels - channel);
             const vec value = vec_load_some(tile->data + row * tile->stride + channel, lanes);
-            vec_store_some(row_in_view(copy, tile, row) + channel, value, lanes);
+            if (copy->view)
+                vec_store_some(row_in_view(copy, tile, row) + channel, value, lanes);
             copy->poison += value * 0;
         }
 }
@@ -245,8 +251,10 @@ bool box_to_tile(const Grid *grid, const real *box, Block block, const Sink *sin
     const Strip strip = strip_at(grid, block.tiles.first, 1);
     const Tile some = {.channel = block.channel, .channels = block.channels, .slot = sink->slot};
     Copy copy = {sink->view, grid->channels};
-    visit_rows(grid, &strip, place_of_box(grid, box, block.channels), some, store_rows, &copy);
-    visit_rows(grid, &strip, place_in_view(grid, sink->view, &strip, block.channel), some, run_offer, sink->epilogue);
+    const Place in_box = place_of_box(grid, box, block.channels);
+    visit_rows(grid, &strip, in_box, some, store_rows, &copy);
+    visit_rows(grid, &strip, sink->view ? place_in_view(grid, sink->view, &strip, block.channel) : in_box, some,
+               run_offer, sink->epilogue);
     return !any_lane(copy.poison != 0);
 }
 

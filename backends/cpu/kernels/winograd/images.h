@@ -80,10 +80,11 @@ static inline const real *source_memory(const Source *source) {
 }
 
 typedef struct {
-    real *view;
+    real *view; // null if the epilogue converts the results, which then pass through `staging`
     const FusionRun *epilogue;
     bool simple; // the epilogue is
     int64_t slot;
+    real *staging; // room for staging_count elements
 } Sink;
 
 // Says that a tile or a tap is to be computed directly. Several tasks may set the same one.

@@ -20,6 +20,8 @@ typedef struct {
     Fusion *fusions[OFFERS];
     // In the workspace.
     size_t fusion_offsets[OFFERS], image_offset, filters_offset, staging_offset, marks_offset, scheme_offset;
+    bool converts_result, keeps_result; // the latter: whole in the workspace, since its tiles overlap
+    size_t result_offset;
     int64_t packed_count; // the scheme's. The folded filters follow
 } Winograd;
 
@@ -61,7 +63,10 @@ static Mark *clear_marks(const Winograd *self, const Launch *launch) {
 }
 
 static bool convolve(const Winograd *self, const Launch *launch, const FusionRun *const *offers) {
-    const Sink result = {launch->args[RESULT].pointer, offers[EPILOGUE], fusion_is_simple(self->fusions[EPILOGUE])};
+    real *view = self->keeps_result      ? in_workspace(launch, self->result_offset)
+                 : self->converts_result ? NULL
+                                         : launch->args[RESULT].pointer;
+    const Sink result = {view, offers[EPILOGUE], fusion_is_simple(self->fusions[EPILOGUE])};
     Operands operands = {.input = source_of(self, launch, offers, 0),
                          .output =
                              self->folded_view == RESULT ? (Sink){in_workspace(launch, self->image_offset)} : result,
@@ -199,7 +204,8 @@ static uint64_t packing_of(const Winograd *self) {
 static bk_error *complete(Winograd *self, const Job *job) {
     const Scheme *scheme = &self->scheme;
     const Fold *fold = &self->fold;
-    const bool gradient = job->kind == JOB_CONV_WEIGHT_GRAD, has_prologue = job_has_prologue(job);
+    const bool gradient = job->kind == JOB_CONV_WEIGHT_GRAD,
+               has_prologue = is_computed(job, 0) || is_computed(job, 1) || is_converted(job, EPILOGUE);
     self->folded_view = folded_view_of(job->kind, fold->side);
     const Memory memory = (gradient ? weight_grad_memory : convolution_memory)(scheme, has_prologue);
     const int64_t slots = self->folded_view == RESULT ? fold_slots(fold) : scheme->tile_parts;
@@ -212,6 +218,11 @@ static bk_error *complete(Winograd *self, const Job *job) {
     self->staging_offset = reserve_bytes(&bytes, staging * sizeof(real));
     self->image_offset = reserve_bytes(&bytes, (fold->image_count + FEW_CHANNELS) * sizeof(real));
     self->filters_offset = reserve_bytes(&bytes, memory.packed ? 0 : fold->filter_count * sizeof(real));
+    self->converts_result = is_converted(job, EPILOGUE);
+    self->keeps_result = self->converts_result && (scheme->spreads || self->folded_view == RESULT);
+    const View *result = &job->views[RESULT];
+    self->result_offset =
+        reserve_bytes(&bytes, self->keeps_result ? shape_product(result->shape, result->rank) * sizeof(real) : 0);
     self->marks_offset = reserve_bytes(&bytes, mark_count(scheme) * sizeof(Mark));
     const int64_t redo = (gradient ? redo_taps_workspace : redo_tiles_workspace)(scheme);
     self->scheme_offset = reserve_bytes(&bytes, MAX(memory.workspace, redo) * sizeof(real));
@@ -225,6 +236,15 @@ static bk_error *complete(Winograd *self, const Job *job) {
     }
     name_algorithm(self, job->views[0].rank - 2);
     return NULL;
+}
+
+double winograd_cycles(const Job *job, double rival_cycles) {
+    Fold fold;
+    Scheme scheme;
+    const bool is_forced = job->modes.winograd == WHEREVER_POSSIBLE;
+    if (!job->modes.winograd || !choose(job, is_forced ? INFINITY : rival_cycles, &fold, &scheme))
+        return rival_cycles;
+    return is_forced ? 0 : scheme.cycles + fold_cycles(&fold, &scheme);
 }
 
 bk_error *prepare_winograd(const Job *job, double rival_cycles, Kernel **kernel) {

@@ -135,7 +135,7 @@ ALWAYS_INLINE void multiply_tiles(TileShape shape, Panel *panel, int64_t count) 
     }
 }
 
-typedef void (*Microkernel)(Panel *panel, int64_t count);
+typedef void (*PointsKernel)(Panel *panel, int64_t count);
 
 // clang-format off
 #define DEFINE(height, vectors) \
@@ -148,7 +148,7 @@ typedef void (*Microkernel)(Panel *panel, int64_t count);
 GEMM_TILES(DEFINE)
 
 #define ENTRY(height, vectors) [vectors][height] = points_##height##x##vectors,
-static const Microkernel microkernels[GEMM_MAX_VECTORS + 1][GEMM_MAX_HEIGHT + 1] = {GEMM_TILES(ENTRY)};
+static const PointsKernel microkernels[GEMM_MAX_VECTORS + 1][GEMM_MAX_HEIGHT + 1] = {GEMM_TILES(ENTRY)};
 // clang-format on
 
 // The columns are dealt into panels, of which the first `wide` have one vector more than `vectors`.
@@ -163,7 +163,7 @@ static Panels panels_of(int64_t columns) {
 
 // A panel's rows go in tiles of nearly equal height, because a short one cannot hide latency.
 typedef struct {
-    Microkernel tall_kernel, kernel;
+    PointsKernel tall_kernel, kernel;
     int64_t tall, others;
 } Heights;
 

@@ -1,0 +1,250 @@
+// The microkernels: one function for each shape of register tile, all from one body.
+//
+// A file includes this for each kind of arithmetic, and defines first:
+//     Element, GROUP          the type of `a`, and how many of them one step of the depth takes
+//     Factor, factor_at       one step of a row of `a`, as multiply_add wants it
+//     multiply_add, add_sums  the arithmetic
+//     SUMS_ARE_INTEGERS       which have no activation
+#pragma once
+
+#include "backends/cpu/kernels/gemm.h"
+
+#include <math.h>
+
+#include "backends/cpu/kernels/gemm_prefetch.h"
+
+// NEON's addresses have no room for both an index and a constant.
+enum { CAN_SHIFT_ADDRESSES = VEC_BYTES > 16 };
+
+typedef vec Sums[GEMM_MAX_HEIGHT][GEMM_MAX_VECTORS];
+
+// Constant once inlined, but for `tail`: the lanes in use in the last vector.
+typedef struct {
+    int height, vectors, tail;
+} TileShape;
+
+typedef enum { NO_TURNS, ANY_TURNS, DENSE_B, DENSE_A_AND_B } Turns;
+
+// What every tile of a call needs, worked out once. A core that runs two threads gives each so few instructions that
+// their number decides the speed, so a tile only tests what it finds here.
+typedef struct {
+    Gemm gemm;
+    const real *bias;
+    int64_t end_row;
+    const int64_t *turns_end, *depth_end; // in a_depth
+    Turns turns;
+    enum { BARE, AT_LEAST, BETWEEN, LEAKY } activation;
+    bool adds;
+    int tail;
+    Prefetch prefetch;
+} Sweep;
+
+// Hides what a variable holds. The compiler would work out, ahead of time, more values than it has registers for.
+#define HIDE(variable) __asm__ volatile("" : "+r"(variable))
+
+#define EACH_ROW(i) UNROLLED for (int i = 0; (i) < shape.height; (i)++)
+#define EACH_VECTOR(j) UNROLLED for (int64_t j = 0; (j) < shape.vectors; (j)++)
+#define EACH_STEP(k) UNROLLED for (int64_t k = 0; (k) < GEMM_UNROLL; (k)++)
+#define SET_SUM(i, j, value) (sums[i][j] = pinned(value, (int64_t)(i)*shape.vectors + (j)))
+#define RARELY(condition) __builtin_expect(!!(condition), 0)
+
+// A single vector has too few sums to hide the latency of its arithmetic, so odd steps go to a second set.
+ALWAYS_INLINE bool has_two_sets(TileShape shape) { return VEC_REGISTERS == 32 && shape.vectors == 1; }
+
+ALWAYS_INLINE void add_outer_product(TileShape shape, Sums sums, const Element *const *a, int64_t *offset,
+                                     int64_t shift, const real *b, bool is_odd) {
+    vec row[GEMM_MAX_VECTORS];
+    EACH_VECTOR(j) row[j] = pinned(vec_load(b + j * LANES), VEC_REGISTERS - 2 - j);
+    EACH_ROW(i) {
+        HIDE(*offset); // so that the shift goes into the address
+        const Factor factor = factor_at(a[i] + *offset + shift * GROUP);
+        if (is_odd && has_two_sets(shape))
+            sums[i][1] = pinned(multiply_add(sums[i][1], factor, row[0]), GEMM_MAX_HEIGHT + i);
+        else
+            EACH_VECTOR(j) SET_SUM(i, j, multiply_add(sums[i][j], factor, row[j]));
+    }
+}
+
+// Where a tile has got to.
+typedef struct {
+    Sweep *sweep;
+    const Element *a[GEMM_MAX_HEIGHT];
+    const real *b;
+    const int64_t *k;
+    const char *ahead;
+} Cursor;
+
+ALWAYS_INLINE void take_turns(TileShape shape, Sums sums, Cursor *at, Turns turns) {
+    const int64_t width = (int64_t)shape.vectors * LANES;
+    if (has_two_sets(shape))
+        EACH_ROW(i) sums[i][1] = (vec){0};
+    do {
+        HIDE(at->sweep);
+        __builtin_prefetch(at->ahead, 0, 2);
+        at->ahead += at->sweep->prefetch.trickle.step;
+        int64_t offset = *at->k;
+        EACH_STEP(step) {
+            if (step && turns != DENSE_A_AND_B)
+                offset = at->k[step];
+            add_outer_product(shape, sums, at->a, &offset, turns == DENSE_A_AND_B ? step : 0,
+                              at->b + (turns == ANY_TURNS ? 0 : step * width), step % 2);
+            if (turns == ANY_TURNS) {
+                at->b += at->sweep->gemm.b_stride;
+                HIDE(at->b);
+            }
+        }
+        at->b += turns == ANY_TURNS ? 0 : GEMM_UNROLL * width;
+        at->k += GEMM_UNROLL;
+    } while (__builtin_expect(at->k != at->sweep->turns_end, true));
+    if (has_two_sets(shape))
+        EACH_ROW(i) SET_SUM(i, 0, add_sums(sums[i][0], sums[i][1]));
+}
+
+// A lone row waits for `b`, which memory delivers faster from several places at once: so the depth goes in quarters.
+ALWAYS_INLINE void take_quarters(TileShape shape, Sums sums, Cursor *at) {
+    const int64_t quarter = at->sweep->gemm.depth / GEMM_UNROLL, b_stride = at->sweep->gemm.b_stride;
+    vec parts[GEMM_UNROLL][GEMM_MAX_VECTORS];
+    EACH_STEP(part) EACH_VECTOR(j) parts[part][j] = (vec){0};
+    for (int64_t k = 0; k < quarter; k++)
+        EACH_STEP(part) {
+            const int64_t step = part * quarter + k;
+            const Factor factor = factor_at(at->a[0] + at->k[step]);
+            EACH_VECTOR(j)
+            parts[part][j] = multiply_add(parts[part][j], factor, vec_load(at->b + step * b_stride + j * LANES));
+        }
+    EACH_STEP(part) EACH_VECTOR(j) sums[0][j] = add_sums(sums[0][j], parts[part][j]);
+    at->k += GEMM_UNROLL * quarter;
+    at->b += GEMM_UNROLL * quarter * b_stride;
+}
+
+ALWAYS_INLINE void multiply_tile(TileShape shape, Sums sums, Cursor *at, int64_t row) {
+    const Gemm *gemm = &at->sweep->gemm;
+    at->b = gemm->b;
+    at->k = gemm->a_depth;
+    EACH_ROW(i) {
+        at->a[i] = (const Element *)gemm->a + gemm->a_rows[row + i];
+        HIDE(at->a[i]);
+    }
+    const bool is_tall = shape.height + 1 >= gemm_height(shape.vectors); // the others are too rare to repay more code
+    if (shape.height == 1)
+        take_quarters(shape, sums, at);
+    else if (is_tall && CAN_SHIFT_ADDRESSES && at->sweep->turns == DENSE_A_AND_B)
+        take_turns(shape, sums, at, DENSE_A_AND_B);
+    else if (is_tall && at->sweep->turns >= DENSE_B)
+        take_turns(shape, sums, at, DENSE_B);
+    else if (at->sweep->turns != NO_TURNS)
+        take_turns(shape, sums, at, ANY_TURNS);
+    for (; at->k != at->sweep->depth_end; at->k++, at->b += at->sweep->gemm.b_stride) {
+        HIDE(at->sweep);
+        add_outer_product(shape, sums, at->a, &(int64_t){*at->k}, 0, at->b, false);
+    }
+}
+
+ALWAYS_INLINE void add_rows(TileShape shape, Sums sums, const real *matrix, const int64_t *rows) {
+    HIDE(rows);
+    EACH_ROW(i) EACH_VECTOR(j) {
+        const real *from = matrix + rows[i] + j * LANES;
+        SET_SUM(i, j, add_sums(sums[i][j], j < shape.vectors - 1 ? vec_load(from) : vec_load_first(from, shape.tail)));
+    }
+}
+
+ALWAYS_INLINE void store_rows(TileShape shape, int tail, Sums sums, real *matrix, const int64_t *rows) {
+    HIDE(rows);
+    EACH_ROW(i) {
+        real *to = matrix + rows[i];
+        EACH_VECTOR(j) vec_store_first(to + j * LANES, sums[i][j], j < shape.vectors - 1 ? LANES : tail);
+    }
+}
+
+ALWAYS_INLINE void finish_tile(TileShape shape, Sums sums, const Sweep *sweep, int64_t row) {
+    const Gemm *gemm = &sweep->gemm;
+    const GemmFinish *finish = &gemm->finish;
+    const int64_t *rows = gemm->c_rows + row;
+    if (RARELY(sweep->adds)) {
+        if (gemm->accumulate)
+            add_rows(shape, sums, gemm->c, rows);
+        if (finish->addend)
+            add_rows(shape, sums, finish->addend, rows);
+    }
+    if (!SUMS_ARE_INTEGERS && RARELY(sweep->activation == LEAKY)) {
+        EACH_VECTOR(j) {
+            const vec slope = vec_load(finish->slope + j * LANES);
+            EACH_ROW(i) SET_SUM(i, j, vec_select(sums[i][j] < 0, sums[i][j] * slope, sums[i][j]));
+        }
+    } else if (!SUMS_ARE_INTEGERS && sweep->activation != BARE) {
+        const vec low = vec_splat(finish->low), high = vec_splat(finish->high);
+        EACH_ROW(i) EACH_VECTOR(j) SET_SUM(i, j, vec_at_least(sums[i][j], low));
+        if (sweep->activation == BETWEEN)
+            EACH_ROW(i) EACH_VECTOR(j) SET_SUM(i, j, vec_at_most(sums[i][j], high));
+    }
+    if (!RARELY(shape.tail != LANES))
+        store_rows(shape, LANES, sums, gemm->c, rows);
+    else if (VEC_BYTES == 32 && shape.tail == LANES / 2)
+        store_rows(shape, LANES / 2, sums, gemm->c, rows);
+    else
+        store_rows(shape, shape.tail, sums, gemm->c, rows);
+}
+
+ALWAYS_INLINE void run_tiles(int height, int vectors, Sweep *sweep, int64_t row, int64_t end) {
+    Cursor at = {sweep, .ahead = sweep->prefetch.trickle.at};
+    for (sweep->end_row = end; row < at.sweep->end_row; row += height) {
+        HIDE(row);
+        if (RARELY(at.sweep->prefetch.count))
+            prefetch_burst(&at.sweep->prefetch);
+        TileShape shape = {height, vectors, 0};
+        Sums sums;
+        EACH_ROW(i) EACH_VECTOR(j) SET_SUM(i, j, vec_load(at.sweep->bias + j * LANES));
+        multiply_tile(shape, sums, &at, row);
+        shape.tail = at.sweep->tail;
+        finish_tile(shape, sums, at.sweep, row);
+    }
+    at.sweep->prefetch.trickle.at = at.ahead;
+}
+
+// clang-format off
+#define DEFINE(height, vectors) \
+    static void tiles_##height##x##vectors(Sweep *sweep, int64_t row, int64_t end) { \
+        run_tiles(height, vectors, sweep, row, end); \
+    }
+GEMM_TILES(DEFINE)
+
+#define ENTRY(height, vectors) [vectors][height] = tiles_##height##x##vectors,
+static void (*const microkernels[GEMM_MAX_VECTORS + 1][GEMM_MAX_HEIGHT + 1])(Sweep *, int64_t, int64_t) = {
+    GEMM_TILES(ENTRY)
+};
+// clang-format on
+
+static void plan_sweep(const Gemm *gemm, int vectors, Sweep *sweep) {
+    static const real zeros[GEMM_MAX_WIDTH];
+    const GemmFinish *finish = &gemm->finish;
+    sweep->gemm = *gemm;
+    sweep->bias = finish->bias ? finish->bias : zeros;
+    sweep->turns_end = gemm->a_depth + (gemm->depth & -GEMM_UNROLL);
+    sweep->depth_end = gemm->a_depth + gemm->depth;
+    sweep->turns = gemm->depth < GEMM_UNROLL                    ? NO_TURNS
+                   : gemm->b_stride != (int64_t)vectors * LANES ? ANY_TURNS
+                   : gemm->dense_turns                          ? DENSE_A_AND_B
+                                                                : DENSE_B;
+    sweep->activation = !finish->clamp ? (finish->slope ? LEAKY : BARE) : finish->high == INFINITY ? AT_LEAST : BETWEEN;
+    sweep->adds = gemm->accumulate || finish->addend;
+    sweep->tail = (int)gemm->columns - (vectors - 1) * LANES;
+}
+
+static void multiply_panel(const Gemm *gemm) {
+    if (gemm->rows <= 0)
+        return;
+    const int vectors = (int)divide_up(gemm->columns, LANES);
+    int64_t tiles = 0;
+    UNROLLED for (int known = 1; known <= GEMM_MAX_VECTORS; known++) { // so as to divide by constants
+        if (known == vectors)
+            tiles = divide_up(gemm->rows, gemm_height(known));
+    }
+    Sweep sweep;
+    plan_sweep(gemm, vectors, &sweep);
+    plan_prefetch(gemm, tiles, &sweep.prefetch);
+    // Tiles of nearly equal height, because a short one cannot hide the latency of its sums.
+    const int64_t height = gemm->rows / tiles, tall_rows = gemm->rows % tiles * (height + 1);
+    if (tall_rows)
+        microkernels[vectors][height + 1](&sweep, 0, tall_rows);
+    microkernels[vectors][height](&sweep, tall_rows, gemm->rows);
+}

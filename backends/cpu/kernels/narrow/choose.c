@@ -1,0 +1,51 @@
+// Chooses between a microkernel for the narrow type, and the f32 kernels with conversions around them.
+#include "backends/cpu/extensions.h"
+#include "backends/cpu/kernels/conv.h"
+#include "backends/cpu/kernels/narrow/dots.h"
+#include "backends/cpu/kernels/narrow/narrow.h"
+#include "backends/cpu/kernels/sliding.h"
+#include "backends/cpu/widened.h"
+
+// The best first.
+static const struct {
+    unsigned needs;
+    Microkernel microkernel;
+} table[] = {
+    {EXTENSION_TWINS, {"bf16 twin", BK_BF16, BK_F32, .group = 2, .cost = 1, bf16_twin}},
+    {EXTENSION_TWINS, {"vnni twin", BK_U8, BK_I32, .group = 4, .cost = 1, bytes_twin}},
+#if defined(__AVX512F__)
+    {EXTENSION_AVX512_BF16, {"avx512-bf16", BK_BF16, BK_F32, .group = 2, .cost = 1, bf16_panel}},
+    {EXTENSION_AVX512_VNNI, {"avx512-vnni", BK_U8, BK_I32, .group = 4, .cost = 1, bytes_panel}},
+#elif defined(__AVX2__)
+    {EXTENSION_AVX_VNNI, {"avx-vnni", BK_U8, BK_I32, .group = 4, .cost = 1, bytes_panel}},
+#endif
+    {0, {"int16", BK_U8, BK_I32, .group = 2, .cost = 1.3, shorts_panel}},
+};
+
+const Microkernel *microkernel_for(DType stored) {
+    for (int i = 0; i < COUNT_OF(table); i++)
+        if (table[i].microkernel.stored == stored && (table[i].needs & ~cpu_extensions()) == 0)
+            return &table[i].microkernel;
+    return NULL;
+}
+
+// f32 holds whole numbers up to 2^24.
+static bool is_exact_in_f32(const Job *job) {
+    const View *weights = &job->views[1];
+    return shape_product(weights->shape + 1, weights->rank - 1) * UINT8_MAX * -INT8_MIN <= 1 << 24;
+}
+
+static bool has_dense_products(const Job *job) {
+    if (job->kind == JOB_CONV || job->kind == JOB_CONV_DATA_GRAD || job->kind == JOB_CONV_WEIGHT_GRAD)
+        return !is_depthwise(job) || (job->views[0].dtype == BK_U8 && !is_exact_in_f32(job));
+    return job->kind == JOB_MATMUL;
+}
+
+bk_error *prepare_narrow(const Job *job, Kernel **kernel) {
+    const Microkernel *narrow = has_dense_products(job) ? microkernel_for(job->views[0].dtype) : NULL;
+    if (narrow && job->kind == JOB_CONV_WEIGHT_GRAD)
+        narrow = NULL;
+    if (narrow && (narrow->sums == BK_I32 || narrow_cycles(job, narrow) <= widened_cycles(job)))
+        return prepare_product(job, narrow, kernel);
+    return prepare_widened(job, kernel);
+}

@@ -1,0 +1,89 @@
+#include "backends/cpu/kernels/words.h"
+
+#if REAL_BITS == 32
+typedef uint32_t Word __attribute__((may_alias));
+typedef enum { HALVES, BYTES, UNSIGNED_TO_SHORTS, SIGNED_TO_SHORTS } Packing;
+
+static Packing packing_of(int group, Elements from) {
+    return from.size == 2 ? HALVES : group == 4 ? BYTES : from.is_signed ? SIGNED_TO_SHORTS : UNSIGNED_TO_SHORTS;
+}
+
+ALWAYS_INLINE uint32_t element_at(Packing packing, const void *from, int64_t index) {
+    if (packing == HALVES)
+        return ((const uint16_t *)from)[index];
+    return packing == SIGNED_TO_SHORTS ? (uint16_t)((const int8_t *)from)[index] : ((const uint8_t *)from)[index];
+}
+
+// A missing part reads the first again and is masked out, so that the loop has no branch.
+ALWAYS_INLINE void interleave(Packing packing, Word *to, int64_t count, const void *from, int64_t stride,
+                              int64_t part_stride, int parts) {
+    const int group = packing == BYTES ? 4 : 2, bits = 32 / group;
+    const uint32_t kept = parts == group ? UINT32_MAX : (1U << parts * bits) - 1;
+    const int64_t second = parts > 1 ? part_stride : 0, third = parts > 2 ? 2 * part_stride : 0;
+    const int64_t fourth = parts > 3 ? 3 * part_stride : 0;
+    SIMD for (int64_t i = 0; i < count; i++) {
+        uint32_t word = element_at(packing, from, i * stride) | element_at(packing, from, i * stride + second) << bits;
+        if (group == 4)
+            word |= element_at(packing, from, i * stride + third) << 16 | element_at(packing, from, i * stride + fourth)
+                                                                              << 24;
+        to[i] = word & kept;
+    }
+}
+
+void interleave_words(real *to, int64_t count, int group, Elements from, int64_t stride, int64_t part_stride,
+                      int parts) {
+    const Packing packing = packing_of(group, from);
+    if (stride == 1 && packing == HALVES)
+        interleave(HALVES, (Word *)to, count, from.at, 1, part_stride, parts);
+    else if (stride == 1 && packing == BYTES)
+        interleave(BYTES, (Word *)to, count, from.at, 1, part_stride, parts);
+    else if (packing == HALVES)
+        interleave(HALVES, (Word *)to, count, from.at, stride, part_stride, parts);
+    else if (packing == BYTES)
+        interleave(BYTES, (Word *)to, count, from.at, stride, part_stride, parts);
+    else
+        interleave(packing, (Word *)to, count, from.at, stride, part_stride, parts);
+}
+
+// For runs so short that a call to memcpy would cost more than the work. Pads to a whole word.
+ALWAYS_INLINE void copy_padded(char *to, const char *from, int64_t bytes) {
+    int64_t done = 0;
+    for (; done + VEC_BYTES <= bytes; done += VEC_BYTES) {
+        vec value;
+        memcpy(&value, from + done, sizeof value);
+        __asm__("" : "+r"(to)); // or the compiler makes that call
+        memcpy(to + done, &value, sizeof value);
+    }
+    if (done == bytes)
+        return;
+#ifdef __AVX512F__
+    const __m512i rest = _mm512_maskz_loadu_epi8(((uint64_t)1 << (bytes - done)) - 1, from + done);
+    vec_store_first((real *)(to + done), (vec)rest, (int)divide_up(bytes - done, sizeof(Word)));
+#else
+    *(Word *)(to + (bytes - 1) / sizeof(Word) * sizeof(Word)) = 0;
+    memcpy(to + done, from + done, (size_t)(bytes - done));
+#endif
+}
+
+ALWAYS_INLINE void widen_bytes(Packing packing, Word *to, const void *from, int64_t count) {
+    typedef uint16_t Short __attribute__((may_alias));
+    to[(count - 1) / 2] = 0;
+    SIMD for (int64_t i = 0; i < count; i++)((Short *)to)[i] = (uint16_t)element_at(packing, from, i);
+}
+
+void gather_words(real *to, int64_t pitch, int64_t rows, int64_t count, int group, Elements from, int64_t stride) {
+    const Packing packing = packing_of(group, from);
+    if (pitch * group == count && stride == count) {
+        count *= rows;
+        rows = 1;
+    }
+    for (; rows > 0; rows--, to += pitch, from = elements_from(from, stride)) {
+        if (packing == UNSIGNED_TO_SHORTS)
+            widen_bytes(UNSIGNED_TO_SHORTS, (Word *)to, from.at, count);
+        else if (packing == SIGNED_TO_SHORTS)
+            widen_bytes(SIGNED_TO_SHORTS, (Word *)to, from.at, count);
+        else
+            copy_padded((char *)to, from.at, count * from.size);
+    }
+}
+#endif

@@ -1,0 +1,26 @@
+// Moves narrow elements into the words that microkernels multiply.
+#pragma once
+
+#include "backends/cpu/kernels/gemm.h"
+
+#define interleave_words VARIANT(interleave_words)
+#define gather_words VARIANT(gather_words)
+
+// Elements in memory.
+typedef struct {
+    const void *at;
+    int size;
+    bool is_signed; // for bytes that are widened
+} Elements;
+
+static inline Elements elements_from(Elements elements, int64_t offset) {
+    elements.at = (const char *)elements.at + offset * elements.size;
+    return elements;
+}
+
+// Word i of `count` takes from[i * stride + j * part_stride] for each j below `parts`, and zeros for the rest.
+void interleave_words(real *to, int64_t count, int group, Elements from, int64_t stride, int64_t part_stride,
+                      int parts);
+
+// `rows` runs of `count` consecutive elements, each padded with zeros to whole words. `pitch` is in words.
+void gather_words(real *to, int64_t pitch, int64_t rows, int64_t count, int group, Elements from, int64_t stride);

@@ -1,0 +1,21 @@
+// A job's offers as the CPU's kernels run them: between a view, and tiles that may have another type.
+#pragma once
+
+#include "backends/cpu/cpu.h"
+
+enum { EPILOGUE = 2 }; // offers 0 and 1 are the prologues
+
+static inline const Map *offer_of(const Job *job, int offer) {
+    return offer == EPILOGUE ? job->epilogue : job->prologues[offer];
+}
+
+static inline const View *view_of_offer(const Job *job, int offer) {
+    return &job->views[offer == EPILOGUE ? job_input_count(job) : offer];
+}
+
+// Whether offer_for_tiles can add its instructions to each offer.
+bool offers_have_room(const Job *job);
+
+// The offer, or else a plain copy, with `tile_type` for a prologue's output or an epilogue's input 0. Bytes that become
+// floats lose the job's zero point.
+Map offer_for_tiles(const Job *job, int offer, DType tile_type);

@@ -1,0 +1,11 @@
+// Runs a job of a narrow type on the f32 kernels. Those convert images tile by tile. What they cannot is converted
+// whole: weights, matrices, and images that are not channels-last.
+#pragma once
+
+#include "backends/cpu/cpu.h"
+
+bk_error *prepare_widened(const Job *job, Kernel **kernel);
+
+// What the f32 kernels are given, and what the conversions around them cost.
+Job widened_job(const Job *job);
+double widening_cycles(const Job *job);

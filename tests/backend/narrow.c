@@ -1,0 +1,177 @@
+// The CPU's convolutions, products and pooling on bf16, f16 and bytes against the reference. The suite runs itself
+// again with plain twins for the processor's dot products, and with none.
+#include <math.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "tests/backend/harness/layers.h"
+
+enum { WHEREVER_POSSIBLE = 2 };
+
+static int failures, on_twins, by_winograd, prologues_taken;
+
+static void judge(Trial *trial) {
+    const Job *job = &trial->job;
+    const char *algorithm = trial_algorithm(trial);
+    on_twins += strstr(algorithm, "twin") != NULL;
+    by_winograd += strstr(algorithm, "winograd") != NULL;
+    prologues_taken += job_has_prologue(job);
+    if (!trial_matches(trial)) {
+        failures++;
+        TAP_NOTE("kind %d, %s %s, %s -> %s %s, %d threads, zero point %d, offers %d%d%d: %s", job->kind,
+                 dtype_name(job->views[0].dtype), SHAPE_TEXT(&job->views[0]), SHAPE_TEXT(&job->views[1]),
+                 dtype_name(job->views[2].dtype), SHAPE_TEXT(&job->views[2]), job->modes.threads, job->zero_point,
+                 !!job->prologues[0], !!job->prologues[1], !!job->epilogue, algorithm);
+    }
+    trial_free(trial);
+}
+
+// Only a prologue may be declined.
+static Trial *trial_of(Job job) {
+    Trial *trial = trial_new(&job);
+    if (trial->kernel)
+        return trial;
+    trial_free(trial);
+    job.prologues[0] = job.prologues[1] = NULL;
+    return trial_new(&job);
+}
+
+static int64_t channels_of(const Job *job, int view) { return job->views[view].shape[job->kind == JOB_MATMUL ? 2 : 1]; }
+
+static void draw_modes(Job *job) {
+    job->modes.threads = (int32_t)PICK(1, 2, 3, 7);
+    job->modes.winograd = (uint8_t)PICK(0, 1, 1, WHEREVER_POSSIBLE);
+    job->constant_weights =
+        (job->kind == JOB_CONV || job->kind == JOB_CONV_DATA_GRAD || job->kind == JOB_MATMUL) && random_int(0, 1);
+}
+
+static void check_halves(Job job, bool with_offers) {
+    const int output = job_input_count(&job);
+    draw_modes(&job);
+    const Offer offer = with_offers && job.kind != JOB_CONV_WEIGHT_GRAD ? (Offer)random_int(0, OFFER_COUNT - 1) : BARE;
+    Map epilogue = make_offer(offer, &job.views[output], channels_of(&job, output)), prologues[2];
+    job.epilogue = offer == BARE ? NULL : &epilogue;
+    if (job.epilogue && random_int(0, 3) == 0)
+        job.views[output].dtype = epilogue.operands[epilogue.input_count].dtype = BK_F32;
+    for (int i = 0; i < (job.kind == JOB_CONV_WEIGHT_GRAD ? 2 : 1); i++) {
+        prologues[i] = make_offer(BIAS_RESIDUAL_RELU, &job.views[i], channels_of(&job, i));
+        if (with_offers && job.kind != JOB_MATMUL && is_channels_last(&job.views[i]) && random_int(0, 1))
+            job.prologues[i] = &prologues[i];
+    }
+    judge(trial_of(job));
+}
+
+// Scales by a power of two, so that every way of computing it gives the same bytes.
+static Map requantization(const Job *job, DType stored) {
+    const int64_t channels = channels_of(job, 2);
+    Map map = test_map(2, INTS(shape_product(job->views[2].shape, job->views[2].rank) / channels, channels));
+    int y = test_input(&map, OPERAND_MEMORY, BK_I32, NULL);
+    map.code[y].lane = BK_F32;
+    const int residual = test_input(&map, OPERAND_MEMORY, BK_U8, NULL);
+    map.code[residual].lane = BK_F32;
+    y = test_code(&map, CODE_ADD, test_code(&map, CODE_MUL, y, test_constant(&map, BK_F32, 0x1p-9), 0), residual, 0);
+    y = test_code(&map, CODE_CLIP, test_code(&map, CODE_ROUND, y, 0, 0), test_constant(&map, BK_F32, 0),
+                  test_constant(&map, BK_F32, UINT8_MAX));
+    test_output(&map, y, stored, REDUCE_NONE, NULL);
+    return map;
+}
+
+static void check_bytes(Job job, bool with_offers) {
+    job.views[1].dtype = BK_I8;
+    job.views[2].dtype = BK_I32;
+    job.zero_point = (int32_t)PICK(0, 0, 3, 128, 255);
+    draw_modes(&job);
+    const DType stored = random_int(0, 2) ? BK_U8 : BK_F32;
+    const Map epilogue = requantization(&job, stored);
+    if (with_offers) {
+        job.epilogue = &epilogue;
+        job.views[2].dtype = (int16_t)stored;
+    }
+    Trial *trial = trial_new(&job);
+    const bool is_extreme = !with_offers && random_int(0, 3) == 0; // where a sum of two products would saturate
+    trial_fill(trial, 0, is_extreme ? 250 : 0, UINT8_MAX);
+    trial_fill(trial, 1, INT8_MIN, is_extreme ? -125 : INT8_MAX);
+    judge(trial);
+}
+
+static DType random_half(void) { return random_int(0, 3) ? BK_BF16 : BK_F16; }
+
+static void check_layer(const Geometry *geometry) {
+    static const JobKind kinds[] = {JOB_CONV, JOB_CONV, JOB_CONV_DATA_GRAD, JOB_CONV_WEIGHT_GRAD};
+    // A depthwise layer beyond the sliding kernels' three axes declines every offer.
+    const bool with_offers = random_int(0, 2) && (geometry->groups <= 1 || geometry->rank <= 3);
+    for (int i = 0; i < COUNT_OF(kinds); i++) {
+        Job job = window_job(kinds[i], i ? random_half() : BK_U8, geometry);
+        if (job.kind != JOB_CONV_DATA_GRAD && geometry->inputs <= FEW_CHANNELS && random_int(0, 1))
+            scatter_input(&job.views[job.kind == JOB_CONV ? 0 : 1]);
+        (i ? check_halves : check_bytes)(job, with_offers);
+    }
+}
+
+static void check_sliding(void) {
+    const int64_t channels = PICK(3, 16, 40, 96, 200), size = PICK(2, 3, 3, 5, 7), stride = PICK(1, 1, 2);
+    const Geometry geometry = {2,
+                               PICK(1, 2),
+                               channels,
+                               channels,
+                               channels,
+                               .extent = {random_int(7, 20), random_int(7, 40)},
+                               .size = {size, size},
+                               .stride = {stride, stride},
+                               .pad = {size / 2, size / 2}};
+    check_layer(&geometry);
+    check_halves(window_job(JOB_MAX_POOL, random_half(), &geometry), random_int(0, 1));
+    check_halves(window_job(JOB_MAX_POOL_GRAD, random_half(), &geometry), random_int(0, 1));
+    Job pool = window_job(JOB_MAX_POOL, BK_U8, &geometry);
+    pool.view_count = 2;
+    Trial *trial = trial_new(&pool);
+    trial_fill(trial, 0, 0, UINT8_MAX);
+    judge(trial);
+}
+
+// The zero weight that pads an odd number of channels must not meet a neighbour's NaN.
+static void check_nan_stays_local(void) {
+    for (int64_t channels = 1; channels <= 33; channels += 16) {
+        Job job = window_job(JOB_CONV, BK_BF16, &(Geometry){2, 1, channels, 64, .extent = {9, 9}});
+        Trial *trial = trial_new(&job);
+        store_float(trial->buffers[0].values, BK_BF16, 40 * channels, NAN);
+        judge(trial);
+    }
+}
+
+static int run_cases(const char *extensions, int rounds) {
+    setenv("BRIKI_CPU_EXTENSIONS", extensions, true);
+    check_nan_stays_local();
+    for (int i = 0; i < large_layer_count; i++)
+        check_layer(&large_layers[i]);
+    for (int i = 0; i < rounds; i++) {
+        const Geometry geometry = random_geometry();
+        check_layer(&geometry);
+        check_halves(random_matmul(random_half()), random_int(0, 1));
+        check_bytes(random_matmul(BK_U8), random_int(0, 1));
+        if (i % 3 == 0)
+            check_sliding();
+    }
+    TAP_NOTE("%d on twins, %d by Winograd, %d with prologues", on_twins, by_winograd, prologues_taken);
+    const bool has_twins = strcmp(extensions, "twins") == 0;
+    return failures || (has_twins ? on_twins < rounds : on_twins) || !by_winograd || !prologues_taken;
+}
+
+int main(int argc, char **argv) {
+    static const char *const settings[] = {"", "twins", "none"};
+    const int rounds = argc > 1 ? (int)strtol(argv[1], NULL, 10) : 45;
+    require_backend("cpu");
+    // The setting is read once, when a narrow job first needs it, so each gets a process of its own.
+    for (int i = 0; i < COUNT_OF(settings); i++) {
+        (void)fflush(stdout);
+        const pid_t child = fork();
+        if (child == 0) {
+            const int status = run_cases(settings[i], rounds);
+            (void)fflush(stdout);
+            _exit(status);
+        }
+        int status = -1;
+        tap_ok(child > 0 && waitpid(child, &status, 0) == child && status == 0, "BRIKI_CPU_EXTENSIONS=%s", settings[i]);
+    }
+    return tap_done();
+}
