@@ -52,8 +52,8 @@ typedef struct {
 typedef struct {
     const char *version; // BK_VERSION: a plug-in must match the library exactly
     const char *name;
-    bool host_memory;     // addresses can be read and written directly, and kernels have finished when `run` returns
-    bool integer_kernels; // it takes integer products and pools bytes. Otherwise the core does those in floats
+    bool host_memory;      // addresses can be read and written directly, and kernels have finished when `run` returns
+    bool integer_kernels;  // it takes integer products and pools bytes. Otherwise the core does those in floats
     bool converts_results; // it may be offered an epilogue whose output 0 has another type than its input 0
 
     // The same immortal device each time. Its error says what is missing, where it was looked for, and the cure.

@@ -29,10 +29,11 @@ const Microkernel *microkernel_for(DType stored) {
     return NULL;
 }
 
-// f32 holds whole numbers up to 2^24.
+// f32 holds whole numbers up to 2^24. The zero point is taken off tile by tile, which needs channels last.
 static bool is_exact_in_f32(const Job *job) {
     const View *weights = &job->views[1];
-    return shape_product(weights->shape + 1, weights->rank - 1) * UINT8_MAX * -INT8_MIN <= 1 << 24;
+    return is_channels_last(&job->views[0]) &&
+           shape_product(weights->shape + 1, weights->rank - 1) * UINT8_MAX * -INT8_MIN <= 1 << 24;
 }
 
 static bool has_dense_products(const Job *job) {
