@@ -22,7 +22,8 @@ struct Fusion {
     bool is_epilogue, is_simple, reduces_channels;
     bool stores_elsewhere; // an epilogue's output 0 is the view, and not the tile
     bool only_converts;    // there is no offer, so both operands' Arg is the view's
-    int tile_size;
+    bool is_narrow;        // the job is, whose products flush subnormals anyway
+    int64_t tile_size;
     uint8_t kinds[MAP_MAX_OPERANDS];
     Span steps[MAP_MAX_OPERANDS];
     int streams[MAX_OFFER_STREAMS], stream_count;
@@ -44,6 +45,7 @@ typedef struct {
 static void describe_operands(const Map *map, Fusion *fusion, AccessPattern *access) {
     memset(access, 0, sizeof *access);
     access->generate = true;
+    access->flushes_subnormals = fusion->is_narrow;
     bool folds = true;
     for (int i = 0; i < fusion->operand_count; i++) {
         const Operand *operand = &map->operands[i];
@@ -150,6 +152,7 @@ bk_error *fusion_new_typed(const Job *job, int offer, int64_t slots, DType tile_
                      .is_epilogue = offer == EPILOGUE,
                      .stores_elsewhere = offer == EPILOGUE && view->dtype != tile_type,
                      .only_converts = !offered,
+                     .is_narrow = dtype_size(job->views[0].dtype) < (int)sizeof(float),
                      .tile_size = dtype_size(tile_type),
                      .channels = map->shape[1],
                      .slots = MAX(slots, 1)};
@@ -260,30 +263,14 @@ const FusionRun *fusion_begin(const Fusion *fusion, const Arg *args, void *works
 
 static void run_part(const Running *running, const Part *part, const Tile *tile) {
     const Fusion *fusion = running->fusion;
-    const Program *program = part->program;
-    const Span *hoisted = (const Span *)((const char *)running + part->spans_at);
     const int64_t row_step = MAX(tile->row_step, 1);
     const bool is_dense = tile->channels == fusion->channels && tile->stride == fusion->channels && row_step == 1;
     const int64_t fold = is_dense && tile->rows >= fusion->fold ? fusion->fold : 1;
-    Frame frame;
-    frame_start(&frame, program, tile->channels * fold);
-    for (int64_t done = 0; done < tile->channels; done += program->max_columns) {
-        for (int i = 0; i < program->span_count; i++) {
-            frame.spans[i] = span_from(hoisted[i], tile->row, tile->channel + done);
-            frame.spans[i].row_step *= row_step;
-        }
-        const int64_t size = fusion->tile_size;
-        const Span data = {{(char *)tile->data + done * size}, tile->stride * size, size};
-        if (!fusion->stores_elsewhere)
-            frame.spans[fusion->input_count] = data;
-        if (fusion->is_epilogue)
-            frame.spans[0] = data;
-        if (program->planes) {
-            frame.tally = tally_of_slot(running, tile->slot);
-            frame.tally.cells += tile->channel + done;
-        }
-        run_rows(&frame, tile->rows, MIN(program->max_columns, tile->channels - done), fold);
-    }
+    const Span data = {{(char *)tile->data}, tile->stride * fusion->tile_size, fusion->tile_size}, own = {0};
+    run_tile(part->program, (const Span *)((const char *)running + part->spans_at),
+             &(MapTile){tile->row, tile->rows, row_step, tile->channel, tile->channels, fold,
+                        .source = fusion->is_epilogue ? data : own, .target = fusion->stores_elsewhere ? own : data,
+                        .tally = tally_of_slot(running, tile->slot)});
 }
 
 static void apply_simple(const Simple simple, const Tile tile) {

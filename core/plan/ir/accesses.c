@@ -72,6 +72,10 @@ bool may_move(const Trace *trace, int position, int target) {
     for (int i = 0, count = step_use_count(step); i < count; i++) {
         bool writes;
         const int value = step_use(step, i, &writes)->value;
+        // Hoisted steps all run before the others, wherever they stand.
+        const int writer = value >= 0 && !step->hoisted ? sole_writer(trace, value) : -1;
+        if (writer >= 0 && trace->steps.items[writer].hoisted)
+            continue;
         if (value >= 0 && is_accessed(trace, value, MIN(position, target) + 1, MAX(position, target), writes))
             return false;
     }

@@ -38,6 +38,11 @@ static int import_load(Fuser *fuser, int side, const Instruction *load) {
     if (output < 0)
         return map_emit(map, CODE_LOAD, load->lane, add_input(fuser->fused, source, load->a), 0, 0, 0);
     const Operand *stored = &first->map.operands[output];
+    // What was only copied is loaded straight into the reader's lane, as an integer product's sums are into floats.
+    const Instruction *origin = &first->map.code[stored->value];
+    if (origin->code == CODE_LOAD && origin->lane == dtype_lane(stored->dtype) &&
+        first->map.operands[origin->a].dtype == stored->dtype)
+        return map_emit(map, CODE_LOAD, load->lane, add_input(fuser->fused, first, origin->a), 0, 0, 0);
     const int value = import(fuser, 0, stored->value);
     if (value < 0)
         return -1;
