@@ -6,12 +6,12 @@
 typedef struct {
     Prepare prepare;
     Prepare prepare_for_narrow;                // in the f32 variant
+    Move move_bytes, move_pairs;               // likewise
     double (*spin_arithmetic)(int64_t rounds); // for measuring the peak: gives the flops that it did
     Lane reals;
     // The f64 variant also has what does not depend on a floating type.
     Lane integers;
     Move positions; // writes the values of an index operand
-    Move move_bytes, move_pairs;
 } Variant;
 
 typedef struct {
@@ -30,6 +30,6 @@ static inline const Lane *lane_loops(const InstructionSet *set, DType lane) {
 
 static inline Move mover_of(const InstructionSet *set, int size) {
     if (size < 4)
-        return size == 1 ? set->f64->move_bytes : set->f64->move_pairs;
+        return size == 1 ? set->f32->move_bytes : set->f32->move_pairs;
     return (size == 4 ? set->f32 : set->f64)->reals.move;
 }

@@ -96,7 +96,8 @@ static Map make_row_map(Map map, RowFormula formula, DType dtype) {
     const int weight = add_real(&map, BK_F32, INTS(0, 1)), bias = add_real(&map, BK_F32, INTS(0, 1));
     const int centred = test_code(&map, CODE_SUB, x, centre, 0), grown = test_code(&map, CODE_EXP, centred, 0, 0);
     if (formula == MAXIMA || formula == EXP_SUMS) {
-        test_output(&map, formula == MAXIMA ? x : grown, BK_F32, formula == MAXIMA ? REDUCE_MAX : REDUCE_SUM, INTS(1, 0));
+        test_output(&map, formula == MAXIMA ? x : grown, BK_F32, formula == MAXIMA ? REDUCE_MAX : REDUCE_SUM,
+                    INTS(1, 0));
     } else if (formula == MOMENTS) {
         test_output(&map, x, BK_F32, REDUCE_MEAN, INTS(1, 0));
         test_output(&map, x, BK_F32, REDUCE_VARIANCE, INTS(1, 0));

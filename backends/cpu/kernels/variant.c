@@ -49,9 +49,9 @@ const Variant VARIANT(variant) = {
 #if REAL_BITS == 64
     .integers = {&integer_arithmetic, &integer_reductions, move_reals},
     .positions = write_positions,
+#else
     .move_bytes = move_1_byte,
     .move_pairs = move_2_bytes,
-#else
     .prepare_for_narrow = prepare_narrow,
 #endif
 };

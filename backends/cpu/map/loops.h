@@ -51,6 +51,7 @@ typedef struct {
 typedef struct {
     Accumulate down[TALLY_KINDS], across[TALLY_KINDS];
     void (*merge_moments)(Tally into, Tally from, int64_t count);
+    void (*finish_moments)(Cell *results, Tally tally, Reduce reduce, int64_t count);
 } Reductions;
 
 typedef struct {

@@ -53,17 +53,6 @@ void tally_unfold(const Program *program, Tally tally, int64_t count, int64_t pe
     }
 }
 
-static void finish_moments(Cell *results, Tally tally, Reduce reduce, int64_t count) {
-    for (int64_t i = 0; i < count; i++) {
-        const Cell *cell = tally.cells + i;
-        const double share = 1 / cell[PLANE_COUNT * tally.plane].real;
-        const double offset = cell[PLANE_SUM * tally.plane].real * share;
-        const double variance = cell[PLANE_SQUARES * tally.plane].real * share - offset * offset;
-        const double mean = cell[PLANE_SHIFT * tally.plane].real + offset;
-        results[i].real = reduce == REDUCE_MEAN ? mean : variance < 0 ? 0 : variance;
-    }
-}
-
 void tally_store(const Program *program, Tally tally, int64_t count, const Span *operands) {
     FOR_REDUCED(reduced, program) {
         const int size = dtype_size(reduced->dtype);
@@ -72,7 +61,7 @@ void tally_store(const Program *program, Tally tally, int64_t count, const Span 
             Cell finished[FINISHED_AT_ONCE], converted[FINISHED_AT_ONCE];
             const Tally own = {own_tally(reduced, tally).cells + first, tally.plane};
             if (reduced->kind == TALLY_MOMENTS)
-                finish_moments(finished, own, reduced->reduce, length);
+                lane_of(program, reduced)->reductions->finish_moments(finished, own, reduced->reduce, length);
             const Compute convert = lane_of(program, reduced)->arithmetic->store[reduced->dtype];
             convert(converted, reduced->kind == TALLY_MOMENTS ? finished : own.cells, NULL, NULL, length);
             mover_of(program->set, size)(span_from(operands[reduced->operand], 0, first),

@@ -5,7 +5,7 @@
 #include <float.h>
 #include <math.h>
 
-#include "backends/cpu/kernels/vec.h"
+#include "backends/cpu/kernels/map/elements.h"
 #include "backends/cpu/map/fits.h"
 
 #if REAL_BITS == 64
@@ -28,8 +28,6 @@ enum { FRACTION_BITS = 23, EXPONENT_BIAS = 127, LOG_TERMS = 5 };
 
 // Adding this rounds a small number to a whole one, which the sum's low bits then hold.
 #define ROUNDER ((real)((real_bits)3 << (FRACTION_BITS - 1)))
-
-typedef __attribute__((vector_size(VEC_BYTES))) __typeof__(_Generic((real)0, float : 0U, double : 0ULL)) vec_bits;
 
 ALWAYS_INLINE vec vec_abs(vec x) { return (vec)((vec_mask)x & ~(vec_mask)vec_splat((real)-0.0)); }
 

@@ -17,12 +17,14 @@ extern const Arithmetic real_arithmetic;
 extern const Reductions real_reductions;
 void move_reals(Span to, Span from, int64_t rows, int64_t columns);
 
+// Only in the f32 variant.
+void move_1_byte(Span to, Span from, int64_t rows, int64_t columns);
+void move_2_bytes(Span to, Span from, int64_t rows, int64_t columns);
+
 // Only in the f64 variant.
 extern const Arithmetic integer_arithmetic;
 extern const Reductions integer_reductions;
 void write_positions(Span to, Span from, int64_t rows, int64_t columns);
-void move_1_byte(Span to, Span from, int64_t rows, int64_t columns);
-void move_2_bytes(Span to, Span from, int64_t rows, int64_t columns);
 
 // Defines a Compute that gives `expression` of `a`, `b` and `c`, of which the first `arity` are read.
 #define COMPUTE(name, result_type, argument_type, arity, expression)                                                   \

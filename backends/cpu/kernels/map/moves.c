@@ -1,6 +1,8 @@
 // Copies of blocks between any strides. Elements move as bits, so integers of the same size come here too.
 #include "backends/cpu/kernels/gemm.h"
+#include "backends/cpu/kernels/map/elements.h"
 #include "backends/cpu/kernels/map/map.h"
+#include "backends/cpu/kernels/shuffles.h"
 
 enum { SIZE = sizeof(real), FEW = 4, LONG_RUN_BYTES = 2048 };
 
@@ -39,51 +41,65 @@ ALWAYS_INLINE void move_plainly(Block block, size_t size) {
         const char *from = span_from(block.from, row, 0).at;
         if (block.to.column_step == (int64_t)size && block.from.column_step == (int64_t)size)
             memcpy(to, from, (size_t)block.columns * size);
-        else if (block.to.column_step == 1 && block.from.column_step == 0)
-            memset(to, *from, (size_t)block.columns);
         else
             move_each(to, block.to.column_step, from, block.from.column_step, block.columns, size);
     }
 }
 
-#if REAL_BITS == 64
-void move_1_byte(Span to, Span from, int64_t rows, int64_t columns) {
-    move_plainly(tidy((Block){to, from, rows, columns}, 1), 1);
-}
-
-void move_2_bytes(Span to, Span from, int64_t rows, int64_t columns) {
-    move_plainly(tidy((Block){to, from, rows, columns}, 2), 2);
-}
-#endif
-
 #define FOR_ROWS(block, to, from)                                                                                      \
-    real *to = (real *)(block).to.at;                                                                                  \
-    const real *from = (const real *)(block).from.at;                                                                  \
-    for (int64_t left_ = (block).rows; left_ > 0;                                                                      \
-         left_--, to += (block).to.row_step / SIZE, from += (block).from.row_step / SIZE)
+    char *to = (block).to.at;                                                                                          \
+    const char *from = (block).from.at;                                                                                \
+    for (int64_t left_ = (block).rows; left_ > 0; left_--, to += (block).to.row_step, from += (block).from.row_step)
 
-static void copy_rows(Block block) {
-    const int64_t whole = block.columns / LANES * LANES;
+ALWAYS_INLINE void copy_rows(Block block, int size) {
+    const int64_t bytes = block.columns * size, whole = bytes / VEC_BYTES * VEC_BYTES;
+    const int full = VEC_BYTES / size, rest = (int)(bytes - whole) / size;
     FOR_ROWS(block, to, from) {
-        for (int64_t i = 0; i < whole; i += LANES)
-            vec_store(to + i, vec_load(from + i));
-        if (whole < block.columns)
-            vec_store_first(to + whole, vec_load_first(from + whole, (int)(block.columns - whole)),
-                            (int)(block.columns - whole));
+        for (int64_t i = 0; i < whole; i += VEC_BYTES)
+            store_packed(to + i, load_packed(from + i, full, size), full, size);
+        if (rest)
+            store_packed(to + whole, load_packed(from + whole, rest, size), rest, size);
     }
 }
 
-static void fill_rows(Block block) {
-    const int64_t whole = block.columns / LANES * LANES;
+ALWAYS_INLINE void fill_rows(Block block, int size) {
+    const int64_t bytes = block.columns * size, whole = bytes / VEC_BYTES * VEC_BYTES;
+    const int full = VEC_BYTES / size, rest = (int)(bytes - whole) / size;
     FOR_ROWS(block, to, from) {
         real_bits bits;
-        memcpy(&bits, from, SIZE);
+        UNROLLED for (int at = 0; at < SIZE; at += size) memcpy((char *)&bits + at, from, (size_t)size);
         const vec value = (vec)(bits + (vec_mask){0});
-        for (int64_t i = 0; i < whole; i += LANES)
-            vec_store(to + i, value);
-        if (whole < block.columns)
-            vec_store_first(to + whole, value, (int)(block.columns - whole));
+        for (int64_t i = 0; i < whole; i += VEC_BYTES)
+            store_packed(to + i, value, full, size);
+        if (rest)
+            store_packed(to + whole, value, rest, size);
     }
+}
+
+// Up to a vector's bytes of each of LANES columns. A lane carries several rows through the transposition.
+ALWAYS_INLINE void transpose_packed(Span to, Span from, int rows, int columns, int size) {
+    vec square[LANES];
+    UNROLLED for (int i = 0; i < LANES; i++, from.at += from.column_step) square[i] =
+        i < columns ? load_packed(from.at, rows, size) : (vec){0};
+    transpose_square(square);
+    UNROLLED for (int row = 0; row < VEC_BYTES / size; row++, to.at += to.row_step) {
+        const vec_bits lanes = (vec_bits)square[row * size / SIZE] >> (row * size % SIZE * 8);
+        if (row < rows)
+            store_packed(to.at, pack_elements((vec)lanes, size), columns, size);
+    }
+}
+
+ALWAYS_INLINE void transpose_narrow(Block block, int size) {
+    const int full = VEC_BYTES / size;
+    for (int64_t column = 0; column < block.columns; column += LANES)
+        for (int64_t row = 0; row < block.rows; row += full) {
+            const Span to = span_from(block.to, row, column), from = span_from(block.from, row, column);
+            if (row + full <= block.rows && column + LANES <= block.columns)
+                transpose_packed(to, from, full, LANES, size);
+            else
+                transpose_packed(to, from, (int)MIN(block.rows - row, full), (int)MIN(block.columns - column, LANES),
+                                 size);
+        }
 }
 
 // Lane i of the result is element positions[i] of `count` vectors laid end to end.
@@ -95,80 +111,96 @@ ALWAYS_INLINE vec pick(const vec *vectors, int count, vec_mask positions) {
 }
 
 // From every `stride`th element to dense rows.
-ALWAYS_INLINE void thin_rows(Block block, int stride) {
+ALWAYS_INLINE void thin_rows(Block block, int stride, int size) {
     const vec_mask positions = lane_numbers() * stride;
+    const int64_t step = (int64_t)stride * size;
     FOR_ROWS(block, to, from) {
         int64_t i = 0;
         for (; i + LANES <= block.columns; i += LANES) {
             vec vectors[FEW];
-            UNROLLED for (int j = 0; j < stride - 1; j++) vectors[j] = vec_load(from + i * stride + j * LANES);
-            vectors[stride - 1] = vec_load_first(from + i * stride + (stride - 1) * LANES, LANES - stride + 1);
-            vec_store(to + i, pick(vectors, stride, positions));
+            UNROLLED for (int j = 0; j < stride - 1; j++) vectors[j] =
+                load_elements(from + i * step + j * LANES * size, size);
+            // The last vector ends at the last element.
+            vectors[stride - 1] = load_elements(from + i * step + (stride - 1) * (LANES - 1) * size, size);
+            const vec_mask is_in_last = positions >= (stride - 1) * LANES;
+            store_elements(to + i * size, pick(vectors, stride, positions + (is_in_last & (stride - 1))), size);
         }
-        move_each((char *)(to + i), SIZE, (const char *)(from + i * stride), stride * SIZE, block.columns - i, SIZE);
+        move_each(to + i * size, size, from + i * step, step, block.columns - i, (size_t)size);
     }
 }
 
 // From `count` dense columns to one dense run of short rows.
-ALWAYS_INLINE void interleave(Block block, int count) {
+ALWAYS_INLINE void interleave(Block block, int count, int size) {
+    const int64_t bytes = (int64_t)LANES * size;
     vec_mask positions[FEW];
     UNROLLED for (int j = 0; j < count; j++) {
         const vec_mask places = lane_numbers() + j * LANES;
         positions[j] = places % count * LANES + places / count;
     }
-    for (; block.rows >= LANES; block.rows -= LANES, block.to.at += count * VEC_BYTES, block.from.at += VEC_BYTES) {
+    for (; block.rows >= LANES; block.rows -= LANES, block.to.at += count * bytes, block.from.at += bytes) {
         vec vectors[FEW];
-        UNROLLED for (int j = 0; j < count; j++) vectors[j] = vec_load((const real *)span_from(block.from, 0, j).at);
+        UNROLLED for (int j = 0; j < count; j++) vectors[j] = load_elements(span_from(block.from, 0, j).at, size);
         UNROLLED for (int j = 0; j < count; j++)
-            vec_store((real *)block.to.at + j * LANES, pick(vectors, count, positions[j]));
+            store_elements(block.to.at + j * bytes, pick(vectors, count, positions[j]), size);
     }
-    move_plainly(block, SIZE);
+    move_plainly(block, (size_t)size);
 }
 
 #ifdef __AVX512F__
 // From dense rows to every `stride`th element.
-ALWAYS_INLINE void spread_rows(Block block, int stride) {
+ALWAYS_INLINE void spread_rows(Block block, int stride, int size) {
+    const int64_t step = (int64_t)stride * size;
     FOR_ROWS(block, to, from) {
         int64_t i = 0;
         for (; i + LANES <= block.columns; i += LANES) {
-            const vec values = vec_load(from + i);
+            const vec values = load_elements(from + i * size, size);
             UNROLLED for (int j = 0; j < stride; j++) {
                 unsigned lanes = 0;
                 UNROLLED for (int lane = 0; lane < LANES; lane++) lanes |= (unsigned)((j * LANES + lane) % stride == 0)
                                                                            << lane;
-                INTRINSIC(_mm512_mask_storeu)
-                (to + i * stride + j * LANES, lanes, vec_permute(values, (lane_numbers() + j * LANES) / stride));
+                store_some_elements(to + i * step + j * LANES * size,
+                                    vec_permute(values, (lane_numbers() + j * LANES) / stride), lanes, size);
             }
         }
-        move_each((char *)(to + i * stride), stride * SIZE, (const char *)(from + i), SIZE, block.columns - i, SIZE);
+        move_each(to + i * step, step, from + i * size, size, block.columns - i, (size_t)size);
     }
 }
 #endif
 
 // Shuffles pay only where a vector has many lanes.
 static bool is_few(int64_t count) { return LANES >= 2 * FEW && count >= 2 && count <= FEW; }
-#define WITH_FEW(function, block, count)                                                                               \
-    ((count) == 2 ? function(block, 2) : (count) == 3 ? function(block, 3) : function(block, 4))
+#define WITH_FEW(function, block, count, size)                                                                         \
+    ((count) == 2 ? function(block, 2, size) : (count) == 3 ? function(block, 3, size) : function(block, 4, size))
 
-void move_reals(Span to, Span from, int64_t rows, int64_t columns) {
-    const Block block = tidy((Block){to, from, rows, columns}, SIZE);
-    const int64_t to_stride = block.to.column_step / SIZE, from_stride = block.from.column_step / SIZE;
-    const bool transposes = to_stride == 1 && block.from.row_step == SIZE;
-    if (to_stride == 1 && from_stride == 1 && block.columns * SIZE < LONG_RUN_BYTES)
-        copy_rows(block);
+ALWAYS_INLINE void move(Span to, Span from, int64_t rows, int64_t columns, int size) {
+    const Block block = tidy((Block){to, from, rows, columns}, size);
+    const int64_t to_stride = block.to.column_step / size, from_stride = block.from.column_step / size;
+    const bool transposes = to_stride == 1 && block.from.row_step == size;
+    const bool has_squares = transposes && block.rows > 2 && block.columns > 2;
+    if (to_stride == 1 && from_stride == 1 && block.columns * size < LONG_RUN_BYTES)
+        copy_rows(block, size);
     else if (to_stride == 1 && from_stride == 0)
-        fill_rows(block);
-    else if (transposes && is_few(block.columns) && block.to.row_step == block.columns * SIZE)
-        WITH_FEW(interleave, block, block.columns);
+        fill_rows(block, size);
+    else if (transposes && is_few(block.columns) && block.to.row_step == block.columns * size)
+        WITH_FEW(interleave, block, block.columns, size);
     else if (to_stride == 1 && is_few(from_stride))
-        WITH_FEW(thin_rows, block, from_stride);
-    else if (transposes && block.rows > 2 && block.columns > 2)
+        WITH_FEW(thin_rows, block, from_stride, size);
+    else if (has_squares && size == SIZE)
         transpose_block((real *)block.to.at, block.to.row_step / SIZE, (const real *)block.from.at, from_stride,
                         block.columns, block.rows);
+    else if (has_squares)
+        transpose_narrow(block, size);
 #ifdef __AVX512F__
     else if (from_stride == 1 && is_few(to_stride))
-        WITH_FEW(spread_rows, block, to_stride);
+        WITH_FEW(spread_rows, block, to_stride, size);
 #endif
     else
-        move_plainly(block, SIZE);
+        move_plainly(block, (size_t)size);
 }
+
+void move_reals(Span to, Span from, int64_t rows, int64_t columns) { move(to, from, rows, columns, SIZE); }
+
+#if REAL_BITS == 32
+void move_1_byte(Span to, Span from, int64_t rows, int64_t columns) { move(to, from, rows, columns, 1); }
+void move_2_bytes(Span to, Span from, int64_t rows, int64_t columns) { move(to, from, rows, columns, 2); }
+#endif

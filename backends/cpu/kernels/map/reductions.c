@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "backends/cpu/kernels/map/map.h"
+#include "backends/cpu/kernels/shuffles.h"
 
 enum { STRIP = 4 }; // vectors at once: enough to hide an addition's latency
 enum { SAMPLES = 4 };
@@ -144,13 +145,18 @@ ALWAYS_INLINE void down(TallyKind kind, Tally tally, Span from, int64_t rows, in
     }
 }
 
-ALWAYS_INLINE real combine_lanes(TallyKind kind, vec value) {
-    UNROLLED for (int half = LANES / 2; half > 0; half /= 2) value =
-        combine(kind, value, vec_permute(value, lane_numbers() ^ half));
-    return value[0];
+// Lane i of the result combines the lanes of rows[i].
+ALWAYS_INLINE vec combine_each(TallyKind kind, const vec *rows) {
+    vec halves[LANES];
+    UNROLLED for (int i = 0; i < LANES; i++) halves[i] = rows[i];
+    UNROLLED for (int count = LANES / 2; count > 0; count /= 2) {
+        UNROLLED for (int i = 0; i < count; i++) halves[i] = combine(
+            kind, INTERLEAVE(halves[i], halves[i + count], 0), INTERLEAVE(halves[i], halves[i + count], LANES / 2));
+    }
+    return halves[0];
 }
 
-// Every lane of the result holds that of the whole row.
+// The row's result is still spread over the lanes.
 ALWAYS_INLINE Partial add_columns(TallyKind kind, Partial start, const real *values, int64_t columns) {
     Partial all = start;
     int64_t done = 0;
@@ -169,19 +175,57 @@ ALWAYS_INLINE Partial add_columns(TallyKind kind, Partial start, const real *val
         const vec neutral = kind == TALLY_MOMENTS ? start.shift : start.total;
         partial_add(kind, &all, vec_select(lane_numbers() < lanes, vec_load_first(values + done, lanes), neutral));
     }
-    return (Partial){vec_splat(combine_lanes(kind, all.total)), start.shift,
-                     vec_splat(combine_lanes(kind, all.squares))};
+    return all;
+}
+
+// Of up to LANES rows, one in each lane. Combining the lanes of many rows at once costs a tenth of doing so for each.
+ALWAYS_INLINE Partial add_group(TallyKind kind, vec shifts, Span from, int rows, int64_t columns) {
+    vec totals[LANES], squares[LANES];
+    for (int row = 0; row < rows; row++) {
+        const real *values = (const real *)span_from(from, row, 0).at;
+        const bool is_extreme = kind == TALLY_MAX || kind == TALLY_MIN;
+        const Partial start = {is_extreme ? vec_splat(values[0]) : (vec){0}, vec_splat(shifts[row])};
+        const Partial all = add_columns(kind, start, values, columns);
+        totals[row] = all.total;
+        squares[row] = all.squares;
+    }
+    for (int row = rows; row < LANES; row++)
+        totals[row] = squares[row] = (vec){0};
+    return (Partial){combine_each(kind, totals), shifts, combine_each(kind, squares)};
 }
 
 ALWAYS_INLINE void across(TallyKind kind, Tally tally, Span from, int64_t rows, int64_t columns) {
-    for (int64_t row = 0; row < rows; row++) {
-        const real *values = (const real *)span_from(from, row, 0).at;
+    for (; rows > 0; rows -= LANES, from = span_from(from, LANES, 0), tally.cells += LANES) {
+        const int count = (int)MIN(rows, LANES);
+        real sampled[SAMPLES][LANES] = {0};
+        for (int row = 0; row < count && kind == TALLY_MOMENTS; row++) {
+            const real *values = (const real *)span_from(from, row, 0).at;
+            UNROLLED for (int j = 0; j < SAMPLES; j++) sampled[j][row] = values[sample_at(columns, j)];
+        }
         vec samples[SAMPLES];
-        UNROLLED for (int j = 0; j < SAMPLES; j++) samples[j] = vec_splat(values[sample_at(columns, j)]);
-        Partial all = add_columns(kind, partial_start(kind, samples), values, columns);
-        if (kind == TALLY_MOMENTS && is_off_centre(all, columns)[0])
-            all = add_columns(kind, centred_start(all, columns), values, columns);
-        join(kind, tally, row, (double)columns, all.shift[0], all.total[0], all.squares[0]);
+        UNROLLED for (int j = 0; j < SAMPLES; j++) samples[j] = vec_load(sampled[j]);
+        Partial all = partial_start(kind, samples);
+        for (int turn = 0; turn < 2; turn++) {
+            all = add_group(kind, turn ? centred_start(all, columns).shift : all.shift, from, count, columns);
+            if (kind != TALLY_MOMENTS || !any_lane(is_off_centre(all, columns)))
+                break;
+        }
+        real totals[LANES], shifts[LANES], squares[LANES];
+        vec_store(totals, all.total);
+        vec_store(shifts, all.shift);
+        vec_store(squares, all.squares);
+        SIMD for (int i = 0; i < count; i++) join(kind, tally, i, (double)columns, shifts[i], totals[i], squares[i]);
+    }
+}
+
+static void finish_moments(Cell *results, Tally tally, Reduce reduce, int64_t count) {
+    const double *cells = &tally.cells->real;
+    SIMD for (int64_t i = 0; i < count; i++) {
+        const double share = 1 / cells[PLANE_COUNT * tally.plane + i],
+                     offset = cells[PLANE_SUM * tally.plane + i] * share;
+        const double variance = cells[PLANE_SQUARES * tally.plane + i] * share - offset * offset;
+        const double mean = cells[PLANE_SHIFT * tally.plane + i] + offset;
+        (&results->real)[i] = reduce == REDUCE_MEAN ? mean : variance < 0 ? 0 : variance;
     }
 }
 
@@ -194,5 +238,7 @@ ACCUMULATE(across_max, across, TALLY_MAX)
 ACCUMULATE(across_min, across, TALLY_MIN)
 ACCUMULATE(across_moments, across, TALLY_MOMENTS)
 
-const Reductions real_reductions = {
-    {down_sum, down_max, down_min, down_moments}, {across_sum, across_max, across_min, across_moments}, merge_moments};
+const Reductions real_reductions = {{down_sum, down_max, down_min, down_moments},
+                                    {across_sum, across_max, across_min, across_moments},
+                                    merge_moments,
+                                    finish_moments};

@@ -1,6 +1,7 @@
 #include "backends/cpu/map/x86/conversions.h"
 
 enum { BF16_SHIFT = 16, BF16_NAN = 0x7fc00000, WORDS_IN_PACK = 4 }; // packing works within each 16 bytes
+enum { NAN_FOR_NAN = 0x33 };                                        // a table for MICRO_FIX_UP
 
 Ref load_as_real(Micros *micros, uint16_t span, Level level, DType dtype) {
     const Ref bits = micro_add(micros, micro_access(micros, MICRO_LOAD, span, level, dtype_size(dtype)));
@@ -37,7 +38,10 @@ static Ref bf16_in_upper_half(Micros *micros, Ref value) {
         const Ref kept = with_immediate(micros, MICRO_SHIFT_RIGHT, value, BF16_SHIFT);
         bias = two(micros, MICRO_INT_ADD, two(micros, MICRO_AND, kept, bits_constant(micros, 1)), under_half);
     }
-    const Ref rounded = two(micros, MICRO_INT_ADD, value, bias), nan = bits_constant(micros, BF16_NAN);
+    const Ref rounded = two(micros, MICRO_INT_ADD, value, bias);
+    if (micros->wide)
+        return three(micros, MICRO_FIX_UP, rounded, value, bits_constant(micros, NAN_FOR_NAN));
+    const Ref nan = bits_constant(micros, BF16_NAN);
     return choose(micros, compare(micros, value, UNORDERED, value), nan, rounded);
 }
 
@@ -100,40 +104,51 @@ static Ref in_order(Micros *micros, Ref packed, int size) {
     return join(micros, MICRO_PERMUTE, vector_constant(micros, &order), packed);
 }
 
+// The upper 16 bits of each lane of two vectors. Without AVX-512, they must have been shifted down.
+static Ref upper_halves(Micros *micros, Ref first, Ref second) {
+    if (!micros->wide)
+        return in_order(micros, join(micros, MICRO_PACK_TO_U16, first, second), 2);
+    Constant odd;
+    for (uint32_t i = 0; i < WIDEST_VECTOR; i++)
+        odd.words[i] = (4 * i + 3) << 16 | (4 * i + 1);
+    return micro_add_one(micros, micro_of(MICRO_PICK_HALVES, 0, first, vector_constant(micros, &odd), second));
+}
+
 Stores store_halves(Micros *micros, uint16_t span, Ref value, DType dtype, bool is_exact) {
     if (dtype == BK_F16)
         return store_each(micros, span, with_immediate(micros, MICRO_TO_F16, value, 0), 2);
-    if (!micros->converts_bf16)
-        value =
-            with_immediate(micros, MICRO_SHIFT_RIGHT, is_exact ? value : bf16_in_upper_half(micros, value), BF16_SHIFT);
-    const int together = MIN(micros->abreast, 2);
+    if (!micros->converts_bf16 && !is_exact)
+        value = bf16_in_upper_half(micros, value);
+    if (!micros->wide)
+        value = with_immediate(micros, MICRO_SHIFT_RIGHT, value, BF16_SHIFT);
+    const int together = MIN(micros->adjacent, 2);
     Stores stores = {0};
     for (int vector = 0; vector < micros->abreast; vector += together) {
         const Ref first = nth(micros, value, vector), last = nth(micros, value, vector + together - 1);
-        const Ref halves = micros->converts_bf16 ? join(micros, MICRO_PAIR_TO_BF16, last, first)
-                                                 : in_order(micros, join(micros, MICRO_PACK_TO_U16, first, last), 2);
+        const Ref halves = (Ref)(micros->converts_bf16 ? join(micros, MICRO_PAIR_TO_BF16, last, first)
+                                                       : upper_halves(micros, first, last));
         add_store(micros, &stores, span, halves, 2, together);
     }
     return stores;
 }
 
-Stores store_bytes(const Micros *micros, uint16_t span, Ref bytes) {
-    Stores stores = {0};
-    add_store(micros, &stores, span, bytes, 1, micros->abreast);
-    return stores;
+void add_byte_store(const Micros *micros, Stores *stores, uint16_t span, Ref bytes) {
+    add_store(micros, stores, span, bytes, 1, micros->adjacent);
 }
 
-// ---- All the bytes of a body in one vector ----
+// ---- Packed bytes ----
 
-Ref load_bytes(Micros *micros, uint16_t span) {
+Ref load_bytes(Micros *micros, uint16_t span, int vector) {
     Micro load = micro_access(micros, MICRO_LOAD, span, LEVEL_ELEMENT, 1);
-    load.bytes = (uint8_t)(load.bytes * micros->abreast);
+    load.bytes = (uint8_t)(load.bytes * micros->adjacent);
+    load.vector = (uint8_t)vector;
     return micro_add_one(micros, load);
 }
 
-Ref saturated_bytes(Micros *micros, Ref integers) {
-    const int count = micros->abreast;
-    const Ref first = join(micros, MICRO_PACK_TO_I16, integers, nth(micros, integers, count > 1));
+Ref saturated_bytes(Micros *micros, Ref integers, int vector) {
+    const int count = micros->adjacent;
+    const Ref first =
+        join(micros, MICRO_PACK_TO_I16, nth(micros, integers, vector), nth(micros, integers, vector + (count > 1)));
     const Ref second =
         (Ref)(count > 2 ? join(micros, MICRO_PACK_TO_I16, nth(micros, integers, 2), nth(micros, integers, 3)) : first);
     return in_order(micros, join(micros, MICRO_PACK_TO_U8, first, second), 1);

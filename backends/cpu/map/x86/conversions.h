@@ -20,9 +20,9 @@ typedef struct {
 
 Stores store_reals(Micros *micros, uint16_t span, Ref value);
 Stores store_halves(Micros *micros, uint16_t span, Ref value, DType dtype, bool is_exact);
-Stores store_bytes(const Micros *micros, uint16_t span, Ref bytes);
+void add_byte_store(const Micros *micros, Stores *stores, uint16_t span, Ref bytes);
 
-// These give all the bytes of a body in one vector.
-Ref load_bytes(Micros *micros, uint16_t span);
-Ref saturated_bytes(Micros *micros, Ref integers); // as u8
+// These pack the bytes of adjacent vectors, from `vector` on, into one.
+Ref load_bytes(Micros *micros, uint16_t span, int vector);
+Ref saturated_bytes(Micros *micros, Ref integers, int vector); // as u8
 Ref look_up_bytes(Micros *micros, uint16_t table, Ref keys);

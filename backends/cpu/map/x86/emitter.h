@@ -4,7 +4,7 @@
 #include "backends/cpu/map/x86/encode.h"
 #include "backends/cpu/map/x86/micro.h"
 
-enum { SPANS = RDI, ROWS = RSI, COLUMNS = RDX, MAIN_COLUMNS = RCX, COLUMN = R10, ROW = R11 }; // RAX is for any use
+enum { SPANS = RDI, COLUMNS = RDX, COLUMN = R10, ROW = R11 }; // RAX is for any use
 enum { TAIL_MASK_K = 1, SPARE_MASK_K = 2, TAIL_MASK_YMM = 15 };
 enum { NO_REGISTER = -1, NO_SLOT = -1 };
 enum { STACK_SLOTS = 56, SLOT_BYTES = 64 }; // less than a page, so that no guard page is jumped over
@@ -22,6 +22,9 @@ typedef struct {
     Ref last_read;
 } Home;
 
+// Of a row. An ending is two vectors, of which the second ends where the row does. A tail is one, masked.
+typedef enum { WHOLE_VECTORS, ENDING, TAIL } Part;
+
 typedef enum { VECTORS, MASKS, FILE_COUNT } RegisterFile;
 
 typedef struct {
@@ -29,7 +32,7 @@ typedef struct {
     const Micros *micros;
     size_t constants_at;
     int8_t pointers[MAX_SPANS]; // the register that holds where the span's current row is
-    bool in_tail;
+    Part part;
     Home homes[MAX_MICROS];
     uint32_t free_registers[FILE_COUNT];
     uint64_t free_slots;

@@ -23,10 +23,10 @@ static inline Place at_address(int base, int32_t displacement) {
 
 // ---- On general registers ----
 
-enum { OP_ADD = 0x03, OP_XOR = 0x33, OP_CMP = 0x3b, OP_MOV = 0x8b, OP_LEA = 0x8d, OP_IMUL = 0x0faf };
+enum { OP_ADD = 0x03, OP_XOR = 0x33, OP_CMP = 0x3b, OP_STORE = 0x89, OP_MOV = 0x8b, OP_LEA = 0x8d, OP_IMUL = 0x0faf };
 void emit_integer(Text *code, int opcode, int reg, Place place);
 
-typedef enum { ADD_NUMBER = 0, AND_NUMBER = 4, SUB_NUMBER = 5 } NumberOperation;
+typedef enum { ADD_NUMBER = 0, AND_NUMBER = 4, SUB_NUMBER = 5, CMP_NUMBER = 7 } NumberOperation;
 void emit_with_number(Text *code, NumberOperation operation, int reg, int32_t number);
 void emit_test(Text *code, int reg, int32_t bits);
 void emit_push(Text *code, int reg);

@@ -3,12 +3,17 @@
 //     for each row:
 //         the widest body, as often as it fits
 //         each narrower body, if it fits
-//         the tail: one vector with masked loads and stores, if part of one is left
+//         if part of a vector is left: the ending, which computes some elements twice; or in a short row, the tail
+//
+// A masked store delays any load that its whole vector would overlap. In a map that runs in place, that is the first
+// load of the next row, so tails would let no two rows run at once.
 #include <stddef.h>
 
 #include "backends/cpu/extensions.h"
 #include "backends/cpu/map/x86/emitter.h"
 
+enum { ROWS_ARGUMENT = RSI, BODY_COLUMNS = RSI, WIDEST_COLUMNS = RCX }; // what all bodies cover, and the widest alone
+enum { ROWS_AT = STACK_SLOTS * SLOT_BYTES, STACK_BYTES = ROWS_AT + sizeof(int64_t) };
 enum { MAX_BODIES = 3 };
 enum { LONGEST_BODY = 256 };    // in micros. A longer one has work enough without more vectors abreast
 enum { LOADING_REGISTERS = 3 }; // for the arguments of one instruction that come from memory
@@ -22,6 +27,7 @@ typedef struct {
     Emitter emitter;
     Body bodies[MAX_BODIES]; // the widest first
     int body_count;
+    Body ending;  // or none abreast
     int pressure; // the most vector registers that any needs
     struct {
         uint16_t span;
@@ -32,26 +38,36 @@ typedef struct {
 
 static uint32_t vector_registers(const Micros *micros) { return micros->wide ? UINT32_MAX : (1U << TAIL_MASK_YMM) - 1; }
 
-// False if so many vectors abreast would not stay in registers.
-static bool make_bodies(Function *function, const Run *run, int abreast) {
+// False if it is too long, or would not stay in registers.
+static bool make_body(Function *function, const Run *run, int abreast, int adjacent, Body *body) {
     Micros *micros = &function->micros;
-    micros->count = micros->constant_count = function->body_count = function->pressure = 0;
+    micros->abreast = abreast;
+    micros->adjacent = adjacent;
+    *body = (Body){.first = micros->count, .abreast = abreast};
+    lower(run, micros);
+    body->end = micros->count;
+    if (micros->overflowed)
+        return false;
+    int most[FILE_COUNT];
+    measure_pressure(&function->emitter, *body, most);
+    function->pressure = MAX(function->pressure, most[VECTORS]);
+    const bool is_crowded = most[VECTORS] + LOADING_REGISTERS > __builtin_popcount(vector_registers(micros)) ||
+                            most[MASKS] > __builtin_popcount(MASK_REGISTERS);
+    return abreast == 1 || (!is_crowded && body->end - body->first <= LONGEST_BODY);
+}
+
+static bool make_bodies(Function *function, const Run *run, int widest) {
+    Micros *micros = &function->micros;
+    micros->count = micros->constant_count = function->body_count = function->pressure = function->ending.abreast = 0;
     micros->overflowed = false;
-    for (micros->abreast = abreast; micros->abreast > 0; micros->abreast /= 2) {
-        const int first = micros->count;
-        lower(run, micros);
-        if (micros->overflowed)
+    for (int abreast = widest; abreast > 0; abreast /= 2)
+        if (!make_body(function, run, abreast, abreast, &function->bodies[function->body_count++]))
             return false;
-        const Body body = function->bodies[function->body_count++] = (Body){first, micros->count, micros->abreast};
-        int most[FILE_COUNT];
-        measure_pressure(&function->emitter, body, most);
-        function->pressure = MAX(function->pressure, most[VECTORS]);
-        const bool is_crowded = most[VECTORS] + LOADING_REGISTERS > __builtin_popcount(vector_registers(micros)) ||
-                                most[MASKS] > __builtin_popcount(MASK_REGISTERS);
-        if (abreast > 1 && (is_crowded || body.end - body.first > LONGEST_BODY))
-            return false;
-    }
-    return true;
+    // The next row could not load a subtotal until both of an ending's stores had reached the cache.
+    bool has_ending = widest > 1;
+    for (int i = 0; i < run->sink_count; i++)
+        has_ending &= !run->sinks[i].sums;
+    return !has_ending || make_body(function, run, 2, 1, &function->ending);
 }
 
 // Invariants keep the registers that are left. Constants come last, since most instructions can read them in memory.
@@ -108,6 +124,11 @@ static int columns_of(const Function *function, int body) {
     return function->bodies[body].abreast * function->micros.lanes;
 }
 
+static size_t emit_jump_if_short(Function *function) {
+    emit_with_number(function->emitter.code, CMP_NUMBER, COLUMNS, function->micros.lanes);
+    return emit_jump(function->emitter.code, IF_BELOW, 0);
+}
+
 static void emit_entry(Function *function, int32_t lane_numbers_at) {
     Emitter *emitter = &function->emitter;
     Text *code = emitter->code;
@@ -117,17 +138,26 @@ static void emit_entry(Function *function, int32_t lane_numbers_at) {
             emit_push(code, pointer_registers[i]);
         emit_row_address(emitter, pointer_registers[i], function->pointed[i].span, LEVEL_UNIFORM);
     }
-    emit_with_number(code, SUB_NUMBER, RSP, STACK_SLOTS * SLOT_BYTES);
+    emit_with_number(code, SUB_NUMBER, RSP, STACK_BYTES);
     emit_tail_mask(emitter, lane_numbers_at);
     load_pinned(function, LEVEL_UNIFORM);
-    emit_integer(code, OP_MOV, MAIN_COLUMNS, in_register(COLUMNS));
-    emit_with_number(code, AND_NUMBER, MAIN_COLUMNS, -columns_of(function, 0));
+    emit_integer(code, OP_STORE, ROWS_ARGUMENT, at_address(RSP, ROWS_AT));
+    emit_integer(code, OP_MOV, BODY_COLUMNS, in_register(COLUMNS));
+    if (function->ending.abreast) {
+        emit_test(code, COLUMNS, function->micros.lanes - 1);
+        const size_t is_whole = emit_jump(code, IF_ZERO, 0), is_short = emit_jump_if_short(function);
+        emit_with_number(code, SUB_NUMBER, BODY_COLUMNS, function->micros.lanes);
+        land(code, is_whole);
+        land(code, is_short);
+    }
+    emit_integer(code, OP_MOV, WIDEST_COLUMNS, in_register(BODY_COLUMNS));
+    emit_with_number(code, AND_NUMBER, WIDEST_COLUMNS, -columns_of(function, 0));
     emit_integer(code, OP_XOR, ROW, in_register(ROW));
 }
 
 static void emit_exit(Function *function) {
     Text *code = function->emitter.code;
-    emit_with_number(code, ADD_NUMBER, RSP, STACK_SLOTS * SLOT_BYTES);
+    emit_with_number(code, ADD_NUMBER, RSP, STACK_BYTES);
     for (int i = function->pointer_count - 1; i >= UNSAVED_POINTERS; i--)
         emit_pop(code, pointer_registers[i]);
     emit_return(code);
@@ -137,7 +167,7 @@ static void emit_exit(Function *function) {
 static void emit_rest_of_row(Function *function, size_t row_end) {
     Emitter *emitter = &function->emitter;
     for (int body = 1; body < function->body_count; body++) {
-        emit_test(emitter->code, COLUMNS, columns_of(function, body));
+        emit_test(emitter->code, BODY_COLUMNS, columns_of(function, body));
         const size_t skip = emit_jump(emitter->code, IF_ZERO, 0);
         emit_body(emitter, function->bodies[body]);
         emit_with_number(emitter->code, ADD_NUMBER, COLUMN, columns_of(function, body));
@@ -145,7 +175,14 @@ static void emit_rest_of_row(Function *function, size_t row_end) {
     }
     emit_test(emitter->code, COLUMNS, function->micros.lanes - 1);
     emit_jump(emitter->code, IF_ZERO, row_end);
-    emitter->in_tail = true;
+    if (function->ending.abreast) {
+        const size_t is_short = emit_jump_if_short(function);
+        emitter->part = ENDING;
+        emit_body(emitter, function->ending);
+        emit_jump(emitter->code, ALWAYS, row_end);
+        land(emitter->code, is_short);
+    }
+    emitter->part = TAIL;
     emit_body(emitter, function->bodies[function->body_count - 1]);
     emit_jump(emitter->code, ALWAYS, row_end);
 }
@@ -156,11 +193,11 @@ static void emit_rows(Function *function) {
     const size_t next_row = code->length;
     load_pinned(function, LEVEL_ROW);
     emit_integer(code, OP_XOR, COLUMN, in_register(COLUMN));
-    emit_integer(code, OP_CMP, COLUMN, in_register(MAIN_COLUMNS));
+    emit_integer(code, OP_CMP, COLUMN, in_register(WIDEST_COLUMNS));
     const size_t is_short = emit_jump(code, IF_ZERO, 0), next_body = is_short;
     emit_body(emitter, function->bodies[0]);
     emit_with_number(code, ADD_NUMBER, COLUMN, columns_of(function, 0));
-    emit_integer(code, OP_CMP, COLUMN, in_register(MAIN_COLUMNS));
+    emit_integer(code, OP_CMP, COLUMN, in_register(WIDEST_COLUMNS));
     emit_jump(code, IF_BELOW, next_body);
     emit_integer(code, OP_CMP, COLUMN, in_register(COLUMNS));
     const size_t has_rest = emit_jump(code, IF_BELOW, 0), row_end = has_rest;
@@ -171,7 +208,7 @@ static void emit_rows(Function *function) {
             emit_integer(code, OP_ADD, pointer_registers[i], at_address(SPANS, (int32_t)row_step));
         }
     emit_with_number(code, ADD_NUMBER, ROW, 1);
-    emit_integer(code, OP_CMP, ROW, in_register(ROWS));
+    emit_integer(code, OP_CMP, ROW, at_address(RSP, ROWS_AT));
     emit_jump(code, IF_BELOW, next_row);
     emit_exit(function);
 

@@ -308,24 +308,31 @@ static void lower_subtotal(Lowering *lowering, const Sink *sink) {
     micro_add(micros, store);
 }
 
-static Ref bytes_of(Lowering *lowering, const Sink *sink) {
+static Stores store_bytes(Lowering *lowering, const Sink *sink) {
     Micros *micros = lowering->micros;
+    const Instruction *key = sink->table ? &lowering->code[sink->key] : NULL;
+    Ref integers = NO_MICRO;
     if (sink->dtype == BK_BOOL) {
         const Ref mask = truth_of(lowering, sink->value);
-        return saturated_bytes(micros, two(micros, MICRO_KEEP, mask, bits_constant(micros, 1)));
+        integers = two(micros, MICRO_KEEP, mask, bits_constant(micros, 1));
+    } else if (!key || key->code == CODE_CAST) {
+        integers = byte_integers(lowering, key ? key->a : sink->value);
     }
-    if (!sink->table)
-        return saturated_bytes(micros, byte_integers(lowering, sink->value));
-    const Instruction *key = &lowering->code[sink->key];
-    return look_up_bytes(micros, sink->table,
-                         key->code == CODE_LOAD ? load_bytes(micros, lowering->run->spans[sink->key])
-                                                : saturated_bytes(micros, byte_integers(lowering, key->a)));
+    Stores stores = {0};
+    for (int vector = 0; vector < micros->abreast; vector += micros->adjacent) {
+        Ref bytes = (Ref)(integers == NO_MICRO ? load_bytes(micros, lowering->run->spans[sink->key], vector)
+                                               : saturated_bytes(micros, integers, vector));
+        if (key)
+            bytes = look_up_bytes(micros, sink->table, bytes);
+        add_byte_store(micros, &stores, sink->span, bytes);
+    }
+    return stores;
 }
 
 static Stores lower_stores(Lowering *lowering, const Sink *sink) {
     Micros *micros = lowering->micros;
     if (dtype_size(sink->dtype) == 1)
-        return store_bytes(micros, sink->span, bytes_of(lowering, sink));
+        return store_bytes(lowering, sink);
     const Ref value = value_of(lowering, sink->value);
     if (sink->dtype == lowering->run->lane)
         return store_reals(micros, sink->span, value);

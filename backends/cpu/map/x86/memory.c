@@ -24,11 +24,13 @@ Place locate(Emitter *emitter, const Micro *micro) {
         emit_row_address(emitter, base = RAX, micro->span, micro->level);
     if (!(micro->level & LEVEL_COLUMN))
         return at_address(base, micro->vector * micros->vector_bytes);
+    if (emitter->part == ENDING && micro->vector)
+        return (Place){true, base, COLUMNS, micro->size, -micros->lanes * micro->size};
     return (Place){true, base, COLUMN, micro->size, micro->vector * micros->lanes * micro->size};
 }
 
 static bool is_masked(const Emitter *emitter, const Micro *micro) {
-    return emitter->in_tail && micro->level & LEVEL_COLUMN && !micro->padded;
+    return emitter->part == TAIL && micro->level & LEVEL_COLUMN && !micro->padded;
 }
 
 bool is_whole_operand(const Emitter *emitter, const Micro *micro) {

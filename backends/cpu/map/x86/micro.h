@@ -58,6 +58,8 @@ typedef enum {
     MICRO_RECIPROCAL,   // to 14 bits
     MICRO_TO_BF16,      // these two need AVX512-BF16, and take subnormal numbers for 0
     MICRO_PAIR_TO_BF16, // b's, then a's
+    MICRO_FIX_UP,       // a, but where b is special, what the table c says
+    MICRO_PICK_HALVES,  // 16 bits i are those numbered b[i] of a and c, end to end
 
     // On bytes, with AVX512-VBMI.
     MICRO_LOOK_UP,    // byte i is byte a[i] % 128 of b and c, end to end
@@ -101,6 +103,7 @@ typedef struct {
     bool wide, doubles; // AVX-512; f64
     bool converts_bf16; // may use MICRO_TO_BF16
     int abreast;        // in the body that is being made
+    int adjacent;       // how many of those lie end to end in memory
     bool overflowed;
     int count, constant_count;
     Micro items[MAX_MICROS];

@@ -8,7 +8,7 @@ typedef enum {
     SHIFT,     // the result is in the first field, and `variant` in the register's
     NARROWING, // the result is in the field that may be memory
     FUSED,     // a multiply-add, which overwrites one argument
-    INDEXING,  // overwrites the first argument
+    UPDATING,  // overwrites the first argument
     TO_MASK,   // unary, from a register
     MASKING,   // the first argument is a mask
     BLENDING,
@@ -68,7 +68,9 @@ static const Encoding encodings[MICRO_CODE_COUNT] = {
     [MICRO_RECIPROCAL]         = {UNARY,     {MAP_0F38, PREFIX_66, 0x4c}},                  // vrcp14ps
     [MICRO_TO_BF16]            = {UNARY,     {MAP_0F38, PREFIX_F3, 0x72}},                  // vcvtneps2bf16
     [MICRO_PAIR_TO_BF16]       = {BINARY,    {MAP_0F38, PREFIX_F2, 0x72}},                  // vcvtne2ps2bf16
-    [MICRO_LOOK_UP]            = {INDEXING,  {MAP_0F38, PREFIX_66, 0x75}},                  // vpermi2b
+    [MICRO_FIX_UP]             = {UPDATING,  {MAP_0F3A, PREFIX_66, 0x54}, SAME, true},      // vfixupimmps
+    [MICRO_PICK_HALVES]        = {UPDATING,  {MAP_0F38, PREFIX_66, 0x7d, 1}},               // vpermt2w
+    [MICRO_LOOK_UP]            = {UPDATING,  {MAP_0F38, PREFIX_66, 0x75}},                  // vpermi2b
     [MICRO_BYTE_BLEND]         = {BLENDING,  {MAP_0F38, PREFIX_66, 0x66}},                  // vpblendmb
     [MICRO_COMPARE]            = {BINARY,    {MAP_0F,   NO_PREFIX, 0xc2}, BY_PREFIX, true}, // vcmpps
     [MICRO_TEST]               = {COMMUTING, {MAP_0F38, PREFIX_66, 0x27}},                  // vptestmd
@@ -82,13 +84,14 @@ enum { A = 1, B = 2, C = 4 };
 
 unsigned memory_arguments(const Micro *micro) {
     static const uint8_t by_form[OF_MASKS + 1] = {
-        [BINARY] = B, [COMMUTING] = A | B, [UNARY] = A, [FUSED] = A | B | C, [MASKING] = B, [BLENDING] = B};
+        [BINARY] = B,   [COMMUTING] = A | B, [UNARY] = A,   [FUSED] = A | B | C,
+        [UPDATING] = C, [MASKING] = B,       [BLENDING] = B};
     return micro->code == MICRO_STORE ? 0 : by_form[encodings[micro->code].form];
 }
 
 unsigned overwritten_arguments(const Micro *micro) {
     const Form form = encodings[micro->code].form;
-    return form == FUSED ? A | B | C : form == INDEXING ? A : 0;
+    return form == FUSED ? A | B | C : form == UPDATING ? A : 0;
 }
 
 static Opcode in_lane(const Micros *micros, Opcode opcode, Doubling doubling) {
@@ -141,7 +144,7 @@ void emit_operation(Emitter *emitter, const Micro *micro, int result, const Plac
     if (form == UNARY || form == TO_MASK || (form == COMMUTING && a.in_memory)) {
         instruction.first = form == COMMUTING ? b.base : 0;
         instruction.second = a;
-    } else if (form == INDEXING) {
+    } else if (form == UPDATING) {
         instruction.first = b.base;
         instruction.second = arguments[2];
     } else if (form == SHIFT || form == NARROWING) {
