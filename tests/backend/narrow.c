@@ -61,6 +61,11 @@ static void check_halves(Job job, bool with_offers) {
     judge(trial_of(job));
 }
 
+static int to_byte(Map *map, int value) {
+    const int low = test_constant(map, BK_F32, (double)PICK(0, 0, 20)), high = test_constant(map, BK_F32, UINT8_MAX);
+    return test_code(map, CODE_CLIP, test_code(map, CODE_ROUND, value, 0, 0), low, high);
+}
+
 // Scales by a power of two, so that every way of computing it gives the same bytes.
 static Map requantization(const Job *job, DType stored) {
     const int64_t channels = channels_of(job, 2);
@@ -69,10 +74,14 @@ static Map requantization(const Job *job, DType stored) {
     map.code[y].lane = BK_F32;
     const int residual = test_input(&map, OPERAND_MEMORY, BK_U8, NULL);
     map.code[residual].lane = BK_F32;
-    y = test_code(&map, CODE_ADD, test_code(&map, CODE_MUL, y, test_constant(&map, BK_F32, 0x1p-9), 0), residual, 0);
-    y = test_code(&map, CODE_CLIP, test_code(&map, CODE_ROUND, y, 0, 0), test_constant(&map, BK_F32, 0),
-                  test_constant(&map, BK_F32, UINT8_MAX));
+    y = test_code(&map, CODE_MUL, y, test_constant(&map, BK_F32, 0x1p-9), 0);
+    if (random_int(0, 2))
+        y = to_byte(&map, test_code(&map, CODE_ADD, y, test_constant(&map, BK_F32, 100), 0));
+    if (random_int(0, 1) || map.code[y].code != CODE_CLIP)
+        y = to_byte(&map, test_code(&map, CODE_ADD, y, residual, 0));
     test_output(&map, y, stored, REDUCE_NONE, NULL);
+    if (random_int(0, 3) == 0)
+        test_output(&map, y, BK_F32, REDUCE_MEAN, INTS(0, 1));
     return map;
 }
 
@@ -100,9 +109,10 @@ static void check_layer(const Geometry *geometry) {
     static const JobKind kinds[] = {JOB_CONV, JOB_CONV, JOB_CONV_DATA_GRAD, JOB_CONV_WEIGHT_GRAD};
     // A depthwise layer beyond the sliding kernels' three axes declines every offer.
     const bool with_offers = random_int(0, 2) && (geometry->groups <= 1 || geometry->rank <= 3);
+    const bool may_scatter = geometry->groups <= 1 || !with_offers; // and so does one whose input is strided
     for (int i = 0; i < COUNT_OF(kinds); i++) {
         Job job = window_job(kinds[i], i ? random_half() : BK_U8, geometry);
-        if (job.kind != JOB_CONV_DATA_GRAD && geometry->inputs <= FEW_CHANNELS && random_int(0, 1))
+        if (job.kind != JOB_CONV_DATA_GRAD && geometry->inputs <= FEW_CHANNELS && may_scatter && random_int(0, 1))
             scatter_input(&job.views[job.kind == JOB_CONV ? 0 : 1]);
         (i ? check_halves : check_bytes)(job, with_offers);
     }

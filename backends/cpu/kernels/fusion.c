@@ -37,6 +37,11 @@ struct Fusion {
     size_t terms_at, tallies_at, bytes;
 };
 
+// Those that have a program.
+#define FOR_PARTS(part, fusion)                                                                                        \
+    for (__typeof__(&(fusion)->parts[0]) part = (fusion)->parts; (part) < (fusion)->parts + PART_COUNT; (part)++)      \
+        if ((part)->program)
+
 typedef struct {
     FusionRun base;
     const Fusion *fusion;
@@ -81,43 +86,51 @@ static bool find_plain_terms(const SimpleForm *form, PlainTerm *plain) {
     return true;
 }
 
-static bk_error *make_parts(const Map *map, bool converts, Fusion *fusion) {
+static bk_error *make_parts(const Map *map, bool may_be_simple, Fusion *fusion) {
     const InstructionSet *set;
     TRY(choose_instruction_set(&set));
     AccessPattern access;
     describe_operands(map, fusion, &access);
     SimpleForm form;
-    fusion->is_simple = !converts && find_simple_form(map, &access, fusion->is_epilogue, &form);
+    fusion->is_simple = may_be_simple && find_simple_form(map, &access, fusion->is_epilogue, &form);
+    memcpy(fusion->term_outputs, form.outputs, fusion->is_simple ? sizeof form.outputs : 0);
+    // Microkernels scale only integer sums.
+    if (fusion->is_simple && fusion->stores_elsewhere && map->operands[0].dtype != BK_I32)
+        fusion->is_simple = !fusion_scales(fusion);
     if (fusion->is_simple) {
-        memcpy(fusion->term_outputs, form.outputs, sizeof form.outputs);
         fusion->source = form.source;
         fusion->residual = form.residual;
         if (!find_plain_terms(&form, fusion->plain_terms))
             TRY(prepare_maps(&(Job){.kind = JOB_MAP, .modes.threads = 1, .map_count = 1, .maps = &form.terms},
                              &fusion->terms));
-        if (map->output_count > 1)
+        if (form.has_rest)
             TRY(program_new(&form.rest, &access, set, &fusion->parts[REST].program));
         // Nearly all kernels apply these in registers, so a program would only slow each launch down.
-        else if (fusion->is_epilogue && form.outputs[TERM_SHIFT] == ABSENT && form.outputs[TERM_SCALE] == ABSENT &&
-                 fusion->channels >= 2 * (int64_t)LANES)
+        const bool is_plain = fusion->is_epilogue && !form.has_rest && !fusion_scales(fusion);
+        if (fusion->stores_elsewhere || (is_plain && fusion->channels >= 2 * (int64_t)LANES))
             return NULL;
     }
-    TRY(program_new(map, &access, set, &fusion->parts[WHOLE].program));
-    fusion->planes = fusion->parts[WHOLE].program->planes;
-    return NULL;
+    return program_new(map, &access, set, &fusion->parts[WHOLE].program);
+}
+
+// Either part has the reductions, with the same tallies.
+static const Part *reducing_part(const Fusion *fusion) {
+    return &fusion->parts[fusion->parts[WHOLE].program ? WHOLE : REST];
 }
 
 static int64_t term_length(const Fusion *fusion) { return round_up(fusion->channels + SIMPLE_PADDING, WIDEST_VECTOR); }
 
 static void lay_out_workspace(const Map *map, Fusion *fusion) {
+    const Program *reducing = reducing_part(fusion)->program;
+    fusion->planes = reducing ? reducing->planes : 0;
     int64_t widest = INT64_MAX;
-    for (const Part *part = fusion->parts; part < fusion->parts + PART_COUNT && part->program; part++)
-        widest = MIN(widest, part->program->max_columns);
+    FOR_PARTS(part, fusion)
+    widest = MIN(widest, part->program->max_columns);
     fusion->fold = fusion->fold ? best_fold(map->shape[0], fusion->channels, widest) : 1;
     fusion->width = round_up(fusion->channels * fusion->fold, WIDEST_VECTOR);
 
     reserve_bytes(&fusion->bytes, sizeof(Running));
-    for (Part *part = fusion->parts; part < fusion->parts + PART_COUNT && part->program; part++) {
+    FOR_PARTS(part, fusion) {
         const int *slots = part->program->slots, *sizes = part->program->slot_size;
         part->uniforms_at = reserve_bytes(&fusion->bytes, (size_t)slots[LEVEL_UNIFORM] * (size_t)sizes[LEVEL_UNIFORM]);
         part->tables_at =
@@ -133,16 +146,19 @@ static void lay_out_workspace(const Map *map, Fusion *fusion) {
 bk_error *fusion_new(const Job *job, int offer, int64_t slots, Fusion **fusion) {
     const DType tile_type = is_converted(job, offer) || offer_of(job, offer) ? REAL_DTYPE : 0;
     *fusion = NULL;
-    return tile_type ? fusion_new_typed(job, offer, slots, tile_type, fusion) : NULL;
+    return tile_type ? fusion_new_typed(job, offer, slots, tile_type, false, fusion) : NULL;
 }
 
-bk_error *fusion_new_typed(const Job *job, int offer, int64_t slots, DType tile_type, Fusion **fusion) {
+bk_error *fusion_new_typed(const Job *job, int offer, int64_t slots, DType tile_type, bool stores_narrow,
+                           Fusion **fusion) {
     const View *view = view_of_offer(job, offer);
     const Map *offered = offer_of(job, offer);
     *fusion = NULL;
     if (!offered && view->dtype == tile_type)
         return NULL;
     const Map adapted = offer_for_tiles(job, offer, tile_type), *map = &adapted;
+    const bool may_be_simple =
+        (view->dtype == REAL_DTYPE && tile_type == REAL_DTYPE) || (stores_narrow && view->dtype == job->views[0].dtype);
     Fusion *made = malloc(sizeof *made);
     if (!made)
         return out_of_memory();
@@ -156,7 +172,7 @@ bk_error *fusion_new_typed(const Job *job, int offer, int64_t slots, DType tile_
                      .tile_size = dtype_size(tile_type),
                      .channels = map->shape[1],
                      .slots = MAX(slots, 1)};
-    bk_error *error = make_parts(map, view->dtype != REAL_DTYPE || tile_type != REAL_DTYPE, made);
+    bk_error *error = make_parts(map, may_be_simple, made);
     if (error) {
         fusion_free(made);
         return error;
@@ -177,6 +193,10 @@ void fusion_free(Fusion *fusion) {
 
 size_t fusion_workspace_bytes(const Fusion *fusion) { return fusion ? fusion->bytes : 0; }
 bool fusion_is_simple(const Fusion *fusion) { return fusion && fusion->is_simple; }
+
+bool fusion_scales(const Fusion *fusion) {
+    return fusion->term_outputs[TERM_SHIFT] != ABSENT || fusion->term_outputs[TERM_SCALE] != ABSENT;
+}
 
 static Tally tally_of_slot(const Running *running, int64_t slot) {
     const Fusion *fusion = running->fusion;
@@ -253,9 +273,9 @@ const FusionRun *fusion_begin(const Fusion *fusion, const Arg *args, void *works
         running->base.streams[i] = args[fusion->streams[i]].pointer;
     if (fusion->is_simple)
         running->base.simple = make_simple(fusion, args, workspace);
-    for (const Part *part = fusion->parts; part < fusion->parts + PART_COUNT && part->program; part++)
-        hoist(fusion, part, args, workspace);
-    const Program *program = fusion->parts[WHOLE].program;
+    FOR_PARTS(part, fusion)
+    hoist(fusion, part, args, workspace);
+    const Program *program = reducing_part(fusion)->program;
     for (int64_t slot = 0; fusion->planes && slot < fusion->slots; slot++)
         tally_clear(program, tally_of_slot(running, slot), fusion->width);
     return &running->base;
@@ -266,7 +286,9 @@ static void run_part(const Running *running, const Part *part, const Tile *tile)
     const int64_t row_step = MAX(tile->row_step, 1);
     const bool is_dense = tile->channels == fusion->channels && tile->stride == fusion->channels && row_step == 1;
     const int64_t fold = is_dense && tile->rows >= fusion->fold ? fusion->fold : 1;
-    const Span data = {{(char *)tile->data}, tile->stride * fusion->tile_size, fusion->tile_size}, own = {0};
+    const int64_t size =
+        part == &fusion->parts[REST] ? fusion->steps[fusion->input_count].column_step : fusion->tile_size;
+    const Span data = {{(char *)tile->data}, tile->stride * size, size}, own = {0};
     run_tile(part->program, (const Span *)((const char *)running + part->spans_at),
              &(MapTile){tile->row, tile->rows, row_step, tile->channel, tile->channels, fold,
                         .source = fusion->is_epilogue ? data : own, .target = fusion->stores_elsewhere ? own : data,
@@ -306,7 +328,7 @@ void fusion_end(const FusionRun *run) {
     if (!run || !running->fusion->planes)
         return;
     const Fusion *fusion = running->fusion;
-    const Part *whole = &fusion->parts[WHOLE];
+    const Part *whole = reducing_part(fusion);
     const Tally total = tally_of_slot(running, 0);
     const int64_t cells = fusion->channels * fusion->fold, results = fusion->reduces_channels ? 1 : fusion->channels;
     for (int64_t slot = 1; slot < fusion->slots; slot++)

@@ -19,6 +19,7 @@
 #define fusion_free VARIANT(fusion_free)
 #define fusion_workspace_bytes VARIANT(fusion_workspace_bytes)
 #define fusion_is_simple VARIANT(fusion_is_simple)
+#define fusion_scales VARIANT(fusion_scales)
 #define fusion_begin VARIANT(fusion_begin)
 #define fusion_tile VARIANT(fusion_tile)
 #define fusion_rest VARIANT(fusion_rest)
@@ -92,10 +93,14 @@ static inline bool is_computed(const Job *job, int input) { return job->prologue
 // Leaves `*fusion` null only if there is neither an offer nor a conversion. Each slot costs up to 32 bytes for each
 // channel and reduction, and the time to merge them: a few for each thread are plenty.
 bk_error *fusion_new(const Job *job, int offer, int64_t slots, Fusion **fusion);
-bk_error *fusion_new_typed(const Job *job, int offer, int64_t slots, DType tile_type, Fusion **fusion);
+// For tiles of any type. If the kernel `stores_narrow`, an epilogue with the job's own narrow type may be simple too.
+// Its residual has that type, it rounds after the activation, and the tiles of fusion_rest lie in the view.
+bk_error *fusion_new_typed(const Job *job, int offer, int64_t slots, DType tile_type, bool stores_narrow,
+                           Fusion **fusion);
 void fusion_free(Fusion *fusion);
 size_t fusion_workspace_bytes(const Fusion *fusion); // a multiple of 64
 bool fusion_is_simple(const Fusion *fusion);
+bool fusion_scales(const Fusion *fusion); // whether a simple one has a shift or a scale
 
 // Computes what depends only on the channel. `args` are all of the launch's, and the result lies in `workspace`.
 const FusionRun *fusion_begin(const Fusion *fusion, const Arg *args, void *workspace);

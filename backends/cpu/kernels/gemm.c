@@ -1,7 +1,9 @@
 // Products of the lane's own type, and what products cost.
 #include "backends/cpu/kernels/gemm.h"
 
-typedef real Element;
+typedef real Element, Stored;
+#define load_stored vec_load_first
+#define store_stored vec_store_first
 enum { GROUP = 1, SUMS_ARE_INTEGERS = false };
 
 // In assembly, because GCC would sometimes overwrite a factor instead of the sum, or broadcast one for NEON.

@@ -24,10 +24,15 @@ enum { GEMM_UNROLL = 4 };
 // Applied in registers, in this order. Null pointers are skipped. NaN is kept.
 typedef struct {
     const real *bias;   // one for each column; read in whole vectors, like the slope
-    const real *addend; // laid out like c
+    const void *addend; // laid out like the result
     const real *slope;  // one for each column: the factor for negative values. Not with a clamp
     bool clamp;
     real low, high;
+    // A narrow microkernel can store its results here, in its source's type, and leave `c` as it was. The rows of `c`
+    // then lie GEMM_MAX_WIDTH apart, and those of this matrix and of the addend, which has its type, `narrow_stride`.
+    void *narrow;
+    int64_t narrow_stride;
+    const real *scale, *offset; // by column: integer sums go through these, the clamp and rounding on their way there
 } GemmFinish;
 
 // Ranges of memory to fetch into the second-level cache, a little at a time, while products run.

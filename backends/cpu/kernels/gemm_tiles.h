@@ -4,7 +4,8 @@
 //     Element, GROUP          the type of `a`, and how many of them one step of the depth takes
 //     Factor, factor_at       one step of a row of `a`, as multiply_add wants it
 //     multiply_add, add_sums  the arithmetic
-//     SUMS_ARE_INTEGERS       which have no activation
+//     SUMS_ARE_INTEGERS
+//     Stored, load_stored, store_stored  the type of GemmFinish.narrow, and its first lanes to and from floats
 #pragma once
 
 #include "backends/cpu/kernels/gemm.h"
@@ -156,28 +157,72 @@ ALWAYS_INLINE void store_rows(TileShape shape, int tail, Sums sums, real *matrix
     }
 }
 
-ALWAYS_INLINE void finish_tile(TileShape shape, Sums sums, const Sweep *sweep, int64_t row) {
-    const Gemm *gemm = &sweep->gemm;
-    const GemmFinish *finish = &gemm->finish;
-    const int64_t *rows = gemm->c_rows + row;
-    if (RARELY(sweep->adds)) {
-        if (gemm->accumulate)
-            add_rows(shape, sums, gemm->c, rows);
-        if (finish->addend)
-            add_rows(shape, sums, finish->addend, rows);
+ALWAYS_INLINE int64_t narrow_offset(const GemmFinish *finish, int64_t row_of_c) {
+    return (int64_t)((uint64_t)row_of_c / GEMM_MAX_WIDTH) * finish->narrow_stride;
+}
+
+ALWAYS_INLINE void add_narrow_rows(TileShape shape, Sums sums, const GemmFinish *finish, const int64_t *rows) {
+    HIDE(rows);
+    EACH_ROW(i) {
+        const Stored *from = (const Stored *)finish->addend + narrow_offset(finish, rows[i]);
+        EACH_VECTOR(j)
+        SET_SUM(i, j, sums[i][j] + load_stored(from + j * LANES, j < shape.vectors - 1 ? LANES : shape.tail));
     }
+}
+
+ALWAYS_INLINE void store_narrow_rows(TileShape shape, int tail, Sums sums, const GemmFinish *shared,
+                                     const int64_t *rows) {
+    const GemmFinish finish = *shared; // a copy, which no store can change
+    HIDE(rows);
+    EACH_ROW(i) {
+        Stored *to = (Stored *)finish.narrow + narrow_offset(&finish, rows[i]);
+        EACH_VECTOR(j) store_stored(to + j * LANES, sums[i][j], j < shape.vectors - 1 ? LANES : tail);
+    }
+}
+
+ALWAYS_INLINE void scale_integers(TileShape shape, Sums sums, const GemmFinish *finish) {
+    EACH_VECTOR(j) {
+        const vec scale = vec_load(finish->scale + j * LANES), offset = vec_load(finish->offset + j * LANES);
+        EACH_ROW(i) SET_SUM(i, j, __builtin_convertvector((vec_mask)sums[i][j], vec) * scale + offset);
+    }
+}
+
+ALWAYS_INLINE void activate(TileShape shape, Sums sums, const Sweep *sweep) {
+    const GemmFinish *finish = &sweep->gemm.finish;
     if (!SUMS_ARE_INTEGERS && RARELY(sweep->activation == LEAKY)) {
         EACH_VECTOR(j) {
             const vec slope = vec_load(finish->slope + j * LANES);
             EACH_ROW(i) SET_SUM(i, j, vec_select(sums[i][j] < 0, sums[i][j] * slope, sums[i][j]));
         }
-    } else if (!SUMS_ARE_INTEGERS && sweep->activation != BARE) {
+    } else if (sweep->activation != BARE) {
         const vec low = vec_splat(finish->low), high = vec_splat(finish->high);
         EACH_ROW(i) EACH_VECTOR(j) SET_SUM(i, j, vec_at_least(sums[i][j], low));
         if (sweep->activation == BETWEEN)
             EACH_ROW(i) EACH_VECTOR(j) SET_SUM(i, j, vec_at_most(sums[i][j], high));
     }
-    if (!RARELY(shape.tail != LANES))
+}
+
+ALWAYS_INLINE void finish_tile(TileShape shape, Sums sums, const Sweep *sweep, int64_t row) {
+    const Gemm *gemm = &sweep->gemm;
+    const GemmFinish *finish = &gemm->finish;
+    const int64_t *rows = gemm->c_rows + row;
+    const bool stores_narrow = GROUP > 1 && finish->narrow;
+    if (RARELY(sweep->adds)) {
+        if (gemm->accumulate)
+            add_rows(shape, sums, gemm->c, rows);
+        if (!SUMS_ARE_INTEGERS && finish->addend && stores_narrow)
+            add_narrow_rows(shape, sums, finish, rows);
+        else if (!SUMS_ARE_INTEGERS && finish->addend)
+            add_rows(shape, sums, finish->addend, rows);
+    }
+    if (SUMS_ARE_INTEGERS && stores_narrow)
+        scale_integers(shape, sums, finish);
+    activate(shape, sums, sweep);
+    if (stores_narrow && RARELY(shape.tail != LANES))
+        store_narrow_rows(shape, shape.tail, sums, finish, rows);
+    else if (stores_narrow)
+        store_narrow_rows(shape, LANES, sums, finish, rows);
+    else if (!RARELY(shape.tail != LANES))
         store_rows(shape, LANES, sums, gemm->c, rows);
     else if (VEC_BYTES == 32 && shape.tail == LANES / 2)
         store_rows(shape, LANES / 2, sums, gemm->c, rows);

@@ -6,7 +6,7 @@ typedef struct {
     const Map *offer;
     const AccessPattern *access;
     bool is_epilogue;
-    DType dtype;
+    DType dtype, stored; // the lane, and the type of output 0
     uint8_t levels[MAP_MAX_CODE];
     int terms[TERM_COUNT]; // values in the form's `terms`
     SimpleForm *form;
@@ -49,7 +49,10 @@ static int dense_input(const Search *search, int value) {
         return ABSENT;
     const Operand *input = &search->offer->operands[load->a];
     const bool dense = search->access->dense_columns[load->a] && input->strides[0] == search->offer->shape[1];
-    return input->kind == OPERAND_MEMORY && input->dtype == search->dtype && dense ? load->a : ABSENT;
+    return input->kind == OPERAND_MEMORY && (input->dtype == search->stored || (search->is_epilogue && !load->a)) &&
+                   dense
+               ? load->a
+               : ABSENT;
 }
 
 static bool can_be_residual(const Search *search, int value) {
@@ -158,6 +161,7 @@ static int match_activation(Search *search, int value) {
 static bool make_rest(const Map *offer, int result, Map *rest) {
     bool needs_bare[MAP_MAX_CODE] = {0};
     *rest = *offer;
+    rest->operands[0].dtype = offer->operands[offer->input_count].dtype;
     for (int i = 0; i < offer->length; i++) {
         const Instruction *instruction = &offer->code[i];
         const int arguments[] = {instruction->a, instruction->b, instruction->c};
@@ -188,17 +192,43 @@ static bool make_terms(const Search *search, SimpleForm *form) {
         terms->operands[terms->input_count + terms->output_count++] =
             (Operand){.dtype = (uint8_t)search->dtype, .value = search->terms[term], .strides = {1}};
     }
-    form->is_identity = !terms->output_count && form->residual == ABSENT;
     return true;
+}
+
+static bool is_byte(const Search *search, int value) {
+    double number;
+    return is_constant(search, value, &number) && number >= 0 && number <= UINT8_MAX && number == floor(number);
+}
+
+// The first clip(round(x * scale + bias), low, high) that gives a byte, or ABSENT.
+static int match_quantization(Search *search) {
+    const Instruction *code = search->offer->code;
+    for (int i = 0; i < search->offer->length; i++) {
+        if (code[i].code != CODE_CLIP || search->levels[i] != LEVEL_ELEMENT || code[i].lane != BK_F32)
+            continue;
+        const bool matches = code[code[i].a].code == CODE_ROUND && is_byte(search, code[i].b) &&
+                             is_byte(search, code[i].c) && match_activation(search, i) != ABSENT &&
+                             match_affine(search, code[code[i].a].a);
+        if (!matches || search->form->residual != ABSENT || search->terms[TERM_SHIFT] != ABSENT)
+            return ABSENT;
+        if (search->terms[TERM_SCALE] == ABSENT) // kernels read both terms
+            search->terms[TERM_SCALE] = constant(search, 1);
+        if (search->terms[TERM_BIAS] == ABSENT)
+            search->terms[TERM_BIAS] = constant(search, 0);
+        return i;
+    }
+    return ABSENT;
 }
 
 bool find_simple_form(const Map *offer, const AccessPattern *access, bool is_epilogue, SimpleForm *form) {
     const Operand *output = &offer->operands[offer->input_count];
-    if (offer->code[output->value].lane != output->dtype)
+    const bool quantizes = output->dtype == BK_U8;
+    const DType lane = quantizes ? BK_F32 : dtype_lane(output->dtype);
+    if (offer->code[output->value].lane != lane)
         return false;
     form->terms = *offer;
     form->source = form->residual = ABSENT;
-    Search search = {offer, access, is_epilogue, output->dtype, .form = form};
+    Search search = {offer, access, is_epilogue, lane, output->dtype, .form = form};
     for (int term = 0; term < TERM_COUNT; term++)
         search.terms[term] = ABSENT;
     for (int i = 0; i < offer->length; i++) {
@@ -208,7 +238,18 @@ bool find_simple_form(const Map *offer, const AccessPattern *access, bool is_epi
         for (int number = 0; number < code_arity(instruction->code); number++)
             search.levels[i] |= search.levels[arguments[number]];
     }
-    const int affine = match_activation(&search, plain(&search, output->value));
-    return affine != ABSENT && match_affine(&search, affine) && !search.out_of_room && make_terms(&search, form) &&
-           (!is_epilogue || make_rest(offer, output->value, &form->rest));
+    int result = output->value;
+    if (quantizes) {
+        result = match_quantization(&search);
+    } else {
+        // The store rounds anyway, and the rest sees what was stored.
+        const Instruction *last = &offer->code[result];
+        const bool only_rounds =
+            last->code == CODE_CAST && last->b == output->dtype && offer->code[last->a].lane == lane;
+        const int affine = match_activation(&search, plain(&search, only_rounds ? last->a : result));
+        result = affine != ABSENT && match_affine(&search, affine) ? result : ABSENT;
+    }
+    form->has_rest = offer->output_count > 1 || result != output->value;
+    return result != ABSENT && !search.out_of_room && make_terms(&search, form) &&
+           (!is_epilogue || make_rest(offer, result, &form->rest));
 }

@@ -15,6 +15,8 @@ typedef struct {
     ProductPlan plan;
     void (*microkernel)(const Gemm *gemm);
     Panel *panels;
+    int64_t target_size; // of an element
+    bool finishes_in_registers;
     Fusion *prologue, *epilogue;
     size_t prologue_at, epilogue_at, packed_at, workers_at; // in the workspace
     size_t worker_bytes, late_panel_at, sums_at;            // each worker's box, a piece of a panel, and a block's sums
@@ -26,9 +28,8 @@ typedef struct {
     Source source;
     const void *weights;
     const real *packed;
-    real *target;
+    char *target;
     const FusionRun *epilogue;
-    bool finishes_in_registers;
     char *workers;
 } Run;
 
@@ -47,16 +48,24 @@ typedef struct {
 } Visit;
 
 static GemmFinish finish_of(const Run *run, const Visit *visit, int64_t target_offset) {
-    const Problem *problem = &run->product->plan.gather.problem;
+    const ProductPlan *plan = &run->product->plan;
+    const Problem *problem = &plan->gather.problem;
     const Simple *simple = &run->epilogue->simple;
     const int64_t channel =
         visit->panel.column + (problem->stacked_groups ? 0 : visit->panel.group * problem->target_channels);
-    return (GemmFinish){.bias = simple->bias ? simple->bias + channel : NULL,
-                        .addend = simple->residual ? simple->residual + target_offset : NULL,
+    const real *bias = simple->bias ? simple->bias + channel : NULL;
+    const bool scales = microkernel_of(plan)->sums == BK_I32;
+    const int64_t offset = target_offset * run->product->target_size;
+    return (GemmFinish){.bias = scales ? NULL : bias,
+                        .addend = simple->residual ? (const char *)simple->residual + offset : NULL,
                         .slope = simple->slope ? simple->slope + channel : NULL,
                         .clamp = simple->clips,
                         .low = simple->low,
-                        .high = simple->high};
+                        .high = simple->high,
+                        .narrow = plan->sums_pitch ? run->target + offset : NULL,
+                        .narrow_stride = problem->target_stride,
+                        .scale = scales ? simple->scale + channel : NULL,
+                        .offset = bias};
 }
 
 // Points the product at the weights for the steps from `begin` on of a phase's depth.
@@ -108,7 +117,7 @@ static void multiply_phase(const Run *run, const Visit *visit, const Phase *phas
         gemm.share = visit->share * (double)gemm.depth;
         find_weights(run, visit, phase, begin, &gemm);
         begin += gemm.depth;
-        if (begin == phase->depth && finishes && run->finishes_in_registers)
+        if (begin == phase->depth && finishes && run->product->finishes_in_registers)
             gemm.finish = finish_of(run, visit, target_offset);
         if (begin == phase->depth && plan->gather.options.zero_point)
             gemm.finish.bias = run->packed + correction_offset(plan, &visit->panel);
@@ -134,15 +143,18 @@ static void finish_rows(const Run *run, const Visit *visit, int64_t columns, int
     const Panel *panel = &visit->panel;
     const int64_t offset = row * problem->target_stride + panel->group * problem->target_group_stride + panel->column +
                            panel->columns - columns;
-    const int64_t pitch = gather->target_pitch;
-    const Tile tile = {.data = visit->sums + (row - visit->block.target_row) * pitch + panel->columns - columns,
+    const bool in_scratch = run->product->plan.sums_pitch && !run->product->finishes_in_registers;
+    const int64_t pitch = in_scratch ? gather->target_pitch : problem->target_stride;
+    const Tile tile = {.data = in_scratch
+                                   ? visit->sums + (row - visit->block.target_row) * pitch + panel->columns - columns
+                                   : (real *)(run->target + offset * run->product->target_size),
                        .stride = pitch,
                        .row = offset / problem->target_stride,
                        .rows = extent * own->target_rows,
                        .channel = offset % problem->target_stride,
                        .channels = columns,
                        .slot = visit->slot};
-    (run->finishes_in_registers ? fusion_rest : fusion_tile)(run->epilogue, &tile);
+    (run->product->finishes_in_registers ? fusion_rest : fusion_tile)(run->epilogue, &tile);
 }
 
 // `sums` is scratch memory for the panel, or null.
@@ -151,7 +163,7 @@ static void visit_panel(const Run *run, Visit *visit, real *sums) {
     const Problem *problem = &gather->problem;
     const int64_t target_offset = visit->block.target_row * problem->target_stride +
                                   visit->panel.group * problem->target_group_stride + visit->panel.column;
-    visit->sums = sums ? sums : run->target + target_offset;
+    visit->sums = sums ? sums : (real *)run->target + target_offset;
     for (int64_t phase = 0; phase < gather->phase_count; phase++)
         multiply_phase(run, visit, &gather->phases[phase], target_offset);
 }
@@ -190,7 +202,8 @@ static void run_task(void *context, int64_t index, int worker) {
     const int64_t first_block = part_start(gather->blocks, plan->runs, part);
     const int64_t end_block = part_start(gather->blocks, plan->runs, part + 1);
     const bool weights_stay = fits_cache(packed_count(plan) / plan->spans);
-    const bool finishes_later = run->epilogue && (!run->finishes_in_registers || run->epilogue->has_rest);
+    const bool finishes_later = run->epilogue && (!run->product->finishes_in_registers || run->epilogue->has_rest);
+    const bool in_scratch = plan->sums_pitch && !product->finishes_in_registers; // until the epilogue takes them
     char *scratch = run->workers + (size_t)worker * product->worker_bytes;
     Streams streams;
     Visit visit = {.streams = &streams,
@@ -210,13 +223,14 @@ static void run_task(void *context, int64_t index, int worker) {
             const bool fetch_ahead = run->packed && (block == first_block || !weights_stay);
             visit.next_weights =
                 fetch_ahead ? run->packed + product->panels[panel + 1 < end ? panel + 1 : first].offset : NULL;
-            visit_panel(run, &visit, plan->sums_pitch ? (real *)(scratch + product->sums_at) + unfinished : NULL);
+            visit_panel(run, &visit,
+                        plan->sums_pitch ? (real *)(scratch + product->sums_at) + (in_scratch ? unfinished : 0) : NULL);
             unfinished += visit.panel.columns;
             const bool is_last =
                 panel + 1 == end || (gather->problem.stacked_groups && !product->panels[panel + 1].column);
             if (finishes_later &&
-                (is_last || (plan->sums_pitch ? unfinished + product->panels[panel + 1].columns > plan->sums_pitch
-                                              : unfinished >= FINISHED_COLUMNS))) {
+                (is_last || (in_scratch ? unfinished + product->panels[panel + 1].columns > plan->sums_pitch
+                                        : unfinished >= FINISHED_COLUMNS))) {
                 finish_rows(run, &visit, unfinished, 0, visit.block.target_row);
                 unfinished = 0;
             }
@@ -237,8 +251,6 @@ static bk_error *run_product(const Kernel *kernel, const Launch *launch) {
                .target = args[2].pointer,
                .epilogue = fusion_begin(product->epilogue, args, workspace + product->epilogue_at),
                .workers = workspace + product->workers_at};
-    run.finishes_in_registers = run.epilogue && fusion_is_simple(product->epilogue) && !run.epilogue->simple.shift &&
-                                !run.epilogue->simple.scale && !is_lanewise(&plan->gather.options);
     if (plan->packing == PACK_FIRST) {
         pack_all_weights(plan, run.weights, (real *)(workspace + product->packed_at));
         run.packed = (real *)(workspace + product->packed_at);
@@ -319,6 +331,14 @@ static bk_error *build_product(const Job *job, Product *product) {
     static const char *const packings[] = {"packed", "packed first", "packed late"};
     ProductPlan *plan = &product->plan;
     const Microkernel *microkernel = microkernel_of(plan);
+    TRY(fusion_new_typed(job, 0, 1, microkernel->stored, false, &product->prologue));
+    TRY(fusion_new_typed(job, EPILOGUE, plan->runs * (plan->gather.problem.stacked_groups ? plan->spans : 1),
+                         microkernel->sums, is_narrow(microkernel), &product->epilogue));
+    product->target_size = dtype_size(job->views[2].dtype);
+    product->finishes_in_registers = fusion_is_simple(product->epilogue) && !is_lanewise(&plan->gather.options) &&
+                                     (microkernel->sums == BK_I32 || !fusion_scales(product->epilogue));
+    if (plan->sums_pitch && product->finishes_in_registers)
+        plan->sums_pitch = GEMM_MAX_WIDTH;
     TRY(gather_build(&plan->gather, plan->sums_pitch ? plan->sums_pitch : plan->gather.problem.target_stride));
     const int64_t panels = plan->gather.problem.groups * plan->group_panels;
     product->panels = malloc((size_t)panels * sizeof(Panel));
@@ -326,9 +346,6 @@ static bk_error *build_product(const Job *job, Product *product) {
         return out_of_memory();
     for (int64_t index = 0; index < panels; index++)
         product->panels[index] = panel_at(plan, index);
-    TRY(fusion_new_typed(job, 0, 1, microkernel->stored, &product->prologue));
-    TRY(fusion_new_typed(job, EPILOGUE, plan->runs * (plan->gather.problem.stacked_groups ? plan->spans : 1),
-                         microkernel->sums, &product->epilogue));
     lay_out(product);
     product->kernel.run = run_product;
     const int form = plan->gather.problem.bundled ? 2 : is_lanewise(&plan->gather.options);

@@ -1,12 +1,9 @@
 // Fours of unsigned by signed bytes, summed in i32.
-#include "backends/cpu/kernels/narrow/dots.h"
+#include "backends/cpu/kernels/narrow/integers.h"
 
 #ifdef __AVX2__
 typedef uint8_t Element;
-typedef vec Factor;
-enum { GROUP = 4, SUMS_ARE_INTEGERS = true };
-#define factor_at splat_word
-#define add_sums add_integers
+enum { GROUP = 4 };
 
 ALWAYS_INLINE vec multiply_add(vec sum, vec a, vec b) {
 #ifdef __AVX512F__

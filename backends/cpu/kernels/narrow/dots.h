@@ -24,5 +24,3 @@ ALWAYS_INLINE vec splat_word(const void *at) {
     memcpy(&word, at, sizeof word);
     return pinned((vec)((Words){0} + word), VEC_REGISTERS - 1);
 }
-
-ALWAYS_INLINE vec add_integers(vec a, vec b) { return (vec)((Words)a + (Words)b); }

@@ -1,5 +1,11 @@
 // The dot products in plain loops, with which any processor can test the tiling and packing around them.
+#include <math.h>
+
 #include "backends/cpu/kernels/narrow/dots.h"
+
+static int64_t narrow_place(const Gemm *gemm, int64_t row, int64_t column) {
+    return gemm->c_rows[row] / GEMM_MAX_WIDTH * gemm->finish.narrow_stride + column;
+}
 
 static real activated(const GemmFinish *finish, real sum, int64_t column) {
     if (finish->clamp)
@@ -19,8 +25,12 @@ void bf16_twin(const Gemm *gemm) {
                 memcpy(b, gemm->b + k * gemm->b_stride + j, sizeof b);
                 sum += bf16_to_float(a[0]) * bf16_to_float(b[0]) + bf16_to_float(a[1]) * bf16_to_float(b[1]);
             }
-            sum += (gemm->accumulate ? gemm->c[place] : 0) + (finish->addend ? finish->addend[place] : 0);
-            gemm->c[place] = activated(finish, sum, j);
+            void *result = finish->narrow ? finish->narrow : gemm->c;
+            const int64_t stored = finish->narrow ? narrow_place(gemm, i, j) : place;
+            const DType dtype = finish->narrow ? BK_BF16 : BK_F32;
+            sum += gemm->accumulate ? gemm->c[place] : 0;
+            sum += finish->addend ? (real)load_float(finish->addend, dtype, stored) : 0;
+            store_float(result, dtype, stored, activated(finish, sum, j));
         }
 }
 
@@ -41,6 +51,11 @@ void bytes_twin(const Gemm *gemm) {
                 const int8_t *b = (const int8_t *)(gemm->b + k * gemm->b_stride + j);
                 sum += (uint32_t)(a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3]);
             }
-            memcpy(c, &sum, sizeof sum);
+            const GemmFinish *finish = &gemm->finish;
+            if (finish->narrow)
+                ((uint8_t *)finish->narrow)[narrow_place(gemm, i, j)] =
+                    (uint8_t)rintf(activated(finish, (real)(int32_t)sum * finish->scale[j] + finish->offset[j], j));
+            else
+                memcpy(c, &sum, sizeof sum);
         }
 }
