@@ -52,9 +52,16 @@ typedef struct {
 typedef struct {
     const char *version; // BK_VERSION: a plug-in must match the library exactly
     const char *name;
-    bool host_memory;      // addresses can be read and written directly, and kernels have finished when `run` returns
+
+    // Traits. The core asks these, and never which backend it has.
+    bool host_memory; // addresses can be read and written directly, and kernels have finished when `run` returns
+    bool is_gpu;      // it has `stream`, `order` and `has_fault`, and takes the GPU's autocast mode and foreign kernels
+    bool records_graphs;   // it has `graph_new`, `graph_launch` and `graph_free`
+    bool lends_scalars;    // its 0-d tensors may meet the tensors of any device in one op
+    bool fuses_epilogues;  // one that it accepts runs on results in cache, and never as a pass of its own
     bool integer_kernels;  // it takes integer products and pools bytes. Otherwise the core does those in floats
     bool converts_results; // it may be offered an epilogue whose output 0 has another type than its input 0
+    int round_trip_cost;   // of storing an element and loading it again, in additions
 
     // The same immortal device each time. Its error says what is missing, where it was looked for, and the cure.
     bk_error *(*open)(int index, Device **device);
@@ -83,7 +90,7 @@ typedef struct {
     bk_error *(*prepare_chain)(Device *device, const Job *jobs, int count, int *taken, Kernel **kernel);
     bk_error *(*measure_peaks)(Device *device, DType dtype, const JobModes *modes, Peaks *peaks); // may be null
 
-    // The rest is null on a backend with host memory.
+    // The rest is null unless a trait promises it.
     bool (*has_fault)(Device *device); // whether `synchronize` would report one; it does not wait
     // The queue's stream, with the device made current on this thread, for other libraries to enqueue work.
     bk_error *(*stream)(Device *device, void **stream);

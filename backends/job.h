@@ -1,9 +1,11 @@
 // A job: everything about a kernel call but its addresses. These few kinds are all that a backend implements.
 #pragma once
 
+#include <stddef.h>
+
 #include "backends/map.h"
 
-enum { MAX_SPATIAL = MAX_RANK - 2, JOB_MAX_VIEWS = 3, MAX_CHAIN = 3, FEW_CHANNELS = 4 };
+enum { MAX_SPATIAL = MAX_RANK - 2, JOB_MAX_VIEWS = 12, MAX_CHAIN = 3, FEW_CHANNELS = 4 };
 
 // An operand in logical order (N, C, spatial...), with the strides that it has in memory.
 // The strides of axes of extent 1 mean nothing. No view is empty.
@@ -14,9 +16,8 @@ typedef struct {
     int64_t shape[MAX_RANK], strides[MAX_RANK];
 } View;
 
-static inline int64_t view_bytes(const View *view) {
-    return shape_product(view->shape, view->rank) * dtype_size(view->dtype);
-}
+static inline int64_t view_elements(const View *view) { return shape_product(view->shape, view->rank); }
+static inline int64_t view_bytes(const View *view) { return view_elements(view) * dtype_size(view->dtype); }
 
 static inline bool is_channels_last(const View *view) {
     int64_t stride = view->shape[1];
@@ -28,41 +29,94 @@ static inline bool is_channels_last(const View *view) {
     return true;
 }
 
-// Each line lists the job's views, which are also its first Args, as inputs -> outputs.
-// Outputs overlap no input, and are written whole, except by a scatter.
+// What the core knows about a kind of job. Views are numbered with the inputs first, and are the job's first Args.
+// An input that is left out has no type and a null Arg. Outputs overlap no input and, unless said, are written whole.
+typedef struct {
+    const char *name; // in explain() and in errors
+    int inputs, outputs;
+    int optional_outputs; // this many of the last may be left off, and a plan does so where nothing reads them
+
+    // Sets of inputs, made of INPUT(number).
+    uint32_t numbers;   // views of rank 0 whose Arg is a BK_F64 or BK_I64 value, which may change with each run
+    uint32_t packable;  // at most one: the weights, which Kernel.pack may rearrange ahead of time
+    uint32_t prologues; // of inputs 0 and 1, those that may be offered a prologue
+
+    bool epilogue;    // the first output may be offered one
+    int channel_axis; // of the views that take offers
+
+    bool batched_weights;    // axis 0 of the weights is a batch, and they are packed only if its stride is 0
+    bool linear_channels;    // each output channel is linear in one slice of the weights, so its scale can move there
+    int weight_channel_axis; // which axis those slices lie along
+
+    bool runs_aside; // its result is not needed soon, so on a GPU it may overlap later kernels
+    bool is_convolution;
+    struct {
+        int x, w, y; // the views that hold these or their gradients
+    } conv;
+} JobRecord;
+
+#define INPUT(number) (1u << (number))
+#define CONVOLUTION(x, w, y) .inputs = 2, .outputs = 1, .channel_axis = 1, .is_convolution = true, .conv = {x, w, y}
+
+// One row for each kind: its constant, its name, its multiply-adds as an expression of `job` and `views`, and the rest
+// of its JobRecord. The comments give the views, as inputs -> outputs, and what a backend may count on.
+// clang-format off
+#define JOB_KINDS(ROW) \
+    /* No views: see Job.maps. */ \
+    ROW(JOB_MAP, "map", 0, .inputs = 0) \
+    \
+    /* x, w -> y;  dy, w -> dx;  dy, x -> dw. \
+       Every view has the same floating type, and is dense and channels-last: (N, spatial..., C) in memory, and \
+       (O, taps..., I / groups) for weights. Only an input x of FEW_CHANNELS or fewer may have any strides. */ \
+    ROW(JOB_CONV, "conv", conv_multiply_adds(job), CONVOLUTION(0, 1, 2), \
+        .packable = INPUT(1), .prologues = INPUT(0), .epilogue = true, .linear_channels = true) \
+    ROW(JOB_CONV_DATA_GRAD, "conv data grad", conv_multiply_adds(job), CONVOLUTION(2, 1, 0), \
+        .packable = INPUT(1), .prologues = INPUT(0), .epilogue = true) \
+    ROW(JOB_CONV_WEIGHT_GRAD, "conv weight grad", conv_multiply_adds(job), CONVOLUTION(1, 2, 0), \
+        .prologues = INPUT(0) | INPUT(1), .runs_aside = true) \
+    \
+    /* a (B, M, K), b (B, K, N) -> c (B, M, N). \
+       One floating type. c is dense and row-major. Each of a and b has a unit stride on one of its last two axes, \
+       and its batch stride may be 0. */ \
+    ROW(JOB_MATMUL, "matmul", (double)view_elements(&views[2]) * (double)views[0].shape[2], .inputs = 2, .outputs = 1, \
+        .packable = INPUT(1), .prologues = INPUT(0), .epilogue = true, .channel_axis = 2, \
+        .batched_weights = true, .linear_channels = true, .weight_channel_axis = 2) \
+    \
+    /* JOB_CONV and JOB_MATMUL also come as integer products, for a backend with `integer_kernels`: input 0 is BK_U8, \
+       input 1 is BK_I8, and the BK_I32 result is the exact sum of (x - zero_point) * w. Padding adds nothing to it. \
+       Such a backend also pools BK_U8. */ \
+    \
+    /* x -> y, taps;  dy, taps -> dx. \
+       Dense and channels-last. `taps` (BK_U8, or BK_I32 for windows of over 256) holds the row-major position in \
+       its window of each maximum: the first of equals, the last NaN, never padding. */ \
+    ROW(JOB_MAX_POOL, "max pool", 0, .inputs = 1, .outputs = 2, .optional_outputs = 1, \
+        .prologues = INPUT(0), .epilogue = true, .channel_axis = 1) \
+    ROW(JOB_MAX_POOL_GRAD, "max pool grad", 0, .inputs = 2, .outputs = 1, \
+        .prologues = INPUT(0), .epilogue = true, .channel_axis = 1) \
+    \
+    /* x -> y. \
+       Dense (outer, length, inner): a sparse matrix applied along the middle axis. See common/taps.h. */ \
+    ROW(JOB_RESAMPLE, "resample", 0, .inputs = 1, .outputs = 1) \
+    \
+    /* x, index -> y;  source, index -> y, which is updated in place. \
+       One rank and any strides. The index is BK_I64, with the shape of y (gather) or of the source (scatter). One \
+       that is out of range is an index fault. Without `accumulate`, the last of equal indices wins. */ \
+    ROW(JOB_GATHER, "gather", 0, .inputs = 2, .outputs = 1) \
+    ROW(JOB_SCATTER, "scatter", 0, .inputs = 2, .outputs = 1) \
+    \
+    /* x -> values, BK_I64 indices. \
+       Dense (rows, length) to (rows, k), in order. Equals keep their order, and NaN is the largest. */ \
+    ROW(JOB_TOP_K, "top-k", 0, .inputs = 1, .outputs = 2)
+
 typedef enum {
-    JOB_MAP, // no views: see `maps`
-
-    // Every view has the same floating type, and is dense and channels-last: (N, spatial..., C) in memory, and
-    // (O, taps..., I / groups) for weights. Only an input x of FEW_CHANNELS or fewer may have any strides.
-    JOB_CONV,             // x, w -> y
-    JOB_CONV_DATA_GRAD,   // dy, w -> dx
-    JOB_CONV_WEIGHT_GRAD, // dy, x -> dw
-
-    // Rank 3, one floating type. c is dense and row-major. Each of a and b has a unit stride on one of its last two
-    // axes, and its batch stride may be 0.
-    JOB_MATMUL, // a (B, M, K), b (B, K, N) -> c (B, M, N)
-
-    // JOB_CONV and JOB_MATMUL also come as integer products, for a backend with `integer_kernels`: input 0 is BK_U8,
-    // input 1 is BK_I8, and the BK_I32 result is the exact sum of (x - zero_point) * w. Padding adds nothing to it.
-    // Such a backend also pools BK_U8.
-
-    // Dense and channels-last. `taps` (BK_U8, or BK_I32 for windows of over 256) holds the row-major position in
-    // its window of each maximum: the first of equals, the last NaN, never padding.
-    JOB_MAX_POOL,      // x -> y, and taps if there are three views
-    JOB_MAX_POOL_GRAD, // dy, taps -> dx
-
-    // Dense (outer, length, inner): a sparse matrix applied along the middle axis. See common/taps.h.
-    JOB_RESAMPLE, // x -> y
-
-    // One rank and any strides. The index is BK_I64, with the shape of y (gather) or of the source (scatter). One
-    // that is out of range is an index fault. Without `accumulate`, the last of equal indices wins.
-    JOB_GATHER,  // x, index -> y
-    JOB_SCATTER, // source, index -> y, updated in place
-
-    // Dense (rows, length) to (rows, k), in order. Equals keep their order, and NaN is the largest.
-    JOB_TOP_K, // x -> values, BK_I64 indices
+#define ROW(KIND, ...) KIND,
+    JOB_KINDS(ROW)
+#undef ROW
+    JOB_KIND_COUNT
 } JobKind;
+// clang-format on
+
+extern const JobRecord job_records[JOB_KIND_COUNT];
 
 // Padding after an axis is whatever its output extent implies.
 typedef struct {
@@ -103,11 +157,14 @@ typedef struct {
 
 enum { CONSTANT_FOR_ANY_SIZE = 2 };
 
-// Zeroed before it is filled: everything before `maps` is compared as bytes.
+// Zeroed before it is filled: its first job_key_bytes() are compared as bytes.
 typedef struct {
-    int32_t kind, view_count;
+    int32_t kind, view_count, map_count;
+    // The weights rarely change, so Kernel.pack is worth having. If it is CONSTANT_FOR_ANY_SIZE, jobs of many sizes
+    // will read them, and should agree on how they are packed.
+    int32_t constant_weights;
     JobModes modes;
-    View views[JOB_MAX_VIEWS];
+    // The settings of each kind. A number that may change between the runs of a plan is a view instead.
     union {
         Window window;     // convolutions and pooling
         Resample resample; //
@@ -116,11 +173,9 @@ typedef struct {
             int32_t largest;          // top-k
         };
     };
-    // Input 1 of a convolution, its data gradient or a matrix product rarely changes: Kernel.pack is worth having.
-    // If it is CONSTANT_FOR_ANY_SIZE, jobs of many sizes will read it, and should agree on how it is packed.
-    int32_t constant_weights;
     int32_t zero_point; // of an integer product: from 0 to 255
-    int32_t map_count;
+    int32_t unused;     // in place of padding, whose bytes could be anything
+    View views[JOB_MAX_VIEWS];
 
     // JOB_MAP: maps that do not depend on each other. Where there are several, they have the same code and the same
     // kinds and types of operands, and no reductions. Their Args follow each other.
@@ -138,6 +193,14 @@ typedef struct {
     const Map *epilogue;
 } Job;
 
+static inline const JobRecord *job_record(const Job *job) { return &job_records[job->kind]; }
+
+// Room for more views than a job has, and settings that a map lacks, cost nothing to hash, compare or log.
+enum { JOB_HEADER_BYTES = offsetof(Job, window) };
+static inline size_t job_key_bytes(const Job *job) {
+    return job->view_count ? offsetof(Job, views) + (size_t)job->view_count * sizeof(View) : JOB_HEADER_BYTES;
+}
+
 // Where the Args of prologue `input` start. Input 2 gives those of the epilogue.
 static inline int job_offer_args(const Job *job, int input) {
     int position = job->view_count;
@@ -147,13 +210,37 @@ static inline int job_offer_args(const Job *job, int input) {
 }
 
 static inline int job_arg_count(const Job *job) {
-    if (job->kind == JOB_MAP)
+    if (job->map_count)
         return job->map_count * map_operand_count(job->maps);
     return job_offer_args(job, 2) + map_operand_count(job->epilogue);
 }
 
-static inline int job_input_count(const Job *job) {
-    return job->kind == JOB_MAX_POOL || job->kind == JOB_RESAMPLE || job->kind == JOB_TOP_K ? 1 : 2;
+static inline int job_input_count(const Job *job) { return job_record(job)->inputs; }
+
+static inline bool job_takes_number(const Job *job, int arg) {
+    return arg < job->view_count && job_record(job)->numbers & INPUT(arg);
+}
+
+// The input that this job could pack, or -1.
+static inline int job_weights(const Job *job) {
+    const JobRecord *record = job_record(job);
+    if (!record->packable)
+        return -1;
+    const int input = __builtin_ctz(record->packable);
+    return record->batched_weights && job->views[input].strides[0] ? -1 : input;
+}
+
+double job_flops(const Job *job); // as if it were done directly, and not by Winograd's method
+
+// A convolution's views by what they hold, whichever of them the job computes.
+typedef struct {
+    const View *x, *w, *y;
+    int x_arg, w_arg, y_arg;
+} ConvViews;
+
+static inline ConvViews conv_views(const Job *job) {
+    const int x = job_record(job)->conv.x, w = job_record(job)->conv.w, y = job_record(job)->conv.y;
+    return (ConvViews){&job->views[x], &job->views[w], &job->views[y], x, w, y};
 }
 
 static inline bool job_has_prologue(const Job *job) { return job->prologues[0] || job->prologues[1]; }

@@ -24,13 +24,13 @@ bk_error *bk_device_synchronize(bk_device *device) {
 bk_error *bk_device_poll(bk_device *device) {
     EXPECT(device, device_kind);
     const Backend *backend = device->backend;
-    return backend->has_fault && backend->has_fault(device) ? backend->synchronize(device) : NULL;
+    return backend->is_gpu && backend->has_fault(device) ? backend->synchronize(device) : NULL;
 }
 
 bk_error *bk_device_stream(bk_device *device, void **stream) {
     EXPECT(device, device_kind);
     EXPECT_POINTER(stream);
-    if (device->backend->stream)
+    if (device->backend->is_gpu)
         return device->backend->stream(device, stream);
     *stream = NULL;
     return NULL;

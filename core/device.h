@@ -12,5 +12,5 @@ bk_error *device_open(const char *name, Device **device);
 void devices_describe(Text *json);
 
 static inline bk_error *device_order(Device *device, void *stream, Precedence precedence) {
-    return device->backend->order ? device->backend->order(device, stream, precedence) : NULL;
+    return device->backend->is_gpu ? device->backend->order(device, stream, precedence) : NULL;
 }

@@ -3,7 +3,6 @@
 #include "backends/cpu/allocator.h"
 #include "backends/cpu/extensions.h"
 #include "backends/cpu/jobs.h"
-#include "backends/cpu/map/kernel.h"
 #include "backends/cpu/offers.h"
 #include "backends/cpu/pool.h"
 #include "backends/cpu/variant.h"
@@ -43,13 +42,10 @@ bk_error *cpu_prepare(const Job *job, Kernel **kernel) {
     const InstructionSet *set;
     TRY(choose_instruction_set(&set));
     *kernel = NULL;
-    if (job->kind == JOB_MAP)
-        return prepare_maps(job, kernel);
     const DType dtype = job->views[0].dtype;
-    if (job->kind == JOB_GATHER || job->kind == JOB_SCATTER)
-        return job_has_offer(job) ? NULL : prepare_indexing(job, kernel);
-    if (job->kind == JOB_TOP_K)
-        return job_has_offer(job) ? NULL : prepare_top_k(job, kernel);
+    const Prepare plain = plain_preparer(job->kind);
+    if (plain)
+        return job_has_offer(job) ? NULL : plain(job, kernel);
     if (!offers_have_room(job))
         return NULL;
     if (dtype == BK_F32 || dtype == BK_F64)
@@ -70,6 +66,9 @@ const Backend cpu_backend = {
     .host_memory = true,
     .integer_kernels = true,
     .converts_results = true,
+    .lends_scalars = true,
+    .fuses_epilogues = true,
+    .round_trip_cost = 8,
     .open = open_device,
     .device_count = host_device_count,
     .describe = describe,

@@ -149,31 +149,14 @@ static bk_error *gpu_order(Device *device, void *stream, Precedence precedence) 
     return error;
 }
 
-static bool is_product(const Job *job) {
-    return job->kind == JOB_CONV || job->kind == JOB_CONV_DATA_GRAD || job->kind == JOB_CONV_WEIGHT_GRAD ||
-           job->kind == JOB_MATMUL;
-}
-
 static bk_error *make_kernel(Gpu *gpu, const Job *job, Kernel **kernel) {
+    const GpuJob entry = gpu_job(job->kind);
     *kernel = NULL;
-    if (is_product(job))
-        return gpu_prepare_product(gpu, job, kernel);
-    switch (job->kind) {
-    case JOB_MAP:
-        return gpu_prepare_maps(gpu, job, kernel);
-    case JOB_MAX_POOL:
-    case JOB_MAX_POOL_GRAD:
-        return gpu_prepare_max_pool(gpu, job, kernel);
-    case JOB_RESAMPLE:
-        return job_has_offer(job) ? NULL : gpu_prepare_resample(gpu, job, kernel);
-    case JOB_GATHER:
-    case JOB_SCATTER:
-        return job_has_offer(job) ? NULL : gpu_prepare_indexing(gpu, job, kernel);
-    case JOB_TOP_K:
-        return job_has_offer(job) ? NULL : gpu_prepare_top_k(gpu, job, kernel);
-    default:
-        return fail(BK_ERROR_UNSUPPORTED, "the cuda backend has no job of kind %d", job->kind);
-    }
+    if (job_has_offer(job) && !entry.takes_offers)
+        return NULL;
+    if (!entry.prepare)
+        return fail(BK_ERROR_UNSUPPORTED, "cuda has no kernel for %s. Use the CPU", job_record(job)->name);
+    return entry.prepare(gpu, job, kernel);
 }
 
 bk_error *gpu_prepare(Device *device, const Job *job, Kernel **kernel) {
@@ -187,8 +170,8 @@ bk_error *gpu_prepare(Device *device, const Job *job, Kernel **kernel) {
 bk_error *gpu_accepts(Device *device, const Job *job, bool *accepted) {
     ON_GPU((Gpu *)device);
     *accepted = false;
-    if (is_product(job))
-        return gpu_accepts_product((Gpu *)device, job, accepted);
+    if (gpu_job(job->kind).accepts)
+        return gpu_job(job->kind).accepts((Gpu *)device, job, accepted);
     Kernel *kernel;
     TRY(make_kernel((Gpu *)device, job, &kernel));
     *accepted = kernel;
@@ -199,6 +182,9 @@ bk_error *gpu_accepts(Device *device, const Job *job, bool *accepted) {
 BK_API const Backend bk_plugin_backend = {
     .version = BK_VERSION,
     .name = "cuda",
+    .is_gpu = true,
+    .records_graphs = true,
+    .round_trip_cost = 20,
     .open = gpu_open,
     .device_count = gpu_count,
     .describe = gpu_describe,

@@ -12,23 +12,37 @@ bk_error *gpu_prepare_top_k(Gpu *gpu, const Job *job, Kernel **kernel);
 // The width, from `fewest` to `most` threads, that covers `count` columns with the fewest threads idle.
 int64_t best_columns(int64_t count, int64_t fewest, int64_t most, int threads);
 
-// ---- Convolutions and matrix products ----
-
+// Convolutions and matrix products.
 bk_error *gpu_prepare_product(Gpu *gpu, const Job *job, Kernel **kernel);
 // Does not ask cuDNN or cuBLASLt, whose engines take long to plan and time.
 bk_error *gpu_accepts_product(Gpu *gpu, const Job *job, bool *accepted);
 
-// A convolution's views by what they hold, whichever of them the job computes.
-typedef struct {
-    const View *x, *w, *y;
-    int x_arg, w_arg, y_arg;
-} ConvViews;
+// ---- The table of kinds ----
 
-static inline ConvViews conv_views(const Job *job) {
-    const int x = job->kind == JOB_CONV ? 0 : job->kind == JOB_CONV_DATA_GRAD ? 2 : 1;
-    const int y = job->kind == JOB_CONV ? 2 : 0, w = 3 - x - y;
-    return (ConvViews){&job->views[x], &job->views[w], &job->views[y], x, w, y};
+typedef struct {
+    bk_error *(*prepare)(Gpu *gpu, const Job *job, Kernel **kernel);
+    bool takes_offers;                                              // otherwise `prepare` never sees one
+    bk_error *(*accepts)(Gpu *gpu, const Job *job, bool *accepted); // if null, `prepare` is asked
+} GpuJob;
+
+static inline GpuJob gpu_job(JobKind kind) {
+    static const GpuJob by_kind[JOB_KIND_COUNT] = {
+        [JOB_MAP] = {gpu_prepare_maps},
+        [JOB_CONV] = {gpu_prepare_product, true, gpu_accepts_product},
+        [JOB_CONV_DATA_GRAD] = {gpu_prepare_product, true, gpu_accepts_product},
+        [JOB_CONV_WEIGHT_GRAD] = {gpu_prepare_product, true, gpu_accepts_product},
+        [JOB_MATMUL] = {gpu_prepare_product, true, gpu_accepts_product},
+        [JOB_MAX_POOL] = {gpu_prepare_max_pool, true},
+        [JOB_MAX_POOL_GRAD] = {gpu_prepare_max_pool, true},
+        [JOB_RESAMPLE] = {gpu_prepare_resample},
+        [JOB_GATHER] = {gpu_prepare_indexing},
+        [JOB_SCATTER] = {gpu_prepare_indexing},
+        [JOB_TOP_K] = {gpu_prepare_top_k},
+    };
+    return by_kind[kind];
 }
+
+// ---- The parts of convolutions and matrix products ----
 
 static inline bool is_full_f32(const Job *job) { return job->views[0].dtype == BK_F32 && !job->modes.tf32; }
 

@@ -12,38 +12,19 @@ typedef struct {
     Map maps[];
 } ReferenceKernel;
 
-static bk_error *run_maps(const Job *job, const Arg *args) {
+bk_error *reference_maps(const Job *job, const Arg *args) {
     for (int i = 0; i < job->map_count; i++, args += map_operand_count(job->maps))
         TRY(reference_map(&job->maps[i], args));
     return NULL;
 }
 
 static bk_error *run(const Kernel *base, const Launch *launch) {
-    static void (*const infallible[])(const Job *, const Arg *) = {
-        [JOB_CONV] = reference_conv,
-        [JOB_CONV_DATA_GRAD] = reference_conv_data_grad,
-        [JOB_CONV_WEIGHT_GRAD] = reference_conv_weight_grad,
-        [JOB_MATMUL] = reference_matmul,
-        [JOB_MAX_POOL] = reference_max_pool,
-        [JOB_MAX_POOL_GRAD] = reference_max_pool_grad,
-        [JOB_TOP_K] = reference_top_k,
-    };
     const ReferenceKernel *kernel = (const ReferenceKernel *)base;
-    const Job *job = &kernel->job;
-    switch (job->kind) {
-    case JOB_MAP:
-        return run_maps(job, launch->args);
-    case JOB_GATHER:
-        return reference_gather(job, launch->args);
-    case JOB_SCATTER:
-        return reference_scatter(job, launch->args);
-    case JOB_RESAMPLE:
-        reference_resample(job, &kernel->taps, launch->args);
-        return NULL;
-    default:
-        infallible[job->kind](job, launch->args);
-        return NULL;
-    }
+    const ReferenceJob entry = reference_job(kernel->job.kind);
+    if (entry.run)
+        return entry.run(&kernel->job, launch->args);
+    entry.run_with_taps(&kernel->job, &kernel->taps, launch->args);
+    return NULL;
 }
 
 static void destroy_kernel(void *object) {
@@ -55,9 +36,10 @@ static bk_error *prepare(Device *device, const Job *job, Kernel **result) {
     static const ObjectKind kind = {"kernel", destroy_kernel};
     (void)device;
     *result = NULL;
-    if (job_has_offer(job))
+    const ReferenceJob entry = reference_job(job->kind);
+    if (job_has_offer(job) || (!entry.run && !entry.run_with_taps))
         return NULL;
-    const size_t map_bytes = job->kind == JOB_MAP ? (size_t)job->map_count * sizeof(Map) : 0;
+    const size_t map_bytes = (size_t)job->map_count * sizeof(Map);
     ReferenceKernel *kernel = object_new(&kind, sizeof *kernel + map_bytes);
     if (!kernel)
         return out_of_memory();
@@ -66,7 +48,7 @@ static bk_error *prepare(Device *device, const Job *job, Kernel **result) {
     kernel->job = *job;
     kernel->job.maps = map_bytes ? memcpy(kernel->maps, job->maps, map_bytes) : NULL;
     bk_error *error = NULL;
-    if (job->kind == JOB_RESAMPLE)
+    if (entry.run_with_taps)
         error = taps_new(&job->resample, job->views[0].shape[1], job->views[1].shape[1], &kernel->taps);
     if (error)
         release(kernel);
@@ -121,6 +103,7 @@ const Backend reference_backend = {
     .name = "reference",
     .host_memory = true,
     .integer_kernels = true,
+    .round_trip_cost = 20, // as on a GPU, so that its plans can be checked without one
     .open = open_device,
     .device_count = host_device_count,
     .describe = describe,

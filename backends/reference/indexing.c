@@ -74,7 +74,7 @@ static bool is_greater(const void *array, DType dtype, int64_t i, int64_t j) {
 }
 
 // An insertion sort that drops whatever falls past place k.
-void reference_top_k(const Job *job, const Arg *args) {
+bk_error *reference_top_k(const Job *job, const Arg *args) {
     const DType dtype = job->views[0].dtype;
     const int64_t length = job->views[0].shape[1], k = job->views[1].shape[1];
     for (int64_t row = 0; row < job->views[0].shape[0]; row++) {
@@ -95,4 +95,5 @@ void reference_top_k(const Job *job, const Arg *args) {
         for (int64_t place = 0; place < k; place++)
             copy_element(dtype, args[1].pointer, row * k + place, x, order[place]);
     }
+    return NULL;
 }

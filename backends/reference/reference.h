@@ -5,19 +5,43 @@
 #include "backends/common/taps.h"
 
 bk_error *reference_map(const Map *map, const Arg *args);
+bk_error *reference_maps(const Job *job, const Arg *args);
 double reference_float_instruction(int code, double a, double b, double c);
 
-void reference_conv(const Job *job, const Arg *args);
-void reference_conv_data_grad(const Job *job, const Arg *args);
-void reference_conv_weight_grad(const Job *job, const Arg *args);
-void reference_matmul(const Job *job, const Arg *args);
-void reference_max_pool(const Job *job, const Arg *args);
-void reference_max_pool_grad(const Job *job, const Arg *args);
+bk_error *reference_conv(const Job *job, const Arg *args);
+bk_error *reference_conv_data_grad(const Job *job, const Arg *args);
+bk_error *reference_conv_weight_grad(const Job *job, const Arg *args);
+bk_error *reference_matmul(const Job *job, const Arg *args);
+bk_error *reference_max_pool(const Job *job, const Arg *args);
+bk_error *reference_max_pool_grad(const Job *job, const Arg *args);
 
 void reference_resample(const Job *job, const Taps *taps, const Arg *args);
 bk_error *reference_gather(const Job *job, const Arg *args);
 bk_error *reference_scatter(const Job *job, const Arg *args);
-void reference_top_k(const Job *job, const Arg *args);
+bk_error *reference_top_k(const Job *job, const Arg *args);
+
+// One of the two runs a kind of job.
+typedef struct {
+    bk_error *(*run)(const Job *job, const Arg *args);
+    void (*run_with_taps)(const Job *job, const Taps *taps, const Arg *args);
+} ReferenceJob;
+
+static inline ReferenceJob reference_job(JobKind kind) {
+    static const ReferenceJob by_kind[JOB_KIND_COUNT] = {
+        [JOB_MAP] = {reference_maps},
+        [JOB_CONV] = {reference_conv},
+        [JOB_CONV_DATA_GRAD] = {reference_conv_data_grad},
+        [JOB_CONV_WEIGHT_GRAD] = {reference_conv_weight_grad},
+        [JOB_MATMUL] = {reference_matmul},
+        [JOB_MAX_POOL] = {reference_max_pool},
+        [JOB_MAX_POOL_GRAD] = {reference_max_pool_grad},
+        [JOB_RESAMPLE] = {.run_with_taps = reference_resample},
+        [JOB_GATHER] = {reference_gather},
+        [JOB_SCATTER] = {reference_scatter},
+        [JOB_TOP_K] = {reference_top_k},
+    };
+    return by_kind[kind];
+}
 
 // Steps `index` in row-major order. False, with `index` back at zero, after the last.
 static inline bool next_index(int64_t *index, const int64_t *shape, int rank) {

@@ -70,7 +70,7 @@ static bool find_output(const Window *window, const View *y, const int64_t *inpu
     return true;
 }
 
-void reference_conv(const Job *job, const Arg *args) {
+bk_error *reference_conv(const Job *job, const Arg *args) {
     const View *x = &job->views[0], *w = &job->views[1], *y = &job->views[2];
     const int64_t inputs = w->shape[1], outputs = w->shape[0] / job->window.groups; // channels in a group
     FOR_INDEX(at, y->shape, y->rank) {
@@ -84,9 +84,10 @@ void reference_conv(const Job *job, const Arg *args) {
         }
         store_float(args[2].pointer, y->dtype, element(y, at), sum);
     }
+    return NULL;
 }
 
-void reference_conv_data_grad(const Job *job, const Arg *args) {
+bk_error *reference_conv_data_grad(const Job *job, const Arg *args) {
     const View *dy = &job->views[0], *w = &job->views[1], *dx = &job->views[2];
     const int64_t inputs = w->shape[1], outputs = w->shape[0] / job->window.groups;
     FOR_INDEX(at, dx->shape, dx->rank) {
@@ -101,9 +102,10 @@ void reference_conv_data_grad(const Job *job, const Arg *args) {
         }
         store_float(args[2].pointer, dx->dtype, element(dx, at), sum);
     }
+    return NULL;
 }
 
-void reference_conv_weight_grad(const Job *job, const Arg *args) {
+bk_error *reference_conv_weight_grad(const Job *job, const Arg *args) {
     const View *dy = &job->views[0], *x = &job->views[1], *dw = &job->views[2];
     const int64_t inputs = dw->shape[1], outputs = dw->shape[0] / job->window.groups;
     FOR_INDEX(at, dw->shape, dw->rank) {
@@ -117,18 +119,20 @@ void reference_conv_weight_grad(const Job *job, const Arg *args) {
         }
         store_float(args[2].pointer, dw->dtype, element(dw, at), sum);
     }
+    return NULL;
 }
 
-void reference_matmul(const Job *job, const Arg *args) {
+bk_error *reference_matmul(const Job *job, const Arg *args) {
     const View *a = &job->views[0], *b = &job->views[1], *c = &job->views[2];
     FOR_INDEX(at, c->shape, 3) {
         const Line row = {args[0].pointer, plane(a, at[0], at[1]), a->strides[2]};
         const Line column = {args[1].pointer, at[0] * b->strides[0] + at[2] * b->strides[2], b->strides[1]};
         store_float(args[2].pointer, c->dtype, element(c, at), forward_dot(job, row, column, a->shape[2]));
     }
+    return NULL;
 }
 
-void reference_max_pool(const Job *job, const Arg *args) {
+bk_error *reference_max_pool(const Job *job, const Arg *args) {
     const View *x = &job->views[0], *y = &job->views[1], *taps = &job->views[2];
     FOR_INDEX(at, y->shape, y->rank) {
         double best = -INFINITY;
@@ -147,9 +151,10 @@ void reference_max_pool(const Job *job, const Arg *args) {
         if (job->view_count == 3)
             store_int(args[2].pointer, taps->dtype, element(taps, at), MAX(best_tap, 0));
     }
+    return NULL;
 }
 
-void reference_max_pool_grad(const Job *job, const Arg *args) {
+bk_error *reference_max_pool_grad(const Job *job, const Arg *args) {
     const View *dy = &job->views[0], *taps = &job->views[1], *dx = &job->views[2];
     FOR_INDEX(at, dx->shape, dx->rank) {
         int64_t output[MAX_RANK] = {at[0], at[1]}, number = 0;
@@ -162,4 +167,5 @@ void reference_max_pool_grad(const Job *job, const Arg *args) {
         }
         store_float(args[2].pointer, dx->dtype, element(dx, at), sum);
     }
+    return NULL;
 }

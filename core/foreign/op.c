@@ -14,7 +14,7 @@ static bool types_agree(const DType *a, const DType *b, int count) {
 static const Function *find_function(const Foreign *foreign, const Device *device, bool backward, const DType *dtypes) {
     for (const Function *function = foreign->functions; function; function = function->next)
         if (function->backward == backward && types_agree(function->dtypes, dtypes, foreign->tensor_count) &&
-            (device == &meta_device || function->on_gpu != device->backend->host_memory))
+            (device == &meta_device || function->on_gpu == device->backend->is_gpu))
             return function;
     return NULL;
 }

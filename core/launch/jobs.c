@@ -1,46 +1,7 @@
 #include "core/launch/jobs.h"
 
 #include "core/launch/elementwise.h"
-
-typedef struct {
-    Job job;
-    Binding bindings[JOB_MAX_VIEWS + 3]; // with room for a bias epilogue
-    Storage *weights;
-} JobCall;
-
-static void add_view(JobCall *call, DType dtype, int rank, const int64_t *shape, Placement place) {
-    View *view = &call->job.views[call->job.view_count];
-    Binding *binding = &call->bindings[call->job.view_count++];
-    *binding = binding_of(&place, dtype);
-    view->dtype = (int16_t)dtype;
-    view->alignment = (int16_t)binding_alignment(binding);
-    view->rank = rank;
-    memcpy(view->shape, shape, (size_t)rank * sizeof *shape);
-    memcpy(view->strides, place.strides, (size_t)rank * sizeof *shape);
-}
-
-static void add_tensor(JobCall *call, const Tensor *tensor, Placement place) {
-    add_view(call, tensor->dtype, tensor->rank, tensor->shape, place);
-}
-
-// For a dense placement: axes of extent 1 get the strides that they would have, so that equal jobs look equal.
-static void add_channels_last(JobCall *call, const Tensor *tensor, Placement place) {
-    int64_t stride = tensor->shape[1];
-    place.strides[1] = 1;
-    for (int axis = tensor->rank - 1; axis >= 2; stride *= tensor->shape[axis--])
-        place.strides[axis] = stride;
-    place.strides[0] = stride;
-    add_tensor(call, tensor, place);
-}
-
-static void add_row_major(JobCall *call, DType dtype, int rank, const int64_t *shape, Placement place) {
-    row_major_strides(rank, shape, place.strides);
-    add_view(call, dtype, rank, shape, place);
-}
-
-static bool submit_call(Scope *scope, Device *device, JobCall *call) {
-    return submit(scope, &(Submission){device, call->bindings, job_arg_count(&call->job), &call->job, call->weights});
-}
+#include "core/launch/job_call.h"
 
 static Spec shaped_like(const Tensor *tensor, const int64_t *shape) {
     Spec spec = spec_of(tensor);
@@ -75,20 +36,20 @@ static void submit_with_bias(Scope *scope, JobCall *call, Tensor *y, int channel
                                  .length = 3,
                                  .shape = {element_count(y) / channels, channels},
                                  .code = {{CODE_LOAD, lane, 0}, {CODE_LOAD, lane, 1}, {CODE_ADD, lane, 0, 1}}}};
-        const Placement result = {call->bindings[2].buffer, 0, {channels, 1}};
+        const Placement result = {call->bindings[job_input_count(&call->job)].buffer, 0, {channels, 1}};
         const Placement row = place_dense(scope, bias, ROW_MAJOR);
         map_call_bind(&offer, 0, y->dtype, &result);
         map_call_bind(&offer, 1, bias->dtype, &(Placement){row.buffer, row.offset, {0, 1}});
         map_call_bind(&offer, 2, y->dtype, &result);
         offer.map.operands[2].value = 2;
-        memcpy(call->bindings + JOB_MAX_VIEWS, offer.bindings, 3 * sizeof(Binding));
+        memcpy(call->bindings + call->job.view_count, offer.bindings, 3 * sizeof(Binding));
         call->job.epilogue = &offer.map;
-        const bool taken = submit_call(scope, y->device, call);
+        const bool taken = job_submit(scope, y->device, call);
         call->job.epilogue = NULL;
         if (taken)
             return;
     }
-    submit_call(scope, y->device, call);
+    job_submit(scope, y->device, call);
     if (bias)
         add_bias(scope, y, channel_axis, bias);
 }
@@ -99,14 +60,6 @@ static Tensor *empty_product(Scope *scope, const Spec *spec, int channel_axis, T
     if (bias && !scope->error)
         add_bias(scope, y, channel_axis, bias);
     return y;
-}
-
-static void note_weights(const Scope *scope, JobCall *call, Tensor *weights) {
-    call->job.constant_weights = !scope->trains;
-    // A packed form is filed under its place in the storage, so one made from a temporary copy is not kept.
-    Buffer *own = weights->storage ? storage_buffer(weights->storage) : NULL;
-    call->weights = own == call->bindings[1].buffer ? weights->storage : NULL;
-    release(own);
 }
 
 static DType product_type(const Tensor *a) { return dtype_is_float(a->dtype) ? a->dtype : BK_I32; }
@@ -121,23 +74,23 @@ static Tensor *convolve(Scope *scope, JobKind kind, Tensor *a, int zero_point, T
         !shape_product(spec.shape, spec.rank))
         return empty_product(scope, &spec, 1, bias);
     JobCall call = {{kind, .zero_point = zero_point}};
-    if (kind != JOB_CONV_WEIGHT_GRAD)
+    const JobRecord *record = job_record(&call.job);
+    const bool reads_weights = record->conv.w < record->inputs;
+    if (reads_weights)
         prefer_channels_last(scope, b);
     for (int i = 0; i < 2; i++) {
         Tensor *input = i ? b : a;
-        const bool is_x = kind == (i ? JOB_CONV_WEIGHT_GRAD : JOB_CONV);
-        if (is_x && input->shape[1] <= FEW_CHANNELS)
-            add_tensor(&call, input, place_for_reading(scope, input));
+        if (i == record->conv.x && input->shape[1] <= FEW_CHANNELS)
+            job_add_tensor(&call, input, place_for_reading(scope, input));
         else
-            add_channels_last(&call, input, place_dense(scope, input, CHANNELS_LAST));
+            job_add_channels_last(&call, input, place_dense(scope, input, CHANNELS_LAST));
     }
     Tensor *y = tensor_new(scope, &spec, CHANNELS_LAST);
-    add_channels_last(&call, y, place_for_writing(scope, y, false));
+    job_add_channels_last(&call, y, place_for_writing(scope, y, false));
     set_window(&call.job, window, spec.rank - 2);
     for (int axis = 2; axis < spec.rank; axis++)
-        call.job.window.size[axis - 2] = (kind == JOB_CONV_WEIGHT_GRAD ? y : b)->shape[axis];
-    if (kind != JOB_CONV_WEIGHT_GRAD)
-        note_weights(scope, &call, b);
+        call.job.window.size[axis - 2] = (reads_weights ? b : y)->shape[axis];
+    job_set_weights(scope, &call, b);
     submit_with_bias(scope, &call, y, 1, bias);
     return scope->error ? failed_tensor() : y;
 }
@@ -170,7 +123,7 @@ static void add_matrix(Scope *scope, JobCall *call, Tensor *matrix) {
         row_major_strides(3, matrix->shape, strides);
     }
     strides[0] = matrix->shape[0] == 1 ? 0 : strides[0];
-    add_tensor(call, matrix, place);
+    job_add_tensor(call, matrix, place);
 }
 
 static Tensor *multiply(Scope *scope, Tensor *a, int zero_point, Tensor *b, Tensor *bias) {
@@ -183,9 +136,8 @@ static Tensor *multiply(Scope *scope, Tensor *a, int zero_point, Tensor *b, Tens
     add_matrix(scope, &call, a);
     add_matrix(scope, &call, b);
     Tensor *y = tensor_new(scope, &spec, ROW_MAJOR);
-    add_tensor(&call, y, place_for_writing(scope, y, false));
-    if (call.job.views[1].strides[0] == 0)
-        note_weights(scope, &call, b);
+    job_add_tensor(&call, y, place_for_writing(scope, y, false));
+    job_set_weights(scope, &call, b);
     submit_with_bias(scope, &call, y, 2, bias);
     return scope->error ? failed_tensor() : y;
 }
@@ -205,12 +157,12 @@ Tensor *launch_max_pool(Scope *scope, Tensor *x, const Window *window, const int
     if (scope->error || !element_count(y))
         return y;
     JobCall call = {{JOB_MAX_POOL}};
-    add_channels_last(&call, x, place_dense(scope, x, CHANNELS_LAST));
-    add_channels_last(&call, y, place_for_writing(scope, y, false));
+    job_add_channels_last(&call, x, place_dense(scope, x, CHANNELS_LAST));
+    job_add_channels_last(&call, y, place_for_writing(scope, y, false));
     if (taps)
-        add_channels_last(&call, *taps, place_for_writing(scope, *taps, false));
+        job_add_channels_last(&call, *taps, place_for_writing(scope, *taps, false));
     set_window(&call.job, window, x->rank - 2);
-    submit_call(scope, x->device, &call);
+    job_submit(scope, x->device, &call);
     return y;
 }
 
@@ -222,11 +174,11 @@ Tensor *launch_max_pool_grad(Scope *scope, Tensor *dy, Tensor *taps, const Windo
         return tensor_full(scope, &spec, ROW_MAJOR, 0);
     Tensor *dx = tensor_new(scope, &spec, CHANNELS_LAST);
     JobCall call = {{JOB_MAX_POOL_GRAD}};
-    add_channels_last(&call, dy, place_dense(scope, dy, CHANNELS_LAST));
-    add_channels_last(&call, taps, place_dense(scope, taps, CHANNELS_LAST));
-    add_channels_last(&call, dx, place_for_writing(scope, dx, false));
+    job_add_channels_last(&call, dy, place_dense(scope, dy, CHANNELS_LAST));
+    job_add_channels_last(&call, taps, place_dense(scope, taps, CHANNELS_LAST));
+    job_add_channels_last(&call, dx, place_for_writing(scope, dx, false));
     set_window(&call.job, window, dy->rank - 2);
-    submit_call(scope, dy->device, &call);
+    job_submit(scope, dy->device, &call);
     return dx;
 }
 
@@ -242,10 +194,10 @@ Tensor *launch_resample(Scope *scope, Tensor *x, int axis, int64_t length, const
     const int64_t inner = shape_product(x->shape + axis + 1, x->rank - axis - 1) * (order ? x->shape[1] : 1);
     const int64_t outer = element_count(x) / inner / x->shape[axis];
     JobCall call = {{JOB_RESAMPLE}};
-    add_row_major(&call, x->dtype, 3, (int64_t[]){outer, x->shape[axis], inner}, place_dense(scope, x, order));
-    add_row_major(&call, x->dtype, 3, (int64_t[]){outer, length, inner}, place_for_writing(scope, y, false));
+    job_add_row_major(&call, x->dtype, 3, (int64_t[]){outer, x->shape[axis], inner}, place_dense(scope, x, order));
+    job_add_row_major(&call, x->dtype, 3, (int64_t[]){outer, length, inner}, place_for_writing(scope, y, false));
     call.job.resample = *resample;
-    submit_call(scope, x->device, &call);
+    job_submit(scope, x->device, &call);
     return y;
 }
 
@@ -256,11 +208,11 @@ Tensor *launch_gather(Scope *scope, Tensor *x, int axis, Tensor *index) {
     if (scope->error || !element_count(y))
         return y;
     JobCall call = {{JOB_GATHER}};
-    add_tensor(&call, x, place_for_reading(scope, x));
-    add_tensor(&call, index, place_for_reading(scope, index));
-    add_tensor(&call, y, place_for_writing(scope, y, false));
+    job_add_tensor(&call, x, place_for_reading(scope, x));
+    job_add_tensor(&call, index, place_for_reading(scope, index));
+    job_add_tensor(&call, y, place_for_writing(scope, y, false));
     call.job.axis = axis;
-    submit_call(scope, x->device, &call);
+    job_submit(scope, x->device, &call);
     return y;
 }
 
@@ -270,14 +222,14 @@ void launch_scatter(Scope *scope, Tensor *y, int axis, Tensor *index, Tensor *so
     JobCall call = {{JOB_SCATTER}};
     for (int i = 0; i < 2; i++) {
         Tensor *input = i ? index : source;
-        add_tensor(&call, input,
-                   input->storage == y->storage ? place_copy(scope, input, (Layout){0})
-                                                : place_for_reading(scope, input));
+        job_add_tensor(&call, input,
+                       input->storage == y->storage ? place_copy(scope, input, (Layout){0})
+                                                    : place_for_reading(scope, input));
     }
-    add_tensor(&call, y, place_for_writing(scope, y, false));
+    job_add_tensor(&call, y, place_for_writing(scope, y, false));
     call.job.axis = axis;
     call.job.accumulate = accumulate;
-    submit_call(scope, y->device, &call);
+    job_submit(scope, y->device, &call);
 }
 
 void launch_top_k(Scope *scope, Tensor *x, int64_t k, bool largest, Tensor *results[2]) {
@@ -292,11 +244,12 @@ void launch_top_k(Scope *scope, Tensor *x, int64_t k, bool largest, Tensor *resu
         return;
     JobCall call = {{JOB_TOP_K}};
     const int64_t rows = element_count(x) / length;
-    add_row_major(&call, x->dtype, 2, (int64_t[]){rows, length}, place_dense(scope, x, ROW_MAJOR));
+    job_add_row_major(&call, x->dtype, 2, (int64_t[]){rows, length}, place_dense(scope, x, ROW_MAJOR));
     for (int i = 0; i < 2; i++)
-        add_row_major(&call, results[i]->dtype, 2, (int64_t[]){rows, k}, place_for_writing(scope, results[i], false));
+        job_add_row_major(&call, results[i]->dtype, 2, (int64_t[]){rows, k},
+                          place_for_writing(scope, results[i], false));
     call.job.largest = largest;
-    submit_call(scope, x->device, &call);
+    job_submit(scope, x->device, &call);
 }
 
 void launch_external(Scope *scope, Kernel *kernel, size_t bytes, bool recordable, Tensors reads, Tensors writes) {

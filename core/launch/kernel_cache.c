@@ -53,7 +53,7 @@ static size_t put_map(char *key, size_t at, const Map *map) {
 
 static size_t put_job(char *key, const Device *device, const Job *job) {
     size_t at = put(key, 0, &(uintptr_t){(uintptr_t)device}, sizeof(uintptr_t));
-    at = put(key, at, job, job->kind == JOB_MAP ? offsetof(Job, views) : offsetof(Job, maps));
+    at = put(key, at, job, job_key_bytes(job));
     for (int i = 0; i < job->map_count; i++)
         at = put_map(key, at, &job->maps[i]);
     return put_map(key, put_map(key, put_map(key, at, job->prologues[0]), job->prologues[1]), job->epilogue);
@@ -94,7 +94,7 @@ static void remember(Entry entry) {
 
 bk_error *kernel_for(Device *device, const Job *job, Kernel **kernel) {
     char small[SMALL_KEY_BYTES];
-    Entry wanted = {.key_bytes = put_job(NULL, device, job), .on_gpu = !device->backend->host_memory};
+    Entry wanted = {.key_bytes = put_job(NULL, device, job), .on_gpu = device->backend->is_gpu};
     wanted.key = wanted.key_bytes <= sizeof small ? small : malloc(wanted.key_bytes);
     if (!wanted.key)
         return out_of_memory();
@@ -104,7 +104,8 @@ bk_error *kernel_for(Device *device, const Job *job, Kernel **kernel) {
     if (!look_up(&wanted, kernel)) {
         error = device->backend->prepare(device, job, &wanted.kernel);
         if (!error && !wanted.kernel && !job_has_offer(job))
-            error = fail(BK_ERROR_UNSUPPORTED, "%s has no kernel for this call", device->name);
+            error =
+                fail(BK_ERROR_UNSUPPORTED, "%s has no %s kernel for this call", device->name, job_record(job)->name);
         if (!error) {
             remember(wanted);
             *kernel = wanted.kernel;

@@ -28,23 +28,13 @@ void submit_map(Scope *scope, Device *device, MapCall *call) {
     submit(scope, &(Submission){device, call->bindings, map_operand_count(&call->map), &job});
 }
 
-static JobModes job_modes(const Context *context, JobKind kind) {
+static JobModes job_modes(const Context *context, const Job *job) {
     const int64_t tf32 = context->modes[BK_MODE_TF32];
     return (JobModes){.workspace_limit = context->modes[BK_MODE_WORKSPACE_LIMIT],
                       .threads = cpu_thread_count(),
-                      .tf32 = tf32 == BK_TF32_CONVOLUTIONS ? kind != JOB_MATMUL : tf32 != 0,
+                      .tf32 = tf32 == BK_TF32_CONVOLUTIONS ? job_record(job)->is_convolution : tf32 != 0,
                       .deterministic = context->modes[BK_MODE_DETERMINISTIC] != 0,
                       .winograd = context->modes[BK_MODE_WINOGRAD] != 0};
-}
-
-double job_flops(const Job *job) {
-    const View *views = job->views;
-    if (job->kind == JOB_MATMUL)
-        return 2.0 * (double)shape_product(views[2].shape, 3) * (double)views[0].shape[2];
-    if (job->kind != JOB_CONV && job->kind != JOB_CONV_DATA_GRAD && job->kind != JOB_CONV_WEIGHT_GRAD)
-        return 0;
-    const View *y = &views[job->kind == JOB_CONV ? 2 : 0], *w = &views[job->kind == JOB_CONV_WEIGHT_GRAD ? 2 : 1];
-    return 2.0 * (double)shape_product(y->shape, y->rank) * (double)shape_product(w->shape + 1, w->rank - 1);
 }
 
 void count_flops(Context *context, double flops) {
@@ -52,16 +42,16 @@ void count_flops(Context *context, double flops) {
     *count = (int64_t)((uint64_t)*count + (uint64_t)float_to_int(flops));
 }
 
-static const void *packed_weights(Scope *scope, const Submission *submission, const Kernel *kernel,
-                                  const void *weights) {
-    const uint64_t key = hash_bytes(&submission->job->views[1], sizeof(View),
-                                    mix_bits(kernel->packing) ^ (uint64_t)submission->bindings[1].arg.integer);
+static const void *packed_weights(Scope *scope, const Submission *submission, const Kernel *kernel, const Arg *args) {
+    const int input = job_weights(submission->job);
+    const uint64_t key = hash_bytes(&submission->job->views[input], sizeof(View),
+                                    mix_bits(kernel->packing) ^ (uint64_t)submission->bindings[input].arg.integer);
     const uint64_t revision = submission->weights ? submission->weights->revision : 0;
     Buffer *packed = submission->weights ? storage_find_packed(submission->weights, key) : NULL;
     if (packed)
         return scope_own(scope, packed) ? packed->data : NULL;
     packed = buffer_in_scope(scope, submission->device, kernel->packed_bytes, (Layout){0});
-    if (!packed || !scope_check(scope, kernel->pack(kernel, weights, packed->data)))
+    if (!packed || !scope_check(scope, kernel->pack(kernel, args[input].pointer, packed->data)))
         return NULL;
     if (submission->weights)
         storage_keep_packed(submission->weights, key, revision, packed);
@@ -82,9 +72,9 @@ static void run(Scope *scope, const Submission *submission, const Kernel *kernel
             args[i].pointer = binding->buffer->data ? (char *)binding->buffer->data + binding->arg.integer : NULL;
     }
     Launch launch = {args};
-    if (kernel->packed_bytes && count > 1)
-        launch.packed = packed_weights(scope, submission, kernel, args[1].pointer);
-    if (submission->external && device->backend->stream)
+    if (kernel->packed_bytes && submission->job)
+        launch.packed = packed_weights(scope, submission, kernel, args);
+    if (submission->external && device->backend->is_gpu)
         scope_check(scope, device->backend->stream(device, &launch.stream));
     if (scope->error ||
         (kernel->workspace_bytes &&
@@ -113,7 +103,7 @@ bool submit(Scope *scope, const Submission *submission) {
         return true;
     Job *job = submission->job;
     if (job)
-        job->modes = job_modes(scope->context, job->kind);
+        job->modes = job_modes(scope->context, job);
     if (submission->device == &meta_device) {
         // a shape query
     } else if (scope->context->observer) {

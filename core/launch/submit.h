@@ -44,7 +44,6 @@ void map_call_bind(MapCall *call, int position, DType dtype, const Placement *pl
 // Normalizes the map first.
 void submit_map(Scope *scope, Device *device, MapCall *call);
 
-double job_flops(const Job *job);
 void count_flops(Context *context, double flops); // of a convolution or a matrix product, done directly
 
 // A copy of `tensor` on another device. Nothing is tracked for gradients.

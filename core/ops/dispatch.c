@@ -70,7 +70,7 @@ static void apply_autocast(Scope *scope, const Op *op, Tensor **inputs, int coun
         Tensor *input = inputs[i];
         if (!input || !input->device || !dtype_is_float(input->dtype) || input->dtype == BK_F64)
             continue;
-        const bool on_gpu = input->device->backend->stream;
+        const bool on_gpu = input->device->backend->is_gpu;
         if (op->autocast == AUTOCAST_GPU_F32 && !on_gpu)
             continue;
         const DType half = (DType)scope->context->modes[on_gpu ? BK_MODE_AUTOCAST_CUDA : BK_MODE_AUTOCAST_CPU];

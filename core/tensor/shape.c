@@ -98,7 +98,7 @@ Device *common_device(Scope *scope, Tensors tensors) {
         const Tensor *tensor = tensors.items[i];
         if (!tensor || !tensor->device)
             continue;
-        if (tensor->rank == 0 && tensor->device->backend == &cpu_backend)
+        if (tensor->rank == 0 && tensor->device->backend->lends_scalars)
             of_scalars = tensor->device;
         else if (REQUIRE(scope, !device || device == tensor->device, BK_ERROR_DEVICE,
                          "the inputs are on different devices, %s and %s. Move them to one with to()", device->name,

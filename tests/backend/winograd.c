@@ -114,7 +114,7 @@ typedef struct {
 } Patch;
 
 static void apply_patch(Trial *trial, int arg, const Patch *patch) {
-    const View *view = &trial->job.views[arg < JOB_MAX_VIEWS ? arg : 0]; // later Args are those of prologue 0
+    const View *view = &trial->job.views[arg < trial->job.view_count ? arg : 0]; // later Args are those of prologue 0
     const Buffer *buffer = &trial->buffers[arg];
     for (int64_t i = 0; i < buffer->count; i++) {
         if (patch->channel >= 0 && i % view->shape[1] != patch->channel)

@@ -15,7 +15,7 @@ static bk_error *prepare_any_conv(const Job *job, Kernel **kernel) {
 }
 
 static bk_error *prepare(const Job *job, Kernel **kernel) {
-    static const Prepare by_kind[JOB_TOP_K + 1] = {
+    static const Prepare by_kind[JOB_KIND_COUNT] = {
         [JOB_CONV] = prepare_any_conv,
         [JOB_CONV_DATA_GRAD] = prepare_any_conv,
         [JOB_CONV_WEIGHT_GRAD] = prepare_any_conv,

@@ -34,10 +34,12 @@ Footprint job_footprint(const Gpu *gpu, const Job *job) {
     Job keyed;
     memcpy(&keyed, job, sizeof keyed);
     keyed.modes.threads = 0;
-    cache_key_add(&footprint.key, &keyed, offsetof(Job, constant_weights));
+    keyed.constant_weights = 0;
+    cache_key_add(&footprint.key, &keyed, job_key_bytes(job));
     for (int i = 0; i < job->view_count; i++) {
         const View *view = &job->views[i];
-        footprint.bytes[footprint.arg_count++] = span_bytes(view->dtype, view->shape, view->strides, view->rank);
+        footprint.bytes[footprint.arg_count++] =
+            job_takes_number(job, i) ? 0 : span_bytes(view->dtype, view->shape, view->strides, view->rank);
     }
     add_offer(&footprint, job->prologues[0]);
     add_offer(&footprint, job->prologues[1]);

@@ -8,7 +8,7 @@ static inline const View *job_output(const Job *job) { return &job->views[job_in
 
 // The extent of the axis that is last in memory.
 static inline int64_t view_channels(const Job *job, const View *view) {
-    return view->shape[job->kind == JOB_MATMUL ? 2 : 1];
+    return view->shape[job_record(job)->channel_axis];
 }
 
 // Starts a recipe that has the job's Args, and defines `offset` for it.

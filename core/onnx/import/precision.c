@@ -18,7 +18,7 @@ void choose_precision(Task *task, const OnnxModel *model) {
     const Operator *kind = task->node->kind;
     const Context *context = task->scope->context;
     // Autocast chooses types itself, and an export writes the graph that was loaded.
-    if (context->modes[task->device->backend->stream ? BK_MODE_AUTOCAST_CUDA : BK_MODE_AUTOCAST_CPU] ||
+    if (context->modes[task->device->backend->is_gpu ? BK_MODE_AUTOCAST_CUDA : BK_MODE_AUTOCAST_CPU] ||
         (context->observer && context->observer->recorder))
         return;
     bool gives_half = false, any_widened = false;

@@ -158,9 +158,9 @@ static bool log_use(Scope *scope, Segment *segment, const Submission *submission
     const Job *job = submission->job;
     Binding binding = submission->bindings[position];
     bool writes = position >= (job ? job_input_count(job) : submission->read_count), is_urgent = false;
-    const Operand *operand = job && job->kind == JOB_MAP ? operand_at(job, position, &writes) : NULL;
+    const Operand *operand = job && job->map_count ? operand_at(job, position, &writes) : NULL;
     Use use = {NO_VALUE, .arg = binding.arg};
-    if (operand && operand->kind == OPERAND_SCALAR) {
+    if (operand ? operand->kind == OPERAND_SCALAR : job && job_takes_number(job, position)) {
         use = use_of_number(scope, segment, &binding);
     } else if (binding.buffer && binding.buffer->bytes) {
         const bool is_shared = !segment->strict && is_host_writable(segment, binding.buffer);

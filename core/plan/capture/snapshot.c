@@ -9,7 +9,7 @@ enum { MOST_SNAPSHOT_BYTES = 512 << 20 };
 static void find_reach(const Submission *submission, int position, int64_t *low, int64_t *high) {
     const Job *job = submission->job;
     int64_t size;
-    if (job->kind == JOB_MAP) {
+    if (job->map_count) {
         const int count = map_operand_count(job->maps);
         const Map *map = &job->maps[position / count];
         stride_reach(map->rank, map->shape, map->operands[position % count].strides, low, high);

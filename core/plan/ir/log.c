@@ -26,20 +26,16 @@ static void take_map(LogReader *reader, Map *map) {
 }
 
 static void put_job(Log *log, const Job *job) {
-    put(log, job, job->kind == JOB_MAP ? offsetof(Job, views) : offsetof(Job, maps));
-    if (job->kind == JOB_MAP)
-        put(log, &job->map_count, sizeof job->map_count);
+    put(log, job, job_key_bytes(job));
     for (int i = 0; i < job->map_count; i++)
         put_map(log, &job->maps[i]);
 }
 
 static bool take_job(LogReader *reader, Job *job) {
-    take(reader, job, offsetof(Job, views));
-    if (job->kind != JOB_MAP) {
-        take(reader, (char *)job + offsetof(Job, views), offsetof(Job, maps) - offsetof(Job, views));
+    take(reader, job, JOB_HEADER_BYTES);
+    take(reader, (char *)job + JOB_HEADER_BYTES, job_key_bytes(job) - JOB_HEADER_BYTES);
+    if (!job->map_count)
         return true;
-    }
-    take(reader, &job->map_count, sizeof job->map_count);
     if (!ARRAY_RESERVE(&reader->maps, job->map_count))
         return false;
     for (int i = 0; i < job->map_count; i++)
@@ -115,7 +111,8 @@ bool log_read_call(LogReader *reader) {
         return false;
     CallHeader *header = &reader->header;
     take(reader, header, sizeof *header);
-    memset(&reader->job, 0, sizeof reader->job);
+    memset(&reader->job, 0, job_key_bytes(&reader->job)); // the rest was never written
+    reader->job.maps = NULL;
     reader->external = header->external_bytes ? reader->log->externals.items[reader->externals_read++] : NULL;
     reader->position += (size_t)header->external_bytes;
     reader->failed =

@@ -143,14 +143,16 @@ bool step_is_accepted(Trace *trace, const Step *step) {
 
 bool view_as_matrix(const Job *job, int number, int64_t *rows, int64_t *channels) {
     const View *view = &job->views[number];
-    const bool windowed = job->kind != JOB_MATMUL;
-    if (job->kind < JOB_CONV || job->kind > JOB_MAX_POOL_GRAD)
+    const JobRecord *record = job_record(job);
+    const bool takes_offer =
+        number == record->inputs ? record->epilogue : number < record->inputs && record->prologues & INPUT(number);
+    if (!takes_offer)
         return false;
-    *channels = view->shape[windowed ? 1 : 2];
+    *channels = view->shape[record->channel_axis];
     *rows = shape_product(view->shape, view->rank) / *channels;
     int64_t stride = *channels;
     for (int axis = view->rank - 1; axis >= 0; axis--) {
-        const bool is_channel = axis == (windowed ? 1 : 2);
+        const bool is_channel = axis == record->channel_axis;
         if (view->shape[axis] > 1 && view->strides[axis] != (is_channel ? 1 : stride))
             return false;
         stride *= is_channel ? 1 : view->shape[axis];

@@ -94,5 +94,5 @@ int sole_writer(const Trace *trace, int number); // -1 unless exactly one access
 // Whether what step `writer` stores there matters to anyone but step `except`.
 bool is_needed(const Trace *trace, int number, int writer, int except);
 
-// A job's view as the dense (rows, channels) matrix that offers run over. False if it is not one.
+// A job's view as the dense (rows, channels) matrix that offers run over. False if it is not one, or takes none.
 bool view_as_matrix(const Job *job, int number, int64_t *rows, int64_t *channels);

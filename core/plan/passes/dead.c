@@ -12,12 +12,11 @@ static void trim_step(Trace *trace, int position) {
     Step *step = &trace->steps.items[position];
     BoundMap *bound = step->map_count ? step->maps : step->epilogue;
     const uint32_t outputs = bound ? needed_outputs(trace, bound, position) : 0;
-    bool needed = outputs, last_needed = false;
-    for (int i = step->read_count; i < step->use_count; i++) {
-        last_needed = step->uses[i].value >= 0 && is_needed(trace, step->uses[i].value, position, -1);
-        needed |= last_needed;
-    }
-    if (!needed) {
+    int needed_views = 0; // up to the last output that is read
+    for (int i = step->read_count; i < step->use_count; i++)
+        if (step->uses[i].value >= 0 && is_needed(trace, step->uses[i].value, position, -1))
+            needed_views = i + 1;
+    if (!outputs && !needed_views) {
         step_kill(trace, position);
         return;
     }
@@ -27,9 +26,10 @@ static void trim_step(Trace *trace, int position) {
         if (step->map_count)
             map_normalize(&bound->map);
     }
-    if (step->job.kind == JOB_MAX_POOL && step->use_count == 3 && !last_needed) {
-        step->job.views[2] = (View){0};
-        step->job.view_count = step->use_count = 2;
+    const JobRecord *record = job_record(&step->job);
+    while (step->use_count > MAX(needed_views, record->inputs + record->outputs - record->optional_outputs)) {
+        step->job.view_count = --step->use_count;
+        step->job.views[step->use_count] = (View){0};
     }
     step_link(trace, position);
 }

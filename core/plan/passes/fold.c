@@ -76,14 +76,20 @@ static Use derive(Trace *trace, int position, BoundMap *bound, const Affine *aff
 
 // The weights as a (rows, output channels) matrix. False unless they lie densely.
 static bool describe_weights(const Step *step, Operand *weights, int64_t *rows) {
-    const View *view = &step->job.views[1];
+    const JobRecord *record = job_record(&step->job);
+    const View *view = &step->job.views[job_weights(&step->job)];
     const int64_t channels = step->epilogue->map.shape[1];
-    *rows = shape_product(view->shape, view->rank) / channels;
-    *weights = (Operand){OPERAND_MEMORY, (uint8_t)view->dtype, (uint8_t)view->alignment, .strides = {1, *rows}};
-    if (step->job.kind != JOB_MATMUL)
-        return step->job.kind == JOB_CONV;
-    memcpy(weights->strides, view->strides + 1, 2 * sizeof(int64_t));
-    return view->shape[0] == 1 && view->strides[1] * view->strides[2] == (view->strides[2] == 1 ? channels : *rows);
+    int64_t span = 1;
+    for (int axis = 0; axis < view->rank; axis++) {
+        if (view->shape[axis] > 1 && view->strides[axis] < 1)
+            return false;
+        span += (view->shape[axis] - 1) * view->strides[axis];
+    }
+    *rows = view_elements(view) / channels;
+    const int64_t channel_stride = view->strides[record->weight_channel_axis];
+    *weights = (Operand){OPERAND_MEMORY, (uint8_t)view->dtype, (uint8_t)view->alignment,
+                         .strides = {channel_stride == *rows ? 1 : channels, channel_stride}};
+    return span == view_elements(view) && (channel_stride == 1 || channel_stride == *rows);
 }
 
 // For an affine f, f(x w) = x (scale w) + f(0). So the weights pass through the scales alone, and the bias is f(0).
@@ -95,13 +101,14 @@ static void fold(Trace *trace, int position) {
     if (!affine.scales || !describe_weights(&trace->steps.items[position], &weights, &rows) ||
         map_operand_count(&whole.map) == MAP_MAX_OPERANDS)
         return;
+    const int input = job_weights(&trace->steps.items[position].job);
     const int load = affine.links[0], end = affine.links[affine.count - 1];
     const uint8_t lane = whole.map.code[load].lane;
 
     BoundMap bound = whole;
     bound.map.shape[0] = rows;
     bound.map.operands[0] = weights;
-    bound.uses[0] = trace->steps.items[position].uses[1];
+    bound.uses[0] = trace->steps.items[position].uses[input];
     for (int i = 1; i < affine.count; i++) {
         Instruction *link = &bound.map.code[affine.links[i]];
         if (link->code == CODE_ADD || link->code == CODE_SUB)
@@ -131,8 +138,8 @@ static void fold(Trace *trace, int position) {
     map->code[map->length] = (Instruction){CODE_LOAD, lane, (uint16_t)operand};
     map->code[end] = (Instruction){CODE_ADD, lane, (uint16_t)load, (uint16_t)map->length++};
     prune_outputs(epilogue, ALL_OUTPUTS);
-    step->uses[1] = scaled;
-    step->job.views[1].alignment = 16;
+    step->uses[input] = scaled;
+    step->job.views[input].alignment = 16;
     step_link(trace, position);
 }
 
@@ -140,8 +147,8 @@ void fold_scales_into_weights(Trace *trace) {
     for (int position = 0, count = trace->steps.count; position < count && !trace->error && !trace->avoids_folding;
          position++) {
         const Step *step = &trace->steps.items[position];
-        if (step->epilogue && step->job.constant_weights && dtype_is_float(step->job.views[1].dtype) &&
-            step->epilogue->map.length < MAP_MAX_CODE)
+        if (step->epilogue && step->job.constant_weights && job_record(&step->job)->linear_channels &&
+            dtype_is_float(step->job.views[job_weights(&step->job)].dtype) && step->epilogue->map.length < MAP_MAX_CODE)
             fold(trace, position);
     }
 }

@@ -33,6 +33,7 @@ static void forward_copy(Trace *trace, int position) {
 // In a graph, a library's kernel would have to be recorded again for each new address.
 void forward_copies(Trace *trace) {
     for (int position = 0; position < trace->steps.count && !trace->error; position++)
-        if (is_dense_copy(&trace->steps.items[position]) && !trace->steps.items[position].device->backend->graph_new)
+        if (is_dense_copy(&trace->steps.items[position]) &&
+            !trace->steps.items[position].device->backend->records_graphs)
             forward_copy(trace, position);
 }

@@ -21,12 +21,10 @@ static bool may_hoist(const Trace *trace, const BoundMap *bound, int position) {
 void hoist_invariant_work(Trace *trace) {
     for (int position = 0; position < trace->steps.count; position++) {
         Step *step = &trace->steps.items[position];
-        const JobKind kind = step->job.kind;
         if (step_is_job(step)) {
-            const bool has_weights = kind == JOB_CONV || kind == JOB_CONV_DATA_GRAD ||
-                                     (kind == JOB_MATMUL && step->job.views[1].strides[0] == 0);
+            const int weights = job_weights(&step->job);
             const int constant = trace->serves_any_size ? CONSTANT_FOR_ANY_SIZE : true;
-            step->job.constant_weights = has_weights && is_invariant(trace, &step->uses[1]) ? constant : false;
+            step->job.constant_weights = weights >= 0 && is_invariant(trace, &step->uses[weights]) ? constant : false;
         }
         step->hoisted = step_is_map(step) && may_hoist(trace, step->maps, position);
         for (int i = 0; step->hoisted && i < step->maps->map.output_count; i++) {

@@ -114,12 +114,12 @@ static void keep_raw(Trace *trace, int position, BoundMap candidates[MOST_READER
     replace_step_map(trace, position, &fused);
 }
 
-// Any backend but the CPU's may run an epilogue as a pass of its own, which is shorter if it only reduces.
+// Some backends may run an epilogue as a pass of its own, which is shorter if it only reduces.
 void keep_raw_results(Trace *trace) {
     BoundMap candidates[MOST_READERS];
     for (int position = 0; position < trace->steps.count && !trace->error; position++) {
         const Step *step = &trace->steps.items[position];
-        if (step->epilogue && step->device->backend != &cpu_backend)
+        if (step->epilogue && !step->device->backend->fuses_epilogues)
             keep_raw(trace, position, candidates);
     }
 }

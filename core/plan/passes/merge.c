@@ -8,8 +8,7 @@ static bool fusion_target(const Step *step, BoundMap *bound) {
         return true;
     }
     int64_t rows, channels;
-    if (!step_is_job(step) || step->job.kind == JOB_CONV_WEIGHT_GRAD ||
-        !view_as_matrix(&step->job, step->read_count, &rows, &channels))
+    if (!step_is_job(step) || !view_as_matrix(&step->job, step->read_count, &rows, &channels))
         return false;
     const View *view = &step->job.views[step->read_count];
     *bound = matrix_copy(rows, channels, view->dtype, view->alignment, (Use){RAW_RESULT}, step->uses[step->read_count]);

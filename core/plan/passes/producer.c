@@ -1,11 +1,6 @@
 #include "core/plan/passes/producer.h"
 
-enum { CPU_ADDITIONS_PER_ROUND_TRIP = 8, GPU_ADDITIONS_PER_ROUND_TRIP = 20 };
-
-int round_trip_cost(const Trace *trace, int step) {
-    return trace->steps.items[step].device->backend == &cpu_backend ? CPU_ADDITIONS_PER_ROUND_TRIP
-                                                                    : GPU_ADDITIONS_PER_ROUND_TRIP;
-}
+int round_trip_cost(const Trace *trace, int step) { return trace->steps.items[step].device->backend->round_trip_cost; }
 
 BoundMap *step_map(const Step *step) { return step_is_map(step) ? step->maps : step->epilogue; }
 

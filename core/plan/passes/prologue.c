@@ -16,8 +16,7 @@ static bool make_prologues(const Trace *trace, const BoundMap *producer, int rea
         int64_t rows, channels;
         if (use.value != value)
             continue;
-        const bool is_data = i == 0 || (i == 1 && offered->job.kind == JOB_CONV_WEIGHT_GRAD);
-        if (!is_data || !view_as_matrix(&offered->job, i, &rows, &channels))
+        if (i >= offered->read_count || !view_as_matrix(&offered->job, i, &rows, &channels))
             return false;
         BoundMap matrix = matrix_copy(rows, channels, offered->job.views[i].dtype, 16, use, use);
         prologues[i] = *producer;

@@ -144,7 +144,7 @@ static void pack_weights(Scope *scope, Runner *runner, int position, const Arg *
     const Arg *args = runner->args + action->first_use;
     char *packed = runner->locations[action->packed].address;
     scope_check(scope, kernel->pack_chain ? kernel->pack_chain(kernel, args, packed)
-                                          : kernel->pack(kernel, args[1].pointer, packed));
+                                          : kernel->pack(kernel, args[action->weights[0]].pointer, packed));
     publish(scope, runner, action->packed, key);
 }
 

@@ -28,21 +28,18 @@ static double moved_bytes(const BoundMap *bound, int first) {
 }
 
 void describe_step(const Step *step, Action *action, Text *text) {
-    static const char *const kinds[] = {"map",    "conv",     "conv data grad", "conv weight grad",
-                                        "matmul", "max pool", "max pool grad",  "resample",
-                                        "gather", "scatter",  "top-k"};
     const Job *job = &step->job;
     action->modes = job->modes;
     action->dtype = job->view_count ? job->views[0].dtype : BK_F32;
     action->flops += job_flops(job);
     action->bytes +=
         moved_bytes(step->prologues[0], 0) + moved_bytes(step->prologues[1], 0) + moved_bytes(step->epilogue, 1);
-    text_add(text, "%s", step->external ? "external" : kinds[job->kind]);
+    text_add(text, "%s", step->external ? "external" : job_record(job)->name);
     for (int i = 0; i < job->view_count; i++) {
         const View *view = &job->views[i];
         if (step->uses[i].value >= 0 && !(step->epilogue && i == step->read_count))
             action->bytes += (double)shape_product(view->shape, view->rank) * dtype_size(view->dtype);
-        if (i <= step->read_count)
+        if (i <= step->read_count && view->dtype && !job_takes_number(job, i))
             text_add(text, "%s %s", i == step->read_count ? " ->" : "", SHAPE_TEXT(view));
     }
     for (int i = 0; i < step->map_count; i++)
@@ -147,7 +144,7 @@ bk_error *executable_explain(Executable *executable, int number_count, Text *tex
     Device *device = executable->device;
     if (!device)
         return NULL;
-    if (device->backend->graph_new)
+    if (device->backend->records_graphs)
         TRY(time_on_scratch(executable, number_count));
     const Action *heaviest = NULL;
     for (int i = 0; i < executable->actions.count; i++)

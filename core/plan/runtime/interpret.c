@@ -23,7 +23,7 @@ static void run_call(Scope *scope, LogReader *call, const Port *ports, const Arg
         scope_check(scope, buffer_allocate(port->buffer));
     }
     // A storage's revision already counts the log's writes, so it cannot key what is packed before them.
-    const int weights = call->job.constant_weights ? uses[1].value : NO_VALUE;
+    const int weights = call->job.constant_weights ? uses[job_weights(&call->job)].value : NO_VALUE;
     const bool keeps_packed = weights >= 0 && !call->log->values.items[weights].written;
     if (!scope->error)
         run_submission(scope, &(Submission){call->header.device, bindings, call->header.use_count,

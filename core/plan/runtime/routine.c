@@ -220,7 +220,7 @@ static Runner *take_runner(Scope *scope, RoutineCache *cache, Routine *routine, 
             runner = take_runner_at(scope, cache, i);
     Executable *executable = runner ? NULL : scope_own(scope, retain(routine->executable));
     const Device *device = routine->executable->device;
-    if (device && device->backend->graph_new && !(runner && runner_has_spare_results(runner, &routine->log)))
+    if (device && device->backend->records_graphs && !(runner && runner_has_spare_results(runner, &routine->log)))
         for (int i = 0; i < cache->runners.count; i++) // this run must allocate results, so free those of idle runners
             runner_drop_spare_results(cache->runners.items[i]);
     unlock(cache);

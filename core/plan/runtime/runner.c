@@ -88,7 +88,7 @@ static void place_result(Scope *scope, Location *location, Buffer *result) {
         result->data = location->buffer->data;
         location->buffer->data = NULL;
     }
-    if (!scope_check(scope, buffer_allocate(result)) || !result->device->backend->graph_new)
+    if (!scope_check(scope, buffer_allocate(result)) || !result->device->backend->records_graphs)
         return;
     Buffer *last = location->buffer;
     location->buffer = retain(result);
@@ -154,7 +154,7 @@ bk_error *runner_run_action(Runner *runner, int number, const Arg *numbers) {
     const Backend *backend = action->device->backend;
     runner_bind(runner, number, numbers);
     Launch launch = runner->launches[number].launch;
-    if (action->external && backend->stream)
+    if (action->external && backend->is_gpu)
         TRY(backend->stream(action->device, &launch.stream));
     const double start = seconds_now();
     TRY(error_prefix(action->kernel->run(action->kernel, &launch), "%s", action->origin));

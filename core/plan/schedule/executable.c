@@ -33,8 +33,10 @@ static void add_to_recipe(Action *action, const Step *step, int first_use) {
         action->recipe = hash_map(&step->maps->map);
     if (action->packed < 0 || !step->job.constant_weights)
         return;
-    action->weights[action->weight_count++] = first_use + 1;
-    action->recipe = hash_bytes(&step->job.views[1], sizeof(View), mix_bits(action->recipe) ^ action->kernel->packing);
+    const int input = job_weights(&step->job);
+    action->weights[action->weight_count++] = first_use + input;
+    action->recipe =
+        hash_bytes(&step->job.views[input], sizeof(View), mix_bits(action->recipe) ^ action->kernel->packing);
 }
 
 static void add_action(Trace *trace, Executable *executable, const StepGroup *group) {
@@ -53,10 +55,10 @@ static void add_action(Trace *trace, Executable *executable, const StepGroup *gr
                      scratch_value(trace, ROLE_TEMPORARY, step->device, kernel->workspace_bytes),
                      scratch_value(trace, ROLE_DERIVED, step->device, kernel->packed_bytes),
                      .external = step->external != NULL,
-                     .recordable = !step->hoisted && step->device->backend->graph_new &&
+                     .recordable = !step->hoisted && step->device->backend->records_graphs &&
                                    step->device == trace->device && (!step->external || step->recordable),
                      .kind = step->job.kind,
-                     .on_the_side = step->job.kind == JOB_CONV_WEIGHT_GRAD};
+                     .on_the_side = job_record(&step->job)->runs_aside};
     Text text = {0};
     bool fits = true;
     for (int link = 0; link < group->count && fits; link++) {

@@ -82,7 +82,7 @@ static void order_all(Ordering *ordering) {
 }
 
 bk_error *order_actions(Executable *executable) {
-    if (!executable->device || !executable->device->backend->graph_new)
+    if (!executable->device || !executable->device->backend->records_graphs)
         return NULL;
     Ordering ordering = {executable, calloc((size_t)executable->values.count + 1, sizeof(Users)),
                          calloc((size_t)executable->actions.count + 1, sizeof(int))};

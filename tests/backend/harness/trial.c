@@ -49,10 +49,14 @@ static void make_buffer(Buffer *buffer, const View *view, bool is_output) {
         fill(buffer, dtype_kind(view->dtype) == BK_KIND_SIGNED ? -9 : 0, view->dtype == BK_BOOL ? 1 : 9);
 }
 
+static Arg some_number(DType dtype) {
+    return dtype == BK_F64 ? (Arg){.real = random_real(0.25, 1)} : (Arg){.integer = 3};
+}
+
 static void make_operand(Trial *trial, int arg, const Map *map, int number) {
     const Operand *operand = &map->operands[number];
     if (operand->kind != OPERAND_MEMORY) {
-        trial->args[arg] = operand->dtype == BK_F64 ? (Arg){.real = random_real(0.25, 1)} : (Arg){.integer = 3};
+        trial->args[arg] = some_number(operand->dtype);
         return;
     }
     View view = {.dtype = operand->dtype, .alignment = operand->alignment, .rank = map->rank};
@@ -103,7 +107,9 @@ static void fill_taps(Trial *trial) {
 static void make_views(Trial *trial) {
     const Job *job = &trial->job;
     for (int i = 0; i < job->view_count; i++)
-        if (i >= 2 || !job->prologues[i])
+        if (job_takes_number(job, i))
+            trial->args[i] = some_number(job->views[i].dtype);
+        else if (job->views[i].dtype && (i >= 2 || !job->prologues[i]))
             make_buffer(&trial->buffers[i], &job->views[i], i >= job_input_count(job));
     make_offers(trial);
     if (job->kind == JOB_MAX_POOL_GRAD)

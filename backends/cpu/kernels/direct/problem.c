@@ -29,8 +29,7 @@ static void bundle_groups(Problem *problem) {
 }
 
 Problem describe_unbundled_conv(const Job *job, bool transposed) {
-    const View *x = &job->views[job->kind == JOB_CONV ? 0 : job->kind == JOB_CONV_DATA_GRAD ? 2 : 1];
-    const View *y = &job->views[job->kind == JOB_CONV ? 2 : 0];
+    const View *x = conv_views(job).x, *y = conv_views(job).y;
     const View *source = transposed ? y : x, *target = transposed ? x : y;
     const Window *window = &job->window;
     Problem problem = {.transposed = transposed, .groups = window->groups, .taps = 1, .positions = 1};

@@ -42,8 +42,7 @@ static FoldAxis fold_axis(Axis *axis, int64_t taps, int64_t stride, FoldSide sid
 }
 
 bool plan_fold(const Job *job, FoldSide side, int64_t most_taps, Fold *fold, Scheme *scheme) {
-    const View *x = &job->views[job->kind == JOB_CONV ? 0 : job->kind == JOB_CONV_DATA_GRAD ? 2 : 1];
-    const View *y = &job->views[job->kind == JOB_CONV ? 2 : 0], *image = side == FOLD_Y ? y : x;
+    const View *x = conv_views(job).x, *y = conv_views(job).y, *image = side == FOLD_Y ? y : x;
     const Window *window = &job->window;
     if (x->rank > 2 + AXES || window->groups != 1 || (side != FOLD_X && !is_channels_last(x)))
         return false;
