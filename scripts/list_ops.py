@@ -1,4 +1,4 @@
-"""Rewrites the table in docs/ops.md from the library: `PYTHONPATH=python python3 scripts/list_ops.py`.
+"""Rewrites the table in docs/ops.md from the library: `./dev generate`.
 
 The records give the names. The types are found by calling each op, on arguments that a small search finds.
 """

@@ -36,7 +36,7 @@ void build_name(Builder *builder, const char *name, int length, int term) {
     if (builder->name_count == COUNT_OF(builder->names))
         complain(builder, "too many names");
     else
-        builder->names[builder->name_count++] = (Name){name, length, term};
+        builder->names[builder->name_count++] = (NamedTerm){name, length, term};
 }
 
 static void skip_spaces(Builder *builder) { builder->at += strspn(builder->at, " \n"); }
@@ -57,20 +57,20 @@ static void expect(Builder *builder, const char *symbol) {
 }
 
 // Of length 0 if none stands there.
-static Name take_name(Builder *builder) {
+static NamedTerm take_name(Builder *builder) {
     skip_spaces(builder);
-    Name name = {builder->at};
+    NamedTerm name = {builder->at};
     if (!isdigit((unsigned char)*builder->at))
         for (; isalnum((unsigned char)*builder->at) || *builder->at == '_'; builder->at++)
             name.length++;
     return name;
 }
 
-static bool spells(Name name, const char *word) {
+static bool spells(NamedTerm name, const char *word) {
     return strncmp(name.start, word, (size_t)name.length) == 0 && !word[name.length];
 }
 
-static int parse_call(Builder *builder, Name name) {
+static int parse_call(Builder *builder, NamedTerm name) {
     int args[3] = {0}, count = 0;
     do
         args[count++] = build_expression(builder);
@@ -104,7 +104,7 @@ static int parse_factor(Builder *builder) {
         expect(builder, ")");
         return term;
     }
-    const Name name = take_name(builder);
+    const NamedTerm name = take_name(builder);
     if (!name.length) {
         char *end;
         const double value = parse_double(builder->at, &end);
@@ -158,7 +158,7 @@ int build_expression(Builder *builder) {
 static void parse_statement(Builder *builder) {
     static const char *const reductions[] = {"", "sum", "max", "min", "mean", "variance"};
     const char *start = builder->at;
-    const Name name = take_name(builder);
+    const NamedTerm name = take_name(builder);
     if (name.length && take(builder, "=")) {
         build_name(builder, name.start, name.length, build_expression(builder));
         return;
@@ -199,7 +199,7 @@ void program_find_reaches(Program *program) {
 static bk_error *parse(const char *text, Program *program) {
     Builder builder = {program, .text = text, .at = text};
     do {
-        const Name name = take_name(&builder);
+        const NamedTerm name = take_name(&builder);
         if (name.length)
             build_name(&builder, name.start, name.length,
                        build_term(&builder, CODE_LOAD, program->input_count++, 0, 0));

@@ -32,14 +32,14 @@ static inline int term_arity(const Term *term) { return term->code == CODE_DETAC
 typedef struct {
     const char *start;
     int length, term;
-} Name;
+} NamedTerm;
 
 // Adds terms to a program. The first error sticks, and from then on every term is 0.
 typedef struct {
     Program *program;
     bk_error *error;
     const char *text, *at;
-    Name names[64];
+    NamedTerm names[64];
     int name_count;
 } Builder;
 

@@ -47,7 +47,7 @@ static void run_glu(Scope *scope, Call *call) {
     { .name = op, .summary = text, .inputs = "x", .types = FLOAT_TYPES, __VA_ARGS__ }
 
 static const Op activation_ops[] = {
-    {.name = "relu", .summary = "max(x, 0).", .inputs = "x", .formula = "x: relu(x)"},
+    {.name = "relu", .summary = "max(x, 0).", .inputs = "x", .formula = "x: relu(x)", .elementwise = true},
     {.name = "relu6",
      .summary = "x, limited to between 0 and 6.",
      .inputs = "x",

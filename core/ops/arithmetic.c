@@ -192,10 +192,12 @@ static void run_addcmul(Scope *scope, Call *call) {
 
 #define PAIR(op, text, ...)                                                                                            \
     { .name = op, .summary = text, .inputs = "x~, other~", __VA_ARGS__ }
-#define BINARY(op, text, value) PAIR(op, text, .formula = "x, other: " value)
-#define TEST(op, text, value) PAIR(op, text, .formula = "x, other: " value, .result = BK_BOOL)
-#define COMPARISON(op, value) PAIR(op, value ".", .run = run_comparison, .data = "x, other: " value)
-#define BITWISE(op, text, value) PAIR(op, text, .run = run_bitwise, .data = "x, other: " value)
+// The bindings have functions of their own for a PAIR, and make them from the record of an ELEMENTWISE one.
+#define ELEMENTWISE(op, text, ...) PAIR(op, text, .elementwise = true, __VA_ARGS__)
+#define BINARY(op, text, ...) ELEMENTWISE(op, text, .formula = "x, other: " __VA_ARGS__)
+#define TEST(op, text, value) ELEMENTWISE(op, text, .formula = "x, other: " value, .result = BK_BOOL)
+#define COMPARISON(op, value) ELEMENTWISE(op, value ".", .run = run_comparison, .data = "x, other: " value)
+#define BITWISE(op, text, value) ELEMENTWISE(op, text, .run = run_bitwise, .data = "x, other: " value)
 #define SCALED(sign) ((const char *const[]){"x, other: x " sign " other", "x, other, alpha: x " sign " alpha * other"})
 
 // An element that is masked out gives x no gradient, whatever its logarithm.
@@ -212,10 +214,11 @@ static const Op arithmetic_ops[] = {
     BINARY("mul", "x * other.", "x * other"),
     PAIR("div", "x / other, perhaps rounded.", .run = run_div,
          .attrs = SCHEMA({"rounding_mode", ATTR_CHOICE, .choices = "none|trunc|floor"})),
-    PAIR("floor_divide", "x / other, rounded down.", .run = run_divide_whole, .data = FLOOR_DIVIDE),
-    PAIR("remainder", "The remainder with the sign of other.", .run = run_divide_whole,
-         .data = REMAINDER "wraps ? rest + other : rest"),
-    PAIR("fmod", "The remainder with the sign of x.", .run = run_divide_whole, .data = "x, other: fmod(x, other)"),
+    ELEMENTWISE("floor_divide", "x / other, rounded down.", .run = run_divide_whole, .data = FLOOR_DIVIDE),
+    ELEMENTWISE("remainder", "The remainder with the sign of other.", .run = run_divide_whole,
+                .data = REMAINDER "wraps ? rest + other : rest"),
+    ELEMENTWISE("fmod", "The remainder with the sign of x.", .run = run_divide_whole,
+                .data = "x, other: fmod(x, other)"),
     {.name = "pow",
      .summary = "x to a power.",
      .inputs = "x~, exponent~",
@@ -223,14 +226,14 @@ static const Op arithmetic_ops[] = {
      .copy_on_write = true,
      .run = run_pow},
     // At the origin the gradient is 0, not 0 / 0.
-    PAIR("atan2", "The angle of the point (other, x).", .floating = true,
-         .formula = "x, other: origin = x == 0 && other == 0; "
-                    "atan2(origin ? detach(x) : x, origin ? detach(other) : other)"),
-    PAIR("xlogy", "x * log(other), and 0 where x is 0.", .floating = true,
-         .formula = "x, other: x * log(x == 0 && (other <= 0 || other == inf) ? 1 : other)", .grad = grad_by_formulas,
-         .data = xlogy_gradients),
-    PAIR("maximum", "The larger of two, or NaN.", .run = run_converted, .data = "x, other: maximum(x, other)"),
-    PAIR("minimum", "The smaller of two, or NaN.", .run = run_converted, .data = "x, other: minimum(x, other)"),
+    ELEMENTWISE("atan2", "The angle of the point (other, x).", .floating = true,
+                .formula = "x, other: origin = x == 0 && other == 0; "
+                           "atan2(origin ? detach(x) : x, origin ? detach(other) : other)"),
+    ELEMENTWISE("xlogy", "x * log(other), and 0 where x is 0.", .floating = true,
+                .formula = "x, other: x * log(x == 0 && (other <= 0 || other == inf) ? 1 : other)",
+                .grad = grad_by_formulas, .data = xlogy_gradients),
+    ELEMENTWISE("maximum", "The larger of two, or NaN.", .run = run_converted, .data = "x, other: maximum(x, other)"),
+    ELEMENTWISE("minimum", "The smaller of two, or NaN.", .run = run_converted, .data = "x, other: minimum(x, other)"),
     COMPARISON("eq", "x == other"),
     COMPARISON("ne", "x != other"),
     COMPARISON("lt", "x < other"),

@@ -78,6 +78,14 @@ struct Op {
     bool floating; // with `formula`: integer inputs compute in f32
     DType result;  // with `formula`: the result's type, if not the promoted one
 
+    // The bindings make a function of its name from this record, with a method and an in-place method in Python, and
+    // a broadcast in Julia. For ops whose inputs are all required and broadcast, and whose attributes are floats.
+    bool elementwise;
+    // The ONNX operator that does just the same, for an op without attributes: import and export then use it. An op
+    // without one is exported by writing out its `formula`, as it is in opsets before `onnx_since`.
+    const char *onnx;
+    int onnx_since;
+
     const void *data; // for a `run` that serves several ops
 };
 
@@ -92,6 +100,7 @@ Tensor *call_named(Scope *scope, const char *name, Tensors inputs, Attrs attrs);
 // The record must live as long as the process. An error if the name is taken.
 bk_error *op_register(const Op *op);
 const Op *op_find(const char *name); // null if there is none
+const Op *op_next(int *cursor);      // each op once, from a cursor of 0, and then null
 void ops_describe(Text *json);
 
 // Once in a file, with the addresses of its ops, or with a table of them.

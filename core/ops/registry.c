@@ -17,6 +17,13 @@ const Op *op_find(const char *name) {
     return op;
 }
 
+const Op *op_next(int *cursor) {
+    const Op *op = NULL;
+    while (!op && *cursor < SLOTS)
+        op = slots[(*cursor)++];
+    return op;
+}
+
 bk_error *op_register(const Op *op) {
     if (op_count >= MAX_OPS)
         return fail(BK_ERROR_UNSUPPORTED, "cannot register '%s': there are already %d ops", op->name, MAX_OPS);
@@ -43,11 +50,10 @@ static int compare_names(const void *a, const void *b) {
 void ops_describe(Text *json) {
     static const char *const type_classes[] = {"any", "float", "integer"};
     ARRAY(const Op *) ops = {0};
-    for (int slot = 0; slot < SLOTS; slot++) {
-        const Op *op = slots[slot];
-        if (op && !op->internal && !ARRAY_PUSH(&ops, op))
+    int cursor = 0;
+    for (const Op *op; (op = op_next(&cursor));)
+        if (!op->internal && !ARRAY_PUSH(&ops, op))
             json->failed = true;
-    }
     if (ops.items)
         qsort(ops.items, (size_t)ops.count, sizeof(const Op *), compare_names);
     text_add(json, "[");
@@ -64,7 +70,7 @@ void ops_describe(Text *json) {
             text_add_json(json, fields[field][1]);
             text_add(json, ", ");
         }
-        text_add(json, "\"attrs\": ");
+        text_add(json, "\"elementwise\": %s, \"attrs\": ", op->elementwise ? "true" : "false");
         schema_describe(op->attrs, json);
         text_add(json, "}");
     }

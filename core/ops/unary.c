@@ -2,14 +2,15 @@
 #include "core/ops/common.h"
 
 #define UNARY(op, text, value, ...)                                                                                    \
-    { .name = op, .summary = text, .inputs = "x", .formula = "x: " value, __VA_ARGS__ }
-#define REAL(op, text, value) UNARY(op, text, value, .floating = true)
-#define EXACT(op, text, value) UNARY(op, text, value, .floating = false)
+    { .name = op, .summary = text, .inputs = "x", .formula = "x: " value, .elementwise = true, __VA_ARGS__ }
+// After the formula may come more of the record.
+#define REAL(op, text, ...) UNARY(op, text, __VA_ARGS__, .floating = true)
+#define EXACT(op, text, ...) UNARY(op, text, __VA_ARGS__, .floating = false)
 // For values that leave the range of f16 easily, or lose their digits in it.
-#define WIDE(op, text, value) UNARY(op, text, value, .floating = true, .autocast = AUTOCAST_GPU_F32)
+#define WIDE(op, text, ...) UNARY(op, text, __VA_ARGS__, .floating = true, .autocast = AUTOCAST_GPU_F32)
 // With a slope of its own, where the derivative of the value's formula would meet 0 * inf or overflow.
-#define SLOPED(op, text, value, slope, cast)                                                                           \
-    UNARY(op, text, value, .floating = true, .autocast = cast, .grad = grad_by_formulas,                               \
+#define SLOPED(op, text, value, slope, ...)                                                                            \
+    UNARY(op, text, value, .floating = true, __VA_ARGS__, .grad = grad_by_formulas,                                    \
           .data = (const char *const[]){"dy, x: dy * (" slope ")"})
 #define TEST(op, text, value) UNARY(op, text, value, .result = BK_BOOL)
 
@@ -59,43 +60,48 @@ static void run_nan_to_num(Scope *scope, Call *call) {
 }
 
 static const Op unary_ops[] = {
-    {.name = "neg", .summary = "-x.", .inputs = "x", .run = run_neg},
-    EXACT("abs", "The absolute value.", "abs(x)"),
-    EXACT("sign", "-1, 0 or 1.", "sign(x)"),
-    EXACT("floor", "Rounds down.", "floor(x)"),
-    EXACT("ceil", "Rounds up.", "ceil(x)"),
-    EXACT("round", "Rounds to the nearest integer, halves to even.", "round(x)"),
+    {.name = "neg", .summary = "-x.", .inputs = "x", .elementwise = true, .onnx = "Neg", .run = run_neg},
+    EXACT("abs", "The absolute value.", "abs(x)", .onnx = "Abs"),
+    EXACT("sign", "-1, 0 or 1.", "sign(x)", .onnx = "Sign"),
+    EXACT("floor", "Rounds down.", "floor(x)", .onnx = "Floor"),
+    EXACT("ceil", "Rounds up.", "ceil(x)", .onnx = "Ceil"),
+    EXACT("round", "Rounds to the nearest integer, halves to even.", "round(x)", .onnx = "Round"),
     EXACT("trunc", "Rounds towards zero.", "trunc(x)"),
     EXACT("frac", "The part after the point.", "x - trunc(x)"),
-    {.name = "square", .summary = "x * x.", .inputs = "x", .autocast = AUTOCAST_GPU_F32, .run = run_square},
-    WIDE("reciprocal", "1 / x.", "1 / x"),
-    REAL("sqrt", "The square root.", "sqrt(x)"),
+    {.name = "square",
+     .summary = "x * x.",
+     .inputs = "x",
+     .autocast = AUTOCAST_GPU_F32,
+     .elementwise = true,
+     .run = run_square},
+    WIDE("reciprocal", "1 / x.", "1 / x", .onnx = "Reciprocal"),
+    REAL("sqrt", "The square root.", "sqrt(x)", .onnx = "Sqrt"),
     WIDE("rsqrt", "1 / sqrt(x).", "rsqrt(x)"),
-    WIDE("exp", "e to the power x.", "exp(x)"),
+    WIDE("exp", "e to the power x.", "exp(x)", .onnx = "Exp"),
     REAL("exp2", "2 to the power x.", "pow(2, x)"),
     WIDE("expm1", "exp(x) - 1, accurate near zero.", "expm1(x)"),
-    WIDE("log", "The natural logarithm.", "log(x)"),
-    {"log2", "The logarithm to base 2.", "x", .autocast = AUTOCAST_GPU_F32, .run = run_logarithm,
+    WIDE("log", "The natural logarithm.", "log(x)", .onnx = "Log"),
+    {"log2", "The logarithm to base 2.", "x", .autocast = AUTOCAST_GPU_F32, .elementwise = true, .run = run_logarithm,
      .data = &(const double){2}},
-    {"log10", "The logarithm to base 10.", "x", .autocast = AUTOCAST_GPU_F32, .run = run_logarithm,
+    {"log10", "The logarithm to base 10.", "x", .autocast = AUTOCAST_GPU_F32, .elementwise = true, .run = run_logarithm,
      .data = &(const double){10}},
     WIDE("log1p", "log(1 + x), accurate near zero.", "log1p(x)"),
     SLOPED("logit", "The inverse of the sigmoid.", "log(x / (1 - x))", "x < 0 || x > 1 ? nan : 1 / (x * (1 - x))",
-           AUTOCAST_NONE),
-    REAL("sin", "The sine.", "sin(x)"),
-    REAL("cos", "The cosine.", "cos(x)"),
-    WIDE("tan", "The tangent.", "tan(x)"),
+           .autocast = AUTOCAST_NONE),
+    REAL("sin", "The sine.", "sin(x)", .onnx = "Sin"),
+    REAL("cos", "The cosine.", "cos(x)", .onnx = "Cos"),
+    WIDE("tan", "The tangent.", "tan(x)", .onnx = "Tan"),
     SLOPED("asin", "The inverse sine.", "atan2(x, sqrt((1 - x) * (1 + x)))", "rsqrt((1 - x) * (1 + x))",
-           AUTOCAST_GPU_F32),
+           .autocast = AUTOCAST_GPU_F32, .onnx = "Asin"),
     SLOPED("acos", "The inverse cosine.", "atan2(sqrt((1 - x) * (1 + x)), x)", "-rsqrt((1 - x) * (1 + x))",
-           AUTOCAST_GPU_F32),
-    REAL("atan", "The inverse tangent.", "atan2(x, 1)"),
-    SLOPED("sinh", "The hyperbolic sine.", SINH, COSH, AUTOCAST_GPU_F32),
-    SLOPED("cosh", "The hyperbolic cosine.", COSH, SINH, AUTOCAST_GPU_F32),
-    REAL("tanh", "The hyperbolic tangent.", "tanh(x)"),
-    REAL("atanh", "The inverse hyperbolic tangent.", "0.5 * (log1p(x) - log1p(-x))"),
-    REAL("erf", "The error function.", "erf(x)"),
-    REAL("sigmoid", "1 / (1 + exp(-x)).", "sigmoid(x)"),
+           .autocast = AUTOCAST_GPU_F32, .onnx = "Acos"),
+    REAL("atan", "The inverse tangent.", "atan2(x, 1)", .onnx = "Atan"),
+    SLOPED("sinh", "The hyperbolic sine.", SINH, COSH, .autocast = AUTOCAST_GPU_F32, .onnx = "Sinh"),
+    SLOPED("cosh", "The hyperbolic cosine.", COSH, SINH, .autocast = AUTOCAST_GPU_F32, .onnx = "Cosh"),
+    REAL("tanh", "The hyperbolic tangent.", "tanh(x)", .onnx = "Tanh"),
+    REAL("atanh", "The inverse hyperbolic tangent.", "0.5 * (log1p(x) - log1p(-x))", .onnx = "Atanh"),
+    REAL("erf", "The error function.", "erf(x)", .onnx = "Erf"),
+    REAL("sigmoid", "1 / (1 + exp(-x)).", "sigmoid(x)", .onnx = "Sigmoid"),
     TEST("isnan", "Whether x is NaN.", "x != x"),
     TEST("isinf", "Whether x is infinite.", "x == x && x - x != 0"),
     TEST("isfinite", "Whether x is neither infinite nor NaN.", "x - x == 0"),
@@ -104,6 +110,7 @@ static const Op unary_ops[] = {
      .summary = "Flips every bit.",
      .inputs = "x",
      .types = INTEGER_TYPES,
+     .elementwise = true,
      .run = run_bitwise_not},
     {.name = "nan_to_num",
      .summary = "Replaces NaN and infinities by finite values.",

@@ -10,7 +10,7 @@ function require_same_size(f, x, y)
     refuse(:shape, f, " takes equal sizes, not ", size(x), " and ", size(y), f in (+, -) ? ". Broadcast it with a dot" : "")
 end
 
-for (f, op) in pairs(UNARY_OPS)
+for (f, op) in UNARY_OPS
     if f in (:isnan, :isinf, :isfinite) # for branching on, like comparisons
         @eval Base.$f(x::Tensor) = $f(read_number(require_number($f, x)))
     elseif !(f in (:-, :round))

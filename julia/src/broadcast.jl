@@ -30,17 +30,20 @@ function promoting(op::String, inputs::Vector{Any}, settings::Attributes = Attri
     return run_op(op, inputs, settings, 1)[1]
 end
 
-const UNARY_OPS = (; (f => String(f) for f in (:abs, :acos, :asin, :atan, :atanh, :ceil, :cos, :cosh, :exp, :exp2, :expm1,
-                                               :floor, :isfinite, :isinf, :isnan, :log, :log10, :log1p, :log2, :round, :sign,
-                                               :sin, :sinh, :sqrt, :tan, :tanh, :trunc))...,
-                   abs2 = "square", inv = "reciprocal", :- => "neg", :! => "logical_not", :~ => "bitwise_not")
+"The ops that Base has under other names."
+const BASE_NAMES = Dict(
+    "square" => :abs2, "reciprocal" => :inv, "neg" => :-, "logical_not" => :!, "bitwise_not" => :~,
+    "add" => :+, "sub" => :-, "mul" => :*, "div" => :/, "pow" => :^, "maximum" => :max, "minimum" => :min, "atan2" => :atan,
+    "remainder" => :mod, "fmod" => :rem, "floor_divide" => :fld, "eq" => :(==), "ne" => :!=, "lt" => :<, "le" => :<=,
+    "gt" => :>, "ge" => :>=, "bitwise_and" => :&, "bitwise_or" => :|, "bitwise_xor" => :xor)
 
-const BINARY_OPS = (:+ => "add", :- => "sub", :* => "mul", :/ => "div", :^ => "pow", :max => "maximum", :min => "minimum",
-                    :atan => "atan2", :mod => "remainder", :rem => "fmod", :fld => "floor_divide", :(==) => "eq",
-                    :!= => "ne", :< => "lt", :<= => "le", :> => "gt", :>= => "ge", :& => "bitwise_and", :| => "bitwise_or",
-                    :xor => "bitwise_xor")
+base_name(op::String) = get(BASE_NAMES, op, Base.isexported(Base, Symbol(op)) ? Symbol(op) : nothing)
+ops_in_base(arity) = [base_name(op) => op for (op, count) in ELEMENTWISE_OPS if count == arity && base_name(op) !== nothing]
 
-for (f, op) in pairs(UNARY_OPS)
+const UNARY_OPS = ops_in_base(1)
+const BINARY_OPS = [ops_in_base(2); [BASE_NAMES[op] => op for op in ("add", "sub", "div", "pow")]]
+
+for (f, op) in UNARY_OPS
     @eval Base.$f(x::Element) = elementwise($op, x)
 end
 for (A, B) in ((Element, Element), (Element, Real), (Real, Element))

@@ -24,6 +24,17 @@ end
     end
 end
 
+@case "every elementwise op has a function" begin
+    for (op, arity) in Briki.ELEMENTWISE_OPS
+        name = Briki.base_name(op)
+        f = name === nothing ? getfield(Briki, Symbol(op)) : getfield(Base, name)
+        arrays = (occursin("bitwise", op) ? ([5, 6], [3, 12]) : op == "logical_not" ? ([true, false],) : ([0.25, 0.75], [0.5, 0.125]))[1:arity]
+        expected = Array(Briki.call(op, on.(arrays)...))
+        @test Array(f.(on.(arrays)...)) == expected && f.(arrays...) ≈ expected && f(first.(arrays)...) ≈ expected[1]
+    end
+    @test Briki.erf(0.5) ≈ 0.5204998778130465 && Briki.xlogy(2, 0.5) ≈ 2log(0.5)
+end
+
 @case "on the CPU a tensor shares an array's memory, and keeps it alive" begin
     array = zeros(Float32, 4, 3)
     tensor, column = Tensor(array), Tensor(view(array, 4:-2:1, 2))

@@ -13,6 +13,7 @@ from math import e, inf, nan, pi
 from briki import _library, _tensor, autograd, errors, random
 from briki._devices import devices
 from briki._functions.conversions import clone
+from briki._functions.elementwise import *
 from briki._functions.factories import *
 from briki._functions.indexing import *
 from briki._functions.pointwise import *

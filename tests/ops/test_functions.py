@@ -30,6 +30,7 @@ ROWS = [
     *(Row(f"F.{name}(x)", x=between(-4, 4, *SHAPE)) for name in ACTIVATIONS),
     *(Row(f"F.{name}(x)", x=EXTREMES, smooth=False, half=False, order=1) for name in SATURATING),
     Row("F.softshrink(x, 0.75)", x=(2, 3, 7)),
+    Row("(x * 1).maximum_(y)", numpy="np.maximum(x, y)", x=SHAPE, y=(7,)),  # PyTorch has no such method
     Row("(F.celu(x, 0.5), F.threshold(x, 0.25, -3), F.glu(x, 0))", x=SHAPE),
     Row("(F.logsigmoid(x), F.softplus(x), F.binary_cross_entropy_with_logits(x, bk.ones_like(x)))", x=ZERO),
     *(Row(f"bk.{name}(x)", x=SHAPE) for name in "atan sinh cosh exp2 frac".split()),

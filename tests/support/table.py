@@ -2,7 +2,7 @@
 
 A row is an expression in PyTorch's API, and its inputs: `Row("F.conv1d(x, w)", x=(2, 3, 9), w=(4, 3, 2))`. A tuple is
 the shape of a differentiated floating input, and inputs.py has the other kinds. The reference backend in float64 is
-checked against PyTorch and finite differences, and the device under test is checked against the reference.
+checked against PyTorch (or NumPy) and finite differences, and the device under test is checked against the reference.
 """
 
 import functools
@@ -31,11 +31,14 @@ def put(target, index, value):
 
 class Row:
     """`order` is the highest derivative to check. `smooth=False` leaves out finite differences, for inputs that sit on
-    a kink, and `peer_order` stops the comparison with PyTorch at a derivative that it lacks."""
+    a kink, and `peer_order` stops the comparison with PyTorch at a derivative that it lacks. For an op that PyTorch
+    lacks altogether, `numpy` is an expression in NumPy that gives the same values."""
 
-    def __init__(self, expression, *, order=2, peer_order=2, smooth=True, half=True, compiled=True, **specs):
+    def __init__(
+        self, expression, *, order=2, peer_order=2, smooth=True, half=True, compiled=True, numpy=None, **specs
+    ):
         self.expression, self.order, self.peer_order = expression, order, peer_order
-        self.smooth, self.half, self.compiled = smooth, half, compiled
+        self.smooth, self.half, self.compiled, self.numpy = smooth, half, compiled, numpy
         self.specs = {
             name: spec if isinstance(spec, inputs.Input) else inputs.between(-2, 2, *spec)
             for name, spec in specs.items()
@@ -169,6 +172,13 @@ def check_against_pytorch(row):
     assert types[0] == types[1], f"from float32, the types are {types[0]}, expected {types[1]}"
 
 
+def check_against_numpy(row):
+    theirs = eval(row.numpy, {"np": np, **row.draw()})
+    ours = [result for name, result in _expected(row).items() if name.startswith("output")]
+    for i, (got, wanted) in enumerate(zip(ours, theirs if isinstance(theirs, tuple) else [theirs], strict=True)):
+        tap.close(got, wanted, TOLERANCES["float64"], f"output {i}", SMALLEST_SCALE)
+
+
 def check_finite_differences(row, step=1e-6):
     expected, arrays = _expected(row), row.draw()
     directions = {name: row.weights(name, arrays[name].shape) for name in row.variables}
@@ -214,7 +224,10 @@ def check_compiled(row, dtype="float32", layout=inputs.contiguous, slack=1):
 
 def checks(row):
     """Yields the name and the function of each test of a row."""
-    yield "reference against PyTorch", functools.partial(check_against_pytorch, row)
+    if row.numpy:
+        yield "reference against NumPy", functools.partial(check_against_numpy, row)
+    else:
+        yield "reference against PyTorch", functools.partial(check_against_pytorch, row)
     if row.smooth and row.order and row.variables:
         yield "reference against finite differences", functools.partial(check_finite_differences, row)
     settings = [("float32", inputs.contiguous, 1), ("float32", inputs.strided, 2)]

@@ -150,19 +150,19 @@ static Tensor *fold(Writer *writer, int value, int depth) {
     return writer->folded[value];
 }
 
-static const ExportRule *find_rule(const char *op) {
+static const ExportRule *find_rule(const Op *op) {
     static const ExportRule *const tables[] = {elementwise_rules, shape_rules, window_rules, network_rules};
     for (int table = 0; table < COUNT_OF(tables); table++)
         for (const ExportRule *rule = tables[table]; rule->op; rule++)
-            if (strcmp(rule->op, op) == 0)
+            if (strcmp(rule->op, op->name) == 0)
                 return rule;
-    return NULL;
+    return op->onnx || op->formula ? &rule_by_record : NULL;
 }
 
 static void select_call(Writer *writer, int position) {
     writer->position = position;
     writer->call = &writer->recordings[0]->calls.items[position];
-    writer->rule = find_rule(writer->call->op->name);
+    writer->rule = find_rule(writer->call->op);
 }
 
 // An op without a rule can still be exported where it only sees constants, as weight_norm does.

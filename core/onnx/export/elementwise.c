@@ -92,6 +92,19 @@ static Name write_text(Writer *writer, const char *text) {
 
 static Name write_plain(Writer *writer) { return write_text(writer, writer->rule->text); }
 
+Name add_expression(Writer *writer, const char *text, DType dtype, const Name arguments[3]) {
+    return read_expression(&(Parser){writer, text, dtype, .inputs = {arguments[0], arguments[1], arguments[2]}});
+}
+
+static Name write_by_record(Writer *writer) {
+    const Op *op = writer->call->op;
+    if (op->onnx && writer->opset >= op->onnx_since)
+        return write_text(writer, make_name(writer, "%s(%s)", op->onnx, strchr(op->inputs, ',') ? "x, y" : "x"));
+    return op->formula ? write_formula(writer) : cannot(writer, "before opset %d", op->onnx_since);
+}
+
+const ExportRule rule_by_record = {"", write_by_record};
+
 static Name write_relu(Writer *writer) {
     return write_text(writer, dtype_is_float(compute_type(writer)) ? "Relu(x)" : "Max(x, 0)");
 }
@@ -167,23 +180,12 @@ static Name write_dropout(Writer *writer) {
 #define HARD_SIGMOID "HardSigmoid[alpha=0.16666666666666666](x)"
 
 const ExportRule elementwise_rules[] = {
-    PLAIN("abs", "Abs(x)"),
-    PLAIN("acos", "Acos(x)"),
     PLAIN("addcdiv", "Add(x, Mul(value, Div(y, z)))"),
     PLAIN("addcmul", "Add(x, Mul(value, Mul(y, z)))"),
-    PLAIN("asin", "Asin(x)"),
-    PLAIN("atan", "Atan(x)"),
-    PLAIN("atanh", "Atanh(x)"),
-    PLAIN("ceil", "Ceil(x)"),
     PLAIN("celu", "Celu[alpha=alpha](x)"),
-    PLAIN("cos", "Cos(x)"),
-    PLAIN("cosh", "Cosh(x)"),
     PLAIN("elu", "Elu[alpha=alpha](x)"),
-    PLAIN("erf", "Erf(x)"),
-    PLAIN("exp", "Exp(x)"),
     PLAIN("exp2", "Pow(2, x)"),
     PLAIN("expm1", "Sub(Exp(x), 1)"),
-    PLAIN("floor", "Floor(x)"),
     PLAIN("fmod", FMOD),
     PLAIN("hardshrink", "Shrink[lambd=lambd](x)"),
     PLAIN("hardsigmoid", HARD_SIGMOID),
@@ -191,7 +193,6 @@ const ExportRule elementwise_rules[] = {
     PLAIN("hardtanh", "Clip(x, min_val, max_val)"),
     PLAIN("leaky_relu", "LeakyRelu[alpha=negative_slope](x)"),
     PLAIN("lerp", "Add(x, Mul(z, Sub(y, x)))"),
-    PLAIN("log", "Log(x)"),
     PLAIN("log10", "Div(Log(x), 2.302585092994046)"),
     PLAIN("log1p", "Log(Add(x, 1))"),
     PLAIN("log2", "Div(Log(x), 0.6931471805599453)"),
@@ -201,25 +202,15 @@ const ExportRule elementwise_rules[] = {
     PLAIN("minimum", "Min(x, y)"),
     PLAIN("mish", "Mul(x, Tanh(Softplus(x)))"),
     PLAIN("mul", "Mul(x, y)"),
-    PLAIN("neg", "Neg(x)"),
     PLAIN("pow", "Pow(x, y)"),
-    PLAIN("reciprocal", "Reciprocal(x)"),
     PLAIN("relu6", "Clip(x, 0, 6)"),
-    PLAIN("round", "Round(x)"),
     PLAIN("rsqrt", "Reciprocal(Sqrt(x))"),
     PLAIN("selu", "Selu(x)"),
-    PLAIN("sigmoid", "Sigmoid(x)"),
-    PLAIN("sign", "Sign(x)"),
     PLAIN("silu", "Mul(x, Sigmoid(x))"),
-    PLAIN("sin", "Sin(x)"),
-    PLAIN("sinh", "Sinh(x)"),
     PLAIN("softplus", "Where(Greater(Mul(x, beta), threshold), x, Div(Softplus(Mul(x, beta)), beta))"),
     PLAIN("softshrink", "Sub(x, Clip(x, Neg(lambd), lambd))"),
     PLAIN("softsign", "Softsign(x)"),
-    PLAIN("sqrt", "Sqrt(x)"),
     PLAIN("square", "Mul(x, x)"),
-    PLAIN("tan", "Tan(x)"),
-    PLAIN("tanh", "Tanh(x)"),
     PLAIN("tanhshrink", "Sub(x, Tanh(x))"),
     PLAIN("threshold", "Where(LessOrEqual(x, threshold), value, x)"),
     PLAIN("trunc", "Mul(Sign(x), Floor(Abs(x)))"),

@@ -47,6 +47,13 @@ struct ExportRule {
 // The tables, which end with a null op.
 extern const ExportRule elementwise_rules[], shape_rules[], window_rules[], network_rules[];
 
+extern const ExportRule rule_by_record; // for an op that they lack, if its record has an ONNX name or a formula
+
+// One of elementwise.c's expressions, such as "Mul(x, Sigmoid(y))", over values of `dtype`.
+Name add_expression(Writer *writer, const char *text, DType dtype, const Name arguments[3]);
+// The formula in the record of the call's op, instruction by instruction.
+Name write_formula(Writer *writer);
+
 // Few operators take integers of under 32 bits, so those go through i32.
 static inline bool is_narrow(DType dtype) { return dtype_is_integer(dtype) && dtype_size(dtype) < 4; }
 static inline DType widened_type(DType dtype) { return is_narrow(dtype) ? BK_I32 : dtype; }

@@ -158,6 +158,11 @@ static void run_cast(Task *task) {
     task->out[0] = task_cast(task, task_input(task, 0), task->half_type ? task->half_type : dtype);
 }
 
+Operator operator_for_op(const Op *op) {
+    const bool takes_two = strchr(op->inputs, ',');
+    return (Operator){op->onnx, takes_two ? run_binary : run_unary, takes_two ? "a, b" : "x", NULL, op->name};
+}
+
 #define UNARY(name, op)                                                                                                \
     { name, run_unary, "x", NULL, op }
 #define BINARY(name, op)                                                                                               \
@@ -167,37 +172,15 @@ static void run_cast(Task *task) {
 #define CAST_OPTIONS "saturate:flag round_mode:string"
 
 const Operator elementwise_operators[] = {
-    UNARY("Abs", "abs"),
-    UNARY("Acos", "acos"),
-    UNARY("Asin", "asin"),
-    UNARY("Atan", "atan"),
-    UNARY("Atanh", "atanh"),
     UNARY("BitwiseNot", "bitwise_not"),
-    UNARY("Ceil", "ceil"),
-    UNARY("Cos", "cos"),
-    UNARY("Cosh", "cosh"),
-    UNARY("Erf", "erf"),
-    UNARY("Exp", "exp"),
     UNARY("Expm1", "expm1"),
-    UNARY("Floor", "floor"),
     UNARY("HardSwish", "hardswish"),
     UNARY("IsNaN", "isnan"),
-    UNARY("Log", "log"),
     UNARY("Log1p", "log1p"),
     UNARY("Mish", "mish"),
-    UNARY("Neg", "neg"),
     UNARY("Not", "logical_not"),
-    UNARY("Reciprocal", "reciprocal"),
-    UNARY("Round", "round"),
-    UNARY("Sigmoid", "sigmoid"),
-    UNARY("Sign", "sign"),
-    UNARY("Sin", "sin"),
-    UNARY("Sinh", "sinh"),
     UNARY("Softplus", "softplus"),
     UNARY("Softsign", "softsign"),
-    UNARY("Sqrt", "sqrt"),
-    UNARY("Tan", "tan"),
-    UNARY("Tanh", "tanh"),
     {"Acosh", run_formula, "x", NULL, "x: log(x + sqrt(x - 1) * sqrt(x + 1))"},
     {"Asinh", run_formula, "x", NULL,
      "x: a = x < 0 ? -x : x; m = a > 1e9 ? log(a) + 0.6931471805599453 : log1p(a + a * a / (1 + sqrt(1 + a * a))); x < "

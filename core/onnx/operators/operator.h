@@ -103,6 +103,7 @@ typedef struct {
     bool exists, optional, repeats, read, form_only, statistic, gives_type, quantization;
 } InputPort;
 
+Operator operator_for_op(const Op *op);          // for an op of one or two inputs whose record names its operator
 const Operator *operator_find(const char *name); // null if there is none
 InputPort operator_input(const Operator *kind, int position);
 

@@ -20,6 +20,8 @@ const STANDARD_FUNCTIONS = Set(Symbol.(split("""
     apply_type _apply_iterate _typeof_captured_variable has_free_typevars not_int kwcall kwerr diff_names structdiff
     """)))
 
+union!(STANDARD_FUNCTIONS, first.(UNARY_OPS), first.(BINARY_OPS))
+
 "These draw from the library's generator if they are given a device or a tensor. A call shows whether it drew from Julia's."
 const DRAWING_FUNCTIONS = (rand, randn, Random.rand!, Random.randn!)
 

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
 from briki._call import call_in_place, is_number
-from briki._functions import factories, named
+from briki._functions import factories
+from briki._functions.elementwise import ElementwiseMethods
 from briki._types import Ints, Number
 from briki.errors import Unsupported
 
@@ -15,62 +16,14 @@ if TYPE_CHECKING:
     from briki.random import Generator
 
 
-def _unary(op: str) -> Callable[[Any], Tensor]:
-    def method(self: Any) -> Tensor:
-        return call_in_place(op, self)
-
-    return named(op + "_", method)
-
-
-def _binary(op: str) -> Callable[[Any, Tensor | Number], Tensor]:
-    def method(self: Any, other: Tensor | Number) -> Tensor:
-        return call_in_place(op, self, other)
-
-    return named(op + "_", method)
-
-
 def _augmented(change: Callable[[Any, Any], Tensor]) -> Callable[[Any, Any], Any]:
     """As in PyTorch, `tensor += array` is `tensor = tensor + array`."""
     return lambda self, other: change(self, other) if isinstance(other, InPlace) or is_number(other) else NotImplemented
 
 
 class InPlace:
-    neg_ = _unary("neg")
-    abs_ = _unary("abs")
-    sign_ = _unary("sign")
-    floor_ = _unary("floor")
-    ceil_ = _unary("ceil")
-    round_ = _unary("round")
-    trunc_ = _unary("trunc")
-    square_ = _unary("square")
-    reciprocal_ = _unary("reciprocal")
-    sqrt_ = _unary("sqrt")
-    rsqrt_ = _unary("rsqrt")
-    exp_ = _unary("exp")
-    expm1_ = _unary("expm1")
-    log_ = _unary("log")
-    log2_ = _unary("log2")
-    log10_ = _unary("log10")
-    log1p_ = _unary("log1p")
-    sin_ = _unary("sin")
-    cos_ = _unary("cos")
-    tanh_ = _unary("tanh")
-    erf_ = _unary("erf")
-    sigmoid_ = _unary("sigmoid")
-    relu_ = _unary("relu")
-    logical_not_ = _unary("logical_not")
-    bitwise_not_ = _unary("bitwise_not")
-
-    mul_ = _binary("mul")
-    floor_divide_ = _binary("floor_divide")
-    remainder_ = _binary("remainder")
-    fmod_ = _binary("fmod")
-    pow_ = _binary("pow")
-    logical_and_ = _binary("logical_and")
-    logical_or_ = _binary("logical_or")
-    bitwise_and_ = _binary("bitwise_and")
-    bitwise_or_ = _binary("bitwise_or")
-    bitwise_xor_ = _binary("bitwise_xor")
+    def pow_(self: Any, other: Tensor | Number) -> Tensor:
+        return call_in_place("pow", self, other)
 
     def add_(self: Any, other: Tensor | Number, *, alpha: Number = 1) -> Tensor:
         return call_in_place("add", self, other, alpha=None if alpha == 1 else alpha)
@@ -148,6 +101,10 @@ class InPlace:
     def bernoulli_(self: Any, p: float = 0.5, *, generator: Generator | None = None) -> Tensor:
         return factories._draw_into("bernoulli", self, generator, p=p)
 
-    __iadd__, __isub__, __imul__, __itruediv__ = map(_augmented, (add_, sub_, mul_, div_))
-    __ifloordiv__, __imod__, __ipow__ = map(_augmented, (floor_divide_, remainder_, pow_))
-    __iand__, __ior__, __ixor__ = map(_augmented, (bitwise_and_, bitwise_or_, bitwise_xor_))
+    __iadd__, __isub__, __itruediv__, __ipow__ = map(_augmented, (add_, sub_, div_, pow_))
+    __imul__ = _augmented(ElementwiseMethods.mul_)
+    __ifloordiv__ = _augmented(ElementwiseMethods.floor_divide_)
+    __imod__ = _augmented(ElementwiseMethods.remainder_)
+    __iand__ = _augmented(ElementwiseMethods.bitwise_and_)
+    __ior__ = _augmented(ElementwiseMethods.bitwise_or_)
+    __ixor__ = _augmented(ElementwiseMethods.bitwise_xor_)

@@ -9,7 +9,7 @@ import numpy as np
 
 from briki import _host, _types
 from briki._call import call, is_number
-from briki._functions import conversions, factories, indexing, pointwise, products, reductions, shapes
+from briki._functions import conversions, elementwise, factories, indexing, pointwise, products, reductions, shapes
 from briki._functions.promotion import call_promoting
 from briki._types import Ints, Number, ints_of
 
@@ -40,65 +40,7 @@ def _operators(op: str) -> tuple[Operator, Operator]:
     return _operator(op), _operator(op, reflected=True)
 
 
-class Methods:
-    neg = pointwise.neg
-    abs = pointwise.abs
-    sign = pointwise.sign
-    floor = pointwise.floor
-    ceil = pointwise.ceil
-    round = pointwise.round
-    trunc = pointwise.trunc
-    frac = pointwise.frac
-    square = pointwise.square
-    reciprocal = pointwise.reciprocal
-    sqrt = pointwise.sqrt
-    rsqrt = pointwise.rsqrt
-    exp = pointwise.exp
-    exp2 = pointwise.exp2
-    expm1 = pointwise.expm1
-    log = pointwise.log
-    log2 = pointwise.log2
-    log10 = pointwise.log10
-    log1p = pointwise.log1p
-    logit = pointwise.logit
-    sin = pointwise.sin
-    cos = pointwise.cos
-    tan = pointwise.tan
-    asin = pointwise.asin
-    acos = pointwise.acos
-    atan = pointwise.atan
-    sinh = pointwise.sinh
-    cosh = pointwise.cosh
-    tanh = pointwise.tanh
-    atanh = pointwise.atanh
-    erf = pointwise.erf
-    sigmoid = pointwise.sigmoid
-    relu = pointwise.relu
-    logical_not = pointwise.logical_not
-    bitwise_not = pointwise.bitwise_not
-    isnan = pointwise.isnan
-    isinf = pointwise.isinf
-    isfinite = pointwise.isfinite
-    mul = pointwise.mul
-    floor_divide = pointwise.floor_divide
-    remainder = pointwise.remainder
-    fmod = pointwise.fmod
-    atan2 = pointwise.atan2
-    xlogy = pointwise.xlogy
-    eq = pointwise.eq
-    ne = pointwise.ne
-    lt = pointwise.lt
-    le = pointwise.le
-    gt = pointwise.gt
-    ge = pointwise.ge
-    logical_and = pointwise.logical_and
-    logical_or = pointwise.logical_or
-    logical_xor = pointwise.logical_xor
-    bitwise_and = pointwise.bitwise_and
-    bitwise_or = pointwise.bitwise_or
-    bitwise_xor = pointwise.bitwise_xor
-    maximum = pointwise.maximum
-    minimum = pointwise.minimum
+class Methods(elementwise.ElementwiseMethods):
     add = pointwise.add
     sub = pointwise.sub
     div = pointwise.div
@@ -194,7 +136,7 @@ class Methods:
     __eq__: Any = _operator("eq")
     __ne__: Any = _operator("ne")
     __hash__ = object.__hash__
-    __neg__, __abs__, __invert__ = neg, abs, bitwise_not
+    __neg__, __abs__, __invert__ = elementwise.neg, elementwise.abs, elementwise.bitwise_not
     __getitem__, __setitem__ = indexing._get, indexing._put
 
     # These take other arguments than their functions do.

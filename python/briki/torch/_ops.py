@@ -12,6 +12,7 @@ from torch.fx import Node
 
 import briki
 from briki import _functions
+from briki._functions.elementwise import ElementwiseMethods
 from briki._functions.in_place import InPlace
 from briki._functions.methods import Methods
 from briki.errors import Unsupported
@@ -123,7 +124,8 @@ _FUNCTIONS: dict[Any, Function] = {
 _METHODS: dict[str, Function] = {
     **{
         name: getattr(briki.Tensor, name)
-        for name, member in (*vars(Methods).items(), *vars(InPlace).items())
+        for base in (ElementwiseMethods, Methods, InPlace)
+        for name, member in vars(base).items()
         if inspect.isfunction(member) and name not in _NOT_OPS
     },
     # Briki's strides may differ inside a segment, and nothing there can tell a view from a copy.

@@ -2,7 +2,7 @@
 
 # ruff: noqa: F401, F403
 
-from briki._functions.pointwise import sigmoid, tanh
+from briki._functions.elementwise import sigmoid, tanh
 from briki.nn.functional.activation import *
 from briki.nn.functional.convolution import *
 from briki.nn.functional.loss import *
