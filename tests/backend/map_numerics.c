@@ -56,6 +56,26 @@ static void check_instruction(Code code, DType dtype) {
     trial_free(trial);
 }
 
+// Closely spaced, so that each piece of a fit is met. Few elements run as loops, and many as generated code.
+static void check_sweep(Code code, double reach, int64_t count) {
+    Map map = test_map(1, INTS(count));
+    test_output(&map, test_code(&map, code, test_input(&map, OPERAND_MEMORY, BK_F32, NULL), 0, 0), BK_F32, REDUCE_NONE,
+                NULL);
+    const Job job = map_job(&map, 1);
+    Trial *trial = trial_new(&job);
+    trial_fill(trial, 0, -reach, reach);
+    must(trial_run(trial));
+    double worst = 0;
+    for (int64_t i = 0; i < count; i++) {
+        const float wanted =
+            (float)reference_float_instruction(code, load_float(trial->buffers[0].values, BK_F32, i), 0, 0);
+        worst = fmax(worst, error_in_ulps(load_float(trial->buffers[1].result, BK_F32, i), wanted, BK_F32));
+    }
+    tap_ok(worst <= 4, "%s of %d values within %g of 0 is within 4 units of the last place (%.1f)", code_name(code),
+           (int)count, reach, worst);
+    trial_free(trial);
+}
+
 static void check_random_numbers(DType dtype) {
     Map map = test_map(2, INTS(37, 53));
     const int key = test_input(&map, OPERAND_SCALAR, BK_I64, NULL),
@@ -113,6 +133,24 @@ static void check_statistics(int64_t rows, int64_t columns, bool across) {
     trial_check(trial, "statistics %s %s keep NaN and infinities", way, SHAPE_TEXT(&map));
 }
 
+// Without a variance, it is only a sum.
+static void check_lone_mean(DType dtype, double value, bool across) {
+    Map map = test_map(2, INTS(777, 91));
+    const int x = test_input(&map, OPERAND_MEMORY, dtype, NULL);
+    map.code[x].lane = BK_F32;
+    test_output(&map, x, BK_F32, REDUCE_MEAN, across ? INTS(1, 0) : INTS(0, 1));
+    const Job job = map_job(&map, 1);
+    Trial *trial = trial_new(&job);
+    bool right = trial_matches(trial);
+    trial_fill(trial, 0, value, value);
+    must(trial_run(trial));
+    for (int64_t i = 0; i < trial->buffers[1].count; i++)
+        right &= load_float(trial->buffers[1].result, BK_F32, i) == load_float(trial->buffers[0].values, dtype, 0);
+    tap_ok(right, "a lone mean of %s %s is right, and exact if all are %g", dtype_name(dtype),
+           across ? "across" : "down", value);
+    trial_free(trial);
+}
+
 static void check_fault(void) {
     Map map = test_map(1, INTS(200000));
     const int index = test_input(&map, OPERAND_MEMORY, BK_I64, NULL);
@@ -137,6 +175,17 @@ int main(void) {
         for (Code code = CODE_NEG; code < CODE_COUNT; code++)
             check_instruction(code, dtype);
         check_random_numbers(dtype);
+    }
+    static const Code generated[] = {CODE_EXP, CODE_SIGMOID, CODE_TANH, CODE_ERF};
+    for (int i = 0; i < COUNT_OF(generated); i++) {
+        check_sweep(generated[i], 5, 200);
+        check_sweep(generated[i], 5, 100000);
+        check_sweep(generated[i], 80, 30000);
+    }
+    for (int across = 0; across < 2; across++) {
+        check_lone_mean(BK_F32, 1000.1, across);
+        check_lone_mean(BK_BF16, 3e38, across);
+        check_lone_mean(BK_U8, 251, across);
     }
     check_statistics(70000, 3, false);
     check_statistics(3000, 72, false);

@@ -10,9 +10,9 @@ enum { ROWS = 150, COLUMNS = 203, COUNT = ROWS * COLUMNS, MOST_OPERANDS = 10 };
 
 typedef struct {
     Map map;
-    bool flushes;
+    bool flushes, in_tiles;
     bool zeros_are_equal; // whatever their signs
-    int64_t data[MOST_OPERANDS][COUNT], wanted[COUNT];
+    int64_t data[MOST_OPERANDS][COUNT], wanted[2][COUNT];
 } Case;
 
 static Case the_case;
@@ -20,6 +20,7 @@ static Case the_case;
 static Case *case_new(int64_t columns, bool flushes) {
     the_case.map = test_map(2, INTS(ROWS, columns));
     the_case.flushes = flushes;
+    the_case.in_tiles = random_int(0, 1);
     the_case.zeros_are_equal = false;
     return &the_case;
 }
@@ -85,12 +86,12 @@ static int add_awkward_input(Case *test, DType dtype) {
 // ---- Running ----
 
 // From right to left and bottom to top, so that a tile which writes past its end spoils one that is done.
-static void run_in_tiles(const Program *program, const Span *hoisted, int64_t columns, int64_t fold) {
+static void run_in_tiles(const Program *program, const Span *hoisted, Tally tally, int64_t columns, int64_t fold) {
     for (int64_t end = ROWS, rows; end > 0; end -= rows) {
         rows = random_int(1, MIN(end, 13));
         for (int64_t right = columns, width; right > 0; right -= width) {
             width = fold > 1 ? columns : random_int(1, right);
-            MapTile tile = {end - rows, rows, 1, right - width, width, fold};
+            MapTile tile = {end - rows, rows, 1, right - width, width, fold, .tally = tally};
             tile.target = span_from(hoisted[program->input_count], tile.row, tile.column);
             run_tile(program, hoisted, &tile);
         }
@@ -101,8 +102,10 @@ static void run_in_tiles(const Program *program, const Span *hoisted, int64_t co
 static bool run_case(Case *test) {
     static Frame frame;
     const Map *map = &test->map;
+    static Cell cells[MOMENT_PLANES * COLUMNS];
+    const Tally tally = {cells, COLUMNS};
     const int64_t columns = map->shape[1], fold = columns < WIDEST_VECTOR ? 4 : 1;
-    AccessPattern access = {.generate = true, .flushes_subnormals = test->flushes};
+    AccessPattern access = {.generate = true, .flushes_subnormals = test->flushes, .in_tiles = test->in_tiles};
     Arg args[MOST_OPERANDS];
     for (int i = 0; i < map_operand_count(map); i++) {
         const int64_t *strides = map->operands[i].strides;
@@ -118,10 +121,13 @@ static bool run_case(Case *test) {
     frame_start(&frame, program, columns * fold);
     run_level(&frame, LEVEL_UNIFORM, 1, 1);
     run_level(&frame, LEVEL_COLUMN, fold, columns);
-    run_in_tiles(program, frame.spans, columns, fold);
-    const bool is_one_pass = program->pass_span_count > 0 || !set->generated_bytes;
+    tally_clear(program, tally, columns * fold);
+    run_in_tiles(program, frame.spans, tally, columns, fold);
+    tally_unfold(program, tally, columns * fold, columns);
+    tally_store(program, tally, columns, frame.spans);
+    const bool is_one_pass = program->is_one_pass || !set->generated_bytes;
     program_free(program);
-    args[map->input_count].pointer = test->wanted;
+    FOR_OUTPUTS(i, map) args[i].pointer = test->wanted[i - map->input_count];
     must(reference_map(map, args));
     return is_one_pass;
 }
@@ -138,7 +144,7 @@ static Outcome outcome_of(Case *test, int value, DType dtype) {
     const int64_t count = ROWS * test->map.shape[1];
     for (int64_t i = 0; i < count; i++) {
         const double got = load_float(test->data[test->map.input_count], dtype, i),
-                     wanted = load_float(test->wanted, dtype, i);
+                     wanted = load_float(test->wanted[0], dtype, i);
         const bool may_flush = test->flushes && got == 0 && fabs(wanted) <= FLT_MIN;
         if (may_flush ||
             (isnan(wanted) ? isnan(got)
@@ -256,16 +262,45 @@ static void check_coarse(Function function, DType dtype, bool flushes) {
 }
 
 // As a quantised file spells SiLU out. The sums of a convolution or a stored byte decide the result.
-static void check_chain(DType from, DType dtype, int64_t columns) {
-    Case *test = case_new(columns, false);
+static int quantized_silu(Case *test, DType from, DType dtype) {
     const int source = add_input(test, from, NULL, -300, 300), zero = add_uniform(test, dtype, 100);
     const int scale = add_uniform(test, BK_F32, 0.043), gate_scale = add_uniform(test, BK_F32, 1 / 155.0);
     const int scaled = apply(test, CODE_MUL, apply(test, CODE_SUB, source, zero), scale);
     const int x = from == dtype ? scaled : requantize(test, scaled, scale, zero, dtype);
     const int gate = requantize(test, apply(test, CODE_SIGMOID, x, 0), gate_scale, zero, dtype);
-    const Outcome outcome = outcome_of(test, quantize(test, apply(test, CODE_MUL, x, gate), scale, zero, dtype), dtype);
-    tap_ok(outcome.is_one_pass && outcome.worst <= 1 && outcome.missed < 0.01,
-           "a quantised SiLU from %s to %s in rows of %d", dtype_name(from), dtype_name(dtype), (int)columns);
+    return quantize(test, apply(test, CODE_MUL, x, gate), scale, zero, dtype);
+}
+
+static void check_chain(DType from, DType dtype, int64_t columns) {
+    bool close = true;
+    for (int turn = 0; turn < 8; turn++) {
+        Case *test = case_new(columns, false);
+        const int byte = quantized_silu(test, from, dtype);
+        const Outcome outcome =
+            turn % 2 ? outcome_of(test, byte, dtype) : outcome_of(test, cast(test, byte, dtype), BK_BF16);
+        close &= outcome.is_one_pass && outcome.worst <= 1 && outcome.missed < 0.01;
+    }
+    tap_ok(close, "a quantised SiLU from %s to %s in rows of %d", dtype_name(from), dtype_name(dtype), (int)columns);
+}
+
+// As the layer before a squeeze-and-excite block gives it. It is checked against what the same run has stored.
+static void check_mean(DType dtype, int64_t columns, bool flushes) {
+    Case *test = case_new(columns, flushes);
+    const int y = dtype_is_float(dtype) ? apply(test, CODE_RELU, add_input(test, BK_F32, NULL, -1, 3), 0)
+                                        : quantized_silu(test, BK_I32, dtype);
+    test_output(&test->map, y, dtype, REDUCE_NONE, NULL);
+    test_output(&test->map, cast(test, y, dtype), BK_F32, REDUCE_MEAN, INTS(0, 1));
+    run_case(test);
+    double worst = 0;
+    for (int64_t column = 0; column < columns; column++) {
+        double sum = 0;
+        for (int64_t row = 0; row < ROWS; row++)
+            sum += load_float(test->data[test->map.input_count], dtype, row * columns + column);
+        const double error = fabs(load_float(test->data[test->map.input_count + 1], BK_F32, column) * ROWS / sum - 1);
+        worst = error <= worst ? worst : isnan(error) ? INFINITY : error;
+    }
+    tap_ok(worst <= 2 * FLT_EPSILON, "the means of %d columns of %s%s", (int)columns, dtype_name(dtype),
+           flushes ? ", flushing" : "");
 }
 
 int main(void) {
@@ -288,6 +323,8 @@ int main(void) {
         check_quantizing(dtype, columns);
         check_chain(BK_I32, dtype, columns);
         check_chain(dtype, dtype, columns);
+        check_mean(dtype, columns, false);
+        check_mean(BK_BF16, columns, turn % 2);
     }
     return tap_done();
 }

@@ -1,4 +1,6 @@
 // Seeded random maps: programs, types, shapes, strides and reductions.
+#include <float.h>
+
 #include "tests/backend/harness/programs.h"
 
 static int64_t random_extent(int64_t room) {
@@ -36,7 +38,12 @@ static void random_strides(const Map *map, uint32_t skipped, bool is_input, int6
 }
 
 static uint32_t random_axes(const Map *map) { return (uint32_t)random_int(0, (1 << map->rank) - 1); }
-static DType random_type(DType usual) { return random_int(0, 4) ? usual : (DType)random_int(1, DTYPE_LIMIT - 1); }
+
+static int other_types_in_ten = 2;
+
+static DType random_type(DType usual) {
+    return random_int(1, 10) > other_types_in_ten ? usual : (DType)random_int(1, DTYPE_LIMIT - 1);
+}
 
 static void add_inputs(Draft *draft, int count) {
     for (int i = 0; i < count; i++) {
@@ -107,6 +114,56 @@ static void check_family(const char *name, int count, int64_t most_elements, int
     }
 }
 
+// Each value is read again after all are made, so generated code must keep some on its stack.
+static void check_crowded_registers(int values, bool are_masks) {
+    Map map = test_map(2, INTS(9, 75));
+    const int x = test_input(&map, OPERAND_MEMORY, BK_BF16, NULL),
+              y = test_input(&map, OPERAND_MEMORY, BK_F32, INTS(0, 1));
+    int made[MAP_MAX_CODE], last = x;
+    for (int i = 0; i < values; i++) {
+        made[i] = test_code(&map, are_masks ? CODE_LT : i % 2 ? CODE_ADD : CODE_SUB, last, i % 3 ? y : x, 0);
+        last = are_masks ? test_code(&map, CODE_SELECT, made[i], test_code(&map, CODE_ADD, last, y, 0), x) : made[i];
+    }
+    for (int i = 0; i < values; i++)
+        last = are_masks ? test_code(&map, CODE_SELECT, made[i], test_code(&map, CODE_SUB, last, x, 0), last)
+                         : test_code(&map, CODE_ADD, last, made[i], 0);
+    test_output(&map, last, BK_F32, REDUCE_NONE, NULL);
+    test_output(&map, last, BK_F32, REDUCE_SUM, INTS(0, 1));
+    const Job job = map_job(&map, 1);
+    Trial *trial = trial_new(&job);
+    fill_exactly(trial);
+    trial_check(trial, "%d %s at once", values, are_masks ? "masks" : "values");
+}
+
+// Transposes, fills and strided copies.
+static void check_moves(DType dtype) {
+    bool all_match = true;
+    for (int left = 400; left > 0 && all_match; left--) {
+        Map map = random_space(12000);
+        int64_t from[MAX_RANK], to[MAX_RANK];
+        random_strides(&map, random_int(0, 4) ? 0 : random_axes(&map), true, from);
+        random_strides(&map, 0, false, to);
+        test_output(&map, test_input(&map, OPERAND_MEMORY, dtype, from), dtype, REDUCE_NONE, to);
+        const Job job = map_job(&map, 1);
+        Trial *trial = trial_new(&job);
+        trial_fill(trial, 0, 0, 255);
+        trial->tolerance = DBL_MIN;
+        if (!(all_match = trial_matches(trial)))
+            note_map(&map);
+        trial_free(trial);
+    }
+    tap_ok(all_match, "moves of %s", dtype_name(dtype));
+}
+
+// Large enough to be prefetched.
+static void check_large_sums(void) {
+    Map map = test_map(2, INTS(11000, 147));
+    const int x = test_input(&map, OPERAND_MEMORY, BK_BF16, NULL), y = test_input(&map, OPERAND_MEMORY, BK_F32, NULL);
+    test_output(&map, test_code(&map, CODE_MUL, x, y, 0), BK_F32, REDUCE_SUM, INTS(0, 1));
+    const Job job = map_job(&map, 1);
+    check_job(&job, "sums of a map larger than the cache");
+}
+
 // An optimizer's update: many sizes, some gradients in another layout, all in place.
 static void check_many_maps(void) {
     enum { COUNT = 60 };
@@ -144,5 +201,16 @@ int main(void) {
     check_family("maps for several threads", 18, 150000, 4, 4, false);
     check_family("reductions for several threads", 36, 150000, 4, 3, true);
     check_many_maps();
+    check_large_sums();
+    check_crowded_registers(20, false);
+    check_crowded_registers(50, false);
+    check_crowded_registers(20, true);
+    other_types_in_ten = 10;
+    check_family("copies between all types", 600, 12000, 1, 0, false);
+    check_family("programs on all types", 450, 4000, 5, 10, false);
+    check_family("reductions of all types", 300, 6000, 4, 5, true);
+    check_moves(BK_U8);
+    check_moves(BK_BF16);
+    check_moves(BK_F32);
     return tap_done();
 }

@@ -49,7 +49,7 @@ typedef struct {
 
 static void describe_operands(const Map *map, Fusion *fusion, AccessPattern *access) {
     memset(access, 0, sizeof *access);
-    access->generate = true;
+    access->generate = access->in_tiles = true;
     access->flushes_subnormals = fusion->is_narrow;
     bool folds = true;
     for (int i = 0; i < fusion->operand_count; i++) {

@@ -55,17 +55,42 @@ static void find_stages(Compiler *compiler, bool generates) {
         add_converting_stage(compiler);
 }
 
-static void list_reductions(Program *program, const Map *map) {
+static bool has_variance(const Map *map, int value) {
+    FOR_OUTPUTS(i, map) {
+        if (map->operands[i].value == value && map->operands[i].reduce == REDUCE_VARIANCE)
+            return true;
+    }
+    return false;
+}
+
+// A mean without a variance needs only a sum, if that of equal values is exact. In f32 that holds for a block of
+// small whole numbers, and is of no account after products of narrow types.
+static TallyKind kind_of_tally(const Compiler *compiler, const Operand *output) {
     static const uint8_t kinds[] = {[REDUCE_SUM] = TALLY_SUM,
                                     [REDUCE_MAX] = TALLY_MAX,
                                     [REDUCE_MIN] = TALLY_MIN,
                                     [REDUCE_MEAN] = TALLY_MOMENTS,
                                     [REDUCE_VARIANCE] = TALLY_MOMENTS};
+    const Map *map = &compiler->map;
+    if (output->reduce != REDUCE_MEAN || map->code[output->value].lane != BK_F32 || has_variance(map, output->value))
+        return kinds[output->reduce];
+    const AccessPattern *access = &compiler->program->access;
+    const Facts *facts = &compiler->facts[output->value];
+    const bool is_short = facts->is_whole && lies_within(facts, INT8_MIN, UINT8_MAX);
+    return is_short || access->flushes_subnormals ? TALLY_SUM : access->across ? TALLY_MOMENTS : TALLY_WIDE_SUM;
+}
+
+static void list_reductions(Compiler *compiler) {
+    Program *program = compiler->program;
+    const Map *map = &compiler->map;
     FOR_OUTPUTS(i, map) {
         const Operand *output = &map->operands[i];
         if (!output->reduce)
             continue;
-        Reduced reduced = {(uint8_t)i, output->reduce, output->dtype, kinds[output->reduce],
+        program->terms = 1;
+        for (int axis = 0; axis < map->rank; axis++)
+            program->terms *= output->strides[axis] ? 1 : (double)map->shape[axis];
+        Reduced reduced = {(uint8_t)i, output->reduce, output->dtype, kind_of_tally(compiler, output),
                            .plane = (uint16_t)program->planes};
         reduced.integer = map->code[output->value].lane == BK_I64 && reduced.kind != TALLY_MOMENTS;
         for (const Reduced *other = program->reduced; other < program->reduced + program->reduced_count; other++)
@@ -86,5 +111,5 @@ void analyse_values(Compiler *compiler, bool generates) {
     for (int i = 0; i < compiler->map.length; i++)
         compiler->values[i].level = levels[i];
     find_stages(compiler, generates);
-    list_reductions(compiler->program, &compiler->map);
+    list_reductions(compiler);
 }

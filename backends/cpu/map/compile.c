@@ -2,13 +2,14 @@
 #include "backends/cpu/map/compiler.h"
 #include "base/platform.h"
 
-enum { NONE = 0, FOREVER = INT16_MAX }; // span 0 is an operand, and so never a result
-enum { MAX_TABLES = 2 };
+enum { NONE = 0, FOREVER = INT16_MAX };     // span 0 is an operand, and so never a result
+enum { MAX_TABLES = 2, MAX_SUBTOTALS = 6 }; // each takes registers
 
 static const Lane *lane_of(const Compiler *compiler, DType lane) { return lane_loops(compiler->program->set, lane); }
 
 static void note_read(Compiler *compiler, Level level, int span) {
     Life *life = &compiler->lives[span];
+    life->is_used_in_blocks |= level & LEVEL_ROW;
     if (life->level != level)
         life->last_read = FOREVER;
     life->last_read = (int16_t)MAX(life->last_read, compiler->program->steps[level].count);
@@ -133,11 +134,19 @@ static void add_direct_stores(Compiler *compiler, Run *run, bool *is_source) {
         if (!is_stored_directly(compiler, i))
             continue;
         compiler->stored[i] = true;
+        note_read(compiler, LEVEL_ELEMENT, i);
         run->sinks[run->sink_count++] = (Sink){(uint16_t)output->value, (uint16_t)i, output->dtype};
         is_source[output->value] |= !run->is_member[output->value];
         if (run->is_member[output->value] && output->dtype == run->lane)
             compiler->values[output->value].home = (uint16_t)i;
     }
+}
+
+static bool is_summed_down(const Program *program, int operand) {
+    for (int i = 0; i < program->reduced_count; i++)
+        if (program->reduced[i].operand == operand)
+            return program->reduced[i].kind == TALLY_SUM && !program->access.across;
+    return false;
 }
 
 static void add_sinks(Compiler *compiler, Run *run, int position, bool is_read_later) {
@@ -148,12 +157,13 @@ static void add_sinks(Compiler *compiler, Run *run, int position, bool is_read_l
         const Operand *output = &map->operands[i];
         if (output->value != position || compiler->stored[i])
             continue;
-        if (output->reduce == REDUCE_SUM && !compiler->program->access.across && value->subtotal == NONE) {
+        const bool sums = is_summed_down(compiler->program, i);
+        if (sums && value->subtotal == NONE && compiler->subtotal_count < MAX_SUBTOTALS) {
+            compiler->subtotal_count++;
             value->subtotal = add_result(compiler, LEVEL_ELEMENT, lane, (Step){.kind = STEP_SUBTOTAL});
             run->sinks[run->sink_count++] = (Sink){(uint16_t)position, value->subtotal, lane, true};
-        } else {
-            is_read_later = true;
         }
+        is_read_later |= !sums || value->subtotal == NONE;
     }
     if (is_read_later && value->home == NONE) {
         value->home = add_result(compiler, LEVEL_ELEMENT, lane, (Step){.kind = STEP_RESERVE});
@@ -171,50 +181,50 @@ static uint16_t unconverted_span(Compiler *compiler, uint16_t input) {
 
 static size_t add_function(Compiler *compiler, const Run *run) {
     size_t entry = 0;
-    for (int i = 0; i < compiler->map.length; i++)
-        note_read(compiler, LEVEL_ELEMENT, run->spans[i]);
     compiler->is_too_large |= !generate(run, compiler->program->set->generated_bytes, &compiler->machine_code, &entry);
     return entry;
 }
 
-// Lets stores of bytes look them up, where one byte decides them.
-static void add_tables(Compiler *compiler, Run *run) {
+// Lets the conversion of a value to bytes be looked up, if one byte decides it.
+static bool add_table(Compiler *compiler, Run *run, int value) {
+    const int key = (int)run->keys[value];
+    if (run->tables[value] || key == NO_KEY || key == value || !run->is_member[key] || !run->is_member[value] ||
+        compiler->table_count == MAX_TABLES)
+        return run->tables[value];
     Program *program = compiler->program;
-    int8_t keys[MAP_MAX_CODE];
-    find_keys(&compiler->map, program, keys);
-    for (Sink *sink = run->sinks; sink < run->sinks + run->sink_count && compiler->table_count < MAX_TABLES; sink++) {
-        const int key = (int)keys[sink->value];
-        if (!is_byte(sink->dtype) || key == NO_KEY || key == sink->value || !run->is_member[key])
-            continue;
-        Run filling = *run;
-        filling.spans[key] = (uint16_t)program->span_count++;
-        sink->key = (uint16_t)key;
-        sink->table = (uint16_t)program->span_count; // the next result
-        filling.sinks[0] = (Sink){sink->value, sink->table, sink->dtype, .key = sink->key};
-        filling.sink_count = 1;
-        filling.fills_table = true;
-        const Step step = {.kind = STEP_TABLE, .a = filling.spans[key], .entry = add_function(compiler, &filling)};
-        add_result(compiler, LEVEL_UNIFORM, BK_I64, step);
-        compiler->table_count++;
-    }
+    Run filling = *run;
+    memset(filling.tables, 0, sizeof filling.tables);
+    filling.spans[key] = (uint16_t)program->span_count++;
+    filling.sinks[0] = (Sink){(uint16_t)value, (uint16_t)program->span_count, BK_U8}; // the next result
+    filling.sink_count = 1;
+    filling.fills_table = true;
+    const Step step = {.kind = STEP_TABLE, .a = filling.spans[key], .entry = add_function(compiler, &filling)};
+    run->tables[value] = add_result(compiler, LEVEL_UNIFORM, BK_I64, step);
+    compiler->table_count++;
+    return true;
 }
 
-// They count only if this run turns out to be the only step.
-static void list_pass_spans(Program *program, const Run *run) {
-    bool is_used[MAX_SPANS] = {0};
-    for (int i = 0; i < run->map->length; i++)
-        is_used[run->spans[i]] |= run->map->code[i].code != CODE_CONSTANT;
+// From the sinks backwards, since what only a table's value reads needs no table of its own.
+static void add_tables(Compiler *compiler, Run *run) {
+    find_keys(&compiler->map, compiler->program, run->keys);
+    bool is_needed[MAP_MAX_CODE] = {0};
     for (const Sink *sink = run->sinks; sink < run->sinks + run->sink_count; sink++)
-        is_used[sink->span] = is_used[sink->table] = true;
-    program->pass_span_count = 0;
-    for (int span = 0; span < program->span_count && program->span_count <= MAX_PASS_SPANS; span++)
-        if (is_used[span])
-            program->pass_spans[program->pass_span_count++] = (uint8_t)span;
+        is_needed[is_byte(sink->dtype) && add_table(compiler, run, sink->value) ? run->keys[sink->value]
+                                                                                : sink->value] = true;
+    for (int i = compiler->map.length - 1; i >= 0; i--) {
+        Instruction *instruction = &compiler->map.code[i];
+        if (!is_needed[i] || !run->is_member[i])
+            continue;
+        if (instruction->code == CODE_CAST && is_byte(instruction->b) && add_table(compiler, run, instruction->a))
+            is_needed[run->keys[instruction->a]] = true;
+        else
+            FOR_ARGUMENTS(read, instruction) is_needed[read] = true;
+    }
 }
 
 static void add_generated(Compiler *compiler, int stage) {
     Map *map = &compiler->map;
-    Run run = {map, compiler->facts, compiler->generated_lane, compiler->program->access.flushes_subnormals};
+    Run run = {map, compiler->facts, compiler->generated_lane, &compiler->program->access};
     bool is_source[MAP_MAX_CODE] = {0}, is_read_later[MAP_MAX_CODE] = {0};
     for (int i = 0; i < map->length; i++) {
         if (!compiler->values[i].live)
@@ -229,7 +239,7 @@ static void add_generated(Compiler *compiler, int stage) {
         add_direct_stores(compiler, &run, is_source);
     for (int i = 0; i < map->length; i++) {
         run.levels[i] = compiler->values[i].level;
-        if (is_source[i])
+        if (is_source[i] && map->code[i].code != CODE_CONSTANT)
             run.spans[i] = run.levels[i] & LEVEL_COLUMN ? columns_span(compiler, i) : compiler->values[i].home;
         else if (run.is_member[i] && map->code[i].code == CODE_LOAD)
             run.spans[i] = unconverted_span(compiler, map->code[i].a);
@@ -237,8 +247,11 @@ static void add_generated(Compiler *compiler, int stage) {
             add_sinks(compiler, &run, i, is_read_later[i]);
     }
     add_tables(compiler, &run);
+    for (int i = 0; i < map->length; i++) {
+        note_read(compiler, LEVEL_ELEMENT, run.spans[i]);
+        note_read(compiler, LEVEL_ELEMENT, run.tables[i]);
+    }
     add_step(compiler, LEVEL_ELEMENT, (Step){.kind = STEP_GENERATED, .entry = add_function(compiler, &run)});
-    list_pass_spans(compiler->program, &run);
 }
 
 static void add_reductions(Compiler *compiler, int stage) {
@@ -265,6 +278,7 @@ static void add_reductions(Compiler *compiler, int stage) {
 
 static void add_store(Compiler *compiler, int operand, uint16_t from) {
     const Move move = mover_of(compiler->program->set, dtype_size(compiler->map.operands[operand].dtype));
+    note_read(compiler, LEVEL_ELEMENT, operand);
     add_step(compiler, LEVEL_ELEMENT, (Step){.kind = STEP_STORE, .to = (uint16_t)operand, .a = from, .move = move});
 }
 
@@ -309,8 +323,11 @@ static void compile(Compiler *compiler, bool generates) {
         }
         add_stores(compiler);
     }
-    if (program->steps[LEVEL_ROW].count || program->steps[LEVEL_ELEMENT].count > 1)
-        program->pass_span_count = 0;
+    program->is_one_pass = !program->steps[LEVEL_ROW].count && program->steps[LEVEL_ELEMENT].count == 1 &&
+                           program->steps[LEVEL_ELEMENT].items->kind == STEP_GENERATED;
+    for (int span = 0; span < program->span_count; span++)
+        if (compiler->lives[span].is_used_in_blocks && !(compiler->lives[span].level & LEVEL_ROW))
+            program->block_spans[program->block_span_count++] = (uint16_t)span;
     plan_scratch(compiler);
 }
 

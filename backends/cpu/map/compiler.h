@@ -15,6 +15,7 @@ typedef struct {
 typedef struct {
     uint8_t level;
     int16_t last_read; // the step of its level after which its slot is free
+    bool is_used_in_blocks;
 } Life;
 
 typedef struct {
@@ -24,7 +25,7 @@ typedef struct {
     Value values[MAP_MAX_CODE];
     Life lives[MAX_SPANS];
     bool stored[MAP_MAX_OPERANDS];
-    int store_count, table_count, last_stage;
+    int store_count, table_count, subtotal_count, last_stage;
     DType generated_lane; // generated code works in one
     Text machine_code;
     bool out_of_memory, is_too_large;

@@ -97,7 +97,6 @@ static void run_result(Frame *frame, const Step *step, Level level, int64_t rows
         fill_table(frame, step, to);
         break;
     case STEP_SUBTOTAL:
-        memset(to.at, 0, (size_t)round_up(to.row_step, CACHE_LINE));
         to.row_step = 0;
         break;
     default:
@@ -138,8 +137,7 @@ static void run_blocks(Frame *frame, int64_t rows, int64_t columns) {
         height = MIN(height, rows);
         run_level(frame, LEVEL_ROW, height, 1);
         run_level(frame, LEVEL_ELEMENT, height, columns);
-        for (int i = 0; i < program->operand_count; i++)
-            frame->spans[i] = span_from(frame->spans[i], height, 0);
+        FOR_BLOCK_SPANS(i, program) frame->spans[i] = span_from(frame->spans[i], height, 0);
         if (program->access.across)
             frame->tally.cells += height;
     }
@@ -150,8 +148,7 @@ void run_rows(Frame *frame, int64_t rows, int64_t columns, int64_t fold) {
         run_blocks(frame, rows, columns);
         return;
     }
-    for (int i = 0; i < frame->program->operand_count; i++)
-        frame->spans[i].row_step *= fold;
+    FOR_BLOCK_SPANS(i, frame->program) frame->spans[i].row_step *= fold;
     run_blocks(frame, rows / fold, columns * fold);
     if (rows % fold)
         run_blocks(frame, 1, rows % fold * columns);

@@ -9,21 +9,23 @@ enum { NO_KEY = -1 };
 typedef struct {
     uint16_t value, span;
     uint8_t dtype;
-    bool sums;           // adds each row to the one row of a subtotal
-    uint16_t table, key; // unless `table` is 0, the span in which the byte of the member `key` finds the byte to store
+    bool sums; // writes one row, of the sums of the columns
 } Sink;
 
 typedef struct {
     const Map *map;
     const Facts *facts;
     DType lane;
-    bool flushes_subnormals;
+    const AccessPattern *access;
     bool is_member[MAP_MAX_CODE];
     uint16_t spans[MAP_MAX_CODE]; // of the members that load, and of the values that members read and do not compute
     uint8_t levels[MAP_MAX_CODE];
+    // Unless 0, the span in which a value's key finds the byte that the value converts to.
+    uint16_t tables[MAP_MAX_CODE];
+    int8_t keys[MAP_MAX_CODE];
     Sink sinks[MAP_MAX_CODE + MAP_MAX_OPERANDS];
     int sink_count;
-    bool fills_table; // for its one sink, from the keys in the span of that sink's key
+    bool fills_table; // for its one sink, from all 256 bytes in the span of the value's key
 } Run;
 
 bool can_generate(const Map *map, int position);

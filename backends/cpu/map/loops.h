@@ -29,7 +29,8 @@ typedef union {
     int64_t integer;
 } Cell;
 
-typedef enum { TALLY_SUM, TALLY_MAX, TALLY_MIN, TALLY_MOMENTS, TALLY_KINDS } TallyKind;
+// A wide sum is added in f64 throughout, so that of equal f32 values is exact. It only runs down the columns.
+typedef enum { TALLY_SUM, TALLY_MAX, TALLY_MIN, TALLY_MOMENTS, TALLY_WIDE_SUM, TALLY_KINDS } TallyKind;
 
 // Moments take four planes of cells. The sums are of distances from `shift`, which lies among the values, so that
 // they neither cancel nor round where the values are equal. Where the count is 0 the other planes mean nothing.

@@ -19,7 +19,6 @@ enum { AREA_SUBTOTALS = LEVEL_COUNT, AREA_COUNT };
 enum {
     MAX_SPANS = 5 * MAP_MAX_CODE + 4 * MAP_MAX_OPERANDS, // a value may be loaded, converted, and spread to 3 levels
     WIDEST_VECTOR = 16,                                  // in elements
-    MAX_PASS_SPANS = 96,                                 // in a program that runs without a frame
     BYTE_VALUES = 256,
 };
 
@@ -31,6 +30,7 @@ typedef struct {
     bool generate; // the map is large enough to be worth machine code
     // Where a result is rounded to bf16 or a byte, a subnormal number may count as 0, in it or as a divisor.
     bool flushes_subnormals;
+    bool in_tiles; // blocks are small, and in cache
 } AccessPattern;
 
 typedef enum {
@@ -42,7 +42,7 @@ typedef enum {
     STEP_COMPUTE,   // to = compute(a, b, c)
     STEP_CHECK,     // to = `a`, or 0 and a fault
     STEP_RESERVE,   // to = room for what the next generated step writes
-    STEP_SUBTOTAL,  // to = one row of zeros, which the next generated step adds to
+    STEP_SUBTOTAL,  // to = room for one row, where the next generated step puts the sums of columns
     STEP_TABLE,     // to = the bytes that machine code makes of all 256 bytes, which it finds in `a`
     STEP_GENERATED, // machine code, which finds its own spans
     STEP_STORE,     // the operand `to` = `a`
@@ -79,13 +79,18 @@ typedef struct {
     int slots[AREA_COUNT], slot_size[AREA_COUNT]; // how many results an area holds at once, and their widest element
     Reduced reduced[MAP_MAX_OPERANDS];
     int reduced_count, planes;
+    double terms;                                // in each reduction
     int64_t max_rows, max_columns, max_elements; // of a block
     char *machine_code;
     size_t machine_code_bytes;
-    // What the machine code reads and writes, if one pass of it is all the work on rows and elements. Else none.
-    uint8_t pass_spans[MAX_PASS_SPANS];
-    int pass_span_count;
+    bool is_one_pass;                // one call of the machine code is all the work on rows and elements
+    uint16_t block_spans[MAX_SPANS]; // those that this work uses, and does not make
+    int block_span_count;
 } Program;
+
+#define FOR_BLOCK_SPANS(name, program)                                                                                 \
+    for (int turn_ = 0, name; turn_ < (program)->block_span_count && (name = (program)->block_spans[turn_], true);     \
+         turn_++)
 
 bk_error *program_new(const Map *map, const AccessPattern *access, const InstructionSet *set, Program **program);
 void program_free(Program *program);

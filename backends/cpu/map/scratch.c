@@ -46,6 +46,7 @@ static void set_limits(Program *program) {
         const Step *step = &program->steps[LEVEL_ELEMENT].items[i];
         passes += step->kind != STEP_SUBTOTAL && !step->one_row;
         passes += step->kind == STEP_REDUCE && !step->one_row && !program->access.across; // it takes strips
+        passes += step->kind == STEP_SUBTOTAL; // and so does the code that fills it
     }
     program->max_elements = capacity(program, LEVEL_ELEMENT, BLOCK_BYTES);
     if (passes > 1)

@@ -19,8 +19,8 @@ __attribute__((noinline)) static void run_steps(const Program *program, const Sp
     Frame frame;
     frame_start(&frame, program, tile->columns * tile->fold);
     for (int64_t done = 0; done < tile->columns; done += program->max_columns) {
-        for (int i = 0; i < program->span_count; i++)
-            frame.spans[i] = span_in_tile(&hoisted[i], tile, done);
+        FOR_BLOCK_SPANS(i, program)
+        frame.spans[i] = span_in_tile(&hoisted[i], tile, done);
         place_tile(program, tile, done, frame.spans);
         if (program->planes)
             frame.tally = (Tally){tile->tally.cells + tile->column + done, tile->tally.plane};
@@ -30,27 +30,27 @@ __attribute__((noinline)) static void run_steps(const Program *program, const Sp
 
 static void run_folded(const Program *program, const char *entry, Span *spans, const MapTile *tile) {
     const int64_t whole = tile->rows / tile->fold, rest = tile->rows - whole * tile->fold;
-    for (int i = 0; i < program->pass_span_count; i++)
-        spans[program->pass_spans[i]].row_step *= tile->fold;
+    FOR_BLOCK_SPANS(i, program)
+    spans[i].row_step *= tile->fold;
     if (whole)
         call_generated(entry, spans, whole, tile->columns * tile->fold);
     if (!rest)
         return;
-    for (int i = 0; i < program->pass_span_count; i++)
-        spans[program->pass_spans[i]] = span_from(spans[program->pass_spans[i]], whole, 0);
+    FOR_BLOCK_SPANS(i, program)
+    spans[i] = span_from(spans[i], whole, 0);
     call_generated(entry, spans, 1, rest * tile->columns);
 }
 
 void run_tile(const Program *program, const Span *hoisted, const MapTile *tile) {
     if (tile->rows <= 0)
         return;
-    if (!program->pass_span_count) {
+    if (!program->is_one_pass) {
         run_steps(program, hoisted, tile);
         return;
     }
-    Span spans[MAX_PASS_SPANS];
-    for (int i = 0; i < program->pass_span_count; i++)
-        spans[program->pass_spans[i]] = span_in_tile(&hoisted[program->pass_spans[i]], tile, 0);
+    Span spans[MAX_SPANS];
+    FOR_BLOCK_SPANS(i, program)
+    spans[i] = span_in_tile(&hoisted[i], tile, 0);
     place_tile(program, tile, 0, spans);
     const char *entry = program->machine_code + program->steps[LEVEL_ELEMENT].items->entry;
     if (tile->fold == 1)

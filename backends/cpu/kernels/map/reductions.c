@@ -218,6 +218,32 @@ ALWAYS_INLINE void across(TallyKind kind, Tally tally, Span from, int64_t rows, 
     }
 }
 
+// ---- In f64 throughout ----
+
+enum { WIDE_LANES = VEC_BYTES / sizeof(double), WIDE_STRIP = 2 * STRIP * WIDE_LANES };
+
+ALWAYS_INLINE void down_wide_strip(double *cells, Span from, int64_t rows, int width) {
+    double totals[WIDE_STRIP] = {0};
+    for (int64_t row = 0; row < rows; row++) {
+        const real *values = (const real *)span_from(from, row, 0).at;
+        SIMD for (int i = 0; i < width; i++) totals[i] += values[i];
+    }
+    SIMD for (int i = 0; i < width; i++) cells[i] += totals[i];
+}
+
+static void down_wide_sum(Tally tally, Span from, int64_t rows, int64_t columns) {
+    for (int64_t width; columns > 0; columns -= width, from.at += width * (int64_t)sizeof(real), tally.cells += width) {
+        if (columns >= (width = WIDE_STRIP))
+            down_wide_strip(&tally.cells->real, from, rows, WIDE_STRIP);
+        else if (columns >= (width = WIDE_STRIP / STRIP))
+            down_wide_strip(&tally.cells->real, from, rows, WIDE_STRIP / STRIP);
+        else if (columns >= (width = WIDE_LANES))
+            down_wide_strip(&tally.cells->real, from, rows, WIDE_LANES);
+        else
+            down_wide_strip(&tally.cells->real, from, rows, (int)(width = columns));
+    }
+}
+
 static void finish_moments(Cell *results, Tally tally, Reduce reduce, int64_t count) {
     const double *cells = &tally.cells->real;
     SIMD for (int64_t i = 0; i < count; i++) {
@@ -238,7 +264,7 @@ ACCUMULATE(across_max, across, TALLY_MAX)
 ACCUMULATE(across_min, across, TALLY_MIN)
 ACCUMULATE(across_moments, across, TALLY_MOMENTS)
 
-const Reductions real_reductions = {{down_sum, down_max, down_min, down_moments},
+const Reductions real_reductions = {{down_sum, down_max, down_min, down_moments, down_wide_sum},
                                     {across_sum, across_max, across_min, across_moments},
                                     merge_moments,
                                     finish_moments};

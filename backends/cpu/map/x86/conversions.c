@@ -1,7 +1,12 @@
 #include "backends/cpu/map/x86/conversions.h"
 
-enum { BF16_SHIFT = 16, BF16_NAN = 0x7fc00000, WORDS_IN_PACK = 4 }; // packing works within each 16 bytes
-enum { NAN_FOR_NAN = 0x33 };                                        // a table for MICRO_FIX_UP
+enum {
+    BF16_SHIFT = 16,
+    TOP_BYTE_SHIFT = 24,
+    BF16_NAN = 0x7fc00000,
+    WORDS_IN_PACK = 4
+};                           // packing works within each 16 bytes
+enum { NAN_FOR_NAN = 0x33 }; // a table for MICRO_FIX_UP
 
 Ref load_as_real(Micros *micros, uint16_t span, Level level, DType dtype) {
     const Ref bits = micro_add(micros, micro_access(micros, MICRO_LOAD, span, level, dtype_size(dtype)));
@@ -65,7 +70,8 @@ Ref wrapping_integers(Micros *micros, Ref value) {
 Ref low_bytes(Micros *micros, Ref integers, DType dtype) {
     if (dtype == BK_U8)
         return two(micros, MICRO_AND, integers, bits_constant(micros, 0xff));
-    return with_immediate(micros, MICRO_SHIFT_RIGHT_SIGNED, with_immediate(micros, MICRO_SHIFT_LEFT, integers, 24), 24);
+    return with_immediate(micros, MICRO_SHIFT_RIGHT_SIGNED,
+                          with_immediate(micros, MICRO_SHIFT_LEFT, integers, TOP_BYTE_SHIFT), TOP_BYTE_SHIFT);
 }
 
 // ---- Stores ----
@@ -132,29 +138,42 @@ Stores store_halves(Micros *micros, uint16_t span, Ref value, DType dtype, bool 
     return stores;
 }
 
-void add_byte_store(const Micros *micros, Stores *stores, uint16_t span, Ref bytes) {
-    add_store(micros, stores, span, bytes, 1, micros->adjacent);
-}
-
 // ---- Packed bytes ----
 
-Ref load_bytes(Micros *micros, uint16_t span, int vector) {
+#define FOR_GROUPS(group, micros) for (int group = 0; (group) < (micros)->abreast / (micros)->adjacent; (group)++)
+
+Bytes load_bytes(Micros *micros, uint16_t span) {
     Micro load = micro_access(micros, MICRO_LOAD, span, LEVEL_ELEMENT, 1);
     load.bytes = (uint8_t)(load.bytes * micros->adjacent);
-    load.vector = (uint8_t)vector;
-    return micro_add_one(micros, load);
+    Bytes bytes = {0};
+    FOR_GROUPS(group, micros) {
+        load.vector = (uint8_t)(group * micros->adjacent);
+        bytes.groups[group] = micro_add_one(micros, load);
+    }
+    return bytes;
 }
 
-Ref saturated_bytes(Micros *micros, Ref integers, int vector) {
+Bytes saturated_bytes(Micros *micros, Ref integers) {
     const int count = micros->adjacent;
-    const Ref first =
-        join(micros, MICRO_PACK_TO_I16, nth(micros, integers, vector), nth(micros, integers, vector + (count > 1)));
-    const Ref second =
-        (Ref)(count > 2 ? join(micros, MICRO_PACK_TO_I16, nth(micros, integers, 2), nth(micros, integers, 3)) : first);
-    return in_order(micros, join(micros, MICRO_PACK_TO_U8, first, second), 1);
+    Bytes bytes = {0};
+    FOR_GROUPS(group, micros) {
+        Ref parts[MAX_ABREAST];
+        for (int i = 0; i < MAX_ABREAST; i++)
+            parts[i] = nth(micros, integers, group * count + i % count);
+        const Ref first = join(micros, MICRO_PACK_TO_I16, parts[0], parts[1]);
+        const Ref second = (Ref)(count > 2 ? join(micros, MICRO_PACK_TO_I16, parts[2], parts[3]) : first);
+        bytes.groups[group] = in_order(micros, join(micros, MICRO_PACK_TO_U8, first, second), 1);
+    }
+    return bytes;
 }
 
-Ref look_up_bytes(Micros *micros, uint16_t table, Ref keys) {
+Stores store_packed_bytes(const Micros *micros, uint16_t span, Bytes bytes) {
+    Stores stores = {0};
+    FOR_GROUPS(group, micros) add_store(micros, &stores, span, bytes.groups[group], 1, micros->adjacent);
+    return stores;
+}
+
+Bytes look_up_bytes(Micros *micros, uint16_t table, Bytes keys) {
     Ref quarters[4];
     for (int i = 0; i < COUNT_OF(quarters); i++) {
         Micro load = micro_access(micros, MICRO_LOAD, table, LEVEL_UNIFORM, 1);
@@ -162,8 +181,32 @@ Ref look_up_bytes(Micros *micros, uint16_t table, Ref keys) {
         load.vector = (uint8_t)i;
         quarters[i] = micro_add(micros, load);
     }
-    const Ref is_upper = one(micros, MICRO_BYTE_SIGNS, keys);
-    const Ref lower = three(micros, MICRO_LOOK_UP, keys, quarters[0], quarters[1]);
-    return three(micros, MICRO_BYTE_BLEND, lower, three(micros, MICRO_LOOK_UP, keys, quarters[2], quarters[3]),
-                 is_upper);
+    Bytes bytes = {0};
+    FOR_GROUPS(group, micros) {
+        const Ref key = keys.groups[group], is_upper = one(micros, MICRO_BYTE_SIGNS, key);
+        const Ref lower = three(micros, MICRO_LOOK_UP, key, quarters[0], quarters[1]);
+        const Ref upper = three(micros, MICRO_LOOK_UP, key, quarters[2], quarters[3]);
+        bytes.groups[group] = three(micros, MICRO_BYTE_BLEND, lower, upper, is_upper);
+    }
+    return bytes;
+}
+
+// Each byte goes to the top of its lane, from where a shift extends it.
+Ref unpack_bytes(Micros *micros, Bytes bytes, DType dtype) {
+    Ref places[MAX_ABREAST], first = 0;
+    for (int vector = 0; vector < micros->abreast; vector++) {
+        Constant numbers;
+        for (int i = 0; i < WIDEST_VECTOR; i++)
+            numbers.words[i] = (uint32_t)(vector % micros->adjacent * WIDEST_VECTOR + i) << TOP_BYTE_SHIFT;
+        places[vector] = vector_constant(micros, &numbers);
+    }
+    for (int vector = 0; vector < micros->abreast; vector++) {
+        Micro spread =
+            micro_of(MICRO_BYTE_PERMUTE, 0, places[vector], bytes.groups[vector / micros->adjacent], NO_MICRO);
+        spread.varies = true;
+        const Ref added = micro_add_one(micros, spread);
+        first = (Ref)(vector ? first : added);
+    }
+    const MicroCode shift = dtype == BK_U8 ? MICRO_SHIFT_RIGHT : MICRO_SHIFT_RIGHT_SIGNED;
+    return one(micros, MICRO_FROM_INT, with_immediate(micros, shift, first, TOP_BYTE_SHIFT));
 }

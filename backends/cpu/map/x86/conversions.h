@@ -20,9 +20,16 @@ typedef struct {
 
 Stores store_reals(Micros *micros, uint16_t span, Ref value);
 Stores store_halves(Micros *micros, uint16_t span, Ref value, DType dtype, bool is_exact);
-void add_byte_store(const Micros *micros, Stores *stores, uint16_t span, Ref bytes);
 
-// These pack the bytes of adjacent vectors, from `vector` on, into one.
-Ref load_bytes(Micros *micros, uint16_t span, int vector);
-Ref saturated_bytes(Micros *micros, Ref integers, int vector); // as u8
-Ref look_up_bytes(Micros *micros, uint16_t table, Ref keys);
+// The bytes of a body, with those of adjacent vectors packed into one.
+typedef struct {
+    Ref groups[MAX_ABREAST];
+} Bytes;
+
+Bytes load_bytes(Micros *micros, uint16_t span);
+Bytes saturated_bytes(Micros *micros, Ref integers); // as u8
+Stores store_packed_bytes(const Micros *micros, uint16_t span, Bytes bytes);
+
+// These need AVX512-VBMI.
+Bytes look_up_bytes(Micros *micros, uint16_t table, Bytes keys);
+Ref unpack_bytes(Micros *micros, Bytes bytes, DType dtype); // to the lane

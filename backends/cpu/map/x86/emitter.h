@@ -12,12 +12,13 @@ enum { STACK_SLOTS = 56, SLOT_BYTES = 64 }; // less than a page, so that no guar
 typedef struct {
     int first, end; // of its micros
     int abreast;
+    int pressure; // the vector registers that it needs, besides those that are pinned
 } Body;
 
 // Where a micro's value is.
 typedef struct {
     int8_t reg, slot;
-    bool pinned;   // in a register of its own, in all bodies
+    bool pinned;   // in a register of its own, while the body runs again and again
     uint8_t reads; // in this body, up to a few
     Ref last_read;
 } Home;
@@ -39,9 +40,17 @@ typedef struct {
     bool out_of_slots;
 } Emitter;
 
+static inline Place field_of(int span, size_t field) {
+    return at_address(SPANS, (int32_t)((size_t)span * sizeof(Span) + field));
+}
+
 static inline void emit_vector(Emitter *emitter, Opcode opcode, int reg, int first, Place second, int masking) {
     const VectorInstruction instruction = {opcode, emitter->micros->vector_bytes, reg, first, second, masking};
     (emitter->micros->wide ? emit_evex : emit_vex)(emitter->code, instruction);
+}
+
+static inline void emit_zero(Emitter *emitter, int reg) {
+    emit_vector(emitter, (Opcode){MAP_0F, NO_PREFIX, 0x57}, reg, reg, in_register(reg), 0); // vxorps
 }
 
 // ---- memory.c ----

@@ -48,6 +48,8 @@ void emit_test(Text *code, int reg, int32_t bits) {
     emit_int32(code, bits);
 }
 
+void emit_prefetch(Text *code, Place memory) { emit_integer(code, 0x0f18, 2, memory); } // prefetcht1
+
 void emit_push(Text *code, int reg) { EMIT(code, (uint8_t)(0x40 | bit(reg, 3)), (uint8_t)(0x50 | (reg & 7))); }
 void emit_pop(Text *code, int reg) { EMIT(code, (uint8_t)(0x40 | bit(reg, 3)), (uint8_t)(0x58 | (reg & 7))); }
 void emit_landing_pad(Text *code) { EMIT(code, 0xf3, 0x0f, 0x1e, 0xfa); } // endbr64

@@ -29,6 +29,7 @@ void emit_integer(Text *code, int opcode, int reg, Place place);
 typedef enum { ADD_NUMBER = 0, AND_NUMBER = 4, SUB_NUMBER = 5, CMP_NUMBER = 7 } NumberOperation;
 void emit_with_number(Text *code, NumberOperation operation, int reg, int32_t number);
 void emit_test(Text *code, int reg, int32_t bits);
+void emit_prefetch(Text *code, Place memory); // to the second cache
 void emit_push(Text *code, int reg);
 void emit_pop(Text *code, int reg);
 void emit_landing_pad(Text *code); // where an indirect call may arrive

@@ -10,6 +10,7 @@ typedef struct {
     const Facts *facts;
     Micros *micros;
     Ref values[MAP_MAX_CODE], truths[MAP_MAX_CODE];
+    Bytes looked_up[MAP_MAX_CODE];
     int readers[MAP_MAX_CODE];
 } Lowering;
 
@@ -248,11 +249,27 @@ static Ref byte_integers(Lowering *lowering, int position) {
     return fits_integer_type(facts, BK_U8) ? integers : low_bytes(micros, integers, BK_U8);
 }
 
+// What a store of the value to u8 or i8 would write.
+static Bytes bytes_of(Lowering *lowering, int position) {
+    const Run *run = lowering->run;
+    if (!run->tables[position])
+        return saturated_bytes(lowering->micros, byte_integers(lowering, position));
+    Bytes *bytes = &lowering->looked_up[position];
+    if (bytes->groups[0] != NO_MICRO)
+        return *bytes;
+    const int key = (int)run->keys[position];
+    const Bytes keys = lowering->code[key].code == CODE_LOAD ? load_bytes(lowering->micros, run->spans[key])
+                                                             : bytes_of(lowering, lowering->code[key].a);
+    return *bytes = look_up_bytes(lowering->micros, run->tables[position], keys);
+}
+
 // ---- Values and sinks ----
 
 static Ref lower_cast(Lowering *lowering, int position, DType dtype) {
     if (dtype == BK_BOOL)
         return one_where_true(lowering, position);
+    if (is_byte(dtype) && lowering->run->tables[position])
+        return unpack_bytes(lowering->micros, bytes_of(lowering, position), dtype);
     if (is_byte(dtype))
         return cast_to_byte(lowering, position, dtype);
     const Ref value = value_of(lowering, position);
@@ -300,33 +317,21 @@ static void lower_subtotal(Lowering *lowering, const Sink *sink) {
     const Instruction *factors = &lowering->code[sink->value];
     const Ref a = value_of(lowering, contracts ? factors->a : sink->value);
     const Ref b = (Ref)(contracts ? value_of(lowering, factors->b) : NO_MICRO);
-    Micro load = micro_access(micros, MICRO_LOAD, sink->span, LEVEL_COLUMN, dtype_size(sink->dtype)), store = load;
-    load.padded = store.padded = true;
-    const Ref before = micro_add(micros, load);
-    store.code = MICRO_STORE;
-    store.a = (Ref)(contracts ? three(micros, MICRO_MUL_ADD, a, b, before) : two(micros, MICRO_ADD, a, before));
-    micro_add(micros, store);
+    const Ref total =
+        micro_add(micros, micro_access(micros, MICRO_TOTAL, sink->span, LEVEL_COLUMN, dtype_size(sink->dtype)));
+    if (contracts)
+        three(micros, MICRO_MUL_ADD, a, b, total);
+    else
+        two(micros, MICRO_ADD, a, total);
 }
 
 static Stores store_bytes(Lowering *lowering, const Sink *sink) {
     Micros *micros = lowering->micros;
-    const Instruction *key = sink->table ? &lowering->code[sink->key] : NULL;
-    Ref integers = NO_MICRO;
-    if (sink->dtype == BK_BOOL) {
-        const Ref mask = truth_of(lowering, sink->value);
-        integers = two(micros, MICRO_KEEP, mask, bits_constant(micros, 1));
-    } else if (!key || key->code == CODE_CAST) {
-        integers = byte_integers(lowering, key ? key->a : sink->value);
-    }
-    Stores stores = {0};
-    for (int vector = 0; vector < micros->abreast; vector += micros->adjacent) {
-        Ref bytes = (Ref)(integers == NO_MICRO ? load_bytes(micros, lowering->run->spans[sink->key], vector)
-                                               : saturated_bytes(micros, integers, vector));
-        if (key)
-            bytes = look_up_bytes(micros, sink->table, bytes);
-        add_byte_store(micros, &stores, sink->span, bytes);
-    }
-    return stores;
+    if (sink->dtype != BK_BOOL)
+        return store_packed_bytes(micros, sink->span, bytes_of(lowering, sink->value));
+    const Ref mask = truth_of(lowering, sink->value);
+    return store_packed_bytes(micros, sink->span,
+                              saturated_bytes(micros, two(micros, MICRO_KEEP, mask, bits_constant(micros, 1))));
 }
 
 static Stores lower_stores(Lowering *lowering, const Sink *sink) {
@@ -343,6 +348,7 @@ void lower(const Run *run, Micros *micros) {
     const Instruction *code = run->map->code;
     Lowering lowering = {run, code, run->facts, micros};
     memset(lowering.values, NO_MICRO, sizeof lowering.values);
+    memset(lowering.looked_up, NO_MICRO, sizeof lowering.looked_up);
     memset(lowering.truths, NO_MICRO, sizeof lowering.truths);
     for (int i = 0; i < run->map->length; i++) {
         const int arguments[] = {code[i].a, code[i].b, code[i].c};
@@ -353,7 +359,7 @@ void lower(const Run *run, Micros *micros) {
         lowering.readers[run->sinks[i].value]++;
 
     if (run->fills_table) {
-        const int key = run->sinks->key;
+        const int key = (int)run->keys[run->sinks->value];
         const DType dtype = code[key].code == CODE_LOAD ? run->map->operands[code[key].a].dtype : code[key].b;
         lowering.values[key] = load_as_real(micros, run->spans[key], LEVEL_ELEMENT, dtype);
     }

@@ -3,10 +3,6 @@
 
 #include "backends/cpu/map/x86/emitter.h"
 
-static Place field_of(int span, size_t field) {
-    return at_address(SPANS, (int32_t)((size_t)span * sizeof(Span) + field));
-}
-
 void emit_row_address(Emitter *emitter, int reg, int span, Level level) {
     if (level & LEVEL_ROW) {
         emit_integer(emitter->code, OP_MOV, reg, field_of(span, offsetof(Span, row_step)));
@@ -29,8 +25,9 @@ Place locate(Emitter *emitter, const Micro *micro) {
     return (Place){true, base, COLUMN, micro->size, micro->vector * micros->lanes * micro->size};
 }
 
+// A subtotal has room for whole vectors.
 static bool is_masked(const Emitter *emitter, const Micro *micro) {
-    return emitter->part == TAIL && micro->level & LEVEL_COLUMN && !micro->padded;
+    return emitter->part == TAIL && micro->level & LEVEL_COLUMN && micro->code != MICRO_TOTAL;
 }
 
 bool is_whole_operand(const Emitter *emitter, const Micro *micro) {
@@ -62,7 +59,7 @@ static void emit_in_pieces(Emitter *emitter, const Micro *micro, int reg, Place 
     memory.index = stores ? COLUMN : COLUMNS;
     emit_integer(code, OP_LEA, RAX, memory);
     if (!stores)
-        emit_vector(emitter, (Opcode){MAP_0F, NO_PREFIX, 0x57}, reg, reg, in_register(reg), 0); // vxorps
+        emit_zero(emitter, reg);
     for (int i = 0; i < 3; i++) {
         const int count = stores ? 4 >> i : 1 << i, bytes = count * micro->size;
         emit_test(code, COLUMNS, count);
@@ -80,7 +77,7 @@ static void emit_in_pieces(Emitter *emitter, const Micro *micro, int reg, Place 
 void emit_access(Emitter *emitter, const Micro *micro, int reg) {
     const Micros *micros = emitter->micros;
     const Place memory = locate(emitter, micro);
-    const bool stores = micro->code == MICRO_STORE, masked = is_masked(emitter, micro);
+    const bool stores = micro->code >= MICRO_TOTAL, masked = is_masked(emitter, micro);
     VectorInstruction move = {
         {MAP_0F, NO_PREFIX, stores ? 0x11 : 0x10}, MAX(micro->bytes, 16), reg, 0, memory}; // vmovups
     if (micro->code == MICRO_LOAD && is_invariant(micro) && micro->size >= 4) {            // bytes are a table's

@@ -9,6 +9,7 @@
 typedef enum {
     MICRO_LOAD,     // from `span`, which has `level`
     MICRO_CONSTANT, // number `span` of the constants
+    MICRO_TOTAL,    // a register that starts at 0 and ends in `span`. The one micro that reads it also writes it
     MICRO_STORE,    // `a` to `span`
 
     // In the run's lane.
@@ -62,8 +63,9 @@ typedef enum {
     MICRO_PICK_HALVES,  // 16 bits i are those numbered b[i] of a and c, end to end
 
     // On bytes, with AVX512-VBMI.
-    MICRO_LOOK_UP,    // byte i is byte a[i] % 128 of b and c, end to end
-    MICRO_BYTE_BLEND, // c ? b : a
+    MICRO_BYTE_PERMUTE, // byte i is byte a[i] of b
+    MICRO_LOOK_UP,      // byte i is byte a[i] % 128 of b and c, end to end
+    MICRO_BYTE_BLEND,   // c ? b : a
 
     // These give masks.
     MICRO_COMPARE, // by the predicate `immediate`
@@ -91,7 +93,6 @@ typedef struct {
     uint8_t level, size; // of an element, in bytes
     uint8_t bytes;       // that it touches
     uint8_t vector;      // which of those abreast it starts at
-    bool padded;         // the span may be read and written to the end of its last vector
 } Micro;
 
 typedef struct {

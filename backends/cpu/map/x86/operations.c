@@ -70,6 +70,7 @@ static const Encoding encodings[MICRO_CODE_COUNT] = {
     [MICRO_PAIR_TO_BF16]       = {BINARY,    {MAP_0F38, PREFIX_F2, 0x72}},                  // vcvtne2ps2bf16
     [MICRO_FIX_UP]             = {UPDATING,  {MAP_0F3A, PREFIX_66, 0x54}, SAME, true},      // vfixupimmps
     [MICRO_PICK_HALVES]        = {UPDATING,  {MAP_0F38, PREFIX_66, 0x7d, 1}},               // vpermt2w
+    [MICRO_BYTE_PERMUTE]       = {BINARY,    {MAP_0F38, PREFIX_66, 0x8d}},                  // vpermb
     [MICRO_LOOK_UP]            = {UPDATING,  {MAP_0F38, PREFIX_66, 0x75}},                  // vpermi2b
     [MICRO_BYTE_BLEND]         = {BLENDING,  {MAP_0F38, PREFIX_66, 0x66}},                  // vpblendmb
     [MICRO_COMPARE]            = {BINARY,    {MAP_0F,   NO_PREFIX, 0xc2}, BY_PREFIX, true}, // vcmpps

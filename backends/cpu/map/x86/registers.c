@@ -36,7 +36,7 @@ static void find_readers(Emitter *emitter, Body body) {
 static bool can_wait(const Emitter *emitter, int value) {
     const Micro *items = emitter->micros->items;
     const Home *home = &emitter->homes[value];
-    return is_invariant(&items[value]) ||
+    return is_invariant(&items[value]) || items[value].code == MICRO_TOTAL || home->pinned ||
            (items[value].code == MICRO_LOAD && home->reads == 1 && items[home->last_read].code != MICRO_STORE);
 }
 
@@ -179,6 +179,14 @@ static int register_to_overwrite(Emitter *emitter, int position, Place arguments
     return reg;
 }
 
+static int register_of_total(const Emitter *emitter, const Micro *micro) {
+    FOR_READS(read, micro) {
+        if (emitter->micros->items[read].code == MICRO_TOTAL)
+            return emitter->homes[read].reg;
+    }
+    return NO_REGISTER;
+}
+
 static void emit_micro(Emitter *emitter, int position) {
     const Micro *micro = &emitter->micros->items[position];
     const int in_memory = choose_memory_argument(emitter, micro);
@@ -193,7 +201,10 @@ static void emit_micro(Emitter *emitter, int position) {
         release_dead_registers(emitter, position);
         return;
     }
-    int result = overwritten_arguments(micro) ? register_to_overwrite(emitter, position, arguments) : NO_REGISTER;
+    const int total = register_of_total(emitter, micro);
+    int result = total == NO_REGISTER && overwritten_arguments(micro)
+                     ? register_to_overwrite(emitter, position, arguments)
+                     : total;
     release_dead_registers(emitter, position);
     if (result == NO_REGISTER)
         result = take_register(emitter, file_of(emitter->micros, position), position);
@@ -203,7 +214,8 @@ static void emit_micro(Emitter *emitter, int position) {
                                                                     : locate(emitter, &emitter->micros->items[read]);
     }
     emit_operation(emitter, micro, result, arguments);
-    emitter->homes[position].reg = (int8_t)result;
+    if (total == NO_REGISTER)
+        emitter->homes[position].reg = (int8_t)result;
 }
 
 void emit_body(Emitter *emitter, Body body) {
