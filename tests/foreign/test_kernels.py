@@ -195,7 +195,7 @@ BAD_PROTOTYPES = {
     "void f(const float **x, float *y)": "cannot be passed",
     "void f(const float *, float *y)": "a type and a name",
     "void f(float x, float *y)": "must be a pointer",
-    "void f(const float *x, float *y, short n)": "short",
+    "void f(const float *x, float *y, char n)": "char",
     "void f(const float *x, float *y, int size)": '"size"',
     "void f(const float *x, float *y, int scale)": "is a float",
     "void f(const float *x, float *y, const int *x_shape)": "int64_t",

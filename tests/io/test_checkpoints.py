@@ -50,7 +50,10 @@ def test_every_kind_of_value():
 
 def test_the_fixture_of_format_1_opens():
     loaded = briki.load(ROOT / "tests/fixtures/format_1.safetensors")
-    same(loaded, every_kind_of_value())
+    expected = every_kind_of_value()
+    for newer in ("int16", "int8", "uint16"):  # than the fixture
+        del expected["types"][newer]
+    same(loaded, expected)
     assert loaded["model"]["0.weight"].data_ptr() == loaded["model"]["1.weight"].data_ptr()
 
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import briki
+from briki._call import call
 from tests.support import inputs, tap
 
 REFERENCE = "reference"
@@ -62,7 +63,7 @@ class Row:
 
     def call(self, library, tensors):
         names = {"bk": library, "nn": library.nn, "F": library.nn.functional, "put": put, "at": np.s_, "inf": math.inf}
-        outputs = eval(self.expression, {**names, **tensors})
+        outputs = eval(self.expression, {**names, "call": call, **tensors})
         return list(outputs) if isinstance(outputs, tuple | list) else [outputs]
 
 
