@@ -7,7 +7,7 @@
 #include "backends/cpu/variant.h"
 #include "base/hash.h"
 
-enum { WEIGHTS = 1, MOST_ARGS = JOB_MAX_VIEWS + 3 * MAP_MAX_OPERANDS };
+enum { MOST_ARGS = JOB_MAX_VIEWS + 3 * MAP_MAX_OPERANDS };
 
 typedef struct {
     Kernel *convert; // null for a view that is not copied
@@ -21,6 +21,7 @@ typedef struct {
     Kernel *inner;
     size_t inner_at;
     int view_count, input_count, arg_count;
+    int weights; // the input that is packed, or -1
     size_t inner_packed_at;
     Copy copies[JOB_MAX_VIEWS];
 } Widened;
@@ -29,16 +30,20 @@ static bool is_copied(const Job *job, int number) {
     const View *view = &job->views[number];
     if (view->dtype == BK_F32 || job->kind == JOB_MAX_POOL || job->kind == JOB_MAX_POOL_GRAD)
         return false;
-    if (job->kind == JOB_RESAMPLE)
-        return true;
     if (job->kind == JOB_MATMUL)
         return number < 2 || !job->epilogue;
-    const bool is_weights = number == (job->kind == JOB_CONV_WEIGHT_GRAD ? 2 : WEIGHTS);
-    return is_weights || !is_channels_last(view);
+    if (job_record(job)->is_convolution)
+        return number == conv_views(job).w_arg || !is_channels_last(view);
+    return view->dtype == job->views[0].dtype; // other kernels read no narrow data themselves
+}
+
+static int packed_input(const Job *job) {
+    return job->constant_weights && job_weights(job) >= 0 && is_copied(job, job_weights(job)) ? job_weights(job) : -1;
 }
 
 Job widened_job(const Job *job) {
     Job wide = *job;
+    wide.constant_weights = packed_input(job) < 0 ? 0 : job->constant_weights;
     wide.modes.winograd = dtype_is_float(job->views[0].dtype) ? job->modes.winograd : 0; // whose sums are not exact
     for (int i = 0; i < job->view_count; i++)
         if (is_copied(job, i)) {
@@ -52,7 +57,7 @@ double widening_cycles(const Job *job) {
     const double cycles_per_element = 0.4;
     int64_t count = 0;
     for (int i = 0; i < job->view_count; i++)
-        if (is_copied(job, i) && !(i == WEIGHTS && job->constant_weights))
+        if (is_copied(job, i) && i != packed_input(job))
             count += shape_product(job->views[i].shape, job->views[i].rank);
     return cycles_per_element * (double)count / MAX(job->modes.threads, 1);
 }
@@ -70,7 +75,7 @@ static bk_error *convert(const Copy *copy, const void *view, void *memory, bool 
 // The wide weights stay beside the inner kernel's packed ones, since Winograd reads both.
 static bk_error *pack(const Kernel *kernel, const void *weights, void *packed) {
     const Widened *self = (const Widened *)kernel;
-    const Copy *copy = &self->copies[WEIGHTS];
+    const Copy *copy = &self->copies[self->weights];
     TRY(convert(copy, weights, packed, true));
     if (!self->inner->packed_bytes)
         return NULL;
@@ -84,7 +89,7 @@ static bk_error *run(const Kernel *kernel, const Launch *launch) {
     memcpy(args, launch->args, (size_t)self->arg_count * sizeof *args);
     for (int i = 0; i < self->view_count; i++) {
         const Copy *copy = &self->copies[i];
-        const bool is_packed = i == WEIGHTS && kernel->packed_bytes;
+        const bool is_packed = i == self->weights;
         if (copy->convert)
             args[i].pointer = wide_origin(copy, is_packed ? launch->packed : workspace);
         if (copy->convert && i < self->input_count && !is_packed)
@@ -113,7 +118,7 @@ static bk_error *plan_copy(Widened *self, const Job *job, int number) {
     map.operands[!widens] = (Operand){.dtype = (uint8_t)view->dtype, .strides = {1}};
     map.operands[widens] = (Operand){.dtype = BK_F32, .strides = {1}};
     copy->size = dtype_size(view->dtype);
-    size_t *total = number == WEIGHTS && job->constant_weights ? &self->base.packed_bytes : &self->base.workspace_bytes;
+    size_t *total = number == self->weights ? &self->base.packed_bytes : &self->base.workspace_bytes;
     copy->at = reserve_bytes(total, (size_t)map.shape[0] * sizeof(float));
     return cpu_prepare(&(Job){.kind = JOB_MAP, .modes = job->modes, .map_count = 1, .maps = &map}, &copy->convert);
 }
@@ -123,6 +128,7 @@ static bk_error *plan(Widened *self, const Job *job) {
     self->view_count = job->view_count;
     self->input_count = job_input_count(job);
     self->arg_count = job_arg_count(job);
+    self->weights = packed_input(job);
     for (int i = 0; i < job->view_count; i++)
         if (is_copied(job, i))
             TRY(plan_copy(self, job, i));

@@ -17,7 +17,13 @@ def test_the_table_is_current():
 
 
 def test_the_walk_through_quotes_the_source():
-    patterns = "core/ops/*.c", "core/launch/jobs.c", "backends/job.h", "python/briki/nn/functional/*.py", "tests/ops/*.py"
+    patterns = (
+        "core/ops/*.c",
+        "core/launch/jobs.c",
+        "backends/job.h",
+        "python/briki/nn/functional/*.py",
+        "tests/ops/*.py",
+    )
     source = "".join("".join(path.read_text().split()) for pattern in patterns for path in ROOT.glob(pattern))
     page = (ROOT / "docs/adding-a-layer.md").read_text()
     quotes = re.findall(r"^(?:```c|<!-- not run -->\n```python)\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
@@ -27,7 +33,9 @@ def test_the_walk_through_quotes_the_source():
 
 
 def test_the_walk_through_names_the_backends_lines():
-    rows = re.findall(r"^\| `(backends/\S+)` \| `(.*?)` \|", (ROOT / "docs/adding-a-layer.md").read_text(), re.MULTILINE)
+    rows = re.findall(
+        r"^\| `(backends/\S+)` \| `(.*?)` \|", (ROOT / "docs/adding-a-layer.md").read_text(), re.MULTILINE
+    )
     assert len(rows) == 3
     for path, line in rows:
         assert line in (ROOT / path).read_text(), f"{path} lacks {line}"
