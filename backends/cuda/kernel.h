@@ -80,7 +80,6 @@ Footprint job_footprint(const Gpu *gpu, const Job *job);
 int fastest_kernel(Gpu *gpu, const Footprint *footprint, Kernel *const *candidates, int count);
 // Releases the others.
 Kernel *keep_fastest(Gpu *gpu, const Job *job, Kernel *const *candidates, int count);
-bk_error *time_kernels(Gpu *gpu, const Footprint *footprint, Kernel *const *kernels, int count, double *seconds);
 
 // The fastest of the candidates, found on first use so that they compile along with everything else. Takes them over.
 bk_error *choice_new(Gpu *gpu, const Job *job, Kernel *const *candidates, int count, Kernel **choice);

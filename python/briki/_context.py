@@ -13,14 +13,14 @@ from briki._library import OUT, Handle, checked, declare
 GRAD, AUTOCAST_CPU, AUTOCAST_CUDA, TF32, DETERMINISTIC, WINOGRAD, WORKSPACE_LIMIT = range(7)
 CAPTURING, FLOPS, DEFERRING = range(7, 10)
 
-_new = checked("bk_context_new", c_void_p, OUT)
-_set = checked("bk_context_set", c_void_p, c_int32, c_int64)
+create = checked("bk_context_new", c_void_p, OUT)
+set_mode_of = checked("bk_context_set", c_void_p, c_int32, c_int64)
 _get = checked("bk_context_get", c_void_p, c_int32, POINTER(c_int64))
 _split = checked("bk_plan_split", c_void_p)
 abort = declare("bk_plan_abort", c_void_p, c_void_p)
 
 _first = Handle()
-_new(None, _first)
+create(None, _first)
 _process_modes: dict[int, int] = {}
 _living: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
 _lock = threading.RLock()
@@ -31,9 +31,9 @@ def new_context(sibling: Handle | None) -> Handle:
     """Shares the random generator of `sibling`, or has its own."""
     handle = Handle()
     with _lock:
-        _new(sibling, handle)
+        create(sibling, handle)
         for mode, value in _process_modes.items():
-            _set(handle, mode, value)
+            set_mode_of(handle, mode, value)
         _living[id(handle)] = handle
     return handle
 
@@ -72,7 +72,7 @@ os.register_at_fork(before=run_deferred, after_in_child=lambda: Handle(abort(thr
 
 def set_mode(mode: int, value: int) -> None:
     """For this thread."""
-    _set(thread.context, mode, value)
+    set_mode_of(thread.context, mode, value)
 
 
 def set_process_mode(mode: int, value: int) -> None:
@@ -81,4 +81,4 @@ def set_process_mode(mode: int, value: int) -> None:
         set_mode(mode, value)
         _process_modes[mode] = value
         for each in list(_living.values()):
-            _set(each, mode, value)
+            set_mode_of(each, mode, value)

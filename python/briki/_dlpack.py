@@ -16,8 +16,8 @@ from briki._types import DeviceLike, open_device
 from briki.errors import ArgumentError, ExchangeError, WrongTypeError
 
 _queue = checked("bk_device_stream", c_void_p, POINTER(c_void_p))
-_signal_stream = checked("bk_device_signal_stream", c_void_p, c_void_p)
-_await_stream = checked("bk_device_await_stream", c_void_p, c_void_p)
+signal_stream = checked("bk_device_signal_stream", c_void_p, c_void_p)
+await_stream = checked("bk_device_await_stream", c_void_p, c_void_p)
 
 _is_capsule = ctypes.PYFUNCTYPE(c_int, ctypes.py_object, c_char_p)(("PyCapsule_IsValid", ctypes.pythonapi))
 _open_capsule = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
@@ -114,7 +114,7 @@ def export(
     if tensor.is_cuda and not tensor.numel():
         managed.view.data = None
     if tensor.is_cuda and stream != _NO_HANDSHAKE:
-        _signal_stream(open_device(tensor.device), stream)
+        signal_stream(open_device(tensor.device), stream)
     return capsule
 
 
@@ -161,7 +161,7 @@ def from_dlpack(ext_tensor: Any, *, device: DeviceLike | None = None, copy: bool
         tensor, flags = _consume(_ask(ext_tensor))
     else:
         tensor, flags = _consume(ext_tensor)
-        _await_stream(open_device(tensor.device), None)  # a capsule does not say which stream filled it
+        await_stream(open_device(tensor.device), None)  # a capsule does not say which stream filled it
     result = tensor.to(device=device, copy=bool(copy or flags & _READ_ONLY))
     if copy is False and result is not tensor:
         raise ExchangeError("from_dlpack: the array is read-only or on another device, so it needs a copy")

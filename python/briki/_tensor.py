@@ -33,7 +33,7 @@ _set_data = checked("bk_tensor_set_data", c_void_p, c_void_p, c_void_p)
 _storage_id = checked("bk_tensor_storage_id", c_void_p, POINTER(c_uint64))
 _deep_copy = checked("bk_tensor_deep_copy", c_void_p, c_void_p, c_void_p, OUT)
 _history = checked("bk_tensor_history", c_void_p, POINTER(c_int32), POINTER(c_char_p))
-_set_requires_grad = checked("bk_tensor_set_requires_grad", c_void_p, c_int32)
+set_requires_grad = checked("bk_tensor_set_requires_grad", c_void_p, c_int32)
 _grad = checked("bk_tensor_grad", c_void_p, c_void_p, OUT)
 _set_grad = checked("bk_tensor_set_grad", c_void_p, c_void_p, c_void_p)
 _retain_grad = checked("bk_tensor_retain_grad", c_void_p)
@@ -166,7 +166,7 @@ class Tensor(Methods, InPlace):
 
     @requires_grad.setter
     def requires_grad(self, value: Bool) -> None:
-        _set_requires_grad(self._handle, 1 if value else 0)
+        set_requires_grad(self._handle, 1 if value else 0)
 
     def requires_grad_(self, requires_grad: Bool = True) -> Tensor:
         self.requires_grad = requires_grad

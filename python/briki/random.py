@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
 __all__ = ["Generator", "get_rng_state", "initial_seed", "manual_seed", "seed", "set_rng_state"]
 
-_set = checked("bk_random_set", c_void_p, c_uint64, c_uint64)
-_get = checked("bk_random_get", c_void_p, POINTER(c_uint64), POINTER(c_uint64))
+_set_stream = checked("bk_random_set", c_void_p, c_uint64, c_uint64)
+_get_stream = checked("bk_random_get", c_void_p, POINTER(c_uint64), POINTER(c_uint64))
 
 
 class Generator:
@@ -36,11 +36,11 @@ class Generator:
 
     def _state(self) -> tuple[int, int]:
         seed, draws = c_uint64(), c_uint64()
-        _get(self._holder(), seed, draws)
+        _get_stream(self._holder(), seed, draws)
         return seed.value, draws.value
 
     def _restore(self, state: Sequence[int]) -> Generator:
-        _set(self._holder(), *state)
+        _set_stream(self._holder(), *state)
         return self
 
     def manual_seed(self, seed: int) -> Generator:

@@ -250,12 +250,5 @@ static void check_training(Client *client) {
 int main(void) {
     void (*const checks[])(Client *) = {check_replays,  check_guards,       check_broken_captures, check_deferred_calls,
                                         check_promises, check_independence, check_training};
-    Client client;
-    for (int i = 0; i < COUNT(checks); i++) {
-        client = client_new();
-        checks[i](&client);
-        release_kept(&client, 0);
-    }
-    tap_ok(bytes_in_use(&client) == 0, "no memory is left in use");
-    return tap_done();
+    return run_checks(checks, COUNT(checks));
 }

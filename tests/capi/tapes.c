@@ -133,12 +133,5 @@ static void check_threads(Client *client) {
 
 int main(void) {
     void (*const checks[])(Client *) = {check_gradients, check_refusals, check_stored_gradients, check_threads};
-    Client client;
-    for (int i = 0; i < COUNT(checks); i++) {
-        client = client_new();
-        checks[i](&client);
-        release_kept(&client, 0);
-    }
-    tap_ok(bytes_in_use(&client) == 0, "no memory is left in use");
-    return tap_done();
+    return run_checks(checks, COUNT(checks));
 }

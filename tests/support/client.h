@@ -95,6 +95,18 @@ static inline int64_t bytes_in_use(const Client *client) {
     return bytes;
 }
 
+// A test's `main`: runs each check with a client of its own, and then looks for leaks. Gives the exit status.
+static inline int run_checks(void (*const *checks)(Client *), int count) {
+    Client client = {0};
+    for (int i = 0; i < count; i++) {
+        client = client_new();
+        checks[i](&client);
+        release_kept(&client, 0);
+    }
+    tap_ok(bytes_in_use(&client) == 0, "no memory is left in use");
+    return tap_done();
+}
+
 // Whether an f32 tensor of at most 64 elements holds these values.
 static inline bool holds(const Client *client, bk_tensor *tensor, const float *expected, int32_t count) {
     float values[64];

@@ -78,7 +78,8 @@ static bk_error *time_kernel(Gpu *gpu, const Kernel *kernel, const Launch *launc
 }
 
 // A kernel that fails gets an infinite time. It is an error only if all fail.
-bk_error *time_kernels(Gpu *gpu, const Footprint *footprint, Kernel *const *kernels, int count, double *seconds) {
+static bk_error *time_kernels(Gpu *gpu, const Footprint *footprint, Kernel *const *kernels, int count,
+                              double *seconds) {
     ON_GPU(gpu);
     LOCKED(&gpu->record_lock);
     size_t offsets[MAX_JOB_ARGS], data_bytes = 0, workspace_bytes = 0;

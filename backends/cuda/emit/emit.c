@@ -29,7 +29,8 @@ bool map_needs_wide_offsets(const Map *map) {
     return wide;
 }
 
-bool operand_is_vector(const Map *map, const Operand *operand, int lanes) {
+// Whether vectors of this operand can be moved whole.
+static bool operand_is_vector(const Map *map, const Operand *operand, int lanes) {
     if (lanes == 1)
         return true;
     const int size = dtype_size(operand->dtype), bytes = MIN(lanes * size, 16);

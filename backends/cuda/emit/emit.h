@@ -34,8 +34,6 @@ typedef struct {
 void emit_map(Text *text, const Map *map, const Walk *walk);
 
 bool map_needs_wide_offsets(const Map *map);
-// Whether vectors of this operand can be moved whole.
-bool operand_is_vector(const Map *map, const Operand *operand, int lanes);
 
 // The shared memory that finish() needs, and the most that a kernel spends on it.
 enum { MOST_FOLD_BYTES = 32 << 10 };

@@ -52,10 +52,9 @@ void capture_flush(Scope *scope, Capture *capture, Effort effort);
 void capture_start_entry(Scope *scope, Capture *capture, uint64_t key);
 // The call will not be replayed, or its entry is complete.
 void capture_drop_entry(Capture *capture);
-// These three give a position in the entry, or -1 on failure. The last two add one only if there is none yet.
+// Both give a position in the entry, or -1 on failure. The second adds one only if there is none yet.
 int capture_add_guard(Scope *scope, Capture *capture, Tensor *tensor, int source, int index);
 int capture_guard_of(Scope *scope, Capture *capture, const Tensor *tensor); // also -1 if the capture made the tensor
-int capture_storage_id(Scope *scope, Capture *capture, const Tensor *tensor, bool is_made);
 TensorMeta capture_describe(Scope *scope, Capture *capture, Tensor *tensor);
 void capture_guard_grad(Scope *scope, Capture *capture, Tensor *tensor, bool sets);
 int capture_draw_number(const Capture *capture, int64_t key); // -1 if the capture did not draw this key

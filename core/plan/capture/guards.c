@@ -7,7 +7,7 @@ void capture_start_entry(Scope *scope, Capture *capture, uint64_t key) {
         capture->entry->conditions = conditions_now(scope->context, key, capture->inputs.count);
 }
 
-int capture_storage_id(Scope *scope, Capture *capture, const Tensor *tensor, bool is_made) {
+static int capture_storage_id(Scope *scope, Capture *capture, const Tensor *tensor, bool is_made) {
     PlanEntry *entry = capture->entry;
     const int known = table_find(&capture->storage_ids, tensor->storage), next = entry->storages.count;
     if (known >= 0)

@@ -8,7 +8,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Iterator, Sequence
-from ctypes import POINTER, c_int32, c_int64, c_uint64, c_void_p
+from ctypes import c_int64, c_uint64, c_void_p
 from typing import Any
 
 import torch
@@ -17,18 +17,15 @@ from torch._C._dynamo import guards
 import briki
 from briki import _context, _host, _types
 from briki._call import adopt
-from briki._library import OUT, Handle, checked
+from briki._context import set_mode_of
+from briki._dlpack import await_stream, signal_stream
+from briki._library import Handle, checked
+from briki._tensor import set_requires_grad
+from briki.cuda import _synchronize
 from briki.errors import Unsupported
+from briki.random import _get_stream, _set_stream
 
-_new_context = checked("bk_context_new", c_void_p, OUT)
-_set_mode = checked("bk_context_set", c_void_p, c_int32, c_int64)
-_set_random = checked("bk_random_set", c_void_p, c_uint64, c_uint64)
-_get_random = checked("bk_random_get", c_void_p, POINTER(c_uint64), POINTER(c_uint64))
-_set_requires_grad = checked("bk_tensor_set_requires_grad", c_void_p, c_int32)
-_await_stream = checked("bk_device_await_stream", c_void_p, c_void_p)
-_signal_stream = checked("bk_device_signal_stream", c_void_p, c_void_p)
 _poll = checked("bk_device_poll", c_void_p)
-_synchronize = checked("bk_device_synchronize", c_void_p)
 _use_openmp = checked("bk_threads_use_openmp", c_void_p, c_void_p)
 
 _TF32_CONVOLUTIONS = 2  # BK_TF32_CONVOLUTIONS
@@ -48,7 +45,7 @@ def dtype_of(dtype: torch.dtype) -> briki.dtype:
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.context = Handle()
-        _new_context(None, self.context)
+        _context.create(None, self.context)
 
 
 thread = _Thread()
@@ -66,17 +63,17 @@ def own_context(tracks_gradients: bool) -> Iterator[None]:
 
 
 def track_gradients(enabled: bool) -> None:
-    _set_mode(thread.context, _context.GRAD, enabled)
+    set_mode_of(thread.context, _context.GRAD, enabled)
 
 
 def draw_count() -> int:
     seed, draws = c_uint64(), c_uint64()
-    _get_random(thread.context, seed, draws)
+    _get_stream(thread.context, seed, draws)
     return draws.value
 
 
 def seed_from_pytorch() -> None:
-    _set_random(thread.context, int(torch.randint(2**62, (), device="cpu")), 0)
+    _set_stream(thread.context, int(torch.randint(2**62, (), device="cpu")), 0)
 
 
 # ---- Devices ----
@@ -108,14 +105,14 @@ class Device:
             raise Unsupported("the backend 'briki' launches CUDA graphs of its own, so it cannot be captured in one")
         cudnn = torch.backends.cudnn
         convolutions, products = (each.fp32_precision == "tf32" for each in (cudnn.conv, torch.backends.cuda.matmul))
-        _set_mode(thread.context, _context.TF32, convolutions and (products or _TF32_CONVOLUTIONS))
+        set_mode_of(thread.context, _context.TF32, convolutions and (products or _TF32_CONVOLUTIONS))
         is_deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
-        _set_mode(thread.context, _context.DETERMINISTIC, is_deterministic)
-        _await_stream(self.handle, torch.cuda.current_stream(self.theirs).cuda_stream)
+        set_mode_of(thread.context, _context.DETERMINISTIC, is_deterministic)
+        await_stream(self.handle, torch.cuda.current_stream(self.theirs).cuda_stream)
 
     def __exit__(self, *_: object) -> None:
         if self.is_gpu:
-            _signal_stream(self.handle, torch.cuda.current_stream(self.theirs).cuda_stream)
+            signal_stream(self.handle, torch.cuda.current_stream(self.theirs).cuda_stream)
 
     def report_faults(self, waits: bool) -> None:
         """A GPU only notes a bad index, and PyTorch's waits know nothing of that note."""
@@ -159,7 +156,7 @@ class Format:
         handle = Handle()
         _host.wrap(device.handle, *self._arguments, address, None, None, handle)
         if self.requires_grad:
-            _set_requires_grad(handle, 1)
+            set_requires_grad(handle, 1)
         return adopt(handle)
 
     def without_memory(self) -> briki.Tensor:
