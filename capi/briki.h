@@ -302,6 +302,14 @@ enum { BK_PARAMETERS = 1, BK_BUFFERS = 2, BK_UNIQUE = 4 /* a tied tensor appears
 /* `kind` is a layer with parameters ("conv", "linear", "batch_norm", ...), a container ("sequential",
  * "residual"), or the name of any op. */
 BK_CHECKED bk_error *bk_layer_new(bk_context *context, const char *kind, const bk_attrs *attrs, bk_layer **layer);
+/* For a binding whose own modules hold their tensors: those that bk_layer_new would make for a kind with parameters.
+ * Nothing is drawn, so tensors whose initial values are random have none until bk_layer_initialize. */
+BK_CHECKED bk_error *bk_layer_tensors(bk_context *context, const char *kind, const bk_attrs *attrs,
+                                      bk_dict **parameters, bk_dict **buffers);
+/* Gives some or all of such a layer's tensors their initial values, in place. Of the layer's attributes it takes only
+ * those that the values depend on: `init` for "prelu", and `padding_idx` for "embedding". */
+BK_CHECKED bk_error *bk_layer_initialize(bk_context *context, const char *kind, const bk_attrs *attrs,
+                                         const bk_dict *tensors);
 /* Appends a child to a container. A null name is its position, counted from 0. */
 BK_CHECKED bk_error *bk_layer_add(bk_layer *container, const char *name, bk_layer *child);
 BK_CHECKED bk_error *bk_layer_forward(bk_context *context, bk_layer *layer, bk_tensor *const *inputs,
@@ -447,6 +455,15 @@ BK_CHECKED bk_error *bk_plan_leave(bk_context *context, int64_t tag, bk_tensor *
 BK_CHECKED bk_error *bk_plan_abort(bk_context *context);
 /* Drops the replays for `key`, and with them their hold on tensors. */
 BK_CHECKED bk_error *bk_plan_forget(bk_context *context, bk_plan *plan, uint64_t key);
+/* A key for a binding that makes up its promises by watching calls. The plan keeps its newest 32 such keys, of which at
+ * most 4 have had no promise upheld, and forgets the others. Do not mix them with keys of your own. */
+BK_CHECKED bk_error *bk_plan_new_key(bk_context *context, bk_plan *plan, uint64_t *key);
+/* 1 if the plan still keeps this key from bk_plan_new_key, and else 0. */
+BK_API int32_t bk_plan_has_key(bk_plan *plan, uint64_t key);
+/* Paces that watching, which is slow. Ask the first on each call that is not replayed, and tell the second of each
+ * watch. After a few watches, ever more calls get 0 between them, until replays have repaid them. */
+BK_API int32_t bk_plan_may_watch(bk_plan *plan);
+BK_CHECKED bk_error *bk_plan_count_watch(bk_plan *plan);
 /* Runs the capture that fits the inputs, the modes and `key`, which stands for the function's other arguments.
  * `*tag` is what bk_plan_end was given for that capture, or -1 if none fits and nothing ran. Outputs beyond
  * that capture's results are set to null. Inside a deferred call it misses. */

@@ -14,6 +14,34 @@ bk_error *bk_layer_new(bk_context *context, const char *kind, const bk_attrs *at
     return error_prefix(scope_close(&scope), "layer \"%s\"", kind);
 }
 
+bk_error *bk_layer_tensors(bk_context *context, const char *kind, const bk_attrs *attrs, bk_dict **parameters,
+                           bk_dict **buffers) {
+    EXPECT(context, context_kind);
+    EXPECT_POINTER(kind);
+    EXPECT_OR_NULL(attrs, attrs_kind);
+    EXPECT_POINTER(parameters);
+    EXPECT_POINTER(buffers);
+    Scope scope;
+    scope_open(&scope, context);
+    const Layer *made = layer_new_undrawn(&scope, kind, attrs_of(attrs));
+    if (!scope.error) {
+        *parameters = retain(made->parameters);
+        *buffers = retain(made->buffers);
+    }
+    return error_prefix(scope_close(&scope), "layer \"%s\"", kind);
+}
+
+bk_error *bk_layer_initialize(bk_context *context, const char *kind, const bk_attrs *attrs, const bk_dict *tensors) {
+    EXPECT(context, context_kind);
+    EXPECT_POINTER(kind);
+    EXPECT_OR_NULL(attrs, attrs_kind);
+    EXPECT(tensors, dict_kind);
+    Scope scope;
+    scope_open(&scope, context);
+    layer_initialize(&scope, kind, attrs_of(attrs), tensors);
+    return error_prefix(scope_close(&scope), "layer \"%s\"", kind);
+}
+
 bk_error *bk_layer_add(bk_layer *container, const char *name, bk_layer *child) {
     EXPECT(container, layer_kind);
     EXPECT(child, layer_kind);

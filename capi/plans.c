@@ -190,6 +190,26 @@ bk_error *bk_plan_forget(bk_context *context, bk_plan *plan, uint64_t key) {
     return scope_close(&scope);
 }
 
+bk_error *bk_plan_new_key(bk_context *context, bk_plan *plan, uint64_t *key) {
+    EXPECT(context, context_kind);
+    EXPECT(plan, plan_kind);
+    EXPECT_POINTER(key);
+    Scope scope;
+    scope_open(&scope, context);
+    *key = plan_new_key(&scope, plan);
+    return scope_close(&scope);
+}
+
+int32_t bk_plan_has_key(bk_plan *plan, uint64_t key) { return object_is(plan, &plan_kind) && plan_has_key(plan, key); }
+
+int32_t bk_plan_may_watch(bk_plan *plan) { return object_is(plan, &plan_kind) && plan_may_watch(plan); }
+
+bk_error *bk_plan_count_watch(bk_plan *plan) {
+    EXPECT(plan, plan_kind);
+    plan_count_watch(plan);
+    return NULL;
+}
+
 bk_error *bk_plan_explain(bk_context *context, bk_plan *plan, bk_text **text) {
     EXPECT(context, context_kind);
     EXPECT(plan, plan_kind);

@@ -1,7 +1,6 @@
 // The built-in layers. Each calls the op of its own name, with its tensors after its input.
-#include <math.h>
-
 #include "core/autograd/autograd.h"
+#include "core/layers/initial_values.h"
 #include "core/layers/layer.h"
 #include "core/ops/op.h"
 #include "core/plan/version.h"
@@ -48,6 +47,7 @@ typedef struct {
     Attrs own, passed; // the layer's attributes, and the op's
     Device *device;
     DType dtype;
+    const char *factory; // the op that makes its tensors
 } Maker;
 
 static int find_passed(const OpLayer *call, const char *name) {
@@ -61,42 +61,28 @@ static void set_passed(Maker *maker, const char *name, int64_t value) {
     maker->call->attrs[find_passed(maker->call, name)] = int_attr(name, value);
 }
 
-static Tensor *filled(Maker *maker, int rank, const int64_t *shape, double value) {
-    Spec spec = {maker->dtype, rank, .device = maker->device};
-    memcpy(spec.shape, shape, (size_t)rank * sizeof *shape);
-    return tensor_full(maker->scope, &spec, ROW_MAJOR, value);
-}
-
-static Tensor *drawn(Maker *maker, int rank, const int64_t *shape, const char *distribution, Attrs attrs) {
-    Tensor *tensor = filled(maker, rank, shape, 0);
-    call_op_in_place(maker->scope, op_find(distribution), TENSORS(tensor), attrs);
-    return tensor;
-}
-
 // `position` is among the op's inputs, or 0 for a tensor that the op does not take.
-static void hold(Maker *maker, Dict *dict, const char *name, int position, Tensor *tensor) {
+static Tensor *add_tensor(Maker *maker, Dict *dict, const char *name, int position, DType dtype, Attr size) {
+    Tensor *tensor = call_named(maker->scope, maker->factory, NO_TENSORS,
+                                ATTRS(size, int_attr("dtype", dtype), device_attr("device", maker->device)));
     dict_put(maker->scope, dict, tensor, "%s", name);
     maker->call->operands[position] = tensor;
     maker->call->names[position] = name;
     maker->call->operand_count = MAX(maker->call->operand_count, position + 1);
+    return tensor;
 }
 
-static void add_parameter(Maker *maker, const char *name, int position, Tensor *tensor) {
+static void add_parameter(Maker *maker, const char *name, int position, int rank, const int64_t *shape) {
+    Tensor *tensor =
+        add_tensor(maker, maker->layer->parameters, name, position, maker->dtype, ints_attr("size", shape, rank));
     if (!maker->scope->error)
         scope_check(maker->scope, tensor_set_requires_grad(tensor, true));
-    hold(maker, maker->layer->parameters, name, position, tensor);
 }
 
-// Both uniform within one over the root of the fan-in.
 static void add_weight_and_bias(Maker *maker, int rank, const int64_t *shape, int64_t bias_length) {
-    if (!check_shape(maker->scope, maker->dtype, rank, shape))
-        return;
-    const int64_t fan_in = shape_product(shape + 1, rank - 1);
-    const double bound = fan_in ? 1 / sqrt((double)fan_in) : 0;
-    const Attrs range = ATTRS(float_attr("a", -bound), float_attr("b", bound));
-    add_parameter(maker, "weight", 1, drawn(maker, rank, shape, "uniform", range));
+    add_parameter(maker, "weight", 1, rank, shape);
     if (attr_int(maker->own, "bias"))
-        add_parameter(maker, "bias", 2, drawn(maker, 1, &bias_length, "uniform", range));
+        add_parameter(maker, "bias", 2, 1, &bias_length);
 }
 
 static void make_linear(Maker *maker) {
@@ -112,7 +98,7 @@ static void make_conv(Maker *maker) {
     if (!REQUIRE(maker->scope, dims <= MAX_SPATIAL, BK_ERROR_ARGUMENT, "it can have at most %d spatial axes",
                  MAX_SPATIAL) ||
         !REQUIRE(maker->scope, in % groups == 0 && out % groups == 0, BK_ERROR_ARGUMENT,
-                 "in_channels=%" PRId64 " and out_channels=%" PRId64 " must be multiples of groups=%" PRId64, in, out,
+                 "in_channels=%" PRId64 " and out_channels=%" PRId64 " must be divisible by groups=%" PRId64, in, out,
                  groups))
         return;
     set_passed(maker, "dims", dims);
@@ -123,9 +109,9 @@ static void make_conv(Maker *maker) {
 }
 
 static void add_scale_and_shift(Maker *maker, int position, int rank, const int64_t *shape, bool shifts) {
-    add_parameter(maker, "weight", position, filled(maker, rank, shape, 1));
+    add_parameter(maker, "weight", position, rank, shape);
     if (shifts)
-        add_parameter(maker, "bias", position + 1, filled(maker, rank, shape, 0));
+        add_parameter(maker, "bias", position + 1, rank, shape);
 }
 
 static void make_channel_norm(Maker *maker, const char *mode, int count_position) {
@@ -138,10 +124,9 @@ static void make_channel_norm(Maker *maker, const char *mode, int count_position
         return;
     maker->call->mode_attr = find_passed(maker->call, mode);
     Dict *buffers = maker->layer->buffers;
-    hold(maker, buffers, "running_mean", 1, filled(maker, 1, &channels, 0));
-    hold(maker, buffers, "running_var", 2, filled(maker, 1, &channels, 1));
-    hold(maker, buffers, "num_batches_tracked", count_position,
-         tensor_full(maker->scope, &(Spec){BK_I64, .device = maker->device}, ROW_MAJOR, 0));
+    add_tensor(maker, buffers, "running_mean", 1, maker->dtype, int_attr("size", channels));
+    add_tensor(maker, buffers, "running_var", 2, maker->dtype, int_attr("size", channels));
+    add_tensor(maker, buffers, "num_batches_tracked", count_position, BK_I64, ints_attr("size", &channels, 0));
 }
 
 static void make_batch_norm(Maker *maker) { make_channel_norm(maker, "training", 5); }
@@ -150,7 +135,7 @@ static void make_instance_norm(Maker *maker) { make_channel_norm(maker, "use_inp
 static void make_group_norm(Maker *maker) {
     const int64_t channels = attr_int(maker->own, "num_channels"), groups = attr_int(maker->passed, "num_groups");
     if (REQUIRE(maker->scope, channels % groups == 0, BK_ERROR_ARGUMENT,
-                "num_channels=%" PRId64 " must be a multiple of num_groups=%" PRId64, channels, groups) &&
+                "num_channels=%" PRId64 " must be divisible by num_groups=%" PRId64, channels, groups) &&
         attr_int(maker->own, "affine"))
         add_scale_and_shift(maker, 1, 1, &channels, true);
 }
@@ -164,28 +149,23 @@ static void make_layer_norm(Maker *maker) {
 
 static void make_prelu(Maker *maker) {
     const int64_t count = attr_int(maker->own, "num_parameters");
-    add_parameter(maker, "weight", 1, filled(maker, 1, &count, attr_float(maker->own, "init")));
+    add_parameter(maker, "weight", 1, 1, &count);
 }
 
 static void make_embedding(Maker *maker) {
     const int64_t shape[] = {attr_int(maker->own, "num_embeddings"), attr_int(maker->own, "embedding_dim")};
-    Tensor *weight = drawn(maker, 2, shape, "normal", NO_ATTRS);
-    const int64_t padding = attr_int(maker->passed, "padding_idx"), row = padding < 0 ? padding + shape[0] : padding;
-    if (attr_given(maker->passed, "padding_idx") &&
-        REQUIRE(maker->scope, row >= 0 && row < shape[0], BK_ERROR_INDEX,
-                "padding_idx=%" PRId64 " is outside the %" PRId64 " rows", padding, shape[0]))
-        assign(maker->scope, slice(maker->scope, weight, 0, row, row + 1, 1), number(maker->scope, 0));
-    add_parameter(maker, "weight", 1, weight);
+    add_parameter(maker, "weight", 1, 2, shape);
 }
 
 typedef struct {
     const char *name;
-    void (*make)(Maker *maker);
+    void (*make)(Maker *maker); // adds its tensors, whose values are then set by `initializer`
+    const Initializer *initializer;
     const AttrSchema *schema; // beyond the op's
 } Kind;
 
 // clang-format off
-#define SIZE(name) {name, ATTR_INT, ATTR_REQUIRED | ATTR_POSITIVE}
+#define SIZE(name) {name, ATTR_INT, ATTR_REQUIRED | ATTR_NOT_NEGATIVE}
 #define FLAG(name, fallback) {name, ATTR_FLAG, 0, fallback}
 #define OWN(...) SCHEMA(__VA_ARGS__, {"device", ATTR_DEVICE}, {"dtype", ATTR_DTYPE})
 #define CONV OWN(SIZE("in_channels"), SIZE("out_channels"), {"kernel_size", ATTR_INTS, ATTR_REQUIRED | ATTR_POSITIVE}, \
@@ -193,16 +173,16 @@ typedef struct {
 #define BATCH_NORM OWN(SIZE("num_features"), FLAG("affine", 1), FLAG("track_running_stats", 1))
 
 static const Kind kinds[] = {
-    {"linear",         make_linear,        OWN(SIZE("in_features"), SIZE("out_features"), FLAG("bias", 1))},
-    {"conv",           make_conv,          CONV},
-    {"conv_transpose", make_conv,          CONV},
-    {"batch_norm",     make_batch_norm,    BATCH_NORM},
-    {"sync_batch_norm", make_batch_norm,   BATCH_NORM},
-    {"instance_norm",  make_instance_norm, OWN(SIZE("num_features"), FLAG("affine", 0), FLAG("track_running_stats", 0))},
-    {"group_norm",     make_group_norm,    OWN(SIZE("num_channels"), FLAG("affine", 1))},
-    {"layer_norm",     make_layer_norm,    OWN(FLAG("elementwise_affine", 1), FLAG("bias", 1))},
-    {"prelu",          make_prelu,         OWN({"num_parameters", ATTR_INT, ATTR_POSITIVE, 1}, {"init", ATTR_FLOAT, 0, 0.25})},
-    {"embedding",      make_embedding,     OWN(SIZE("num_embeddings"), SIZE("embedding_dim"))},
+    {"linear",          make_linear,        &by_fan_in,    OWN(SIZE("in_features"), SIZE("out_features"), FLAG("bias", 1))},
+    {"conv",            make_conv,          &by_fan_in,    CONV},
+    {"conv_transpose",  make_conv,          &by_fan_in,    CONV},
+    {"batch_norm",      make_batch_norm,    &as_identity,  BATCH_NORM},
+    {"sync_batch_norm", make_batch_norm,    &as_identity,  BATCH_NORM},
+    {"instance_norm",   make_instance_norm, &as_identity,  OWN(SIZE("num_features"), FLAG("affine", 0), FLAG("track_running_stats", 0))},
+    {"group_norm",      make_group_norm,    &as_identity,  OWN(SIZE("num_channels"), FLAG("affine", 1))},
+    {"layer_norm",      make_layer_norm,    &as_identity,  OWN(FLAG("elementwise_affine", 1), FLAG("bias", 1))},
+    {"prelu",           make_prelu,         &as_slopes,    OWN({"num_parameters", ATTR_INT, ATTR_NOT_NEGATIVE, 1}, PRELU_SLOPE)},
+    {"embedding",       make_embedding,     &as_embedding, OWN(SIZE("num_embeddings"), SIZE("embedding_dim"))},
 };
 // clang-format on
 
@@ -231,7 +211,8 @@ static Attrs select_attrs(Scope *scope, const AttrSchema *schema, Attrs given, b
     return (Attrs){selected, count};
 }
 
-static Layer *make_op_layer(Scope *scope, const Op *op, Attrs attrs) {
+// Unless `draws`, tensors whose initial values are random are left without values.
+static Layer *make_op_layer(Scope *scope, const Op *op, Attrs attrs, bool draws) {
     OpLayer *call = calloc(1, sizeof *call);
     Layer *layer = layer_make(scope, &op_layer, call);
     if (!layer || !scope_check_memory(scope, call))
@@ -252,12 +233,28 @@ static Layer *make_op_layer(Scope *scope, const Op *op, Attrs attrs) {
     call->operand_count = 1;
     maker.dtype = attr_given(maker.own, "dtype") ? (DType)attr_int(maker.own, "dtype") : BK_F32;
     maker.device = attr_device(maker.own, "device");
+    maker.factory = kind->initializer->is_random ? "empty" : "zeros";
     if (REQUIRE(scope, dtype_is_float(maker.dtype), BK_ERROR_TYPE, "parameters cannot be %s",
                 dtype_name(maker.dtype)) &&
-        capture_permits(scope, "makes a layer with parameters") &&
         (maker.device || scope_check(scope, device_open("cpu", &maker.device))))
         kind->make(&maker);
+    const Dict *tensors = scope->error ? NULL : layer_state(scope, layer, BK_PARAMETERS | BK_BUFFERS);
+    if (draws || !kind->initializer->is_random)
+        initialize(scope, kind->initializer, select_attrs(scope, kind->initializer->schema, attrs, true), tensors);
     return layer;
+}
+
+static bool require_parameters(Scope *scope, const char *kind) {
+    return REQUIRE(scope, find_kind(kind)->make, BK_ERROR_ARGUMENT, "there is no such layer with parameters");
+}
+
+Layer *layer_new_undrawn(Scope *scope, const char *kind, Attrs attrs) {
+    return require_parameters(scope, kind) ? make_op_layer(scope, op_find(kind), attrs, false) : NULL;
+}
+
+void layer_initialize(Scope *scope, const char *kind, Attrs attrs, const Dict *tensors) {
+    if (require_parameters(scope, kind))
+        initialize(scope, find_kind(kind)->initializer, attrs, tensors);
 }
 
 Layer *layer_new(Scope *scope, const char *kind, Attrs attrs) {
@@ -272,5 +269,7 @@ Layer *layer_new(Scope *scope, const char *kind, Attrs attrs) {
         refuse(scope, BK_ERROR_ARGUMENT, "there is no such layer or op. bk_ops_describe lists the ops");
         return NULL;
     }
-    return make_op_layer(scope, op, attrs);
+    if (find_kind(kind)->make && !capture_permits(scope, "makes a layer with parameters"))
+        return NULL;
+    return make_op_layer(scope, op, attrs, true);
 }

@@ -30,7 +30,7 @@ struct bk_layer {
     ARRAY(Child) children;
     atomic_bool training;
     Version *version;      // of its mode and its children
-    atomic_bool automatic; // it trains only in a context that notes gradients
+    atomic_bool automatic; // it trains only in a context that tracks gradients
 };
 
 extern const ObjectKind layer_kind;
@@ -39,6 +39,10 @@ extern const ObjectKind layer_kind;
 Layer *layer_make(Scope *scope, const LayerType *type, void *data);
 // A built-in layer: see bk_layer_new.
 Layer *layer_new(Scope *scope, const char *kind, Attrs attrs);
+// The same for a kind with parameters, but random initial values are not drawn. See bk_layer_tensors.
+Layer *layer_new_undrawn(Scope *scope, const char *kind, Attrs attrs);
+// See bk_layer_initialize.
+void layer_initialize(Scope *scope, const char *kind, Attrs attrs, const Dict *tensors);
 
 bk_error *layer_add(Layer *container, const char *name, Layer *child);
 void layer_forward(Scope *scope, Layer *layer, Tensors inputs, Tensor **outputs, int output_count);

@@ -70,8 +70,8 @@ bk_error *plan_new(Plan **plan) {
 }
 
 static void lock(Plan *plan) {
-    if (!mutex_lock(&plan->mutex)) // at a fork, another thread was changing the list
-        plan->entries.count = 0;
+    if (!mutex_lock(&plan->mutex)) // at a fork, another thread was changing the lists
+        plan->entries.count = plan->keys.count = 0;
 }
 
 // The scope takes the entry, which is then freed outside the plan's lock.
@@ -92,6 +92,7 @@ void plan_keep(Scope *scope, Plan *plan, PlanEntry *entry) {
         take_out(scope, plan, MOST_ENTRIES - 1);
     entry->provisional &= !plan->second_try;
     plan->second_try = false;
+    keys_mark_used(&plan->keys, entry->conditions.key);
     put_first(plan, entry);
     mutex_unlock(&plan->mutex);
 }
@@ -101,6 +102,37 @@ void plan_forget(Scope *scope, Plan *plan, uint64_t key) {
     for (int i = plan->entries.count - 1; i >= 0; i--)
         if (plan->entries.items[i]->conditions.key == key)
             take_out(scope, plan, i);
+    keys_remove(&plan->keys, key);
+    mutex_unlock(&plan->mutex);
+}
+
+uint64_t plan_new_key(Scope *scope, Plan *plan) {
+    uint64_t dropped;
+    lock(plan);
+    const uint64_t key = keys_issue(&plan->keys, &dropped);
+    mutex_unlock(&plan->mutex);
+    if (dropped)
+        plan_forget(scope, plan, dropped);
+    return key;
+}
+
+bool plan_has_key(Plan *plan, uint64_t key) {
+    lock(plan);
+    const bool has = keys_find(&plan->keys, key) >= 0;
+    mutex_unlock(&plan->mutex);
+    return has;
+}
+
+bool plan_may_watch(Plan *plan) {
+    lock(plan);
+    const bool may = pace_allows_watch(&plan->pace);
+    mutex_unlock(&plan->mutex);
+    return may;
+}
+
+void plan_count_watch(Plan *plan) {
+    lock(plan);
+    pace_count_watch(&plan->pace);
     mutex_unlock(&plan->mutex);
 }
 
@@ -131,6 +163,7 @@ static PlanEntry *entry_to_replay(Scope *scope, Plan *plan, uint64_t key, Tensor
     }
     lock(plan);
     PlanEntry *entry = find_entry(scope, plan, key, inputs, match);
+    plan->pace.replays += entry != NULL;
     mutex_unlock(&plan->mutex);
     return entry;
 }

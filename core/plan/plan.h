@@ -14,6 +14,11 @@ bk_error *plan_new(Plan **plan);
 int64_t plan_replay(Scope *scope, Plan *plan, uint64_t key, Tensors inputs, Tensor **outputs, int capacity);
 void plan_forget(Scope *scope, Plan *plan, uint64_t key);
 
+uint64_t plan_new_key(Scope *scope, Plan *plan);
+bool plan_has_key(Plan *plan, uint64_t key);
+bool plan_may_watch(Plan *plan);
+void plan_count_watch(Plan *plan);
+
 Tape *plan_replay_taped(Scope *scope, Plan *plan, uint64_t key, Tensors inputs); // null for a miss
 int tape_result_count(const Tape *tape);
 void tape_results(Scope *scope, Tape *tape, Tensor **outputs);

@@ -1,10 +1,6 @@
 # `compile`: the Julia code runs as it would eagerly, while the library defers its kernels and runs them as a plan. Where that
 # code is proven to do the same each time, later calls skip it.
 
-const MOST_PROOFS, MOST_UNUSED_PROOFS = 16, 4
-# A survey takes milliseconds. So after a few that have led nowhere, ever more calls pass between them.
-const FREE_SURVEYS, LONGEST_PAUSE, SKIPS_THAT_REPAY = 6, 4096, 32
-
 mutable struct Compiled <: Function
     const f::Any
     const device::Device
@@ -13,9 +9,7 @@ mutable struct Compiled <: Function
     @atomic proofs::Vector{Proof} # the newest first; like `logs` it is replaced, never changed
     @atomic logs::Vector{WeakRef} # arguments that came as empty vectors and were filled
     @atomic obstacle::Any         # why the Julia code last ran, or `nothing` if it need not again
-    surveys::Int                  # tasks may race for these three, which only pace the surveys
-    pause::Int
-    skips::Int
+    skips::Int                    # how many calls have skipped it. Tasks may race for this
 end
 
 """
@@ -30,7 +24,7 @@ Numeric arrays among the arguments become tensors on `device`: by default that o
 function compile(@nospecialize(f); device = nothing)
     place = device !== nothing ? device : isempty(leaves(f)) ? "auto" : device_of_arguments(Any[f])
     return Compiled(f, Briki.device(place), Handle(@checked bk_plan_new(_)), Threads.Atomic{Int}(0), Proof[], WeakRef[],
-                    "it has not been called yet", 0, 0, 0)
+                    "it has not been called yet", 0)
 end
 
 children(compiled::Compiled) = Part["" => compiled.f]
@@ -72,7 +66,6 @@ function replay_or_run(compiled::Compiled, @nospecialize passed)
     replayed = proof === nothing ? nothing : replay(compiled.plan, proof, arguments.tensors)
     replayed === nothing && return Pair{Any,Bool}(run_deferring(compiled, proof, passed, arguments), false)
     compiled.skips += 1
-    proof.has_skipped = true
     @atomic compiled.obstacle = nothing
     return Pair{Any,Bool}(something(replayed), true)
 end
@@ -87,18 +80,16 @@ function find_proof(compiled::Compiled, arguments::Outline)
         obstacle = @something obstacle found
     end
     isempty(proofs) || @atomic compiled.obstacle = @something obstacle "an argument other than a tensor changes between calls"
-    return is_time_to_survey!(compiled) ? add_proof!(compiled, arguments) : nothing
+    return may_survey(compiled) ? add_proof!(compiled, arguments) : nothing
 end
 
-function is_time_to_survey!(compiled::Compiled)
-    compiled.skips >= SKIPS_THAT_REPAY && (compiled.surveys = compiled.pause = compiled.skips = 0)
-    (compiled.pause -= 1) < 0 || return false
-    compiled.surveys += 1
-    compiled.pause = compiled.surveys < FREE_SURVEYS ? 0 : min(compiled.surveys^3 ÷ 16, LONGEST_PAUSE)
-    return true
-end
+"A survey takes milliseconds, so the library spaces them out while they lead nowhere."
+may_survey(compiled::Compiled) = @ccall(libbriki.bk_plan_may_watch(compiled.plan::Pointer)::Int32) != 0
+
+has_key(plan::Handle, proof::Proof) = @ccall(libbriki.bk_plan_has_key(plan::Pointer, proof.key::UInt64)::Int32) != 0
 
 function add_proof!(compiled::Compiled, arguments::Outline)
+    @checked bk_plan_count_watch(compiled.plan)
     keep_proofs!(compiled, filter(may_recur, @atomic compiled.proofs))
     proof = try
         Proof(compiled.f, arguments)
@@ -109,8 +100,10 @@ function add_proof!(compiled::Compiled, arguments::Outline)
     end
     obstacle = objection(proof)
     obstacle === nothing || (@atomic compiled.obstacle = obstacle; return nothing)
-    proofs = pushfirst!(copy(@atomic compiled.proofs), proof)
-    keep_proofs!(compiled, Proof[each for (age, each) in enumerate(proofs) if age <= (each.has_skipped ? MOST_PROOFS : MOST_UNUSED_PROOFS)])
+    key = Ref{UInt64}()
+    @checked_once bk_plan_new_key(context(), compiled.plan, key)
+    proof.key = key[]
+    keep_proofs!(compiled, pushfirst!(filter(each -> has_key(compiled.plan, each), @atomic compiled.proofs), proof))
     return proof
 end
 

@@ -272,21 +272,20 @@ end
                (s, m, r) -> s.callback[] = r < 0.3 ? warm_up! : identity
                (s, m, r) -> s.settings.gain = r; (s, m, r) -> s.weights[3] = r; (s, m, r) -> adjust!(s.optimizer, r / 10)
                (s, m, r) -> testmode!(m, r < 0.5); (s, m, r) -> Briki.requires_grad!(m[1].weight, r < 0.5)]
-    skips, agrees = 0, true
+    agrees = true
     for _ in 1:80
         change, r = rand(rng, changes), rand(rng)
         change(state, model, r), change(twin_state, twin, r)
-        compiled.surveys = compiled.pause = compiled.skips = 0 # so that each state is surveyed
         for _ in 1:rand(rng, 1:5)
+            while !Briki.may_survey(compiled) end # so that each state is surveyed
             batch, seed = small_batch(Float64), rand(rng, UInt)
             expected, next_draw = (Random.seed!(seed); eager(batch...)[]), rand()
             Random.seed!(seed)
             agrees &= same(compiled(batch...), expected; rtol = 1e-7) && rand() == next_draw
         end
-        skips += compiled.skips
     end
     @test agrees && same(vector_params(model), vector_params(twin); rtol = 1e-7)
-    @test skips > 10
+    @test compiled.skips > 10
     @test state.count[] == twin_state.count[] > 0 && !isempty(state.losses) && state.losses ≈ twin_state.losses
     @test all(same(a, Array(b); rtol = 1e-7) for (a, b) in zip(state.features, twin_state.features))
 end

@@ -247,8 +247,60 @@ static void check_training(Client *client) {
         check_planning(client, planning);
 }
 
+static uint64_t new_key(Client *client, bk_plan *plan) {
+    uint64_t key = 0;
+    must(bk_plan_new_key(client->context, plan, &key));
+    return key;
+}
+
+// A call of x * x that upholds a promise under `key`.
+static void uphold(Client *client, bk_plan *plan, uint64_t key, bk_tensor *x) {
+    must(bk_plan_enter(client->context, plan, &x, 1));
+    must(bk_plan_vouch(client->context, key, NULL, 0));
+    bk_tensor *y = call(client, "mul", NULL, TENSORS(x, x));
+    must(bk_plan_leave(client->context, 0, &y, 1, NULL));
+}
+
+static bool replays(Client *client, bk_plan *plan, uint64_t key, bk_tensor *x) {
+    bk_tensor *y = NULL;
+    int64_t tag = MISS;
+    must(bk_plan_replay(client->context, plan, key, &x, 1, &y, 1, &tag));
+    bk_release(y);
+    return tag != MISS;
+}
+
+static void check_keys(Client *client) {
+    bk_plan *plan = NULL;
+    must(bk_plan_new(&plan));
+    keep(client, plan);
+    bk_tensor *x = vector(client, FLOATS(1, 2));
+    const uint64_t used = new_key(client, plan), unused = new_key(client, plan);
+    uphold(client, plan, used, x);
+    for (int i = 0; i < 3; i++)
+        new_key(client, plan);
+    tap_ok(bk_plan_has_key(plan, unused), "four unused keys are kept");
+    new_key(client, plan);
+    tap_ok(!bk_plan_has_key(plan, unused) && replays(client, plan, used, x), "a fifth drops the oldest unused one");
+    for (int i = 0; i < 32; i++)
+        uphold(client, plan, new_key(client, plan), x);
+    tap_ok(!bk_plan_has_key(plan, used) && !replays(client, plan, used, x), "32 newer keys drop a used one");
+
+    int watches = 0;
+    for (int i = 0; i < 1000; i++)
+        if (bk_plan_may_watch(plan)) {
+            must(bk_plan_count_watch(plan));
+            watches++;
+        }
+    tap_ok(watches > 6 && watches < 30 && !bk_plan_may_watch(plan), "watches that lead nowhere get rare");
+    const uint64_t last = new_key(client, plan);
+    uphold(client, plan, last, x);
+    for (int i = 0; i < 32; i++)
+        replays(client, plan, last, x);
+    tap_ok(bk_plan_may_watch(plan), "replays earn new watches");
+}
+
 int main(void) {
     void (*const checks[])(Client *) = {check_replays,  check_guards,       check_broken_captures, check_deferred_calls,
-                                        check_promises, check_independence, check_training};
+                                        check_promises, check_independence, check_training,        check_keys};
     return run_checks(checks, COUNT(checks));
 }

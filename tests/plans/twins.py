@@ -17,7 +17,7 @@ CALLS = 4
 
 # By default a function that keeps changing is watched less and less, which would leave a short test few skips.
 PATHS = {
-    "skipping": lambda: mock.patch.object(function, "_FREE_WATCHES", 10**9),
+    "skipping": lambda: mock.patch.object(function, "_count_watch", lambda _: None),
     "host code": lambda: mock.patch.object(function.CompiledFunction, "_should_watch", lambda _: False),
     "default": contextlib.nullcontext,
 }

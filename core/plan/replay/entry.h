@@ -4,6 +4,7 @@
 
 #include "core/autograd/node.h"
 #include "core/plan/plan.h"
+#include "core/plan/replay/keys.h"
 #include "core/plan/runtime/routine.h"
 #include "core/plan/version.h"
 
@@ -124,6 +125,8 @@ struct bk_plan {
     Mutex mutex;
     ARRAY(PlanEntry *) entries; // the last used first
     bool second_try;            // a provisional entry was just dropped, so the next one is kept for good
+    KeyList keys;
+    WatchPace pace;
 };
 
 // The tensors that one replay works on.

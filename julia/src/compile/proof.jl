@@ -3,10 +3,8 @@
 # A survey shows that what the code does follows from the guarded state and the tensors. One call then shows that it leaves that
 # state as it was, and the library that it can repeat the rest. The same then holds for each later call that passes the guard.
 
-const NEXT_KEY = Threads.Atomic{UInt64}(0)
-
 mutable struct Proof
-    const key::UInt64
+    key::UInt64 # which the plan gives it
     const world::UInt
     const marks::Vector{Any} # of the arguments
     const is_differentiating::Bool
@@ -14,14 +12,13 @@ mutable struct Proof
     const draw::Union{Origin,Nothing}
     @atomic results::Vector{Vector{Any}} # the marks for each tag; replaced, never changed
     shares_arrays::Bool
-    has_skipped::Bool
     stack::Union{Vector,Nothing} # kept from the first call that had one, as a backtrace is slow to take
 end
 
 function Proof(@nospecialize(f), arguments::Outline)
     (; guard, draw) = Survey(f, arguments)
-    return Proof(Threads.atomic_add!(NEXT_KEY, UInt64(1)), world_age(), arguments.marks, context().differentiating, guard, draw,
-                 Vector{Any}[], false, false, nothing)
+    return Proof(0, world_age(), arguments.marks, context().differentiating, guard, draw,
+                 Vector{Any}[], false, nothing)
 end
 
 is_for(proof::Proof, arguments::Outline) = are_identical(proof.marks, arguments.marks) && proof.is_differentiating == context().differentiating

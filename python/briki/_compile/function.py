@@ -12,7 +12,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Hashable
-from ctypes import byref, c_char_p, c_int64, c_uint64, c_void_p
+from ctypes import POINTER, byref, c_char_p, c_int32, c_int64, c_uint64, c_void_p
 from typing import Any
 
 from briki import _context, _plan
@@ -32,21 +32,18 @@ _replay = declare("bk_plan_replay", c_void_p)
 _doubt = checked("bk_plan_doubt", c_void_p)
 _obstacle = declare("bk_plan_obstacle", c_char_p, c_void_p)
 _forget = checked("bk_plan_forget", c_void_p, c_void_p, c_uint64)
+_new_key = checked("bk_plan_new_key", c_void_p, c_void_p, POINTER(c_uint64))
+_has_key = declare("bk_plan_has_key", c_int32, c_void_p, c_uint64)
+_may_watch = declare("bk_plan_may_watch", c_int32, c_void_p)
+_count_watch = checked("bk_plan_count_watch", c_void_p)
 
 _ERROR_CAPTURE = 8
-_MOST_PROOFS, _MOST_UNUSED_PROOFS = 32, 4
-# Watching a call takes time, so after a few that have led nowhere, ever more calls pass between them.
-_FREE_WATCHES, _LONGEST_PAUSE, _SKIPS_THAT_REPAY = 6, 1024, 32
-
 _SKIPPED = "skipped"
 
 
 class CompiledFunction(Wrapper):
     # Slots leave the dictionary to the user's own attributes, which a survey must see.
-    __slots__ = (
-        *("__dict__", "__weakref__", "_function", "_plan", "_proofs", "_verdict"),
-        *("_pause", "_watches", "_skips", "_skips_at_last_run", "_skips_at_reset"),
-    )
+    __slots__ = ("__dict__", "__weakref__", "_function", "_plan", "_proofs", "_skips", "_skips_at_last_run", "_verdict")
     _wrapped_name = "_function"
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -56,7 +53,7 @@ class CompiledFunction(Wrapper):
         _plan.new(self._plan)
         self._proofs: dict[Hashable, list[Proof]] = {}  # by the outline of the arguments; never changed in place
         self._verdict = "not yet known"
-        self._watches = self._pause = self._skips = self._skips_at_last_run = self._skips_at_reset = 0
+        self._skips = self._skips_at_last_run = 0
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -118,13 +115,9 @@ class CompiledFunction(Wrapper):
         if sys.gettrace() is not None:
             self._verdict = "runs, because a debugger or another tracer is on"
             return False
-        if self._skips >= self._skips_at_reset + _SKIPS_THAT_REPAY:
-            self._watches, self._pause, self._skips_at_reset = 0, 0, self._skips
-        self._pause -= 1
-        if self._pause >= 0 or not _context.get_mode(_context.DEFERRING):
+        if not _may_watch(self._plan) or not _context.get_mode(_context.DEFERRING):
             return False
-        self._watches += 1
-        self._pause = 0 if self._watches < _FREE_WATCHES else min(self._watches**2 // 4, _LONGEST_PAUSE)
+        _count_watch(self._plan)
         return True
 
     def _watch(self, context: Handle, outline: Hashable, proof: Proof | None, args: Any, kwargs: Any) -> Any:
@@ -145,7 +138,6 @@ class CompiledFunction(Wrapper):
             tag, tensors = -1 if obstacle else proof.tag_of(results), results.tensors
             _plan.leave(context, tag, tensor_array(tensors, "a result"), len(tensors), found)
             obstacle = obstacle or (found.value and f"it {found.value.decode()}") or None
-            proof.is_used |= not obstacle
             self._verdict = f"runs, because {obstacle}" if obstacle else _SKIPPED
             return result
         _plan.leave(context, -1, None, 0, None)
@@ -170,20 +162,18 @@ class CompiledFunction(Wrapper):
         except Unprovable as reason:
             return str(reason)
         proof.on_death(functools.partial(_drop_outlived, weakref.ref(self)))
-        self._keep([proof], outgrown)
+        self._keep([], outgrown)  # first, so that no live proof has to make room
+        _new_key(thread.context, self._plan, proof.key)
+        self._keep([proof], None)
         return None
 
     def _keep(self, added: list[Proof], outgrown: Proof | None) -> None:
-        """The newest proofs stay, and are tried first."""
+        """Those stay whose keys the plan keeps. The newest are tried first."""
         kept: dict[Hashable, list[Proof]] = {}
-        total = unused = 0
-        for proof in sorted(itertools.chain(added, *self._proofs.values()), key=lambda each: -each.key.value):
-            is_dead = proof is outgrown or proof.is_outlived
-            unused += not (proof.is_used or is_dead)
-            if is_dead or total == _MOST_PROOFS or (unused > _MOST_UNUSED_PROOFS and not proof.is_used):
+        for proof in itertools.chain(added, *self._proofs.values()):
+            if proof is outgrown or proof.is_outlived:
                 _forget(thread.context, self._plan, proof.key)
-            else:
-                total += 1
+            elif _has_key(self._plan, proof.key):
                 kept.setdefault(proof.outline, []).append(proof)
         self._proofs = kept
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from ctypes import c_uint64
@@ -16,8 +15,6 @@ from briki._compile.tracing import Coverage
 from briki._tensor import Tensor
 from briki._watch import change_count
 
-_keys = itertools.count()
-
 
 class Proof:
     """While `first_failure` gives 0, the lines of the coverage do the same for all arguments with this outline."""
@@ -28,10 +25,10 @@ class Proof:
         self.guard, (self.first_failure, self._unwatched_failure) = survey.guard, survey.guard.finish()
         self._checked_at = -1  # the count of changes when the whole guard last held
         self.needs_bare_arguments = survey.usage.is_reflective or bool(survey.usage.optional)
-        self.key = c_uint64(next(_keys))
+        self.key = c_uint64()  # which the plan gives it
         self.results: list[Any] = []  # outlines, by tag
         self.room = 1  # for the most tensors that they have
-        self.is_used = self.is_outlived = False
+        self.is_outlived = False
         self._tensors = [weakref.ref(each) for each in survey.tensors]
         self._reached = set(survey.seen)
         self._watchers: list[weakref.ref[Any]] = []

@@ -6,12 +6,11 @@ from collections.abc import Callable
 from typing import ClassVar
 
 from briki import _types
-from briki._functions.factories import full
 from briki._tensor import Tensor
 from briki._types import DeviceLike
 from briki.nn import functional as F
+from briki.nn.modules._tensors import add_tensors, initialize
 from briki.nn.modules.module import Module
-from briki.nn.parameter import Parameter
 
 __all__ = [
     "CELU", "ELU", "GELU", "GLU", "SELU", "Hardsigmoid", "Hardswish", "Hardtanh", "LeakyReLU", "LogSigmoid",
@@ -112,6 +111,7 @@ class CELU(_InPlace):
 
 class PReLU(Module):
     _shown = "num_parameters={num_parameters}"
+    weight: Tensor
 
     def __init__(
         self,
@@ -122,10 +122,10 @@ class PReLU(Module):
     ) -> None:
         super().__init__()
         self.num_parameters, self.init = num_parameters, init
-        self.weight = Parameter(full((num_parameters,), float(init), device=device, dtype=dtype))
+        add_tensors(self, "prelu", ("weight",), device, dtype, num_parameters=num_parameters, init=init)
 
     def reset_parameters(self) -> None:
-        self.weight.data.fill_(self.init)
+        initialize(self, "prelu", ("weight",), init=float(self.init))
 
     def forward(self, input: Tensor) -> Tensor:
         return F.prelu(input, self.weight)

@@ -6,20 +6,20 @@ from typing import Any, ClassVar
 
 from briki import _types
 from briki._call import call
-from briki._functions.factories import empty, zeros
+from briki._functions.factories import zeros
 from briki._tensor import Tensor
 from briki._types import DeviceLike
 from briki.distributed import _whole_world
 from briki.errors import ShapeError
+from briki.nn.modules._tensors import AFFINE, RUNNING_STATS, add_tensors, initialize
 from briki.nn.modules.module import Module
-from briki.nn.modules.normalization import _Affine
 
 __all__ = [
     "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "InstanceNorm1d", "InstanceNorm2d", "InstanceNorm3d", "SyncBatchNorm",
 ]  # fmt: skip
 
 
-class _NormBase(_Affine):
+class _NormBase(Module):
     _ranks: ClassVar[tuple[int, ...]]  # of the input
     _version = 2  # added num_batches_tracked
     _shown = (
@@ -36,24 +36,20 @@ class _NormBase(_Affine):
         device: DeviceLike | None = None,
         dtype: _types.dtype | None = None,
     ) -> None:
-        super().__init__((num_features,), affine, affine, device, dtype)
+        super().__init__()
         self.num_features, self.eps, self.momentum = num_features, eps, momentum
         self.affine, self.track_running_stats = affine, track_running_stats
-        for name in ("running_mean", "running_var"):
-            self.register_buffer(name, empty(num_features, device=device, dtype=dtype) if track_running_stats else None)
-        count = empty((), device=device, dtype=_types.int64) if track_running_stats else None
-        self.register_buffer("num_batches_tracked", count)
+        flags = {"affine": affine, "track_running_stats": track_running_stats}
+        add_tensors(self, "batch_norm", AFFINE + RUNNING_STATS, device, dtype, num_features=num_features, **flags)
         self.reset_parameters()
 
     def reset_running_stats(self) -> None:
         if self.track_running_stats:
-            self.running_mean.zero_()
-            self.running_var.fill_(1)
-            self.num_batches_tracked.zero_()
+            initialize(self, "batch_norm", RUNNING_STATS)
 
     def reset_parameters(self) -> None:
         self.reset_running_stats()
-        super().reset_parameters()
+        initialize(self, "batch_norm", AFFINE)
 
     def _check_input_dim(self, input: Tensor) -> None:
         if input.dim() not in self._ranks:
@@ -152,7 +148,7 @@ class SyncBatchNorm(_BatchNorm):
         if isinstance(module, _BatchNorm):
             options = module.eps, module.momentum, module.affine, module.track_running_stats
             result = cls(module.num_features, *options, process_group).train(module.training)
-            for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked"):
+            for name in AFFINE + RUNNING_STATS:
                 setattr(result, name, getattr(module, name))
         for name, child in list(module._modules.items()):
             if child is not None:

@@ -6,15 +6,13 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from briki import _types
-from briki._functions.factories import empty
 from briki._tensor import Tensor
 from briki._types import DeviceLike, Ints
 from briki.errors import ArgumentError
 from briki.nn._sizes import per_axis
 from briki.nn.functional.convolution import _conv, _conv_transpose
-from briki.nn.modules.linear import reset_weight_and_bias
+from briki.nn.modules._tensors import AFFINE, add_tensors, initialize
 from briki.nn.modules.module import Module
-from briki.nn.parameter import Parameter
 
 __all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"]
 
@@ -48,16 +46,17 @@ class _ConvNd(Module):
         self.output_padding = (0,) * self._rank
         self.padding_mode = padding_mode
         self._check()
-        outer, inner = (in_channels, out_channels) if self.transposed else (out_channels, in_channels)
-        self.weight = Parameter(empty(outer, inner // groups, *self.kernel_size, device=device, dtype=dtype))
-        self.register_parameter("bias", Parameter(empty(out_channels, device=device, dtype=dtype)) if bias else None)
+        sizes = {"in_channels": in_channels, "out_channels": out_channels, "groups": groups}
+        window = {"kernel_size": self.kernel_size, "dims": self._rank}
+        add_tensors(self, self._kind, AFFINE, device, dtype, **sizes, **window, bias=bias)
         self.reset_parameters()
+
+    @property
+    def _kind(self) -> str:
+        return "conv_transpose" if self.transposed else "conv"
 
     def _check(self) -> None:
         name = self._get_name()
-        if self.groups <= 0 or self.in_channels % self.groups or self.out_channels % self.groups:
-            channels = f"in_channels={self.in_channels} and out_channels={self.out_channels}"
-            raise ArgumentError(f"{name}: {channels} must be divisible by groups={self.groups}")
         if isinstance(self.padding, str) and (self.transposed or self.padding not in ("same", "valid")):
             raise ArgumentError(f"{name}: padding cannot be {self.padding!r}")
         if self.padding == "same" and set(self.stride) != {1}:
@@ -67,7 +66,7 @@ class _ConvNd(Module):
             raise ArgumentError(f"{name}: padding_mode must be one of {modes}, not {self.padding_mode!r}")
 
     def reset_parameters(self) -> None:
-        reset_weight_and_bias(self.weight, self.bias)
+        initialize(self, self._kind, AFFINE)
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         geometry = self.stride, self.padding, self.dilation, self.groups

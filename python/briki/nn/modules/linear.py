@@ -2,28 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from briki import _types
-from briki._functions.factories import empty
 from briki._tensor import Tensor
 from briki._types import DeviceLike
-from briki.errors import OutOfRangeError
 from briki.nn import functional as F
-from briki.nn import init
+from briki.nn.modules._tensors import AFFINE, add_tensors, initialize
 from briki.nn.modules.module import Module
 from briki.nn.parameter import Parameter
 
 __all__ = ["Embedding", "Identity", "Linear"]
-
-
-def reset_weight_and_bias(weight: Tensor, bias: Tensor | None) -> None:
-    fan_in = math.prod(weight.shape[1:])
-    bound = 1 / math.sqrt(fan_in) if fan_in else 0
-    for tensor in (weight, bias):
-        if tensor is not None:
-            init.uniform_(tensor, -bound, bound)
 
 
 class Identity(Module):
@@ -48,12 +37,12 @@ class Linear(Module):
     ) -> None:
         super().__init__()
         self.in_features, self.out_features = in_features, out_features
-        self.weight = Parameter(empty(out_features, in_features, device=device, dtype=dtype))
-        self.register_parameter("bias", Parameter(empty(out_features, device=device, dtype=dtype)) if bias else None)
+        sizes = {"in_features": in_features, "out_features": out_features}
+        add_tensors(self, "linear", AFFINE, device, dtype, **sizes, bias=bias)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        reset_weight_and_bias(self.weight, self.bias)
+        initialize(self, "linear", AFFINE)
 
     def forward(self, input: Tensor) -> Tensor:
         return F.linear(input, self.weight, self.bias)
@@ -75,11 +64,11 @@ class Embedding(Module):
         dtype: _types.dtype | None = None,
     ) -> None:
         super().__init__()
-        if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
-            raise OutOfRangeError(f"Embedding: padding_idx {padding_idx} is out of range for {num_embeddings} rows")
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
-        self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
-        self.weight = Parameter(empty(num_embeddings, embedding_dim, device=device, dtype=dtype))
+        counts_back = padding_idx is not None and -num_embeddings <= padding_idx < 0
+        self.padding_idx = num_embeddings + (padding_idx or 0) if counts_back else padding_idx
+        sizes = {"num_embeddings": num_embeddings, "embedding_dim": embedding_dim}
+        add_tensors(self, "embedding", ("weight",), device, dtype, **sizes)
         self.reset_parameters()
 
     @classmethod
@@ -90,9 +79,7 @@ class Embedding(Module):
         return embedding
 
     def reset_parameters(self) -> None:
-        init.normal_(self.weight)
-        if self.padding_idx is not None:
-            self.weight.data[self.padding_idx] = 0
+        initialize(self, "embedding", ("weight",), padding_idx=self.padding_idx)
 
     def forward(self, input: Tensor) -> Tensor:
         return F.embedding(input, self.weight, self.padding_idx)
