@@ -42,6 +42,7 @@ typedef struct bk_scaler bk_scaler;
 typedef struct bk_tape bk_tape;
 typedef struct bk_tensor bk_tensor;
 typedef struct bk_text bk_text;
+typedef struct bk_value bk_value;
 
 /* Called once, on any thread, when the library has finished with `user`. */
 typedef void (*bk_destructor)(void *user);
@@ -294,6 +295,49 @@ BK_CHECKED bk_error *bk_dict_load(bk_context *context, bk_device *device, const 
 /* The same for a binding that rebuilds the saved containers and objects: the string "briki.structure", if there is
  * one, is JSON that describes them and names their tensors. docs/files.md has the details. */
 BK_CHECKED bk_error *bk_dict_load_structured(bk_context *context, bk_device *device, const char *path, bk_dict **dict);
+
+/* ---- Nested values: a checkpoint as a tree, as Python saves it. A value never changes once it is made ---- */
+
+enum {
+    BK_VALUE_NONE = 0,
+    BK_VALUE_BOOL = 1,
+    BK_VALUE_INT = 2,
+    BK_VALUE_FLOAT = 3,
+    BK_VALUE_STRING = 4,
+    BK_VALUE_TENSOR = 5,
+    BK_VALUE_LIST = 6,
+    BK_VALUE_TUPLE = 7,
+    BK_VALUE_DICT = 8
+};
+
+/* `kind` is BK_VALUE_INT, BK_VALUE_BOOL or BK_VALUE_NONE. */
+BK_CHECKED bk_error *bk_value_from_int(int32_t kind, int64_t number, bk_value **value);
+BK_CHECKED bk_error *bk_value_from_float(double number, bk_value **value);
+/* UTF-8, which ends at its NUL if `bytes` is -1. */
+BK_CHECKED bk_error *bk_value_from_string(const char *chars, int64_t bytes, bk_value **value);
+/* Holds the tensor itself, not a copy. */
+BK_CHECKED bk_error *bk_value_from_tensor(bk_tensor *tensor, bk_value **value);
+/* A list, a tuple or a dictionary, up to 100 deep. For a dictionary, `parts` has each key before its item. */
+BK_CHECKED bk_error *bk_value_from_parts(int32_t kind, bk_value *const *parts, int64_t part_count, bk_value **value);
+/* A dictionary of its tensors and strings, such as a layer's state. */
+BK_CHECKED bk_error *bk_value_from_dict(const bk_dict *dict, bk_value **value);
+/* The count is that of a string's bytes, or of a container's items. Either out-parameter may be null. */
+BK_CHECKED bk_error *bk_value_describe(const bk_value *value, int32_t *kind, int64_t *count);
+/* Each fails for a value of another kind, except that a bool is an integer too, and an integer a float. */
+BK_CHECKED bk_error *bk_value_int(const bk_value *value, int64_t *number);
+BK_CHECKED bk_error *bk_value_float(const bk_value *value, double *number);
+BK_CHECKED bk_error *bk_value_string(const bk_value *value, const char **chars); /* lives as long as the value */
+BK_CHECKED bk_error *bk_value_tensor(const bk_value *value, bk_tensor **tensor);
+/* An item of a container. `key` may be null, and gets null unless the container is a dictionary. */
+BK_CHECKED bk_error *bk_value_at(const bk_value *value, int64_t index, bk_value **key, bk_value **item);
+/* An item of a dictionary. `*item` is null if the key is absent. */
+BK_CHECKED bk_error *bk_value_get(const bk_value *value, const char *key, bk_value **item);
+/* Its tensors and strings by their paths, as bk_dict_assign and bk_optimizer_load_state take them. Numbers, and lists
+ * and tuples of numbers, become tensors on the CPU. */
+BK_CHECKED bk_error *bk_value_flatten(bk_context *context, const bk_value *value, bk_dict **dict);
+/* bk_dict_save and bk_dict_load, with the nesting kept. docs/files.md tells what Python's other kinds come as. */
+BK_CHECKED bk_error *bk_value_save(bk_context *context, const bk_value *value, const char *path);
+BK_CHECKED bk_error *bk_value_load(bk_context *context, bk_device *device, const char *path, bk_value **value);
 
 /* ---- Layers ---- */
 

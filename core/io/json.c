@@ -1,6 +1,7 @@
 #include "core/io/json.h"
 
 #include <errno.h>
+#include <stdio.h>
 
 enum { MAX_VALUES = 4000000, MAX_NESTING = 16 };
 
@@ -30,6 +31,33 @@ void text_add_utf8(Text *text, const char *bytes, size_t count) {
         else
             text_add(text, "\xef\xbf\xbd");
     }
+}
+
+void text_add_json_bytes(Text *text, const char *bytes, size_t count) {
+    const unsigned char *chars = (const unsigned char *)bytes;
+    text_add_bytes(text, "\"", 1);
+    for (size_t at = 0; at < count; at++) {
+        if (chars[at] == 0xed && at + 2 < count && chars[at + 1] >= 0xa0) {
+            text_add(text, "\\u%04x", 0xd000 | (chars[at + 1] & 0x3f) << 6 | (chars[at + 2] & 0x3f));
+            at += 2;
+        } else if (chars[at] < ' ' || chars[at] == '"' || chars[at] == '\\') {
+            text_add(text, "\\u%04x", chars[at]);
+        } else {
+            text_add_bytes(text, &chars[at], 1);
+        }
+    }
+    text_add_bytes(text, "\"", 1);
+}
+
+void text_add_real(Text *text, double real, bool is_brief) {
+    char digits[40];
+    int precision = is_brief ? 15 : 16;
+    do
+        snprintf(digits, sizeof digits, is_brief ? "%.*g" : "%.*e", precision, real);
+    while (is_brief && precision++ < 17 && strtod(digits, NULL) != real);
+    static const char portable[] = "0123456789+-aefin"; // all but the locale's decimal point
+    const size_t whole = strspn(digits, portable), point = strcspn(digits + whole, portable);
+    text_add(text, "%.*s%s%s", (int)whole, digits, point ? "." : "", digits + whole + point);
 }
 
 bk_error *json_check(const char *subject, const char *json, size_t length, int32_t code) {

@@ -4,7 +4,7 @@
 #include "core/io/file.h"
 #include "core/tensor/dict.h"
 
-// Strings that only Python's side of a checkpoint reads. docs/files.md describes them.
+// Strings from which a nested value is rebuilt. docs/files.md describes them.
 #define STRUCTURE_KEY "briki.structure"
 #define OPAQUE_PREFIX "briki.opaque."
 #define LOCATION_PREFIX "briki.location."

@@ -46,3 +46,22 @@ end
         @test refuses(() -> Briki.save(path, (; x = 1); metadata = (; epoch = 1)), :type, "epoch") && filesize(path) == 103
     end
 end
+
+@case "a nested checkpoint keeps its containers and plain values" begin
+    mktempdir() do folder
+        path, model = joinpath(folder, "run.safetensors"), small_network(BatchNorm(3))
+        plain = Any[nothing, true, typemin(Int64), 2.0, -Inf, "é\0\"", (1, (0.1,)), Any[], Dict(3 => "three", (1, "a") => 4)]
+        Briki.save(path, (; model, optimizer = Adam(model, 0.25), plain, array = [1 2; 3 4]); nested = true)
+        saved, twin = Briki.load(path; device = DEVICE, nested = true), small_network(BatchNorm(3))
+        @test saved["plain"] == plain && typeof.(saved["plain"][1:6]) == typeof.(plain[1:6])
+        @test Array(saved["array"]) == [1 2; 3 4] && device(saved["array"]) == DEVICE
+        @test same(vector_params(Briki.load!(twin, saved["model"])), Array(vector_params(model)))
+        @test Briki.state(Briki.load!(Adam(twin), saved["optimizer"]))["param_groups.0.lr"][] == 0.25
+        @test haskey(Briki.load(path), "model.0.weight")
+        circle = Any[]
+        @test refuses(() -> Briki.save(path, push!(circle, circle); nested = true), :argument, "holds itself")
+        @test refuses(() -> Briki.save(path, Dict(Any[1] => 2); nested = true), :type, "key")
+        @test refuses(() -> Briki.save(path, typemax(UInt64); nested = true), :argument, "Int64")
+        @test Briki.load(joinpath(@__DIR__, "support", "pytorch.pth"); nested = true)["epoch"] === 7
+    end
+end

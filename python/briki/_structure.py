@@ -2,7 +2,7 @@
 
 A tensor's name is its path, such as "optimizer.state.0.exp_avg". In the text, whatever JSON lacks is an object with
 one key, which names the kind. Files keep these names for ever: add kinds, and change none. The library describes
-PyTorch's files in the same way.
+PyTorch's files in the same way, and core/io/nested reads every kind for C and Julia, so add a new one there too.
 
 Objects may hold each other, so they stand in a table, and the kind "object" gives a row's number. The text is then
 {"with_objects": [value, rows]}, and a row is [form, class, arguments, state, contents].

@@ -155,6 +155,26 @@ static bk_error *load_pytorch(const Subject *subject, float *result) {
     return error;
 }
 
+// The file of format 1 has every kind of value.
+static bk_error *copy_nested(const Subject *subject, float *result) {
+    bk_value *loaded = NULL;
+    bk_dict *flat = NULL;
+    bk_tensor *weight = NULL;
+    char path[sizeof subject->checkpoint + sizeof ".nested"];
+    snprintf(path, sizeof path, "%s.nested", subject->checkpoint);
+    bk_error *error = bk_value_load(context_of(subject), subject->trainer.client->device,
+                                    "tests/fixtures/format_1.safetensors", &loaded);
+    error = error ? error : bk_value_save(context_of(subject), loaded, path);
+    error = error ? error : bk_value_flatten(context_of(subject), loaded, &flat);
+    error = error ? error : bk_dict_get(flat, "model.0.weight", &weight);
+    error = error ? error : sum_up(subject, weight, result);
+    unlink(path);
+    bk_release(loaded);
+    bk_release(flat);
+    bk_release(weight);
+    return error;
+}
+
 // Whether or not it works, the file must stay whole.
 static bk_error *save(const Subject *subject, float *result) {
     bk_error *error = bk_dict_save(context_of(subject), subject->state, subject->checkpoint);
@@ -303,6 +323,7 @@ int main(int count, char **arguments) {
                    {"a save", save},
                    {"a load", load},
                    {"reading a file of PyTorch's", load_pytorch},
+                   {"copying a nested value", copy_nested},
                    {"an ONNX export", export_onnx},
                    {"an ONNX import", import_onnx}};
     Client client = client_new();

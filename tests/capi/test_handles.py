@@ -44,6 +44,7 @@ def sample(kind):
         "bk_tensor": lambda: new("bk_tensor_new", context, device, 1, 0, None, bytes(4)),
         "bk_attrs": lambda: new("bk_attrs_new", None),
         "bk_dict": lambda: new("bk_dict_new"),
+        "bk_value": lambda: new("bk_value_from_dict", new("bk_dict_new")),
         "bk_plan": lambda: new("bk_plan_new"),
         "bk_layer": lambda: new("bk_layer_new", context, b"sequential", None),
         "bk_optimizer": lambda: new("bk_optimizer_new", b"sgd", None),

@@ -45,14 +45,23 @@ static void read_tensor(const bk_dict *dict, int64_t index) {
     bk_release(tensor);
 }
 
-// Null if the file is refused, as it may be.
-static bk_dict *load(bk_error *(*loader)(bk_context *, bk_device *, const char *, bk_dict **)) {
-    bk_dict *dict = NULL;
-    bk_error *error = loader(context, device, path, &dict);
+static void allow_refusal(bk_error *error) {
     const int32_t code = bk_error_code(error); // an index may name a shard that is missing
     if (code != BK_ERROR_FORMAT && code != BK_ERROR_UNSUPPORTED && code != BK_ERROR_IO)
         check(error);
     bk_release(error);
+}
+
+static void load_nested(void) {
+    bk_value *value = NULL;
+    allow_refusal(bk_value_load(context, device, path, &value));
+    bk_release(value);
+}
+
+// Null if the file is refused, as it may be.
+static bk_dict *load(bk_error *(*loader)(bk_context *, bk_device *, const char *, bk_dict **)) {
+    bk_dict *dict = NULL;
+    allow_refusal(loader(context, device, path, &dict));
     return dict;
 }
 
@@ -65,6 +74,7 @@ static inline int fuzz_checkpoint(const uint8_t *data, size_t size, void (*write
     if (fflush(file) || ftruncate(fileno(file), ftell(file)))
         abort();
     bk_release(load(bk_dict_load_structured));
+    load_nested();
     bk_dict *dict = load(bk_dict_load), *described;
     if (!dict)
         return 0;

@@ -13,6 +13,7 @@ import numpy as np
 import briki
 from tests.distributed.launch import mpirun
 from tests.docs.test_examples import PAGES, blocks
+import briki
 from tests.support import julia, tap
 
 HERE = Path(__file__).parent
@@ -79,6 +80,28 @@ def test_a_step_and_its_files_agree_with_pytorch():
     for name, tensor in expected.items():
         tap.close(found[name], tensor, 1e-11, name)
     tap.close(exported.run(None, {"input": np.float32(x[:4].numpy())})[0], model.eval()(x[:4]), 2e-5)
+
+
+def test_julia_resumes_from_a_checkpoint_of_python():
+    model = briki.nn.Sequential(briki.nn.Linear(3, 2)).double()
+    optimizer, x = briki.optim.Adam(model.parameters(), 0.1, (0.5, 0.8)), briki.randn(4, 3, dtype=briki.float64)
+    history = [{"loss": 0.5, "best": True, "note": None}, (1, "é")]
+
+    def step():
+        optimizer.zero_grad()
+        model(x).square().sum().backward()
+        optimizer.step()
+
+    step()
+    with tempfile.TemporaryDirectory() as name:
+        states = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        briki.save({**states, "x": x, "epoch": 1, "history": history}, Path(name, "python.safetensors"))
+        julia.run(julia.command(HERE / "resume.jl"), name)
+        found = briki.load(Path(name, "julia.safetensors"))
+    step()
+    assert found["epoch"] == 2 and found["history"] == history
+    for key, tensor in model.state_dict().items():
+        tap.close(found["model"][key], tensor, 1e-7, key)
 
 
 def test_checkpoints_as_pytorch_users_publish_them_open():

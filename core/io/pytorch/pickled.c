@@ -112,14 +112,3 @@ bool can_enter(PickleHeap *heap, const Pickled *value, int depth, bool is_in_obj
             MAX_VALUE_NESTING);
     return can;
 }
-
-void text_add_real(Text *text, double real, bool is_brief) {
-    char digits[40];
-    int precision = is_brief ? 15 : 16;
-    do
-        snprintf(digits, sizeof digits, is_brief ? "%.*g" : "%.*e", precision, real);
-    while (is_brief && precision++ < 17 && strtod(digits, NULL) != real);
-    static const char portable[] = "0123456789+-aefin"; // all but the locale's decimal point
-    const size_t whole = strspn(digits, portable), point = strcspn(digits + whole, portable);
-    text_add(text, "%.*s%s%s", (int)whole, digits, point ? "." : "", digits + whole + point);
-}

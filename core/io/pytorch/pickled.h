@@ -105,7 +105,3 @@ int64_t pickled_size(PickleHeap *heap, const Pickled *value);
 // Whether a walk may go into the value. One that holds itself or lies too deep is left out of an object, so that no
 // object can make a file unreadable. Elsewhere it fails the scope.
 bool can_enter(PickleHeap *heap, const Pickled *value, int depth, bool is_in_object);
-
-// Digits that give the number back, whatever the locale. Unless `is_brief`, which is slower, there are 17 and an
-// exponent.
-void text_add_real(Text *text, double real, bool is_brief);

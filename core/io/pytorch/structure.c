@@ -1,7 +1,8 @@
-// A saved value as JSON, in the kinds that python/briki/_structure.py describes.
+// A saved value as JSON, in the kinds that python/briki/_structure.py lists.
 #include <math.h>
 #include <stdio.h>
 
+#include "core/io/json.h"
 #include "core/io/pytorch/modules.h"
 #include "core/io/pytorch/output.h"
 
@@ -35,21 +36,8 @@ static void write_value(StructureWriter *writer, Pickled *value, int depth);
 
 static void put(StructureWriter *writer, const char *text) { text_add_bytes(&writer->json, text, strlen(text)); }
 
-// Python's strings may hold NUL and halves of surrogate pairs, which need escapes.
 static void write_string(StructureWriter *writer, PickledText text) {
-    const unsigned char *chars = (const unsigned char *)text.chars;
-    put(writer, "\"");
-    for (int64_t at = 0; at < text.length; at++) {
-        if (chars[at] == 0xed && at + 2 < text.length && chars[at + 1] >= 0xa0) {
-            text_add(&writer->json, "\\u%04x", 0xd000 | (chars[at + 1] & 0x3f) << 6 | (chars[at + 2] & 0x3f));
-            at += 2;
-        } else if (chars[at] < ' ' || chars[at] == '"' || chars[at] == '\\') {
-            text_add(&writer->json, "\\u%04x", chars[at]);
-        } else {
-            text_add_bytes(&writer->json, &chars[at], 1);
-        }
-    }
-    put(writer, "\"");
+    text_add_json_bytes(&writer->json, text.chars, (size_t)text.length);
 }
 
 static void write_hex(StructureWriter *writer, const Pickled *value) {
