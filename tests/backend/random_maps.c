@@ -155,6 +155,31 @@ static void check_moves(DType dtype) {
     tap_ok(all_match, "moves of %s", dtype_name(dtype));
 }
 
+// These read their input where it lies, which may also be overwritten.
+static void check_reductions_of_bf16(void) {
+    bool all_match = true;
+    for (int left = 300; left > 0 && all_match; left--) {
+        Map map = random_space(20000);
+        const int x = test_input(&map, OPERAND_MEMORY, BK_BF16, NULL);
+        const uint32_t axes = random_axes(&map);
+        if (random_int(0, 2) == 0)
+            test_output(&map, test_code(&map, CODE_NEG, x, 0, 0), BK_BF16, REDUCE_NONE, NULL);
+        for (int64_t count = random_int(1, 3); count > 0; count--) {
+            int64_t strides[MAX_RANK];
+            random_strides(&map, axes, false, strides);
+            test_output(&map, x, BK_F32, (Reduce)random_int(REDUCE_SUM, REDUCE_VARIANCE), strides);
+        }
+        const Job job = map_job(&map, 1);
+        Trial *trial = trial_new(&job);
+        fill_exactly(trial);
+        run_in_place(trial, &map);
+        if (!(all_match = trial_matches(trial)))
+            note_map(&map);
+        trial_free(trial);
+    }
+    tap_ok(all_match, "plain reductions of bf16");
+}
+
 // Large enough to be prefetched.
 static void check_large_sums(void) {
     Map map = test_map(2, INTS(11000, 147));
@@ -209,6 +234,7 @@ int main(void) {
     check_family("copies between all types", 600, 12000, 1, 0, false);
     check_family("programs on all types", 450, 4000, 5, 10, false);
     check_family("reductions of all types", 300, 6000, 4, 5, true);
+    check_reductions_of_bf16();
     check_moves(BK_U8);
     check_moves(BK_BF16);
     check_moves(BK_F32);

@@ -1,12 +1,25 @@
 // What is known of a map's values before any step is made.
 #include "backends/cpu/map/compiler.h"
 
+Accumulate direct_reduction(const Compiler *compiler, const Reduced *reduced) {
+    const Map *map = &compiler->map;
+    const Program *program = compiler->program;
+    const Instruction *load = &map->code[map->operands[reduced->operand].value];
+    if (load->code != CODE_LOAD || load->lane != BK_F32 || map->operands[load->a].dtype != BK_BF16 ||
+        !program->access.dense_columns[load->a] || program->access.levels[load->a] != LEVEL_ELEMENT)
+        return NULL;
+    const Reductions *loops = lane_loops(program->set, BK_F32)->reductions;
+    return (program->access.across ? loops->bf16_across : loops->bf16_down)[reduced->kind];
+}
+
 static void find_live_values(Compiler *compiler) {
     Map *map = &compiler->map;
     FOR_OUTPUTS(i, map) {
-        compiler->values[map->operands[i].value].live = true;
+        compiler->values[map->operands[i].value].live |= !map->operands[i].reduce;
         compiler->store_count += !map->operands[i].reduce;
     }
+    FOR_REDUCED(reduced, compiler->program)
+    compiler->values[map->operands[reduced->operand].value].live |= !direct_reduction(compiler, reduced);
     for (int i = map->length - 1; i >= 0; i--)
         if ((compiler->values[i].live |= map->code[i].code == CODE_CHECK))
             FOR_ARGUMENTS(read, &map->code[i]) compiler->values[read].live = true;
@@ -105,11 +118,11 @@ static void list_reductions(Compiler *compiler) {
 
 void analyse_values(Compiler *compiler, bool generates) {
     simplify(&compiler->map, compiler->program, compiler->facts);
+    list_reductions(compiler);
     find_live_values(compiler);
     uint8_t levels[MAP_MAX_CODE];
     find_levels(&compiler->map, &compiler->program->access, levels);
     for (int i = 0; i < compiler->map.length; i++)
         compiler->values[i].level = levels[i];
     find_stages(compiler, generates);
-    list_reductions(compiler);
 }

@@ -142,22 +142,16 @@ static void add_direct_stores(Compiler *compiler, Run *run, bool *is_source) {
     }
 }
 
-static bool is_summed_down(const Program *program, int operand) {
-    for (int i = 0; i < program->reduced_count; i++)
-        if (program->reduced[i].operand == operand)
-            return program->reduced[i].kind == TALLY_SUM && !program->access.across;
-    return false;
-}
-
 static void add_sinks(Compiler *compiler, Run *run, int position, bool is_read_later) {
     const Map *map = &compiler->map;
     const uint8_t lane = (uint8_t)run->lane;
     Value *value = &compiler->values[position];
-    FOR_OUTPUTS(i, map) {
-        const Operand *output = &map->operands[i];
-        if (output->value != position || compiler->stored[i])
+    FOR_OUTPUTS(i, map)
+    is_read_later |= map->operands[i].value == position && !map->operands[i].reduce && !compiler->stored[i];
+    FOR_REDUCED(reduced, compiler->program) {
+        if (map->operands[reduced->operand].value != position || direct_reduction(compiler, reduced))
             continue;
-        const bool sums = is_summed_down(compiler->program, i);
+        const bool sums = reduced->kind == TALLY_SUM && !compiler->program->access.across;
         if (sums && value->subtotal == NONE && compiler->subtotal_count < MAX_SUBTOTALS) {
             compiler->subtotal_count++;
             value->subtotal = add_result(compiler, LEVEL_ELEMENT, lane, (Step){.kind = STEP_SUBTOTAL});
@@ -256,11 +250,20 @@ static void add_generated(Compiler *compiler, int stage) {
 
 static void add_reductions(Compiler *compiler, int stage) {
     const Program *program = compiler->program;
-    for (const Reduced *reduced = program->reduced; reduced < program->reduced + program->reduced_count; reduced++) {
+    FOR_REDUCED(reduced, program) {
         const int position = compiler->map.operands[reduced->operand].value;
         const Value *value = &compiler->values[position];
-        if (reduced->shares || value->stage != stage)
+        const Accumulate direct = direct_reduction(compiler, reduced);
+        if (reduced->shares || stage != (direct ? 0 : value->stage))
             continue;
+        if (direct) {
+            add_step(compiler, LEVEL_ELEMENT,
+                     (Step){.kind = STEP_REDUCE,
+                            .a = compiler->map.code[position].a,
+                            .plane = reduced->plane,
+                            .accumulate = direct});
+            continue;
+        }
         DType lane = compiler->map.code[position].lane;
         Step step = {.kind = STEP_REDUCE, .plane = reduced->plane};
         step.one_row = reduced->kind == TALLY_SUM && value->subtotal != NONE;

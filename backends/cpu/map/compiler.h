@@ -50,6 +50,9 @@ void simplify(Map *map, const Program *program, Facts *facts);
 // Whether generated code in the last stage can store the output where it belongs.
 bool is_stored_directly(const Compiler *compiler, int operand);
 
+// The loop that reduces a bf16 input where it lies, if that is what the output asks for and there is one.
+Accumulate direct_reduction(const Compiler *compiler, const Reduced *reduced);
+
 // Finds which values are live, their levels and stages, and the program's reductions.
 void analyse_values(Compiler *compiler, bool generates);
 

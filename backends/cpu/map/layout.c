@@ -43,7 +43,7 @@ static double walk_cost(const Map *map, int row, int column) {
                  lanes_share = (double)round_up(extent(map, column), WIDEST_VECTOR) / columns;
     double cost = 100 * vector / (rows * columns) + (folds ? 0 : 3 * row_share);
     if (is_reduced(map, column) && !is_reduced(map, row))
-        cost += 4 * row_share;
+        cost += 2 * row_share;
     for (int i = 0; i < map_operand_count(map); i++) {
         const int64_t along = stride(map, i, column), down = stride(map, i, row);
         if (map->operands[i].kind != OPERAND_MEMORY || map->operands[i].reduce || along == 0)

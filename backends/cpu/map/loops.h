@@ -51,6 +51,7 @@ typedef struct {
 
 typedef struct {
     Accumulate down[TALLY_KINDS], across[TALLY_KINDS];
+    Accumulate bf16_down[TALLY_KINDS], bf16_across[TALLY_KINDS]; // those that networks use, in the f32 lane
     void (*merge_moments)(Tally into, Tally from, int64_t count);
     void (*finish_moments)(Cell *results, Tally tally, Reduce reduce, int64_t count);
 } Reductions;

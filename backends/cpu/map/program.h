@@ -88,6 +88,9 @@ typedef struct {
     int block_span_count;
 } Program;
 
+#define FOR_REDUCED(name, program)                                                                                     \
+    for (const Reduced *name = (program)->reduced; name < (program)->reduced + (program)->reduced_count; name++)
+
 #define FOR_BLOCK_SPANS(name, program)                                                                                 \
     for (int turn_ = 0, name; turn_ < (program)->block_span_count && (name = (program)->block_spans[turn_], true);     \
          turn_++)

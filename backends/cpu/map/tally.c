@@ -5,9 +5,6 @@
 
 enum { FINISHED_AT_ONCE = 256 };
 
-#define FOR_REDUCED(name, program)                                                                                     \
-    for (const Reduced *name = (program)->reduced; name < (program)->reduced + (program)->reduced_count; name++)
-
 static Tally own_tally(const Reduced *reduced, Tally all) {
     return (Tally){all.cells + reduced->plane * all.plane, all.plane};
 }

@@ -43,10 +43,20 @@ ALWAYS_INLINE vec load_elements(const char *from, int size) {
                            : _mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)from)));
 #else
     vec_bits lanes = {0};
-    UNROLLED for (int i = 0; i < LANES; i++) lanes[i] =
-        size == 1 ? ((const uint8_t *)from)[i] : ((const uint16_t *)from)[i];
+    UNROLLED for (int i = 0; i < LANES; i++, from += size) {
+        uint16_t pair = 0;
+        if (size == 2)
+            memcpy(&pair, from, sizeof pair);
+        lanes[i] = size == 1 ? (uint8_t)*from : pair;
+    }
     return (vec)lanes;
 #endif
+}
+
+// The other lanes are 0.
+ALWAYS_INLINE vec load_first_elements(const char *from, int count, int size) {
+    const vec packed = load_packed(from, count, size);
+    return load_elements((const char *)&packed, size);
 }
 
 // Keeps the low bytes of each lane.

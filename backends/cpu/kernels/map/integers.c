@@ -71,12 +71,12 @@ ALWAYS_INLINE void across(TallyKind kind, Tally tally, Span from, int64_t rows, 
     }
 }
 
-ACCUMULATE(down_sum, down, TALLY_SUM)
-ACCUMULATE(down_max, down, TALLY_MAX)
-ACCUMULATE(down_min, down, TALLY_MIN)
-ACCUMULATE(across_sum, across, TALLY_SUM)
-ACCUMULATE(across_max, across, TALLY_MAX)
-ACCUMULATE(across_min, across, TALLY_MIN)
+ACCUMULATE(down_sum, down, TALLY_SUM, int64_t)
+ACCUMULATE(down_max, down, TALLY_MAX, int64_t)
+ACCUMULATE(down_min, down, TALLY_MIN, int64_t)
+ACCUMULATE(across_sum, across, TALLY_SUM, int64_t)
+ACCUMULATE(across_max, across, TALLY_MAX, int64_t)
+ACCUMULATE(across_min, across, TALLY_MIN, int64_t)
 
 const Reductions integer_reductions = {{down_sum, down_max, down_min}, {across_sum, across_max, across_min}};
 #endif

@@ -60,7 +60,8 @@ ALWAYS_INLINE uint16_t narrow_to_bf16(float value) {
 }
 
 // Defines an Accumulate from a function that also takes the kind of tally.
-#define ACCUMULATE(name, direction, kind)                                                                              \
+#define ACCUMULATE(name, direction, kind, Element)                                                                     \
     static void name(Tally tally, Span from, int64_t rows, int64_t columns) {                                          \
+        from.column_step = sizeof(Element);                                                                            \
         direction(kind, tally, from, rows, columns);                                                                   \
     }

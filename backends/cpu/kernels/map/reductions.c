@@ -1,12 +1,30 @@
 // Reductions of a block in a floating lane. A block is reduced in registers, and then joins its tally in f64.
 #include <math.h>
 
+#include "backends/cpu/kernels/map/elements.h"
 #include "backends/cpu/kernels/map/map.h"
 #include "backends/cpu/kernels/shuffles.h"
 
 enum { STRIP = 4 }; // vectors at once: enough to hide an addition's latency
-enum { SAMPLES = 4 };
+enum { SAMPLES = 4, SHORT_ROWS = LANES < STRIP ? LANES : STRIP };
 enum { RUN = 32 }; // of a variance's terms, added apart from the rest: in a long chain, equal ones all round one way
+
+// A block holds reals or bf16, as its column step tells. Each entry point makes that a constant.
+ALWAYS_INLINE bool holds_bf16(Span from) { return REAL_BITS == 32 && from.column_step == sizeof(uint16_t); }
+
+ALWAYS_INLINE real value_at(Span from, int64_t row, int64_t column) {
+    const void *at = span_from(from, row, column).at;
+    return holds_bf16(from) ? widen_bf16(*(const uint16_t *)at) : *(const real *)at;
+}
+
+ALWAYS_INLINE vec values_at(Span from, int64_t row, int64_t column, int lanes) {
+    const char *at = span_from(from, row, column).at;
+    if (!holds_bf16(from))
+        return lanes == LANES ? vec_load((const real *)at) : vec_load_first((const real *)at, lanes);
+    return (vec)((vec_bits)(lanes == LANES ? load_elements(at, sizeof(uint16_t))
+                                           : load_first_elements(at, lanes, sizeof(uint16_t)))
+                 << 16);
+}
 
 typedef struct {
     vec total; // the sum, the extreme, or the sum of distances from `shift`
@@ -87,8 +105,7 @@ static void merge_moments(Tally into, Tally from, int64_t count) {
 
 // Of `vectors` side by side, the last with `lanes`.
 ALWAYS_INLINE vec strip_part(Span from, int64_t row, int i, int vectors, int lanes) {
-    const real *values = (const real *)span_from(from, row, 0).at + i * LANES;
-    return i < vectors - 1 || lanes == LANES ? vec_load(values) : vec_load_first(values, lanes);
+    return values_at(from, row, (int64_t)i * LANES, i < vectors - 1 ? LANES : lanes);
 }
 
 ALWAYS_INLINE void add_run(TallyKind kind, Partial *partials, Span from, int64_t rows, int vectors, int lanes) {
@@ -111,6 +128,10 @@ ALWAYS_INLINE void add_rows(TallyKind kind, Partial *partials, Span from, int64_
 }
 
 ALWAYS_INLINE void down_strip(TallyKind kind, Tally tally, Span from, int64_t rows, int vectors, int lanes) {
+    // The processor does not foresee a walk by strips. Reals mostly come from scratch memory, but bf16 never does.
+    for (int64_t row = rows; holds_bf16(from) && row < 2 * rows; row++)
+        for (int64_t column = 0; column < (int64_t)vectors * LANES; column += CACHE_LINE / sizeof(uint16_t))
+            __builtin_prefetch(span_from(from, row, column).at, 0, 2);
     Partial partials[STRIP];
     UNROLLED for (int i = 0; i < vectors; i++) {
         vec samples[SAMPLES];
@@ -135,7 +156,7 @@ ALWAYS_INLINE void down_strip(TallyKind kind, Tally tally, Span from, int64_t ro
 }
 
 ALWAYS_INLINE void down(TallyKind kind, Tally tally, Span from, int64_t rows, int64_t columns) {
-    for (int64_t width; columns > 0; columns -= width, from.at += width * (int64_t)sizeof(real), tally.cells += width) {
+    for (int64_t width; columns > 0; columns -= width, from = span_from(from, 0, width), tally.cells += width) {
         if (columns >= (width = STRIP * LANES))
             down_strip(kind, tally, from, rows, STRIP, LANES);
         else if (columns >= (width = 2 * LANES))
@@ -156,40 +177,75 @@ ALWAYS_INLINE vec combine_each(TallyKind kind, const vec *rows) {
     return halves[0];
 }
 
+// What whole vectors have left of a row. A long row reads some values again, and passes over them.
+ALWAYS_INLINE void add_row_end(TallyKind kind, Partial *partial, Span row, int64_t columns) {
+    const int lanes = (int)(columns % LANES);
+    const vec neutral = kind == TALLY_MOMENTS ? partial->shift : kind == TALLY_SUM ? (vec){0} : partial->total;
+    if (columns > LANES)
+        partial_add(kind, partial,
+                    vec_select(lane_numbers() >= LANES - lanes, values_at(row, 0, columns - LANES, LANES), neutral));
+    else
+        partial_add(kind, partial, vec_select(lane_numbers() < lanes, values_at(row, 0, 0, lanes), neutral));
+}
+
 // The row's result is still spread over the lanes.
-ALWAYS_INLINE Partial add_columns(TallyKind kind, Partial start, const real *values, int64_t columns) {
+ALWAYS_INLINE Partial add_columns(TallyKind kind, Partial start, Span row, int64_t columns) {
     Partial all = start;
     int64_t done = 0;
     if (columns >= 2 * STRIP * LANES) {
         const int64_t rows = columns / (STRIP * LANES);
         Partial partials[STRIP];
         UNROLLED for (int i = 0; i < STRIP; i++) partials[i] = start;
-        add_rows(kind, partials, (Span){{(char *)values}, sizeof(vec[STRIP]), sizeof(real)}, rows, STRIP, LANES);
+        add_rows(kind, partials, (Span){{row.at}, row.column_step * STRIP * LANES, row.column_step}, rows, STRIP,
+                 LANES);
         UNROLLED for (int i = 0; i < STRIP; i++) partial_merge(kind, &all, partials[i]);
         done = rows * STRIP * LANES;
     }
     for (; done + LANES <= columns; done += LANES)
-        partial_add(kind, &all, vec_load(values + done));
-    if (done < columns) {
-        const int lanes = (int)(columns - done);
-        const vec neutral = kind == TALLY_MOMENTS ? start.shift : start.total;
-        partial_add(kind, &all, vec_select(lane_numbers() < lanes, vec_load_first(values + done, lanes), neutral));
-    }
+        partial_add(kind, &all, values_at(row, 0, done, LANES));
+    if (done < columns)
+        add_row_end(kind, &all, row, columns);
     return all;
 }
 
-// Of up to LANES rows, one in each lane. Combining the lanes of many rows at once costs a tenth of doing so for each.
+ALWAYS_INLINE Partial row_start(TallyKind kind, Span row, real shift) {
+    return (Partial){kind == TALLY_MAX || kind == TALLY_MIN ? vec_splat(value_at(row, 0, 0)) : (vec){0},
+                     vec_splat(shift)};
+}
+
+// Rows that are no longer than a run need no strips of their own: several go side by side.
+ALWAYS_INLINE void add_short_rows(TallyKind kind, Partial *partials, Span from, int64_t columns) {
+    int64_t done = 0;
+    for (; done + LANES <= columns; done += LANES) {
+        UNROLLED for (int i = 0; i < SHORT_ROWS; i++) partial_add(kind, &partials[i], values_at(from, i, done, LANES));
+    }
+    if (done < columns) {
+        UNROLLED for (int i = 0; i < SHORT_ROWS; i++) add_row_end(kind, &partials[i], span_from(from, i, 0), columns);
+    }
+}
+
+// Of up to LANES rows, one in each lane. Combining the lanes of many rows at once costs a fraction of doing so for
+// each.
 ALWAYS_INLINE Partial add_group(TallyKind kind, vec shifts, Span from, int rows, int64_t columns) {
     vec totals[LANES], squares[LANES];
-    for (int row = 0; row < rows; row++) {
-        const real *values = (const real *)span_from(from, row, 0).at;
-        const bool is_extreme = kind == TALLY_MAX || kind == TALLY_MIN;
-        const Partial start = {is_extreme ? vec_splat(values[0]) : (vec){0}, vec_splat(shifts[row])};
-        const Partial all = add_columns(kind, start, values, columns);
+    int row = 0;
+    for (; row + SHORT_ROWS <= rows && columns <= RUN * LANES; row += SHORT_ROWS) {
+        Partial partials[SHORT_ROWS];
+        UNROLLED for (int i = 0; i < SHORT_ROWS; i++) partials[i] =
+            row_start(kind, span_from(from, row + i, 0), shifts[row + i]);
+        add_short_rows(kind, partials, span_from(from, row, 0), columns);
+        UNROLLED for (int i = 0; i < SHORT_ROWS; i++) {
+            totals[row + i] = partials[i].total;
+            squares[row + i] = partials[i].squares;
+        }
+    }
+    for (; row < rows; row++) {
+        const Span values = span_from(from, row, 0);
+        const Partial all = add_columns(kind, row_start(kind, values, shifts[row]), values, columns);
         totals[row] = all.total;
         squares[row] = all.squares;
     }
-    for (int row = rows; row < LANES; row++)
+    for (; row < LANES; row++)
         totals[row] = squares[row] = (vec){0};
     return (Partial){combine_each(kind, totals), shifts, combine_each(kind, squares)};
 }
@@ -199,8 +255,7 @@ ALWAYS_INLINE void across(TallyKind kind, Tally tally, Span from, int64_t rows, 
         const int count = (int)MIN(rows, LANES);
         real sampled[SAMPLES][LANES] = {0};
         for (int row = 0; row < count && kind == TALLY_MOMENTS; row++) {
-            const real *values = (const real *)span_from(from, row, 0).at;
-            UNROLLED for (int j = 0; j < SAMPLES; j++) sampled[j][row] = values[sample_at(columns, j)];
+            UNROLLED for (int j = 0; j < SAMPLES; j++) sampled[j][row] = value_at(from, row, sample_at(columns, j));
         }
         vec samples[SAMPLES];
         UNROLLED for (int j = 0; j < SAMPLES; j++) samples[j] = vec_load(sampled[j]);
@@ -225,14 +280,14 @@ enum { WIDE_LANES = VEC_BYTES / sizeof(double), WIDE_STRIP = 2 * STRIP * WIDE_LA
 ALWAYS_INLINE void down_wide_strip(double *cells, Span from, int64_t rows, int width) {
     double totals[WIDE_STRIP] = {0};
     for (int64_t row = 0; row < rows; row++) {
-        const real *values = (const real *)span_from(from, row, 0).at;
-        SIMD for (int i = 0; i < width; i++) totals[i] += values[i];
+        SIMD for (int i = 0; i < width; i++) totals[i] += value_at(from, row, i);
     }
     SIMD for (int i = 0; i < width; i++) cells[i] += totals[i];
 }
 
-static void down_wide_sum(Tally tally, Span from, int64_t rows, int64_t columns) {
-    for (int64_t width; columns > 0; columns -= width, from.at += width * (int64_t)sizeof(real), tally.cells += width) {
+ALWAYS_INLINE void down_wide(TallyKind kind, Tally tally, Span from, int64_t rows, int64_t columns) {
+    (void)kind;
+    for (int64_t width; columns > 0; columns -= width, from = span_from(from, 0, width), tally.cells += width) {
         if (columns >= (width = WIDE_STRIP))
             down_wide_strip(&tally.cells->real, from, rows, WIDE_STRIP);
         else if (columns >= (width = WIDE_STRIP / STRIP))
@@ -245,26 +300,44 @@ static void down_wide_sum(Tally tally, Span from, int64_t rows, int64_t columns)
 }
 
 static void finish_moments(Cell *results, Tally tally, Reduce reduce, int64_t count) {
-    const double *cells = &tally.cells->real;
+    const double *counts = &tally.cells->real, *shifts = counts + PLANE_SHIFT * tally.plane;
+    const double *sums = counts + PLANE_SUM * tally.plane, *squares = counts + PLANE_SQUARES * tally.plane;
+    double *finished = &results->real;
+    if (reduce == REDUCE_MEAN) {
+        SIMD for (int64_t i = 0; i < count; i++) finished[i] = shifts[i] + sums[i] / counts[i];
+        return;
+    }
     SIMD for (int64_t i = 0; i < count; i++) {
-        const double share = 1 / cells[PLANE_COUNT * tally.plane + i],
-                     offset = cells[PLANE_SUM * tally.plane + i] * share;
-        const double variance = cells[PLANE_SQUARES * tally.plane + i] * share - offset * offset;
-        const double mean = cells[PLANE_SHIFT * tally.plane + i] + offset;
-        (&results->real)[i] = reduce == REDUCE_MEAN ? mean : variance < 0 ? 0 : variance;
+        const double share = 1 / counts[i], offset = sums[i] * share, variance = squares[i] * share - offset * offset;
+        finished[i] = variance < 0 ? 0 : variance;
     }
 }
 
-ACCUMULATE(down_sum, down, TALLY_SUM)
-ACCUMULATE(down_max, down, TALLY_MAX)
-ACCUMULATE(down_min, down, TALLY_MIN)
-ACCUMULATE(down_moments, down, TALLY_MOMENTS)
-ACCUMULATE(across_sum, across, TALLY_SUM)
-ACCUMULATE(across_max, across, TALLY_MAX)
-ACCUMULATE(across_min, across, TALLY_MIN)
-ACCUMULATE(across_moments, across, TALLY_MOMENTS)
+ACCUMULATE(down_sum, down, TALLY_SUM, real)
+ACCUMULATE(down_max, down, TALLY_MAX, real)
+ACCUMULATE(down_min, down, TALLY_MIN, real)
+ACCUMULATE(down_moments, down, TALLY_MOMENTS, real)
+ACCUMULATE(down_wide_sum, down_wide, TALLY_WIDE_SUM, real)
+ACCUMULATE(across_sum, across, TALLY_SUM, real)
+ACCUMULATE(across_max, across, TALLY_MAX, real)
+ACCUMULATE(across_min, across, TALLY_MIN, real)
+ACCUMULATE(across_moments, across, TALLY_MOMENTS, real)
 
-const Reductions real_reductions = {{down_sum, down_max, down_min, down_moments, down_wide_sum},
-                                    {across_sum, across_max, across_min, across_moments},
-                                    merge_moments,
-                                    finish_moments};
+#if REAL_BITS == 32
+ACCUMULATE(down_moments_of_bf16, down, TALLY_MOMENTS, uint16_t)
+ACCUMULATE(down_wide_sum_of_bf16, down_wide, TALLY_WIDE_SUM, uint16_t)
+ACCUMULATE(across_sum_of_bf16, across, TALLY_SUM, uint16_t)
+ACCUMULATE(across_max_of_bf16, across, TALLY_MAX, uint16_t)
+ACCUMULATE(across_moments_of_bf16, across, TALLY_MOMENTS, uint16_t)
+#endif
+
+const Reductions real_reductions = {
+    .down = {down_sum, down_max, down_min, down_moments, down_wide_sum},
+    .across = {across_sum, across_max, across_min, across_moments},
+    .merge_moments = merge_moments,
+    .finish_moments = finish_moments,
+#if REAL_BITS == 32
+    .bf16_down = {[TALLY_MOMENTS] = down_moments_of_bf16, [TALLY_WIDE_SUM] = down_wide_sum_of_bf16},
+    .bf16_across = {across_sum_of_bf16, across_max_of_bf16, [TALLY_MOMENTS] = across_moments_of_bf16},
+#endif
+};
