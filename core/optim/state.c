@@ -94,6 +94,15 @@ static void load_tensor(Scope *scope, const Rule *rule, const Tensor *parameter,
     }
 }
 
+// What PyTorch and the Python package also keep in a group, but which changes no step.
+static bool is_hint(const char *name) {
+    static const char *const hints[] = {"capturable", "differentiable", "foreach", "fused", "initial_lr"};
+    for (int i = 0; i < COUNT_OF(hints); i++)
+        if (strcmp(name, hints[i]) == 0)
+            return true;
+    return false;
+}
+
 static void load_setting(Scope *scope, const Optimizer *optimizer, int group, const DictEntry *entry, const char *name,
                          Attr *attrs, Attrs *changes) {
     const int64_t count = element_count(entry->tensor);
@@ -105,6 +114,8 @@ static void load_setting(Scope *scope, const Optimizer *optimizer, int group, co
                    count);
         return;
     }
+    if (is_hint(name))
+        return;
     const AttrSchema *row = optimizer->rule->schema;
     while (row->name && strcmp(row->name, name) != 0)
         row++;
