@@ -2,7 +2,7 @@
 #include "capi/check.h"
 
 static bk_error *check_dtype(const char *function, int32_t dtype) {
-    return dtype_is_valid(dtype) ? NULL : fail(BK_ERROR_TYPE, "%s: %d is no element type", function, dtype);
+    return dtype_is_valid(dtype) ? NULL : fail(BK_ERROR_ARGUMENT, "%s: %d is no element type", function, dtype);
 }
 
 int32_t bk_dtype_count(void) { return DTYPE_LIMIT - 1; }

@@ -54,7 +54,7 @@ static int emit_afresh(Lowering *lowering, const Term *term, DType lane) {
 
 // Types flow down from the outputs: a term is computed in the lane that its user asks for.
 static int emit(Lowering *lowering, int position, DType lane) {
-    int8_t *emitted = &lowering->emitted[MIN(lane, 3) - 1][position];
+    int8_t *emitted = &lowering->emitted[lane == BK_F32 ? 0 : lane == BK_F64 ? 1 : 2][position];
     if (!*emitted)
         *emitted = (int8_t)(emit_afresh(lowering, &lowering->request->program->terms.items[position], lane) + 1);
     return *emitted - 1;

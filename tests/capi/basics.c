@@ -188,10 +188,24 @@ static void test_random_numbers(void) {
     TAP_CHECK(holds(&client, make(&client, "randn", "size=8"), expected, 8) && expected[0] != expected[1]);
 }
 
+static void test_element_types(void) {
+    const char *name = NULL, *full_name = NULL;
+    int32_t kind = 0, size = 0, promoted = 0;
+    must(bk_dtype_describe(BK_U16, &name, &full_name, &kind, &size));
+    TAP_CHECK(!strcmp(name, "u16") && !strcmp(full_name, "uint16") && kind == BK_KIND_UNSIGNED && size == 2);
+    must(bk_dtype_promote(BK_I8, BK_U8, &promoted));
+    TAP_CHECK(promoted == BK_I16);
+    must(bk_dtype_promote(BK_BF16, BK_F16, &promoted));
+    TAP_CHECK(promoted == BK_F32);
+    TAP_CHECK(
+        fails(bk_dtype_describe(bk_dtype_count() + 1, NULL, NULL, NULL, NULL), BK_ERROR_ARGUMENT, "no element type"));
+}
+
 int main(void) {
     client = client_new();
     const int64_t before = bytes_in_use(&client);
     test_library();
+    test_element_types();
     test_tensors();
     test_the_callers_memory();
     test_reading_a_transposed_view_anywhere();
