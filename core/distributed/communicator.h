@@ -20,7 +20,7 @@ extern const ObjectKind communicator_kind;
 const Communicator *communicator_open(Scope *scope, Attrs attrs);
 bk_error *communicator_device(const Communicator *communicator, const char *name, Device **device);
 
-// These take the type and the count from the tensor, and note no gradient. `out` and `data` are contiguous.
+// These take the type and the count from the tensor, and track no gradient. `out` and `data` are contiguous.
 void launch_collective(Scope *scope, const Communicator *communicator, Collective collective, Tensor *in, Tensor *out);
 // In place, beside later work. `data` must live, and be left alone, until finish_collectives() has been given it.
 // Both need a transport.
