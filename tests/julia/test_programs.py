@@ -13,7 +13,6 @@ import numpy as np
 import briki
 from tests.distributed.launch import mpirun
 from tests.docs.test_examples import PAGES, blocks
-import briki
 from tests.support import julia, tap
 
 HERE = Path(__file__).parent
