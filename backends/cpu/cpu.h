@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/backend.h"
+#include "backends/cpu/scratch.h"
 
 enum { CACHE_LINE = 64, MAX_THREADS = 256 };
 

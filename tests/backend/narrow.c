@@ -8,13 +8,14 @@
 
 enum { WHEREVER_POSSIBLE = 2 };
 
-static int failures, on_twins, by_winograd, prologues_taken;
+static int failures, on_twins, by_winograd, in_boxes, prologues_taken;
 
 static void judge(Trial *trial) {
     const Job *job = &trial->job;
     const char *algorithm = trial_algorithm(trial);
     on_twins += strstr(algorithm, "twin") != NULL;
     by_winograd += strstr(algorithm, "winograd") != NULL;
+    in_boxes += strstr(algorithm, "boxes") != NULL;
     prologues_taken += job_has_prologue(job);
     if (!trial_matches(trial)) {
         failures++;
@@ -119,7 +120,7 @@ static void check_layer(const Geometry *geometry) {
 }
 
 static void check_sliding(void) {
-    const int64_t channels = PICK(3, 16, 40, 96, 200), size = PICK(2, 3, 3, 5, 7), stride = PICK(1, 1, 2);
+    const int64_t channels = PICK(3, 16, 24, 40, 136), size = PICK(2, 3, 5, 5, 7), stride = PICK(1, 1, 2);
     const Geometry geometry = {2,
                                PICK(1, 2),
                                channels,
@@ -128,7 +129,7 @@ static void check_sliding(void) {
                                .extent = {random_int(7, 20), random_int(7, 40)},
                                .size = {size, size},
                                .stride = {stride, stride},
-                               .pad = {size / 2, size / 2}};
+                               .pad = {size / 2, random_int(0, size / 2)}};
     check_layer(&geometry);
     check_halves(window_job(JOB_MAX_POOL, random_half(), &geometry), random_int(0, 1));
     check_halves(window_job(JOB_MAX_POOL_GRAD, random_half(), &geometry), random_int(0, 1));
@@ -149,9 +150,19 @@ static void check_nan_stays_local(void) {
     }
 }
 
+// A box's pairs of pixels must not reach past the window, and must keep an infinity.
+static void check_infinity_stays_local(void) {
+    Job job = window_job(JOB_CONV, BK_BF16, &(Geometry){2, 1, 16, 16, 16, {12, 20}, {5, 5}, .pad = {2, 2}});
+    job.constant_weights = true;
+    Trial *trial = trial_new(&job);
+    store_float(trial->buffers[0].values, BK_BF16, (6 * 20 + 9) * INT64_C(16), INFINITY);
+    judge(trial);
+}
+
 static int run_cases(const char *extensions, int rounds) {
     setenv("BRIKI_CPU_EXTENSIONS", extensions, true);
     check_nan_stays_local();
+    check_infinity_stays_local();
     for (int i = 0; i < large_layer_count; i++)
         check_layer(&large_layers[i]);
     for (int i = 0; i < rounds; i++) {
@@ -159,12 +170,12 @@ static int run_cases(const char *extensions, int rounds) {
         check_layer(&geometry);
         check_halves(random_matmul(random_half()), random_int(0, 1));
         check_bytes(random_matmul(BK_U8), random_int(0, 1));
-        if (i % 3 == 0)
-            check_sliding();
+        check_sliding();
     }
-    TAP_NOTE("%d on twins, %d by Winograd, %d with prologues", on_twins, by_winograd, prologues_taken);
+    TAP_NOTE("%d on twins, %d by Winograd, %d in boxes, %d with prologues", on_twins, by_winograd, in_boxes,
+             prologues_taken);
     const bool has_twins = strcmp(extensions, "twins") == 0;
-    return failures || (has_twins ? on_twins < rounds : on_twins) || !by_winograd || !prologues_taken;
+    return failures || (has_twins ? on_twins < rounds || !in_boxes : on_twins) || !by_winograd || !prologues_taken;
 }
 
 int main(int argc, char **argv) {

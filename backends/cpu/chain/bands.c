@@ -46,6 +46,7 @@ typedef struct {
 typedef struct {
     const Bands *bands;
     const Launch *launch;
+    Scratch scratch;
     char *memory; // a worker's
     int64_t plane;
 } Call;
@@ -102,7 +103,7 @@ static void run_band(const Call *call, int link, int64_t number, void *output) {
 
 static void run_task(void *context, int64_t index, int worker) {
     Call call = *(const Call *)context;
-    call.memory = worker_memory(&call.bands->chain, call.launch, worker);
+    call.memory = scratch_of_worker(call.scratch, worker);
     call.plane = index / call.bands->count;
     run_band(&call, call.bands->chain.link_count - 1, index % call.bands->count, NULL);
 }
@@ -110,10 +111,12 @@ static void run_task(void *context, int64_t index, int worker) {
 static bk_error *run(const Kernel *kernel, const Launch *launch) {
     const Bands *self = (const Bands *)kernel;
     TRY(chain_begin(&self->chain, launch));
+    const Scratch scratch = chain_borrow_scratch(&self->chain, launch);
     for (int worker = 0; worker < self->chain.threads; worker++)
         for (int link = 0; link < self->chain.link_count - 1; link++)
-            ((Kept *)worker_memory(&self->chain, launch, worker))[link].plane = -1;
-    parallel_for(self->chain.threads, self->planes * self->count, run_task, &(Call){self, launch});
+            ((Kept *)scratch_of_worker(scratch, worker))[link].plane = -1;
+    parallel_for(self->chain.threads, self->planes * self->count, run_task, &(Call){self, launch, scratch});
+    scratch_return(scratch);
     return NULL;
 }
 

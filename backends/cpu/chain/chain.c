@@ -7,7 +7,7 @@
 #include "backends/cpu/map/program.h"
 #include "base/hash.h"
 
-enum { LEAST_PASSED_BYTES = 128 << 10, WORKER_STEP_BYTES = 512 << 10 };
+enum { LEAST_PASSED_BYTES = 128 << 10 };
 enum { MOST_LIGHT_DEPTH = 64 }; // a larger filter gains more from Winograd, which wants whole images
 
 static bk_error *pack_portions(const Chain *chain, const Arg *args, bool constant, char *packed) {
@@ -64,9 +64,8 @@ int64_t chain_passed_bytes(const Job *jobs, int count) {
     return bytes;
 }
 
-// One step for most chains gives a worker the same memory in each, which then stays in its own cache.
 void chain_reserve_workers(Chain *chain, size_t bytes) {
-    chain->worker_bytes = (size_t)round_up((int64_t)bytes, WORKER_STEP_BYTES);
+    chain->worker_bytes = (size_t)round_up((int64_t)bytes, CACHE_LINE);
     chain->workers_at = reserve_bytes(&chain->base.workspace_bytes, (size_t)chain->threads * chain->worker_bytes);
 }
 

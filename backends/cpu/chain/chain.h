@@ -40,8 +40,8 @@ typedef struct {
 
 static inline const View *output_view(const Job *job) { return &job->views[job_input_count(job)]; }
 
-static inline char *worker_memory(const Chain *chain, const Launch *launch, int worker) {
-    return (char *)launch->workspace + chain->workers_at + (size_t)worker * chain->worker_bytes;
+static inline Scratch chain_borrow_scratch(const Chain *chain, const Launch *launch) {
+    return scratch_borrow(chain->threads, chain->worker_bytes, (char *)launch->workspace + chain->workers_at);
 }
 
 int64_t chain_passed_bytes(const Job *jobs, int count);

@@ -26,6 +26,7 @@ typedef struct {
 typedef struct {
     const Slices *slices;
     const Launch *launch;
+    Scratch scratch;
 } Call;
 
 static int64_t slice_start(const Slices *self, int64_t slice) {
@@ -40,7 +41,7 @@ static void run_task(void *context, int64_t slice, int worker) {
     const Call *call = context;
     const Slices *self = call->slices;
     const int links = self->chain.link_count;
-    char *memory = worker_memory(&self->chain, call->launch, worker);
+    char *memory = scratch_of_worker(call->scratch, worker);
     Place place = {.output = call->launch->args[0].pointer, .channel = slice_start(self, slice)};
     for (int link = 0; link < links; link++) {
         place.input = place.output;
@@ -51,7 +52,9 @@ static void run_task(void *context, int64_t slice, int worker) {
 
 static bk_error *run(const Kernel *kernel, const Launch *launch) {
     const Slices *self = (const Slices *)kernel;
-    parallel_for(self->chain.threads, self->count, run_task, &(Call){self, launch});
+    const Scratch scratch = chain_borrow_scratch(&self->chain, launch);
+    parallel_for(self->chain.threads, self->count, run_task, &(Call){self, launch, scratch});
+    scratch_return(scratch);
     const Link *last = &self->chain.links[self->chain.link_count - 1];
     const Arg *own = launch->args + last->first_arg + last->output;
     Arg args[MAP_MAX_OPERANDS];

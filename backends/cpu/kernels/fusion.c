@@ -198,6 +198,11 @@ bool fusion_scales(const Fusion *fusion) {
     return fusion->term_outputs[TERM_SHIFT] != ABSENT || fusion->term_outputs[TERM_SCALE] != ABSENT;
 }
 
+bool fusion_is_affine(const Fusion *fusion) {
+    return fusion_is_simple(fusion) && fusion->residual == ABSENT && fusion->term_outputs[TERM_SHIFT] == ABSENT &&
+           fusion->term_outputs[TERM_SLOPE] == ABSENT;
+}
+
 static Tally tally_of_slot(const Running *running, int64_t slot) {
     const Fusion *fusion = running->fusion;
     Cell *first = (Cell *)((char *)running + fusion->tallies_at);

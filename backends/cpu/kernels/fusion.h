@@ -20,6 +20,7 @@
 #define fusion_workspace_bytes VARIANT(fusion_workspace_bytes)
 #define fusion_is_simple VARIANT(fusion_is_simple)
 #define fusion_scales VARIANT(fusion_scales)
+#define fusion_is_affine VARIANT(fusion_is_affine)
 #define fusion_begin VARIANT(fusion_begin)
 #define fusion_tile VARIANT(fusion_tile)
 #define fusion_rest VARIANT(fusion_rest)
@@ -100,7 +101,8 @@ bk_error *fusion_new_typed(const Job *job, int offer, int64_t slots, DType tile_
 void fusion_free(Fusion *fusion);
 size_t fusion_workspace_bytes(const Fusion *fusion); // a multiple of 64
 bool fusion_is_simple(const Fusion *fusion);
-bool fusion_scales(const Fusion *fusion); // whether a simple one has a shift or a scale
+bool fusion_scales(const Fusion *fusion);    // whether a simple one has a shift or a scale
+bool fusion_is_affine(const Fusion *fusion); // simple, with no more than a scale, a bias and a clamp
 
 // Computes what depends only on the channel. `args` are all of the launch's, and the result lies in `workspace`.
 const FusionRun *fusion_begin(const Fusion *fusion, const Arg *args, void *workspace);

@@ -1,6 +1,7 @@
 // Compares a trial with the reference backend.
 #include <math.h>
 
+#include "backends/cpu/scratch.h"
 #include "base/hash.h"
 #include "tests/backend/harness/buffers.h"
 
@@ -134,7 +135,11 @@ static bool runs(Trial *trial, uint64_t *hash) {
 
 bool trial_matches(Trial *trial) {
     uint64_t first = 0, second = 0;
-    if (!runs(trial, &first) || !results_match(trial))
+    // While the CPU's own scratch memory is lent, kernels use the workspace, which has guards around it.
+    const Scratch held = scratch_borrow(1, 1, NULL);
+    const bool has_run = runs(trial, &first);
+    scratch_return(held);
+    if (!has_run || !results_match(trial))
         return false;
     if (!test_device()->backend->host_memory && !trial->job.modes.deterministic)
         return true;

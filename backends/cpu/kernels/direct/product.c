@@ -30,7 +30,7 @@ typedef struct {
     const real *packed;
     char *target;
     const FusionRun *epilogue;
-    char *workers;
+    Scratch scratch;
 } Run;
 
 // One block and one panel.
@@ -204,7 +204,7 @@ static void run_task(void *context, int64_t index, int worker) {
     const bool weights_stay = fits_cache(packed_count(plan) / plan->spans);
     const bool finishes_later = run->epilogue && (!run->product->finishes_in_registers || run->epilogue->has_rest);
     const bool in_scratch = plan->sums_pitch && !product->finishes_in_registers; // until the epilogue takes them
-    char *scratch = run->workers + (size_t)worker * product->worker_bytes;
+    char *scratch = scratch_of_worker(run->scratch, worker);
     Streams streams;
     Visit visit = {.streams = &streams,
                    .share = 1 / (double)((end - first) * packed_depth(plan)),
@@ -250,12 +250,13 @@ static bk_error *run_product(const Kernel *kernel, const Launch *launch) {
                .packed = plan->packing == PACK_ONCE ? launch->packed : NULL,
                .target = args[2].pointer,
                .epilogue = fusion_begin(product->epilogue, args, workspace + product->epilogue_at),
-               .workers = workspace + product->workers_at};
+               .scratch = scratch_borrow(plan->threads, product->worker_bytes, workspace + product->workers_at)};
     if (plan->packing == PACK_FIRST) {
         pack_all_weights(plan, run.weights, (real *)(workspace + product->packed_at));
         run.packed = (real *)(workspace + product->packed_at);
     }
     parallel_for(plan->threads, plan->runs * plan->spans, run_task, &run);
+    scratch_return(run.scratch);
     fusion_end(run.epilogue);
     return NULL;
 }

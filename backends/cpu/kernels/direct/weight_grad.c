@@ -25,7 +25,7 @@ typedef struct {
     const Arg *args;
     Source source, target;
     real *weights, *slices;
-    char *workers;
+    Scratch scratch;
 } Run;
 
 // Its sums lie panel after panel, each (tile_rows, width).
@@ -204,7 +204,7 @@ static void sum_slice(void *context, int64_t index, int worker) {
     const WeightGradPlan *plan = &run->grad->plan;
     const WeightTile tile = tile_at(plan, index % tile_count(plan));
     const int64_t slice = index / tile_count(plan), first = part_start(plan->gather.blocks, plan->slices, slice);
-    char *scratch = run->workers + (size_t)worker * run->grad->worker_bytes;
+    char *scratch = scratch_of_worker(run->scratch, worker);
     real *sums = plan->slices > 1 ? run->slices + index * tile_size(plan) : (real *)(scratch + run->grad->sums_at);
     for (int64_t block = first; block < part_start(plan->gather.blocks, plan->slices, slice + 1); block++)
         add_block(run, &tile, block, block > first, scratch, sums);
@@ -258,8 +258,9 @@ static bk_error *run_weight_grad(const Kernel *kernel, const Launch *launch) {
                .target = inputs[!plan->source_input],
                .weights = launch->args[2].pointer,
                .slices = (real *)(workspace + grad->slices_at),
-               .workers = workspace + grad->workers_at};
+               .scratch = scratch_borrow(plan->threads, grad->worker_bytes, workspace + grad->workers_at)};
     parallel_for(plan->threads, tile_count(plan) * plan->slices, sum_slice, &run);
+    scratch_return(run.scratch);
     if (plan->slices > 1)
         parallel_for(plan->threads, tile_count(plan) * divide_up(tile_rows(plan), STORED_ROWS), add_slices, &run);
     return grad->from_x && has_nan(&plan->gather.problem, run.weights) ? grad->from_x->run(grad->from_x, launch) : NULL;

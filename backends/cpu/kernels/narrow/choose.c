@@ -1,5 +1,6 @@
 // Chooses between a microkernel for the narrow type, and the f32 kernels with conversions around them.
 #include "backends/cpu/extensions.h"
+#include "backends/cpu/kernels/boxed.h"
 #include "backends/cpu/kernels/conv.h"
 #include "backends/cpu/kernels/narrow/dots.h"
 #include "backends/cpu/kernels/narrow/narrow.h"
@@ -36,8 +37,12 @@ static bool is_exact_in_f32(const Job *job) {
            shape_product(weights->shape + 1, weights->rank - 1) * UINT8_MAX * -INT8_MIN <= 1 << 24;
 }
 
+static bool is_convolution(const Job *job) {
+    return job->kind == JOB_CONV || job->kind == JOB_CONV_DATA_GRAD || job->kind == JOB_CONV_WEIGHT_GRAD;
+}
+
 static bool has_dense_products(const Job *job) {
-    if (job->kind == JOB_CONV || job->kind == JOB_CONV_DATA_GRAD || job->kind == JOB_CONV_WEIGHT_GRAD)
+    if (is_convolution(job))
         return !is_depthwise(job) || (job->views[0].dtype == BK_U8 && !is_exact_in_f32(job));
     return job->kind == JOB_MATMUL;
 }
@@ -48,5 +53,7 @@ bk_error *prepare_narrow(const Job *job, Kernel **kernel) {
         narrow = NULL;
     if (narrow && (narrow->sums == BK_I32 || narrow_cycles(job, narrow) <= widened_cycles(job)))
         return prepare_product(job, narrow, kernel);
-    return prepare_widened(job, kernel);
+    if (is_convolution(job) && is_depthwise(job))
+        TRY(prepare_boxed(job, kernel));
+    return *kernel ? NULL : prepare_widened(job, kernel);
 }

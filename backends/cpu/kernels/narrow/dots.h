@@ -1,7 +1,7 @@
 // Microkernels that multiply a word of narrow elements at each step: a pair of bf16 or of int16, or four bytes.
 #pragma once
 
-#include "backends/cpu/kernels/gemm.h"
+#include "backends/cpu/kernels/narrow/elements.h"
 
 #define bf16_panel VARIANT(bf16_panel)
 #define bytes_panel VARIANT(bytes_panel)
@@ -16,8 +16,6 @@ void shorts_panel(const Gemm *gemm); // any processor
 // The same in plain loops.
 void bf16_twin(const Gemm *gemm);
 void bytes_twin(const Gemm *gemm);
-
-typedef uint32_t Words __attribute__((vector_size(VEC_BYTES)));
 
 ALWAYS_INLINE vec splat_word(const void *at) {
     uint32_t word;

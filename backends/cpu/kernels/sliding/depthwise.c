@@ -47,12 +47,12 @@ static void convolve_task(void *context, int64_t task, int worker) {
 
 static bk_error *convolve(const Kernel *kernel, const Launch *launch) {
     const DepthwiseKernel *self = (const DepthwiseKernel *)kernel;
-    Call call = {walk_begin(&self->walk, launch), (vec *)launch->packed};
+    vec *filters = (vec *)launch->packed;
     if (!kernel->packed_bytes)
-        TRY(pack(kernel, launch->args[1].pointer,
-                 call.filters = (vec *)((char *)launch->workspace + self->filters_at)));
+        TRY(pack(kernel, launch->args[1].pointer, filters = (vec *)((char *)launch->workspace + self->filters_at)));
+    Call call = {walk_begin(&self->walk, launch), filters};
     parallel_for(self->walk.threads, self->walk.parts * self->walk.blocks, convolve_task, &call);
-    fusion_end(call.run.offers[EPILOGUE]);
+    walk_end(&call.run);
     return NULL;
 }
 
@@ -99,6 +99,7 @@ static bk_error *weight_grad(const Kernel *kernel, const Launch *launch) {
     const Walk *walk = &self->walk;
     Call call = {walk_begin(walk, launch), (vec *)((char *)launch->workspace + self->filters_at)};
     parallel_for(walk->threads, walk->parts * walk->blocks, weight_grad_task, &call);
+    walk_end(&call.run);
     const int64_t vectors = filter_vectors(walk);
     for (int64_t part = 1; part < walk->parts; part++)
         for (int64_t i = 0; i < vectors; i++)

@@ -255,7 +255,7 @@ static bk_error *run(const Kernel *kernel, const Launch *launch) {
     if (self->tap_type)
         call.winners = launch->args[self->walk.request.transposed ? 1 : 2].pointer;
     parallel_for(self->walk.threads, self->walk.parts * self->walk.blocks, run_task, &call);
-    fusion_end(call.run.offers[EPILOGUE]);
+    walk_end(&call.run);
     return NULL;
 }
 

@@ -14,7 +14,13 @@ WalkRun walk_begin(const Walk *walk, const Launch *launch) {
     WalkRun run = {walk, launch};
     for (int i = 0; i <= EPILOGUE; i++)
         run.offers[i] = fusion_begin(walk->offers[i], launch->args, (char *)launch->workspace + walk->offers_at[i]);
+    run.scratch = scratch_borrow(walk->threads, walk->worker_bytes, (char *)launch->workspace + walk->workers_at);
     return run;
+}
+
+void walk_end(const WalkRun *run) {
+    scratch_return(run->scratch);
+    fusion_end(run->offers[EPILOGUE]);
 }
 
 static void place_across(Patch *patch, int64_t number) {
@@ -195,8 +201,8 @@ static void run_band(const Patch *patch, int64_t band, LineOperation operation, 
 void walk_task(const WalkRun *run, int64_t task, int worker, LineOperation operation, void *context) {
     const Walk *walk = run->walk;
     const int64_t block = task % walk->blocks, depths = walk->axes[DEPTH].targets;
-    Patch patch = {run, (char *)run->launch->workspace + walk->workers_at + (size_t)worker * walk->worker_bytes,
-                   task / walk->blocks, block * walk->block_channels, block_width(walk, block)};
+    Patch patch = {run, scratch_of_worker(run->scratch, worker), task / walk->blocks, block * walk->block_channels,
+                   block_width(walk, block)};
     const int64_t units = walk->images * depths * walk->bands * walk->patches;
     const int64_t end = part_start(units, walk->parts, patch.part + 1);
     for (int64_t unit = part_start(units, walk->parts, patch.part); unit < end; unit++) {

@@ -9,6 +9,7 @@
 
 #define walk_new VARIANT(walk_new)
 #define walk_begin VARIANT(walk_begin)
+#define walk_end VARIANT(walk_end)
 #define walk_task VARIANT(walk_task)
 
 enum { DEPTH, HEIGHT, WIDTH, AXES };
@@ -82,6 +83,7 @@ struct WalkRun {
     const Walk *walk;
     const Launch *launch;
     const FusionRun *offers[EPILOGUE + 1];
+    Scratch scratch;
 };
 
 typedef void (*LineOperation)(const Line *line, void *context);
@@ -91,6 +93,7 @@ typedef void (*LineOperation)(const Line *line, void *context);
 bk_error *walk_new(const Job *job, const WalkRequest *request, Walk **walk);
 
 WalkRun walk_begin(const Walk *walk, const Launch *launch);
+void walk_end(const WalkRun *run); // after all tasks
 
 // There are `parts * blocks` tasks, with the block counting fastest.
 void walk_task(const WalkRun *run, int64_t task, int worker, LineOperation operation, void *context);

@@ -21,6 +21,7 @@ typedef struct {
     Layout layout;
     const real *whole_filters;
     atomic_bool spoilt;
+    Scratch scratch;
 } Run;
 
 static Layout layout_of(const Scheme *scheme, bool has_prologue) {
@@ -176,9 +177,7 @@ void pack_filters(const Scheme *scheme, const real *weights, real *packed) {
 
 // ---- Tiles ----
 
-static real *scratch_of(const Run *run, int worker) {
-    return run->operands->workspace + run->layout.shared + worker * run->layout.worker;
-}
+static real *scratch_of(const Run *run, int worker) { return (real *)scratch_of_worker(run->scratch, worker); }
 
 static Points inputs_of(const Run *run, int worker, int64_t tile_block, int64_t input_block) {
     const Layout *layout = &run->layout;
@@ -341,6 +340,8 @@ static void convolve_task(void *context, int64_t index, int worker) {
 bool run_convolution(const Scheme *scheme, const Operands *operands) {
     Run run = {scheme, operands, layout_of(scheme, operands->input.prologue || !operands->output.view),
                operands->packed};
+    run.scratch = scratch_borrow(scheme->threads, (size_t)run.layout.worker * sizeof(real),
+                                 operands->workspace + run.layout.shared);
     if (scheme->whole_filters && !scheme->constant_weights) {
         run.whole_filters = operands->workspace + run.layout.shared_filters;
         parallel_for(scheme->threads, filter_tasks(scheme), prepare_filters_task, &run);
@@ -348,5 +349,6 @@ bool run_convolution(const Scheme *scheme, const Operands *operands) {
     if (scheme->shared_inputs)
         parallel_for(scheme->threads, scheme->tile_blocks * scheme->outputs.parts, shared_inputs_task, &run);
     parallel_for(scheme->threads, scheme->tile_parts * scheme->outputs.parts, convolve_task, &run);
+    scratch_return(run.scratch);
     return !atomic_load(&run.spoilt);
 }
