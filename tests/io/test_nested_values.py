@@ -1,4 +1,4 @@
-"""bk_value_load and bk_value_save, as C and Julia use them, against Python's own reader and writer and PyTorch's files."""
+"""The nested values of C and Julia, against Python's own reader and writer and PyTorch's files."""
 
 import argparse
 import collections
