@@ -180,6 +180,19 @@ static void check_reductions_of_bf16(void) {
     tap_ok(all_match, "plain reductions of bf16");
 }
 
+// The gradient of a pixel shuffle, with that of the bias before it.
+static void check_stores_against_the_grain(void) {
+    Map map = test_map(5, INTS(12, 20, 64, 2, 2));
+    const int x = test_input(&map, OPERAND_MEMORY, BK_BF16, INTS(5120, 128, 1, 2560, 64));
+    test_output(&map, x, BK_F32, REDUCE_SUM, INTS(0, 0, 4, 2, 1));
+    test_output(&map, x, BK_BF16, REDUCE_NONE, NULL);
+    const Job job = map_job(&map, 1);
+    Trial *trial = trial_new(&job);
+    tap_ok(strstr(trial_algorithm(trial), "two passes"),
+           "stores that a reduction would scatter get a pass of their own");
+    trial_check(trial, "and both passes are right");
+}
+
 // Large enough to be prefetched.
 static void check_large_sums(void) {
     Map map = test_map(2, INTS(11000, 147));
@@ -227,6 +240,7 @@ int main(void) {
     check_family("reductions for several threads", 36, 150000, 4, 3, true);
     check_many_maps();
     check_large_sums();
+    check_stores_against_the_grain();
     check_crowded_registers(20, false);
     check_crowded_registers(50, false);
     check_crowded_registers(20, true);

@@ -1,6 +1,7 @@
 #include "backends/cpu/map/kernel.h"
 
 #include "backends/common/scalar.h"
+#include "backends/cpu/map/halves.h"
 #include "backends/cpu/map/layout.h"
 
 // Work is counted in plain operations on one element.
@@ -242,6 +243,8 @@ static bk_error *lay_out(MapKernel *kernel, const Job *job) {
 
 bk_error *prepare_maps(const Job *job, Kernel **kernel) {
     static const ObjectKind kind = {"kernel", destroy};
+    if (groups_share_lines(job->maps))
+        return prepare_halves(job, kernel);
     MapKernel *made = object_new(&kind, sizeof *made + (size_t)job->map_count * sizeof(Layout));
     if (!made)
         return out_of_memory();

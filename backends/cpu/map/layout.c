@@ -1,6 +1,6 @@
 #include "backends/cpu/map/layout.h"
 
-enum { NO_AXIS = -1, GENERATED_FROM = 256 };
+enum { NO_AXIS = -1, GENERATED_FROM = 256, LARGE_FROM = 32 << 10 };
 enum { TRANSPOSED_ROWS = 256, TRANSPOSED_COLUMNS = 64, PERMUTED_STRIDE = 4 };
 
 static int64_t extent(const Map *map, int axis) { return axis == NO_AXIS ? 1 : map->shape[axis]; }
@@ -98,6 +98,20 @@ void layout_choose(const Map *map, Layout *layout, AccessPattern *access) {
         access->dense_columns[i] = along == 1;
         access->levels[i] = (down ? LEVEL_ROW : 0) | (!along ? 0 : row == NO_AXIS ? LEVEL_ELEMENT : LEVEL_COLUMN);
     }
+}
+
+bool groups_share_lines(const Map *map) {
+    if (!map_reduces(map) || shape_product(map->shape, map->rank) < LARGE_FROM)
+        return false;
+    Layout layout;
+    choose_axes(map, &layout);
+    FOR_OUTPUTS(i, map) {
+        for (int axis = 0; axis < map->rank && !map->operands[i].reduce; axis++)
+            if (axis != layout.row_axis && axis != layout.column_axis && !is_reduced(map, axis) &&
+                stride(map, i, axis) == 1)
+                return true;
+    }
+    return false;
 }
 
 // The length of even parts of `total` that are at most `limit`, in whole vectors if that is possible.

@@ -33,5 +33,8 @@ typedef struct {
 // Picks the block's axes, and says what that means for compiling.
 void layout_choose(const Map *map, Layout *layout, AccessPattern *access);
 
+// Whether the groups of a large map would each store a part of the same cache lines, in passes of their own.
+bool groups_share_lines(const Map *map);
+
 // Cuts the panels and the tasks, with about `grain` elements in each task.
 void layout_cut(const Map *map, const Program *program, int64_t grain, Layout *layout);

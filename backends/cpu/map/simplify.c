@@ -31,7 +31,7 @@ static bool passes_rounding_on(const Instruction *reader, int number, DType dtyp
     const int code = reader->code;
     if (code == CODE_SELECT)
         return number > 0;
-    return dtype_is_float(dtype) &&
+    return dtype_is_float(dtype) && reader->lane != BK_I64 &&
            (code == CODE_RELU || code == CODE_MAXIMUM || code == CODE_MINIMUM || code == CODE_NEG || code == CODE_ABS ||
             (code == CODE_CLIP && has_ordered_bounds(facts, reader)));
 }

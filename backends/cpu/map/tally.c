@@ -53,7 +53,6 @@ void tally_unfold(const Program *program, Tally tally, int64_t count, int64_t pe
 void tally_store(const Program *program, Tally tally, int64_t count, const Span *operands) {
     FOR_REDUCED(reduced, program) {
         const int size = dtype_size(reduced->dtype);
-        const double share = 1 / program->terms;
         for (int64_t first = 0; first < count; first += FINISHED_AT_ONCE) {
             const int64_t length = MIN(FINISHED_AT_ONCE, count - first);
             Cell finished[FINISHED_AT_ONCE], converted[FINISHED_AT_ONCE];
@@ -62,7 +61,7 @@ void tally_store(const Program *program, Tally tally, int64_t count, const Span 
                 lane_of(program, reduced)->reductions->finish_moments(finished, own, reduced->reduce, length);
             else if (reduced->reduce == REDUCE_MEAN)
                 for (int64_t i = 0; i < length; i++)
-                    finished[i].real = own.cells[i].real * share;
+                    finished[i].real = own.cells[i].real / program->terms;
             const Compute convert = lane_of(program, reduced)->arithmetic->store[reduced->dtype];
             convert(converted, reduced->reduce >= REDUCE_MEAN ? finished : own.cells, NULL, NULL, length);
             mover_of(program->set, size)(span_from(operands[reduced->operand], 0, first),
