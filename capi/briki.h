@@ -383,6 +383,15 @@ BK_CHECKED bk_error *bk_onnx_decode(bk_context *context, const void *data, int64
 BK_CHECKED bk_error *bk_onnx_describe(const bk_layer *layer, int32_t *input_count, int32_t *output_count,
                                       bk_text **json);
 
+/* Writes the model at `source` to `target` with 8-bit weights and activations, calibrated on the device of the samples.
+ * `samples` holds one batch after another, each as many tensors as the model has inputs. A layer stays in floats if
+ * `float_layers` names it or a part of the model around it, or if its relative error passes the option "max_error"
+ * (default 0.05). The JSON is {"layers": [{"name", "kind", "error", "quantized"}], "outputs": [{"name", "error"}]},
+ * where an error that is not finite is null. `options` and `report` may be null. */
+BK_CHECKED bk_error *bk_onnx_quantize(bk_context *context, const char *source, bk_tensor *const *samples,
+                                      int32_t sample_count, const char *const *float_layers, int32_t float_layer_count,
+                                      const bk_attrs *options, const char *target, bk_text **report);
+
 /* From here the context records op calls for export instead of running them, so reading a value is an error. */
 BK_CHECKED bk_error *bk_recording_begin(bk_context *context, const bk_dict *inputs);
 /* The recording is over even if this fails. With null `outputs` it is dropped, and `recording` may be null. */

@@ -2,6 +2,7 @@
 #include "core/onnx/onnx.h"
 #include "capi/check.h"
 #include "core/onnx/export/recording.h"
+#include "core/ops/attrs.h"
 
 static bk_error *hand_over_layer(Scope *scope, const Layer *made, bk_layer **layer) {
     if (!scope->error)
@@ -49,6 +50,40 @@ bk_error *bk_onnx_describe(const bk_layer *layer, int32_t *input_count, int32_t 
     if (output_count)
         *output_count = outputs;
     return NULL;
+}
+
+bk_error *bk_onnx_quantize(bk_context *context, const char *source, bk_tensor *const *samples, int32_t sample_count,
+                           const char *const *float_layers, int32_t float_layer_count, const bk_attrs *options,
+                           const char *target, bk_text **report) {
+    static const AttrSchema schema[] = {{"max_error", ATTR_FLOAT, .fallback = 0.05}, {0}};
+    EXPECT(context, context_kind);
+    EXPECT_POINTER(source);
+    EXPECT_POINTER(target);
+    EXPECT_OR_NULL(options, attrs_kind);
+    if (sample_count < 0 || float_layer_count < 0)
+        return fail(BK_ERROR_ARGUMENT, "%s: a count is negative", __func__);
+    if (sample_count)
+        EXPECT_POINTER(samples);
+    for (int i = 0; i < sample_count; i++)
+        EXPECT(samples[i], tensor_kind);
+    if (float_layer_count)
+        EXPECT_POINTER(float_layers);
+    for (int i = 0; i < float_layer_count; i++)
+        EXPECT_POINTER(float_layers[i]);
+    Scope scope;
+    scope_open(&scope, context);
+    Attr room[MAX_ATTRS];
+    const Attrs resolved = attrs_resolve(&scope, schema, attrs_of(options), room);
+    Text text = {0};
+    if (!scope.error)
+        onnx_quantize(&scope, source, (Tensors){samples, sample_count},
+                      &(QuantizeOptions){float_layers, float_layer_count, attr_float(resolved, "max_error")}, target,
+                      &text);
+    bk_error *error = error_prefix(scope_close(&scope), "cannot quantise the model");
+    if (!error && report)
+        return hand_over_text(&text, report);
+    text_free(&text);
+    return error;
 }
 
 bk_error *bk_recording_begin(bk_context *context, const bk_dict *inputs) {

@@ -10,6 +10,16 @@ extern const LayerType onnx_layer;
 Layer *onnx_load(Scope *scope, const char *path, Device *device);
 Layer *onnx_decode(Scope *scope, const void *data, size_t bytes, Device *device);
 
+typedef struct {
+    const char *const *float_layers;
+    int float_layer_count;
+    double max_error;
+} QuantizeOptions;
+
+// See bk_onnx_quantize.
+void onnx_quantize(Scope *scope, const char *source, Tensors samples, const QuantizeOptions *options,
+                   const char *target, Text *report);
+
 // See bk_onnx_describe. The layer has the type above.
 void onnx_describe(const Layer *layer, int *input_count, int *output_count, Text *json);
 

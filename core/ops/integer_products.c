@@ -12,15 +12,22 @@ typedef struct {
     Tensor *zero;  // one that it does not, or null
 } Factor;
 
+// A transposed matrix, such as the keys of attention, stays one.
+static Tensor *shifted(Scope *scope, Tensor *x, DType dtype) {
+    const int last = x->rank - 1;
+    const bool transposed = x->strides[last - 1] == 1 && x->strides[last] > 1;
+    Tensor *y = formula_with(scope, dtype == BK_U8 ? "x: x + 128" : "x: x - 128",
+                             TENSORS(transposed ? transpose(scope, x, last - 1, last) : x),
+                             OPTIONS(.compute = BK_F32, .dtypes = {dtype}));
+    return transposed ? transpose(scope, y, last - 1, last) : y;
+}
+
 static Factor read_factor(Scope *scope, Tensor *values, Tensor *zero, DType wanted) {
     if (!REQUIRE(scope, values->dtype == BK_U8 || values->dtype == BK_I8, BK_ERROR_TYPE,
                  "a factor has type %s, but must have u8 or i8.", dtype_name(values->dtype)))
         return (Factor){failed_tensor()};
     const int shift = values->dtype == wanted ? 0 : wanted == BK_U8 ? SIGN_SHIFT : -SIGN_SHIFT;
-    Factor factor = {values};
-    if (shift)
-        factor.values = formula_with(scope, shift > 0 ? "x: x + 128" : "x: x - 128", TENSORS(values),
-                                     OPTIONS(.compute = BK_F32, .dtypes = {wanted}));
+    Factor factor = {shift ? shifted(scope, values, wanted) : values};
     if (zero && zero->kind != TENSOR_NUMBER) {
         factor.zero = shift ? formula_with(scope, "zero, shift: zero + shift", TENSORS(zero, number(scope, shift)),
                                            OPTIONS(.compute = BK_F32))

@@ -34,3 +34,16 @@ end
         @test refuses(() -> save(x -> x[1:minimum(size(x)), :]), :unsupported, "no simple way")
     end
 end
+
+@case "a model is quantised, and stays close at another batch size" begin
+    mktempdir() do folder
+        model, path = testmode!(small_network(BatchNorm(3))), joinpath(folder, "small.onnx")
+        batches, x = [small_batch(Float32, 16)[1] for _ in 1:4], small_batch(Float32, 3)[1]
+        small, report = Briki.quantize(model, batches; path)
+        @test 0 < norm(Array(small(x)) - Array(model(x))) < 0.05 * norm(Array(model(x)))
+        @test same(Briki.load_onnx(path; device = DEVICE)(x), Array(small(x))) && !occursin("false", report)
+        @test occursin("false", Briki.quantize(model, batches; keep_float = ["0"])[2])
+        @test refuses(() -> Briki.quantize(path, batches), :argument, "already")
+        @test refuses(() -> Briki.quantize(model, []), :argument, "batch")
+    end
+end

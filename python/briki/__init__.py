@@ -90,6 +90,7 @@ _HOMES = {
     "from_dlpack": "_dlpack",
     "load": "serialization",
     "load_onnx": "onnx",
+    "quantize": "onnx",
     "save": "serialization",
     "summary": "_summary",
 }

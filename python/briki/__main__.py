@@ -1,4 +1,4 @@
-"""`python -m briki doctor` and `python -m briki convert IN OUT`."""
+"""The commands of `python -m briki`."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ import numpy as np
 import briki
 from briki import _library
 from briki._convert import convert
+from briki._samples import read_batches
+from briki.onnx._quantize import quantize_file
 
 
 def _try_training(device: str) -> str | None:
@@ -44,6 +46,16 @@ def doctor() -> int:
     return 0 if healthy else 1
 
 
+def quantize(options: argparse.Namespace) -> int:
+    try:
+        batches = read_batches(options.samples, briki.load_onnx(options.source).inputs)
+        print(quantize_file(options.source, options.target, batches, options.keep_float, options.max_error))
+    except briki.Error as error:
+        sys.exit(f"quantize: {error}")
+    print(f"wrote {options.target}")
+    return 0
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m briki")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -53,7 +65,15 @@ def main() -> int:
     converting.add_argument("target", metavar="OUT")
     converting.add_argument("--key", action="append", default=[], help="keep only this entry; repeat it to go deeper")
     converting.add_argument("--strip-prefix", metavar="PREFIX", help="take this, such as module., off the names")
+    quantizing = commands.add_parser("quantize", help="write an ONNX model with 8-bit weights and activations")
+    quantizing.add_argument("source", metavar="IN", help="an ONNX file")
+    quantizing.add_argument("target", metavar="OUT")
+    quantizing.add_argument("--samples", metavar="FILE", required=True, help="typical inputs, as .npy or .npz")
+    quantizing.add_argument("--keep-float", metavar="NAME", action="append", default=[], help="a layer to leave alone")
+    quantizing.add_argument("--max-error", type=float, help="leave layers with a larger relative error (default 0.05)")
     options = parser.parse_args()
+    if options.command == "quantize":
+        return quantize(options)
     if options.command == "doctor":
         return doctor()
     try:

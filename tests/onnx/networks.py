@@ -1,8 +1,11 @@
 """Well-known networks, as PyTorch exports them."""
 
 import io
+import logging
 import math
+import tempfile
 import warnings
+from pathlib import Path
 
 import numpy as np
 
@@ -60,3 +63,27 @@ def onnx_runtime(model, threads=1, rewrites=True):
     session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     names = [port.name for port in session.get_inputs()]
     return lambda *arrays: session.run(None, dict(zip(names, arrays, strict=True)))
+
+
+def quantized_by_onnx_runtime(model, x, style, **options):
+    """`style` names the format, and the types of activations and weights."""
+    tools = tap.peer("onnxruntime.quantization")
+    logging.disable(logging.WARNING)
+    form, activations, weights = style.split()
+
+    class Samples(tools.CalibrationDataReader):
+        left = iter([{"x0": x}])
+
+        def get_next(self):
+            return next(self.left, None)
+
+    with tempfile.TemporaryDirectory() as folder:
+        plain, small = Path(folder, "plain.onnx"), Path(folder, "small.onnx")
+        plain.write_bytes(model)
+        options["weight_type"] = tools.QuantType[weights]
+        if form == "dynamic":
+            tools.quantize_dynamic(plain, small, **options)
+        else:
+            options |= {"quant_format": tools.QuantFormat[form], "activation_type": tools.QuantType[activations]}
+            tools.quantize_static(plain, small, Samples(), **options)
+        return small.read_bytes()

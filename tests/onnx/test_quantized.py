@@ -1,16 +1,13 @@
 """Quantised files, against ONNX Runtime."""
 
 import copy
-import logging
 import re
-import tempfile
-from pathlib import Path
 
 import numpy as np
 
 import briki
 from tests.onnx.graphs import listed, loaded, parsed, tensor
-from tests.onnx.networks import draw, exported, onnx_runtime
+from tests.onnx.networks import draw, exported, onnx_runtime, quantized_by_onnx_runtime
 from tests.support import tap
 
 rng = np.random.default_rng(0)
@@ -46,7 +43,7 @@ def weights_of(dtype):
     """`a` and `b` are the input in two units, and the result `r` is quantised in a third."""
     shift = {"uint8": 0, "int8": -128, "uint16": 900, "int16": -50}[dtype]
     zeros = {"za": 121, "zb": 90, "zy": 133, "low": 0}
-    scales = {"sa": 0.0231, "sb": 0.0377, "sy": 0.0293, "six": 1.3, "none": 0, "negative": -0.02}
+    scales = {"sa": 0.0231, "sb": 0.0377, "sy": 0.0293, "six": 1.3, "none": 0, "hundred": 100, "negative": -0.02}
     return {
         **{name: np.array(value + shift, dtype) for name, value in zeros.items()},
         **{name: np.float32(value) for name, value in scales.items()},
@@ -90,6 +87,9 @@ GRAPHS = {
     "Gemm": (f"{GEMM % 0} r = Gemm<transB=1, alpha=2.5, beta=0.5>(f, w, bias)", 1),
     "Gemm with a transposed input": (f"{GEMM % 1} t = Transpose(f) r = Gemm<transA=1>(t, w)", 1),
     "two activations": ("t = Transpose<perm=[0,1,3,2]>(b) m = MatMul(a, t) r = Mul(m, six)", 1),
+    "layer norm": ("t = Transpose<perm=[0,2,3,1]>(a) r = LayerNormalization<epsilon=0.1>(t, bias, bias)", 0),
+    "softmax": ("s = Softmax<axis=1>(a) r = Mul(s, six)", 0),
+    "softmax of large steps": ("m = Mul(a, hundred) r = Softmax(m)", 0),
     "a sum": ("r = Add(a, b)", 0),
     "a sum with floats": ("r = Add(x, b)", 0),
     "a product": ("r = Mul(a, b)", 0),
@@ -182,30 +182,6 @@ def small_network():
     return exported(Network().eval(), (1, 3, 16, 16), dynamic=(0,))
 
 
-def quantised_by_onnx_runtime(style, x):
-    tools = tap.peer("onnxruntime.quantization")
-    logging.disable(logging.WARNING)
-    form, activations, weights = style.split()
-
-    class Samples(tools.CalibrationDataReader):
-        left = iter([{"x0": x}])
-
-        def get_next(self):
-            return next(self.left, None)
-
-    with tempfile.TemporaryDirectory() as folder:
-        plain, small = Path(folder, "plain.onnx"), Path(folder, "small.onnx")
-        plain.write_bytes(small_network())
-        # Seven bits, since ONNX Runtime's sums saturate on processors without VNNI.
-        options = {"weight_type": tools.QuantType[weights], "reduce_range": True, "per_channel": weights == "QInt8"}
-        if form == "dynamic":
-            tools.quantize_dynamic(plain, small, **options)
-        else:
-            options |= {"quant_format": tools.QuantFormat[form], "activation_type": tools.QuantType[activations]}
-            tools.quantize_static(plain, small, Samples(), **options)
-        return small.read_bytes()
-
-
 STYLES = ["QDQ QUInt8 QInt8", "QDQ QInt8 QInt8", "QDQ QUInt8 QUInt8", "QDQ QUInt16 QInt8"]
 STYLES += ["QOperator QUInt8 QInt8", "QOperator QInt8 QInt8", "QOperator QUInt8 QUInt8", "dynamic - QUInt8"]
 
@@ -218,7 +194,8 @@ def relative_error(got, expected):
 def test_a_file_of_onnx_runtime(style):
     """Far closer to ONNX Runtime than the file is to its original."""
     x = draw(8, 3, 16, 16)
-    file = quantised_by_onnx_runtime(style, x)
+    # Seven bits, since ONNX Runtime's sums saturate on processors without VNNI.
+    file = quantized_by_onnx_runtime(small_network(), x, style, reduce_range=True, per_channel=style.endswith(" QInt8"))
     (expected,), (original,) = as_written(file)(x), onnx_runtime(small_network())(x)
     for got in results(briki.load_onnx(file, tap.DEVICE), x):
         assert relative_error(got, expected) < relative_error(original, expected) / 2

@@ -93,8 +93,10 @@ static void load_nodes(Loader *loader, const Pb__Graph *graph);
 
 // The names that a subgraph defines are its own.
 static void hide_since(Loader *loader, int first) {
-    for (int value = first; value < loader->model->values.count && !loader->scope->error; value++)
+    for (int value = first; value < loader->model->values.count && !loader->scope->error; value++) {
+        loader->model->values.items[value].local = true;
         set_number(loader->scope, loader->visible, loader->model->values.items[value].name, ABSENT);
+    }
 }
 
 // The branch's nodes, then one that hands each result to the If's own output.

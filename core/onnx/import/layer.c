@@ -28,7 +28,7 @@ static void load_opset(Loader *loader, const Pb__Model *from) {
     loader->model->opset = (int)MIN(MAX(opset, OLDEST_OPSET), NEWEST_OPSET);
 }
 
-static Layer *load_model(Scope *scope, const Pb__Model *from, const char *path, Device *device) {
+Layer *onnx_load_message(Scope *scope, const Pb__Model *from, const char *path, Device *device) {
     capture_interrupt(scope, "loads a model");
     OnnxModel *model = scope->error ? NULL : calloc(1, sizeof *model);
     if (!model) {
@@ -51,7 +51,7 @@ static Layer *load_model(Scope *scope, const Pb__Model *from, const char *path, 
     return scope->error ? NULL : layer;
 }
 
-Layer *onnx_load(Scope *scope, const char *path, Device *device) {
+Pb__Model *onnx_read(Scope *scope, const char *path) {
     InputFile file;
     if (!scope_check(scope, file_open(path, &file)))
         return NULL;
@@ -64,13 +64,17 @@ Layer *onnx_load(Scope *scope, const char *path, Device *device) {
     void *data = scope->error ? NULL : scope_allocate(&reading, bytes, 1);
     const bool read = data && scope_check(scope, file_read(&file, 0, data, bytes));
     file_close(&file);
-    const Pb__Model *model = read ? unpack_model(scope, data, bytes) : NULL;
+    Pb__Model *model = read ? unpack_model(scope, data, bytes) : NULL;
     scope_check(scope, scope_close(&reading));
-    return load_model(scope, model, path, device);
+    return scope->error ? NULL : model;
+}
+
+Layer *onnx_load(Scope *scope, const char *path, Device *device) {
+    return onnx_load_message(scope, onnx_read(scope, path), path, device);
 }
 
 Layer *onnx_decode(Scope *scope, const void *data, size_t bytes, Device *device) {
-    return load_model(scope, unpack_model(scope, data, bytes), NULL, device);
+    return onnx_load_message(scope, unpack_model(scope, data, bytes), NULL, device);
 }
 
 static void describe_ports(const OnnxModel *model, OnnxPorts ports, Text *json) {

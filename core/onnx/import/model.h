@@ -22,6 +22,7 @@ typedef struct {
     bool statistic;    // a running mean or variance
     bool quantization; // a scale or a zero point
     bool four_bits;    // `tensor` holds 4-bit integers, one in each byte
+    bool local;        // to a branch of an If
     int last_use;      // the node after which it can go
 } OnnxValue;
 
@@ -96,7 +97,21 @@ void load_graph(Loader *loader, const Pb__Graph *graph);
 // Decides what runs on the host, when values can go, and which tensors are the layer's parameters and buffers.
 void assign_roles(Loader *loader, Layer *layer);
 
+// ---- layer.c. The scope owns the results, which are null if it fails ----
+
+Pb__Model *onnx_read(Scope *scope, const char *path);
+// `path` is null for a model without external data.
+Layer *onnx_load_message(Scope *scope, const Pb__Model *from, const char *path, Device *device);
+
 // ---- Running ----
+
+// It starts its owner's struct.
+typedef struct Watcher {
+    void (*after_node)(struct Watcher *watcher, const Task *task);
+} Watcher;
+
+// A forward pass that gives no outputs.
+void watch_model(Scope *scope, Layer *layer, Tensors inputs, Watcher *watcher);
 
 // Sets the task's `half_type`.
 void choose_precision(Task *task, const OnnxModel *model);

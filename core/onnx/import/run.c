@@ -7,6 +7,7 @@ typedef struct {
     Slot *slots; // one for each value, with a reference
     Device *device;
     bool training;
+    Watcher *watcher; // may be null
 } Pass;
 
 static void check_input(Scope *scope, const OnnxModel *model, const OnnxPort *port, const Tensor *x) {
@@ -117,6 +118,8 @@ static bool run_node(Scope *outer, Pass *pass, const OnnxNode *node) {
         if (REQUIRE(&scope, slot_is_given(made), BK_ERROR_FORMAT, "it has no output %d", i))
             set_slot(&pass->slots[node->outputs[i]], made);
     }
+    if (pass->watcher && !scope.error)
+        pass->watcher->after_node(pass->watcher, &task);
     const char *name =
         *node->name || !node->output_count ? node->name : pass->model->values.items[node->outputs[0]].name;
     scope_check(outer, error_prefix(scope_close(&scope), "%s node \"%s\"", node->kind->name, name));
@@ -147,7 +150,7 @@ static Tensor *as_output(Scope *scope, const OnnxModel *model, Tensor *result) {
     return call_named(scope, "contiguous", TENSORS(result), NO_ATTRS);
 }
 
-void run_model(Scope *scope, Layer *layer, Tensors inputs, Tensor **outputs, int output_count) {
+static void run_pass(Scope *scope, Layer *layer, Tensors inputs, Tensor **outputs, int output_count, Watcher *watcher) {
     const OnnxModel *model = layer->data;
     REQUIRE(scope, inputs.count == model->inputs.count, BK_ERROR_ARGUMENT, "the model takes %d inputs, but got %d",
             model->inputs.count, inputs.count);
@@ -156,7 +159,7 @@ void run_model(Scope *scope, Layer *layer, Tensors inputs, Tensor **outputs, int
     for (int i = 0; i < inputs.count && !scope->error; i++)
         check_input(scope, model, &model->inputs.items[i], inputs.items[i]);
     Pass pass = {model, scope_allocate(scope, (size_t)model->values.count, sizeof(Slot)),
-                 .training = layer_trains(scope, layer)};
+                 .training = layer_trains(scope, layer), watcher};
     if (scope->error)
         return;
     pass.device = model->first_state ? model->first_state->device
@@ -177,4 +180,12 @@ void run_model(Scope *scope, Layer *layer, Tensors inputs, Tensor **outputs, int
     }
     for (int i = 0; i < model->values.count; i++)
         set_slot(&pass.slots[i], (Slot){0});
+}
+
+void run_model(Scope *scope, Layer *layer, Tensors inputs, Tensor **outputs, int output_count) {
+    run_pass(scope, layer, inputs, outputs, output_count, NULL);
+}
+
+void watch_model(Scope *scope, Layer *layer, Tensors inputs, Watcher *watcher) {
+    run_pass(scope, layer, inputs, NULL, 0, watcher);
 }

@@ -121,14 +121,14 @@ bk_error *check_model_start(const void *start, size_t bytes) {
     return file_refuse_foreign(start, bytes, "an ONNX model");
 }
 
-const Pb__Model *unpack_model(Scope *scope, const void *data, size_t bytes) {
+Pb__Model *unpack_model(Scope *scope, const void *data, size_t bytes) {
     if (!scope_check(scope, check_model_start(data, bytes)) || !scope_check(scope, check_model_size(bytes)))
         return NULL;
     Walk walk = {data, (const uint8_t *)data + bytes};
     Pool *pool = scope_own(scope, object_new(&pool_kind, sizeof *pool));
     if (!pool || !scope_check(scope, walk_message(&walk, &pb__model__descriptor, walk.start, walk.end, 1)))
         return NULL;
-    const Pb__Model *model = pb__model__unpack(&(ProtobufCAllocator){pool_allocate, pool_keep, pool}, bytes, data);
+    Pb__Model *model = pb__model__unpack(&(ProtobufCAllocator){pool_allocate, pool_keep, pool}, bytes, data);
     scope_check_memory(scope, !pool->exhausted);
     REQUIRE(scope, model, BK_ERROR_FORMAT, "it is damaged, or not an ONNX model: a field has the wrong type");
     REQUIRE(scope, model->graph, BK_ERROR_FORMAT, "it is truncated, or not an ONNX model: it has no graph");

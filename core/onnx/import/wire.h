@@ -9,4 +9,4 @@ bk_error *check_model_start(const void *start, size_t bytes);
 bk_error *check_model_size(uint64_t bytes);
 
 // The scope owns the result, which has a graph. Null if the scope fails.
-const Pb__Model *unpack_model(Scope *scope, const void *data, size_t bytes);
+Pb__Model *unpack_model(Scope *scope, const void *data, size_t bytes);

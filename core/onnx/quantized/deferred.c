@@ -3,6 +3,13 @@
 
 #include <stdio.h>
 
+static Tensor *named_formula(Scope *scope, const char *name, const char *text, Tensors inputs, DType dtype) {
+    const char *outer = name_work(scope, name);
+    Tensor *result = formula_with(scope, text, inputs, OPTIONS(.compute = BK_F32, .dtypes = {dtype}));
+    scope->origin = outer;
+    return result;
+}
+
 Tensor *affine(Scope *scope, Tensor *x, Tensor *scale, Tensor *shift) {
     if (scope->error)
         return failed_tensor();
@@ -12,9 +19,9 @@ Tensor *affine(Scope *scope, Tensor *x, Tensor *scale, Tensor *shift) {
         return number(scope, x->value.real * scale->value.real + shift->value.real);
     if (is_exactly(shift, 0) && (is_exactly(scale, 1) || is_exactly(x, 1)))
         return is_exactly(scale, 1) ? x : scale;
-    return formula_with(scope,
-                        is_exactly(shift, 0) ? "x, scale, shift: x * scale" : "x, scale, shift: x * scale + shift",
-                        TENSORS(x, scale, shift), OPTIONS(.compute = BK_F32));
+    return named_formula(scope, "rescale",
+                         is_exactly(shift, 0) ? "x, scale, shift: x * scale" : "x, scale, shift: x * scale + shift",
+                         TENSORS(x, scale, shift), BK_F32);
 }
 
 Tensor *times(Scope *scope, Tensor *a, Tensor *b) { return affine(scope, a, b, number(scope, 0)); }
@@ -98,10 +105,10 @@ static Tensor *evaluate(Scope *scope, const Deferred *form, DType dtype, bool ro
     else
         snprintf(text, sizeof text, NAMES "%s", value);
 #undef NAMES
-    return formula_with(scope, text,
-                        TENSORS(a->values, a->zero, a->scale, b->values, b->zero, b->scale, form->bias,
-                                number(scope, form->low), number(scope, form->high)),
-                        OPTIONS(.compute = BK_F32, .dtypes = {dtype}));
+    return named_formula(scope, rounds ? "quantize" : "dequantize", text,
+                         TENSORS(a->values, a->zero, a->scale, b->values, b->zero, b->scale, form->bias,
+                                 number(scope, form->low), number(scope, form->high)),
+                         dtype);
 }
 
 static Tensor **room_for_parts(Scope *scope, const Deferred *joined) {

@@ -36,6 +36,13 @@ struct Deferred {
 static inline bool is_number(const Tensor *x) { return x->kind == TENSOR_NUMBER; }
 static inline bool is_exactly(const Tensor *x, double value) { return is_number(x) && x->value.real == value; }
 
+// Names the kernels that follow in a plan, as an op's name would. Gives the scope's `origin`, to put back.
+static inline const char *name_work(Scope *scope, const char *name) {
+    const char *outer = scope->origin;
+    scope->origin = outer ? outer : name;
+    return outer;
+}
+
 // x * scale + shift in float32, on the host if all are plain numbers.
 Tensor *affine(Scope *scope, Tensor *x, Tensor *scale, Tensor *shift);
 Tensor *times(Scope *scope, Tensor *a, Tensor *b);

@@ -70,6 +70,12 @@ static const Deferred *uniform_input(const Task *task, int position) {
                                                                                                               : NULL;
 }
 
+static Tensor *with_rank(Scope *scope, Tensor *parameter, int rank) {
+    while (!scope->error && parameter->rank && parameter->rank < rank)
+        parameter = unsqueeze(scope, parameter, 0);
+    return parameter;
+}
+
 static bool give_form(Task *task, int position, const Deferred *form) {
     task->out[position] = NULL;
     task->deferred[position] = keep_deferred(task->scope, form);
@@ -159,8 +165,10 @@ static bool average(Task *task) {
         return false;
     Deferred result = *form;
     Tensor *values = form->terms[0].values;
+    const char *outer = name_work(task->scope, "mean");
     result.terms[0].values = formula_with(task->scope, "x: mean(x)", TENSORS(values),
                                           OPTIONS(.compute = BK_F32, .axes = all_axes(values->rank) & ~all_axes(2)));
+    task->scope->origin = outer;
     return give_form(task, 0, &result);
 }
 
@@ -232,12 +240,15 @@ static Deferred as_scaled(const Task *task, int position) {
     if (form && !is_bounded(form))
         return *form;
     Scope *scope = task->scope;
-    return scaled_form(scope, BK_F32, (Term){task_input(task, position), number(scope, 0), number(scope, 1)});
+    const Slot slot = input_slot(task, position);
+    Tensor *values = slot.on_host && !slot.tensor->rank ? number(scope, float_input_or(task, position, 0))
+                                                        : task_input(task, position);
+    return scaled_form(scope, BK_F32, (Term){values, number(scope, 0), number(scope, 1)});
 }
 
 static Tensor *evaluate_now(Scope *scope, const Deferred *form) {
     const Term *term = &form->terms[0];
-    if (term->values->dtype == BK_F32 && is_exactly(term->zero, 0) && is_exactly(term->scale, 1) &&
+    if (dtype_is_float(term->values->dtype) && is_exactly(term->zero, 0) && is_exactly(term->scale, 1) &&
         is_exactly(form->bias, 0))
         return term->values;
     return slot_values(scope, deferred_slot((Deferred *)form));
@@ -286,9 +297,7 @@ static bool multiply(Task *task) {
         return false;
     Term *term = &a->terms[0];
     if (is_smaller(b, a)) {
-        Tensor *factor = evaluate_now(scope, b);
-        while (!scope->error && factor->rank && factor->rank < term->values->rank)
-            factor = unsqueeze(scope, factor, 0);
+        Tensor *factor = with_rank(scope, evaluate_now(scope, b), term->values->rank);
         term->scale = times(scope, term->scale, factor);
         a->bias = times(scope, a->bias, factor);
         return give_form(task, 0, a);
@@ -299,6 +308,63 @@ static bool multiply(Task *task) {
     term->scale = times(scope, term->scale, b->terms[0].scale);
     a->terms[1] = (Term){b->terms[0].values, b->terms[0].zero, number(scope, 1)};
     return give_form(task, 0, a);
+}
+
+// ---- Normalisation, in which a zero point cancels ----
+
+// Null unless the input is float32 that is held as bytes, with a positive scale that the host knows.
+static const Term *row_input(const Task *task) {
+    const Deferred *form = uniform_input(task, 0);
+    const Term *term = form ? &form->terms[0] : NULL;
+    const bool suits = form && form->dtype == BK_F32 && !is_bounded(form) && dtype_size(term->values->dtype) == 1 &&
+                       term->values->rank && element_count(term->values) && is_number(term->scale) &&
+                       term->scale->value.real > 0;
+    return suits ? term : NULL;
+}
+
+static bool layer_norm(Task *task) {
+    Scope *scope = task->scope;
+    const Term *x = row_input(task);
+    if (!x || task->node->output_count > 1)
+        return false;
+    const Spec space = spec_of(x->values);
+    const double step = x->scale->value.real, epsilon = float_option(task, "epsilon") / (step * step);
+    const uint32_t axes = all_axes(space.rank) & ~all_axes(axis_option(task, "axis", space.rank));
+    Tensor *scale = task_input(task, 1), *bias = task_input(task, 2), *moments[2];
+    if (!require_broadcasts_to(scope, scale, "the scale", &space) ||
+        !require_broadcasts_to(scope, bias, "the bias", &space))
+        return true;
+    const char *outer = name_work(scope, "layer_norm");
+    formula_outputs(scope, "x: mean(x); variance(x)", TENSORS(x->values), OPTIONS(.compute = BK_F32, .axes = axes),
+                    moments);
+    Tensor *standard =
+        formula_with(scope, "x, centre, spread, eps: (x - centre) * rsqrt(spread + eps)",
+                     TENSORS(x->values, moments[0], moments[1], number(scope, epsilon)), OPTIONS(.compute = BK_F32));
+    scope->origin = outer;
+    Deferred result =
+        scaled_form(scope, BK_F32, (Term){standard, number(scope, 0), with_rank(scope, scale, space.rank)});
+    result.bias = bias ? bias : result.bias;
+    return give_form(task, 0, &result);
+}
+
+// Bytes lie within 128 steps of the middle of their range. With small steps, that can stand in for a row's maximum.
+static bool softmax(Task *task) {
+    static const double LARGEST_STEP = 0.25; // exp(128 steps) and its inverse leave much room in float32
+    Scope *scope = task->scope;
+    const Term *x = row_input(task);
+    if (!x || x->scale->value.real > LARGEST_STEP || task->opset < 13)
+        return false;
+    const int rank = x->values->rank, axis = has_option(task, "axis") ? axis_option(task, "axis", rank) : rank - 1;
+    const double middle = (double)dtype_lowest(x->values->dtype) + 128;
+    Tensor *made[2];
+    const char *outer = name_work(scope, "softmax");
+    formula_outputs(scope, "x, step, shift: e = exp(x * step + shift); e; sum(e)",
+                    TENSORS(x->values, x->scale, number(scope, -middle * x->scale->value.real)),
+                    OPTIONS(.compute = BK_F32, .axes = AXIS(axis)), made);
+    const Deferred result =
+        scaled_form(scope, BK_F32, (Term){made[0], number(scope, 0), FORMULA(scope, "total: 1 / total", made[1])});
+    scope->origin = outer;
+    return give_form(task, 0, &result);
 }
 
 // ---- Products ----
@@ -335,8 +401,7 @@ static bool is_uniform(const Term *term) { return is_single(term->scale) && is_s
 
 static bool give_product(Task *task, Tensor *sums, Tensor *scale, Tensor *bias) {
     Scope *scope = task->scope;
-    while (!scope->error && scale->rank && scale->rank < sums->rank)
-        scale = unsqueeze(scope, scale, 0);
+    scale = with_rank(scope, scale, sums->rank);
     Deferred result = scaled_form(scope, input_slot(task, 0).deferred->dtype, (Term){sums, number(scope, 0), scale});
     result.bias = bias ? bias : result.bias;
     return give_form(task, 0, &result);
@@ -392,6 +457,8 @@ static const struct {
     {"MatMul", matmul},
     {"Add", add},
     {"Mul", multiply},
+    {"LayerNormalization", layer_norm},
+    {"Softmax", softmax},
     {"Relu", relu},
     {"Clip", clip},
     {"GlobalAveragePool", average},
