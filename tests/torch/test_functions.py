@@ -211,6 +211,7 @@ def tests():
     for case in PATTERNS:
         yield f"rearrange {case[0]}", functools.partial(check_rearrange, *case)
     rows = [row for name in TABLES.split() for row in importlib.import_module(f"tests.ops.test_{name}").ROWS]
+    rows = [row for row in rows if not row.numpy]  # PyTorch lacks those ops
     yield "every name has a row", functools.partial(check_that_every_name_has_a_row, rows + IN_BRIKI + ANYWHERE)
     is_attention_left = tap.DEVICE != "cpu"
     for row in rows + IN_BRIKI:

@@ -101,7 +101,10 @@ class InPlace:
     def bernoulli_(self: Any, p: float = 0.5, *, generator: Generator | None = None) -> Tensor:
         return factories._draw_into("bernoulli", self, generator, p=p)
 
-    __iadd__, __isub__, __itruediv__, __ipow__ = map(_augmented, (add_, sub_, div_, pow_))
+    __iadd__ = _augmented(add_)
+    __isub__ = _augmented(sub_)
+    __itruediv__ = _augmented(div_)
+    __ipow__ = _augmented(pow_)
     __imul__ = _augmented(ElementwiseMethods.mul_)
     __ifloordiv__ = _augmented(ElementwiseMethods.floor_divide_)
     __imod__ = _augmented(ElementwiseMethods.remainder_)

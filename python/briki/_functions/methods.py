@@ -46,7 +46,7 @@ class Methods(elementwise.ElementwiseMethods):
     div = pointwise.div
     pow = pointwise.pow
     clamp = pointwise.clamp
-    clip = pointwise.clip
+    clip = pointwise.clamp
     clamp_min = pointwise.clamp_min
     clamp_max = pointwise.clamp_max
     masked_fill = pointwise.masked_fill
