@@ -123,14 +123,14 @@ static bk_error *plan_copy(Widened *self, const Job *job, int number) {
     return cpu_prepare(&(Job){.kind = JOB_MAP, .modes = job->modes, .map_count = 1, .maps = &map}, &copy->convert);
 }
 
-static bk_error *plan(Widened *self, const Job *job) {
+static bk_error *plan(Widened *self, const Job *job, const Job *wide) {
     Kernel *base = &self->base;
     self->view_count = job->view_count;
     self->input_count = job_input_count(job);
     self->arg_count = job_arg_count(job);
     self->weights = packed_input(job);
     for (int i = 0; i < job->view_count; i++)
-        if (is_copied(job, i))
+        if (wide->views[i].dtype != job->views[i].dtype)
             TRY(plan_copy(self, job, i));
     self->inner_at = reserve_bytes(&base->workspace_bytes, self->inner->workspace_bytes);
     if (base->packed_bytes) {
@@ -139,7 +139,7 @@ static bk_error *plan(Widened *self, const Job *job) {
         base->packing = hash_bytes("widened", sizeof "widened", self->inner->packing);
     }
     base->run = run;
-    snprintf(base->algorithm, sizeof base->algorithm, "%.54s, in f32", self->inner->algorithm);
+    memcpy(base->algorithm, self->inner->algorithm, sizeof base->algorithm);
     return NULL;
 }
 
@@ -151,16 +151,10 @@ static void destroy(void *object) {
     free(self);
 }
 
-bk_error *prepare_widened(const Job *job, Kernel **kernel) {
+static bk_error *wrap(const Job *job, const Job *wide, Prepare prepare_inner, Kernel **kernel) {
     static const ObjectKind kind = {"kernel", destroy};
-    for (int offer = 0; offer <= EPILOGUE; offer++)
-        if (offer_of(job, offer) && is_copied(job, (int)(view_of_offer(job, offer) - job->views)))
-            return NULL;
-    const InstructionSet *set;
-    TRY(choose_instruction_set(&set));
-    const Job wide = widened_job(job);
     Kernel *inner = NULL;
-    TRY(set->f32->prepare(&wide, &inner));
+    TRY(prepare_inner(wide, &inner));
     if (!inner)
         return NULL;
     Widened *self = object_new(&kind, sizeof *self);
@@ -169,5 +163,25 @@ bk_error *prepare_widened(const Job *job, Kernel **kernel) {
         return out_of_memory();
     }
     self->inner = inner;
-    return deliver(&self->base, plan(self, job), kernel);
+    return deliver(&self->base, plan(self, job, wide), kernel);
+}
+
+bk_error *prepare_widened(const Job *job, Kernel **kernel) {
+    for (int offer = 0; offer <= EPILOGUE; offer++)
+        if (offer_of(job, offer) && is_copied(job, (int)(view_of_offer(job, offer) - job->views)))
+            return NULL;
+    const InstructionSet *set;
+    TRY(choose_instruction_set(&set));
+    const Job wide = widened_job(job);
+    TRY(wrap(job, &wide, set->f32->prepare, kernel));
+    if (*kernel)
+        snprintf((*kernel)->algorithm, sizeof(*kernel)->algorithm, "%.54s, in f32",
+                 ((Widened *)*kernel)->inner->algorithm);
+    return NULL;
+}
+
+bk_error *prepare_with_wide_result(const Job *job, Prepare inner, Kernel **kernel) {
+    Job wide = *job;
+    wide.views[job_input_count(job)].dtype = BK_F32;
+    return job->epilogue ? NULL : wrap(job, &wide, inner, kernel);
 }

@@ -6,6 +6,9 @@
 
 bk_error *prepare_widened(const Job *job, Kernel **kernel);
 
+// For a job whose inputs `inner` reads as they are, and whose result it leaves in f32.
+bk_error *prepare_with_wide_result(const Job *job, Prepare inner, Kernel **kernel);
+
 // What the f32 kernels are given, and what the conversions around them cost.
 Job widened_job(const Job *job);
 double widening_cycles(const Job *job);

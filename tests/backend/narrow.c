@@ -8,7 +8,7 @@
 
 enum { WHEREVER_POSSIBLE = 2 };
 
-static int failures, on_twins, by_winograd, in_boxes, prologues_taken;
+static int failures, on_twins, by_winograd, in_boxes, paired, prologues_taken;
 
 static void judge(Trial *trial) {
     const Job *job = &trial->job;
@@ -16,6 +16,7 @@ static void judge(Trial *trial) {
     on_twins += strstr(algorithm, "twin") != NULL;
     by_winograd += strstr(algorithm, "winograd") != NULL;
     in_boxes += strstr(algorithm, "boxes") != NULL;
+    paired += job->kind == JOB_CONV_WEIGHT_GRAD && !strstr(algorithm, "in f32");
     prologues_taken += job_has_prologue(job);
     if (!trial_matches(trial)) {
         failures++;
@@ -166,16 +167,18 @@ static int run_cases(const char *extensions, int rounds) {
     for (int i = 0; i < large_layer_count; i++)
         check_layer(&large_layers[i]);
     for (int i = 0; i < rounds; i++) {
-        const Geometry geometry = random_geometry();
+        Geometry geometry = random_geometry();
+        geometry.batch += geometry.batch % 2 * random_int(0, 1); // weight gradients pair the halves of even ones
         check_layer(&geometry);
         check_halves(random_matmul(random_half()), random_int(0, 1));
         check_bytes(random_matmul(BK_U8), random_int(0, 1));
         check_sliding();
     }
-    TAP_NOTE("%d on twins, %d by Winograd, %d in boxes, %d with prologues", on_twins, by_winograd, in_boxes,
-             prologues_taken);
+    TAP_NOTE("%d on twins, %d by Winograd, %d in boxes, %d paired, %d with prologues", on_twins, by_winograd, in_boxes,
+             paired, prologues_taken);
     const bool has_twins = strcmp(extensions, "twins") == 0;
-    return failures || (has_twins ? on_twins < rounds || !in_boxes : on_twins) || !by_winograd || !prologues_taken;
+    return failures || (has_twins ? on_twins < rounds || !in_boxes || paired < rounds / 5 : on_twins) || !by_winograd ||
+           !prologues_taken;
 }
 
 int main(int argc, char **argv) {

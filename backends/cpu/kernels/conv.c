@@ -1,10 +1,11 @@
 // Chooses among the algorithms for convolutions and matrix products, and decides which offers pay.
 #include "backends/cpu/kernels/conv.h"
 
+#include <math.h>
+
 #include "backends/cpu/kernels/direct/product.h"
 #include "backends/cpu/kernels/direct/weight_grad.h"
 #include "backends/cpu/kernels/winograd.h"
-#include "backends/cpu/widened.h"
 
 static bool has_unit_strides(const Job *job) {
     for (int i = 0; i < job->views[0].rank - 2; i++)
@@ -19,19 +20,29 @@ static bool takes_prologue(const Job *job, int input, const Problem *problem) {
            (is_channels_last(&job->views[input]) && (problem->taps == 1 || !has_unit_strides(job)));
 }
 
+static Problem describe_for(const Job *job, bool transposed, const Microkernel *microkernel) {
+    if (job->kind == JOB_MATMUL)
+        return describe_matmul(job);
+    return (is_narrow(microkernel) ? describe_unbundled_conv : describe_conv)(job, transposed);
+}
+
+// Its cycles are 0 if the microkernel cannot take the job.
+static WeightGradPlan best_weight_grad(const Job *job, const Microkernel *microkernel) {
+    const Problem from_x = describe_for(job, false, microkernel);
+    WeightGradPlan plan = {0}, rival = {0};
+    plan_weight_grad(job, &from_x, 1, microkernel, &plan);
+    if (!has_unit_strides(job) || !is_channels_last(&job->views[1]))
+        return plan;
+    // With several taps, this form has to check its result for NaN and keep the other ready. So it must gain much,
+    // as it does where dy has too few channels to fill a vector.
+    const Problem from_dy = describe_for(job, true, microkernel);
+    plan_weight_grad(job, &from_dy, 0, microkernel, &rival);
+    return rival.cycles && rival.cycles * (from_dy.taps > 1 ? 1.5 : 1) < plan.cycles ? rival : plan;
+}
+
 static bk_error *prepare_weight_grad(const Job *job, Kernel **kernel) {
     const Problem from_x = describe_conv(job, false);
-    WeightGradPlan plan = {0};
-    plan_weight_grad(job, &from_x, 1, &plan);
-    if (has_unit_strides(job) && is_channels_last(&job->views[1])) {
-        // With several taps, this form has to check its result for NaN and keep the other ready. So it must gain much,
-        // as it does where dy has too few channels to fill a vector.
-        const Problem from_dy = describe_conv(job, true);
-        WeightGradPlan rival = {0};
-        plan_weight_grad(job, &from_dy, 0, &rival);
-        if (rival.cycles * (from_dy.taps > 1 ? 1.5 : 1) < plan.cycles)
-            plan = rival;
-    }
+    const WeightGradPlan plan = best_weight_grad(job, &real_microkernel);
     if (job->epilogue)
         return NULL;
     TRY(prepare_winograd(job, plan.cycles, kernel));
@@ -57,7 +68,8 @@ bk_error *prepare_direct_conv(const Job *job, Kernel **kernel) {
     const Problem problem = describe_conv(job, job->kind == JOB_CONV_DATA_GRAD);
     if (job->kind == JOB_CONV_WEIGHT_GRAD) {
         WeightGradPlan plan = {0};
-        plan_weight_grad(job, &problem, 1, &plan); // from x, because padding dy would spread a NaN in x
+        plan_weight_grad(job, &problem, 1, &real_microkernel,
+                         &plan); // from x, because padding dy would spread a NaN in x
         return weight_grad_new(job, &plan, kernel);
     }
     const ProductPlan plan = plan_product(job, &problem, &real_microkernel);
@@ -75,37 +87,32 @@ bk_error *prepare_matmul(const Job *job, Kernel **kernel) {
         // Only this form can share a long depth among threads.
         const Problem as_weights = describe_matmul_as_weights(job);
         WeightGradPlan rival = {0};
-        plan_weight_grad(job, &as_weights, 0, &rival);
+        plan_weight_grad(job, &as_weights, 0, &real_microkernel, &rival);
         if (rival.cycles < plan.cycles)
             return weight_grad_new(job, &rival, kernel);
     }
     return product_new(job, &plan, kernel);
 }
 
-static Problem describe_for_words(const Job *job) {
-    return job->kind == JOB_MATMUL ? describe_matmul(job)
-                                   : describe_unbundled_conv(job, job->kind == JOB_CONV_DATA_GRAD);
-}
-
-double narrow_cycles(const Job *job, const Microkernel *microkernel) {
-    const Problem problem = describe_for_words(job);
+double direct_cycles(const Job *job, const Microkernel *microkernel) {
+    if (job->kind == JOB_CONV_WEIGHT_GRAD) {
+        const double cycles = best_weight_grad(job, microkernel).cycles;
+        return cycles ? cycles : INFINITY;
+    }
+    const Problem problem = describe_for(job, job->kind == JOB_CONV_DATA_GRAD, microkernel);
     return plan_product(job, &problem, microkernel).cycles;
 }
 
-double widened_cycles(const Job *job) {
-    const Job wide = widened_job(job);
-    const bool is_matmul = job->kind == JOB_MATMUL;
-    const Problem problem = is_matmul ? describe_matmul(&wide) : describe_conv(&wide, job->kind == JOB_CONV_DATA_GRAD);
-    const double direct = plan_product(&wide, &problem, &real_microkernel).cycles;
-    return (is_matmul ? direct : winograd_cycles(&wide, direct)) + widening_cycles(job);
-}
-
-bk_error *prepare_product(const Job *job, const Microkernel *microkernel, Kernel **kernel) {
-    const Problem problem = describe_for_words(job);
+bk_error *prepare_with_words(const Job *job, const Microkernel *microkernel, Kernel **kernel) {
+    const Problem problem = describe_for(job, job->kind == JOB_CONV_DATA_GRAD, microkernel);
     const bool widens = packed_size(microkernel) != dtype_size(microkernel->stored);
-    if (job->prologues[1] ||
-        (job->prologues[0] && (widens || job->kind == JOB_MATMUL || !takes_prologue(job, 0, &problem))))
+    if (job_has_prologue(job) &&
+        (widens || job->kind == JOB_MATMUL || !takes_prologue(job, 0, &problem) || !takes_prologue(job, 1, &problem)))
         return NULL;
+    if (job->kind == JOB_CONV_WEIGHT_GRAD) {
+        const WeightGradPlan plan = best_weight_grad(job, microkernel);
+        return weight_grad_new(job, &plan, kernel);
+    }
     const ProductPlan plan = plan_product(job, &problem, microkernel);
     return product_new(job, &plan, kernel);
 }

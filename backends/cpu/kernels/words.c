@@ -1,6 +1,8 @@
 #include "backends/cpu/kernels/words.h"
 
 #if REAL_BITS == 32
+#include "backends/cpu/kernels/narrow/elements.h"
+
 typedef uint32_t Word __attribute__((may_alias));
 typedef enum { HALVES, BYTES, UNSIGNED_TO_SHORTS, SIGNED_TO_SHORTS } Packing;
 
@@ -84,6 +86,22 @@ void gather_words(real *to, int64_t pitch, int64_t rows, int64_t count, int grou
             widen_bytes(SIGNED_TO_SHORTS, (Word *)to, from.at, count);
         else
             copy_padded((char *)to, from.at, count * from.size);
+    }
+}
+
+void pair_rows(real *to, int64_t pitch, int64_t rows, int64_t count, const uint16_t *first, const uint16_t *second,
+               int64_t stride) {
+    if (pitch == count && stride == count) {
+        count *= rows;
+        rows = 1;
+    }
+    for (; rows > 0; rows--, to += pitch, first += stride, second += stride) {
+        for (int64_t j = 0; j < count && count < LANES; j++)
+            ((Word *)to)[j] = first[j] | (uint32_t)second[j] << 16;
+        for (int64_t next = 0; next < count && count >= LANES; next += LANES) {
+            const int64_t j = MIN(next, count - LANES);
+            vec_store(to + j, (vec)(load_halves(first + j) | load_halves(second + j) << 16));
+        }
     }
 }
 #endif

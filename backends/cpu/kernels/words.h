@@ -4,6 +4,7 @@
 #include "backends/cpu/kernels/gemm.h"
 
 #define interleave_words VARIANT(interleave_words)
+#define pair_rows VARIANT(pair_rows)
 #define gather_words VARIANT(gather_words)
 
 // Elements in memory.
@@ -24,3 +25,7 @@ void interleave_words(real *to, int64_t count, int group, Elements from, int64_t
 
 // `rows` runs of `count` consecutive elements, each padded with zeros to whole words. `pitch` is in words.
 void gather_words(real *to, int64_t pitch, int64_t rows, int64_t count, int group, Elements from, int64_t stride);
+
+// Word j of row i takes first[i * stride + j] and second[i * stride + j].
+void pair_rows(real *to, int64_t pitch, int64_t rows, int64_t count, const uint16_t *first, const uint16_t *second,
+               int64_t stride);

@@ -18,6 +18,7 @@
 #define gather_free VARIANT(gather_free)
 #define gather_block VARIANT(gather_block)
 #define gather_phase_rows VARIANT(gather_phase_rows)
+#define fill_tile VARIANT(fill_tile)
 #define gather_source VARIANT(gather_source)
 
 // A block is `count` steps of the grid along `axis`, one along each axis before, and all along those after.
@@ -97,7 +98,13 @@ int64_t gather_phase_rows(const Gather *gather, const Block *block, const Phase 
 typedef struct {
     const void *data;
     const FusionRun *prologue;
+    int64_t partner; // if not 0, each bf16 shares a word with the one this far on: see weight_grad.h
 } Source;
+
+static inline bool is_paired(const Source *source) { return REAL_BITS == 32 && source->partner; }
+
+// Fills a tile from a prologue, or with pairs. The view's rows are `row_length` long.
+void fill_tile(const Source *source, int64_t row_length, const Tile *tile);
 
 // Gives the address that the phases' source offsets count from, for the channels from `channel` on in `group`.
 const void *gather_source(const Gather *gather, const Block *block, Source source, int64_t group, int64_t channel,

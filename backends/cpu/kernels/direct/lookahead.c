@@ -20,10 +20,12 @@ ViewMemory memory_behind(const Job *job, int view) {
 static void add_ranges(const ViewMemory *memory, const Arg *args, int64_t begin, int64_t end, Streams *streams) {
     if (begin >= end || (end - begin) * memory->sizes[0] > CACHE_BUDGET)
         return;
-    for (int i = 0; i < memory->count; i++, streams->count++) {
-        streams->ranges[streams->count].at = (const char *)args[memory->args[i]].pointer + begin * memory->sizes[i];
-        streams->ranges[streams->count].bytes = (end - begin) * memory->sizes[i];
-    }
+    for (int half = 0; half <= (memory->partner != 0); half++)
+        for (int i = 0; i < memory->count && streams->count < MAX_STREAMS; i++) {
+            const char *first = args[memory->args[i]].pointer;
+            streams->ranges[streams->count++] =
+                (Stream){first + (begin + half * memory->partner) * memory->sizes[i], (end - begin) * memory->sizes[i]};
+        }
 }
 
 // The offset of the last source position that a block reads.

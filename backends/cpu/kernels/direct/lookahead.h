@@ -11,6 +11,7 @@
 typedef struct {
     int count;
     int args[MAX_STREAMS / 2], sizes[MAX_STREAMS / 2];
+    int64_t partner; // as in a Source
 } ViewMemory;
 
 ViewMemory memory_behind(const Job *job, int view);

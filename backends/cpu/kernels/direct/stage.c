@@ -21,6 +21,41 @@ ALWAYS_INLINE void fill_words(real *to, vec value, int64_t count) {
         vec_store_first(to, value, (int)count);
 }
 
+static void pair_computed(const Source *source, int64_t row_length, const Tile *tile) {
+    enum { ROOM = 2048 };
+    uint16_t halves[2][ROOM];
+    for (int64_t column = 0; column < tile->channels; column += ROOM) {
+        const int64_t columns = MIN(ROOM, tile->channels - column), most = ROOM / columns;
+        for (int64_t row = 0; row < tile->rows; row += most) {
+            Tile part = {NULL,
+                         columns,
+                         tile->row + row * tile->row_step,
+                         MIN(most, tile->rows - row),
+                         tile->row_step,
+                         tile->channel + column,
+                         columns};
+            for (int i = 0; i < 2; i++, part.row += source->partner / row_length) {
+                part.data = (real *)halves[i];
+                fusion_tile(source->prologue, &part);
+            }
+            pair_rows(tile->data + row * tile->stride + column, tile->stride, part.rows, columns, halves[0], halves[1],
+                      columns);
+        }
+    }
+}
+
+void fill_tile(const Source *source, int64_t row_length, const Tile *tile) {
+    if (!is_paired(source)) {
+        fusion_tile(source->prologue, tile);
+    } else if (source->prologue) {
+        pair_computed(source, row_length, tile);
+    } else {
+        const uint16_t *first = (const uint16_t *)source->data + tile->row * row_length + tile->channel;
+        pair_rows(tile->data, tile->stride, tile->rows, tile->channels, first, first + source->partner,
+                  tile->row_step * row_length);
+    }
+}
+
 static void compute_line(const Staging *staging, real *to, int64_t pitch, int64_t offset, int64_t stride,
                          int64_t count) {
     const Problem *problem = &staging->gather->problem;
@@ -32,7 +67,7 @@ static void compute_line(const Staging *staging, real *to, int64_t pitch, int64_
                        count > 1 ? stride / row_length : 1,
                        offset % row_length,
                        staging->channels};
-    fusion_tile(staging->source.prologue, &tile);
+    fill_tile(&staging->source, row_length, &tile);
 }
 
 static void stage_words(const Staging *staging, real *to, int64_t pitch, int64_t offset, int64_t stride,
@@ -53,6 +88,14 @@ static void stage_line(const Staging *staging, real *to, int64_t pitch, int64_t 
     const int64_t channels = staging->channels, channel_stride = gather->problem.source_channel_stride;
     if (is_narrow(gather->options.microkernel) && !staging->source.prologue) {
         stage_words(staging, to, pitch, offset, stride, count);
+        return;
+    }
+    if (is_paired(&staging->source) && !staging->source.prologue) {
+        const uint16_t *first = (const uint16_t *)staging->source.data + offset;
+        if (channels == 1 && pitch == 1)
+            interleave_words(to, count, 2, (Elements){first, sizeof *first}, stride, staging->source.partner, 2);
+        else
+            pair_rows(to, pitch, count, channels, first, first + staging->source.partner, stride);
         return;
     }
     const int64_t unit = gather->options.lanes >> staging->group_shift;

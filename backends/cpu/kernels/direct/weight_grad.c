@@ -125,10 +125,11 @@ static void find_target(const Run *run, int64_t row, int64_t channel, real *pane
         (problem->positions - 1) * problem->target_stride + problem->groups * problem->target_channels;
     gemm->b = panel;
     gemm->b_stride = width;
-    if (run->target.prologue) {
+    if (run->target.prologue || is_paired(&run->target)) {
         for (int64_t k = 0; k < gemm->depth && width > gemm->columns; k++)
             vec_store(panel + (k + 1) * width - LANES, (vec){0});
-        fusion_tile(run->target.prologue, &(Tile){panel, width, row, gemm->depth, 1, channel, gemm->columns});
+        fill_tile(&run->target, problem->target_stride,
+                  &(Tile){panel, width, row, gemm->depth, 1, channel, gemm->columns});
     } else if (packs_target(problem) || read_end > target_end) {
         gemm_pack_panel(panel, (const real *)run->target.data + offset, gemm->depth, gemm->columns,
                         problem->target_stride, 1);
@@ -155,7 +156,7 @@ static void add_clipped(const Run *run, const Block *block, const Gemm *whole, r
             for (int64_t j = 0; j < width; j += LANES)
                 vec_store(picked + k * width + j, vec_load(whole->b + phase->target_rows[k] * whole->b_stride + j));
         if (gemm.depth || !gemm.accumulate)
-            gemm_panel(&gemm);
+            run->grad->plan.microkernel->run(&gemm);
     }
 }
 
@@ -195,7 +196,7 @@ static void add_block(const Run *run, const WeightTile *tile, int64_t index, boo
         if (gather->options.clipped)
             add_clipped(run, &block, &gemm, (real *)(scratch + run->grad->picked_at));
         else
-            (gather->problem.bundled ? lanewise_panel : gemm_panel)(&gemm);
+            (gather->problem.bundled ? lanewise_panel : plan->microkernel->run)(&gemm);
     }
 }
 
@@ -251,7 +252,8 @@ static bk_error *run_weight_grad(const Kernel *kernel, const Launch *launch) {
     Source inputs[2];
     for (int i = 0; i < 2; i++)
         inputs[i] = (Source){launch->args[i].pointer,
-                             fusion_begin(grad->prologues[i], launch->args, workspace + grad->prologues_at[i])};
+                             fusion_begin(grad->prologues[i], launch->args, workspace + grad->prologues_at[i]),
+                             i == plan->source_input ? plan->source_partner : plan->target_partner};
     Run run = {.grad = grad,
                .args = launch->args,
                .source = inputs[plan->source_input],
@@ -276,10 +278,21 @@ static void destroy_weight_grad(void *object) {
     free(grad);
 }
 
+// The tables count words, and a microkernel elements.
+static void count_in_elements(const Gather *gather, int group) {
+    const bool clipped = gather->options.clipped;
+    for (int64_t k = 0; k < (clipped ? gather->options.channels : gather->phases->depth); k++)
+        gather->phases->source_depth[k] *= group;
+    for (const Phase *phase = gather->phases; phase < gather->phases + gather->phase_count; phase++)
+        for (int64_t i = 0; i < (clipped ? phase->rows_per_step * gather->cut.count : gather->block_rows); i++)
+            phase->source_rows[i] *= group;
+}
+
 static bk_error *build_weight_grad(const Job *job, WeightGrad *grad) {
     WeightGradPlan *plan = &grad->plan;
     size_t *total = &grad->kernel.workspace_bytes;
     TRY(gather_build(&plan->gather, 1));
+    count_in_elements(&plan->gather, plan->microkernel->group);
     grad->sum_rows = malloc((size_t)tile_rows(plan) * sizeof *grad->sum_rows);
     if (!grad->sum_rows)
         return out_of_memory();
@@ -287,7 +300,7 @@ static bk_error *build_weight_grad(const Job *job, WeightGrad *grad) {
     for (int64_t row = 0; row < tile_rows(plan); row++)
         grad->sum_rows[row] = row * pitch;
     for (int i = 0; i < 2; i++) {
-        TRY(fusion_new(job, i, 1, &grad->prologues[i]));
+        TRY(fusion_new_typed(job, i, 1, plan->microkernel->stored, false, &grad->prologues[i]));
         grad->prologues_at[i] = reserve_bytes(total, fusion_workspace_bytes(grad->prologues[i]));
     }
     const size_t tile_bytes = (size_t)tile_size(plan) * sizeof(real);
@@ -304,7 +317,8 @@ static bk_error *build_weight_grad(const Job *job, WeightGrad *grad) {
         *total = MAX(*total, grad->from_x->workspace_bytes);
     }
     grad->kernel.run = run_weight_grad;
-    (void)snprintf(grad->kernel.algorithm, sizeof grad->kernel.algorithm, "%s %dx%d by %d, %dx%d tasks",
+    (void)snprintf(grad->kernel.algorithm, sizeof grad->kernel.algorithm, "%s%s%s %dx%d by %d, %dx%d tasks",
+                   is_narrow(plan->microkernel) ? plan->microkernel->name : "", is_narrow(plan->microkernel) ? " " : "",
                    plan->gather.options.clipped ? "clipped" : "direct", (int)tile_rows(plan),
                    (int)(tile_size(plan) / tile_rows(plan)), (int)plan->gather.block_rows, (int)plan->slices,
                    (int)tile_count(plan));

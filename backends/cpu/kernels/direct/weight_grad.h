@@ -2,6 +2,9 @@
 //
 // It is the product of a gather with its rows and depth exchanged: each tap and source channel is a row, the
 // positions are the depth, and the target's channels are the vectors. Either x or dy can be the source.
+//
+// A bf16 microkernel needs two steps of the depth in each word. So each position of the first half of the batch is
+// *paired* with the same one of the second, which leaves a problem of half the size whose elements are words.
 #pragma once
 
 #include "backends/cpu/kernels/direct/lookahead.h"
@@ -14,15 +17,19 @@
 typedef struct {
     Gather gather; // stages one chunk
     ViewMemory source_memory, target_memory;
-    int source_input; // the job's other input is the target
+    const Microkernel *microkernel;
+    int64_t source_partner, target_partner; // as in a Source
+    int source_input;                       // the job's other input is the target
     int64_t width, panels, chunks, spans, slices;
     bool slices_stay; // each is one block, and stays in the cache from one tile to the next
     int threads;
     double cycles;
 } WeightGradPlan;
 
-// Replaces `*best`, which starts zeroed, by any plan that beats it. The problem has one phase.
-void plan_weight_grad(const Job *job, const Problem *problem, int source_input, WeightGradPlan *best);
+// Replaces `*best`, which starts zeroed, by any plan that beats it. The problem has one phase. A batch that
+// cannot be halved has no plan for a narrow microkernel.
+void plan_weight_grad(const Job *job, const Problem *problem, int source_input, const Microkernel *microkernel,
+                      WeightGradPlan *best);
 bk_error *weight_grad_new(const Job *job, const WeightGradPlan *plan, Kernel **kernel);
 
 static inline int64_t tile_rows(const WeightGradPlan *plan) {

@@ -45,8 +45,9 @@ static double panel_cycles(const WeightGradPlan *plan) {
     // Neighbouring tiles read the same line of the source at each step, if it is still in the first-level cache.
     const int64_t reused_bytes = depth * (CACHE_LINE + plan->width * (int64_t)sizeof(real));
     const double spilling = 1 + 0.1 * MIN(1, (double)reused_bytes / NEAR_CACHE_BYTES);
-    return (double)taps *
-           (spilling * gemm_cycles(rows, problem->target_channels, depth) / (double)plan->panels + picking);
+    return (double)taps * (spilling * plan->microkernel->cost * gemm_cycles(rows, problem->target_channels, depth) /
+                               (double)plan->panels +
+                           picking);
 }
 
 static void try_spans(const Job *job, WeightGradPlan *plan, WeightGradPlan *best) {
@@ -107,14 +108,31 @@ static void try_chunks(const Job *job, WeightGradPlan *plan, WeightGradPlan *bes
         }
 }
 
-void plan_weight_grad(const Job *job, const Problem *problem, int source_input, WeightGradPlan *best) {
-    WeightGradPlan plan = {.gather = {*problem, .options = {.channels = problem->source_channels,
-                                                            .lanes = problem->bundled ? LANES : 1,
-                                                            .microkernel = &real_microkernel,
-                                                            .computed = is_computed(job, source_input)}},
+static bool halve_batch(WeightGradPlan *plan) {
+    Problem *problem = &plan->gather.problem;
+    Axis *batch = problem->axes;
+    if (!is_pointwise(batch) || batch->source % 2 || !batch->source_stride)
+        return false;
+    batch->source = batch->target = batch->source / 2;
+    problem->positions /= 2;
+    plan->source_partner = plan->source_memory.partner = batch->source * batch->source_stride;
+    plan->target_partner = plan->target_memory.partner = problem->positions * problem->target_stride;
+    return true;
+}
+
+void plan_weight_grad(const Job *job, const Problem *problem, int source_input, const Microkernel *microkernel,
+                      WeightGradPlan *best) {
+    const GatherOptions options = {.channels = problem->source_channels,
+                                   .lanes = problem->bundled ? LANES : 1,
+                                   .microkernel = &real_microkernel,
+                                   .computed = is_computed(job, source_input)};
+    WeightGradPlan plan = {.gather = {*problem, .options = options},
                            .source_memory = memory_behind(job, source_input),
                            .target_memory = memory_behind(job, !source_input),
+                           .microkernel = microkernel,
                            .source_input = source_input};
+    if (is_narrow(microkernel) && !halve_batch(&plan))
+        return;
     plan.width = problem->bundled ? problem->bundled * LANES : gemm_panel_width(problem->target_channels);
     plan.panels = divide_up(problem->target_channels, plan.width);
     try_chunks(job, &plan, best);

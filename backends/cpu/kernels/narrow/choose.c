@@ -5,6 +5,7 @@
 #include "backends/cpu/kernels/narrow/dots.h"
 #include "backends/cpu/kernels/narrow/narrow.h"
 #include "backends/cpu/kernels/sliding.h"
+#include "backends/cpu/kernels/winograd.h"
 #include "backends/cpu/widened.h"
 
 // The best first.
@@ -37,23 +38,28 @@ static bool is_exact_in_f32(const Job *job) {
            shape_product(weights->shape + 1, weights->rank - 1) * UINT8_MAX * -INT8_MIN <= 1 << 24;
 }
 
-static bool is_convolution(const Job *job) {
-    return job->kind == JOB_CONV || job->kind == JOB_CONV_DATA_GRAD || job->kind == JOB_CONV_WEIGHT_GRAD;
-}
-
 static bool has_dense_products(const Job *job) {
-    if (is_convolution(job))
+    if (job_record(job)->is_convolution)
         return !is_depthwise(job) || (job->views[0].dtype == BK_U8 && !is_exact_in_f32(job));
     return job->kind == JOB_MATMUL;
 }
 
+static double cycles_in_f32(const Job *job) {
+    const Job wide = widened_job(job);
+    const double direct = direct_cycles(&wide, &real_microkernel);
+    return (job->kind == JOB_MATMUL ? direct : winograd_cycles(&wide, direct)) + widening_cycles(job);
+}
+
+static bk_error *prepare_dot_products(const Job *job, Kernel **kernel) {
+    return prepare_with_words(job, microkernel_for(job->views[0].dtype), kernel);
+}
+
 bk_error *prepare_narrow(const Job *job, Kernel **kernel) {
     const Microkernel *narrow = has_dense_products(job) ? microkernel_for(job->views[0].dtype) : NULL;
-    if (narrow && job->kind == JOB_CONV_WEIGHT_GRAD)
-        narrow = NULL;
-    if (narrow && (narrow->sums == BK_I32 || narrow_cycles(job, narrow) <= widened_cycles(job)))
-        return prepare_product(job, narrow, kernel);
-    if (is_convolution(job) && is_depthwise(job))
+    if (narrow && (narrow->sums == BK_I32 || direct_cycles(job, narrow) <= cycles_in_f32(job)))
+        return job->kind == JOB_CONV_WEIGHT_GRAD ? prepare_with_wide_result(job, prepare_dot_products, kernel)
+                                                 : prepare_dot_products(job, kernel);
+    if (job_record(job)->is_convolution && is_depthwise(job))
         TRY(prepare_boxed(job, kernel));
     return *kernel ? NULL : prepare_widened(job, kernel);
 }
