@@ -29,6 +29,10 @@ static void describe(Device *device, Text *description) {
         text_add(description, "%s", error->message);
     else
         text_add(description, "%s kernels, %d thread%s", set->name, threads, threads == 1 ? "" : "s");
+    if (!error && set->f32->dot_product(BK_BF16))
+        text_add(description, ", bf16 by %s", set->f32->dot_product(BK_BF16));
+    if (!error)
+        text_add(description, ", int8 by %s", set->f32->dot_product(BK_U8));
     release(error);
 }
 
@@ -48,10 +52,10 @@ bk_error *cpu_prepare(const Job *job, Kernel **kernel) {
         return job_has_offer(job) ? NULL : plain(job, kernel);
     if (!offers_have_room(job))
         return NULL;
-    if (dtype == BK_F32 || dtype == BK_F64)
-        TRY((dtype == BK_F32 ? set->f32 : set->f64)->prepare(job, kernel));
-    else if (dtype_size(dtype) < (int)sizeof(float))
+    if (has_narrow_inputs(job))
         TRY(set->f32->prepare_for_narrow(job, kernel));
+    else if (dtype_is_float(dtype))
+        TRY((dtype == BK_F32 ? set->f32 : set->f64)->prepare(job, kernel));
     return *kernel || job_has_offer(job) ? NULL : prepare_untuned(job, kernel);
 }
 

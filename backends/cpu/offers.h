@@ -13,6 +13,11 @@ static inline const View *view_of_offer(const Job *job, int offer) {
     return &job->views[offer == EPILOGUE ? job_input_count(job) : offer];
 }
 
+// In a chain, input 0 may have been widened already.
+static inline bool has_narrow_inputs(const Job *job) {
+    return dtype_size(job->views[MAX(job_weights(job), 0)].dtype) < (int)sizeof(float);
+}
+
 // Whether offer_for_tiles can add its instructions to each offer.
 bool offers_have_room(const Job *job);
 

@@ -8,13 +8,15 @@ enum { LAPS = 5, ROUNDS = 200000, COPIED_BYTES = 96 << 20, PIECE_BYTES = 1 << 20
 typedef struct {
     const Variant *variant;
     char *memory;
+    DType narrow;         // if it has a dot product
     _Atomic double flops; // of one task
 } Probe;
 
 static void spin(void *context, int64_t task, int worker) {
     (void)task, (void)worker;
     Probe *probe = context;
-    probe->flops = probe->variant->spin_arithmetic(ROUNDS);
+    probe->flops =
+        probe->narrow ? probe->variant->spin_narrow(probe->narrow, ROUNDS) : probe->variant->spin_arithmetic(ROUNDS);
 }
 
 static void touch(void *context, int64_t task, int worker) {
@@ -57,6 +59,7 @@ bk_error *cpu_measure_peaks(Device *device, DType dtype, const JobModes *modes, 
     pages_unmap(probe.memory, 2 * (size_t)COPIED_BYTES);
 
     probe.variant = dtype == BK_F64 ? set->f64 : set->f32;
+    probe.narrow = set->f32->dot_product(dtype) ? dtype : 0;
     const double seconds = best_seconds(threads, 4 * (int64_t)threads, spin, &probe);
     peaks->flops_per_second = 4 * threads * probe.flops / seconds;
     return NULL;

@@ -12,6 +12,7 @@ from briki.nn import functional as F
 from tests.support import tap
 
 CONVS = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
+TOLERANCES = {briki.float64: 1e-11, briki.float32: 2e-5, briki.bfloat16: 2**-5, briki.float16: 2**-8}
 POOLS = {1: nn.MaxPool1d, 2: nn.MaxPool2d, 3: nn.MaxPool3d}
 
 
@@ -37,8 +38,9 @@ def on_reference(model):
 
 def assert_close(actual, expected):
     wanted = expected.detach().cpu().numpy()
-    tolerance = 1e-11 if actual.dtype == briki.float64 else 2e-5
-    np.testing.assert_allclose(actual.detach().numpy(), wanted, rtol=tolerance, atol=tolerance * np.abs(wanted).mean())
+    tolerance = TOLERANCES[actual.dtype]
+    got = actual.detach().double().numpy()
+    np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance * np.abs(wanted).mean())
 
 
 def check(model, shape, step=lambda model, x: model(x), dtype=briki.float32):
@@ -83,6 +85,17 @@ def test_random_bands():
         with threads(rng.choice((1, 2, 3))):
             chained += "bands of" in check(model, shape, dtype=briki.float64 if number % 5 == 0 else briki.float32)
     assert chained >= 12, chained
+
+
+def test_half_types_keep_their_chains():
+    rng, tables = random.Random(1), ""
+    for number in range(12):
+        briki.manual_seed(number)
+        model, shape = random_case(rng) if number > 1 else (inverted(50, 1200, size=3 + 2 * number), (2, 50, 7, 6))
+        dtype = briki.float16 if number % 4 == 3 else briki.bfloat16
+        with threads(2):
+            tables += check(model, shape, dtype=dtype)
+    assert tables.count("bands of") >= 4 and tables.count("slices") >= 2, tables
 
 
 def test_bands_of_whole_images():

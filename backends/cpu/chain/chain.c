@@ -164,6 +164,34 @@ static bool narrows(const Job *job) {
            (!has_one_channel_each(job) && view_bytes(output_view(job)) < view_bytes(&job->views[0]));
 }
 
+// Pooling, small depthwise windows and types without a dot product compute in f32. Taps stay those of the rounded
+// values.
+static bool would_widen(const InstructionSet *set, const Job *job) {
+    enum { MOST_TAPS = 9 };
+    const View *weights = &job->views[1];
+    if (job->views[0].dtype != BK_BF16 && job->views[0].dtype != BK_F16)
+        return false;
+    if (job->kind == JOB_MAX_POOL)
+        return job->view_count == 2;
+    return !set->f32->dot_product(job->views[0].dtype) || (job->window.groups > 1 && has_one_channel_each(job) &&
+                                                           view_elements(weights) / weights->shape[0] <= MOST_TAPS);
+}
+
+// Halves pass to such a link as f32, which saves converting them twice.
+static void pass_wide(const InstructionSet *set, Job *links, Map *epilogues, int count) {
+    for (int i = count - 1; i > 0; i--) {
+        Job *maker = &links[i - 1];
+        if (!would_widen(set, &links[i]))
+            continue;
+        links[i].views[0].dtype = maker->views[job_input_count(maker)].dtype = BK_F32;
+        if (!maker->epilogue)
+            continue;
+        epilogues[i - 1] = *maker->epilogue;
+        epilogues[i - 1].operands[maker->epilogue->input_count].dtype = BK_F32;
+        maker->epilogue = &epilogues[i - 1];
+    }
+}
+
 bk_error *cpu_prepare_chain(Device *device, const Job *jobs, int count, int *taken, Kernel **kernel) {
     (void)device;
     *kernel = NULL;
@@ -173,8 +201,14 @@ bk_error *cpu_prepare_chain(Device *device, const Job *jobs, int count, int *tak
            can_link(&jobs[length], true))
         length++;
     *taken = length;
-    if (chain_passed_bytes(jobs, length) < LEAST_PASSED_BYTES)
+    Job links[MAX_CHAIN];
+    Map epilogues[MAX_CHAIN];
+    memcpy(links, jobs, (size_t)length * sizeof *links);
+    const InstructionSet *set;
+    TRY(choose_instruction_set(&set));
+    pass_wide(set, links, epilogues, length);
+    if (chain_passed_bytes(links, length) < LEAST_PASSED_BYTES)
         return NULL;
-    TRY(prepare_bands(jobs, length, kernel));
-    return *kernel ? NULL : prepare_slices(jobs, length, kernel);
+    TRY(prepare_bands(links, length, kernel));
+    return *kernel ? NULL : prepare_slices(links, length, kernel);
 }

@@ -170,7 +170,7 @@ static void lay_out(Slices *self, const Job *jobs) {
         self->outputs_at[link] =
             reserve_bytes(&own_bytes, (size_t)(view_bytes(&jobs[link].views[2]) / self->channels * widest));
     }
-    self->filter_bytes[last] = (size_t)dtype_size(jobs->views[0].dtype);
+    self->filter_bytes[last] = (size_t)dtype_size(jobs[last].views[1].dtype);
     self->last_filters = jobs[last].views[1].shape[0];
     self->gathered_at =
         reserve_bytes(&base->packed_bytes, (size_t)(self->last_filters * widest) * self->filter_bytes[last]);

@@ -168,7 +168,7 @@ bk_error *fusion_new_typed(const Job *job, int offer, int64_t slots, DType tile_
                      .is_epilogue = offer == EPILOGUE,
                      .stores_elsewhere = offer == EPILOGUE && view->dtype != tile_type,
                      .only_converts = !offered,
-                     .is_narrow = dtype_size(job->views[0].dtype) < (int)sizeof(float),
+                     .is_narrow = has_narrow_inputs(job),
                      .tile_size = dtype_size(tile_type),
                      .channels = map->shape[1],
                      .slots = MAX(slots, 1)};

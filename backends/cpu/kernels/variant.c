@@ -53,5 +53,7 @@ const Variant VARIANT(variant) = {
     .move_bytes = move_1_byte,
     .move_pairs = move_2_bytes,
     .prepare_for_narrow = prepare_narrow,
+    .dot_product = name_dot_product,
+    .spin_narrow = spin_microkernel,
 #endif
 };

@@ -1,35 +1,10 @@
 // Chooses between a microkernel for the narrow type, and the f32 kernels with conversions around them.
-#include "backends/cpu/extensions.h"
 #include "backends/cpu/kernels/boxed.h"
 #include "backends/cpu/kernels/conv.h"
-#include "backends/cpu/kernels/narrow/dots.h"
 #include "backends/cpu/kernels/narrow/narrow.h"
 #include "backends/cpu/kernels/sliding.h"
 #include "backends/cpu/kernels/winograd.h"
 #include "backends/cpu/widened.h"
-
-// The best first.
-static const struct {
-    unsigned needs;
-    Microkernel microkernel;
-} table[] = {
-    {EXTENSION_TWINS, {"bf16 twin", BK_BF16, BK_F32, .group = 2, .cost = 1, bf16_twin}},
-    {EXTENSION_TWINS, {"vnni twin", BK_U8, BK_I32, .group = 4, .cost = 1, bytes_twin}},
-#if defined(__AVX512F__)
-    {EXTENSION_AVX512_BF16, {"avx512-bf16", BK_BF16, BK_F32, .group = 2, .cost = 1, bf16_panel}},
-    {EXTENSION_AVX512_VNNI, {"avx512-vnni", BK_U8, BK_I32, .group = 4, .cost = 1, bytes_panel}},
-#elif defined(__AVX2__)
-    {EXTENSION_AVX_VNNI, {"avx-vnni", BK_U8, BK_I32, .group = 4, .cost = 1, bytes_panel}},
-#endif
-    {0, {"int16", BK_U8, BK_I32, .group = 2, .cost = 1.3, shorts_panel}},
-};
-
-const Microkernel *microkernel_for(DType stored) {
-    for (int i = 0; i < COUNT_OF(table); i++)
-        if (table[i].microkernel.stored == stored && (table[i].needs & ~cpu_extensions()) == 0)
-            return &table[i].microkernel;
-    return NULL;
-}
 
 // f32 holds whole numbers up to 2^24. The zero point is taken off tile by tile, which needs channels last.
 static bool is_exact_in_f32(const Job *job) {

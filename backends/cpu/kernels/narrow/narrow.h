@@ -5,8 +5,14 @@
 
 #define prepare_narrow VARIANT(prepare_narrow)
 #define microkernel_for VARIANT(microkernel_for)
+#define name_dot_product VARIANT(name_dot_product)
+#define spin_microkernel VARIANT(spin_microkernel)
 
 bk_error *prepare_narrow(const Job *job, Kernel **kernel);
 
 // Null if this processor has nothing better for the type than f32.
 const Microkernel *microkernel_for(DType stored);
+const char *name_dot_product(DType stored);
+
+// Multiplies panels that stay in the first cache, for about that many steps. Gives how many flops that was.
+double spin_microkernel(DType stored, int64_t rounds);
