@@ -392,15 +392,39 @@ BK_CHECKED bk_error *bk_onnx_quantize(bk_context *context, const char *source, b
                                       int32_t sample_count, const char *const *float_layers, int32_t float_layer_count,
                                       const bk_attrs *options, const char *target, bk_text **report);
 
-/* From here the context records op calls for export instead of running them, so reading a value is an error. */
+/* From here the context records op calls for export instead of running them, so reading a value is an error. A string
+ * of `inputs`, such as "x:0" = "batch", makes axis 0 of x dynamic and names it. */
 BK_CHECKED bk_error *bk_recording_begin(bk_context *context, const bk_dict *inputs);
+/* Writes where the program is, such as "model.py:12", in at most `room` bytes. It must not call the library. */
+typedef void (*bk_locator)(void *user, char *text, int32_t room);
+/* Until the recording ends, calls and guards get their place from `locate`, for errors to name. */
+BK_CHECKED bk_error *bk_recording_set_locator(bk_context *context, bk_locator locate, void *user);
 /* The recording is over even if this fails. With null `outputs` it is dropped, and `recording` may be null. */
 BK_CHECKED bk_error *bk_recording_end(bk_context *context, const bk_dict *outputs, bk_recording **recording);
-/* Writes the first recording as a model. Any others are of the same pass with inputs of other sizes, from which it
- * learns how sizes follow the dynamic axes. `names` may be null: its tensors name the weights, and the string "x:0"
- * names axis 0 of x. An `opset` of 0 is 18. The path keeps what it held until the new file is whole. */
+/* Writes the first recording as a model. Any others are of the same pass at other sizes: they make the axes that differ
+ * dynamic, and must have the same plain numbers. `names` may be null: its tensors name the weights, and the string
+ * "y:0" names axis 0 of y. An `opset` of 0 is 18, or a loaded model's own if that is later. The path keeps what it held
+ * until the new file is whole. */
 BK_CHECKED bk_error *bk_onnx_save(bk_context *context, bk_recording *const *recordings, int32_t recording_count,
                                   const bk_dict *names, int32_t opset, const char *path);
+
+/* ---- Symbols ----
+ * In a recording, the extent of a dynamic axis is a symbol: a plain number that the file computes afresh for each
+ * input. So is all that is computed from it. Anywhere else, these calls work on ordinary plain numbers. */
+
+BK_CHECKED bk_error *bk_tensor_extent(bk_context *context, bk_tensor *tensor, int32_t axis, bk_tensor **number);
+/* With a null `b`: abs, ceil, float, float32, floor, neg, round, sqrt, trunc. Otherwise: add, sub, mul, div, pow,
+ * minimum, maximum, floor_divide, ceil_divide, trunc_divide, remainder, fmod, and eq, ne, lt, le, gt, ge, which give 0
+ * or 1. Types follow Python's rules, so rounding gives an integer. */
+BK_CHECKED bk_error *bk_number_apply(bk_context *context, const char *function, const bk_tensor *a, const bk_tensor *b,
+                                     bk_tensor **number);
+/* Gives the value both ways; either may be null. For a symbol, the file keeps a guard that it has this value. */
+BK_CHECKED bk_error *bk_number_read(bk_context *context, const bk_tensor *number, int64_t *integer, double *real);
+/* Keeps no guard. Either result may be null. */
+BK_CHECKED bk_error *bk_number_describe(bk_context *context, const bk_tensor *number, int32_t *is_symbol,
+                                        bk_text **expression);
+BK_CHECKED bk_error *bk_attrs_set_numbers(bk_context *context, bk_attrs *attrs, const char *name,
+                                          bk_tensor *const *numbers, int32_t count);
 
 /* ---- Optimizers ---- */
 

@@ -1,8 +1,7 @@
 // ONNX models.
 #include "core/onnx/onnx.h"
 #include "capi/check.h"
-#include "core/onnx/export/recording.h"
-#include "core/ops/attrs.h"
+#include "core/graph/graph.h"
 
 static bk_error *hand_over_layer(Scope *scope, const Layer *made, bk_layer **layer) {
     if (!scope->error)
@@ -86,37 +85,12 @@ bk_error *bk_onnx_quantize(bk_context *context, const char *source, bk_tensor *c
     return error;
 }
 
-bk_error *bk_recording_begin(bk_context *context, const bk_dict *inputs) {
-    EXPECT(context, context_kind);
-    EXPECT(inputs, dict_kind);
-    Scope scope;
-    scope_open(&scope, context);
-    recording_begin(&scope, inputs);
-    return error_prefix(scope_close(&scope), "%s", __func__);
-}
-
-bk_error *bk_recording_end(bk_context *context, const bk_dict *outputs, bk_recording **recording) {
-    EXPECT(context, context_kind);
-    Scope scope;
-    scope_open(&scope, context);
-    if (outputs && !(object_is(outputs, &dict_kind) && recording)) {
-        recording_end(&scope, NULL);
-        release(scope_close(&scope));
-        EXPECT(outputs, dict_kind);
-        return fail(BK_ERROR_ARGUMENT, "%s: recording is null", __func__);
-    }
-    const Recording *made = recording_end(&scope, outputs);
-    if (made)
-        *recording = retain(made);
-    return scope_close(&scope);
-}
-
 bk_error *bk_onnx_save(bk_context *context, bk_recording *const *recordings, int32_t recording_count,
                        const bk_dict *names, int32_t opset, const char *path) {
     EXPECT(context, context_kind);
     EXPECT_POINTER(recordings);
     for (int i = 0; i < recording_count; i++)
-        EXPECT(recordings[i], recording_kind);
+        EXPECT(recordings[i], graph_kind);
     EXPECT_OR_NULL(names, dict_kind);
     EXPECT_POINTER(path);
     Scope scope;

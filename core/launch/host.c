@@ -18,14 +18,14 @@ Tensor *tensor_from_host(Scope *scope, const Spec *spec, const void *data) {
         return tensor;
     // The function may change its tensor in place, and each replay must start from these values.
     Tensor *copy = launch_copy(scope, tensor, (Layout){0});
-    if (recorder_of(scope))
-        recorder_of(scope)->add_constant(scope, copy, tensor);
+    if (tracer_of(scope))
+        tracer_of(scope)->add_constant(scope, copy, tensor);
     return copy;
 }
 
 void tensor_read(Scope *scope, Tensor *tensor, void *data) {
     static const char *const action = "reads a tensor's values on the host";
-    REQUIRE(scope, !scope->context->observer || !scope->context->observer->recorder, BK_ERROR_UNSUPPORTED,
+    REQUIRE(scope, !scope->context->observer || !scope->context->observer->tracer, BK_ERROR_UNSUPPORTED,
             "export cannot follow a pass that reads the values of a tensor of shape %s on the host",
             SHAPE_TEXT(tensor));
     if (!capture_permits(scope, action) || !capture_split_for(scope, tensor, action) ||

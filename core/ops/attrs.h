@@ -37,6 +37,7 @@ typedef struct {
         char string[ATTR_MAX_VALUES * sizeof(int64_t)];
         Device *device;
     };
+    uint32_t symbols; // if not 0, the values are examples, and a graph has their symbols under this key
 } Attr;
 
 typedef struct Attrs {

@@ -216,8 +216,8 @@ static void close_frame(Scope *outer, Scope *inner, const Op *op) {
 }
 
 void call_op_outputs(Scope *scope, const Op *op, Tensors inputs, Attrs attrs, Tensor **outputs, int output_count) {
-    const Recorder *recorder = recorder_of(scope);
-    const int recorded = recorder ? recorder->open_call(scope, op, inputs) : -1;
+    const Tracer *tracer = tracer_of(scope);
+    const int traced = tracer ? tracer->open_call(scope, op, inputs) : -1;
     if (!scope->error) {
         Scope inner;
         Frame frame;
@@ -228,8 +228,8 @@ void call_op_outputs(Scope *scope, const Op *op, Tensors inputs, Attrs attrs, Te
             outputs[i] = frame.call.out[i] ? scope_own(scope, retain(frame.call.out[i])) : NULL;
         close_frame(scope, &inner, op);
     }
-    if (recorded >= 0)
-        recorder->close_call(scope, recorded, attrs, (Tensors){outputs, output_count}, false);
+    if (traced >= 0)
+        tracer->close_call(scope, traced, attrs, (Tensors){outputs, output_count}, false);
     for (int i = 0; i < output_count && scope->error; i++)
         outputs[i] = failed_tensor();
 }
@@ -284,8 +284,8 @@ static void run_in_place(Scope *scope, Frame *frame, Tensor *target) {
 }
 
 void call_op_in_place(Scope *scope, const Op *op, Tensors inputs, Attrs attrs) {
-    const Recorder *recorder = recorder_of(scope);
-    const int recorded = recorder ? recorder->open_call(scope, op, inputs) : -1;
+    const Tracer *tracer = tracer_of(scope);
+    const int traced = tracer ? tracer->open_call(scope, op, inputs) : -1;
     if (scope->error)
         return;
     Scope inner;
@@ -295,6 +295,6 @@ void call_op_in_place(Scope *scope, const Op *op, Tensors inputs, Attrs attrs) {
     if (open_frame(&inner, &frame, op, inputs, attrs, 1))
         run_in_place(&inner, &frame, inputs.count ? inputs.items[0] : NULL);
     close_frame(scope, &inner, op);
-    if (recorded >= 0)
-        recorder->close_call(scope, recorded, attrs, (Tensors){inputs.items, 1}, true);
+    if (traced >= 0)
+        tracer->close_call(scope, traced, attrs, (Tensors){inputs.items, 1}, true);
 }

@@ -51,7 +51,7 @@ typedef struct {
     void (*close_call)(Scope *scope, int call, struct Attrs attrs, Tensors outputs, bool in_place);
     // `copy` starts with the values of `constant`, which came from the host.
     void (*add_constant)(Scope *scope, Tensor *copy, Tensor *constant);
-} Recorder;
+} Tracer;
 
 // It starts its owner's struct. Releasing it drops what has not run.
 struct Observer {
@@ -61,15 +61,15 @@ struct Observer {
     CallStamp stamp;        // `stamp.call` is also the birth of the handles that are made meanwhile
     uint64_t first_node;    // the sequence number of the first autograd node that is made meanwhile
     const Promise *promise; // that of the pending buffers which it makes
-    Recorder *recorder;     // null unless op calls are recorded too. With a reference
+    Tracer *tracer;     // null unless op calls are traced too. With a reference
 };
 
 // Null once the scope has failed.
 static inline Observer *observer_of(const Scope *scope) { return scope->error ? NULL : scope->context->observer; }
 
-// Null unless the call that is about to be made is to be recorded.
-static inline Recorder *recorder_of(const Scope *scope) {
-    return scope->context->observer && !scope->error && !scope->inside_op ? scope->context->observer->recorder : NULL;
+// Null unless the call that is about to be made is to be traced.
+static inline Tracer *tracer_of(const Scope *scope) {
+    return scope->context->observer && !scope->error && !scope->inside_op ? scope->context->observer->tracer : NULL;
 }
 
 static inline bool capture_is_strict(const Context *context) { return context->observer && context->observer->strict; }

@@ -20,7 +20,10 @@ function set_attribute(attrs::Handle, name::Symbol, @nospecialize value)
         return @checked bk_attrs_set_string(attrs, name::Cstring, (string(value)::String)::Cstring)
     end
     values = value isa Union{Tuple,AbstractVector} ? Any[value...] : Any[value]
-    if all(each -> each isa Integer, values)
+    if any(each -> each isa Symbolic, values) && all(each -> each isa Real, values)
+        numbers = Handles(Handle[number_of(each) for each in values])
+        @checked bk_attrs_set_numbers(context(), attrs, name::Cstring, numbers, length(values)::Int32)
+    elseif all(each -> each isa Integer, values)
         @checked bk_attrs_set_ints(attrs, name::Cstring, Vector{Int64}(values), length(values)::Int32)
     elseif all(each -> each isa Real, values)
         @checked bk_attrs_set_floats(attrs, name::Cstring, Vector{Float64}(values), length(values)::Int32)
@@ -40,6 +43,7 @@ end
 
 function operand(@nospecialize(value), place::Device)
     value isa Union{Tensor,Nothing} && return value
+    value isa Symbolic && return adopt(retain(address(value.number)))
     value isa Bool && return adopt(@checked bk_number_bool(value::Int32, _))
     value isa Integer && return adopt(@checked bk_number_int((Int64(value)::Int64)::Int64, _))
     value isa Real && return adopt(@checked bk_number_float((Float64(value)::Float64)::Float64, _))

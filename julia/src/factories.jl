@@ -1,20 +1,22 @@
 # Making, copying and converting tensors.
 
+const Extents = Tuple{Vararg{Integer}}
+
 for (f, op) in ((:zeros, "zeros"), (:ones, "ones"), (:rand, "rand"), (:randn, "randn"))
     @eval begin
-        Base.$f(place::Device, T::Type, size::Dims) = call($op; size = reversed(size), dtype = T, device = place)
-        Base.$f(place::Device, T::Type, size::Integer...) = $f(place, T, Dims(size))
-        Base.$f(place::Device, size::Dims) = $f(place, Float32, size)
-        Base.$f(place::Device, extent::Integer, size::Integer...) = $f(place, Float32, Dims((extent, size...)))
+        Base.$f(place::Device, T::Type, size::Extents) = call($op; size = as_shape(size), dtype = T, device = place)
+        Base.$f(place::Device, T::Type, size::Integer...) = $f(place, T, size)
+        Base.$f(place::Device, size::Extents) = $f(place, Float32, size)
+        Base.$f(place::Device, extent::Integer, size::Integer...) = $f(place, Float32, (extent, size...))
     end
 end
 
-function Base.similar(tensor::Tensor, T::Type = eltype(tensor), size::Dims = size(tensor))
-    return call("empty"; size = reversed(size), dtype = T, device = device(tensor))
+function Base.similar(tensor::Tensor, T::Type = eltype(tensor), size::Extents = size(tensor))
+    return call("empty"; size = as_shape(size), dtype = T, device = device(tensor))
 end
-Base.similar(tensor::Tensor, size::Dims) = similar(tensor, eltype(tensor), size)
-Base.similar(tensor::Tensor, T::Type, extent::Integer, size::Integer...) = similar(tensor, T, Dims((extent, size...)))
-Base.similar(tensor::Tensor, extent::Integer, size::Integer...) = similar(tensor, Dims((extent, size...)))
+Base.similar(tensor::Tensor, size::Extents) = similar(tensor, eltype(tensor), size)
+Base.similar(tensor::Tensor, T::Type, extent::Integer, size::Integer...) = similar(tensor, T, (extent, size...))
+Base.similar(tensor::Tensor, extent::Integer, size::Integer...) = similar(tensor, (extent, size...))
 
 Base.zero(tensor::Tensor) = call("zeros_like", tensor)
 Base.copy(tensor::Tensor) = call("clone", tensor)

@@ -107,7 +107,7 @@ end
 
 "`layernorm(x, scale = nothing, bias = nothing; eps = 1e-5)` normalises over the first dimension, or all that `scale` has."
 function layernorm(x::Data, scale = nothing, bias = nothing; eps::Real = 1e-5)
-    normalized_shape = scale === nothing ? size(x, 1) : reversed(size(scale))
+    normalized_shape = scale === nothing ? size(x, 1) : as_shape(size(scale))
     return like_inputs(call("layer_norm", x, scale, bias; normalized_shape, eps), x, scale, bias)
 end
 

@@ -21,6 +21,9 @@ end
 
 reversed(values) = reverse!(Int64[values...])
 
+"The same for an attribute, which may hold symbols."
+as_shape(@nospecialize size) = reverse!(Any[size...])
+
 dense(array::Array{<:Stored}) = array
 function dense(array::AbstractArray{T}) where {T}
     T <: Stored && return Array{T}(array)

@@ -12,6 +12,12 @@ end
 
 is_run(index) = index isa Union{Integer,Colon} || (index isa AbstractRange{<:Integer} && step(index) > 0)
 
+function is_within(@nospecialize(index), extent::Integer)
+    is_exporting() && index isa AbstractRange && is_run(index) && return lies_within(index, extent)
+    index isa Integer && return 1 <= index <= extent
+    return checkindex(Bool, Base.OneTo(extent), index)
+end
+
 "Gives the tensor that the indices address, which is flat for a single one, and the indices with masks as positions."
 function resolve_indices(tensor::Tensor, @nospecialize(indices::Tuple), reshaping::String)
     given = Any[]
@@ -29,7 +35,7 @@ function resolve_indices(tensor::Tensor, @nospecialize(indices::Tuple), reshapin
             given[dim] = findall(vec(Array(index)))
         elseif !(index isa Union{Signed,Unsigned,Colon} || (index isa Data && ndims(index) == 1))
             refuse(:argument, "an index is an integer, a colon, a vector or a mask, not a ", summary(index))
-        elseif !(index isa Tensor || checkindex(Bool, axes(whole, dim), index))
+        elseif !(index isa Tensor || is_within(index, size(whole, dim)))
             throw(BoundsError(tensor, indices))
         end
     end
@@ -45,7 +51,7 @@ function narrow(tensor::Tensor, indices::Vector{Any})
         elseif !is_run(index)
             push!(lists, (rank - dim - count(later -> later isa Integer, indices[dim+1:end]), index))
         elseif !(index isa Colon)
-            start, stop = isempty(index) ? (0, 0) : (first(index) - 1, last(index))
+            start, stop = max(first(index), 1) - 1, max(last(index), 0) # an empty range may lie anywhere
             tensor = call("slice", tensor; dim = rank - dim, start, stop, step = step(index))
         end
     end

@@ -52,11 +52,39 @@ function ports(@nospecialize(value), kind::String)
     return named
 end
 
-function record(@nospecialize(model), inputs::State)
+const USER_LINES = Dict{Any,String}() # by return address, since looking one up is slow
+const USER_LINES_LOCK = ReentrantLock()
+
+function is_users(frame::Base.StackTraces.StackFrame)
+    file = String(frame.file)
+    in_base = !isabspath(file) && endswith(file, ".jl")
+    return !(frame.from_c || in_base || startswith(file, @__DIR__) || occursin("/stdlib/v", file))
+end
+
+function user_line(address)
+    frames = filter(is_users, Base.StackTraces.lookup(address))
+    return isempty(frames) ? "" : string(basename(String(frames[1].file)), ":", frames[1].line)
+end
+
+function locate(::Pointer, text::Ptr{UInt8}, room::Int32)
+    try
+        for address in backtrace()
+            line = @lock USER_LINES_LOCK get!(() -> user_line(address), USER_LINES, address)
+            isempty(line) && continue
+            sizeof(line) <= room && GC.@preserve line unsafe_copyto!(text, pointer(line), sizeof(line))
+            break
+        end
+    catch # an exception cannot pass through the library, and the place is only for messages
+    end
+    return nothing
+end
+
+function trace(@nospecialize(model), inputs::State)
     own = context()
     with_dict(dict -> @checked(bk_recording_begin(own, dict)), inputs)
     own.exporting = true
     outputs = try
+        @checked bk_recording_set_locator(own, @cfunction(locate, Cvoid, (Pointer, Ptr{UInt8}, Int32)), C_NULL)
         new_dict(State(ports(model((call("contiguous", call("clone", x)) for x in tensors_of(inputs))...), "output")))
     catch
         release(@ccall libbriki.bk_recording_end(own.handle::Pointer, C_NULL::Pointer, C_NULL::Pointer)::Pointer)
@@ -67,62 +95,31 @@ function record(@nospecialize(model), inputs::State)
     return Handle(@checked_once bk_recording_end(own, outputs, _))
 end
 
-"The name of each dynamic dimension, by its input and its axis in the library."
-const Symbols = Dict{Tuple{String,Int},String}
-
-function dynamic_axes(inputs::State, dynamic)
-    symbols = Symbols()
+"Names each dynamic dimension among the metadata, under its input and its axis in the library."
+function name_dynamic_axes!(inputs::State, dynamic)
     for (name, dims) in as_parts(dynamic), (dim, symbol) in (dims isa Pair ? (dims,) : dims)
         haskey(inputs, name) || refuse(:argument, "dynamic names ", repr(name), ", but the inputs are ", join(inputs.names, ", "))
-        symbols[name, axis(inputs[name], dim)] = String(symbol)
+        inputs.metadata["$name:$(axis(inputs[name], dim))"] = String(symbol)
     end
-    return symbols
-end
-
-# Beside a multiple of 192, beyond the tiles and multiples that models use, and below the other dimensions.
-const FURTHER_EXTENTS = ((n -> (3n ÷ 192 + 1) * 192 + step for step in -1:1)..., n -> (4096 ÷ max(n, 1) + 3) * n, n -> n > 3 ? n ÷ 2 : n)
-
-"Records the model at other extents of one dimension, from which the library tells how its sizes follow that one."
-function record_varied(@nospecialize(model), inputs::State, symbols::Symbols, symbol::String)
-    function attempt(resize)
-        grown(name, x) = [get(symbols, (name, i - 1), "") == symbol ? resize(n) : n for (i, n) in enumerate(shape(x))]
-        resized = State(name => call("expand", similar(x, ()); shape = grown(name, x)) for (name, x) in inputs) # takes no memory
-        return record(model, resized)
-    end
-    function if_accepted(resize)
-        try
-            return [attempt(resize)]
-        catch cause
-            cause isa InterruptException && rethrow()
-            return Handle[]
-        end
-    end
-    # An odd extent shows which way sizes are rounded, but many models take only multiples.
-    doubled, odd = attempt(n -> 2n), if_accepted(n -> 2n + 1)
-    return vcat(doubled, isempty(odd) ? attempt(n -> 3n) : odd, map(if_accepted, FURTHER_EXTENTS)...)
 end
 
 """
-    save_onnx(path, model, inputs; dynamic = (), opset = 18)
+    save_onnx(path, model, inputs; dynamic = (), opset = nothing)
 
 Writes what `model` computes in test mode. `inputs` is one example, which the file calls `input`, or a tuple or a named tuple of
 them. A model that gives a named tuple names its outputs. `dynamic` names the dimensions that may vary, as in
-`(; input = 4 => "batch")` or `(; image = (1 => "width", 2 => "height"))`.
+`(; input = 4 => "batch")` or `(; image = (1 => "width", 2 => "height"))`. Their sizes are then symbols, whose
+arithmetic the file repeats. The opset is 18 unless it is given, or a loaded model has a later one.
 """
-function save_onnx(path::AbstractString, @nospecialize(model), @nospecialize(inputs); dynamic = (), opset::Integer = 18)
+function save_onnx(path::AbstractString, @nospecialize(model), @nospecialize(inputs); dynamic = (),
+                   opset::Union{Integer,Nothing} = nothing)
     place = device_of_arguments(Any[model, inputs])
     examples = State(name => detach(as_tensor(each, place)) for (name, each) in ports(inputs, "input"))
-    symbols, names = dynamic_axes(examples, dynamic), tensors_by_name(model)
-    recordings = evaluating(model) do
-        varied = (record_varied(model, examples, symbols, symbol) for symbol in sort!(unique(values(symbols))))
-        vcat([record(model, examples)], varied...)
+    name_dynamic_axes!(examples, dynamic)
+    graph = evaluating(() -> trace(model, examples), model)
+    with_dict(tensors_by_name(model)) do dict
+        @checked bk_onnx_save(context(), Handles([graph]), 1::Int32, dict, something(opset, 0)::Int32, path::Cstring)
     end
-    for ((name, position), symbol) in symbols
-        names.metadata["$name:$position"] = symbol
-    end
-    with_dict(names) do dict
-        @checked bk_onnx_save(context(), Handles(recordings), length(recordings)::Int32, dict, opset::Int32, path::Cstring)
-    end
-    foreach(free!, recordings)
+    free!(graph)
     return nothing
 end

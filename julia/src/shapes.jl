@@ -4,7 +4,7 @@ const Data = Union{Tensor,AbstractArray}
 
 function Base.reshape(tensor::Tensor, size::Tuple{Vararg{Union{Integer,Colon}}})
     any(extent -> extent isa Integer && extent < 0, size) && refuse(:shape, "the size ", size, " is negative")
-    return call("reshape", tensor; shape = reversed(map(extent -> extent isa Colon ? -1 : extent, size)))
+    return call("reshape", tensor; shape = as_shape(map(extent -> extent isa Colon ? -1 : extent, size)))
 end
 Base.reshape(tensor::Tensor, size::Union{Integer,Colon}...) = reshape(tensor, size)
 Base.vec(tensor::Tensor) = reshape(tensor, length(tensor))
@@ -36,9 +36,9 @@ end
 Base.reverse(tensor::Tensor; dims = :) = call("flip", tensor; dims = axes_of(tensor, dims isa Colon ? (1:ndims(tensor)) : dims))
 
 function Base.circshift(tensor::Tensor, shifts)
-    return call("roll", tensor; shifts = Int[shifts...], dims = axes_of(tensor, 1:length(shifts)))
+    return call("roll", tensor; shifts = Any[shifts...], dims = axes_of(tensor, 1:length(shifts)))
 end
 
 function Base.repeat(tensor::Tensor, counts::Integer...)
-    return call("tile", tensor; dims = reversed(counts))
+    return call("tile", tensor; dims = as_shape(counts))
 end

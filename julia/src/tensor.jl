@@ -68,15 +68,18 @@ function Base.ndims(tensor::Tensor)
 end
 
 function Base.strides(tensor::Tensor)
+    is_exporting() && foreach(plain, extents(tensor)) # strides hold for this size alone
     steps = Vector{Int64}(undef, ndims(tensor))
     @checked bk_tensor_describe(tensor, C_NULL, C_NULL, C_NULL, steps)
     return (reverse!(steps)...,)
 end
 
-Base.size(tensor::Tensor) = (reverse!(shape(tensor))...,)
-Base.size(tensor::Tensor, dim::Integer) = dim > ndims(tensor) ? 1 : shape(tensor)[axis(tensor, dim)+1]
+extents(tensor::Tensor) = is_exporting() ? symbolic_shape(tensor) : shape(tensor)
+
+Base.size(tensor::Tensor) = (reverse!(extents(tensor))...,)
+Base.size(tensor::Tensor, dim::Integer) = dim > ndims(tensor) ? 1 : extents(tensor)[axis(tensor, dim)+1]
 Base.axes(tensor::Tensor, dim::Integer) = Base.OneTo(size(tensor, dim))
-Base.length(tensor::Tensor) = prod(shape(tensor))
+Base.length(tensor::Tensor) = foldl(*, extents(tensor); init = 1)
 Base.isempty(tensor::Tensor) = length(tensor) == 0
 
 "The library's number for a Julia dimension."

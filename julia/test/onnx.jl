@@ -27,12 +27,38 @@ end
     end
 end
 
-@case "a size that the file would get wrong far from the example's is refused" begin
+function exported_matrix_function(f; example = (8, 8))
     mktempdir() do folder
-        save(f) = Briki.save_onnx(joinpath(folder, "model.onnx"), f, ones(Float32, 8, 8); dynamic = (; input = (1 => "w", 2 => "h")))
-        @test refuses(() -> save(x -> x[1:min(size(x, 1), 512), :]), :unsupported, "no simple way")
-        @test refuses(() -> save(x -> x[1:minimum(size(x)), :]), :unsupported, "no simple way")
+        path = joinpath(folder, "model.onnx")
+        Briki.save_onnx(path, f, Tensor(ones(Float32, example); device = DEVICE); dynamic = (; input = (1 => "w", 2 => "h")))
+        return Briki.load_onnx(path; device = DEVICE)
     end
+end
+
+@case "arithmetic on dynamic sizes is right far from the example's" begin
+    for f in (x -> x[1:min(size(x, 1), 512), :], x -> x[1:minimum(size(x)), end:end], x -> x[2:end-1, 1:2:end], x -> x[end, :],
+              x -> x[cld(end, 2), 1:size(x, 2)÷3], x -> reshape(x, length(x), 1) ./ Float32(length(x)), x -> vec(x') .* sqrt(size(x, 1)),
+              x -> repeat(x, 1, size(x, 1) % 3 + 1), x -> circshift(x, size(x) .÷ 2), x -> x .+ sum(x; dims = 1) ./ size(x, 1),
+              x -> vcat(x, fill!(similar(x, mod(-size(x, 1), 256), size(x, 2)), 0)), x -> x[1:round(Int, size(x, 1) * 0.3f0), axes(x, 2)],
+              x -> x[1:clamp(size(x, 2) >> 1, 1, size(x, 1)), mod1(size(x, 1), size(x, 2))])
+        loaded = exported_matrix_function(f)
+        for x in (randn(Float32, size) for size in ((1, 1), (5, 9), (700, 3), (35, 64)))
+            @test same(loaded(x), f(x); rtol = 1e-5)
+        end
+    end
+    to_own_size(x) = Upsample(:nearest; size = size(x))(maxpool(reshape(x, size(x)..., 1, 1), (2, 2)))
+    x = randn(Float32, 13, 22)
+    @test same(exported_matrix_function(to_own_size)(x), Array(to_own_size(Tensor(x; device = DEVICE))))
+end
+
+@case "a comparison of a dynamic size is a guard, and pinning one is refused" begin
+    loaded, x = exported_matrix_function(x -> size(x, 1) < 10 && iseven(size(x, 2)) ? -x : x), randn(Float32, 9, 30)
+    @test same(loaded(x), -x)
+    @test refuses(() -> loaded(ones(Float32, 10, 2)), :index, "w < 10 at onnx.jl:")
+    @test refuses(() -> loaded(ones(Float32, 2, 3)), :index, "h % 2 == 0")
+    @test refuses(() -> exported_matrix_function(x -> x[1:5, :])(ones(Float32, 4, 2)), :index, "exported for sizes")
+    @test refuses(() -> exported_matrix_function(x -> sum(x[i, :] for i in 1:size(x, 1))), :unsupported, "at onnx.jl:")
+    @test refuses(() -> exported_matrix_function(x -> x .+ ones(Float32, size(x, 1))), :unsupported, "w == 8 at onnx.jl:")
 end
 
 @case "a model is quantised, and stays close at another batch size" begin

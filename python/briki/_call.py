@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from briki import _tensor
+from briki import _symbols, _tensor
 from briki._context import thread
 from briki._library import OUT, Handle, addresses, checked, declare, raise_error
 from briki._types import device, dtype
@@ -23,6 +23,7 @@ _call_in_place = declare("bk_call_in_place", c_void_p)
 _attrs_new = checked("bk_attrs_new", c_char_p, OUT)
 _set_ints = checked("bk_attrs_set_ints", c_void_p, c_char_p, c_void_p, c_int32)
 _set_floats = checked("bk_attrs_set_floats", c_void_p, c_char_p, c_void_p, c_int32)
+_set_numbers = checked("bk_attrs_set_numbers", c_void_p, c_void_p, c_char_p, c_void_p, c_int32)
 _set_string = checked("bk_attrs_set_string", c_void_p, c_char_p, c_char_p)
 _new_float = checked("bk_number_float", c_double, OUT)
 _new_int = checked("bk_number_int", c_int64, OUT)
@@ -51,7 +52,10 @@ def _set_attr(handle: Handle, name: str, value: object) -> None:
         values = [value._code]
     elif isinstance(value, np.ndarray):
         values = value.ravel().tolist()
-    if all(isinstance(each, _INTEGERS) for each in values):
+    if _symbols.Symbol in map(type, values) and all(map(is_number, values)):
+        numbers = [number_handle(each) for each in values]
+        _set_numbers(thread.context, handle, name.encode(), addresses(numbers), len(numbers))
+    elif all(isinstance(each, _INTEGERS) for each in values):
         _set_ints(handle, name.encode(), (c_int64 * len(values))(*map(int64_of, values)), len(values))
     elif all(isinstance(each, _INTEGERS + _FLOATS) for each in values):
         _set_floats(handle, name.encode(), (c_double * len(values))(*values), len(values))
@@ -82,7 +86,7 @@ def _prepare(op: str, attrs: dict[str, Any]) -> tuple[bytes, Handle | None]:
     try:
         return _prepared(op, **attrs)
     except TypeError:
-        pass  # a list, which cannot be a key, or a bad value
+        pass  # a list or a symbol, which cannot be a key, or a bad value
     try:
         return op.encode(), new_attrs(**attrs)
     except WrongTypeError as error:
@@ -105,11 +109,17 @@ def is_number(value: object) -> bool:
     return isinstance(value, _INTEGERS + _FLOATS)
 
 
+def number_handle(value: Any) -> Handle:
+    if type(value) is _symbols.Symbol:
+        return value._handle
+    return _number(value) if value else _number(value, repr(value))  # 0.0 and -0.0 are equal keys
+
+
 def _operand(op: str, value: Any) -> Handle:
     if not is_number(value):
         cure = ". Convert it with briki.tensor" if isinstance(value, (np.ndarray, list, tuple)) else ""
         raise WrongTypeError(f"{op}: expected a tensor, not {type(value).__name__}{cure}")
-    return _number(value) if value else _number(value, repr(value))  # 0.0 and -0.0 are equal keys
+    return number_handle(value)
 
 
 def _pack(op: str, inputs: tuple[Any, ...]) -> tuple[bytes, tuple[Handle, ...]]:

@@ -39,6 +39,8 @@ def new_context(sibling: Handle | None) -> Handle:
 
 
 class _Thread(threading.local):
+    has_symbols = False  # an export is tracing, so a size may be a symbol
+
     def __init__(self) -> None:
         self.context = new_context(_first)
 

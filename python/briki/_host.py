@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from briki import _tensor, _types
+from briki import _symbols, _tensor, _types
 from briki._call import adopt, call
 from briki._context import context
 from briki._library import OUT, Handle, checked, entrust
@@ -121,14 +121,24 @@ def _check_range(array: NDArray[Any], dtype: _types.dtype) -> None:
                 raise ArgumentError(f"tensor: {value} is outside the range of {dtype}")
 
 
+def _computed(data: Any, dtype: _types.dtype, device: DeviceLike | None) -> Tensor:
+    """By ops, for lists that hold sizes which an exported file must compute."""
+    if isinstance(data, (list, tuple)):
+        return call("stack", *(_computed(each, dtype, device) for each in data))
+    return call("fill", call("empty", size=(), dtype=dtype, device=_types.device_name(device)), _plain(data))
+
+
 def tensor(
     data: Any, *, dtype: _types.dtype | None = None, device: DeviceLike | None = None, requires_grad: bool = False
 ) -> Tensor:
     """A copy of an array, a tensor, a number or nested lists."""
     if isinstance(data, _tensor.Tensor):
         result = data.detach().to(device=device, dtype=dtype, copy=True)
+    elif _symbols.Symbol in (found := _leaves(data))[1]:
+        like = tensor([leaf.__class__() if isinstance(leaf, _symbols.Symbol) else leaf for leaf in found[0]])
+        result = _computed(data, checked_dtype(dtype or like.dtype), device)
     else:
-        leaves, kinds = _leaves(data)
+        leaves, kinds = found
         plain = _plain(data) if any(issubclass(kind, _tensor.Tensor) for kind in kinds) else data
         try:
             array = np.asarray(plain)

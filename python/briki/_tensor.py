@@ -6,13 +6,14 @@ import builtins
 import copy
 import importlib
 import numbers
+import operator
 from collections.abc import Callable, Iterator
 from ctypes import POINTER, byref, c_char_p, c_int32, c_int64, c_uint64, c_void_p
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from briki import _host, _types
+from briki import _host, _symbols, _types
 from briki._call import adopt, call, call_or_keep, handle_of
-from briki._context import context
+from briki._context import context, thread
 from briki._functions import conversions, factories
 from briki._functions.in_place import InPlace
 from briki._functions.methods import Methods
@@ -84,7 +85,8 @@ class Tensor(Methods, InPlace):
     def _describe(self) -> tuple[_types.dtype, Size]:
         code, rank, shape = c_int32(), c_int32(), _Extents()
         _describe(self._handle, byref(code), byref(rank), shape, None)
-        self._described = described = DTYPES[code.value], Size(shape[: rank.value])
+        extents = _symbols.extents_of(self._handle, rank.value) if thread.has_symbols else shape[: rank.value]
+        self._described = described = DTYPES[code.value], Size(extents)
         return described
 
     @property
@@ -112,10 +114,16 @@ class Tensor(Methods, InPlace):
     def size(self, dim: Int | None = None) -> Any:
         return self._at_axis(self.shape, dim)
 
+    def _axes(self) -> list[tuple[Int, Int]]:
+        """The extent and the stride of each. In an export they are the example's."""
+        shape, strides = _Extents(), _Extents()
+        _describe(self._handle, None, None, shape, strides)
+        return list(zip(shape[: self.dim()], strides))
+
     def stride(self, dim: Int | None = None) -> Any:
-        strides = _Extents()
-        _describe(self._handle, None, None, None, strides)
-        return self._at_axis(tuple(strides[: self.dim()]), dim)
+        for extent in self.shape:
+            operator.index(extent)  # strides hold for this shape alone, which an export must know
+        return self._at_axis(tuple(stride for _, stride in self._axes()), dim)
 
     def numel(self) -> Int:
         return self.shape.numel()
@@ -130,12 +138,12 @@ class Tensor(Methods, InPlace):
 
     def is_contiguous(self, memory_format: _types.memory_format = _types.contiguous_format) -> Bool:
         check_memory_format(memory_format)
-        axes, step = list(zip(self.shape, self.stride())), 1
+        axes, step = self._axes(), 1
         if memory_format in (_types.channels_last, _types.channels_last_3d):
             axes = axes[:1] + axes[2:] + axes[1:2]
         for extent, stride in reversed(axes):
             if extent > 1 and stride != step:
-                return not self.numel()
+                return not all(size for size, _ in axes)
             step *= extent
         return True
 

@@ -12,6 +12,7 @@ from typing import Any, SupportsIndex, overload
 
 import numpy as np
 
+from briki._context import thread
 from briki._library import OUT, Handle, checked, declare
 from briki.errors import ArgumentError, WrongTypeError
 
@@ -224,10 +225,15 @@ class Size(tuple[int, ...]):
         return f"briki.Size({list(self)})"
 
 
+def index_of(value: Any) -> int:
+    """As `operator.index`, but the size of a dynamic axis stays a symbol."""
+    return value if value.__class__ is int else operator.index(value)
+
+
 def ints_of(values: tuple[Any, ...]) -> tuple[int, ...]:
     """The integers of `f(2, 3)` or `f((2, 3))`."""
     listed = values[0] if len(values) == 1 and isinstance(values[0], (tuple, list)) else values
     try:
-        return tuple(map(operator.index, listed))
+        return tuple(map(index_of if thread.has_symbols else operator.index, listed))
     except TypeError:
         raise WrongTypeError(f"expected integers, not {listed!r}") from None

@@ -13,7 +13,9 @@ import numpy as np
 import briki
 from tests.distributed.launch import mpirun
 from tests.docs.test_examples import PAGES, blocks
+from tests.onnx.size_programs import check_program, programs
 from tests.support import julia, tap
+from tests.support.table import SEEDS
 
 HERE = Path(__file__).parent
 FASHION = Path("/usr/share/datasets/fashion-mnist")
@@ -101,6 +103,20 @@ def test_julia_resumes_from_a_checkpoint_of_python():
     assert found["epoch"] == 2 and found["history"] == history
     for key, tensor in model.state_dict().items():
         tap.close(found["model"][key], tensor, 1e-7, key)
+
+
+def test_random_size_arithmetic_agrees_with_onnx_runtime():
+    tap.peer("onnxruntime")
+    script = "using Briki\n"
+    for program in programs(SEEDS):
+        example = f'Tensor(zeros(Float32, {program.example[::-1]}); device = "{tap.DEVICE}")'
+        axes = '(; input = (1 => "w", 2 => "h"))'
+        script += f'Briki.save_onnx("{program.seed}.onnx", {program.julia}, {example}; dynamic = {axes})\n'
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "models.jl").write_text(script)
+        julia.run(julia.command("models.jl"), folder)
+        for program in programs(SEEDS):
+            check_program(program, Path(folder, f"{program.seed}.onnx").read_bytes())
 
 
 def test_checkpoints_as_pytorch_users_publish_them_open():

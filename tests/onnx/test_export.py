@@ -3,7 +3,6 @@
 import io
 
 import briki
-import briki.nn.functional as F
 from briki import nn
 from briki.errors import ArgumentError, FileError
 from tests.bench.networks import NETWORKS
@@ -49,68 +48,6 @@ def test_a_u_net_of_any_size():
     check(export(model, (1, 3, 16, 16), dynamic_axes=IMAGES), model, (2, 3, 48, 32))
 
 
-def in_place(x):
-    y = x.clone()
-    y[:, 1:3].mul_(2).add_(1)
-    y[:, 0] = y[:, 3]
-    y.view(-1).relu_()
-    y += x
-    return y
-
-
-SIZED = [
-    "x.view(n, -1), x.reshape(n * c, h * w), x.flatten(2).transpose(1, 2).reshape(n, h, w, c)",
-    "x.view(n, 2, c // 2, h, w).transpose(1, 2).reshape(n, -1, h, w).chunk(2, 1)[1]",
-    "F.interpolate(F.max_pool2d(x, 2), (h, w), mode='bilinear') + x, F.interpolate(x, scale_factor=2)",
-    "x[:, :, 1 : h - 1, : w // 2], x[:, :, -1], x.chunk(2, 3)[1], x.split([1, h - 1], 2)[1]",
-    "x.sum((2, 3)) / (h * w), x + bk.arange(w, device=x.device), x.new_ones(n, 1, h, w), x[:1].expand(n, -1, -1, -1)",
-    "F.pad(x, (0, w, h // 2, 0)), F.group_norm(x, 2), F.layer_norm(x, (h, w)), x.var((2, 3))",
-    "F.pad(x, (0, -w % 4, 0, -h % 4), 'replicate')[:, :, :h, :w], F.pad(x, (0, (8 - w % 8) % 8))",
-    "x[:, :, : h // 4 * 4, : w - w % 2], x[:, :, (h - 4) // 2 : (h + 4) // 2], x[..., : (w + 1) // 2]",
-    "x[..., : w // 32 + 1], x[..., : (h + 7) // 8], F.pad(x, (1, 0, 2, 1), 'circular')",
-    "F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2, output_size=(h, w))",
-    "F.max_pool2d(x, 2, 3, 1, ceil_mode=True), F.avg_pool2d(x, 3, 2, 1, ceil_mode=True)",
-    "in_place(x)",
-]
-
-
-def of_expression(expression):
-    names = {"bk": briki, "F": F, "in_place": in_place}
-    return lambda x: eval(expression, {**names, "x": x, **dict(zip("nchw", x.shape))})
-
-
-@tap.each([(expression, shape) for expression in SIZED for shape in ((1, 4, 8, 8), (2, 4, 7, 10))])
-def test_sizes_follow_the_dynamic_axes(case):
-    model = of_expression(case[0])
-    check(export(model, case[1], dynamic_axes=IMAGES), model, (1, 4, 9, 14), (3, 4, 19, 5), (4, 4, 32, 70))
-
-
-@tap.each(
-    {
-        "x.flip(2) if h > 10 else x": "other calls",
-        "x * (h * w) ** -0.5": "fraction",
-        "x[:, :, : min(h, 12)]": "no simple way",
-        "x[:, :, : (h + 16) // 32]": "no simple way",
-        "F.pad(x, (0, -w % 256))": "no simple way",
-        "x[..., : min(w, 512)]": "no simple way",
-        "x[..., : min(h, w)]": "no simple way",
-        "x[:, :, : h // 7]": "no simple way",
-        "F.adaptive_avg_pool2d(x, 3)": "dynamic axes",
-        "x + bk.tensor([float(h)], device=x.device)": "afresh",
-    }.items()
-)
-def test_a_size_that_cannot_be_followed_is_refused(case):
-    with tap.raises(briki.Unsupported, case[1]):
-        export(of_expression(case[0]), (1, 4, 8, 8), dynamic_axes=IMAGES)
-
-
-def test_two_inputs_whose_batches_must_agree():
-    file, x = io.BytesIO(), draw(5, 3)
-    options = {"input_names": ["a", "b"], "dynamic_axes": {"a": [0], "b": [0]}}
-    briki.onnx.export(lambda a, b: briki.cat([a, -b], 1).view(len(a), 2, 3), 2 * [tensor(x[:2])], file, **options)
-    tap.equal(onnx_runtime(file.getvalue())(x, x)[0][:, 1], -x)
-
-
 def test_a_remainder_by_a_large_divisor():
     def model(x):
         return x.abs() % 1e7, -x.abs() % -1e7, x % 0.3
@@ -119,14 +56,16 @@ def test_a_remainder_by_a_large_divisor():
 
 
 def test_rolling_one_value_or_none():
-    model = of_expression("x.sum().roll(1, 0)")
+    def model(x):
+        return x.sum().roll(1, 0)
+
     check(export(model, (3,)), model, (3,))
     with tap.raises(briki.Unsupported, "roll of an empty tensor"):
-        export(of_expression("x[:0].roll(1, 0)"), (3,))
+        export(lambda x: x[:0].roll(1, 0), (3,))
 
 
 def test_every_op_without_a_form_is_listed():
-    with tap.raises(briki.Unsupported, "sort", "cumprod"):
+    with tap.raises(briki.Unsupported, "sort at test_export.py:", "cumprod"):
         export(lambda x: x.sort(0)[0].relu().cumprod(0), (3,))
 
 

@@ -3,6 +3,8 @@
 import importlib
 import io
 
+import numpy as np
+
 import briki
 from tests.onnx.graphs import listed
 from tests.onnx.networks import onnx_runtime
@@ -11,7 +13,9 @@ from tests.support.table import SMALLEST_SCALE, TOLERANCES, Setting
 
 TABLES = "compositions convolution elementwise losses normalisation pooling reductions resizing shapes types".split()
 LEAST_EXPORTED = 1000
-exported = []
+LEAST_RESIZED = 500
+RESIZES = (lambda n: 2 * n, lambda n: n + 3, lambda n: 1, lambda n: 3 * n if n > 4 else n, lambda n: max(n - 1, 1))
+exported, resized = [], []
 
 
 def suits_onnx_runtime(y):
@@ -33,26 +37,64 @@ def check(row, opset):
         tap.skip(str(error).rpartition(": ")[2])
     onnx.checker.check_model(file.getvalue(), full_check=True)
     inputs = list(setting.tensors(row, row.draw(1)).values())
-    expected = forward(*inputs)
-    loaded = briki.load_onnx(file.getvalue(), tap.DEVICE)(*inputs)
+    compare(file.getvalue(), inputs, forward(*inputs))
+    exported.append(row)
+
+
+def check_dynamic(row):
+    """Every axis of more than one element is dynamic. Other sizes are right, unless the op or a guard refuses them."""
+    file, setting, arrays = io.BytesIO(), Setting(dtype="float32"), row.draw()
+
+    def forward(*tensors):
+        return row.call(briki, dict(zip(row.specs, tensors)))
+
+    axes = {name: {axis: f"size{n}" for axis, n in enumerate(np.shape(x)) if n > 1} for name, x in arrays.items()}
+    try:
+        example = tuple(setting.tensors(row, arrays).values())
+        briki.onnx.export(forward, example, file, input_names=list(arrays), dynamic_axes=axes)
+    except briki.Unsupported as error:
+        tap.skip(str(error).partition(": ")[2][:100])
+    tap.peer("onnx").checker.check_model(file.getvalue(), full_check=True)
+    compare(file.getvalue(), example, forward(*example))
+    for resize in RESIZES:
+        other = {name: np.resize(x, [resize(n) if n > 1 else n for n in np.shape(x)]) for name, x in arrays.items()}
+        inputs = list(setting.tensors(row, other).values())
+        try:
+            expected = forward(*inputs)
+        except (briki.Error, IndexError):
+            continue
+        if "return_indices" in row.expression and expected[0].isinf().any():
+            continue  # a window that holds only padding has no index
+        try:
+            compare(file.getvalue(), inputs, expected)
+            resized.append(row)
+        except briki.Error as error:
+            assert "exported for sizes with" in str(error), error
+
+
+def compare(data, inputs, expected):
+    model = briki.load_onnx(data, tap.DEVICE)
+    loaded = model(*inputs)
+    for port, y in zip(model.outputs, expected, strict=True):
+        assert all(isinstance(said, str) or said == n for said, n in zip(port["shape"], y.shape, strict=True)), port
     results = {"load_onnx": listed(loaded)}
     if all(x.numel() for x in inputs) and all(map(suits_onnx_runtime, expected)):
-        results["ONNX Runtime"] = onnx_runtime(file.getvalue())(*map(tap.as_array, inputs))
+        results["ONNX Runtime"] = onnx_runtime(data)(*map(tap.as_array, inputs))
     assert [y.dtype for y in listed(loaded)] == [y.dtype for y in expected]
     for name, outputs in results.items():
         for got, wanted in zip(outputs, expected, strict=True):
             tolerance = TOLERANCES["float16" if wanted.dtype.itemsize == 2 else "float32"]
             tap.close(got, wanted, tolerance if wanted.is_floating_point() else 0, name, SMALLEST_SCALE)
-    exported.append(row)
 
 
 def enough_export():
     tap.peer("onnxruntime")
-    print(f"# exported: {len(exported)}")
-    assert len(exported) >= LEAST_EXPORTED
+    print(f"# exported: {len(exported)}, and right at other sizes: {len(set(resized))}")
+    assert len(exported) >= LEAST_EXPORTED and len(set(resized)) >= LEAST_RESIZED
 
 
 if __name__ == "__main__":
     rows = [row for table in TABLES for row in importlib.import_module(f"tests.ops.test_{table}").ROWS]
     tests = [(f"{row}: opset {n}", lambda row=row, n=n: check(row, n)) for row in rows for n in (13, 18)]
+    tests += [(f"{row}: dynamic axes", lambda row=row: check_dynamic(row)) for row in rows]
     tap.run([*tests, ("enough rows export", enough_export)])

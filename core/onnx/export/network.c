@@ -54,14 +54,17 @@ static Name write_glu(Writer *writer) {
     return NODE(writer, "Mul", half, NODE(writer, "Sigmoid", gate));
 }
 
-static Name filled_vector(Writer *writer, Size length, double value) {
+static Name filled_vector(Writer *writer, Symbol extent, double value) {
     const DType dtype = result_type(writer);
-    void *values = scope_allocate(writer->scope, (size_t)length.in[0], (size_t)dtype_size(dtype));
-    if (size_varies(writer, length))
-        return cannot(writer, "with dynamic channels");
-    for (int64_t i = 0; values && i < length.in[0]; i++)
+    if (varies(writer, extent)) {
+        Name one = add_scalar(writer, dtype, value);
+        return NODE(writer, "Expand", one, add_symbol(writer, extent));
+    }
+    const int64_t length = symbol_example(writer->symbols, extent);
+    void *values = scope_allocate(writer->scope, (size_t)length, (size_t)dtype_size(dtype));
+    for (int64_t i = 0; values && i < length; i++)
         store_float(values, dtype, i, value);
-    return add_values(writer, dtype, 1, length.in, values);
+    return add_values(writer, dtype, 1, &length, values);
 }
 
 static Name with_epsilon(Writer *writer, Name node) {
@@ -111,9 +114,9 @@ static Name write_group_norm(Writer *writer) {
         return cannot(writer, "of an empty tensor");
     const int64_t groups = attr_int(writer->call->attrs, "num_groups");
     Name x = data(writer, 0), y = NODE(writer, "Reshape", x, INTS(writer, 0, groups, -1));
-    Name ones = filled_vector(writer, same_size(groups), 1);
-    y = with_epsilon(writer,
-                     NODE(writer, "InstanceNormalization", y, ones, filled_vector(writer, same_size(groups), 0)));
+    Name ones = filled_vector(writer, constant(writer, groups), 1);
+    y = with_epsilon(
+        writer, NODE(writer, "InstanceNormalization", y, ones, filled_vector(writer, constant(writer, groups), 0)));
     return affine_channels(writer, shaped_like(writer, y, x), 1);
 }
 
@@ -189,8 +192,8 @@ static Name write_spread(Writer *writer) {
     if (attr_float(writer->call->attrs, "correction") != 0) {
         Name all = NODE(writer, "Size", x), count = NODE(writer, "Div", all, NODE(writer, "Size", mean));
         count = add_cast(writer, count, BK_I64, result_type(writer));
-        y = NODE(writer, "Mul", y,
-                 NODE(writer, "Div", count, NODE(writer, "Sub", count, attr_scalar(writer, "correction"))));
+        Name freedom = NODE(writer, "Relu", NODE(writer, "Sub", count, attr_scalar(writer, "correction")));
+        y = NODE(writer, "Mul", y, NODE(writer, "Div", count, freedom));
     }
     if (output_is_needed(writer, 1))
         set_output(writer, 1, add_reduction(writer, "ReduceMean", x, axes, keeps_axes(writer)));
@@ -229,10 +232,9 @@ static Name write_cumsum(Writer *writer) {
 }
 
 static Name write_top_k(Writer *writer) {
-    const Size k = attr_size(writer, "k", 0);
     const DType dtype = result_type(writer), wide = widened_type(dtype);
     Name x = input_as(writer, 0, wide);
-    x = NODE(writer, "TopK", x, add_sizes(writer, &k, 1, false));
+    x = NODE(writer, "TopK", x, add_symbol(writer, attr_symbol(writer, "k", 0)));
     set_output(writer, 1, add_output(writer));
     set_int(writer, "axis", dim_attr(writer, "dim", input_spec(writer, 0)->rank));
     set_int(writer, "largest", attr_int(writer->call->attrs, "largest"));

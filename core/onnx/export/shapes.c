@@ -9,14 +9,38 @@ static Name with_axis(Writer *writer, Name node, int axis) {
 
 static Name write_same(Writer *writer) { return input_as(writer, 0, output_spec(writer, 0)->dtype); }
 
-static Name reshaped_to_output(Writer *writer, Name x) {
-    const Spec *to = output_spec(writer, 0);
-    if (!shape_product(to->shape, to->rank))
-        return cannot(writer, "of an empty tensor");
-    return NODE(writer, "Reshape", x, add_output_shape(writer, true));
+// Reshape reads -1 as the rest of the elements, and 0 as the input's extent. `from` has `kept` extents of `x`.
+static Name reshape_keeping(Writer *writer, Name x, const Symbol *from, int kept) {
+    const int rank = output_spec(writer, 0)->rank;
+    const Symbol *to = output_extents(writer, 0), zero = constant(writer, 0);
+    int open = 0, changed = 0;
+    for (int axis = 0; axis < rank; axis++) {
+        if (to[axis] == zero)
+            return cannot(writer, "of an empty tensor");
+        open += varies(writer, to[axis]);
+        changed += varies(writer, to[axis]) && !(axis < kept && to[axis] == from[axis]);
+    }
+    const bool computed = changed > 1, allows_zero = computed && writer->opset >= 14;
+    Symbol shape[MAX_RANK];
+    for (int axis = 0; axis < rank; axis++) {
+        const bool stays = open > 1 && axis < kept && to[axis] == from[axis];
+        shape[axis] = computed || !varies(writer, to[axis]) ? to[axis] : constant(writer, stays ? 0 : -1);
+        if (computed && !allows_zero && !stays && symbol_decide(writer->symbols, SYMBOL_EQUAL, to[axis], zero))
+            return cannot(writer, "of an empty tensor before opset 14");
+    }
+    x = NODE(writer, "Reshape", x, add_symbols(writer, shape, rank));
+    if (allows_zero)
+        set_int(writer, "allowzero", 1);
+    return x;
 }
 
-static Name write_reshape(Writer *writer) { return reshaped_to_output(writer, input_name(writer, 0)); }
+static Name reshaped_to_output(Writer *writer, Name x) { return reshape_keeping(writer, x, NULL, 0); }
+
+static Name write_reshape(Writer *writer) {
+    const GraphValue *x = &writer->graph->values.items[writer->call->inputs[0]];
+    return reshape_keeping(writer, input_name(writer, 0), x->extents, x->spec.rank);
+}
+
 static Name store_reshaped(Writer *writer) { return reshaped_to_output(writer, input_name(writer, 1)); }
 
 static Name write_unsqueeze(Writer *writer) {
@@ -24,7 +48,7 @@ static Name write_unsqueeze(Writer *writer) {
                 INTS(writer, dim_attr(writer, "dim", rank_of_input(writer) + 1)));
 }
 
-static Name expanded(Writer *writer, Name x) { return NODE(writer, "Expand", x, add_output_shape(writer, false)); }
+static Name expanded(Writer *writer, Name x) { return NODE(writer, "Expand", x, add_output_shape(writer)); }
 static Name write_expand(Writer *writer) { return expanded(writer, input_name(writer, 0)); }
 
 static Name like_input(Writer *writer, Name value) {
@@ -38,21 +62,45 @@ static Name write_copy(Writer *writer) {
 }
 
 static Name write_full(Writer *writer) {
-    const double value =
-        writer->rule->text ? writer->rule->text[0] - '0' : attr_float(writer->call->attrs, "fill_value");
-    Name scalar = add_scalar(writer, output_spec(writer, 0)->dtype, value);
+    const Symbol value =
+        writer->rule->text ? constant(writer, writer->rule->text[0] - '0') : attr_symbol(writer, "fill_value", 0);
+    Name scalar = add_number(writer, value, output_spec(writer, 0)->dtype);
     return has_input(writer, 0) ? like_input(writer, scalar) : expanded(writer, scalar);
 }
 
+static Name add_progression(Writer *writer, Symbol start, Symbol step, DType wide) {
+    Name y = add_positions(writer, output_extents(writer, 0)[0], wide);
+    y = step == symbol_float(writer->symbols, 1) ? y : NODE(writer, "Mul", y, add_number(writer, step, wide));
+    y = start == symbol_float(writer->symbols, 0) ? y : NODE(writer, "Add", y, add_number(writer, start, wide));
+    return add_cast(writer, y, wide, output_spec(writer, 0)->dtype);
+}
+
+static bool is_whole(Writer *writer, Symbol x) {
+    const Symbol whole = symbol_to_float(writer->symbols, symbol_floor(writer->symbols, x));
+    return whole == x || symbol_decide(writer->symbols, SYMBOL_EQUAL, whole, x);
+}
+
 static Name write_arange(Writer *writer) {
-    const DType dtype = output_spec(writer, 0)->dtype, wide = dtype_is_float(dtype) ? BK_F64 : BK_I64;
-    const double start = attr_float(writer->call->attrs, "start"), step = attr_float(writer->call->attrs, "step");
-    if (wide == BK_I64 && (start != trunc(start) || step != trunc(step)))
+    const Symbol start = attr_symbol(writer, "start", 0), step = attr_symbol(writer, "step", 0);
+    const bool real = dtype_is_float(output_spec(writer, 0)->dtype);
+    if (!real && !(is_whole(writer, start) && is_whole(writer, step)))
         return cannot(writer, "of integers in fractional steps");
-    Name zero = add_scalar(writer, wide, 0), count = add_size(writer, output_extent(writer, 0, 0), wide);
-    Name y = NODE(writer, "Range", zero, count, add_scalar(writer, wide, 1));
-    y = step == 1 ? y : NODE(writer, "Mul", y, add_scalar(writer, wide, step));
-    return add_cast(writer, start == 0 ? y : NODE(writer, "Add", y, add_scalar(writer, wide, start)), wide, dtype);
+    return add_progression(writer, start, step, real ? BK_F64 : BK_I64);
+}
+
+// An op that sees only constants keeps its own rounding.
+static Name write_linspace(Writer *writer) {
+    Symbols *symbols = writer->symbols;
+    Tensor *values = graph_evaluate(writer->scope, writer->graph, writer->call->outputs[0], false);
+    if (values)
+        return add_tensor(writer, NULL, values);
+    if (!dtype_is_float(output_spec(writer, 0)->dtype))
+        return cannot(writer, "of integers that depend on a dynamic axis");
+    const Symbol start = attr_symbol(writer, "start", 0),
+                 span = symbol_sub(symbols, attr_symbol(writer, "end", 0), start);
+    const Symbol last =
+        symbol_max(symbols, symbol_line(symbols, output_extents(writer, 0)[0], 1, -1), constant(writer, 1));
+    return add_progression(writer, start, symbol_div(symbols, span, last), BK_F64);
 }
 
 // A store takes the view's axes back.
@@ -77,61 +125,57 @@ static Name write_transpose(Writer *writer) {
                          dim_attr(writer, "dim1", rank));
 }
 
-// What slice, narrow or select takes of its input.
-typedef struct {
-    int axis;
-    Size start, stop;
-    int64_t step;
-    bool drops_axis;
-} Cut;
-
-static Cut read_cut(const Writer *writer) {
-    const Attrs attrs = writer->call->attrs;
-    Cut cut = {dim_attr(writer, "dim", rank_of_input(writer)), .step = 1, .drops_axis = has_attr(attrs, "index")};
-    cut.start = attr_size(writer, cut.drops_axis ? "index" : "start", 0);
-    if (has_attr(attrs, "step")) {
-        cut.stop = attr_given(attrs, "stop") ? attr_size(writer, "stop", 0) : same_size(INT64_MAX);
-        cut.step = attr_int(attrs, "step");
-        return cut;
-    }
-    cut.stop = cut.drops_axis ? same_size(1) : attr_size(writer, "length", 0);
-    for (int i = 0; i < writer->recording_count; i++) {
-        cut.stop.in[i] += cut.start.in[i];
-        cut.stop.in[i] = cut.start.in[i] < 0 && cut.stop.in[i] == 0 ? INT64_MAX : cut.stop.in[i];
-    }
-    return cut;
+static Name write_select(Writer *writer) {
+    Name x = input_name(writer, 0);
+    return with_axis(writer, NODE(writer, "Gather", x, add_number(writer, attr_symbol(writer, "index", 0), BK_I64)),
+                     dim_attr(writer, "dim", rank_of_input(writer)));
 }
 
-static Name write_cut(Writer *writer) {
-    const Cut cut = read_cut(writer);
-    Name y = add_slice(writer, input_name(writer, 0), cut.axis, cut.start, cut.stop, cut.step);
-    return cut.drops_axis ? NODE(writer, "Squeeze", y, INTS(writer, cut.axis)) : y;
+static Name write_slice(Writer *writer) {
+    const bool stops = attr_given(writer->call->attrs, "stop");
+    const Symbol step = attr_symbol(writer, "step", 0), one = constant(writer, 1);
+    symbol_decide(writer->symbols, SYMBOL_LESS_EQUAL, one, step);
+    Name x = input_name(writer, 0), starts = add_symbol(writer, attr_symbol(writer, "start", 0));
+    Name ends = add_symbol(writer, stops ? attr_symbol(writer, "stop", 0) : constant(writer, INT64_MAX));
+    Name axes = INTS(writer, dim_attr(writer, "dim", rank_of_input(writer)));
+    return NODE(writer, "Slice", x, starts, ends, axes, step == one ? NULL : add_symbol(writer, step));
 }
 
+static Name write_narrow(Writer *writer) {
+    const int axis = dim_attr(writer, "dim", rank_of_input(writer));
+    const Symbol start = cut_start(writer->graph, writer->call, input_extent(writer, 0, axis));
+    return add_slice(writer, input_name(writer, 0), axis, start,
+                     symbol_add(writer->symbols, start, output_extents(writer, 0)[axis]));
+}
+
+// For slice, narrow and select.
 static Name store_cut(Writer *writer) {
-    const Cut cut = read_cut(writer);
+    const int axis = dim_attr(writer, "dim", rank_of_input(writer));
+    const bool drops_axis = has_attr(writer->call->attrs, "index");
+    const Symbol start = cut_start(writer->graph, writer->call, input_extent(writer, 0, axis));
+    const Symbol length = drops_axis ? constant(writer, 1) : input_extent(writer, 1, axis);
     Name whole = input_name(writer, 0), part = input_name(writer, 1);
-    if (cut.step != 1)
+    if (has_attr(writer->call->attrs, "step") && attr_symbol(writer, "step", 0) != constant(writer, 1))
         return cannot(writer, "with a step, whose result is changed in place");
-    if (!shape_product(input_spec(writer, 1)->shape, input_spec(writer, 1)->rank))
+    if (length == constant(writer, 0))
         return whole;
-    Name before = add_slice(writer, whole, cut.axis, same_size(0), cut.start, 1);
-    Name after = add_slice(writer, whole, cut.axis, cut.stop, same_size(INT64_MAX), 1);
-    part = cut.drops_axis ? NODE(writer, "Unsqueeze", part, INTS(writer, cut.axis)) : part;
-    return with_axis(writer, NODE(writer, "Concat", before, part, after), cut.axis);
+    Name before = add_slice(writer, whole, axis, constant(writer, 0), start);
+    Name after =
+        add_slice(writer, whole, axis, symbol_add(writer->symbols, start, length), constant(writer, INT64_MAX));
+    part = drops_axis ? NODE(writer, "Unsqueeze", part, INTS(writer, axis)) : part;
+    return with_axis(writer, NODE(writer, "Concat", before, part, after), axis);
 }
 
 static Name write_parts(Writer *writer) {
     const int axis = dim_attr(writer, "dim", rank_of_input(writer));
     const bool drops_axis = output_spec(writer, 0)->rank < rank_of_input(writer);
     Name x = input_name(writer, 0), first = "";
-    Size start = same_size(0);
+    Symbol start = constant(writer, 0);
     for (int part = 0; part < writer->call->output_count; part++) {
-        Size stop = drops_axis ? same_size(1) : output_extent(writer, part, axis);
-        for (int i = 0; i < writer->recording_count; i++)
-            stop.in[i] += start.in[i];
+        const Symbol length = drops_axis ? constant(writer, 1) : output_extents(writer, part)[axis];
+        const Symbol stop = symbol_add(writer->symbols, start, length);
         if (output_is_needed(writer, part)) {
-            Name y = add_slice(writer, x, axis, start, stop, 1);
+            Name y = add_slice(writer, x, axis, start, stop);
             y = drops_axis ? NODE(writer, "Squeeze", y, INTS(writer, axis)) : y;
             first = part ? first : y;
             set_output(writer, part, y);
@@ -158,8 +202,10 @@ static Name write_join(Writer *writer) {
 static Name write_flip(Writer *writer) {
     const Attr *dims = attr_find(writer->call->attrs, "dims");
     Name x = input_name(writer, 0);
-    for (int i = 0; i < dims->count && rank_of_input(writer); i++)
-        x = add_slice(writer, x, (int)dims->ints[i], same_size(-1), same_size(-INT64_MAX), -1);
+    for (int i = 0; i < dims->count && rank_of_input(writer); i++) {
+        Name last = add_symbol(writer, constant(writer, -1)), end = add_symbol(writer, constant(writer, -INT64_MAX));
+        x = NODE(writer, "Slice", x, last, end, INTS(writer, dims->ints[i]), last);
+    }
     return x;
 }
 
@@ -172,11 +218,11 @@ static Name write_roll(Writer *writer) {
     Name x = input_name(writer, 0);
     for (int i = 0; i < attr_find(attrs, "dims")->count && rank_of_input(writer); i++) {
         const int axis = normal_axis(writer->scope, attr_find(attrs, "dims")->ints[i], rank_of_input(writer));
-        const int64_t shift = attr_find(attrs, "shifts")->ints[i];
-        Name extent = NODE(writer, "Gather", NODE(writer, "Shape", x), INTS(writer, axis));
-        Name cut = NODE(writer, "Mod", INTS(writer, -shift), extent), axes = INTS(writer, axis);
-        Name tail = NODE(writer, "Slice", x, cut, extent, axes);
-        x = with_axis(writer, NODE(writer, "Concat", tail, NODE(writer, "Slice", x, INTS(writer, 0), cut, axes)), axis);
+        const Symbol extent = input_extent(writer, 0, axis);
+        const Symbol back = symbol_line(writer->symbols, attr_symbol(writer, "shifts", i), -1, 0);
+        const Symbol cut = symbol_make(writer->symbols, SYMBOL_MOD, back, extent);
+        Name tail = add_slice(writer, x, axis, cut, extent);
+        x = with_axis(writer, NODE(writer, "Concat", tail, add_slice(writer, x, axis, constant(writer, 0), cut)), axis);
     }
     return x;
 }
@@ -185,29 +231,30 @@ static Name write_repeat(Writer *writer) {
     const char *name = writer->rule->varying;
     const int rank = output_spec(writer, 0)->rank, unlisted = rank - attr_find(writer->call->attrs, name)->count;
     Name x = input_name(writer, 0);
-    Size repeats[MAX_RANK];
+    Symbol repeats[MAX_RANK];
     for (int axis = 0; axis < rank; axis++)
-        repeats[axis] = axis < unlisted ? same_size(1) : attr_size(writer, name, axis - unlisted);
+        repeats[axis] = axis < unlisted ? constant(writer, 1) : attr_symbol(writer, name, axis - unlisted);
     for (int axis = rank_of_input(writer); axis < rank; axis++)
         x = NODE(writer, "Unsqueeze", x, INTS(writer, 0));
-    return NODE(writer, "Tile", x, add_sizes(writer, repeats, rank, false));
+    return NODE(writer, "Tile", x, add_symbols(writer, repeats, rank));
 }
 
 static Name write_repeat_interleave(Writer *writer) {
     const int rank = rank_of_input(writer);
     const int axis = attr_given(writer->call->attrs, "dim") ? dim_attr(writer, "dim", rank) : rank - 1;
-    int64_t repeats[MAX_RANK + 1] = {1, 1, 1, 1, 1, 1, 1, 1, 1};
-    repeats[MIN(axis + 1, rank)] = attr_int(writer->call->attrs, "repeats");
+    Symbol repeats[MAX_RANK + 1];
+    for (int i = 0; i <= rank; i++)
+        repeats[i] = i == MIN(axis + 1, rank) ? attr_symbol(writer, "repeats", 0) : constant(writer, 1);
     Name x = NODE(writer, "Unsqueeze", input_name(writer, 0), INTS(writer, MIN(axis + 1, rank)));
-    return reshaped_to_output(writer, NODE(writer, "Tile", x, add_ints(writer, repeats, rank + 1)));
+    return reshaped_to_output(writer, NODE(writer, "Tile", x, add_symbols(writer, repeats, rank + 1)));
 }
 
 // Transposes the channels as a matrix of so many rows.
 static Name shuffled_channels(Writer *writer, Name x, int64_t rows) {
-    const int64_t channels = output_spec(writer, 0)->shape[1];
+    const int64_t channels = fixed(writer, output_extents(writer, 0)[1]);
     int64_t *sources = scope_allocate(writer->scope, (size_t)channels, sizeof *sources);
-    if (!sources || size_varies(writer, output_extent(writer, 0, 1)))
-        return cannot(writer, "with dynamic channels");
+    if (!sources)
+        return "";
     for (int64_t i = 0; i < channels; i++)
         sources[i] = i % rows * (channels / rows) + i / rows;
     return with_axis(writer, NODE(writer, "Gather", x, add_ints(writer, sources, (int)channels)), 1);
@@ -263,13 +310,13 @@ static Name write_triangle(Writer *writer) {
     if (writer->opset < 14)
         return cannot(writer, "before opset 14");
     Name x = input_name(writer, 0);
-    x = NODE(writer, "Trilu", x, add_scalar(writer, BK_I64, (double)attr_int(writer->call->attrs, "diagonal")));
+    x = NODE(writer, "Trilu", x, add_number(writer, attr_symbol(writer, "diagonal", 0), BK_I64));
     set_int(writer, "upper", strcmp(writer->rule->op, "triu") == 0);
     return x;
 }
 
 const ExportRule shape_rules[] = {
-    {"arange", write_arange, .varying = "end"},
+    {"arange", write_arange, .varying = "start end step"},
     {"cat", write_join},
     {"channel_shuffle", write_channel_shuffle},
     {"chunk", write_parts},
@@ -284,31 +331,32 @@ const ExportRule shape_rules[] = {
     {"fill", write_copy},
     {"flatten", write_reshape, .store = store_reshaped},
     {"flip", write_flip},
-    {"full", write_full, .varying = "size"},
-    {"full_like", write_full},
+    {"full", write_full, .varying = "size fill_value"},
+    {"full_like", write_full, .varying = "fill_value"},
     {"gather", write_gather},
     {"index", write_index},
     {"index_select", write_index_select},
-    {"narrow", write_cut, .varying = "start length", .store = store_cut},
+    {"linspace", write_linspace, .varying = "start end steps"},
+    {"narrow", write_narrow, .varying = "start length", .store = store_cut},
     {"ones", write_full, "1", "size"},
     {"ones_like", write_full, "1"},
     {"permute", write_permute, .store = write_permute},
     {"pixel_shuffle", write_pixels, "DepthToSpace"},
     {"pixel_unshuffle", write_pixels, "SpaceToDepth"},
     {"repeat", write_repeat, .varying = "repeats"},
-    {"repeat_interleave", write_repeat_interleave},
+    {"repeat_interleave", write_repeat_interleave, .varying = "repeats"},
     {"reshape", write_reshape, .varying = "shape", .store = store_reshaped},
-    {"roll", write_roll},
-    {"select", write_cut, .varying = "index", .store = store_cut},
-    {"slice", write_cut, .varying = "start stop", .store = store_cut},
+    {"roll", write_roll, .varying = "shifts"},
+    {"select", write_select, .varying = "index", .store = store_cut},
+    {"slice", write_slice, .varying = "start stop step", .store = store_cut},
     {"split", write_parts, .varying = "split_size sections"},
     {"squeeze", write_reshape, .store = store_reshaped},
     {"stack", write_join, "Unsqueeze"},
     {"tile", write_repeat, .varying = "dims"},
     {"to", write_same},
     {"transpose", write_transpose, .store = write_transpose},
-    {"tril", write_triangle},
-    {"triu", write_triangle},
+    {"tril", write_triangle, .varying = "diagonal"},
+    {"triu", write_triangle, .varying = "diagonal"},
     {"unbind", write_parts},
     {"unsqueeze", write_unsqueeze, .store = store_reshaped},
     {"view", write_reshape, .varying = "shape", .store = store_reshaped},

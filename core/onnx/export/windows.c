@@ -1,4 +1,4 @@
-// Rules for convolution, pooling, padding and resizing.
+// Rules for convolution, pooling and padding.
 #include "core/onnx/export/writer.h"
 #include "core/ops/window.h"
 
@@ -19,9 +19,9 @@ static int dims_of(const Writer *writer, const char *list) {
 static Geometry read_geometry(Writer *writer, int dims) {
     const Attrs attrs = writer->call->attrs;
     Geometry geometry = {dims, .window.dilation = {1, 1, 1, 1, 1, 1}};
-    if (has_input(writer, 1))
-        memcpy(geometry.window.size, input_spec(writer, 1)->shape + 2, (size_t)dims * sizeof(int64_t));
-    else
+    for (int axis = 0; axis < dims && has_input(writer, 1); axis++)
+        geometry.window.size[axis] = fixed(writer, input_extent(writer, 1, axis + 2));
+    if (!has_input(writer, 1))
         attr_ints(writer->scope, attrs, "kernel_size", dims, geometry.window.size);
     attr_ints(writer->scope, attrs, attr_given(attrs, "stride") ? "stride" : "kernel_size", dims,
               geometry.window.stride);
@@ -46,26 +46,25 @@ static void set_geometry(Writer *writer, const Geometry *geometry) {
 }
 
 // Pad has no such mode before opset 19.
-static Name wrap_by_slices(Writer *writer, Name x, const Size *pads, int rank) {
+static Name wrap_by_slices(Writer *writer, Name x, const Symbol *pads, int rank) {
+    const Symbol zero = constant(writer, 0);
     for (int axis = 0; axis < rank; axis++) {
-        if (size_varies(writer, pads[axis]) || size_varies(writer, pads[rank + axis]))
-            return cannot(writer, "with circular padding that depends on a dynamic axis, before opset 19");
-        const int64_t before = pads[axis].in[0], after = pads[rank + axis].in[0];
-        if (!before && !after)
+        if (pads[axis] == zero && pads[rank + axis] == zero)
             continue;
-        Name tail = add_slice(writer, x, axis, same_size(-before), same_size(before ? INT64_MAX : 0), 1);
-        x = NODE(writer, "Concat", tail, x, add_slice(writer, x, axis, same_size(0), same_size(after), 1));
+        const Symbol extent = input_extent(writer, 0, axis + input_spec(writer, 0)->rank - rank);
+        Name tail = add_slice(writer, x, axis, symbol_sub(writer->symbols, extent, pads[axis]), extent);
+        x = NODE(writer, "Concat", tail, x, add_slice(writer, x, axis, zero, pads[rank + axis]));
         set_int(writer, "axis", axis);
     }
     return x;
 }
 
 // `pads` has the amounts before each axis, then those after.
-static Name add_pad(Writer *writer, Name x, const Size *pads, int rank, PadMode mode, double value) {
+static Name add_pad(Writer *writer, Name x, const Symbol *pads, int rank, PadMode mode, double value) {
     static const char *const modes[] = {"constant", "reflect", "edge", "wrap"};
     if (mode == PAD_CIRCULAR && writer->opset < 19)
         return wrap_by_slices(writer, x, pads, rank);
-    Name amounts = add_sizes(writer, pads, 2 * rank, false);
+    Name amounts = add_symbols(writer, pads, 2 * rank);
     const DType dtype = input_spec(writer, 0)->dtype, wide = dtype_size(dtype) == 2 ? widened_type(dtype) : dtype;
     x = add_cast(writer, x, dtype, wide);
     x = NODE(writer, "Pad", x, amounts, value == 0 ? NULL : add_scalar(writer, wide, value));
@@ -73,14 +72,20 @@ static Name add_pad(Writer *writer, Name x, const Size *pads, int rank, PadMode 
     return add_cast(writer, x, wide, dtype);
 }
 
+static void clear_pads(const Writer *writer, Symbol pads[2 * MAX_RANK]) {
+    for (int i = 0; i < 2 * MAX_RANK; i++)
+        pads[i] = constant(writer, 0);
+}
+
 static Name write_pad(Writer *writer) {
     const Attrs attrs = writer->call->attrs;
     const int rank = input_spec(writer, 0)->rank;
     const PadMode mode = (PadMode)attr_int(attrs, "mode");
-    Size pads[2 * MAX_RANK] = {0};
+    Symbol pads[2 * MAX_RANK];
+    clear_pads(writer, pads);
     for (int i = 0; i < attr_find(attrs, "pad")->count; i++) {
-        pads[i % 2 * rank + rank - 1 - i / 2] = attr_size(writer, "pad", i);
-        if (mode != PAD_CONSTANT && attr_find(attrs, "pad")->ints[i] < 0)
+        const Symbol amount = pads[i % 2 * rank + rank - 1 - i / 2] = attr_symbol(writer, "pad", i);
+        if (mode != PAD_CONSTANT && symbol_decide(writer->symbols, SYMBOL_LESS, amount, constant(writer, 0)))
             return cannot(writer, "that crops in a mode other than constant");
     }
     return add_pad(writer, input_name(writer, 0), pads, rank, mode, attr_float(attrs, "value"));
@@ -89,10 +94,11 @@ static Name write_pad(Writer *writer) {
 // Takes the padding out of the geometry. `x` has a batch axis.
 static Name pad_beforehand(Writer *writer, Name x, Geometry *geometry, PadMode mode) {
     const int rank = geometry->dims + 2;
-    Size pads[2 * MAX_RANK] = {0};
+    Symbol pads[2 * MAX_RANK];
+    clear_pads(writer, pads);
     for (int axis = 0; axis < geometry->dims; axis++) {
-        pads[axis + 2] = same_size(geometry->window.pad_before[axis]);
-        pads[rank + axis + 2] = same_size(geometry->pad_after[axis]);
+        pads[axis + 2] = constant(writer, geometry->window.pad_before[axis]);
+        pads[rank + axis + 2] = constant(writer, geometry->pad_after[axis]);
         geometry->window.pad_before[axis] = geometry->pad_after[axis] = 0;
     }
     return add_pad(writer, x, pads, rank, mode, 0);
@@ -124,24 +130,29 @@ static Name write_conv_transpose(Writer *writer) {
     Geometry geometry = read_geometry(writer, dims);
     const Window *window = &geometry.window;
     int64_t extra[MAX_SPATIAL];
-    Size zeros[2 * MAX_RANK] = {0};
-    bool lengthens = false;
+    Symbol zeros[2 * MAX_RANK];
+    clear_pads(writer, zeros);
+    bool lengthens = false, crops[MAX_SPATIAL];
     for (int axis = 0; axis < dims; axis++) {
-        Size rest = output_extent(writer, 0, first + axis);
-        for (int i = 0; i < writer->recording_count; i++)
-            rest.in[i] -= (input_extent(writer, 0, first + axis).in[i] - 1) * window->stride[axis] +
-                          window_span(window, axis) - window->pad_before[axis] - geometry.pad_after[axis];
-        if (size_varies(writer, rest))
-            return cannot(writer, "whose output_size depends on a dynamic axis");
+        const int64_t stride = window->stride[axis];
+        const int64_t shift = window_span(window, axis) - stride - window->pad_before[axis] - geometry.pad_after[axis];
+        const Symbol least = symbol_line(writer->symbols, input_extent(writer, 0, first + axis), stride, shift);
+        const Symbol wanted = symbol_sub(writer->symbols, output_extents(writer, 0)[first + axis], least);
+        // An output_size that varies is cut from the largest that the op allows.
+        crops[axis] = varies(writer, wanted);
+        const int64_t rest = crops[axis] ? MAX(stride, window->dilation[axis]) - 1 : fixed(writer, wanted);
         // ONNX Runtime takes less than a stride of it. A zero after the input stands for each whole one.
-        extra[axis] = rest.in[0] % window->stride[axis];
-        zeros[dims + 2 + axis + 2] = same_size(rest.in[0] / window->stride[axis]);
-        lengthens |= rest.in[0] >= window->stride[axis];
+        extra[axis] = rest % stride;
+        zeros[dims + 2 + axis + 2] = constant(writer, rest / stride);
+        lengthens |= rest >= stride;
     }
     Name x = batch_of(writer, dims);
     x = lengthens ? add_pad(writer, x, zeros, dims + 2, PAD_CONSTANT, 0) : x;
     Name y = convolve(writer, "ConvTranspose", x, &geometry);
     set_ints(writer, "output_padding", extra, dims);
+    for (int axis = 0; axis < dims; axis++)
+        if (crops[axis])
+            y = add_slice(writer, y, axis + 2, constant(writer, 0), output_extents(writer, 0)[first + axis]);
     return like_batch(writer, y, dims);
 }
 
@@ -159,7 +170,7 @@ static bool find_ceil_padding(const Geometry *geometry, int64_t more[MAX_SPATIAL
 
 // ONNX counts positions through the whole tensor, and Briki within each channel of `x`.
 static Name within_channel(Writer *writer, Name indices, Name x, int dims) {
-    Name extents = add_slice(writer, NODE(writer, "Shape", x), 0, same_size(2), same_size(dims + 2), 1);
+    Name extents = add_slice(writer, NODE(writer, "Shape", x), 0, constant(writer, 2), constant(writer, dims + 2));
     return NODE(writer, "Mod", indices, add_reduction(writer, "ReduceProd", extents, AXIS(0), false));
 }
 
@@ -189,7 +200,7 @@ static Name write_pool(Writer *writer) {
 
 static Name write_max_unpool(Writer *writer) {
     const int dims = dims_of(writer, "kernel_size");
-    Name zero = add_scalar(writer, input_spec(writer, 0)->dtype, 0), shape = add_output_shape(writer, false);
+    Name zero = add_scalar(writer, input_spec(writer, 0)->dtype, 0), shape = add_output_shape(writer);
     Name rows = input_spec(writer, 0)->rank == dims + 2 ? INTS(writer, 0, 0, -1) : INTS(writer, 0, -1);
     Name y = NODE(writer, "Reshape", NODE(writer, "Expand", zero, shape), rows);
     Name indices = NODE(writer, "Reshape", input_name(writer, 1), rows);
@@ -198,8 +209,7 @@ static Name write_max_unpool(Writer *writer) {
     return NODE(writer, "Reshape", y, shape);
 }
 
-// Uneven windows along an axis, as a product with a matrix.
-static Name average_unevenly(Writer *writer, Name x, int rank, int axis, int64_t extent, int64_t length) {
+static Name add_fixed_averages(Writer *writer, int64_t extent, int64_t length) {
     const DType dtype = input_spec(writer, 0)->dtype;
     void *matrix = scope_allocate(writer->scope, (size_t)(extent * length), (size_t)dtype_size(dtype));
     for (int64_t i = 0; matrix && i < length; i++) {
@@ -207,36 +217,62 @@ static Name average_unevenly(Writer *writer, Name x, int rank, int axis, int64_t
         for (int64_t source = begin; source < end; source++)
             store_float(matrix, dtype, source * length + i, 1 / (double)(end - begin));
     }
+    return add_values(writer, dtype, 2, (int64_t[]){extent, length}, matrix);
+}
+
+// Source s is in window i if [s, s + 1) * length overlaps [i, i + 1) * extent.
+static Name add_averages(Writer *writer, Symbol extent, Symbol length) {
+    if (!varies(writer, extent) && !varies(writer, length))
+        return add_fixed_averages(writer, fixed(writer, extent), fixed(writer, length));
+    Name from = add_symbol(writer, extent), to = add_symbol(writer, length);
+    Name sources = NODE(writer, "Mul", add_positions(writer, extent, BK_I64), to);
+    sources = NODE(writer, "Unsqueeze", sources, INTS(writer, 1));
+    Name ahead = NODE(writer, "Sub", sources, NODE(writer, "Mul", add_positions(writer, length, BK_I64), from));
+    Name starts_before_end = NODE(writer, "Less", ahead, from);
+    Name inside = NODE(writer, "And", starts_before_end, NODE(writer, "Less", NODE(writer, "Neg", ahead), to));
+    const DType dtype = input_spec(writer, 0)->dtype, lane = dtype_lane(dtype);
+    inside = add_cast(writer, inside, BK_BOOL, lane);
+    Name shares = NODE(writer, "Div", inside, add_reduction(writer, "ReduceSum", inside, AXIS(0), true));
+    return add_cast(writer, shares, lane, dtype);
+}
+
+// Uneven windows along an axis, as a product with a matrix.
+static Name average_unevenly(Writer *writer, Name x, int rank, int axis, Symbol extent, Symbol length) {
+    if (extent == length)
+        return x;
     x = add_transpose(writer, x, rank, axis, rank - 1);
-    x = NODE(writer, "MatMul", x, add_values(writer, dtype, 2, (int64_t[]){extent, length}, matrix));
+    x = NODE(writer, "MatMul", x, add_averages(writer, extent, length));
     return add_transpose(writer, x, rank, axis, rank - 1);
 }
 
-static Name pool_adaptively(Writer *writer, const char *kind, int dims) {
-    const Spec *from = input_spec(writer, 0), *to = output_spec(writer, 0);
-    const int first = from->rank - dims;
-    bool global = true, fixed = true, even = true;
+Name pool_adaptively(Writer *writer, const char *kind, int dims) {
+    const int first = input_spec(writer, 0)->rank - dims;
+    const bool averages = strcmp(kind, "AveragePool") == 0;
+    const Symbol *to = output_extents(writer, 0) + first;
+    bool global = true, even = true;
     int64_t size[MAX_SPATIAL];
-    for (int axis = first; axis < from->rank; axis++) {
-        global &= sizes_agree(writer, output_extent(writer, 0, axis), same_size(1));
-        fixed &=
-            !size_varies(writer, input_extent(writer, 0, axis)) && !size_varies(writer, output_extent(writer, 0, axis));
-        even &= from->shape[axis] % to->shape[axis] == 0;
-        size[axis - first] = from->shape[axis] / to->shape[axis];
+    for (int axis = 0; axis < dims; axis++)
+        global &= to[axis] == constant(writer, 1);
+    for (int axis = 0; axis < dims && !global; axis++) {
+        const Symbol from = input_extent(writer, 0, first + axis);
+        if (averages && (varies(writer, from) || varies(writer, to[axis]))) {
+            even = false;
+            continue;
+        }
+        size[axis] = fixed(writer, from) / fixed(writer, to[axis]);
+        even &= size[axis] * fixed(writer, to[axis]) == fixed(writer, from);
     }
-    if (output_is_needed(writer, 1) || !(global || (fixed && (even || strcmp(kind, "AveragePool") == 0))))
-        return cannot(writer, output_is_needed(writer, 1) ? "with indices"
-                              : fixed                     ? "with uneven windows"
-                                                          : "of dynamic axes to more than one pixel");
+    if (output_is_needed(writer, 1) || !(even || averages))
+        return cannot(writer, output_is_needed(writer, 1) ? "with indices" : "with uneven windows");
     Name y = batch_of(writer, dims);
-    if (global || even)
+    if (even)
         y = NODE(writer, global ? make_name(writer, "Global%s", kind) : kind, y);
     if (even && !global) {
         set_ints(writer, "kernel_shape", size, dims);
         set_ints(writer, "strides", size, dims);
     }
     for (int axis = 0; !even && axis < dims; axis++)
-        y = average_unevenly(writer, y, dims + 2, axis + 2, from->shape[first + axis], to->shape[first + axis]);
+        y = average_unevenly(writer, y, dims + 2, axis + 2, input_extent(writer, 0, first + axis), to[axis]);
     return like_batch(writer, y, dims);
 }
 
@@ -244,83 +280,13 @@ static Name write_adaptive_pool(Writer *writer) {
     return pool_adaptively(writer, writer->rule->text, dims_of(writer, "output_size"));
 }
 
-// By `scales`, or without them to the output's shape.
-static Name add_resize(Writer *writer, const float *scales, const char *mode, const char *coordinates) {
-    const int64_t rank = input_spec(writer, 0)->rank;
-    Name x = input_name(writer, 0);
-    x = scales ? NODE(writer, "Resize", x, "", add_values(writer, BK_F32, 1, &rank, scales))
-               : NODE(writer, "Resize", x, "", "", add_output_shape(writer, false));
-    set_text(writer, "mode", mode);
-    set_text(writer, "coordinate_transformation_mode", coordinates);
-    return x;
-}
-
-// Runtimes round a fractional position each in their own way, so the sources are listed.
-static Name gather_nearest(Writer *writer) {
-    Scope *scope = writer->scope;
-    const Spec *from = input_spec(writer, 0);
-    Name y = input_name(writer, 0);
-    for (int axis = 2; axis < from->rank; axis++) {
-        int64_t shape[MAX_RANK] = {1, 1}; // the other extents stay, since the rounding may depend on them
-        memcpy(shape + 2, from->shape + 2, (size_t)(from->rank - 2) * sizeof *shape);
-        Tensor *line = FORMULA(scope, "i: i", positions_along(scope, from->device, from->rank, axis, shape[axis]));
-        line = call_op(scope, writer->call->op, TENSORS(expand(scope, line, from->rank, shape)), writer->call->attrs);
-        for (int other = 2; other < from->rank; other++)
-            line = other == axis ? line : slice(scope, line, other, 0, 1, 1);
-        y = NODE(writer, "Gather", y, add_tensor(writer, NULL, RESHAPE(scope, line, -1)));
-        set_int(writer, "axis", axis);
-    }
-    return y;
-}
-
-static Name write_interpolate(Writer *writer) {
-    enum { NEAREST, NEAREST_EXACT, AREA, CUBIC = 6 };
-    const Attrs attrs = writer->call->attrs;
-    const Spec *from = input_spec(writer, 0), *to = output_spec(writer, 0);
-    const int64_t mode = attr_int(attrs, "mode");
-    const bool corners = attr_int(attrs, "align_corners"), antialias = attr_int(attrs, "antialias");
-    const Attr *factors = attr_given(attrs, "scale_factor") ? attr_find(attrs, "scale_factor") : NULL;
-    float scales[MAX_RANK] = {1, 1};
-    bool fixed = true, multiples = true;
-    for (int axis = 2; axis < from->rank; axis++) {
-        scales[axis] = factors ? (float)factors->floats[factors->count > 1 ? axis - 2 : 0] : 1;
-        multiples &= factors ? scales[axis] == truncf(scales[axis]) : to->shape[axis] % from->shape[axis] == 0;
-        fixed &=
-            !size_varies(writer, input_extent(writer, 0, axis)) && !size_varies(writer, output_extent(writer, 0, axis));
-        if (fixed && (mode != CUBIC || antialias) && to->shape[axis] == from->shape[axis])
-            scales[axis] = 1;
-    }
-    if (mode == AREA)
-        return pool_adaptively(writer, "AveragePool", from->rank - 2);
-    if (mode < AREA && fixed && !multiples)
-        return gather_nearest(writer);
-    if (antialias && (writer->opset < 18 || corners))
-        return cannot(writer, "with antialias before opset 18, or with align_corners");
-    const bool by_scales = factors && (multiples || !(attr_int(attrs, "recompute_scale_factor") || (corners && fixed)));
-    Name y = add_resize(writer, by_scales ? scales : NULL,
-                        mode < AREA     ? "nearest"
-                        : mode == CUBIC ? "cubic"
-                                        : "linear",
-                        mode == NEAREST ? "asymmetric"
-                        : corners       ? "align_corners"
-                                        : "half_pixel");
-    if (mode < AREA)
-        set_text(writer, "nearest_mode", mode == NEAREST ? "floor" : "round_prefer_ceil");
-    if (antialias) {
-        set_int(writer, "antialias", 1);
-        set_int(writer, "exclude_outside", 1);
-        set_float(writer, "cubic_coeff_a", -0.5);
-    }
-    return y;
-}
-
 const ExportRule window_rules[] = {
-    {"adaptive_avg_pool", write_adaptive_pool, "AveragePool"},
+    {"adaptive_avg_pool", write_adaptive_pool, "AveragePool", "output_size"},
     {"adaptive_max_pool", write_adaptive_pool, "MaxPool"},
     {"avg_pool", write_pool, "AveragePool"},
     {"conv", write_conv},
     {"conv_transpose", write_conv_transpose, .varying = "output_size"},
-    {"interpolate", write_interpolate, .varying = "size"},
+    {"interpolate", write_interpolate, .varying = "size scale_factor"},
     {"max_pool", write_pool, "MaxPool"},
     {"max_unpool", write_max_unpool, .varying = "output_size"},
     {"pad", write_pad, .varying = "pad"},

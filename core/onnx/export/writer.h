@@ -1,38 +1,37 @@
-// Turning noted calls into nodes. Each op has a rule, which reads the call and adds nodes to the graph.
+// Turning a graph's calls into nodes. Each op has a rule, which reads the call and adds nodes to the file.
 #pragma once
 
-#include "core/onnx/export/recording.h"
+#include "core/graph/graph.h"
 #include "core/onnx/format.h"
 #include "core/ops/common.h"
 
-enum { OLDEST_WRITTEN_OPSET = 13, NEWEST_WRITTEN_OPSET = 26, USUAL_OPSET = 18, MAX_RECORDINGS = 96 };
+enum { OLDEST_WRITTEN_OPSET = 13, NEWEST_WRITTEN_OPSET = 26, USUAL_OPSET = 18 };
 
-typedef const char *Name; // of a value in the graph. "" is none, and what functions give once the scope has failed
-
-// A whole number, as it was in each recording.
-typedef struct {
-    int64_t in[MAX_RECORDINGS];
-} Size;
+typedef const char *Name; // of a value in the file. "" is none, and what functions give once the scope has failed
 
 typedef struct ExportRule ExportRule;
+
+typedef ARRAY(Pb__Node *) Nodes;
 
 typedef struct {
     Scope *scope; // owns all messages and names
     int opset;
-    Recording *const *recordings; // of the same calls. The first is the model's
-    int recording_count;
+    OpGraph *graph;          // the writer's own copy, since rules add symbols and guards
+    Symbols *symbols;        // the graph's
     const Dict *given_names; // may be null
     Dict *taken;             // its strings' names are those in use
     Dict *missing;           // its strings' names are what cannot be exported
-    Name *names;             // of each noted value that is in the graph
-    Tensor **folded;         // of each noted value that has been computed from constants
-    bool *needed;            // of each noted value
-    ARRAY(Pb__Node *) nodes;
+    Dict *domains;           // its strings' names are those of the nodes that are not ONNX's own
+    Name *names;             // of each value that is in the file
+    bool *needed;            // of each value
+    ARRAY(Name) symbol_names;
+    Nodes nodes;
     ARRAY(Pb__Tensor *) initializers;
     int serial;
+    int guards_written;
+    Name gate; // the vector [1], once those guards have held. Null without any
 
-    int position; // of the call that is being written
-    const NotedCall *call;
+    const GraphCall *call; // that is being written
     const ExportRule *rule;
 } Writer;
 
@@ -40,12 +39,12 @@ struct ExportRule {
     const char *op;
     Name (*write)(Writer *writer); // gives the first output, and names any others with set_output()
     const char *text;              // for a `write` that serves several ops
-    const char *varying;           // the attributes that may differ between recordings, since `write` sees to that
-    Name (*store)(Writer *writer); // for a view: see NotedCall.stores
+    const char *varying;           // the attributes whose symbols `write` sees to. Guards fix all others
+    Name (*store)(Writer *writer); // for a view: see GraphCall.stores
 };
 
 // The tables, which end with a null op.
-extern const ExportRule elementwise_rules[], shape_rules[], window_rules[], network_rules[];
+extern const ExportRule elementwise_rules[], shape_rules[], window_rules[], network_rules[], loaded_rules[];
 
 extern const ExportRule rule_by_record; // for an op that they lack, if its record has an ONNX name or a formula
 
@@ -58,7 +57,7 @@ Name write_formula(Writer *writer);
 static inline bool is_narrow(DType dtype) { return dtype_is_integer(dtype) && dtype_size(dtype) < 4; }
 static inline DType widened_type(DType dtype) { return is_narrow(dtype) ? BK_I32 : dtype; }
 
-// ---- graph.c: nodes and constants ----
+// ---- nodes.c: nodes and constants ----
 
 PRINTF_LIKE(2) Name make_name(Writer *writer, const char *format, ...);
 // Notes that this call cannot be exported.
@@ -68,14 +67,19 @@ PRINTF_LIKE(2) Name cannot(Writer *writer, const char *format, ...);
 Name add_node(Writer *writer, const char *kind, const Name *inputs, int count);
 #define NODE(writer, kind, ...)                                                                                        \
     add_node(writer, kind, (const Name[]){__VA_ARGS__}, COUNT_OF(((const Name[]){__VA_ARGS__})))
+// The same with room for more than two outputs.
+Name add_wide_node(Writer *writer, const char *kind, const Name *inputs, int count, int most_outputs);
 // These add to the latest node.
+void name_node(Writer *writer, Name name);
+// Null if the scope fails.
+Pb__Attribute *add_attribute(Writer *writer, const char *name, int32_t type);
 Name add_output(Writer *writer);
 void set_int(Writer *writer, const char *name, int64_t value);
 void set_ints(Writer *writer, const char *name, const int64_t *values, int count);
 void set_float(Writer *writer, const char *name, double value);
 void set_text(Writer *writer, const char *name, const char *value);
 
-// A null name makes one up.
+// A null name makes one up. So does one that is taken.
 Name add_tensor(Writer *writer, Name name, Tensor *tensor);
 Name add_values(Writer *writer, DType dtype, int rank, const int64_t *shape, const void *values);
 Name add_ints(Writer *writer, const int64_t *values, int count);
@@ -98,22 +102,39 @@ bool output_is_needed(const Writer *writer, int position);
 void set_output(Writer *writer, int position, Name name);
 int dim_attr(const Writer *writer, const char *name, int rank);
 
+// A spec holds the example's sizes. A rule may go by one only if its symbol is a constant.
+Symbol input_extent(const Writer *writer, int position, int axis);
+const Symbol *output_extents(const Writer *writer, int position);
+Symbol attr_symbol(const Writer *writer, const char *name, int index);
+
 Name value_name(Writer *writer, int value);
 void write_calls(Writer *writer);
 
-// ---- sizes.c: numbers that follow the inputs' sizes ----
+// ---- windows.c and resizing.c ----
 
-Size same_size(int64_t value);
-Size value_extent(const Writer *writer, int value, int axis);
-Size input_extent(const Writer *writer, int position, int axis);
-Size output_extent(const Writer *writer, int position, int axis);
-Size attr_size(const Writer *writer, const char *name, int index);
-bool size_varies(const Writer *writer, Size size);
-bool sizes_agree(const Writer *writer, Size a, Size b);
+Name pool_adaptively(Writer *writer, const char *kind, int dims);
+Name write_interpolate(Writer *writer);
 
-// A vector. Those that vary are computed from the shapes of earlier values. If `may_infer`, one may be -1 instead.
-Name add_sizes(Writer *writer, const Size *sizes, int count, bool may_infer);
-Name add_output_shape(Writer *writer, bool may_infer);
-// The same for one number, as a 0-d tensor.
-Name add_size(Writer *writer, Size size, DType dtype);
-Name add_slice(Writer *writer, Name x, int axis, Size start, Size stop, int64_t step);
+// ---- symbols.c: numbers that follow the inputs' sizes ----
+
+static inline Symbol constant(const Writer *writer, int64_t value) { return symbol_int(writer->symbols, value); }
+static inline bool varies(const Writer *writer, Symbol x) { return symbol_varies(writer->symbols, x); }
+// For a rule that has no form for other values than the example's. It keeps a guard.
+static inline int64_t fixed(const Writer *writer, Symbol x) { return symbol_read(writer->symbols, x).integer; }
+
+// Vectors. The symbols of one are all integers or all floats.
+Name add_symbol(Writer *writer, Symbol x);
+Name add_symbols(Writer *writer, const Symbol *symbols, int count);
+static inline Name add_output_shape(Writer *writer) {
+    return add_symbols(writer, output_extents(writer, 0), output_spec(writer, 0)->rank);
+}
+// A 0-d tensor.
+Name add_number(Writer *writer, Symbol x, DType dtype);
+Name add_slice(Writer *writer, Name x, int axis, Symbol start, Symbol stop);
+// 0, 1, 2...
+Name add_positions(Writer *writer, Symbol count, DType dtype);
+
+// Those that read only the values before the given one.
+void write_guards(Writer *writer, int values_written);
+// A new node that gives the value, once all guards have held.
+Name behind_guards(Writer *writer, int value);

@@ -121,6 +121,7 @@ static void load_branch(Loader *loader, const Pb__Attribute *branch, const OnnxN
 static void load_if(Loader *loader, const Pb__Node *from, const OnnxNode *node) {
     OnnxNode jump = *node;
     jump.output_count = 0;
+    jump.branch_outputs = node->output_count;
     const int test = add_node(loader, jump);
     load_branch(loader, find_attribute(from, "then_branch"), node);
     jump.input_count = 0;

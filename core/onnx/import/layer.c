@@ -13,7 +13,11 @@ static void destroy_model(void *data) {
     free(model);
 }
 
-const LayerType onnx_layer = {run_model, destroy_model};
+static void forward(Scope *scope, Layer *layer, Tensors inputs, Tensor **outputs, int output_count) {
+    (tracer_of(scope) ? trace_model : run_model)(scope, layer, inputs, outputs, output_count);
+}
+
+const LayerType onnx_layer = {forward, destroy_model};
 
 static void load_opset(Loader *loader, const Pb__Model *from) {
     int64_t opset = from->n_opsets ? NEWEST_OPSET : 0; // a model may use only other domains

@@ -24,7 +24,10 @@ typedef struct {
     bool four_bits;    // `tensor` holds 4-bit integers, one in each byte
     bool local;        // to a branch of an If
     int last_use;      // the node after which it can go
+    DType file_dtype;  // of `tensor`, which converting the layer may change
 } OnnxValue;
+
+static inline bool is_state(const OnnxValue *value) { return value->tensor && !value->on_host; }
 
 // An input or output of the model, as the file declares it.
 typedef struct {
@@ -118,4 +121,9 @@ void choose_precision(Task *task, const OnnxModel *model);
 // Whether an output of a finished task is float32 that stands for float16.
 bool is_widened(const Task *task, int output);
 
+// Fails the scope unless the model takes these inputs, and has so many outputs.
+void check_call(Scope *scope, const OnnxModel *model, Tensors inputs, int output_count);
 void run_model(Scope *scope, Layer *layer, Tensors inputs, Tensor **outputs, int output_count);
+// Takes the place of run_model() while a graph is traced.
+void trace_model(Scope *scope, Layer *layer, Tensors inputs, Tensor **outputs, int output_count);
+extern const Op op_onnx_model;

@@ -56,13 +56,16 @@ static void read_choice(Loader *loader, const OnnxNode *node, const Declared *de
         snprintf(word, sizeof word, "%s", or_empty(from->text));
     for (size_t i = 0, length = 0; i < from->n_texts && length < sizeof word; i++)
         length += (size_t)snprintf(word + length, sizeof word - length, "%s%s", i ? "," : "", from->texts[i]);
+    option->is_choice = true;
+    option->text = model_string(loader, word);
     option->integer = find_choice(declared->type, word);
     if (option->integer < 0)
         note_missing(loader, "%s with %s=%s", node->kind->name, declared->name, word);
 }
 
 static void read_plain(Loader *loader, const Declared *declared, const Pb__Attribute *from, Option *option) {
-    option->integer = strcmp(declared->type, "type") == 0 ? load_type(loader, from->integer) : from->integer;
+    option->is_dtype = strcmp(declared->type, "type") == 0;
+    option->integer = option->is_dtype ? load_type(loader, from->integer) : from->integer;
     option->real = from->real;
     option->text = model_string(loader, from->text);
     if (from->type == PB_INTS) {
@@ -115,6 +118,7 @@ void load_options(Loader *loader, const Pb__Node *from, OnnxNode *node) {
             continue;
         Option *option = &options[node->option_count++];
         option->name = model_string(loader, declared.name);
+        option->type = !given ? 0 : type ? type : given->type == PB_INT ? PB_INT : PB_STRING;
         if (!given) {
             option->real = (float)parse_double(declared.fallback, NULL);
             option->integer = (int64_t)option->real;

@@ -17,9 +17,8 @@ static bool multiplies_weights_on_gpu(const Task *task, const OnnxModel *model) 
 void choose_precision(Task *task, const OnnxModel *model) {
     const Operator *kind = task->node->kind;
     const Context *context = task->scope->context;
-    // Autocast chooses types itself, and an export writes the graph that was loaded.
-    if (context->modes[task->device->backend->is_gpu ? BK_MODE_AUTOCAST_CUDA : BK_MODE_AUTOCAST_CPU] ||
-        (context->observer && context->observer->recorder))
+    // Autocast chooses types itself.
+    if (context->modes[task->device->backend->is_gpu ? BK_MODE_AUTOCAST_CUDA : BK_MODE_AUTOCAST_CPU])
         return;
     bool gives_half = false, any_widened = false;
     for (int i = 0, most_say = 0; i < task->node->input_count; i++) {

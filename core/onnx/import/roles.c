@@ -86,7 +86,8 @@ void assign_roles(Loader *loader, Layer *layer) {
     for (int i = 0; i < model->values.count && !loader->scope->error; i++) {
         OnnxValue *value = &model->values.items[i];
         value->on_host = value->tensor && (value->steers || value->tensor->rank == 0);
-        if (value->tensor && !value->on_host)
+        value->file_dtype = value->tensor ? value->tensor->dtype : 0;
+        if (is_state(value))
             add_state(loader, layer, i);
     }
 }

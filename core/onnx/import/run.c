@@ -99,7 +99,7 @@ static bool run_node(Scope *outer, Pass *pass, const OnnxNode *node) {
                    ? few
                    : scope_allocate(&scope, (size_t)node->output_count, sizeof(Tensor *));
     Deferred *few_deferred[MAX_FIXED_OUTPUTS] = {0};
-    if (!on_host && !recorder_of(&scope)) // an export writes the graph that was loaded
+    if (!on_host)
         task.deferred =
             task.out == few ? few_deferred : scope_allocate(&scope, (size_t)node->output_count, sizeof(Deferred *));
     bool skips = false;
@@ -150,14 +150,18 @@ static Tensor *as_output(Scope *scope, const OnnxModel *model, Tensor *result) {
     return call_named(scope, "contiguous", TENSORS(result), NO_ATTRS);
 }
 
-static void run_pass(Scope *scope, Layer *layer, Tensors inputs, Tensor **outputs, int output_count, Watcher *watcher) {
-    const OnnxModel *model = layer->data;
+void check_call(Scope *scope, const OnnxModel *model, Tensors inputs, int output_count) {
     REQUIRE(scope, inputs.count == model->inputs.count, BK_ERROR_ARGUMENT, "the model takes %d inputs, but got %d",
             model->inputs.count, inputs.count);
     REQUIRE(scope, output_count <= model->outputs.count, BK_ERROR_ARGUMENT,
             "the model has %d outputs, but %d were asked for", model->outputs.count, output_count);
     for (int i = 0; i < inputs.count && !scope->error; i++)
         check_input(scope, model, &model->inputs.items[i], inputs.items[i]);
+}
+
+static void run_pass(Scope *scope, Layer *layer, Tensors inputs, Tensor **outputs, int output_count, Watcher *watcher) {
+    const OnnxModel *model = layer->data;
+    check_call(scope, model, inputs, output_count);
     Pass pass = {model, scope_allocate(scope, (size_t)model->values.count, sizeof(Slot)),
                  .training = layer_trains(scope, layer), watcher};
     if (scope->error)

@@ -29,7 +29,9 @@ typedef struct {
     const char *text;
     Ints ints;
     Floats floats;
-    Tensor *tensor; // on the host
+    Tensor *tensor;           // on the host
+    int type;                 // as the file gave it: PB_INT or another. 0 for a default
+    bool is_dtype, is_choice; // `text` has a choice as a word
 } Option;
 
 typedef struct {
@@ -39,8 +41,9 @@ typedef struct {
     int input_count, output_count;
     const Option *options;
     int option_count;
-    bool steers;  // the host reads what it gives
-    int skips_to; // if not 0, the node that comes next unless input 0 is true
+    bool steers;        // the host reads what it gives
+    int skips_to;       // if not 0, the node that comes next unless input 0 is true
+    int branch_outputs; // then, how many `outputs` either branch gives
 } OnnxNode;
 
 typedef struct {

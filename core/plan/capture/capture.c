@@ -34,7 +34,7 @@ static void destroy_capture(void *object) {
     table_free(&capture->change_rate);
     release(capture->segment);
     release(capture->plan);
-    release(capture->observer.recorder);
+    release(capture->observer.tracer);
     free(capture);
 }
 
@@ -61,7 +61,7 @@ void capture_end_backward(Scope *scope) {
 static void meet_obstacle(Scope *scope, const char *action) {
     Capture *capture = capture_of(scope->context);
     if (REQUIRE(scope, !capture->observer.strict, BK_ERROR_CAPTURE,
-                capture->observer.recorder ? "export cannot follow a pass that %s"
+                capture->observer.tracer ? "export cannot follow a pass that %s"
                                            : "a captured function %s, which a replay cannot do. Do that outside it, or "
                                              "use bk_plan_enter",
                 action)) {

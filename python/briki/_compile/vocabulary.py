@@ -30,6 +30,7 @@ _TRUSTED = (
         "briki.nn.functional",
         "briki.nn._sizes",
         "briki.optim._built_in",
+        "briki._symbols",
         "briki._watch",
         "abc",
         "typing",

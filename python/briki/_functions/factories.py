@@ -10,6 +10,7 @@ import numpy as np
 from briki import _tensor, _types
 from briki._call import call, call_in_place
 from briki._functions import named
+from briki._symbols import Symbol
 from briki._types import DeviceLike, Number, check_memory_format, checked_dtype, device_name, get_default_dtype, ints_of
 from briki.errors import WrongTypeError
 from briki.random import Generator, drawing_from
@@ -50,7 +51,7 @@ def _make(
 
 def _type_of(*values: Number | Tensor) -> _types.dtype:
     """Only the kind of each value counts, a tensor's too."""
-    types = [each.dtype if isinstance(each, _tensor.Tensor) else type(each) for each in values]
+    types = [each.dtype if isinstance(each, _tensor.Tensor) else each.__class__ for each in values]
     if any(
         each.is_floating_point if isinstance(each, _types.dtype) else issubclass(each, (float, np.floating))
         for each in types
@@ -125,8 +126,8 @@ def arange(start: Number = 0, end: Number | None = None, step: Number = 1, **opt
     if (
         usual is _types.int64
         and options.get("dtype") in (None, usual)
+        and any(not isinstance(each, Symbol) and abs(each) > _EXACT for each in bounds.values())
         and step
-        and max(map(abs, bounds.values())) > _EXACT
     ):
         first, last, stride = map(int, bounds.values())
         return _make("arange", usual, {"end": -((first - last) // stride)}, **options) * stride + first

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import operator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from briki import _host, _tensor, _types
 from briki._call import call, call_in_place, is_number
-from briki._types import Number
+from briki._types import Number, index_of
 from briki.errors import OutOfRangeError, Unsupported, WrongTypeError
 
 if TYPE_CHECKING:
@@ -92,7 +91,7 @@ def _item(item: Any) -> Any:
         return _host.as_tensor(item)
     if not hasattr(item, "__index__"):
         raise WrongTypeError(f"cannot index with a {type(item).__name__}: use integers, slices, None, ... or tensors")
-    return operator.index(item)
+    return index_of(item)
 
 
 def _items(key: Any) -> list[Any]:
@@ -114,9 +113,13 @@ def _read_positions(items: list[Any]) -> list[Any]:
         raise
 
 
+def _bound(index: int) -> int:
+    return max(-(2**62), min(index, 2**62)) if type(index) is int else index
+
+
 def _sliced(input: Tensor, dim: int, part: slice) -> Tensor:
     ends = (0, part.start), (2**62, part.stop), (1, part.step)
-    start, stop, step = (usual if n is None else max(-(2**62), min(operator.index(n), 2**62)) for usual, n in ends)
+    start, stop, step = (usual if n is None else _bound(index_of(n)) for usual, n in ends)
     return call("slice", input, dim=dim, start=start, stop=stop, step=step)
 
 

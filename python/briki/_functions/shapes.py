@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from briki._call import call
-from briki._types import Ints, ints_of
+from briki._types import Ints, index_of, ints_of
 from briki.errors import ArgumentError, OutOfRangeError, ShapeError, WrongTypeError
 
 if TYPE_CHECKING:
@@ -111,20 +111,26 @@ def split(tensor: Tensor, split_size_or_sections: Ints, dim: int = 0) -> tuple[T
     extent = tensor.shape[_axis("split", tensor, dim)]
     if isinstance(split_size_or_sections, Sequence):
         sections = ints_of((split_size_or_sections,))
-    elif (size := operator.index(split_size_or_sections)) > 0 or size == extent:
-        sections = tuple(min(size, extent - start) for start in range(0, extent or 1, size or 1))
-    else:
+        if sum(sections) != extent:
+            raise ShapeError(f"split: sections {list(sections)} do not add up to axis {dim} of {list(tensor.shape)}")
+        ends = itertools.accumulate(sections)
+        return tuple(narrow(tensor, dim, end - size, size) for size, end in zip(sections, ends))
+    size = index_of(split_size_or_sections)
+    if not (size > 0 or size == extent):
         raise ArgumentError(f"split: the size must be positive, not {size}")
-    if sum(sections) != extent:
-        raise ShapeError(f"split: sections {list(sections)} do not add up to axis {dim} of {list(tensor.shape)}")
-    return tuple(narrow(tensor, dim, end - size, size) for size, end in zip(sections, itertools.accumulate(sections)))
+    return _parts(tensor, dim, size, -(-extent // size) if extent else 1)
+
+
+def _parts(input: Tensor, dim: int, size: int, count: int) -> tuple[Tensor, ...]:
+    return tuple(call("slice", input, dim=dim, start=part * size, stop=(part + 1) * size) for part in range(count))
 
 
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     if chunks <= 0:
         raise ArgumentError(f"chunk: chunks must be positive, not {chunks}")
     extent = input.shape[_axis("chunk", input, dim)]
-    return split(input, -(-extent // chunks) or [0] * chunks, dim)
+    size = (extent + chunks - 1) // chunks
+    return _parts(input, dim, size, chunks if extent > size * (chunks - 1) or not extent else -(-extent // size))
 
 
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:

@@ -5,30 +5,30 @@ from __future__ import annotations
 import enum
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from ctypes import c_char_p, c_int32, c_void_p
-from functools import partial
+from contextlib import contextmanager, nullcontext
+from ctypes import CFUNCTYPE, c_char_p, c_int32, c_void_p, memmove
 from typing import IO, Any
 
 from briki import _dict
-from briki._context import context
-from briki._library import OUT, Handle, addresses, checked
+from briki._context import context, thread
+from briki._library import OUT, Handle, addresses, checked, immortal
 from briki._modes import no_grad
 from briki._paths import path_to_write
+from briki._symbols import user_line
 from briki._tensor import Tensor
-from briki._tree import Outline, put_together, take_apart
+from briki._tree import put_together, take_apart
 from briki.errors import ArgumentError, Unsupported
 from briki.nn.modules.module import Module
+from briki.onnx._builtins import keeping_symbols
 
+_Locator = CFUNCTYPE(None, c_void_p, c_void_p, c_int32)
+
+_set_locator = checked("bk_recording_set_locator", c_void_p, _Locator, c_void_p)
 _begin = checked("bk_recording_begin", c_void_p, c_void_p)
 _end = checked("bk_recording_end", c_void_p, c_void_p, OUT)
 _save = checked("bk_onnx_save", c_void_p, c_void_p, c_int32, c_void_p, c_int32, c_char_p)
 
 Axes = dict[tuple[str, int], str]  # the name of each dynamic axis of each input and output
-
-_ROUND_SIZE = 192  # has the factors that networks divide sizes by
-_LARGE_SIZE = 4096
-_REFUSALS = (RuntimeError, ValueError, AssertionError)  # how a model says that it does not take a size
 
 
 class TrainingMode(enum.Enum):
@@ -51,77 +51,41 @@ def _check_result(value: object) -> None:
         raise Unsupported(f"export: a model's outputs are tensors, not {type(value).__name__}")
 
 
-class _Pass:
-    """Records the model on one set of inputs after another."""
-
-    def __init__(self, model: Callable[..., Any], outline: Outline, output_names: Sequence[str] | None) -> None:
-        self.model, self.outline, self.output_names = model, outline, output_names
-        self.recordings: list[Handle] = []
-        self.ranks: dict[str, int] = {}
-
-    def record(self, inputs: dict[str, Tensor]) -> None:
-        inputs = {name: x.detach() for name, x in inputs.items()}  # one tensor may be given twice
-        results: list[Tensor] = []
-        _begin(context(), _dict.new_dict(inputs))
-        try:
-            args, kwargs = put_together(self.outline, (x.clone().contiguous() for x in inputs.values()))
-            take_apart(self.model(*args, **kwargs), results, _check_result)
-            outputs = _named(results, self.output_names, "output")
-            named = _dict.new_dict(outputs)
-        except BaseException:
-            _end(context(), None, None)
-            raise
-        recording = Handle()
-        _end(context(), named, recording)
-        self.recordings.append(recording)
-        self.ranks = {name: x.ndim for name, x in (inputs | outputs).items()}
-
-    def record_resized(self, inputs: dict[str, Tensor], axes: Axes, resize: Callable[[int], int]) -> None:
-        resized = {}
-        for name, x in inputs.items():
-            shape = [resize(size) if (name, axis) in axes else size for axis, size in enumerate(x.shape)]
-            resized[name] = x.new_empty(()).expand(shape)  # takes no memory
-        self.record(resized)
-
-    def vary(self, inputs: dict[str, Tensor], axes: Axes) -> None:
-        """Sizes beside a round one show how the model rounds, but many models take only multiples."""
-        self.record_resized(inputs, axes, lambda size: 2 * size)
-        try:
-            self.record_resized(inputs, axes, lambda size: 2 * size + 1)
-        except _REFUSALS:
-            self.record_resized(inputs, axes, lambda size: 3 * size)
-        near: list[Callable[[int], int]] = [partial(_beside_round_size, step) for step in (-1, 0, 1)]
-        for resize in [*near, _far_larger, _halved]:
-            with suppress(*_REFUSALS):
-                self.record_resized(inputs, axes, resize)
-
-    def vary_each(self, inputs: dict[str, Tensor], axes: Axes) -> None:
-        """Axes with different names may still have to agree, as two inputs' batches do."""
-        sizes = {(name, axis): inputs[name].shape[axis] for name, axis in axes if name in inputs}
-        for symbol in dict.fromkeys(axes[key] for key in sizes):
-            named = {key: symbol for key in sizes if axes[key] == symbol}
-            alike = {key: symbol for key in sizes if any((key[1], sizes[key]) == (k[1], sizes[k]) for k in named)}
-            try:
-                self.vary(inputs, named)
-            except _REFUSALS:
-                try:
-                    self.vary(inputs, alike)
-                except _REFUSALS as error:
-                    raise ArgumentError(f"export: the model fails when the axis {symbol!r} grows: {error}") from error
+@immortal
+@_Locator
+def _locate(_user: int | None, text: int, room: int) -> None:
+    line = user_line().encode(errors="replace")[:room].decode(errors="ignore").encode()
+    memmove(text, line, len(line))
 
 
-def _beside_round_size(step: int, size: int) -> int:
-    return (3 * size // _ROUND_SIZE + 1) * _ROUND_SIZE + step
+def _axis_names(axes: Axes) -> dict[str, str]:
+    return {f"{name}:{axis}": symbol for (name, axis), symbol in axes.items()}
 
 
-def _far_larger(size: int) -> int:
-    """Beyond the tiles and the multiples that models use."""
-    return (_LARGE_SIZE // size + 3) * size if size else size
+def _trace(
+    forward: Callable[[Iterator[Tensor]], dict[str, Tensor]], inputs: dict[str, Tensor], axes: Axes
+) -> tuple[Handle, dict[str, Tensor]]:
+    """Gives the graph and the outputs."""
+    inputs = {name: x.detach() for name, x in inputs.items()}  # one tensor may be given twice
+    _begin(context(), _dict.new_dict(inputs, _axis_names(axes)))
+    try:
+        thread.has_symbols = True  # even without dynamic axes, a loaded model's sizes may follow its inputs' values
+        _set_locator(context(), _locate, None)
+        with keeping_symbols() if axes else nullcontext():
+            outputs = forward(x.clone().contiguous() for x in inputs.values())
+        named = _dict.new_dict(outputs)
+    except BaseException:
+        _end(context(), None, None)
+        raise
+    finally:
+        thread.has_symbols = False
+    graph = Handle()
+    _end(context(), named, graph)
+    return graph, outputs
 
 
-def _halved(size: int) -> int:
-    """Below the other axes, for `min` and `max`. An extent of 1 would broadcast."""
-    return size // 2 if size > 3 else size
+def _ranks(tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    return {name: x.ndim for name, x in tensors.items()}
 
 
 def _list_axes(dynamic: Mapping[str, Any], ranks: Mapping[str, int]) -> Axes:
@@ -201,16 +165,22 @@ def export(
         raise Unsupported(f"export with {', '.join(words for words, given in refused.items() if given)}")
     args = tuple(args) if isinstance(args, (tuple, list)) else (args,)
     tensors: list[Tensor] = []
-    forward = _Pass(model, take_apart((args, dict(kwargs or {})), tensors, lambda _: None), output_names)
+    outline = take_apart((args, dict(kwargs or {})), tensors, lambda _: None)
+
+    def forward(examples: Iterator[Tensor]) -> dict[str, Tensor]:
+        positional, keywords = put_together(outline, examples)
+        results: list[Tensor] = []
+        take_apart(model(*positional, **keywords), results, _check_result)
+        return _named(results, output_names, "output")
+
     inputs = _named(tensors, input_names, "input")
     modules = list(model.modules()) if isinstance(model, Module) else []
+    dynamic = _as_dynamic_axes(dynamic_shapes, list(inputs)) if dynamic_shapes else dynamic_axes or {}
+    of_inputs = {name: listed for name, listed in dynamic.items() if name in inputs}
     with no_grad(), _evaluating(modules if training is TrainingMode.EVAL else []):
-        forward.record(inputs)
-        dynamic = _as_dynamic_axes(dynamic_shapes, list(inputs)) if dynamic_shapes else dynamic_axes or {}
-        axes = _list_axes(dynamic, forward.ranks)
-        forward.vary_each(inputs, axes)
+        graph, outputs = _trace(forward, inputs, _list_axes(of_inputs, _ranks(inputs)))
 
     weights = model.state_dict(keep_vars=True) if isinstance(model, Module) else {}
-    names = _dict.new_dict(weights, {f"{name}:{axis}": symbol for (name, axis), symbol in axes.items()})
+    names = _dict.new_dict(weights, _axis_names(_list_axes(dynamic, _ranks(inputs | outputs))))
     with path_to_write(f) as path:
-        _save(context(), addresses(forward.recordings), len(forward.recordings), names, opset_version or 0, path)
+        _save(context(), addresses([graph]), 1, names, opset_version or 0, path)

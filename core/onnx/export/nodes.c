@@ -1,4 +1,4 @@
-// The nodes and constants of the graph that is being written.
+// The nodes and constants of the file that is being written.
 #include <stdio.h>
 
 #include "core/onnx/export/writer.h"
@@ -31,7 +31,8 @@ Name cannot(Writer *writer, const char *format, ...) {
     va_start(arguments, format);
     const char *what = or_empty(format_text(writer, format, arguments));
     va_end(arguments);
-    what = make_name(writer, "%s%s%s", writer->call->op->name, *what ? " " : "", what);
+    const char *place = writer->call->place;
+    what = make_name(writer, "%s%s%s%s%s", writer->call->op->name, *what ? " " : "", what, *place ? " at " : "", place);
     if (!writer->scope->error)
         scope_check(writer->scope, dict_set_string(writer->missing, what, ""));
     return "";
@@ -46,12 +47,25 @@ static Name fresh_name(Writer *writer, const char *stem) {
     return name;
 }
 
+// The name itself unless it is empty or in use.
+static Name take_name(Writer *writer, Name name) {
+    if (!*name || dict_get_string(writer->taken, name))
+        name = fresh_name(writer, name);
+    if (!writer->scope->error)
+        scope_check(writer->scope, dict_set_string(writer->taken, name, ""));
+    return name;
+}
+
 Name add_node(Writer *writer, const char *kind, const Name *inputs, int count) {
-    enum { MOST_OUTPUTS = 2, MOST_ATTRIBUTES = 8 };
+    return add_wide_node(writer, kind, inputs, count, 2);
+}
+
+Name add_wide_node(Writer *writer, const char *kind, const Name *inputs, int count, int most_outputs) {
+    enum { MOST_ATTRIBUTES = 16 };
     while (count && !inputs[count - 1])
         count--;
     Pb__Node *node = allocate(writer, 1, sizeof *node);
-    char **names = (char **)allocate(writer, (size_t)count + MOST_OUTPUTS, sizeof *names);
+    char **names = (char **)allocate(writer, (size_t)count + (size_t)most_outputs, sizeof *names);
     Pb__Attribute **attributes = (Pb__Attribute **)allocate(writer, MOST_ATTRIBUTES, sizeof *attributes);
     if (writer->scope->error || !scope_check_memory(writer->scope, ARRAY_PUSH(&writer->nodes, node)))
         return "";
@@ -73,8 +87,13 @@ Name add_output(Writer *writer) {
     return node->outputs[node->n_outputs++] = (char *)fresh_name(writer, node->kind);
 }
 
-// Null if the scope fails.
-static Pb__Attribute *add_attribute(Writer *writer, const char *name, int32_t type) {
+void name_node(Writer *writer, Name name) {
+    name = take_name(writer, name);
+    if (!writer->scope->error)
+        writer->nodes.items[writer->nodes.count - 1]->name = (char *)name;
+}
+
+Pb__Attribute *add_attribute(Writer *writer, const char *name, int32_t type) {
     Pb__Attribute *attribute = allocate(writer, 1, sizeof *attribute);
     if (!attribute)
         return NULL;
@@ -129,7 +148,7 @@ static Pb__Tensor *add_initializer(Writer *writer, Name name, DType dtype, int r
     if (!tensor)
         return NULL;
     pb__tensor__init(tensor);
-    tensor->name = (char *)(name ? name : fresh_name(writer, "constant"));
+    tensor->name = (char *)(name ? take_name(writer, name) : fresh_name(writer, "constant"));
     tensor->n_shape = (size_t)rank;
     tensor->shape = copy_ints(writer, shape, rank);
     tensor->has_type = tensor->has_raw = true;
