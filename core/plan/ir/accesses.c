@@ -1,6 +1,6 @@
 // Which steps read and write each value, and so which may be moved. A value's writes are listed first, then its reads,
 // each by step: a learning rate has as many readers as the model has parameters.
-#include "core/plan/ir/trace.h"
+#include "core/plan/ir/ir.h"
 
 static int place_of(const Value *value, Access wanted) {
     int low = 0, high = value->accesses.count;
@@ -21,15 +21,15 @@ static bool has_access(const Value *value, int first, int last, bool writes) {
            value->accesses.items[at].step < last;
 }
 
-bool is_accessed(const Trace *trace, int number, int first, int last, bool reads_count) {
-    const Value *value = &trace->values.items[number];
+bool is_accessed(const Ir *ir, int number, int first, int last, bool reads_count) {
+    const Value *value = &ir->values.items[number];
     return has_access(value, first, last, true) || (reads_count && has_access(value, first, last, false));
 }
 
-void add_access(Trace *trace, int number, Access access) {
-    Value *value = &trace->values.items[number];
+void add_access(Ir *ir, int number, Access access) {
+    Value *value = &ir->values.items[number];
     if (!ARRAY_RESERVE(&value->accesses, value->accesses.count + 1)) {
-        trace_check(trace, out_of_memory());
+        ir_check(ir, out_of_memory());
         return;
     }
     const int at = place_of(value, (Access){access.step + 1, access.writes});
@@ -38,22 +38,22 @@ void add_access(Trace *trace, int number, Access access) {
     *place = access;
 }
 
-void step_link(Trace *trace, int position) {
-    const Step *step = &trace->steps.items[position];
+void step_link(Ir *ir, int position) {
+    const Step *step = &ir->steps.items[position];
     for (int i = 0, count = step_use_count(step); i < count; i++) {
         bool writes;
         const int number = step_use(step, i, &writes)->value;
         if (number >= 0)
-            add_access(trace, number, (Access){position, writes});
+            add_access(ir, number, (Access){position, writes});
     }
 }
 
-void step_unlink(Trace *trace, int position) {
-    const Step *step = &trace->steps.items[position];
+void step_unlink(Ir *ir, int position) {
+    const Step *step = &ir->steps.items[position];
     for (int i = 0, count = step_use_count(step); i < count; i++) {
         bool writes;
         const int number = step_use(step, i, &writes)->value;
-        Value *value = number >= 0 ? &trace->values.items[number] : NULL;
+        Value *value = number >= 0 ? &ir->values.items[number] : NULL;
         if (!value || !has_access(value, position, position + 1, writes))
             continue;
         const int at = place_of(value, (Access){position, writes});
@@ -62,45 +62,45 @@ void step_unlink(Trace *trace, int position) {
     }
 }
 
-bool same_part(const Trace *trace, int step, int other) {
-    const Step *a = &trace->steps.items[step], *b = &trace->steps.items[other];
+bool same_part(const Ir *ir, int step, int other) {
+    const Step *a = &ir->steps.items[step], *b = &ir->steps.items[other];
     return a->device == b->device && a->hoisted == b->hoisted;
 }
 
-bool may_move(const Trace *trace, int position, int target) {
-    const Step *step = &trace->steps.items[position];
+bool may_move(const Ir *ir, int position, int target) {
+    const Step *step = &ir->steps.items[position];
     for (int i = 0, count = step_use_count(step); i < count; i++) {
         bool writes;
         const int value = step_use(step, i, &writes)->value;
         // Hoisted steps all run before the others, wherever they stand.
-        const int writer = value >= 0 && !step->hoisted ? sole_writer(trace, value) : -1;
-        if (writer >= 0 && trace->steps.items[writer].hoisted)
+        const int writer = value >= 0 && !step->hoisted ? sole_writer(ir, value) : -1;
+        if (writer >= 0 && ir->steps.items[writer].hoisted)
             continue;
-        if (value >= 0 && is_accessed(trace, value, MIN(position, target) + 1, MAX(position, target), writes))
+        if (value >= 0 && is_accessed(ir, value, MIN(position, target) + 1, MAX(position, target), writes))
             return false;
     }
-    return same_part(trace, position, target);
+    return same_part(ir, position, target);
 }
 
-bool inputs_change(const Trace *trace, const BoundMap *bound, int first, int last) {
+bool inputs_change(const Ir *ir, const BoundMap *bound, int first, int last) {
     for (int i = 0; i < bound->map.input_count; i++)
-        if (bound->uses[i].value >= 0 && is_accessed(trace, bound->uses[i].value, first, last, false))
+        if (bound->uses[i].value >= 0 && is_accessed(ir, bound->uses[i].value, first, last, false))
             return true;
     return false;
 }
 
-int sole_writer(const Trace *trace, int number) {
-    const Value *value = &trace->values.items[number];
+int sole_writer(const Ir *ir, int number) {
+    const Value *value = &ir->values.items[number];
     return place_of(value, (Access){0, false}) == 1 ? value->accesses.items[0].step : -1;
 }
 
-bool is_needed(const Trace *trace, int number, int writer, int except) {
-    const Value *value = &trace->values.items[number];
+bool is_needed(const Ir *ir, int number, int writer, int except) {
+    const Value *value = &ir->values.items[number];
     if (value->role != ROLE_TEMPORARY && value->role != ROLE_DERIVED)
         return true;
     for (int i = 0; i < value->accesses.count; i++) {
         const Access access = value->accesses.items[i];
-        const bool reads = !access.writes || trace->steps.items[access.step].external;
+        const bool reads = !access.writes || ir->steps.items[access.step].external;
         if (reads && access.step != except && (access.step > writer || value->role == ROLE_DERIVED))
             return true;
     }

@@ -12,7 +12,7 @@ enum { NOT_A_NUMBER, INVARIANT_NUMBER, VARYING_NUMBER };
 
 // One Arg of a logged call.
 typedef struct {
-    int32_t value;  // which of the trace's values it points into
+    int32_t value;  // which of the IR's values it points into
     int32_t number; // unless NOT_A_NUMBER, `arg.integer` says which of the run's numbers it is
     Arg arg;        // the offset into the value in bytes, or the Arg itself
 } Use;

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/launch/submit.h"
-#include "core/plan/ir/trace.h"
+#include "core/plan/ir/ir.h"
 
 typedef struct {
     Text bytes;

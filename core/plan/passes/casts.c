@@ -14,15 +14,15 @@ static bool ends_before(const Value *value, int position) {
     return true;
 }
 
-static void fuse_cast(Trace *trace, int position) {
-    BoundMap cast = *trace->steps.items[position].maps;
-    Value *weights = &trace->values.items[cast.uses[0].value], *copy = &trace->values.items[cast.uses[1].value];
-    const int updater = sole_writer(trace, cast.uses[0].value);
-    if (!weights->resident || copy->role != ROLE_TEMPORARY || sole_writer(trace, cast.uses[1].value) != position ||
-        updater < 0 || !step_is_map(&trace->steps.items[updater]) || !same_part(trace, position, updater) ||
+static void fuse_cast(Ir *ir, int position) {
+    BoundMap cast = *ir->steps.items[position].maps;
+    Value *weights = &ir->values.items[cast.uses[0].value], *copy = &ir->values.items[cast.uses[1].value];
+    const int updater = sole_writer(ir, cast.uses[0].value);
+    if (!weights->resident || copy->role != ROLE_TEMPORARY || sole_writer(ir, cast.uses[1].value) != position ||
+        updater < 0 || !step_is_map(&ir->steps.items[updater]) || !same_part(ir, position, updater) ||
         !ends_before(copy, updater))
         return;
-    BoundMap update = *trace->steps.items[updater].maps, fused;
+    BoundMap update = *ir->steps.items[updater].maps, fused;
     int output = update.map.input_count;
     while (update.uses[output].value != cast.uses[0].value)
         output++;
@@ -30,15 +30,15 @@ static void fuse_cast(Trace *trace, int position) {
         operand_elements(&update.map, output) != operand_elements(&cast.map, 0) ||
         !align_maps(&update, output, &cast, 0) || !fuse_maps(&fused, &update, ALL_OUTPUTS, &cast, ALL_OUTPUTS, true))
         return;
-    step_set_map(trace, updater, updater, &fused);
-    trace->steps.items[position].hoisted = true; // for the first replay, and for when others change the weights
+    step_set_map(ir, updater, updater, &fused);
+    ir->steps.items[position].hoisted = true; // for the first replay, and for when others change the weights
     copy->role = ROLE_DERIVED;
     copy->written = true;
     weights->invariant = true;
 }
 
-void fuse_casts_into_updates(Trace *trace) {
-    for (int position = 0; position < trace->steps.count && !trace->error; position++)
-        if (is_cast(&trace->steps.items[position]))
-            fuse_cast(trace, position);
+void fuse_casts_into_updates(Ir *ir) {
+    for (int position = 0; position < ir->steps.count && !ir->error; position++)
+        if (is_cast(&ir->steps.items[position]))
+            fuse_cast(ir, position);
 }

@@ -18,18 +18,18 @@ static int find_primary_output(const BoundMap *epilogue, bool of_any_type) {
     return found;
 }
 
-BoundMap store_of_raw_result(Trace *trace, int position) {
-    const Step *step = &trace->steps.items[position];
+BoundMap store_of_raw_result(Ir *ir, int position) {
+    const Step *step = &ir->steps.items[position];
     const Map *map = &step->epilogue->map;
     const DType dtype = map->operands[0].dtype;
     const size_t bytes = (size_t)(map->shape[0] * map->shape[1] * dtype_size(dtype));
-    const Use room = {trace_add_value(trace, (Value){ROLE_TEMPORARY, step->device, bytes})};
+    const Use room = {ir_add_value(ir, (Value){ROLE_TEMPORARY, step->device, bytes})};
     return matrix_copy(map->shape[0], map->shape[1], dtype, 16, step->epilogue->uses[0], room);
 }
 
-static int add_primary_output(Trace *trace, int position) {
-    const Step *step = &trace->steps.items[position];
-    const BoundMap store = store_of_raw_result(trace, position);
+static int add_primary_output(Ir *ir, int position) {
+    const Step *step = &ir->steps.items[position];
+    const BoundMap store = store_of_raw_result(ir, position);
     BoundMap fused, *epilogue = step->epilogue;
     step->uses[step->read_count] = store.uses[1];
     if (!fuse_maps(&fused, &store, ALL_OUTPUTS, epilogue, ALL_OUTPUTS, true))
@@ -56,15 +56,15 @@ static void put_first(Step *step, int primary) {
 }
 
 // Where no output has the raw result's type, a backend may need no memory for that result at all.
-static bool settle_converted(Trace *trace, int position) {
-    Step *step = &trace->steps.items[position];
+static bool settle_converted(Ir *ir, int position) {
+    Step *step = &ir->steps.items[position];
     const int primary = find_primary_output(step->epilogue, true);
     if (primary < 0 || !step->device->backend->converts_results)
         return false;
     const Step before = *step;
     const BoundMap epilogue = *step->epilogue;
     put_first(step, primary);
-    if (step_is_accepted(trace, step))
+    if (step_is_accepted(ir, step))
         return true;
     *step = before;
     *step->epilogue = epilogue;
@@ -72,17 +72,17 @@ static bool settle_converted(Trace *trace, int position) {
 }
 
 // An epilogue that the backend declines becomes a map right after the job.
-static void settle(Trace *trace, int position) {
-    Step *step = &trace->steps.items[position];
+static void settle(Ir *ir, int position) {
+    Step *step = &ir->steps.items[position];
     BoundMap *epilogue = step->epilogue;
     Map *map = &epilogue->map;
-    step_unlink(trace, position);
+    step_unlink(ir, position);
     int primary = find_primary_output(epilogue, false);
-    if (primary < 0 && settle_converted(trace, position)) {
-        step_link(trace, position);
+    if (primary < 0 && settle_converted(ir, position)) {
+        step_link(ir, position);
         return;
     }
-    primary = primary < 0 ? add_primary_output(trace, position) : primary;
+    primary = primary < 0 ? add_primary_output(ir, position) : primary;
     const int first = map->input_count;
     if (primary >= 0)
         put_first(step, primary);
@@ -90,22 +90,22 @@ static void settle(Trace *trace, int position) {
     const bool stores_raw = primary >= 0 && map->code[map->operands[first].value].code == CODE_LOAD &&
                             map->code[map->operands[first].value].a == 0;
     const bool is_plain_store = stores_raw && only_copies(map);
-    const bool accepted = primary >= 0 && !is_plain_store && step_is_accepted(trace, step);
+    const bool accepted = primary >= 0 && !is_plain_store && step_is_accepted(ir, step);
     if (!accepted)
         step->epilogue = NULL;
-    step_link(trace, position);
+    step_link(ir, position);
     if (accepted)
         return;
     if (!is_plain_store) {
         const uint32_t wanted = stores_raw ? ALL_OUTPUTS & ~1U : ALL_OUTPUTS; // the job itself writes output 0
         prune_outputs(epilogue, wanted);
-        step_set_map(trace, position + 1, position, epilogue);
+        step_set_map(ir, position + 1, position, epilogue);
     }
     free(epilogue);
 }
 
-void settle_epilogues(Trace *trace) {
-    for (int position = 0; position < trace->steps.count && !trace->error; position++)
-        if (trace->steps.items[position].epilogue)
-            settle(trace, position);
+void settle_epilogues(Ir *ir) {
+    for (int position = 0; position < ir->steps.count && !ir->error; position++)
+        if (ir->steps.items[position].epilogue)
+            settle(ir, position);
 }

@@ -23,7 +23,7 @@ static int sole_user(const Map *map, int position) {
     return count == 1 ? user : -1;
 }
 
-static Affine find_affine(const Trace *trace, const BoundMap *epilogue) {
+static Affine find_affine(const Ir *ir, const BoundMap *epilogue) {
     const Map *map = &epilogue->map;
     Affine affine = {0};
     bool fixed[MAP_MAX_CODE] = {0}; // invariant, and the same in every row
@@ -31,7 +31,7 @@ static Affine find_affine(const Trace *trace, const BoundMap *epilogue) {
         const Instruction *instruction = &map->code[i];
         const int args[] = {instruction->a, instruction->b, instruction->c};
         fixed[i] = instruction->code != CODE_LOAD ||
-                   (is_invariant(trace, &epilogue->uses[args[0]]) && !map->operands[args[0]].strides[0]);
+                   (is_invariant(ir, &epilogue->uses[args[0]]) && !map->operands[args[0]].strides[0]);
         for (int arg = 0; arg < code_arity(instruction->code); arg++)
             fixed[i] &= fixed[args[arg]];
         if (instruction->code == CODE_LOAD && args[0] == 0)
@@ -52,24 +52,24 @@ static Affine find_affine(const Trace *trace, const BoundMap *epilogue) {
 }
 
 // Adds a hoisted step that stores the last link's value, laid out as `output`, in a new value.
-static Use derive(Trace *trace, int position, BoundMap *bound, const Affine *affine, Operand output) {
+static Use derive(Ir *ir, int position, BoundMap *bound, const Affine *affine, Operand output) {
     Map *map = &bound->map;
-    Device *device = trace->steps.items[position].device;
+    Device *device = ir->steps.items[position].device;
     const size_t bytes = (size_t)(map->shape[0] * map->shape[1] * dtype_size(output.dtype));
     // A scale that is not finite shows in the bias. Only f16 has so little range that finite ones overflow the weights.
     const bool checked = map->shape[0] == 1 ? output.dtype != BK_BF16 : output.dtype == BK_F16;
     const Value derived = {ROLE_DERIVED, device, bytes, true, .must_be_finite = checked, .finite_as = output.dtype};
-    const Use use = {trace_add_value(trace, derived)};
+    const Use use = {ir_add_value(ir, derived)};
     output.value = affine->links[affine->count - 1];
     output.alignment = 16;
     map->output_count = 1;
     map->operands[map->input_count] = output;
     bound->uses[map->input_count] = use;
     prune_outputs(bound, ALL_OUTPUTS);
-    const int added = trace_add_step(trace, (Step){.hoisted = true});
+    const int added = ir_add_step(ir, (Step){.hoisted = true});
     if (added >= 0) {
-        step_set_map(trace, added, position, bound);
-        trace->steps.items[added].hoisted = true;
+        step_set_map(ir, added, position, bound);
+        ir->steps.items[added].hoisted = true;
     }
     return use;
 }
@@ -93,43 +93,43 @@ static bool describe_weights(const Step *step, Operand *weights, int64_t *rows) 
 }
 
 // For an affine f, f(x w) = x (scale w) + f(0). So the weights pass through the scales alone, and the bias is f(0).
-static void fold(Trace *trace, int position) {
-    const BoundMap whole = *trace->steps.items[position].epilogue;
-    const Affine affine = find_affine(trace, &whole);
+static void fold(Ir *ir, int position) {
+    const BoundMap whole = *ir->steps.items[position].epilogue;
+    const Affine affine = find_affine(ir, &whole);
     Operand weights;
     int64_t rows;
-    if (!affine.scales || !describe_weights(&trace->steps.items[position], &weights, &rows) ||
+    if (!affine.scales || !describe_weights(&ir->steps.items[position], &weights, &rows) ||
         map_operand_count(&whole.map) == MAP_MAX_OPERANDS)
         return;
-    const int input = job_weights(&trace->steps.items[position].job);
+    const int input = job_weights(&ir->steps.items[position].job);
     const int load = affine.links[0], end = affine.links[affine.count - 1];
     const uint8_t lane = whole.map.code[load].lane;
 
     BoundMap bound = whole;
     bound.map.shape[0] = rows;
     bound.map.operands[0] = weights;
-    bound.uses[0] = trace->steps.items[position].uses[input];
+    bound.uses[0] = ir->steps.items[position].uses[input];
     for (int i = 1; i < affine.count; i++) {
         Instruction *link = &bound.map.code[affine.links[i]];
         if (link->code == CODE_ADD || link->code == CODE_SUB)
             *link = (Instruction){CODE_CAST, lane, (uint16_t)affine.links[i - 1], lane};
     }
-    const Use scaled = derive(trace, position, &bound, &affine, weights);
+    const Use scaled = derive(ir, position, &bound, &affine, weights);
 
     bound = whole;
     bound.map.shape[0] = 1;
     bound.uses[0].value = NO_VALUE;
     bound.map.code[load] = (Instruction){CODE_CONSTANT, lane};
     const Operand row = {OPERAND_MEMORY, lane, 16, .strides = {0, 1}};
-    const Use bias = derive(trace, position, &bound, &affine, row);
-    if (trace->error)
+    const Use bias = derive(ir, position, &bound, &affine, row);
+    if (ir->error)
         return;
 
     // The bias is loaded at the end of the code, which pruning puts in order again.
-    Step *step = &trace->steps.items[position];
+    Step *step = &ir->steps.items[position];
     BoundMap *epilogue = step->epilogue;
     Map *map = &epilogue->map;
-    step_unlink(trace, position);
+    step_unlink(ir, position);
     const int operand = map->input_count++;
     memmove(map->operands + operand + 1, map->operands + operand, (size_t)map->output_count * sizeof(Operand));
     memmove(epilogue->uses + operand + 1, epilogue->uses + operand, (size_t)map->output_count * sizeof(Use));
@@ -140,15 +140,14 @@ static void fold(Trace *trace, int position) {
     prune_outputs(epilogue, ALL_OUTPUTS);
     step->uses[input] = scaled;
     step->job.views[input].alignment = 16;
-    step_link(trace, position);
+    step_link(ir, position);
 }
 
-void fold_scales_into_weights(Trace *trace) {
-    for (int position = 0, count = trace->steps.count; position < count && !trace->error && !trace->avoids_folding;
-         position++) {
-        const Step *step = &trace->steps.items[position];
+void fold_scales_into_weights(Ir *ir) {
+    for (int position = 0, count = ir->steps.count; position < count && !ir->error && !ir->avoids_folding; position++) {
+        const Step *step = &ir->steps.items[position];
         if (step->epilogue && step->job.constant_weights && job_record(&step->job)->linear_channels &&
             dtype_is_float(step->job.views[job_weights(&step->job)].dtype) && step->epilogue->map.length < MAP_MAX_CODE)
-            fold(trace, position);
+            fold(ir, position);
     }
 }

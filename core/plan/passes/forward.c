@@ -11,29 +11,28 @@ static bool is_dense_copy(const Step *step) {
            to->alignment >= from->alignment;
 }
 
-static void forward_copy(Trace *trace, int position) {
-    const BoundMap *copy = trace->steps.items[position].maps;
+static void forward_copy(Ir *ir, int position) {
+    const BoundMap *copy = ir->steps.items[position].maps;
     const Use from = copy->uses[0], to = copy->uses[1];
-    const Value *source = &trace->values.items[from.value], *target = &trace->values.items[to.value];
-    const int writer = sole_writer(trace, from.value);
+    const Value *source = &ir->values.items[from.value], *target = &ir->values.items[to.value];
+    const int writer = sole_writer(ir, from.value);
     if (source->role != ROLE_TEMPORARY || source->accesses.count != 2 || from.arg.integer ||
         source->bytes != (size_t)operand_bytes(copy, 0) || target->role != ROLE_SLOT || target->accesses.count != 1 ||
-        writer < 0 || !step_is_job(&trace->steps.items[writer]) || !same_part(trace, writer, position))
+        writer < 0 || !step_is_job(&ir->steps.items[writer]) || !same_part(ir, writer, position))
         return;
-    Step *job = &trace->steps.items[writer];
+    Step *job = &ir->steps.items[writer];
     if (job->uses[job->read_count].value != from.value || job->uses[job->read_count].arg.integer ||
         !job_flops(&job->job))
         return;
-    step_kill(trace, position);
-    step_unlink(trace, writer);
+    step_kill(ir, position);
+    step_unlink(ir, writer);
     job->uses[job->read_count] = to;
-    step_link(trace, writer);
+    step_link(ir, writer);
 }
 
 // In a graph, a library's kernel would have to be recorded again for each new address.
-void forward_copies(Trace *trace) {
-    for (int position = 0; position < trace->steps.count && !trace->error; position++)
-        if (is_dense_copy(&trace->steps.items[position]) &&
-            !trace->steps.items[position].device->backend->records_graphs)
-            forward_copy(trace, position);
+void forward_copies(Ir *ir) {
+    for (int position = 0; position < ir->steps.count && !ir->error; position++)
+        if (is_dense_copy(&ir->steps.items[position]) && !ir->steps.items[position].device->backend->records_graphs)
+            forward_copy(ir, position);
 }

@@ -2,33 +2,33 @@
 #include "core/plan/passes/passes.h"
 
 // Hoisted results live outside the arena for good, so only maps that make nothing larger than what they read qualify.
-static bool may_hoist(const Trace *trace, const BoundMap *bound, int position) {
+static bool may_hoist(const Ir *ir, const BoundMap *bound, int position) {
     const Map *map = &bound->map;
     int64_t largest = 0;
     for (int i = 0; i < map->input_count; i++) {
-        if (!is_invariant(trace, &bound->uses[i]))
+        if (!is_invariant(ir, &bound->uses[i]))
             return false;
         if (bound->uses[i].value >= 0)
             largest = MAX(largest, operand_elements(map, i));
     }
     for (int i = map->input_count; i < map_operand_count(map); i++)
-        if (trace->values.items[bound->uses[i].value].role != ROLE_TEMPORARY ||
-            sole_writer(trace, bound->uses[i].value) != position || operand_elements(map, i) > largest)
+        if (ir->values.items[bound->uses[i].value].role != ROLE_TEMPORARY ||
+            sole_writer(ir, bound->uses[i].value) != position || operand_elements(map, i) > largest)
             return false;
     return !uses_instruction(bound, CODE_CHECK);
 }
 
-void hoist_invariant_work(Trace *trace) {
-    for (int position = 0; position < trace->steps.count; position++) {
-        Step *step = &trace->steps.items[position];
+void hoist_invariant_work(Ir *ir) {
+    for (int position = 0; position < ir->steps.count; position++) {
+        Step *step = &ir->steps.items[position];
         if (step_is_job(step)) {
             const int weights = job_weights(&step->job);
-            const int constant = trace->serves_any_size ? CONSTANT_FOR_ANY_SIZE : true;
-            step->job.constant_weights = weights >= 0 && is_invariant(trace, &step->uses[weights]) ? constant : false;
+            const int constant = ir->serves_any_size ? CONSTANT_FOR_ANY_SIZE : true;
+            step->job.constant_weights = weights >= 0 && is_invariant(ir, &step->uses[weights]) ? constant : false;
         }
-        step->hoisted = step_is_map(step) && may_hoist(trace, step->maps, position);
+        step->hoisted = step_is_map(step) && may_hoist(ir, step->maps, position);
         for (int i = 0; step->hoisted && i < step->maps->map.output_count; i++) {
-            Value *value = &trace->values.items[step->maps->uses[step->maps->map.input_count + i].value];
+            Value *value = &ir->values.items[step->maps->uses[step->maps->map.input_count + i].value];
             value->role = ROLE_DERIVED;
             value->invariant = true;
         }

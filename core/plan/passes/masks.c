@@ -25,9 +25,9 @@ static bool skip_clip(Map *map, int position) {
     return true;
 }
 
-void simplify_masks(Trace *trace) {
-    for (int position = 0; position < trace->steps.count && !trace->error; position++) {
-        const BoundMap *old = step_map(&trace->steps.items[position]);
+void simplify_masks(Ir *ir) {
+    for (int position = 0; position < ir->steps.count && !ir->error; position++) {
+        const BoundMap *old = step_map(&ir->steps.items[position]);
         if (!old || !(uses_instruction(old, CODE_RELU) || uses_instruction(old, CODE_CLIP)))
             continue;
         BoundMap bound = *old;
@@ -37,6 +37,6 @@ void simplify_masks(Trace *trace) {
         if (!changed)
             continue;
         prune_outputs(&bound, ALL_OUTPUTS); // which also puts the code in order again
-        replace_step_map(trace, position, &bound);
+        replace_step_map(ir, position, &bound);
     }
 }

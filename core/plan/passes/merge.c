@@ -30,9 +30,9 @@ static bool keeps_clear(const Step *job, const BoundMap *epilogue) {
     return suits_offer(epilogue);
 }
 
-static bool try_fusing(const Trace *trace, int earlier, int later, int operand, BoundMap *fused) {
-    const Step *step = &trace->steps.items[earlier];
-    BoundMap first, second = *trace->steps.items[later].maps;
+static bool try_fusing(const Ir *ir, int earlier, int later, int operand, BoundMap *fused) {
+    const Step *step = &ir->steps.items[earlier];
+    BoundMap first, second = *ir->steps.items[later].maps;
     if (!fusion_target(step, &first) ||
         shape_product(first.map.shape, first.map.rank) != shape_product(second.map.shape, second.map.rank))
         return false;
@@ -47,7 +47,7 @@ static bool try_fusing(const Trace *trace, int earlier, int later, int operand, 
     bool exact = takes_extreme(&second) || uses_instruction(&second, CODE_EQ) || uses_instruction(&second, CODE_NE);
     for (int i = 0; i < first.map.output_count; i++) {
         const int output = first.map.input_count + i, value = first.uses[output].value;
-        bool needed = is_needed(trace, value, earlier, later);
+        bool needed = is_needed(ir, value, earlier, later);
         for (int j = 0; j < second.map.input_count; j++) {
             if (second.uses[j].value != value)
                 continue;
@@ -61,30 +61,30 @@ static bool try_fusing(const Trace *trace, int earlier, int later, int operand, 
            (step_is_map(step) || keeps_clear(step, fused));
 }
 
-static void install(Trace *trace, int earlier, int later, int position, const BoundMap *fused) {
-    Step *step = &trace->steps.items[earlier];
+static void install(Ir *ir, int earlier, int later, int position, const BoundMap *fused) {
+    Step *step = &ir->steps.items[earlier];
     if (step_is_map(step)) {
         if (!uses_instruction(step->maps, CODE_CHECK) &&
             uses_instruction(fused, CODE_CHECK)) // a failed check must name its own op
-            step->origin = trace->steps.items[later].origin;
-        step_set_map(trace, position, earlier, fused);
-        step_kill(trace, position == earlier ? later : earlier);
+            step->origin = ir->steps.items[later].origin;
+        step_set_map(ir, position, earlier, fused);
+        step_kill(ir, position == earlier ? later : earlier);
         return;
     }
-    BoundMap *epilogue = trace_copy_map(trace, fused);
+    BoundMap *epilogue = ir_copy_map(ir, fused);
     if (!epilogue)
         return;
-    step_kill(trace, later);
-    step_unlink(trace, earlier);
+    step_kill(ir, later);
+    step_unlink(ir, earlier);
     free(step->epilogue);
     step->epilogue = epilogue;
     step->uses[step->read_count].value = NO_VALUE;
-    step_link(trace, earlier);
+    step_link(ir, earlier);
 }
 
 // The last step before `position` that writes the value, or with `or_reads`, that touches it.
-static int previous_access(const Trace *trace, int number, int position, bool or_reads) {
-    const Value *value = &trace->values.items[number];
+static int previous_access(const Ir *ir, int number, int position, bool or_reads) {
+    const Value *value = &ir->values.items[number];
     int latest = -1;
     for (int i = 0; i < value->accesses.count; i++) {
         const Access access = value->accesses.items[i];
@@ -95,29 +95,29 @@ static int previous_access(const Trace *trace, int number, int position, bool or
 }
 
 // Producers are tried before steps that only read the same input.
-static void merge_one(Trace *trace, int later, bool may_sink) {
-    const BoundMap *bound = trace->steps.items[later].maps;
+static void merge_one(Ir *ir, int later, bool may_sink) {
+    const BoundMap *bound = ir->steps.items[later].maps;
     for (int turn = 0; turn < 2 * bound->map.input_count; turn++) {
         const int operand = turn % bound->map.input_count, value = bound->uses[operand].value;
         const bool sibling = turn >= bound->map.input_count;
         if (value < 0 || !operand_is_full(&bound->map, operand))
             continue;
-        const int earlier = previous_access(trace, value, later, sibling);
+        const int earlier = previous_access(ir, value, later, sibling);
         if (earlier < 0)
             continue;
-        const bool rises = may_move(trace, later, earlier);
+        const bool rises = may_move(ir, later, earlier);
         const bool sinks =
-            may_sink && !sibling && step_is_map(&trace->steps.items[earlier]) && may_move(trace, earlier, later);
+            may_sink && !sibling && step_is_map(&ir->steps.items[earlier]) && may_move(ir, earlier, later);
         BoundMap fused;
-        if ((rises || sinks) && try_fusing(trace, earlier, later, operand, &fused)) {
-            install(trace, earlier, later, rises ? earlier : later, &fused);
+        if ((rises || sinks) && try_fusing(ir, earlier, later, operand, &fused)) {
+            install(ir, earlier, later, rises ? earlier : later, &fused);
             return;
         }
     }
 }
 
-void merge_neighbours(Trace *trace, bool may_sink) {
-    for (int position = 0; position < trace->steps.count && !trace->error; position++)
-        if (step_is_map(&trace->steps.items[position]))
-            merge_one(trace, position, may_sink);
+void merge_neighbours(Ir *ir, bool may_sink) {
+    for (int position = 0; position < ir->steps.count && !ir->error; position++)
+        if (step_is_map(&ir->steps.items[position]))
+            merge_one(ir, position, may_sink);
 }

@@ -1,19 +1,19 @@
 #include "core/plan/passes/passes.h"
 
-void optimise_trace(Trace *trace) {
-    drop_dead_work(trace);
-    hoist_invariant_work(trace);
-    forward_copies(trace);
-    merge_neighbours(trace, false);
-    inline_producers(trace);
-    merge_neighbours(trace, true);
-    recompute_cheap_values(trace);
-    drop_dead_work(trace);
-    keep_raw_results(trace);
-    simplify_masks(trace);
-    fold_scales_into_weights(trace);
-    settle_epilogues(trace);
-    offer_prologues(trace);
-    fuse_casts_into_updates(trace);
-    batch_parameter_work(trace);
+void optimise_ir(Ir *ir) {
+    drop_dead_work(ir);
+    hoist_invariant_work(ir);
+    forward_copies(ir);
+    merge_neighbours(ir, false);
+    inline_producers(ir);
+    merge_neighbours(ir, true);
+    recompute_cheap_values(ir);
+    drop_dead_work(ir);
+    keep_raw_results(ir);
+    simplify_masks(ir);
+    fold_scales_into_weights(ir);
+    settle_epilogues(ir);
+    offer_prologues(ir);
+    fuse_casts_into_updates(ir);
+    batch_parameter_work(ir);
 }

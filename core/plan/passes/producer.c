@@ -1,14 +1,14 @@
 #include "core/plan/passes/producer.h"
 
-int round_trip_cost(const Trace *trace, int step) { return trace->steps.items[step].device->backend->round_trip_cost; }
+int round_trip_cost(const Ir *ir, int step) { return ir->steps.items[step].device->backend->round_trip_cost; }
 
 BoundMap *step_map(const Step *step) { return step_is_map(step) ? step->maps : step->epilogue; }
 
-bool producer_of(const Trace *trace, int value, BoundMap *producer) {
-    const int writer = sole_writer(trace, value);
-    if (writer < 0 || !step_is_map(&trace->steps.items[writer]) || trace->values.items[value].role == ROLE_SLOT)
+bool producer_of(const Ir *ir, int value, BoundMap *producer) {
+    const int writer = sole_writer(ir, value);
+    if (writer < 0 || !step_is_map(&ir->steps.items[writer]) || ir->values.items[value].role == ROLE_SLOT)
         return false;
-    *producer = *trace->steps.items[writer].maps;
+    *producer = *ir->steps.items[writer].maps;
     int output = producer->map.input_count;
     while (producer->uses[output].value != value)
         output++;
@@ -18,13 +18,12 @@ bool producer_of(const Trace *trace, int value, BoundMap *producer) {
     return true;
 }
 
-bool substitute(const Trace *trace, const BoundMap *producer, int reader, BoundMap *result) {
-    const Step *step = &trace->steps.items[reader];
-    const int output = producer->map.input_count, value = producer->uses[output].value,
-              writer = sole_writer(trace, value);
-    if (!step_map(step) || reader <= writer || step->device != trace->steps.items[writer].device ||
-        step->hoisted != trace->steps.items[writer].hoisted ||
-        inputs_change(trace, producer, writer, reader + !!step->epilogue))
+bool substitute(const Ir *ir, const BoundMap *producer, int reader, BoundMap *result) {
+    const Step *step = &ir->steps.items[reader];
+    const int output = producer->map.input_count, value = producer->uses[output].value, writer = sole_writer(ir, value);
+    if (!step_map(step) || reader <= writer || step->device != ir->steps.items[writer].device ||
+        step->hoisted != ir->steps.items[writer].hoisted ||
+        inputs_change(ir, producer, writer, reader + !!step->epilogue))
         return false;
     for (int i = 0; i < step->use_count; i++)
         if (step->uses[i].value == value)
@@ -41,19 +40,19 @@ bool substitute(const Trace *trace, const BoundMap *producer, int reader, BoundM
     return !step->epilogue || suits_offer(result);
 }
 
-void replace_step_map(Trace *trace, int reader, const BoundMap *bound) {
-    Step *step = &trace->steps.items[reader];
+void replace_step_map(Ir *ir, int reader, const BoundMap *bound) {
+    Step *step = &ir->steps.items[reader];
     if (!step->epilogue) {
-        step_set_map(trace, reader, reader, bound);
+        step_set_map(ir, reader, reader, bound);
         return;
     }
-    step_unlink(trace, reader);
+    step_unlink(ir, reader);
     *step->epilogue = *bound;
-    step_link(trace, reader);
+    step_link(ir, reader);
 }
 
-int list_readers(const Trace *trace, int number, int readers[MOST_READERS]) {
-    const Value *value = &trace->values.items[number];
+int list_readers(const Ir *ir, int number, int readers[MOST_READERS]) {
+    const Value *value = &ir->values.items[number];
     int count = 0;
     for (int i = 0; i < value->accesses.count; i++) {
         bool known = value->accesses.items[i].writes;
@@ -67,10 +66,10 @@ int list_readers(const Trace *trace, int number, int readers[MOST_READERS]) {
     return count;
 }
 
-bool feeds_extreme(const Trace *trace, int number) {
-    const Value *value = &trace->values.items[number];
+bool feeds_extreme(const Ir *ir, int number) {
+    const Value *value = &ir->values.items[number];
     for (int i = 0; i < value->accesses.count; i++) {
-        const BoundMap *bound = step_map(&trace->steps.items[value->accesses.items[i].step]);
+        const BoundMap *bound = step_map(&ir->steps.items[value->accesses.items[i].step]);
         if (bound && takes_extreme(bound))
             return true;
     }

@@ -2,17 +2,15 @@
 #include "core/plan/passes/producer.h"
 
 // Gives the job a prologue for each input that is the producer's output, in `prologues`.
-static bool make_prologues(const Trace *trace, const BoundMap *producer, int reader, BoundMap prologues[2],
-                           Step *offered) {
-    const int output = producer->map.input_count, value = producer->uses[output].value,
-              writer = sole_writer(trace, value);
-    *offered = trace->steps.items[reader];
-    if (!step_is_job(offered) || offered->device != trace->steps.items[writer].device ||
-        inputs_change(trace, producer, writer, reader + 1))
+static bool make_prologues(const Ir *ir, const BoundMap *producer, int reader, BoundMap prologues[2], Step *offered) {
+    const int output = producer->map.input_count, value = producer->uses[output].value, writer = sole_writer(ir, value);
+    *offered = ir->steps.items[reader];
+    if (!step_is_job(offered) || offered->device != ir->steps.items[writer].device ||
+        inputs_change(ir, producer, writer, reader + 1))
         return false;
     for (int i = 0, count = step_use_count(offered); i < count; i++) {
         bool writes;
-        const Use use = *step_use(&trace->steps.items[reader], i, &writes);
+        const Use use = *step_use(&ir->steps.items[reader], i, &writes);
         int64_t rows, channels;
         if (use.value != value)
             continue;
@@ -28,42 +26,42 @@ static bool make_prologues(const Trace *trace, const BoundMap *producer, int rea
     return true;
 }
 
-static void install_prologues(Trace *trace, int reader, const Step *offered) {
-    Step *step = &trace->steps.items[reader];
-    step_unlink(trace, reader);
+static void install_prologues(Ir *ir, int reader, const Step *offered) {
+    Step *step = &ir->steps.items[reader];
+    step_unlink(ir, reader);
     for (int i = 0; i < 2; i++)
         if (!step->prologues[i] && offered->prologues[i] &&
-            (step->prologues[i] = trace_copy_map(trace, offered->prologues[i])))
+            (step->prologues[i] = ir_copy_map(ir, offered->prologues[i])))
             step->uses[i] = (Use){NO_VALUE};
-    step_link(trace, reader);
+    step_link(ir, reader);
 }
 
 // All of the readers must take it, or the value would be stored anyway.
-static void offer_value(Trace *trace, int value) {
+static void offer_value(Ir *ir, int value) {
     BoundMap producer, prologues[MOST_READERS][2];
     Step offered[MOST_READERS];
     int readers[MOST_READERS];
-    const int count = list_readers(trace, value, readers), writer = sole_writer(trace, value);
-    if (count < 1 || !producer_of(trace, value, &producer) || trace->steps.items[writer].maps->map.output_count > 1 ||
-        (count > 1 && cost_per_element(&producer) > round_trip_cost(trace, writer)))
+    const int count = list_readers(ir, value, readers), writer = sole_writer(ir, value);
+    if (count < 1 || !producer_of(ir, value, &producer) || ir->steps.items[writer].maps->map.output_count > 1 ||
+        (count > 1 && cost_per_element(&producer) > round_trip_cost(ir, writer)))
         return;
     const int64_t stored = operand_bytes(&producer, producer.map.input_count), loaded = input_bytes(&producer);
     const int64_t bytes_if_fused = count * loaded, bytes_if_stored = loaded + (count + 1) * stored;
     if (bytes_if_fused >= bytes_if_stored)
         return;
     for (int i = 0; i < count; i++)
-        if (!make_prologues(trace, &producer, readers[i], prologues[i], &offered[i]))
+        if (!make_prologues(ir, &producer, readers[i], prologues[i], &offered[i]))
             return;
     for (int i = 0; i < count; i++)
-        if (!step_is_accepted(trace, &offered[i]))
+        if (!step_is_accepted(ir, &offered[i]))
             return;
     for (int i = 0; i < count; i++)
-        install_prologues(trace, readers[i], &offered[i]);
-    step_kill(trace, writer);
+        install_prologues(ir, readers[i], &offered[i]);
+    step_kill(ir, writer);
 }
 
-void offer_prologues(Trace *trace) {
-    for (int value = 0; value < trace->values.count && !trace->error; value++)
-        if (trace->values.items[value].role == ROLE_TEMPORARY)
-            offer_value(trace, value);
+void offer_prologues(Ir *ir) {
+    for (int value = 0; value < ir->values.count && !ir->error; value++)
+        if (ir->values.items[value].role == ROLE_TEMPORARY)
+            offer_value(ir, value);
 }

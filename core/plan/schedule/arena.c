@@ -103,7 +103,7 @@ static size_t place_all(Lifetime **order, int count) {
     return total;
 }
 
-bk_error *lay_out_arena(Executable *executable, const Trace *trace, const int *step_of_action) {
+bk_error *lay_out_arena(Executable *executable, const Ir *ir, const int *step_of_action) {
     const size_t count = (size_t)executable->values.count + 1;
     Lifetime *lives = calloc(count, sizeof(Lifetime) + sizeof(Lifetime *));
     if (!lives)
@@ -111,8 +111,8 @@ bk_error *lay_out_arena(Executable *executable, const Trace *trace, const int *s
     Lifetime **order = (Lifetime **)(lives + count);
     find_lives(executable, lives);
     for (int i = 0; i < executable->actions.count; i++)
-        if (step_is_map(&trace->steps.items[step_of_action[i]]))
-            reuse_in_place(executable, trace->steps.items[step_of_action[i]].maps, i, lives);
+        if (step_is_map(&ir->steps.items[step_of_action[i]]))
+            reuse_in_place(executable, ir->steps.items[step_of_action[i]].maps, i, lives);
     int roots = 0;
     for (int i = 0; i < executable->values.count; i++) {
         const Value *value = &executable->values.items[i];

@@ -1,10 +1,10 @@
 // Finding the jobs that hand their result straight to the next, so that a backend can keep it out of memory.
 #include "core/plan/schedule/executable.h"
 
-static int next_in_part(const Trace *trace, int position) {
-    for (int next = position + 1; next < trace->steps.count; next++)
-        if (trace->steps.items[next].alive && !trace->steps.items[next].hoisted)
-            return same_part(trace, position, next) ? next : -1;
+static int next_in_part(const Ir *ir, int position) {
+    for (int next = position + 1; next < ir->steps.count; next++)
+        if (ir->steps.items[next].alive && !ir->steps.items[next].hoisted)
+            return same_part(ir, position, next) ? next : -1;
     return -1;
 }
 
@@ -25,12 +25,12 @@ static int uses_of(const Step *step, int value) {
 }
 
 // The temporary that is the first output of one step and input 0 of the other, and nothing else to anyone.
-static int passed_value(const Trace *trace, const Step *from, const Step *to) {
+static int passed_value(const Ir *ir, const Step *from, const Step *to) {
     const Use *output = &from->uses[from->read_count], *input = &to->uses[0];
     if (output->value < 0 || output->value != input->value || output->arg.integer != input->arg.integer ||
         !views_match(&from->job.views[from->read_count], &to->job.views[0]))
         return NO_VALUE;
-    const Value *value = &trace->values.items[output->value];
+    const Value *value = &ir->values.items[output->value];
     const int own_uses = from->epilogue ? 3 : 1;
     const bool is_private = uses_of(from, output->value) == own_uses && value->accesses.count == own_uses + 1;
     return value->role == ROLE_TEMPORARY && is_private ? output->value : NO_VALUE;
@@ -46,12 +46,12 @@ static bool writes_into(const Step *writer, const Step *other, int passed) {
     return false;
 }
 
-static bool extend(const Trace *trace, StepGroup *group) {
-    const Step *steps = trace->steps.items;
-    const int last = group->positions[group->count - 1], next = next_in_part(trace, last);
+static bool extend(const Ir *ir, StepGroup *group) {
+    const Step *steps = ir->steps.items;
+    const int last = group->positions[group->count - 1], next = next_in_part(ir, last);
     if (next < 0 || !step_is_job(&steps[next]))
         return false;
-    const int passed = passed_value(trace, &steps[last], &steps[next]);
+    const int passed = passed_value(ir, &steps[last], &steps[next]);
     for (const int *link = group->positions; link < group->positions + group->count; link++)
         if (passed == NO_VALUE || writes_into(&steps[*link], &steps[next], passed) ||
             writes_into(&steps[next], &steps[*link], NO_VALUE))
@@ -61,24 +61,23 @@ static bool extend(const Trace *trace, StepGroup *group) {
     return true;
 }
 
-StepGroup group_from(Trace *trace, int position) {
-    const Step *step = &trace->steps.items[position];
+StepGroup group_from(Ir *ir, int position) {
+    const Step *step = &ir->steps.items[position];
     const Backend *backend = step->device->backend;
     StepGroup group = {.positions = {position}, .count = 1};
     while (backend->prepare_chain && step_is_job(step) && !step->hoisted && group.count < MAX_CHAIN &&
-           extend(trace, &group))
+           extend(ir, &group))
         continue;
     if (group.count > 1) {
         Job jobs[MAX_CHAIN];
         for (int i = 0; i < group.count; i++)
-            jobs[i] = step_job(&trace->steps.items[group.positions[i]]);
-        trace_check(trace,
-                    error_prefix(backend->prepare_chain(step->device, jobs, group.count, &group.count, &group.kernel),
-                                 "%s", step->origin));
+            jobs[i] = step_job(&ir->steps.items[group.positions[i]]);
+        ir_check(ir, error_prefix(backend->prepare_chain(step->device, jobs, group.count, &group.count, &group.kernel),
+                                  "%s", step->origin));
     }
     if (!group.kernel) {
         group.count = 1;
-        group.kernel = step->external ? retain(step->external) : step_prepare(trace, step);
+        group.kernel = step->external ? retain(step->external) : step_prepare(ir, step);
     }
     return group;
 }

@@ -2,8 +2,8 @@
 
 #include "base/hash.h"
 
-static int scratch_value(Trace *trace, Role role, Device *device, size_t bytes) {
-    return bytes ? trace_add_value(trace, (Value){role, device, bytes}) : NO_VALUE;
+static int scratch_value(Ir *ir, Role role, Device *device, size_t bytes) {
+    return bytes ? ir_add_value(ir, (Value){role, device, bytes}) : NO_VALUE;
 }
 
 static bool add_uses(Executable *executable, const Step *step, const StepGroup *group) {
@@ -39,12 +39,12 @@ static void add_to_recipe(Action *action, const Step *step, int first_use) {
         hash_bytes(&step->job.views[input], sizeof(View), mix_bits(action->recipe) ^ action->kernel->packing);
 }
 
-static void add_action(Trace *trace, Executable *executable, const StepGroup *group) {
-    const Step *step = &trace->steps.items[group->positions[0]];
+static void add_action(Ir *ir, Executable *executable, const StepGroup *group) {
+    const Step *step = &ir->steps.items[group->positions[0]];
     Kernel *kernel = group->kernel;
     if (!kernel) {
-        trace_check(trace, fail(BK_ERROR_UNSUPPORTED, "%s: %s declined a fusion that it had accepted", step->origin,
-                                step->device->name));
+        ir_check(ir, fail(BK_ERROR_UNSUPPORTED, "%s: %s declined a fusion that it had accepted", step->origin,
+                          step->device->name));
         return;
     }
     Action action = {kernel,
@@ -52,22 +52,22 @@ static void add_action(Trace *trace, Executable *executable, const StepGroup *gr
                      step->origin,
                      executable->uses.count,
                      0,
-                     scratch_value(trace, ROLE_TEMPORARY, step->device, kernel->workspace_bytes),
-                     scratch_value(trace, ROLE_DERIVED, step->device, kernel->packed_bytes),
+                     scratch_value(ir, ROLE_TEMPORARY, step->device, kernel->workspace_bytes),
+                     scratch_value(ir, ROLE_DERIVED, step->device, kernel->packed_bytes),
                      .external = step->external != NULL,
                      .recordable = !step->hoisted && step->device->backend->records_graphs &&
-                                   step->device == trace->device && (!step->external || step->recordable),
+                                   step->device == ir->device && (!step->external || step->recordable),
                      .kind = step->job.kind,
                      .on_the_side = job_record(&step->job)->runs_aside};
     Text text = {0};
     bool fits = true;
     for (int link = 0; link < group->count && fits; link++) {
-        step = &trace->steps.items[group->positions[link]];
+        step = &ir->steps.items[group->positions[link]];
         if (link)
             text_add(&text, " | ");
         describe_step(step, &action, &text);
         if (link < group->count - 1) // neither written nor read
-            action.bytes -= 2 * (double)trace->values.items[group->passed[link]].bytes;
+            action.bytes -= 2 * (double)ir->values.items[group->passed[link]].bytes;
         add_to_recipe(&action, step, executable->uses.count - action.first_use);
         fits = add_uses(executable, step, group);
     }
@@ -79,15 +79,15 @@ static void add_action(Trace *trace, Executable *executable, const StepGroup *gr
         text_free(&text);
     }
     if (!fits || text.failed)
-        trace_check(trace, out_of_memory());
+        ir_check(ir, out_of_memory());
 }
 
-static void add_actions(Trace *trace, Executable *executable, bool hoisted, int *step_of_action) {
-    for (int position = 0; position < trace->steps.count && !trace->error; position++)
-        if (trace->steps.items[position].alive && trace->steps.items[position].hoisted == hoisted) {
+static void add_actions(Ir *ir, Executable *executable, bool hoisted, int *step_of_action) {
+    for (int position = 0; position < ir->steps.count && !ir->error; position++)
+        if (ir->steps.items[position].alive && ir->steps.items[position].hoisted == hoisted) {
             step_of_action[executable->actions.count] = position;
-            const StepGroup group = group_from(trace, position);
-            add_action(trace, executable, &group);
+            const StepGroup group = group_from(ir, position);
+            add_action(ir, executable, &group);
             position = group.positions[group.count - 1];
         }
 }
@@ -110,24 +110,24 @@ static void destroy_executable(void *object) {
     free(executable);
 }
 
-Executable *executable_build(Scope *scope, Trace *trace) {
+Executable *executable_build(Scope *scope, Ir *ir) {
     static const ObjectKind executable_kind = {"executable", destroy_executable};
     Executable *executable = scope_own(scope, object_new(&executable_kind, sizeof *executable));
-    int *step_of_action = scope_allocate(scope, (size_t)trace->steps.count + 1, sizeof(int));
+    int *step_of_action = scope_allocate(scope, (size_t)ir->steps.count + 1, sizeof(int));
     if (!executable || !step_of_action)
         return NULL;
-    executable->device = trace->device;
-    add_actions(trace, executable, true, step_of_action);
+    executable->device = ir->device;
+    add_actions(ir, executable, true, step_of_action);
     executable->hoisted_count = executable->actions.count;
-    add_actions(trace, executable, false, step_of_action);
-    for (int i = 0; i < trace->values.count && !trace->error; i++) {
-        Value value = trace->values.items[i];
+    add_actions(ir, executable, false, step_of_action);
+    for (int i = 0; i < ir->values.count && !ir->error; i++) {
+        Value value = ir->values.items[i];
         memset(&value.accesses, 0, sizeof value.accesses);
         if (!ARRAY_PUSH(&executable->values, value))
-            trace_check(trace, out_of_memory());
+            ir_check(ir, out_of_memory());
     }
-    const bool built = scope_check(scope, retain(trace->error)) &&
-                       scope_check(scope, lay_out_arena(executable, trace, step_of_action)) &&
+    const bool built = scope_check(scope, retain(ir->error)) &&
+                       scope_check(scope, lay_out_arena(executable, ir, step_of_action)) &&
                        scope_check(scope, order_actions(executable));
     return built ? executable : NULL;
 }

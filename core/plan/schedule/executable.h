@@ -1,4 +1,4 @@
-// An optimised trace: its kernels, and where each value lies. Once it is built, threads share it.
+// Optimised IR, ready to run: its kernels, and where each value lies. Once it is built, threads share it.
 #pragma once
 
 #include "core/plan/ir/log.h"
@@ -59,7 +59,7 @@ typedef struct {
 // In lower.c. Numbers count as one only if they did before and are equal in `numbers` too. The scope owns the result.
 Executable *executable_from_log(Scope *scope, const Log *log, const Arg *numbers, const Assumptions *assumptions);
 
-Executable *executable_build(Scope *scope, Trace *trace); // the scope owns it
+Executable *executable_build(Scope *scope, Ir *ir); // the scope owns it
 
 // The steps that one kernel runs: several if the backend takes them as a chain.
 typedef struct {
@@ -69,8 +69,8 @@ typedef struct {
 } StepGroup;
 
 // The parts of executable_build().
-StepGroup group_from(Trace *trace, int position); // the caller owns the kernel
-bk_error *lay_out_arena(Executable *executable, const Trace *trace, const int *step_of_action);
+StepGroup group_from(Ir *ir, int position); // the caller owns the kernel
+bk_error *lay_out_arena(Executable *executable, const Ir *ir, const int *step_of_action);
 bk_error *order_actions(Executable *executable);
 void describe_step(const Step *step, Action *action, Text *text);
 

@@ -1,4 +1,4 @@
-// From a log to a trace, and on to an executable.
+// From a log to the IR, and on to an executable.
 #include "base/hash.h"
 #include "base/table.h"
 #include "core/plan/passes/passes.h"
@@ -25,26 +25,25 @@ static void group_numbers(Scope *scope, const Log *log, const Arg *numbers, cons
     table_free(&groups);
 }
 
-static void add_steps(Trace *trace, const LogReader *call) {
+static void add_steps(Ir *ir, const LogReader *call) {
     const CallHeader *header = &call->header;
-    if (!trace->device || (trace->device->backend->host_memory && !header->device->backend->host_memory))
-        trace->device = header->device;
+    if (!ir->device || (ir->device->backend->host_memory && !header->device->backend->host_memory))
+        ir->device = header->device;
     Step step = {true, .device = header->device, .origin = header->origin, .job = call->job};
     step.job.maps = NULL;
     step.job.map_count = 0;
 
     // The maps of one job become steps of their own, and are gathered again once each has been fused.
     const int count = map_operand_count(call->job.maps);
-    for (int i = 0; i < call->job.map_count && (step.maps = trace_copy_map(trace, &(BoundMap){call->job.maps[i]}));
-         i++) {
+    for (int i = 0; i < call->job.map_count && (step.maps = ir_copy_map(ir, &(BoundMap){call->job.maps[i]})); i++) {
         step.map_count = 1;
         memcpy(step.maps->uses, call->uses.items + (ptrdiff_t)i * count, (size_t)count * sizeof(Use));
-        trace_add_step(trace, step);
+        ir_add_step(ir, step);
     }
     if (call->job.map_count)
         return;
     if (!(step.uses = calloc((size_t)header->use_count + 1, sizeof(Use)))) {
-        trace_check(trace, out_of_memory());
+        ir_check(ir, out_of_memory());
         return;
     }
     memcpy(step.uses, call->uses.items, (size_t)header->use_count * sizeof(Use));
@@ -52,29 +51,29 @@ static void add_steps(Trace *trace, const LogReader *call) {
     step.read_count = header->read_count;
     step.external = retain(call->external);
     step.recordable = header->recordable;
-    trace_add_step(trace, step);
-    trace_add_step(trace, (Step){0});
+    ir_add_step(ir, step);
+    ir_add_step(ir, (Step){0});
 }
 
-static void fill_trace(Trace *trace, const Log *log, const int *first_equal, const bool *varies) {
+static void fill_ir(Ir *ir, const Log *log, const int *first_equal, const bool *varies) {
     for (int i = 0; i < log->values.count; i++) {
         Value value = log->values.items[i];
         value.invariant &= !varies[i];
         value.resident &= !varies[i];
-        trace_add_value(trace, value);
+        ir_add_value(ir, value);
     }
     LogReader reader = {log};
-    while (!trace->error && log_read_call(&reader)) {
+    while (!ir->error && log_read_call(&reader)) {
         for (Use *use = reader.uses.items; use < reader.uses.items + reader.header.use_count; use++) {
             if (use->number)
                 use->arg.integer = first_equal[use->arg.integer];
             if (use->number && varies[log->values.count + use->arg.integer])
                 use->number = VARYING_NUMBER;
         }
-        add_steps(trace, &reader);
+        add_steps(ir, &reader);
     }
     if (reader.failed)
-        trace_check(trace, out_of_memory());
+        ir_check(ir, out_of_memory());
     log_reader_free(&reader);
 }
 
@@ -110,13 +109,13 @@ Executable *executable_from_log(Scope *scope, const Log *log, const Arg *numbers
         if (assumptions->varies)
             memcpy(own.varies, assumptions->varies, (size_t)input_count * sizeof *own.varies);
         group_numbers(scope, log, numbers, assumptions->first_equal, own.first_equal);
-        Trace trace = {.error = retain(scope->error),
-                       .avoids_folding = own.avoids_folding,
-                       .serves_any_size = own.serves_any_size};
-        fill_trace(&trace, log, own.first_equal, own.varies);
-        optimise_trace(&trace);
-        executable = executable_build(scope, &trace);
-        trace_free(&trace);
+        Ir ir = {.error = retain(scope->error),
+                 .avoids_folding = own.avoids_folding,
+                 .serves_any_size = own.serves_any_size};
+        fill_ir(&ir, log, own.first_equal, own.varies);
+        optimise_ir(&ir);
+        executable = executable_build(scope, &ir);
+        ir_free(&ir);
     }
     if (!executable) {
         free(own.varies);

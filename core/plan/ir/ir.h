@@ -1,5 +1,5 @@
-// A trace is the form of a log that passes rewrite: steps, which are kernel calls, and the values that they use.
-// A step never changes its position in the list: it dies, or is absorbed by another.
+// The intermediate representation of a log, which passes rewrite: steps, which are kernel calls, and the values that
+// they use. A step never changes its position in the list: it dies, or is absorbed by another.
 #pragma once
 
 #include "core/plan/ir/bound_map.h"
@@ -55,14 +55,14 @@ typedef struct {
     Device *device;                       // the arena's
     bool avoids_folding, serves_any_size; // see Assumptions
     bk_error *error;                      // the first; the passes stop changing things once there is one
-} Trace;
+} Ir;
 
-void trace_free(Trace *trace);
-void trace_check(Trace *trace, bk_error *error);
-int trace_add_value(Trace *trace, Value value); // NO_VALUE on failure
+void ir_free(Ir *ir);
+void ir_check(Ir *ir, bk_error *error);
+int ir_add_value(Ir *ir, Value value); // NO_VALUE on failure
 // Takes over what the step points to, and lists its accesses. Its position, or -1 on failure.
-int trace_add_step(Trace *trace, Step step);
-BoundMap *trace_copy_map(Trace *trace, const BoundMap *bound); // null on failure
+int ir_add_step(Ir *ir, Step step);
+BoundMap *ir_copy_map(Ir *ir, const BoundMap *bound); // null on failure
 
 // A step's uses, in the order of its Args.
 int step_use_count(const Step *step);
@@ -71,28 +71,28 @@ static inline bool step_is_map(const Step *step) { return step->alive && step->m
 static inline bool step_is_job(const Step *step) { return step->alive && !step->external && !step->map_count; }
 
 // These keep the values' accesses right: call the first before changing a step's uses, and the second after.
-void step_unlink(Trace *trace, int position);
-void step_link(Trace *trace, int position);
-void add_access(Trace *trace, int number, Access access);
-void step_kill(Trace *trace, int position);
+void step_unlink(Ir *ir, int position);
+void step_link(Ir *ir, int position);
+void add_access(Ir *ir, int number, Access access);
+void step_kill(Ir *ir, int position);
 // Makes a dead step a map like step `model`, or gives a map another map.
-void step_set_map(Trace *trace, int position, int model, const BoundMap *bound);
+void step_set_map(Ir *ir, int position, int model, const BoundMap *bound);
 
 Job step_job(const Step *step); // without its maps
 // The kernel for a step that is a job or maps, or null if its offers are declined. The caller owns the reference.
-Kernel *step_prepare(Trace *trace, const Step *step);
-bool step_is_accepted(Trace *trace, const Step *step); // whether the backend takes its prologues and epilogue
+Kernel *step_prepare(Ir *ir, const Step *step);
+bool step_is_accepted(Ir *ir, const Step *step); // whether the backend takes its prologues and epilogue
 
-bool same_part(const Trace *trace, int step, int other); // on one device, and both hoisted or neither
+bool same_part(const Ir *ir, int step, int other); // on one device, and both hoisted or neither
 // Whether some step from `first` up to but not including `last` writes the value, or with `reads_count` touches it.
-bool is_accessed(const Trace *trace, int number, int first, int last, bool reads_count);
+bool is_accessed(const Ir *ir, int number, int first, int last, bool reads_count);
 // Whether the step could run right beside `target` instead, as far as the steps between them go.
-bool may_move(const Trace *trace, int position, int target);
+bool may_move(const Ir *ir, int position, int target);
 // Whether some step from `first` up to but not including `last` writes one of the map's inputs.
-bool inputs_change(const Trace *trace, const BoundMap *bound, int first, int last);
-int sole_writer(const Trace *trace, int number); // -1 unless exactly one access writes it
+bool inputs_change(const Ir *ir, const BoundMap *bound, int first, int last);
+int sole_writer(const Ir *ir, int number); // -1 unless exactly one access writes it
 // Whether what step `writer` stores there matters to anyone but step `except`.
-bool is_needed(const Trace *trace, int number, int writer, int except);
+bool is_needed(const Ir *ir, int number, int writer, int except);
 
 // A job's view as the dense (rows, channels) matrix that offers run over. False if it is not one, or takes none.
 bool view_as_matrix(const Job *job, int number, int64_t *rows, int64_t *channels);

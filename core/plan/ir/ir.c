@@ -1,4 +1,4 @@
-#include "core/plan/ir/trace.h"
+#include "core/plan/ir/ir.h"
 
 #include "core/launch/kernel_cache.h"
 
@@ -12,47 +12,47 @@ static void free_step(Step *step) {
     *step = (Step){0};
 }
 
-void trace_free(Trace *trace) {
-    for (int i = 0; i < trace->steps.count; i++)
-        free_step(&trace->steps.items[i]);
-    for (int i = 0; i < trace->values.count; i++)
-        free(trace->values.items[i].accesses.items);
-    free(trace->steps.items);
-    free(trace->values.items);
-    release(trace->error);
-    *trace = (Trace){0};
+void ir_free(Ir *ir) {
+    for (int i = 0; i < ir->steps.count; i++)
+        free_step(&ir->steps.items[i]);
+    for (int i = 0; i < ir->values.count; i++)
+        free(ir->values.items[i].accesses.items);
+    free(ir->steps.items);
+    free(ir->values.items);
+    release(ir->error);
+    *ir = (Ir){0};
 }
 
-void trace_check(Trace *trace, bk_error *error) {
-    if (trace->error)
+void ir_check(Ir *ir, bk_error *error) {
+    if (ir->error)
         release(error);
     else
-        trace->error = error;
+        ir->error = error;
 }
 
-int trace_add_value(Trace *trace, Value value) {
-    if (ARRAY_PUSH(&trace->values, value))
-        return trace->values.count - 1;
-    trace_check(trace, out_of_memory());
+int ir_add_value(Ir *ir, Value value) {
+    if (ARRAY_PUSH(&ir->values, value))
+        return ir->values.count - 1;
+    ir_check(ir, out_of_memory());
     return NO_VALUE;
 }
 
-int trace_add_step(Trace *trace, Step step) {
-    if (trace->error || !ARRAY_PUSH(&trace->steps, step)) {
+int ir_add_step(Ir *ir, Step step) {
+    if (ir->error || !ARRAY_PUSH(&ir->steps, step)) {
         free_step(&step);
-        trace_check(trace, out_of_memory());
+        ir_check(ir, out_of_memory());
         return -1;
     }
-    step_link(trace, trace->steps.count - 1);
-    return trace->steps.count - 1;
+    step_link(ir, ir->steps.count - 1);
+    return ir->steps.count - 1;
 }
 
-BoundMap *trace_copy_map(Trace *trace, const BoundMap *bound) {
+BoundMap *ir_copy_map(Ir *ir, const BoundMap *bound) {
     BoundMap *copy = malloc(sizeof *copy);
     if (copy)
         *copy = *bound;
     else
-        trace_check(trace, out_of_memory());
+        ir_check(ir, out_of_memory());
     return copy;
 }
 
@@ -85,21 +85,21 @@ Use *step_use(const Step *step, int position, bool *writes) {
     return &bound->uses[position];
 }
 
-void step_kill(Trace *trace, int position) {
-    step_unlink(trace, position);
-    free_step(&trace->steps.items[position]);
+void step_kill(Ir *ir, int position) {
+    step_unlink(ir, position);
+    free_step(&ir->steps.items[position]);
 }
 
-void step_set_map(Trace *trace, int position, int model, const BoundMap *bound) {
-    BoundMap *copy = trace_copy_map(trace, bound);
+void step_set_map(Ir *ir, int position, int model, const BoundMap *bound) {
+    BoundMap *copy = ir_copy_map(ir, bound);
     if (!copy)
         return;
-    const Step like = trace->steps.items[model];
+    const Step like = ir->steps.items[model];
     map_normalize(&copy->map);
-    step_kill(trace, position);
-    trace->steps.items[position] = (Step){
+    step_kill(ir, position);
+    ir->steps.items[position] = (Step){
         true, like.hoisted, like.device, like.origin, {JOB_MAP, .modes = like.job.modes}, .maps = copy, .map_count = 1};
-    step_link(trace, position);
+    step_link(ir, position);
 }
 
 Job step_job(const Step *step) {
@@ -111,33 +111,33 @@ Job step_job(const Step *step) {
     return job;
 }
 
-Kernel *step_prepare(Trace *trace, const Step *step) {
+Kernel *step_prepare(Ir *ir, const Step *step) {
     Job job = step_job(step);
     Map *maps = step->map_count ? malloc((size_t)step->map_count * sizeof *maps) : NULL;
     if (step->map_count && !maps)
-        trace_check(trace, out_of_memory());
+        ir_check(ir, out_of_memory());
     for (int i = 0; maps && i < step->map_count; i++)
         maps[i] = step->maps[i].map;
     job.maps = maps;
     job.map_count = step->map_count;
     Kernel *kernel = NULL;
-    if (!trace->error)
-        trace_check(trace, error_prefix(kernel_for(step->device, &job, &kernel), "%s", step->origin));
+    if (!ir->error)
+        ir_check(ir, error_prefix(kernel_for(step->device, &job, &kernel), "%s", step->origin));
     free(maps);
     return kernel;
 }
 
-bool step_is_accepted(Trace *trace, const Step *step) {
+bool step_is_accepted(Ir *ir, const Step *step) {
     const Backend *backend = step->device->backend;
     if (!backend->accepts) {
-        Kernel *kernel = step_prepare(trace, step);
+        Kernel *kernel = step_prepare(ir, step);
         release(kernel);
         return kernel != NULL;
     }
     const Job job = step_job(step);
     bool accepted = false;
-    if (!trace->error)
-        trace_check(trace, error_prefix(backend->accepts(step->device, &job, &accepted), "%s", step->origin));
+    if (!ir->error)
+        ir_check(ir, error_prefix(backend->accepts(step->device, &job, &accepted), "%s", step->origin));
     return accepted;
 }
 
