@@ -176,11 +176,13 @@ static Slot read_bias(const Task *task, int position, int a_scale, int b_scale) 
     if (!bias || !REQUIRE(scope, bias->dtype == BK_I32, BK_ERROR_TYPE, "the bias has type %s, but must have i32",
                           dtype_name(bias->dtype)))
         return (Slot){0};
-    Tensor *known = host_number(task, a_scale), *scale = task_input(task, b_scale);
-    scale = CALL(task, "mul", NO_ATTRS, scale, known ? known : task_input(task, a_scale));
-    if (has_option(task, "alpha") && float_option(task, "alpha") != 1)
-        scale = CALL(task, "mul", NO_ATTRS, scale, number(scope, float_option(task, "alpha")));
-    return (Slot){CALL(task, "mul", NO_ATTRS, bias, scale)};
+    Tensor *unit = number(scope, has_option(task, "alpha") ? float_option(task, "alpha") : 1);
+    const int positions[] = {a_scale, b_scale};
+    for (int i = 0; i < COUNT_OF(positions); i++) {
+        Tensor *known = host_number(task, positions[i]);
+        unit = times(scope, unit, known ? known : task_input(task, positions[i]));
+    }
+    return (Slot){task_cast(task, times(scope, bias, unit), BK_F32)};
 }
 
 #define RUN_AS(task, name, ...) run_as(task, name, (Slot[]){__VA_ARGS__}, COUNT_OF(((Slot[]){__VA_ARGS__})))

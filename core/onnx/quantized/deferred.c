@@ -146,7 +146,7 @@ static void change_units(Scope *scope, Deferred *form, double scale, double zero
 }
 
 static double quantize_bound(double bound, DType dtype, double scale, double zero) {
-    return fmin(fmax(rint((float)bound / (float)scale) + zero, (double)dtype_lowest(dtype)),
+    return fmin(fmax(rintf((float)bound / (float)scale) + zero, (double)dtype_lowest(dtype)),
                 (double)dtype_highest(dtype));
 }
 

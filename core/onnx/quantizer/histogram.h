@@ -18,6 +18,6 @@ typedef struct {
     uint8_t zero;
 } Grid;
 
-void histogram_add(Scope *scope, Histogram *histogram, Tensor *x);
+void histogram_add(Scope *outer, Histogram *histogram, Tensor *x);
 // With the least squared error: it clips rare large values where that pays for finer steps.
 Grid choose_grid(const Histogram *histogram);

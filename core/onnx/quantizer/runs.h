@@ -12,7 +12,7 @@ void calibrate_points(Quantizer *quantizer, Layer *layer, Tensors samples);
 // Sets `noise` and `signal` in each product.
 void measure_products(Quantizer *quantizer, Layer *layer, Tensors samples);
 // Writes the relative error of each output of `quantized`.
-void measure_outputs(Scope *scope, Layer *original, Layer *quantized, Tensors samples, double *errors);
+void measure_outputs(Scope *outer, Layer *original, Layer *quantized, Tensors samples, double *errors);
 
 // The root of their ratio, where no noise is no error.
 static inline double relative_error(double noise, double signal) { return noise ? sqrt(noise / signal) : 0; }
