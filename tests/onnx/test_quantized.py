@@ -1,6 +1,7 @@
 """Quantised files, against ONNX Runtime."""
 
 import copy
+import io
 import re
 
 import numpy as np
@@ -199,6 +200,9 @@ def test_a_file_of_onnx_runtime(style):
     (expected,), (original,) = as_written(file)(x), onnx_runtime(small_network())(x)
     for got in results(briki.load_onnx(file, tap.DEVICE), x):
         assert relative_error(got, expected) < relative_error(original, expected) / 2
+    again = io.BytesIO()
+    briki.onnx.export(briki.load_onnx(file, tap.DEVICE), tensor(x), again)
+    tap.close(as_written(again.getvalue())(x)[0], expected)
 
 
 def microsoft(text, **weights):

@@ -167,6 +167,20 @@ def test_dead_channels_and_inputs_keep_their_bias():
         tap.close(briki.quantize(layer, [x])(tensor(x))[:, :2], layer(tensor(x))[:, :2])
 
 
+def test_the_result_exports_as_a_file_that_onnx_runtime_runs():
+    model, (x,) = network(), images(1)
+    small = briki.quantize(model, images())
+    file = as_file(small, x)
+    proto = tap.peer("onnx").load_from_string(file)
+    tap.peer("onnx").checker.check_model(proto, full_check=True)
+    kinds = {node.op_type for node in proto.graph.node}
+    assert {"QuantizeLinear", "DequantizeLinear"} <= kinds and "BatchNormalization" not in kinds
+    with briki.no_grad():
+        loss = error_of(small(x), model(x))
+        assert error_of(onnx_runtime(file, rewrites=False)(tap.as_array(x))[0], small(x)) < loss / 4
+        assert error_of(briki.load_onnx(file, tap.DEVICE)(x), small(x)) == 0
+
+
 def test_a_loaded_model_is_quantised_with_the_weights_that_it_has_now():
     model, batches = briki.load_onnx(as_file(network(), *images(1)), tap.DEVICE), images()
     with briki.no_grad():
@@ -186,7 +200,8 @@ def test_the_command_quantises_a_file_of_pytorch(case):
     theirs = quantized_by_onnx_runtime(source, x, "QDQ QUInt8 QInt8", per_channel=opset >= 13)
     assert len(file) < 0.4 * len(source) and loss < error_of(onnx_runtime(theirs, rewrites=False)(x)[0], original)
     assert error_of(briki.load_onnx(file, tap.DEVICE)(tensor(x)), expected) < loss
-    assert onnx_runtime(file)(x)[0].shape == original.shape
+    for written in (file, as_file(briki.load_onnx(file, tap.DEVICE), tensor(x))):
+        assert onnx_runtime(written)(x)[0].shape == original.shape
     tap.close(float(report.splitlines()[-2].split()[-1].rstrip("%")) / 100, loss, 0.1)
 
 
@@ -221,6 +236,7 @@ def test_mistakes_get_clear_errors():
         (['"1.bod"', '"0.0"'], (model, batches), {"keep_float": ["1.bod"]}),
         (["max_error"], (model, batches), {"max_error": -1}),
         (["no convolution or matrix product"], (nn.ReLU(), batches), {}),
+        (["quantised already"], (briki.quantize(model, batches), batches), {}),
         (["No such file"], ("absent.onnx", batches), {}),
     ):
         with tap.raises(briki.Error, *words):

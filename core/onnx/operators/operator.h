@@ -69,7 +69,7 @@ typedef struct {
     const Slot *slots;
     Tensor **out;    // has room for MAX_FIXED_OUTPUTS at least
     DType half_type; // what task_input() gives float16 values as, where the node's result is float16. Otherwise 0
-    // Beside `out`, for results that are given in this form instead. Null where every node must run as it is written.
+    // Beside `out`, for results that are given in this form instead. Null on the host, which defers nothing.
     Deferred **deferred;
 } Task;
 

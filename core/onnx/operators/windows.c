@@ -137,7 +137,7 @@ static void run_max_pool(Task *task) {
     Frame frame;
     if (!read_frame(task, x, NULL, &frame))
         return;
-    const bool bytes = x->dtype == BK_U8 && x->device->backend->integer_kernels && task->deferred;
+    const bool bytes = x->dtype == BK_U8 && x->device->backend->integer_kernels;
     const DType wide = dtype_size(x->dtype) < 4 ? BK_F32 : BK_F64;
     call_op_outputs(task->scope, op_find(bytes ? "max_pool_bytes" : "max_pool"),
                     TENSORS(bytes || dtype_is_float(x->dtype) ? x : task_cast(task, x, wide)),

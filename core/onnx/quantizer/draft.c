@@ -1,13 +1,5 @@
 #include "core/onnx/quantizer/draft.h"
 
-bool is_one_of(const char *kind, const char *kinds) {
-    const size_t length = strlen(kind);
-    for (const char *at = kinds; length && (at = strstr(at, kind)); at += length)
-        if ((at == kinds || at[-1] == ' ') && (!at[length] || at[length] == ' '))
-            return true;
-    return false;
-}
-
 int64_t node_int(const Pb__Node *node, const char *name, int64_t fallback) {
     const Pb__Attribute *attribute = find_attribute(node, name);
     return attribute ? attribute->integer : fallback;

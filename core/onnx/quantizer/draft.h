@@ -1,6 +1,7 @@
 // A model's messages while they are being edited, with what is known of each value of the main graph.
 #pragma once
 
+#include "core/graph/graph.h"
 #include "core/onnx/import/model.h"
 
 typedef struct {
@@ -30,8 +31,7 @@ bool draft_open(Scope *scope, Pb__Model *model, Draft *draft);
 void draft_close(Draft *draft);
 
 // `kinds` has names parted by spaces.
-bool is_one_of(const char *kind, const char *kinds);
-static inline bool node_is(const Pb__Node *node, const char *kinds) { return is_one_of(or_empty(node->kind), kinds); }
+static inline bool node_is(const Pb__Node *node, const char *kinds) { return is_listed(kinds, or_empty(node->kind)); }
 int64_t node_int(const Pb__Node *node, const char *name, int64_t fallback);
 double node_float(const Pb__Node *node, const char *name, double fallback);
 // The numbers of values. ABSENT for one that the node lacks, or that is newer than the draft.

@@ -43,7 +43,7 @@ static void survey_node(Watcher *watcher, const Task *task) {
         const Slot slot = input_slot(task, i);
         value->is_float32 = slot.tensor && slot_dtype(slot) == BK_F32;
         if (value->constant && !value->tensor &&
-            is_one_of(task->node->kind->name, "BatchNormalization Conv Gemm MatMul"))
+            is_listed("BatchNormalization Conv Gemm MatMul", task->node->kind->name))
             value->tensor = scope_own(study->draft->scope, retain(task_input(task, i)));
     }
 }
