@@ -94,7 +94,8 @@ def test_a_whole_network_on_meta(case):
     """It prints as PyTorch's does, has the published size, and has every op that a training step needs."""
     torch, models, (file, name) = tap.peer("torch"), tap.peer("torchvision.models"), case
     source = port(f"torchvision.models.{file}")
-    with mock.patch("briki._functions.factories.device_name", lambda _: "meta"):
+    on_meta = mock.Mock(return_value="meta")
+    with mock.patch("briki._functions.factories.device_name", on_meta), mock.patch("briki._types.device_name", on_meta):
         model = getattr(source, name)()
     with torch.device("meta"):
         assert repr(model) == repr(models.get_model(name))
