@@ -72,8 +72,9 @@ static void round_value(Map *map, int position, DType dtype) {
 static void adapt_epilogue(const Job *job, Map *map, DType tile_type) {
     const DType bare = map->operands[0].dtype;
     map->operands[0].dtype = (uint8_t)tile_type;
-    const bool is_pooling = job->kind == JOB_MAX_POOL; // which only picks values
-    if (bare == tile_type || !dtype_is_float(bare) || is_pooling)
+    // Pooling only picks values, but a chain may pass it values that are not rounded yet.
+    const bool is_rounded = job->kind == JOB_MAX_POOL && job->views[0].dtype == bare;
+    if (bare == tile_type || !dtype_is_float(bare) || is_rounded)
         return;
     for (int i = 0, added = 0; i < map->length && added < MOST_ADDED; i++)
         if (map->code[i].code == CODE_LOAD && map->code[i].a == 0 && shows_rounding(map, i, bare)) {

@@ -98,6 +98,32 @@ def test_half_types_keep_their_chains():
     assert tables.count("bands of") >= 4 and tables.count("slices") >= 2, tables
 
 
+def eighths(*shape):
+    """Sums of a few products of these are exact in f32, and need rounding in both half types."""
+    return briki.randint(-200, 200, shape).float() / 8
+
+
+def assert_as_in_eager(function, x):
+    compiled = briki.compile(function)
+    with threads(1), briki.no_grad():
+        assert briki.equal(compiled(x), function(x))
+    assert "chain" in compiled.explain(), compiled.explain()
+
+
+@tap.each({"bf16": briki.bfloat16, "f16": briki.float16})
+def test_what_follows_a_pool_sees_rounded_values(dtype):
+    x, weight = eighths(1, 3, 40, 40).to(dtype), eighths(64, 3, 1, 1).to(dtype)
+    for finish in (briki.Tensor.float, briki.Tensor.long, briki.floor):
+        assert_as_in_eager(lambda x, finish=finish: finish(F.max_pool2d(F.conv2d(x, weight), 2)), x)
+
+
+@tap.each({"bf16": briki.bfloat16, "f16": briki.float16})
+def test_a_cast_between_links_rounds(dtype):
+    x, weight = eighths(1, 3, 40, 40), eighths(64, 3, 1, 1)
+    differences = briki.tensor([1.0, -1.0], dtype=dtype).repeat(64, 1, 1, 1)
+    assert_as_in_eager(lambda x: F.conv2d(F.conv2d(x, weight).to(dtype), differences, groups=64), x)
+
+
 def test_bands_of_whole_images():
     with threads(2):
         assert "images" in check(inverted(4, 24), (45, 4, 9, 7), lambda model, x: x + model(x))

@@ -181,7 +181,8 @@ static bool would_widen(const InstructionSet *set, const Job *job) {
 static void pass_wide(const InstructionSet *set, Job *links, Map *epilogues, int count) {
     for (int i = count - 1; i > 0; i--) {
         Job *maker = &links[i - 1];
-        if (!would_widen(set, &links[i]))
+        const bool casts = maker->views[0].dtype != links[i].views[0].dtype; // an explicit cast must round
+        if (casts || !would_widen(set, &links[i]))
             continue;
         links[i].views[0].dtype = maker->views[job_input_count(maker)].dtype = BK_F32;
         if (!maker->epilogue)
