@@ -90,6 +90,7 @@ bk_error *bk_number_apply(bk_context *context, const char *function, const bk_te
                           bk_tensor **number) {
     EXPECT(context, context_kind);
     EXPECT_POINTER(function);
+    EXPECT_OR_NULL(b, tensor_kind);
     EXPECT_NUMBER(a);
     if (b)
         EXPECT_NUMBER(b);

@@ -401,10 +401,28 @@ static void convolved(Flow *flow) {
         widened(flow, first, "stride");
 }
 
+bool pools_globally(OpGraph *graph, const GraphCall *call, int dims) {
+    const GraphValue *x = &graph->values.items[call->inputs[0]];
+    const Attr *padding = attr_find(call->attrs, "padding"), *dilation = attr_find(call->attrs, "dilation");
+    bool global = graph_attr_symbols(graph, attr_find(call->attrs, "kernel_size"));
+    for (int axis = 0; axis < dims; axis++)
+        global &= graph_attr(graph, call, "kernel_size", axis) == x->extents[x->spec.rank - dims + axis];
+    for (int i = 0; i < padding->count; i++)
+        global &= !padding->ints[i] && !graph_attr_symbols(graph, padding);
+    for (int i = 0; i < dilation->count; i++)
+        global &= dilation->ints[i] == 1 && !graph_attr_symbols(graph, dilation);
+    return global;
+}
+
 static void pooled(Flow *flow) {
     const int first = take_axes(flow, 0, flow->x, 0, first_spatial_axis(flow, "kernel_size"));
+    const bool is_global = pools_globally(flow->graph, flow->call, flow->to->rank - first);
+    const bool is_fixed = !graph_attr_symbols(flow->graph, attr_find(flow->call->attrs, "kernel_size"));
     for (int axis = first; axis < flow->to->rank; axis++)
-        follow(flow, axis, flow->x->extents[axis]);
+        if (is_global)
+            flow->extents[axis] = constant(flow, 1);
+        else if (is_fixed)
+            follow(flow, axis, flow->x->extents[axis]);
 }
 
 static void unpooled(Flow *flow) {
@@ -448,7 +466,7 @@ static const Row rows[] = {
     {"addmm bmm dot matmul mm mv", product},
     {"adaptive_avg_pool adaptive_max_pool", adapted, "output_size"},
     {"arange linspace", range, "*"},
-    {"avg_pool max_pool", pooled},
+    {"avg_pool max_pool", pooled, "kernel_size"},
     {"cat", joined},
     {"chunk split", parted, "sections split_size"},
     {"conv conv_transpose", convolved, "output_size"},

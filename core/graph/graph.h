@@ -124,6 +124,8 @@ Attr numbers_attr(Scope *scope, const char *name, Tensors numbers);
 
 // Gives the call's outputs their extents, and keeps guards for what the op decided by a size.
 void infer_extents(OpGraph *graph, const GraphCall *call);
+// Whether the window of a call of avg_pool or max_pool is its input's dynamic size.
+bool pools_globally(OpGraph *graph, const GraphCall *call, int dims);
 // Where a call of slice, narrow or select starts along its axis, counted from 0.
 Symbol cut_start(OpGraph *graph, const GraphCall *call, Symbol extent);
 

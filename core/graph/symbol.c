@@ -173,6 +173,11 @@ static const struct {
     [SYMBOL_FLOOR] = {"floor"},     [SYMBOL_ROUND] = {"round"},
 };
 
+static bool is_minus_one(const Symbols *symbols, Symbol x) {
+    const SymbolNode *node = symbol_node(symbols, x);
+    return node->kind == SYMBOL_CONSTANT && (node->is_float ? node->example.real == -1 : node->example.integer == -1);
+}
+
 // In brackets if it binds less than `strength`. The text is cut short near the length `end`.
 static void describe(const Symbols *symbols, Symbol x, int strength, size_t end, Text *text) {
     const SymbolNode *node = symbol_node(symbols, x);
@@ -189,6 +194,9 @@ static void describe(const Symbols *symbols, Symbol x, int strength, size_t end,
         text_add(text, "value%d.shape[%d]", node->value, node->axis);
     } else if (node->kind == SYMBOL_TO_FLOAT) {
         describe(symbols, node->a, strength, end, text);
+    } else if (node->kind == SYMBOL_MUL && is_minus_one(symbols, node->b)) {
+        text_add(text, "-");
+        describe(symbols, node->a, own + 1, end, text);
     } else if (own) {
         text_add(text, "%s", own < strength ? "(" : "");
         describe(symbols, node->a, own, end, text);

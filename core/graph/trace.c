@@ -134,8 +134,8 @@ static int find_view_call(const OpGraph *graph, int position, const Tensor *outp
     const GraphValue *first = call->inputs[0] == NOTHING ? NULL : &graph->values.items[call->inputs[0]];
     if (!first || output->storage != first->handle->storage)
         return NOTHING;
-    // At other sizes these copy. If the result is changed, a later use of the base is then refused.
-    if (is_listed("contiguous flatten reshape", call->op->name) && is_contiguous_by_chance(graph, first))
+    // At other sizes these may copy. If the result is changed, a later use of the base is then refused.
+    if (is_listed("flatten reshape", call->op->name) && is_contiguous_by_chance(graph, first))
         return NOTHING;
     return output == first->handle ? first->view_call : position;
 }
@@ -153,6 +153,10 @@ static void close_call(Scope *scope, int position, Attrs attrs, Tensors outputs,
         return;
     call->attrs = (Attrs){memcpy(kept, resolved, (size_t)attrs.count * sizeof *kept), attrs.count};
     call->in_place = in_place;
+    // At other sizes it copies, and the caller must see the same here. The list is the dispatcher's own.
+    if (strcmp(call->op->name, "contiguous") == 0 && outputs.count && !in_place &&
+        is_contiguous_by_chance(graph, &graph->values.items[call->inputs[0]]))
+        *(Tensor **)outputs.items = clone_tensor(scope, outputs.items[0]);
     for (; call->output_count < outputs.count; call->output_count++) {
         Tensor *output = outputs.items[call->output_count];
         call->outputs[call->output_count] =

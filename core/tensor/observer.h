@@ -61,7 +61,7 @@ struct Observer {
     CallStamp stamp;        // `stamp.call` is also the birth of the handles that are made meanwhile
     uint64_t first_node;    // the sequence number of the first autograd node that is made meanwhile
     const Promise *promise; // that of the pending buffers which it makes
-    Tracer *tracer;     // null unless op calls are traced too. With a reference
+    Tracer *tracer;         // null unless op calls are traced too. With a reference
 };
 
 // Null once the scope has failed.

@@ -8,6 +8,7 @@ import numpy as np
 import briki
 import briki.nn.functional as F
 from briki import nn
+from tests.nn.test_networks import port
 from tests.onnx.graphs import tensor
 from tests.onnx.networks import draw, onnx_runtime
 from tests.onnx.size_programs import check_program, programs
@@ -51,6 +52,7 @@ SIZED = [
     "F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2, output_size=(h, w))",
     "F.max_unpool2d(*F.max_pool2d(x[..., : w // 2 * 2], 2, return_indices=True), 2)",
     "F.max_pool2d(x, 2, 3, 1, ceil_mode=True), F.avg_pool2d(x, 3, 2, 1, ceil_mode=True)",
+    "F.avg_pool2d(x, x.shape[2:]).squeeze(3), F.max_pool2d(x, (h, w)), F.max_pool1d(x.flatten(2), h * w)",
     "in_place(x)",
     "F.pad(x, (0, (256 - w % 256) % 256)), F.pad(x, (0, -w % 512)).view(n, c, h, -1, 512).sum(-1)",
     "x[..., : min(w, 512)]",
@@ -172,14 +174,26 @@ def test_fixed_axes_stay_plain_numbers_and_leave_no_nodes():
 
 
 def test_a_copy_that_the_example_is_spared_is_not_taken_for_a_view():
-    def model(x):
-        part = x[:, :2].contiguous()  # no copy, for a batch of one
-        part += 1
-        return part, x
+    def model(x, copy=briki.Tensor.contiguous):
+        part = x[:, :2]
+        changed = copy(part).add_(1)  # no copy, for a batch of one
+        return changed, part, x
 
+    check(export(model, (1, 4, 3, 3), dynamic_axes=IMAGES), model, (3, 4, 5, 5))
     with tap.raises(briki.Unsupported, "changed in place"):
-        export(model, (1, 4, 3, 3), dynamic_axes=IMAGES)
-    check(export(model, (2, 4, 3, 3), dynamic_axes=IMAGES), model, (3, 4, 5, 5))
+        export(lambda x: model(x, briki.flatten), (1, 4, 3, 3), dynamic_axes=IMAGES)
+
+
+@tap.each(
+    [
+        ("shufflenetv2", "ShuffleNetV2([2, 2, 2], [8, 16, 32, 64, 32], 7)"),
+        ("swin_transformer", "SwinTransformer([4, 4], 8, [2, 2], [1, 2], [7, 7], num_classes=7)"),
+    ]
+)
+def test_torchvision_code_that_computes_with_sizes(case):
+    tap.peer("torchvision")
+    model = eval(case[1], vars(port(f"torchvision.models.{case[0]}"))).to(tap.DEVICE).eval()
+    check(export(model, (1, 3, 64, 64), dynamic_axes=IMAGES), model, (2, 3, 101, 74))
 
 
 def test_the_module_gets_its_built_in_functions_back():

@@ -179,6 +179,10 @@ static Name write_pool(Writer *writer) {
     const int dims = dims_of(writer, "kernel_size");
     if (attr_given(attrs, "divisor_override"))
         return cannot(writer, "with divisor_override");
+    if (pools_globally(writer->graph, writer->call, dims))
+        return pool_adaptively(writer, writer->rule->text, dims);
+    for (int axis = 0; axis < dims; axis++)
+        fixed(writer, attr_symbol(writer, "kernel_size", axis));
     Geometry geometry = read_geometry(writer, dims);
     int64_t more[MAX_SPATIAL];
     const bool ceil_mode = attr_int(attrs, "ceil_mode"), widens = ceil_mode && find_ceil_padding(&geometry, more);
@@ -283,11 +287,11 @@ static Name write_adaptive_pool(Writer *writer) {
 const ExportRule window_rules[] = {
     {"adaptive_avg_pool", write_adaptive_pool, "AveragePool", "output_size"},
     {"adaptive_max_pool", write_adaptive_pool, "MaxPool"},
-    {"avg_pool", write_pool, "AveragePool"},
+    {"avg_pool", write_pool, "AveragePool", "kernel_size"},
     {"conv", write_conv},
     {"conv_transpose", write_conv_transpose, .varying = "output_size"},
     {"interpolate", write_interpolate, .varying = "size scale_factor"},
-    {"max_pool", write_pool, "MaxPool"},
+    {"max_pool", write_pool, "MaxPool", "kernel_size"},
     {"max_unpool", write_max_unpool, .varying = "output_size"},
     {"pad", write_pad, .varying = "pad"},
     {0},
