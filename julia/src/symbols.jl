@@ -95,8 +95,8 @@ for (mode, name) in (:Down => "floor", :Up => "ceil", :ToZero => "trunc", :Neare
 end
 
 Base.div(x::SymbolicInt, y::SymbolicInt) = div(x, y, RoundToZero)
-Base.div(x::SymbolicInt, y::PlainInt, mode::Union{typeof(RoundDown),typeof(RoundUp)}) = div(x, SymbolicInt(y), mode)
-Base.div(x::PlainInt, y::SymbolicInt, mode::Union{typeof(RoundDown),typeof(RoundUp)}) = div(SymbolicInt(x), y, mode)
+Base.div(x::SymbolicInt, y::Union{Int32,Int64}, mode::Union{typeof(RoundDown),typeof(RoundUp)}) = div(x, SymbolicInt(y), mode)
+Base.div(x::Union{Int32,Int64}, y::SymbolicInt, mode::Union{typeof(RoundDown),typeof(RoundUp)}) = div(SymbolicInt(x), y, mode)
 Base.:/(x::S, y::S) where {S<:SymbolicFloat} = float_result(plain_type(x), "div", x, y)
 Base.sqrt(x::SymbolicFloat) = float_result(plain_type(x), "sqrt", x)
 Base.:^(x::S, y::S) where {S<:SymbolicFloat} = float_result(plain_type(x), "pow", x, y)
