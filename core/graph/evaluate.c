@@ -48,23 +48,23 @@ static void run_call(Scope *scope, const OpGraph *graph, const GraphCall *call, 
             tensors[call->outputs[i]] = cast(scope, outputs[i], graph->values.items[call->outputs[i]].spec.dtype);
 }
 
-Tensor *graph_evaluate(Scope *outer, const OpGraph *graph, int value, bool from_inputs) {
-    Scope scope;
-    scope_nest(&scope, outer);
-    Observer *paused = capture_pause(&scope);
-    const uint64_t draws = scope.context->generator->draws;
-    bool *needed = scope_allocate(&scope, (size_t)graph->values.count, sizeof *needed);
-    Tensor **tensors = (Tensor **)scope_allocate(&scope, (size_t)graph->values.count, sizeof(Tensor *));
-    const bool possible = !outer->error && !scope.error && mark_sources(graph, value, from_inputs, needed);
-    for (int i = 0; possible && i <= value && !scope.error; i++) {
+Tensor *graph_evaluate(Scope *scope, const OpGraph *graph, int value, bool from_inputs) {
+    Scope inner;
+    scope_nest(&inner, scope);
+    Observer *paused = capture_pause(&inner);
+    const uint64_t draws = inner.context->generator->draws;
+    bool *needed = scope_allocate(&inner, (size_t)graph->values.count, sizeof *needed);
+    Tensor **tensors = (Tensor **)scope_allocate(&inner, (size_t)graph->values.count, sizeof(Tensor *));
+    const bool possible = !scope->error && !inner.error && mark_sources(graph, value, from_inputs, needed);
+    for (int i = 0; possible && i <= value && !inner.error; i++) {
         const GraphValue *each = &graph->values.items[i];
         if (needed[i] && each->call == NOTHING)
             tensors[i] = each->constant ? each->constant : each->handle;
         else if (needed[i] && !tensors[i])
-            run_call(&scope, graph, &graph->calls.items[each->call], tensors);
+            run_call(&inner, graph, &graph->calls.items[each->call], tensors);
     }
-    const bool found = possible && !scope.error && scope.context->generator->draws == draws;
-    Tensor *result = found ? scope_own(outer, retain(tensors[value])) : NULL;
-    capture_resume(&scope, paused);
-    return scope_check(outer, scope_close(&scope)) ? result : NULL;
+    const bool found = possible && !inner.error && inner.context->generator->draws == draws;
+    Tensor *result = found ? scope_own(scope, retain(tensors[value])) : NULL;
+    capture_resume(&inner, paused);
+    return scope_check(scope, scope_close(&inner)) ? result : NULL;
 }

@@ -24,5 +24,4 @@ void onnx_quantize(Scope *scope, const char *source, Tensors samples, const Quan
 void onnx_describe(const Layer *layer, int *input_count, int *output_count, Text *json);
 
 // See bk_onnx_save.
-void onnx_save(Scope *scope, bk_recording *const *recordings, int count, const Dict *names, int opset,
-               const char *path);
+void onnx_save(Scope *scope, bk_recording *const *graphs, int count, const Dict *names, int opset, const char *path);

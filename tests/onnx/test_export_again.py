@@ -130,6 +130,12 @@ def test_a_tuned_model_among_other_layers_in_another_type():
     tap.close(onnx_runtime(data)(x.astype(np.float16))[0], expected, 2**-8)
 
 
+def test_nodes_of_one_name_get_others():
+    x = tensor([1.0, 2.0])
+    inner = briki.load_onnx(again(briki.neg, [x]), tap.DEVICE)
+    tap.equal(onnx_runtime(again(lambda x: inner(inner(-x)), [x]))(np.float32([3, 4]))[0], [-3, -4])
+
+
 def test_guards_survive_and_fixed_inputs_stay_fixed():
     first = briki.load_onnx(again(lambda x: x if len(x) < 9 else -x, [tensor([1.0, 2.0])], [0]), tap.DEVICE)
     with tap.raises(Exception, "x0_0 < 9 at test_export_again.py"):

@@ -38,22 +38,24 @@ Name cannot(Writer *writer, const char *format, ...) {
     return "";
 }
 
+static Name claim(Writer *writer, Name name) {
+    if (!writer->scope->error)
+        scope_check(writer->scope, dict_set_string(writer->taken, name, ""));
+    return name;
+}
+
 static Name fresh_name(Writer *writer, const char *stem) {
     Name name;
     do
         name = make_name(writer, "%s_%d", stem, writer->serial++);
     while (*name &&
            (dict_get_string(writer->taken, name) || (writer->given_names && dict_get(writer->given_names, name))));
-    return name;
+    return claim(writer, name);
 }
 
 // The name itself unless it is empty or in use.
 static Name take_name(Writer *writer, Name name) {
-    if (!*name || dict_get_string(writer->taken, name))
-        name = fresh_name(writer, name);
-    if (!writer->scope->error)
-        scope_check(writer->scope, dict_set_string(writer->taken, name, ""));
-    return name;
+    return *name && !dict_get_string(writer->taken, name) ? claim(writer, name) : fresh_name(writer, name);
 }
 
 Name add_node(Writer *writer, const char *kind, const Name *inputs, int count) {

@@ -62,8 +62,8 @@ static void meet_obstacle(Scope *scope, const char *action) {
     Capture *capture = capture_of(scope->context);
     if (REQUIRE(scope, !capture->observer.strict, BK_ERROR_CAPTURE,
                 capture->observer.tracer ? "export cannot follow a pass that %s"
-                                           : "a captured function %s, which a replay cannot do. Do that outside it, or "
-                                             "use bk_plan_enter",
+                                         : "a captured function %s, which a replay cannot do. Do that outside it, or "
+                                           "use bk_plan_enter",
                 action)) {
         capture->obstacle = capture->obstacle ? capture->obstacle : action;
         capture_drop_entry(capture);
