@@ -455,7 +455,8 @@ typedef struct {
 } Row;
 
 static const Row rows[] = {
-    {"add addcdiv addcmul bitwise_and bitwise_not bitwise_or bitwise_xor clamp div elu floor_divide fmod gelu lerp "
+    {"add addcdiv addcmul bitwise_and bitwise_not bitwise_or bitwise_xor clamp div elu floor_divide fmod gelu hardtanh "
+     "lerp "
      "leaky_relu masked_fill maximum minimum mul neg pow remainder square sub where",
      broadcast, "*"},
     {"batch_norm channel_dropout channel_shuffle clone contiguous copy cumsum detach dropout empty_like fill flip "
@@ -544,7 +545,7 @@ void infer_extents(OpGraph *graph, const GraphCall *call) {
             continue;
         flow.to = &graph->values.items[number].spec;
         for (int axis = 0; axis < MAX_RANK; axis++)
-            flow.extents[axis] = GROWS;
+            flow.extents[axis] = row ? GROWS : MAY_STAY;
         if (call->in_place || call->stores)
             like_input(&flow);
         else if (row)

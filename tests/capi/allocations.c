@@ -336,6 +336,7 @@ int main(int count, char **arguments) {
     must(bk_layer_state(subject.trainer.network, BK_PARAMETERS | BK_BUFFERS, &subject.state));
     must(bk_dict_new(&subject.inputs));
     must(bk_dict_set(keep(&client, subject.inputs), "images", subject.batch[0]));
+    must(bk_dict_set_string(subject.inputs, "images:0", "batch"));
     close(mkstemp(subject.checkpoint));
     close(mkstemp(subject.model));
     must(bk_dict_save(client.context, keep(&client, subject.state), subject.checkpoint));

@@ -8,6 +8,8 @@ import numpy as np
 import briki
 import briki.nn.functional as F
 from briki import nn
+from briki._call import call
+from scripts.list_ops import records, working_sample
 from tests.nn.test_networks import port
 from tests.onnx.graphs import tensor
 from tests.onnx.networks import draw, onnx_runtime
@@ -171,6 +173,24 @@ def test_fixed_axes_stay_plain_numbers_and_leave_no_nodes():
     assert kinds_of(data) == ["Conv", "BatchNormalization", "Relu", "AveragePool", "Reshape", "Identity"]
     assert briki.load_onnx(data).outputs[0]["shape"] == ["batch", 54]
     check(data, model, (5, 4, 13, 13))
+
+
+@tap.each({op["name"]: op for op in records() if op["inputs"] and op["outputs"]})
+def test_an_op_knows_where_its_batch_goes(op):
+    """Otherwise all later sizes would be read from the file's tensors, and declared dynamic."""
+    (specs, attrs), dtype = working_sample(op)
+    inputs, shapes = [briki.ones(shape, dtype=own or dtype, device=tap.DEVICE) for shape, own in specs], []
+
+    def model(*tensors):
+        y = call(op["name"], *tensors, **attrs)
+        shapes.append(str(y.shape))
+        return y
+
+    try:
+        briki.onnx.export(model, tuple(inputs), io.BytesIO(), input_names=["x"], dynamic_axes={"x": {0: "n"}})
+    except briki.Error as error:
+        tap.skip(str(error).partition(": ")[2][:80])
+    assert "shape[" not in shapes[0], shapes
 
 
 def test_a_copy_that_the_example_is_spared_is_not_taken_for_a_view():
