@@ -125,7 +125,7 @@ static int64_t positive_constant(const Symbols *symbols, Symbol x) {
     return symbol_varies(symbols, x) || is_float(symbols, x) ? 0 : MAX(symbol_example(symbols, x), 0);
 }
 
-// Parts `x` into divisor * whole + rest, and gives the rest.
+// Splits `x` into divisor * whole + rest, and gives the rest.
 static Symbol take_multiples(Symbols *symbols, Symbol x, int64_t divisor, Symbol *whole) {
     Linear sum = {0}, multiples = {0};
     if (divisor && linear_add(symbols, &sum, x, 1)) {

@@ -1,5 +1,5 @@
 // A graph: op calls over values whose extents are symbols. It is made by tracing a function once, on example inputs.
-// The calls are captured, not run, so the function changes nothing, and it cannot read a value on the host unseen.
+// The calls are captured, not run, so the function changes no tensor, and reading a value on the host is an error.
 #pragma once
 
 #include "base/table.h"

@@ -1,4 +1,4 @@
-// Guards: what the traced code has learnt about its symbols, and so needs of other sizes.
+// Guards: conditions on symbols that the traced code relied on, and that other sizes must meet too.
 #include "core/graph/symbol.h"
 
 enum { LONGEST_PERIOD = 1024 }; // of a remainder that a guard may fix
@@ -33,7 +33,8 @@ bool symbol_decide(Symbols *symbols, SymbolKind kind, Symbol a, Symbol b) {
     return symbol_read(symbols, symbol_compare(symbols, kind, a, b)).integer;
 }
 
-// One symbol at other sizes. A guard is right whatever this finds: it only decides whether the file is worth writing.
+// Computes a symbol at other sizes, to see whether a guard on it pins an axis to about its size in the example.
+// That only decides whether export refuses. The guard keeps the file right either way.
 typedef struct {
     const Symbols *symbols;
     ARRAY(Symbol) parts; // all that the symbol is made from, in order, and last itself

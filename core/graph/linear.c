@@ -57,7 +57,7 @@ typedef struct {
 static bool sum_is_not_negative(Proof *proof, Linear sum);
 static bool is_not_negative(Proof *proof, Symbol x);
 
-// For rest + factor * (x + shift).
+// Whether rest + factor * (x + shift) is never negative.
 static bool holds_with(Proof *proof, Linear rest, int64_t factor, Symbol x, int64_t shift) {
     return !__builtin_mul_overflow(factor, shift, &shift) &&
            !__builtin_add_overflow(rest.constant, shift, &rest.constant) &&
@@ -84,7 +84,7 @@ static bool has_no_negative_part(Proof *proof, const SymbolNode *node) {
     return is_not_negative(proof, node->a) && (node->a == node->b || is_not_negative(proof, node->b));
 }
 
-// Puts a bound in the place of the latest atom, which leaves only earlier ones.
+// Replaces the latest atom by a bound on it. That is made of earlier atoms, so the recursion ends.
 static bool sum_is_not_negative(Proof *proof, Linear sum) {
     if (!sum.count)
         return sum.constant >= 0;

@@ -34,7 +34,7 @@ typedef enum {
     SYMBOL_ROUND, // ties go to the even one
 } SymbolKind;
 
-// What is expected of an extent. It shapes errors and declarations, and never a result.
+// How an extent is expected to vary. That decides what export refuses and declares, but never what a file computes.
 typedef enum {
     EXTENT_GROWS,    // with a dynamic axis, so a guard may not pin it
     EXTENT_MAY_STAY, // the same at all sizes, for all that is known
@@ -151,4 +151,5 @@ Arg symbol_read(Symbols *symbols, Symbol x);
 bool symbol_decide(Symbols *symbols, SymbolKind kind, Symbol a, Symbol b);
 // Whether a guard that `x` has its example's value would hold only near the example's sizes.
 bool symbol_would_pin(Symbols *symbols, Symbol x);
+// Whether the guard is an equality with a constant that pins an axis in that way.
 bool guard_pins(Symbols *symbols, SymbolGuard guard);

@@ -93,10 +93,24 @@ static int open_call(Scope *scope, const Op *op, Tensors inputs) {
     return call;
 }
 
-// Whether the value is contiguous only because a dynamic axis has one element in the example.
+// Whether it is a view of a cut that takes a whole inner axis in the example, but not at every size.
+static bool is_cut_at_other_sizes(const OpGraph *graph, const GraphValue *value) {
+    while (value->view_call != NOTHING) {
+        const GraphCall *call = &graph->calls.items[value->view_call];
+        const GraphValue *whole = &graph->values.items[call->inputs[0]];
+        const bool cuts = is_listed("chunk narrow slice split", call->op->name);
+        for (int axis = 1; cuts && axis < value->spec.rank; axis++)
+            if (value->extents[axis] != whole->extents[axis] && value->spec.shape[axis] == whole->spec.shape[axis])
+                return true;
+        value = whole;
+    }
+    return false;
+}
+
+// Whether the value is contiguous only at sizes like the example's, as when a dynamic axis has one element there.
 static bool is_contiguous_by_chance(const OpGraph *graph, const GraphValue *value) {
     int64_t step = 1;
-    bool has_gap = false;
+    bool has_gap = is_cut_at_other_sizes(graph, value);
     for (int axis = value->spec.rank - 1; axis >= 0; step *= value->spec.shape[axis--])
         has_gap |= symbol_varies(&graph->symbols, value->extents[axis]) && value->spec.shape[axis] == 1 &&
                    value->handle->strides[axis] > step;
@@ -183,14 +197,9 @@ static void add_port(Scope *scope, GraphPorts *ports, const char *name, int valu
         scope_check_memory(scope, ARRAY_PUSH(ports, (GraphPort){name, value}));
 }
 
-// Axes of one name and size share their symbol.
+// Runtimes do not check that axes of one name are equal, so each has its own symbol.
 static Symbol input_symbol(Scope *scope, OpGraph *graph, int value, int axis, const char *name) {
     const int64_t size = graph->values.items[value].spec.shape[axis];
-    for (Symbol x = 0; x < graph->symbols.nodes.count; x++) {
-        const SymbolNode *node = symbol_node(&graph->symbols, x);
-        if (node->name && strcmp(node->name, name) == 0 && node->example.integer == size)
-            return x;
-    }
     return symbol_extent(&graph->symbols, value, axis, size, EXTENT_GROWS, graph_string(scope, graph, name));
 }
 

@@ -19,7 +19,7 @@ number_of(x::Symbolic) = x.number
 number_of(x::Integer) = Handle(@checked bk_number_int(Int64(x)::Int64, _))
 number_of(x::Real) = Handle(@checked bk_number_float(Float64(x)::Float64, _))
 
-"The example's value, which the file then insists on."
+"The example's value. A guard then refuses the sizes that give another."
 function plain(x::Symbolic)
     integer, real = Ref{Int64}(), Ref{Float64}()
     @checked bk_number_read(context(), x.number, integer, real)

@@ -72,6 +72,10 @@ SIZED = [
     "x[..., :: 1 + h % 3], x.topk((w + 1) // 2)[0], x.narrow(2, h // 3, h // 2), x[:1, :1, :1].squeeze((0, 1, 2))",
     "F.conv_transpose2d(F.avg_pool2d(x, 2), x.new_ones(4, 1, 2, 2), stride=2)",
     "x[:, :, :0 if type(h) is not int or not isinstance(w, int) else int(h / 2)]",
+    "x[..., : int(w * np.float32(0.7))], x[..., : int(np.float32(0.7) * w)], x[..., : int(np.int64(2) * w / 3)]",
+    "bk.tensor([np.ceil(w / 3), np.round(h / 2)]), x * np.minimum(h, w), x[..., : np.floor(w / 3).astype(int)]",
+    "x[..., : int((np.array([0.7, 0.1], np.float32) * w)[0])], x.view(-1, np.prod(x.shape[1:]))",
+    "x[..., : w ^ 1], x[..., : ~w + 3], x if np.issubdtype(type(h), np.integer) and type(h) == type(1) else -x",
 ]
 
 
@@ -91,6 +95,8 @@ def test_sizes_follow_the_dynamic_axes(case):
         "F.interpolate(x, scale_factor=0.58, mode='bilinear', antialias=True)",
         "F.interpolate(x, scale_factor=1.3, mode='bilinear', align_corners=True)",
         "F.interpolate(x, scale_factor=1.3, mode='bicubic', recompute_scale_factor=True)",
+        "F.interpolate(x, scale_factor=1.02, mode='bicubic'), F.interpolate(x, scale_factor=(1.04, 1), mode='bicubic')",
+        "F.interpolate(x, scale_factor=((h + 0.1) / h, (w + 0.1) / w), mode='bicubic')",
     ]
 )
 def test_fractional_scale_factors_round_as_briki_does(expression):
@@ -151,6 +157,9 @@ def test_a_comparison_becomes_a_guard(case):
         "F.adaptive_max_pool2d(x, 2)": "height == 8",
         "F.avg_pool2d(x, (h // 2, 1))": "height // 2 == 4",
         "F.linear(x, x.new_ones(3, 8))": "width == 8",
+        "x * np.log(h)": "height == 8",
+        "x * (np.uint8(2) * h)": "height == 8",
+        "x * w.bit_length()": "width == 8",
         "x * x.stride(2)": "== ",
         "x * {8: 1, 16: 2}[h]": "height",
         "[x, x][F.max_pool2d(x, 8).shape[2]]": "shape[2] == 1",
@@ -216,6 +225,50 @@ def test_torchvision_code_that_computes_with_sizes(case):
     check(export(model, (1, 3, 64, 64), dynamic_axes=IMAGES), model, (2, 3, 101, 74))
 
 
+@tap.each(["reshape(-1)", "flatten(2)"])
+def test_a_cut_that_takes_all_of_the_example_is_not_taken_for_contiguous(method):
+    with tap.raises(briki.Unsupported, "changed in place"):
+        export(of_expression(f"x[..., :20].{method}.add_(1), x"), (2, 4, 3, 3), dynamic_axes=IMAGES)
+    model = of_expression(f"x[..., :20].{method}.add_(1).sum() / 100")
+    check(export(model, (2, 4, 3, 3), dynamic_axes=IMAGES), model, (1, 4, 2, 30))
+
+
+def test_a_grid_that_the_pass_caches_is_dropped():
+    class Head(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.size, self.grids = None, [None]
+            self.register_buffer("rows", briki.zeros(1, device=tap.DEVICE))
+
+        def forward(self, x):
+            if self.size != x.shape:
+                self.size, self.grids[0] = x.shape, briki.arange(x.shape[3], device=x.device)
+                self.rows = self.latest = briki.arange(x.shape[2], device=x.device)[:, None]
+            return x + self.grids[0] + self.rows
+
+    model = nn.Sequential(Head())
+    data = [export(model, (1, 4, 8, 8), dynamic_axes=IMAGES) for _ in range(2)]
+    assert model.training and model.state_dict()["0.rows"].tolist() == [0] and not hasattr(model[0], "latest")
+    check(data[1], model, (1, 4, 8, 8), (2, 4, 3, 5))
+
+
+def test_half_precision_with_an_area_beyond_its_range():
+    model = of_expression("x.half() * 1000 / (h * w) * 100, x.half() / 1e5 * 1e5, x.half().var((2, 3))")
+    x = draw(1, 4, 300, 300)
+    results = onnx_runtime(export(model, (1, 4, 8, 8), dynamic_axes=IMAGES))(x)
+    for got, expected in zip(results, model(tensor(x)), strict=True):
+        tap.close(got.astype(np.float32), expected.float(), 1e-2)
+
+
+def test_a_class_that_the_model_keeps_is_still_the_built_in_one():
+    kept = float
+
+    def model(x):
+        return x if kept is float and type(x.shape[2] / 2) is kept else -x
+
+    check(export(model, (1, 4, 8, 8), dynamic_axes=IMAGES), model, (2, 4, 3, 5))
+
+
 def test_the_module_gets_its_built_in_functions_back():
     kept = []
 
@@ -235,10 +288,17 @@ def test_two_inputs_whose_batches_must_agree():
     tap.equal(onnx_runtime(file.getvalue())(x, x)[0][:, 1], -x)
 
 
+def test_axes_of_one_name_that_differ_after_all():
+    data = export(lambda x: x / x.shape[1], (8, 8), dynamic_axes={"x": {0: "side", 1: "side"}})
+    tap.close(onnx_runtime(data)(np.ones((3, 5), np.float32))[0], np.full((3, 5), 0.2, np.float32), 1e-6)
+
+
 def test_an_empty_batch():
     model = of_expression("x.reshape(n, h, w * c).transpose(1, 2).reshape(w, n, c * h)")
     data = export(model, (2, 4, 3, 5), dynamic_axes=IMAGES)
     assert onnx_runtime(data)(draw(0, 4, 2, 7))[0].shape == (7, 0, 8)
+    data = export(lambda x: x.var(3), (2, 4, 3, 5), dynamic_axes=IMAGES)
+    assert onnx_runtime(data)(draw(0, 4, 2, 7))[0].shape == (0, 4, 2)
 
 
 @tap.each({f"seed {program.seed}": program for program in programs(SEEDS)})

@@ -3,6 +3,7 @@
 // x, y and z are the call's inputs in the type that it computes in, and X, Y and Z the same as bools. Other words are
 // float attributes. "Elu[alpha=alpha](x)" gives a node an attribute.
 #include <ctype.h>
+#include <math.h>
 
 #include "base/platform.h"
 #include "core/onnx/export/writer.h"
@@ -81,9 +82,25 @@ static DType compute_type(const Writer *writer) {
     return result == BK_BOOL || dtype_is_float(result) == dtype_is_float(promoted) ? promoted : result;
 }
 
+// Whether an operand is a plain number that may lie outside float16's normal range, such as the area of an image.
+static bool has_number_beyond_f16(const Writer *writer) {
+    const double smallest = 0x1p-14, largest = 65504;
+    for (int i = 0; i < writer->call->input_count; i++) {
+        const GraphValue *value = has_input(writer, i) ? &writer->graph->values.items[writer->call->inputs[i]] : NULL;
+        if (!value || value->handle->storage)
+            continue;
+        const SymbolNode *node = symbol_node(writer->symbols, value->number);
+        const double size = fabs(node->is_float ? node->example.real : (double)node->example.integer);
+        if (node->kind != SYMBOL_CONSTANT || (size > 0 && size < smallest) || (size > largest && isfinite(size)))
+            return true;
+    }
+    return false;
+}
+
 static Name write_text(Writer *writer, const char *text) {
     const DType narrow = is_narrow(compute_type(writer)) ? compute_type(writer) : 0;
-    const DType dtype = narrow ? BK_I32 : compute_type(writer);
+    const bool needs_f32 = compute_type(writer) == BK_F16 && has_number_beyond_f16(writer);
+    const DType dtype = narrow ? BK_I32 : needs_f32 ? BK_F32 : compute_type(writer);
     if (dtype == BK_BOOL)
         return cannot(writer, "of bools");
     return add_cast(writer, read_expression(&(Parser){writer, text, dtype, narrow}), dtype,

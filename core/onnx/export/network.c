@@ -190,10 +190,13 @@ static Name write_spread(Writer *writer) {
          centred = NODE(writer, "Sub", x, mean);
     Name y = add_reduction(writer, "ReduceMean", NODE(writer, "Mul", centred, centred), axes, keeps_axes(writer));
     if (attr_float(writer->call->attrs, "correction") != 0) {
-        Name all = NODE(writer, "Size", x), count = NODE(writer, "Div", all, NODE(writer, "Size", mean));
-        count = add_cast(writer, count, BK_I64, result_type(writer));
-        Name freedom = NODE(writer, "Relu", NODE(writer, "Sub", count, attr_scalar(writer, "correction")));
-        y = NODE(writer, "Mul", y, NODE(writer, "Div", count, freedom));
+        Symbols *symbols = writer->symbols;
+        Symbol count = constant(writer, 1);
+        for (int axis = 0; axis < input_spec(writer, 0)->rank; axis++)
+            count = axes & AXIS(axis) ? symbol_mul(symbols, count, input_extent(writer, 0, axis)) : count;
+        const Symbol freedom = symbol_sub(symbols, count, attr_symbol(writer, "correction", 0));
+        const Symbol factor = symbol_div(symbols, count, symbol_max(symbols, freedom, constant(writer, 0)));
+        y = NODE(writer, "Mul", y, add_number(writer, factor, result_type(writer)));
     }
     if (output_is_needed(writer, 1))
         set_output(writer, 1, add_reduction(writer, "ReduceMean", x, axes, keeps_axes(writer)));

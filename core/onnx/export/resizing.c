@@ -65,19 +65,19 @@ static Name add_nearest_sources(Writer *writer, Stretch stretch) {
     return NODE(writer, "Min", at, add_symbol(writer, last));
 }
 
-// Resize finds the length from the factor in single precision. Where that gives another, the factor moves by a hair.
+// Resize finds the length from the factor in single precision. Where that gives another, the factor is nudged.
 static Symbol smooth_factor(const Writer *writer, Stretch stretch, bool kept_if_same) {
-    const double hair = 0x1p-23, few_bits = 0x1p4;
+    const double nudge = 0x1p-23, sixteenths = 16; // a factor in whole sixteenths gives exact products
     Symbols *symbols = writer->symbols;
     const double example = real_example(writer, stretch.factor);
     Symbol factor = stretch.factor;
     if (stretch.repeats)
         return factor;
-    if (varies(writer, factor) || example * few_bits != trunc(example * few_bits)) {
+    if (varies(writer, factor) || example * sixteenths != trunc(example * sixteenths)) {
         const Symbol product = symbol_mul(symbols, stretch.extent, symbol_to_single(symbols, factor));
         const Symbol lacking =
             symbol_sub(symbols, stretch.length, symbol_floor(symbols, symbol_to_single(symbols, product)));
-        const Symbol change = symbol_mul(symbols, lacking, symbol_float(symbols, hair));
+        const Symbol change = symbol_mul(symbols, lacking, symbol_float(symbols, nudge));
         factor = symbol_mul(symbols, factor, symbol_add(symbols, constant(writer, 1), change));
     }
     if (!kept_if_same || (!varies(writer, stretch.factor) && example < 1))
@@ -128,6 +128,20 @@ static Name write_nearest(Writer *writer, const Stretch *stretches, int dims, bo
     return y;
 }
 
+// ONNX Runtime copies an input whose shape stays, even if a factor such as 1.01 should move the samples. This is 1 at
+// the sizes where that happens, and otherwise 0.
+static Symbol would_be_copied(const Writer *writer, const Stretch *stretches, int dims) {
+    Symbol all_stay = constant(writer, 1);
+    for (int axis = 0; axis < dims; axis++) {
+        const Stretch stretch = stretches[axis];
+        const double factor = real_example(writer, stretch.factor);
+        if (!varies(writer, stretch.factor) && (factor < 1 || factor >= 2))
+            return constant(writer, 0);
+        all_stay = symbol_min(writer->symbols, all_stay, equals(writer, stretch.length, stretch.extent));
+    }
+    return all_stay;
+}
+
 static Name write_smooth(Writer *writer, const Stretch *stretches, int dims, bool repeats) {
     const Attrs attrs = writer->call->attrs;
     const bool cubic = attr_int(attrs, "mode") == CUBIC, corners = attr_int(attrs, "align_corners");
@@ -137,6 +151,12 @@ static Name write_smooth(Writer *writer, const Stretch *stretches, int dims, boo
     Symbol factors[MAX_SPATIAL] = {0};
     for (int axis = 0; axis < dims && by_factors; axis++)
         factors[axis] = smooth_factor(writer, stretches[axis], !cubic || antialias);
+    // To avoid the copy, the last axis gets three times the samples, and the middle one of each three is kept.
+    const bool moves_samples = cubic && !antialias && by_factors && !repeats;
+    const Symbol thrice = moves_samples ? would_be_copied(writer, stretches, dims) : constant(writer, 0);
+    const Symbol step = symbol_line(writer->symbols, thrice, 2, 1);
+    if (thrice != constant(writer, 0))
+        factors[dims - 1] = symbol_mul(writer->symbols, factors[dims - 1], step);
     Name y = add_resize(writer, by_factors ? factors : NULL, cubic ? "cubic" : "linear",
                         corners ? "align_corners" : "half_pixel");
     if (antialias) {
@@ -144,7 +164,11 @@ static Name write_smooth(Writer *writer, const Stretch *stretches, int dims, boo
         set_int(writer, "exclude_outside", 1);
         set_float(writer, "cubic_coeff_a", -0.5);
     }
-    return y;
+    if (thrice == constant(writer, 0))
+        return y;
+    Name start = add_symbol(writer, thrice), stride = add_symbol(writer, step);
+    Name stop = add_symbol(writer, symbol_mul(writer->symbols, stretches[dims - 1].length, step));
+    return NODE(writer, "Slice", y, start, stop, INTS(writer, dims + 1), stride);
 }
 
 Name write_interpolate(Writer *writer) {

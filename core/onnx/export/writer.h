@@ -39,7 +39,7 @@ struct ExportRule {
     const char *op;
     Name (*write)(Writer *writer); // gives the first output, and names any others with set_output()
     const char *text;              // for a `write` that serves several ops
-    const char *varying;           // the attributes whose symbols `write` sees to. Guards fix all others
+    const char *varying;           // the attributes whose symbols `write` handles. Guards fix all others
     Name (*store)(Writer *writer); // for a view: see GraphCall.stores
 };
 
@@ -119,7 +119,7 @@ Name write_interpolate(Writer *writer);
 
 static inline Symbol constant(const Writer *writer, int64_t value) { return symbol_int(writer->symbols, value); }
 static inline bool varies(const Writer *writer, Symbol x) { return symbol_varies(writer->symbols, x); }
-// For a rule that has no form for other values than the example's. It keeps a guard.
+// The example's value, with a guard that refuses any other.
 static inline int64_t fixed(const Writer *writer, Symbol x) { return symbol_read(writer->symbols, x).integer; }
 
 // Vectors. The symbols of one are all integers or all floats.
@@ -134,7 +134,7 @@ Name add_slice(Writer *writer, Name x, int axis, Symbol start, Symbol stop);
 // 0, 1, 2...
 Name add_positions(Writer *writer, Symbol count, DType dtype);
 
-// Those that read only the values before the given one.
+// Writes the pending guards that depend only on the first `values_written` values.
 void write_guards(Writer *writer, int values_written);
 // A new node that gives the value, once all guards have held.
 Name behind_guards(Writer *writer, int value);

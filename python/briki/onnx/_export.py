@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import operator
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -117,16 +118,37 @@ def _as_dynamic_axes(shapes: Any, names: Sequence[str]) -> dict[str, Any]:
     return dynamic
 
 
+def _modules_of(model: object) -> list[Module]:
+    return list(model.modules()) if isinstance(model, Module) else []
+
+
+def _entries(container: Any) -> list[Any]:
+    """A dictionary's keys and values in turns, or a list's items."""
+    return [x for pair in container.items() for x in pair] if isinstance(container, dict) else list(container)
+
+
 @contextmanager
-def _evaluating(modules: list[Module]) -> Iterator[None]:
-    modes = [module.training for module in modules]
+def _left_as_they_were(modules: list[Module]) -> Iterator[None]:
+    """Restores their attributes, and the lists and dictionaries among those.
+
+    What a traced pass stores there, such as a grid that is cached by size, has no values.
+    """
+    attributes = [vars(getattr(module, "_orig_mod", module)) for module in modules]  # see CompiledModule
+    inner = [x for each in attributes for x in each.values() if isinstance(x, (list, dict))]
+    saved = [(container, _entries(container)) for container in inner + attributes]
     try:
-        for module in modules:
-            module.training = False
         yield
     finally:
-        for module, mode in zip(modules, modes):
-            module.training = mode
+        for container, before in saved:
+            now = _entries(container)
+            if len(now) == len(before) and all(map(operator.is_, now, before)):
+                continue
+            if isinstance(container, list):
+                container[:] = before
+            else:
+                container.clear()
+                for key, value in zip(before[::2], before[1::2]):
+                    container[key] = value
 
 
 def export(
@@ -174,10 +196,11 @@ def export(
         return _named(results, output_names, "output")
 
     inputs = _named(tensors, input_names, "input")
-    modules = list(model.modules()) if isinstance(model, Module) else []
     dynamic = _as_dynamic_axes(dynamic_shapes, list(inputs)) if dynamic_shapes else dynamic_axes or {}
     of_inputs = {name: listed for name, listed in dynamic.items() if name in inputs}
-    with no_grad(), _evaluating(modules if training is TrainingMode.EVAL else []):
+    with no_grad(), _left_as_they_were(_modules_of(getattr(model, "__self__", model))):
+        for module in _modules_of(model) if training is TrainingMode.EVAL else ():
+            module.training = False
         graph, outputs = _trace(forward, inputs, _list_axes(of_inputs, _ranks(inputs)))
 
     weights = model.state_dict(keep_vars=True) if isinstance(model, Module) else {}
