@@ -58,7 +58,7 @@ def get_mode(mode: int) -> int:
     return value.value
 
 
-def is_recording() -> bool:
+def is_capturing() -> bool:
     """Whether this thread is inside a compiled call or an export."""
     return bool(get_mode(DEFERRING) or get_mode(CAPTURING))
 

@@ -95,7 +95,7 @@ class CompiledFunction(Wrapper):
     def _run(
         self, outline: Hashable, proof: Proof | None, inputs: bytes, count: int, args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        if _context.is_recording():
+        if _context.is_capturing():
             return self._function(*args, **kwargs)
         context, self._skips_at_last_run = thread.context, self._skips
         if self._verdict is _SKIPPED:
