@@ -5,9 +5,10 @@
 // example.
 #include "core/graph/graph.h"
 
-// In place of a symbol: an extent of its own, which changes with the sizes or may not.
+// In place of a symbol, these ask for a new one with the hint EXTENT_GROWS or EXTENT_MAY_STAY.
 enum { GROWS = -1, MAY_STAY = -2 };
 
+// The inference of one output's extents.
 typedef struct {
     OpGraph *graph;
     Symbols *symbols;
@@ -36,7 +37,7 @@ static int dim(const Flow *flow, const char *name, int rank) {
     return axis_of(attr_int(flow->call->attrs, name), rank);
 }
 
-// All axes if it lists none.
+// An attribute that lists no axis stands for all of them.
 static bool lists_axis(const Flow *flow, const char *name, int axis) {
     const Attr *list = attr_find(flow->call->attrs, name);
     bool found = !list->count;
@@ -52,7 +53,7 @@ static void follow(Flow *flow, int axis, Symbol source) {
                                                                     : MAY_STAY;
 }
 
-// It is `slope` times the first input's, plus whatever the example shows.
+// The output's extent is `slope` times the first input's, plus whatever the example shows.
 static void follow_line(Flow *flow, int axis, Symbol slope) {
     if (!varies(flow, slope)) {
         const int64_t factor = symbol_example(flow->symbols, slope);
@@ -67,7 +68,7 @@ static void must_match(const Flow *flow, Symbol extent, Symbol weights) {
         symbol_read(flow->symbols, extent);
 }
 
-// Gives the next axis of the output.
+// Copies the extents from `first` up to `end` to the output, starting at `axis`. Gives the output's next axis.
 static int take_axes(Flow *flow, int axis, const GraphValue *from, int first, int end) {
     while (first < end && axis < MAX_RANK)
         flow->extents[axis++] = from->extents[first++];
@@ -342,7 +343,7 @@ static void narrowed(Flow *flow) {
     *extent = length;
 }
 
-static void parted(Flow *flow) {
+static void split_up(Flow *flow) {
     Symbols *symbols = flow->symbols;
     like_input(flow);
     Symbol *extent = &flow->extents[dim(flow, "dim", flow->to->rank)];
@@ -368,7 +369,7 @@ static void scaled(Flow *flow) {
 
 // ---- Windows ----
 
-// `list` is the attribute whose length may tell their number.
+// `list` is an attribute that may have a value for each spatial axis.
 static int first_spatial_axis(const Flow *flow, const char *list) {
     const int listed = length_of(flow, list), rank = flow->to->rank;
     return given(flow, "dims") ? rank - (int)attr_int(flow->call->attrs, "dims") : listed > 1 ? rank - listed : 2;
@@ -469,7 +470,7 @@ static const Row rows[] = {
     {"arange linspace", range, "*"},
     {"avg_pool max_pool", pooled, "kernel_size"},
     {"cat", joined},
-    {"chunk split", parted, "sections split_size"},
+    {"chunk split", split_up, "sections split_size"},
     {"conv conv_transpose", convolved, "output_size"},
     {"embedding", embed},
     {"empty full ones zeros", sized, "*"},
@@ -518,7 +519,8 @@ static bool has_symbols(const Flow *flow) {
     return found;
 }
 
-static void settle(const Flow *flow, int number) {
+// Stores the extents that agree with the example. Each other one becomes a new symbol.
+static void store_extents(const Flow *flow, int number) {
     GraphValue *value = &flow->graph->values.items[number];
     for (int axis = 0; axis < value->spec.rank; axis++) {
         const Symbol found = flow->extents[axis];
@@ -550,6 +552,6 @@ void infer_extents(OpGraph *graph, const GraphCall *call) {
             like_input(&flow);
         else if (row)
             row->infer(&flow);
-        settle(&flow, number);
+        store_extents(&flow, number);
     }
 }

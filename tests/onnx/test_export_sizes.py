@@ -2,6 +2,7 @@
 
 import io
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -279,6 +280,21 @@ def test_the_module_gets_its_built_in_functions_back():
     check(export(model, (1, 4, 8, 8), dynamic_axes=IMAGES), model, (2, 4, 3, 81))
     assert not globals().keys() & {"int", "float", "type", "min", "len"} and math is __import__("math")
     assert kept[0] + 1 == 9 and list(range(kept[0])) == list(range(8))
+
+
+def test_exports_on_several_threads_of_which_some_fail():
+    model = of_expression("x[..., : int(w / 2)][..., : min(w, h)] if len(x) and c == 4 else 1 / 0")
+
+    def attempt(channels):
+        try:
+            return export(model, (1, channels, 8, 8), dynamic_axes=IMAGES)
+        except ZeroDivisionError:
+            return None
+
+    with ThreadPoolExecutor(4) as pool:
+        files = list(pool.map(attempt, [4, 3] * 20))
+    assert set(files) == {files[0], None} and not model.__globals__.keys() & {"int", "float", "type", "min", "len"}
+    check(files[0], model, (2, 4, 3, 30))
 
 
 def test_two_inputs_whose_batches_must_agree():
