@@ -7,10 +7,12 @@
 #include <stdlib.h>
 
 #include "backends/cpu/chain/chain.h"
+#include "backends/cpu/offers.h"
 #include "base/platform.h"
 
 enum { BANDS_PER_THREAD = 7 }; // enough to even out threads of unequal speed
 enum { LEAST_BANDS_PER_THREAD = 3, LEAST_BAND_PIXELS = 24 };
+enum { LEAST_NARROW_BAND_PIXELS = 48 }; // which are multiplied sooner, and so repay less overhead
 
 // What one link does for one band, in rows: steps along the axis that is cut.
 typedef struct {
@@ -215,7 +217,8 @@ static int64_t choose_height(Bands *self, const Job *jobs) {
     const int64_t passed = chain_passed_bytes(jobs, count);
     describe_levels(self, jobs, passed / images <= band_room() && images >= LEAST_BANDS_PER_THREAD * threads ? 0 : 2);
     const Level *last = &self->levels[count - 1];
-    const int64_t rows = self->planes * last->rows, least = divide_up(LEAST_BAND_PIXELS, last->pixels);
+    const int64_t least_pixels = has_narrow_inputs(jobs) ? LEAST_NARROW_BAND_PIXELS : LEAST_BAND_PIXELS;
+    const int64_t rows = self->planes * last->rows, least = divide_up(least_pixels, last->pixels);
     const int64_t height = MAX(MIN(band_room() / divide_up(passed, rows), rows / (BANDS_PER_THREAD * threads)), least);
     int64_t weights = 0; // which each band reads again
     for (const Job *job = jobs; job < jobs + count; job++)
