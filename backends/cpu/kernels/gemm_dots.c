@@ -71,7 +71,9 @@ void dots_panel(const Gemm *gemm) {
 
 double dots_cycles(int64_t rows, int64_t columns, int64_t depth) {
     const int64_t whole_rows = round_up(rows, gemm_height((int)columns));
-    return 1.1 * gemm_cycles(whole_rows, columns * LANES, depth) + 3 * (double)(whole_rows * columns);
+    const double whole_loads = 1.1, lane_sum_cycles = 3; // the first is a factor: `a` comes in vectors
+    return whole_loads * gemm_cycles(whole_rows, columns * LANES, depth) +
+           lane_sum_cycles * (double)(whole_rows * columns);
 }
 
 // Of `b`, at a time, where it has enough.

@@ -14,6 +14,19 @@ enum {
     TASKS_PER_THREAD = 4,     // so that a thread that falls behind can be helped
 };
 
+// The cycles that it takes to move one vector.
+enum {
+    COPY_CYCLES = 2,
+    REVISIT_CYCLES = 3,   // loading sums and storing them again
+    TRANSPOSE_CYCLES = 4, // into a panel
+    PROLOGUE_CYCLES = 5,  // computed into a panel
+    SCATTER_CYCLES = 5,   // transposed into rows that lie far apart
+};
+
+// The shares of the time for reading far memory that a core spends waiting.
+#define PREFETCHED_WAIT 0.5
+#define UNFORESEEN_WAIT 1.5
+
 static inline double in_vectors(double count) { return count * sizeof(real) / VEC_BYTES; }
 
 static inline double far_cycles(int64_t count) { return (double)count * sizeof(real) / FAR_BYTES_PER_CYCLE; }
@@ -23,11 +36,13 @@ static inline bool fits_cache(int64_t count) { return count * (int64_t)sizeof(re
 // The factor by which products slow down as their working set outgrows the cache.
 static inline double crowding(int64_t count) {
     const double share = (double)count * sizeof(real) / CACHE_BUDGET;
-    return 1 + 0.01 * share + 0.03 * MIN(2, MAX(0, share - 1));
+    const double per_budget = 0.01, per_spilled_budget = 0.03, most_spilled = 2;
+    return 1 + per_budget * share + per_spilled_budget * MIN(most_spilled, MAX(0, share - 1));
 }
 
 static inline double bundle_cycles(const Problem *problem, int64_t rows, int64_t depth) {
-    return 1.3 * gemm_cycles(rows, problem->bundled * LANES, depth);
+    const double lane_swaps = 1.3; // their factor on the multiplications
+    return lane_swaps * gemm_cycles(rows, problem->bundled * LANES, depth);
 }
 
 // 1, 2, 3, 4, 6, 8, 12, ...

@@ -47,6 +47,11 @@ typedef struct {
     double share;             // of them, for each step of the depth
 } Visit;
 
+// For the epilogue. Otherwise scratch memory holds at most the partial sums of one panel.
+static bool sums_wait_in_scratch(const Product *product) {
+    return product->plan.sums_pitch && !product->finishes_in_registers;
+}
+
 static GemmFinish finish_of(const Run *run, const Visit *visit, int64_t target_offset) {
     const ProductPlan *plan = &run->product->plan;
     const Problem *problem = &plan->gather.problem;
@@ -143,7 +148,7 @@ static void finish_rows(const Run *run, const Visit *visit, int64_t columns, int
     const Panel *panel = &visit->panel;
     const int64_t offset = row * problem->target_stride + panel->group * problem->target_group_stride + panel->column +
                            panel->columns - columns;
-    const bool in_scratch = run->product->plan.sums_pitch && !run->product->finishes_in_registers;
+    const bool in_scratch = sums_wait_in_scratch(run->product);
     const int64_t pitch = in_scratch ? gather->target_pitch : problem->target_stride;
     const Tile tile = {.data = in_scratch
                                    ? visit->sums + (row - visit->block.target_row) * pitch + panel->columns - columns
@@ -191,6 +196,14 @@ static void find_source(const Run *run, Visit *visit, bool is_new_block, real *b
         visit->source = box + place * gather->options.channels / gather->options.microkernel->group;
 }
 
+// Whether the epilogue takes the `columns` that have gathered before the panel `next` is multiplied.
+static bool finishes_before(const Product *product, const Panel *next, int64_t columns) {
+    if (product->plan.gather.problem.stacked_groups && !next->column)
+        return true;
+    return sums_wait_in_scratch(product) ? columns + next->columns > product->plan.sums_pitch
+                                         : columns >= FINISHED_COLUMNS;
+}
+
 static void run_task(void *context, int64_t index, int worker) {
     const Run *run = context;
     const Product *product = run->product;
@@ -203,8 +216,8 @@ static void run_task(void *context, int64_t index, int worker) {
     const int64_t end_block = part_start(gather->blocks, plan->runs, part + 1);
     const bool weights_stay = fits_cache(packed_count(plan) / plan->spans);
     const bool finishes_later = run->epilogue && (!run->product->finishes_in_registers || run->epilogue->has_rest);
-    const bool in_scratch = plan->sums_pitch && !product->finishes_in_registers; // until the epilogue takes them
     char *scratch = scratch_of_worker(run->scratch, worker);
+    real *sums = plan->sums_pitch ? (real *)(scratch + product->sums_at) : NULL;
     Streams streams;
     Visit visit = {.streams = &streams,
                    .share = 1 / (double)((end - first) * packed_depth(plan)),
@@ -223,14 +236,10 @@ static void run_task(void *context, int64_t index, int worker) {
             const bool fetch_ahead = run->packed && (block == first_block || !weights_stay);
             visit.next_weights =
                 fetch_ahead ? run->packed + product->panels[panel + 1 < end ? panel + 1 : first].offset : NULL;
-            visit_panel(run, &visit,
-                        plan->sums_pitch ? (real *)(scratch + product->sums_at) + (in_scratch ? unfinished : 0) : NULL);
+            visit_panel(run, &visit, sums_wait_in_scratch(product) ? sums + unfinished : sums);
             unfinished += visit.panel.columns;
-            const bool is_last =
-                panel + 1 == end || (gather->problem.stacked_groups && !product->panels[panel + 1].column);
             if (finishes_later &&
-                (is_last || (in_scratch ? unfinished + product->panels[panel + 1].columns > plan->sums_pitch
-                                        : unfinished >= FINISHED_COLUMNS))) {
+                (panel + 1 == end || finishes_before(product, &product->panels[panel + 1], unfinished))) {
                 finish_rows(run, &visit, unfinished, 0, visit.block.target_row);
                 unfinished = 0;
             }

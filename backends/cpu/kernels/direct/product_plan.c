@@ -4,11 +4,12 @@
 #include "backends/cpu/kernels/direct/product.h"
 
 static double packing_cycles(const ProductPlan *plan, int64_t count) {
+    enum { PICKED_ELEMENT_CYCLES = 3 };
     if (plan->gather.problem.bundled)
-        return 3 * (double)count;
+        return PICKED_ELEMENT_CYCLES * (double)count;
     const bool transposes =
         !is_lanewise(&plan->gather.options) && plan->gather.problem.weight_strides.target_channel != 1;
-    return in_vectors((double)count) * (transposes ? 4 : 2);
+    return in_vectors((double)count) * (transposes ? TRANSPOSE_CYCLES : COPY_CYCLES);
 }
 
 // One block against the average panel.
@@ -26,7 +27,7 @@ static double panel_cycles(const ProductPlan *plan) {
     const int64_t revisited =
         gather->options.clipped ? gather->busy_phases * gather->phase_rows + 2 * gather->block_rows : 0;
     return (all * microkernel_of(plan)->cost * (double)gather->busy_phases +
-            3 * in_vectors((double)(revisited * columns))) /
+            REVISIT_CYCLES * in_vectors((double)(revisited * columns))) /
            (double)plan->group_panels;
 }
 
@@ -63,22 +64,28 @@ static void try_spans(const Job *job, ProductPlan *plan, double multiplying, Pro
     const int64_t fetches = fits_cache(weights) ? divide_up(plan->spans, plan->threads) : turns;
 
     // Only whole rows are fetched ahead.
-    const double waiting = plan->spans == 1 ? 0.5 : 1.5;
-    const double staging = gather_cycles(gather) + far_cycles(source) * (problem->groups > 1 ? waiting : 0.5);
-    const double each =
-        multiplying *
-            crowding(source * groups * plan->source_memory.count + target * span * plan->target_memory.count) +
-        far_cycles(target) * waiting / 2 + finishing_cycles(plan) + VISIT_CYCLES * (double)gather->busy_phases;
+    const double waiting = plan->spans == 1 ? PREFETCHED_WAIT : UNFORESEEN_WAIT;
+    const double staging =
+        gather_cycles(gather) + far_cycles(source) * (problem->groups > 1 ? waiting : PREFETCHED_WAIT);
+    const double buffered_stores = 0.5; // a store waits less than a load
+    const double storing = far_cycles(target) * waiting * buffered_stores;
+    const int64_t working_set = source * groups * plan->source_memory.count + target * span * plan->target_memory.count;
+    const double each = multiplying * crowding(working_set) + storing + finishing_cycles(plan) +
+                        VISIT_CYCLES * (double)gather->busy_phases;
     const double turn = each * (double)span + staging * (double)groups + VISIT_CYCLES;
-    const double start = plan->threads > 1 ? PARALLEL_CYCLES : 0,
-                 work = start + turn * (double)turns + far_cycles(source + target * span) / 2;
-    const double fetching = far_cycles(weights) * (double)fetches;
-    const double prefetched = work + MAX(fetching / 3, fetching - turn * (double)fetches / 2);
+    const double start = plan->threads > 1 ? PARALLEL_CYCLES : 0;
+    const double first_block = far_cycles(source + target * span) * PREFETCHED_WAIT;
+    const double work = start + turn * (double)turns + first_block;
+    // Weights are fetched during the products, but only in a part of their time, and never all of them.
+    const double fetching = far_cycles(weights) * (double)fetches, fetching_share = 0.5, never_hidden = 1.0 / 3;
+    const double hidden = turn * (double)fetches * fetching_share;
+    const double prefetched = work + MAX(fetching * never_hidden, fetching - hidden);
     if (job->constant_weights) {
         consider(best, plan, PACK_ONCE, prefetched);
         return;
     }
-    const double packing = packing_cycles(plan, packed_count(plan)) + 2 * far_cycles(packed_count(plan));
+    const double read_and_written = 2 * far_cycles(packed_count(plan));
+    const double packing = packing_cycles(plan, packed_count(plan)) + read_and_written;
     consider(best, plan, PACK_FIRST, prefetched + start + packing / plan->threads);
     if (!gather->options.zero_point) // whose corrections need whole panels
         consider(best, plan, PACK_LATE, work + fetching + packing_cycles(plan, weights) * (double)turns);
@@ -94,8 +101,9 @@ static void try_width(const Job *job, ProductPlan *plan, int64_t width, ProductP
     plan->group_panels = divide_up(plan->gather.problem.target_channels, width);
     const int64_t panels = plan->gather.problem.groups * plan->group_panels;
     // Narrow panels and short blocks load more for each multiplication.
-    const double multiplying = panel_cycles(plan) * (1 + 0.05 / in_vectors((double)packed_row(plan, width)) +
-                                                     1 / (double)plan->gather.phase_rows);
+    const double broadcasts = 0.05 / in_vectors((double)packed_row(plan, width));
+    const double weight_loads = 1 / (double)plan->gather.phase_rows;
+    const double multiplying = panel_cycles(plan) * (1 + broadcasts + weight_loads);
     const int threads = MAX(1, job->modes.threads);
     for (int64_t spans = 1;; spans = next_split(spans)) {
         plan->spans = MIN(spans, panels);

@@ -4,6 +4,8 @@
 #include "backends/cpu/kernels/direct/weight_grad.h"
 
 enum { DEEPEST_BLOCK = 512, SHALLOWEST_BLOCK = 48 };
+enum { STRIDED_WAIT = 2, WRITTEN_AND_READ = 2 }; // factors on the time for far memory
+enum { LEAST_BLOCK_TO_SUMS = 8 };                // how much larger than its sums a block must be to get its own
 
 // The values of the source and the target in one block, in all channels.
 static int64_t block_size(const WeightGradPlan *plan) {
@@ -17,16 +19,18 @@ static void try_slices(WeightGradPlan *plan, double block_cycles, WeightGradPlan
     const int64_t tiles = tile_count(plan), size = tile_size(plan);
     const int64_t turns = divide_up(tiles * plan->slices, plan->threads);
     const double start = plan->threads > 1 ? PARALLEL_CYCLES : 0;
-    const double storing = in_vectors((double)size) * (problem->weight_strides.target_channel == 1 ? 2 : 5);
+    const double storing =
+        in_vectors((double)size) * (problem->weight_strides.target_channel == 1 ? COPY_CYCLES : SCATTER_CYCLES);
     plan->slices_stay =
         plan->slices == plan->gather.blocks && plan->slices >= plan->threads && fits_cache(block_size(plan));
     if (tiles > 1 && !plan->slices_stay) // each tile waits for its own part of every row
-        block_cycles += 2 * far_cycles(block_size(plan) / tiles);
+        block_cycles += STRIDED_WAIT * far_cycles(block_size(plan) / tiles);
     double cycles = start + (double)(turns * divide_up(plan->gather.blocks, plan->slices)) * block_cycles;
     if (plan->slices == 1)
         cycles += (double)turns * storing;
     else
-        cycles += start + (double)tiles * (storing + 2 * far_cycles(size * plan->slices)) / plan->threads;
+        cycles +=
+            start + (double)tiles * (storing + WRITTEN_AND_READ * far_cycles(size * plan->slices)) / plan->threads;
     if (best->cycles && best->cycles <= cycles)
         return;
     plan->cycles = cycles;
@@ -41,10 +45,11 @@ static double panel_cycles(const WeightGradPlan *plan) {
     if (problem->bundled)
         return bundle_cycles(problem, tile_rows(plan), depth);
     const int64_t rows = gather->options.clipped ? gather->options.channels : tile_rows(plan);
-    const double picking = gather->options.clipped ? 2 * in_vectors((double)(depth * plan->width)) + VISIT_CYCLES : 0;
+    const double picking =
+        gather->options.clipped ? COPY_CYCLES * in_vectors((double)(depth * plan->width)) + VISIT_CYCLES : 0;
     // Neighbouring tiles read the same line of the source at each step, if it is still in the first-level cache.
     const int64_t reused_bytes = depth * (CACHE_LINE + plan->width * (int64_t)sizeof(real));
-    const double spilling = 1 + 0.1 * MIN(1, (double)reused_bytes / NEAR_CACHE_BYTES);
+    const double most_spilling = 0.1, spilling = 1 + most_spilling * MIN(1, (double)reused_bytes / NEAR_CACHE_BYTES);
     return (double)taps * (spilling * plan->microkernel->cost * gemm_cycles(rows, problem->target_channels, depth) /
                                (double)plan->panels +
                            picking);
@@ -56,9 +61,11 @@ static void try_spans(const Job *job, WeightGradPlan *plan, WeightGradPlan *best
     const int64_t source = gather->box_positions * gather->options.channels, depth = gather->block_rows;
     const int64_t panel = depth * plan->width;
     const double multiplying = panel_cycles(plan);
-    const double staging = gather_cycles(gather) + far_cycles(source) / 2;
-    const int copying = is_computed(job, !plan->source_input) ? 5 : packs_target(problem) ? 2 : 0;
-    const double fetching = in_vectors((double)panel) * copying + far_cycles(panel) / 2;
+    const double staging = gather_cycles(gather) + far_cycles(source) * PREFETCHED_WAIT;
+    const int copying = is_computed(job, !plan->source_input) ? PROLOGUE_CYCLES
+                        : packs_target(problem)               ? COPY_CYCLES
+                                                              : 0;
+    const double fetching = in_vectors((double)panel) * copying + far_cycles(panel) * PREFETCHED_WAIT;
     const int threads = MAX(1, job->modes.threads);
     for (int64_t spans = 1; spans < 2 * plan->panels; spans = next_split(spans)) {
         plan->spans = MIN(spans, plan->panels);
@@ -76,7 +83,7 @@ static void try_spans(const Job *job, WeightGradPlan *plan, WeightGradPlan *best
             try_slices(plan, block_cycles, best);
         }
         plan->slices = gather->blocks;
-        if (problem->groups > 1 && 8 * tile_count(plan) * tile_size(plan) < block_size(plan))
+        if (problem->groups > 1 && LEAST_BLOCK_TO_SUMS * tile_count(plan) * tile_size(plan) < block_size(plan))
             try_slices(plan, block_cycles, best);
     }
 }

@@ -82,7 +82,8 @@ ALWAYS_INLINE void transpose_packed(Span to, Span from, int rows, int columns, i
     UNROLLED for (int i = 0; i < LANES; i++, from.at += from.column_step) square[i] =
         i < columns ? load_packed(from.at, rows, size) : (vec){0};
     transpose_square(square);
-    UNROLLED for (int row = 0; row < VEC_BYTES / size; row++, to.at += to.row_step) {
+    const int most_rows = VEC_BYTES / size;
+    UNROLLED for (int row = 0; row < most_rows; row++, to.at += to.row_step) {
         const vec_bits lanes = (vec_bits)square[row * size / SIZE] >> (row * size % SIZE * 8);
         if (row < rows)
             store_packed(to.at, pack_elements((vec)lanes, size), columns, size);
