@@ -234,6 +234,13 @@ def test_a_cut_that_takes_all_of_the_example_is_not_taken_for_contiguous(method)
     check(export(model, (2, 4, 3, 3), dynamic_axes=IMAGES), model, (1, 4, 2, 30))
 
 
+def test_the_mean_of_an_empty_cut_is_nan():
+    model = of_expression("x[:, :, 3:-3].mean(2)")
+    data = export(model, (2, 4, 9, 3), dynamic_axes=IMAGES)
+    check(data, model, (1, 4, 5, 2))
+    check(data, model, (1, 4, 12, 2))
+
+
 def test_a_grid_that_the_pass_caches_is_dropped():
     class Head(nn.Module):
         def __init__(self):

@@ -170,6 +170,19 @@ static Name write_reduction(Writer *writer) {
                     dtype);
 }
 
+// ONNX leaves the mean of nothing undefined, and ONNX Runtime makes it 0. Where a cut may be empty, 0 / 0 gives NaN.
+static Name write_mean(Writer *writer) {
+    Symbols *symbols = writer->symbols;
+    Symbol least = constant(writer, 1);
+    for (int axis = 0; axis < input_spec(writer, 0)->rank; axis++) {
+        const Symbol extent = input_extent(writer, 0, axis);
+        if (axes_of(writer) & AXIS(axis) && symbol_has_operands(symbol_node(symbols, extent)))
+            least = symbol_min(symbols, least, extent);
+    }
+    Name y = write_reduction(writer);
+    return symbol_varies(symbols, least) ? NODE(writer, "Div", y, add_number(writer, least, result_type(writer))) : y;
+}
+
 static Name add_norm(Writer *writer, Name x, bool keeps) {
     const double p = attr_float(writer->call->attrs, "p");
     if (p != 1 && p != 2)
@@ -266,7 +279,7 @@ const ExportRule network_rules[] = {
     {"logsumexp", write_reduction, "ReduceLogSumExp"},
     {"matmul", write_matmul},
     {"max", write_extreme, "ReduceMax"},
-    {"mean", write_reduction, "ReduceMean"},
+    {"mean", write_mean, "ReduceMean"},
     {"min", write_extreme, "ReduceMin"},
     {"mm", write_matmul},
     {"mv", write_matmul},
