@@ -64,6 +64,7 @@ def check_dynamic(row):
         inputs = list(setting.tensors(row, other).values())
         try:
             expected = forward(*inputs)
+            briki.ones(1, device=tap.DEVICE).item()  # a GPU reports a bad index at the next read
         except (briki.Error, IndexError):
             continue
         if "return_indices" in row.expression and expected[0].isinf().any():
