@@ -98,6 +98,24 @@ typedef struct {
        Dense (outer, length, inner): a sparse matrix applied along the middle axis. See common/taps.h. */ \
     ROW(JOB_RESAMPLE, "resample", 0, .inputs = 1, .outputs = 1) \
     \
+    /* x, points, scales? -> y;  dy, points, scales? -> dx;  x, points, scales?, dy -> dpoints, dscales. \
+       Interpolates x at points, and multiplies by the scales. x is (N, G * C, spatial...) and channels-last, with \
+       under 2^31 positions. The rest are row-major: points (N, P, G, K, coordinates), scales (N, P, G, K) and \
+       y (N, P, G, K, C), so a point reads the C channels of its group. x, y and dy have one floating type, and the \
+       others its lane. See Sampling. */ \
+    ROW(JOB_SAMPLE, "sample", 0, .inputs = 3, .outputs = 1) \
+    ROW(JOB_SAMPLE_DATA_GRAD, "sample data grad", 0, .inputs = 3, .outputs = 1) \
+    ROW(JOB_SAMPLE_POINT_GRAD, "sample point grad", 0, .inputs = 4, .outputs = 2, .optional_outputs = 1) \
+    \
+    /* BK_BOOL mask -> BK_I64 coordinates (count, rank of the mask). \
+       Dense. Lists the true elements in row-major order. The caller has counted them. */ \
+    ROW(JOB_NONZERO, "nonzero", 0, .inputs = 1, .outputs = 1) \
+    \
+    /* boxes (n, 4), BK_I64 groups? (n), BK_F64 threshold, BK_I64 limit -> BK_BOOL kept (n). \
+       Dense. Boxes are BK_F32 or BK_F64, with the low corner first, and groups ascend. In order, a box is kept unless \
+       its IoU with a kept box of its group is above the threshold, or `limit` of those are kept already. */ \
+    ROW(JOB_SUPPRESS, "suppress", 0, .inputs = 4, .outputs = 1, .numbers = INPUT(2) | INPUT(3)) \
+    \
     /* x, index -> y;  source, index -> y, which is updated in place. \
        One rank and any strides. The index is BK_I64, with the shape of y (gather) or of the source (scatter). One \
        that is out of range is an index fault. Without `accumulate`, the last of equal indices wins. */ \
@@ -148,6 +166,30 @@ typedef struct {
     int64_t drops_outside; // leaves out the taps beyond the edges
 } Resample;
 
+typedef enum {
+    SAMPLE_LINEAR,
+    SAMPLE_NEAREST, // ties go to the even position
+    SAMPLE_CUBIC,   // with the coefficient -0.75, on at most 3 axes
+    // RoIAlign's bins, on 2 axes. A point is (image, top, left, height, width) in pixels, and gives the mean of a
+    // lattice of linear samples. G and K are 1, the points' N is not x's, and a bad image is an index fault. There are
+    // no scales, no padding and no gradient for the points.
+    SAMPLE_BINS,
+} SampleFilter;
+
+typedef enum { OUTSIDE_ZEROS, OUTSIDE_BORDER, OUTSIDE_REFLECTION } SamplePadding;
+
+typedef enum {
+    UNITS_PIXELS,  // a point's coordinates are in the order of the axes
+    UNITS_EDGES,   // the last axis comes first, and -1 and 1 are the outer edges of the corner pixels
+    UNITS_CENTRES, // likewise, with their centres
+} SampleUnits;
+
+typedef struct {
+    int32_t filter, padding, units;
+    int32_t samples;             // of a bin along each axis. 0 is its size, rounded up
+    int32_t orders[MAX_SPATIAL]; // the interpolant is differentiated this often by each of a point's coordinates
+} Sampling;
+
 typedef struct {
     int64_t workspace_limit; // binds GPU kernels only
     int32_t threads;
@@ -168,6 +210,7 @@ typedef struct {
     union {
         Window window;     // convolutions and pooling
         Resample resample; //
+        Sampling sampling; //
         struct {
             int32_t axis, accumulate; // gather and scatter
             int32_t largest;          // top-k
