@@ -86,6 +86,17 @@ typedef struct {
        input 1 is BK_I8, and the BK_I32 result is the exact sum of (x - zero_point) * w. Padding adds nothing to it. \
        Such a backend also pools BK_U8. */ \
     \
+    /* q, k, v, bias, key -> out, statistics;  q, k, v, bias, key, out, statistics, dout -> dq, dk, dv, dbias. \
+       softmax(scale * q k' + bias) v. Views are (outer, batch, heads, tokens, features) of one floating type, with a \
+       unit stride on features and any others. Query head h reads head h / (H / Hk) of k and v. The bias may be left \
+       out. It is (outer, batch, heads, L, S) with any strides, and may have the lane's type instead. statistics \
+       (..., L, 2) and dbias are dense and have the lane's type, and dbias is summed over those of its first three \
+       axes that have extent 1. The random key is left out without dropout. See Attention for the rest. */ \
+    ROW(JOB_ATTENTION, "attention", attention_multiply_adds(views), .inputs = 5, .outputs = 2, \
+        .optional_outputs = 1, .numbers = INPUT(4)) \
+    ROW(JOB_ATTENTION_GRAD, "attention grad", 2 * attention_multiply_adds(views), .inputs = 8, .outputs = 4, \
+        .optional_outputs = 1, .numbers = INPUT(4)) \
+    \
     /* x -> y, taps;  dy, taps -> dx. \
        Dense and channels-last. `taps` (BK_U8, or BK_I32 for windows of over 256) holds the row-major position in \
        its window of each maximum: the first of equals, the last NaN, never padding. */ \
@@ -191,6 +202,34 @@ typedef struct {
 } Sampling;
 
 typedef struct {
+    double scale;
+    // A probability becomes 0 where uniform(key, its row-major position in (outer, batch, heads, L, S)) < dropout, with
+    // both sides in f32. The rest are divided by 1 - dropout.
+    double dropout;
+    int32_t causal;      // query i gives the score -inf to the keys after i
+    int32_t strict_rows; // a row whose scores are all -inf has the probabilities NaN, rather than 0
+} Attention;
+
+// The views of the two attention jobs. The forward job's outputs are numbered as the gradient's inputs.
+// A row's statistics give its probabilities, exp((score - [0]) - [1]). They are two, such as the largest score and the
+// logarithm of a sum, since one number would lose the latter in a row that is masked with -1e9. A row of -inf has
+// (0, inf), or (0, NaN) with `strict_rows`.
+enum {
+    ATTENTION_Q,
+    ATTENTION_K,
+    ATTENTION_V,
+    ATTENTION_BIAS,
+    ATTENTION_KEY,
+    ATTENTION_OUT,
+    ATTENTION_STATISTICS,
+    ATTENTION_DOUT,
+    ATTENTION_DQ,
+    ATTENTION_DK,
+    ATTENTION_DV,
+    ATTENTION_DBIAS,
+};
+
+typedef struct {
     int64_t workspace_limit; // binds GPU kernels only
     int32_t threads;
     uint8_t tf32, deterministic, winograd;
@@ -208,9 +247,10 @@ typedef struct {
     JobModes modes;
     // The settings of each kind. A number that may change between the runs of a plan is a view instead.
     union {
-        Window window;     // convolutions and pooling
-        Resample resample; //
-        Sampling sampling; //
+        Window window;       // convolutions and pooling
+        Resample resample;   //
+        Attention attention; //
+        Sampling sampling;   //
         struct {
             int32_t axis, accumulate; // gather and scatter
             int32_t largest;          // top-k

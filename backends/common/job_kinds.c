@@ -10,6 +10,11 @@ static double conv_multiply_adds(const Job *job) {
     return (double)view_elements(views.y) * (double)shape_product(views.w->shape + 1, views.w->rank - 1);
 }
 
+static double attention_multiply_adds(const View *views) {
+    const View *q = &views[ATTENTION_Q], *v = &views[ATTENTION_V];
+    return (double)shape_product(q->shape, 4) * (double)v->shape[3] * (double)(q->shape[4] + v->shape[4]);
+}
+
 double job_flops(const Job *job) {
     const View *views = job->views;
 #define ROW(KIND, name, multiply_adds, ...)                                                                            \

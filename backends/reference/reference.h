@@ -12,6 +12,8 @@ bk_error *reference_conv(const Job *job, const Arg *args);
 bk_error *reference_conv_data_grad(const Job *job, const Arg *args);
 bk_error *reference_conv_weight_grad(const Job *job, const Arg *args);
 bk_error *reference_matmul(const Job *job, const Arg *args);
+bk_error *reference_attention(const Job *job, const Arg *args);
+bk_error *reference_attention_grad(const Job *job, const Arg *args);
 bk_error *reference_max_pool(const Job *job, const Arg *args);
 bk_error *reference_max_pool_grad(const Job *job, const Arg *args);
 
@@ -33,6 +35,8 @@ static inline ReferenceJob reference_job(JobKind kind) {
         [JOB_CONV_DATA_GRAD] = {reference_conv_data_grad},
         [JOB_CONV_WEIGHT_GRAD] = {reference_conv_weight_grad},
         [JOB_MATMUL] = {reference_matmul},
+        [JOB_ATTENTION] = {reference_attention},
+        [JOB_ATTENTION_GRAD] = {reference_attention_grad},
         [JOB_MAX_POOL] = {reference_max_pool},
         [JOB_MAX_POOL_GRAD] = {reference_max_pool_grad},
         [JOB_RESAMPLE] = {.run_with_taps = reference_resample},

@@ -88,3 +88,5 @@ Tensor *pad_axes(Scope *scope, Tensor *x, const int64_t *before, const int64_t *
 // Values in [0, 1), or from the standard normal distribution, times `scale` plus `shift`.
 Tensor *draw_uniform(Scope *scope, const Spec *spec, double shift, double scale);
 Tensor *draw_normal(Scope *scope, const Spec *spec, double shift, double scale);
+// Dropout under a given random key. One draw serves all elements that share their first `mask_rank` axes.
+Tensor *drop_with_key(Scope *scope, Tensor *x, Tensor *key, double p, int mask_rank);

@@ -88,19 +88,21 @@ static void run_bernoulli(Scope *scope, Call *call) {
                             spec.dtype == BK_F64 ? BK_F64 : BK_F32, p, NULL);
 }
 
-// One draw serves all elements that share their first `mask_rank` axes.
-static Tensor *drop(Scope *scope, const Call *call, int mask_rank) {
-    Tensor *x = call->in[0];
-    const double p = attr_float(call->attrs, "p");
-    if (!require_probability(scope, p) || p == 0 || !attr_int(call->attrs, "training"))
-        return x;
+Tensor *drop_with_key(Scope *scope, Tensor *x, Tensor *key, double p, int mask_rank) {
     int64_t shape[MAX_RANK];
     for (int axis = 0; axis < x->rank; axis++)
         shape[axis] = axis < mask_rank ? x->shape[axis] : 1;
     return formula_with(scope, "x, key, i, p, scale: x * (f32(uniform(key, i) < p) ? 0 : scale)",
-                        TENSORS(x, random_key(scope), positions(scope, x->device, x->rank, shape), number(scope, p),
+                        TENSORS(x, key, positions(scope, x->device, x->rank, shape), number(scope, p),
                                 number(scope, p < 1 ? 1 / (1 - p) : 0)),
                         OPTIONS(.compute = x->dtype));
+}
+
+static Tensor *drop(Scope *scope, const Call *call, int mask_rank) {
+    const double p = attr_float(call->attrs, "p");
+    if (!require_probability(scope, p) || p == 0 || !attr_int(call->attrs, "training"))
+        return call->in[0];
+    return drop_with_key(scope, call->in[0], random_key(scope), p, mask_rank);
 }
 
 static void run_dropout(Scope *scope, Call *call) { call->out[0] = drop(scope, call, MAX_RANK); }

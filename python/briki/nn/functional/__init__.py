@@ -4,6 +4,7 @@
 
 from briki._functions.elementwise import sigmoid, tanh
 from briki.nn.functional.activation import *
+from briki.nn.functional.attention import *
 from briki.nn.functional.convolution import *
 from briki.nn.functional.loss import *
 from briki.nn.functional.normalization import *
