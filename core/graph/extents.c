@@ -465,7 +465,7 @@ static const Row rows[] = {
      "softmax to tril triu zeros_like",
      like_input, "*"},
     {"all amax amin any argmax argmin logsumexp max mean min norm prod std std_mean sum var var_mean", reduce},
-    {"addmm bmm dot matmul mm mv", product},
+    {"addmm baddbmm bmm dot matmul mm mv", product},
     {"adaptive_avg_pool adaptive_max_pool", adapted, "output_size"},
     {"arange linspace", range, "*"},
     {"avg_pool max_pool", pooled, "kernel_size"},

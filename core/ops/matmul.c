@@ -127,6 +127,23 @@ static void run_addmm(Scope *scope, Call *call) {
                                product, float_input(scope, call, "beta"), float_input(scope, call, "alpha"));
 }
 
+// Made of whole op calls, so that a capture can find attention in them.
+static void run_baddbmm(Scope *scope, Call *call) {
+    Tensor *x = call->in[0], *y = call_named(scope, "bmm", TENSORS(call->in[1], call->in[2]), NO_ATTRS);
+    const double alpha = attr_float(call->attrs, "alpha"), beta = attr_float(call->attrs, "beta");
+    const Spec result = spec_of(y);
+    if (!require_broadcasts_to(scope, x, "input", &result) || !require_same_type(scope, x, y, "batch1"))
+        return;
+    if (alpha != 1)
+        y = call_named(scope, "mul", TENSORS(y, number(scope, alpha)), NO_ATTRS);
+    if (beta != 0)
+        y = call_named(scope, "add", TENSORS(y, x), ATTRS(float_attr("alpha", beta)));
+    else if (tracks_gradients(scope, TENSORS(x))) // its values are ignored, even NaN, and its gradient is 0
+        y = call_named(scope, "add", TENSORS(y, FORMULA(scope, "x, used: used ? x : 0", x, number(scope, 0))),
+                       NO_ATTRS);
+    call->out[0] = y;
+}
+
 static void run_linear(Scope *scope, Call *call) {
     Tensor *x = call->in[0], *weight = call->in[1], *bias = call->in[2];
     if (!REQUIRE(scope, x->rank >= 1 && weight->rank == 2, BK_ERROR_SHAPE,
@@ -179,6 +196,13 @@ static const Op matmul_ops[] = {
      .types = FLOAT_TYPES,
      .autocast = AUTOCAST_LOWER,
      .run = run_addmm},
+    {.name = "baddbmm",
+     .summary = "beta * x + alpha * bmm(batch1, batch2).",
+     .inputs = "x, batch1, batch2",
+     .attrs = SCHEMA({"beta", ATTR_FLOAT, .fallback = 1}, {"alpha", ATTR_FLOAT, .fallback = 1}),
+     .types = FLOAT_TYPES,
+     .autocast = AUTOCAST_LOWER,
+     .run = run_baddbmm},
     {.name = "linear",
      .summary = "A dense layer over the last axis, with a weight of shape (out, in).",
      .inputs = "x, weight, bias?",

@@ -18,6 +18,20 @@
 #define SINH "0.5 * (expm1(0.5 * x) - expm1(-0.5 * x)) * (expm1(0.5 * x) + expm1(-0.5 * x) + 2)"
 #define COSH "1 + 0.5 * (expm1(0.5 * x) - expm1(-0.5 * x)) * (expm1(0.5 * x) - expm1(-0.5 * x))"
 
+// Winitzki's approximation, and then two of Halley's steps. All in f64, since erf is nearly flat towards 1.
+#define HALLEY(from, to)                                                                                               \
+    "d" from " = (erf(" from ") - x) * 0.886226925452758 * exp(" from " * " from "); " to " = " from " - d" from       \
+    " / (1 + " from " * d" from "); "
+#define ERFINV                                                                                                         \
+    "l = log1p(-x) + log1p(x); t = 4.330746750799873 + 0.5 * l; "                                                      \
+    "a = sign(x) * sqrt(abs(sqrt(t * t - l / 0.147) - t)); " HALLEY("a", "b")                                          \
+        HALLEY("b", "c") "f64(abs(x) == 1 ? x * inf : c)"
+
+static void grad_erfinv(Scope *scope, const Call *call, Tensor *const *dy, Tensor **grads) {
+    Tensor *y = call_op(scope, call->op, TENSORS(call->saved[0]), NO_ATTRS);
+    grads[0] = FORMULA(scope, "dy, y: dy * 0.886226925452758 * exp(y * y)", dy[0], y);
+}
+
 static void run_neg(Scope *scope, Call *call) {
     if (REQUIRE(scope, call->in[0]->dtype != BK_BOOL, BK_ERROR_TYPE,
                 "the input is bool. Use logical_not, or convert it."))
@@ -101,6 +115,7 @@ static const Op unary_ops[] = {
     REAL("tanh", "The hyperbolic tangent.", "tanh(x)", .onnx = "Tanh"),
     REAL("atanh", "The inverse hyperbolic tangent.", "0.5 * (log1p(x) - log1p(-x))", .onnx = "Atanh"),
     REAL("erf", "The error function.", "erf(x)", .onnx = "Erf"),
+    WIDE("erfinv", "The inverse of the error function.", ERFINV, .grad = grad_erfinv),
     REAL("sigmoid", "1 / (1 + exp(-x)).", "sigmoid(x)", .onnx = "Sigmoid"),
     TEST("isnan", "Whether x is NaN.", "x != x"),
     TEST("isinf", "Whether x is infinite.", "x == x && x - x != 0"),

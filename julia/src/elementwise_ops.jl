@@ -17,6 +17,7 @@ const ELEMENTWISE_OPS = [
     "cosh" => 1,
     "eq" => 2,
     "erf" => 1,
+    "erfinv" => 1,
     "exp" => 1,
     "exp2" => 1,
     "expm1" => 1,

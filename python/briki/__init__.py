@@ -102,6 +102,12 @@ if _typing.TYPE_CHECKING:
     from briki.serialization import load, save
 
 
+def _assert(condition: object, message: str) -> None:
+    """An assert that `python -O` keeps."""
+    if not condition:
+        raise AssertionError(message)
+
+
 def __getattr__(name: str) -> _typing.Any:
     if name in _SUBMODULES:
         return _importlib.import_module(f"briki.{name}")

@@ -21,6 +21,12 @@ ROWS = [
     Row("(x.norm(3, 1), x.norm(1, 1), F.normalize(x))", x=WITH_ZEROS, smooth=False, order=1),
     Row("x.std()", x=exactly([2.0, 2.0], grad=True), smooth=False, order=1),
     Row("(*x.sort(1), *x.sort(0, descending=True), x.argsort())", x=SHAPE, half=False),
+    Row(
+        "(bk.baddbmm(x, a, b), x.baddbmm(a, b, beta=0.5, alpha=2), x.baddbmm(a, b, beta=0))",
+        x=(3, 1),
+        a=(2, 3, 4),
+        b=(2, 4, 5),
+    ),
     Row("(bk.outer(x, y), bk.addmm(y, x[:, None], y[None], beta=0.5, alpha=2))", x=(3,), y=(4,)),
     Row("(a @ b, a[0] @ b)", a=typed("int64", 2, 3, 4), b=typed("int64", 4, 5)),
     Row("F.cosine_similarity(x, y)", x=SHAPE, y=(4, 1)),

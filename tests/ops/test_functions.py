@@ -34,7 +34,7 @@ ROWS = [
     Row("(F.celu(x, 0.5), F.threshold(x, 0.25, -3), F.glu(x, 0))", x=SHAPE),
     Row("(F.logsigmoid(x), F.softplus(x), F.binary_cross_entropy_with_logits(x, bk.ones_like(x)))", x=ZERO),
     *(Row(f"bk.{name}(x)", x=SHAPE) for name in "atan sinh cosh exp2 frac".split()),
-    *(Row(f"bk.{name}(x)", x=between(0.1, 0.8, *SHAPE)) for name in "asin acos atanh logit".split()),
+    *(Row(f"bk.{name}(x)", x=between(0.1, 0.8, *SHAPE)) for name in "asin acos atanh erfinv logit".split()),
     *(Row(f"bk.{name}(x)", x=exactly([-1.0, 1], grad=True), **AT_AN_EDGE) for name in ("asin", "acos")),
     Row("bk.logit(x)", x=exactly([0.0, 1, 2], grad=True), **AT_AN_EDGE),
     *(Row(f"bk.{name}(x)", x=exactly([-89.0, 89], grad=True), half=False, **AT_AN_EDGE) for name in ("sinh", "cosh")),

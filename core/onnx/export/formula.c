@@ -103,6 +103,8 @@ static Typed write_afresh(FormulaWriter *self, const Term *term, DType lane) {
     if (term->code == CODE_SELECT &&
         undetached(self->program, term->args[1]) == undetached(self->program, term->args[2]))
         return write_term(self, term->args[1], lane);
+    if (term->code == CODE_ERF && lane == BK_F64 && output_spec(writer, 0)->dtype != BK_F64)
+        lane = BK_F32; // ONNX Runtime has it in no wider type
     const Spelling *spelling = &spellings[term->code];
     const char *text = dtype_is_float(lane) ? spelling->floating : spelling->integer;
     if (!text)

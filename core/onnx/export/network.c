@@ -32,6 +32,18 @@ static Name write_addmm(Writer *writer) {
     return c;
 }
 
+static Name write_baddbmm(Writer *writer) {
+    const DType dtype = result_type(writer);
+    const double alpha = attr_float(writer->call->attrs, "alpha"), beta = attr_float(writer->call->attrs, "beta");
+    Name first = data(writer, 1), second = data(writer, 2), y = NODE(writer, "MatMul", first, second);
+    if (alpha != 1)
+        y = NODE(writer, "Mul", y, add_scalar(writer, dtype, alpha));
+    if (beta == 0)
+        return y;
+    Name x = data(writer, 0);
+    return NODE(writer, "Add", y, beta == 1 ? x : NODE(writer, "Mul", x, add_scalar(writer, dtype, beta)));
+}
+
 // A vector with an axis of size 1 for each that follows the channels.
 static Name along_channels(Writer *writer, Name vector) {
     const int rank = input_spec(writer, 0)->rank;
@@ -259,6 +271,7 @@ static Name write_top_k(Writer *writer) {
 
 const ExportRule network_rules[] = {
     {"addmm", write_addmm},
+    {"baddbmm", write_baddbmm},
     {"all", write_logical_reduction, "ReduceMin"},
     {"amax", write_reduction, "ReduceMax"},
     {"amin", write_reduction, "ReduceMin"},

@@ -15,10 +15,10 @@ if TYPE_CHECKING:
 
 __all__ = [
     "abs", "acos", "asin", "atan", "atan2", "atanh", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "ceil",
-    "cos", "cosh", "eq", "erf", "exp", "exp2", "expm1", "floor", "floor_divide", "fmod", "frac", "ge", "gt", "isfinite",
-    "isinf", "isnan", "le", "log", "log10", "log1p", "log2", "logical_and", "logical_not", "logical_or", "logical_xor",
-    "logit", "lt", "maximum", "minimum", "mul", "ne", "neg", "reciprocal", "relu", "remainder", "round", "rsqrt",
-    "sigmoid", "sign", "sin", "sinh", "sqrt", "square", "tan", "tanh", "trunc", "xlogy",
+    "cos", "cosh", "eq", "erf", "erfinv", "exp", "exp2", "expm1", "floor", "floor_divide", "fmod", "frac", "ge", "gt",
+    "isfinite", "isinf", "isnan", "le", "log", "log10", "log1p", "log2", "logical_and", "logical_not", "logical_or",
+    "logical_xor", "logit", "lt", "maximum", "minimum", "mul", "ne", "neg", "reciprocal", "relu", "remainder", "round",
+    "rsqrt", "sigmoid", "sign", "sin", "sinh", "sqrt", "square", "tan", "tanh", "trunc", "xlogy",
 ]
 
 
@@ -95,6 +95,11 @@ def eq(input: Tensor | Number, other: Tensor | Number) -> Tensor:
 def erf(input: Tensor) -> Tensor:
     """The error function."""
     return call_promoting("erf", input)
+
+
+def erfinv(input: Tensor) -> Tensor:
+    """The inverse of the error function."""
+    return call_promoting("erfinv", input)
 
 
 def exp(input: Tensor) -> Tensor:
@@ -328,6 +333,7 @@ class ElementwiseMethods:
     cosh = cosh
     eq = eq
     erf = erf
+    erfinv = erfinv
     exp = exp
     exp2 = exp2
     expm1 = expm1
@@ -416,6 +422,9 @@ class ElementwiseMethods:
 
     def erf_(self: Any) -> Tensor:
         return call_in_place("erf", self)
+
+    def erfinv_(self: Any) -> Tensor:
+        return call_in_place("erfinv", self)
 
     def exp_(self: Any) -> Tensor:
         return call_in_place("exp", self)

@@ -89,6 +89,7 @@ class Methods(elementwise.ElementwiseMethods):
     dot = products.dot
     outer = products.outer
     addmm = products.addmm
+    baddbmm = products.baddbmm
 
     flatten = shapes.flatten
     unflatten = shapes.unflatten

@@ -104,11 +104,6 @@ def multi_head_attention_forward(
     return F.linear(joined, out_proj_weight, out_proj_bias).transpose(0, 1), weights
 
 
-def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
-    product = batch1.bmm(batch2) * alpha
-    return product.add(input, alpha=beta) if beta else product
-
-
 def einsum(equation: str, *operands: Any) -> Tensor:
     """Of two tensors, as one batched product."""
     sides, arrow, result = equation.replace(" ", "").partition("->")

@@ -132,7 +132,6 @@ _METHODS: dict[str, Function] = {
     "view": briki.Tensor.reshape,
     "view_as": briki.Tensor.reshape_as,
     "detach": briki.Tensor.detach,
-    "baddbmm": _compositions.baddbmm,
     "bernoulli": _compositions.bernoulli,
     "tensor_split": _compositions.tensor_split,
     "new_tensor": _compositions.new_tensor,
