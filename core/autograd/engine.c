@@ -294,6 +294,8 @@ static void free_walk(Walk *walk) {
 }
 
 static void run_walk(Scope *scope, Walk *walk, Tensors roots, Tensor *const *seeds, Tensors sources, int flags) {
+    if (observer_of(scope))
+        scope->context->observer->calls->before_backward(scope, sources, flags & BK_CREATE_GRAPH);
     Edge *edges = scope_allocate(scope, (size_t)roots.count, sizeof *edges);
     for (int i = 0; i < roots.count && !scope->error; i++) {
         check_root(scope, roots.items[i], seeds ? seeds[i] : NULL, i);

@@ -215,9 +215,31 @@ static void close_frame(Scope *outer, Scope *inner, const Op *op) {
     scope_check(outer, outer->inside_op ? error : error_prefix(error, "%s", op->name));
 }
 
+// Whoever listens to a call.
+typedef struct {
+    const Tracer *tracer;
+    const ObserverCalls *observer;
+    int traced;
+    void *pending;
+} Audience;
+
+static Audience announce_call(Scope *scope, const Op *op, Tensors inputs) {
+    Audience audience = {tracer_of(scope), observer_of(scope) ? scope->context->observer->calls : NULL};
+    audience.pending = audience.observer ? audience.observer->before_call(scope, op, inputs) : NULL;
+    audience.traced = audience.tracer ? audience.tracer->open_call(scope, op, inputs) : -1;
+    return audience;
+}
+
+static void announce_results(Scope *scope, const Audience *audience, Attrs attrs, Tensor **results, int count,
+                             bool in_place) {
+    if (audience->pending)
+        audience->observer->after_call(scope, audience->pending, attrs, count ? results : &(Tensor *){NULL}, in_place);
+    if (audience->traced >= 0)
+        audience->tracer->close_call(scope, audience->traced, attrs, (Tensors){results, count}, in_place);
+}
+
 void call_op_outputs(Scope *scope, const Op *op, Tensors inputs, Attrs attrs, Tensor **outputs, int output_count) {
-    const Tracer *tracer = tracer_of(scope);
-    const int traced = tracer ? tracer->open_call(scope, op, inputs) : -1;
+    const Audience audience = announce_call(scope, op, inputs);
     if (!scope->error) {
         Scope inner;
         Frame frame;
@@ -228,8 +250,7 @@ void call_op_outputs(Scope *scope, const Op *op, Tensors inputs, Attrs attrs, Te
             outputs[i] = frame.call.out[i] ? scope_own(scope, retain(frame.call.out[i])) : NULL;
         close_frame(scope, &inner, op);
     }
-    if (traced >= 0)
-        tracer->close_call(scope, traced, attrs, (Tensors){outputs, output_count}, false);
+    announce_results(scope, &audience, attrs, outputs, output_count, false);
     for (int i = 0; i < output_count && scope->error; i++)
         outputs[i] = failed_tensor();
 }
@@ -284,8 +305,7 @@ static void run_in_place(Scope *scope, Frame *frame, Tensor *target) {
 }
 
 void call_op_in_place(Scope *scope, const Op *op, Tensors inputs, Attrs attrs) {
-    const Tracer *tracer = tracer_of(scope);
-    const int traced = tracer ? tracer->open_call(scope, op, inputs) : -1;
+    const Audience audience = announce_call(scope, op, inputs);
     if (scope->error)
         return;
     Scope inner;
@@ -295,6 +315,5 @@ void call_op_in_place(Scope *scope, const Op *op, Tensors inputs, Attrs attrs) {
     if (open_frame(&inner, &frame, op, inputs, attrs, 1))
         run_in_place(&inner, &frame, inputs.count ? inputs.items[0] : NULL);
     close_frame(scope, &inner, op);
-    if (traced >= 0)
-        tracer->close_call(scope, traced, attrs, (Tensors){inputs.items, 1}, true);
+    announce_results(scope, &audience, attrs, &(Tensor *){inputs.count ? inputs.items[0] : NULL}, 1, true);
 }

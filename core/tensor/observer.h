@@ -41,6 +41,12 @@ typedef struct {
     // A strict capture is about to swap this buffer of a storage from outside for a pending one.
     void (*keep_original)(Scope *scope, Storage *storage, Buffer *buffer);
     void (*submit)(Scope *scope, const struct Submission *submission);
+
+    // Around an op call. Unless the first gives null, the second takes what it gave, even if the scope has failed
+    // since. It may replace a new result by one with the same values and gradients.
+    void *(*before_call)(Scope *scope, const struct Op *op, Tensors inputs);
+    void (*after_call)(Scope *scope, void *pending, struct Attrs attrs, Tensor **result, bool in_place);
+    void (*before_backward)(Scope *scope, Tensors sources, bool creates_graph);
 } ObserverCalls;
 
 // Hears of whole op calls, as an export must. It starts its owner's struct.

@@ -1,5 +1,6 @@
 // Shape arithmetic runs on the host, where a plan's capture can read it. Everything else runs on the device.
 #include "core/autograd/autograd.h"
+#include "core/graph/graph.h"
 #include "core/onnx/import/model.h"
 
 static void find_known(OnnxModel *model) {
@@ -40,10 +41,47 @@ static bool may_be_one_number(Scope *outer, Tensor *tensor) {
     return scope_check(outer, scope_close(&scope)) && uniform;
 }
 
+// Whether the value is computed from extents and plain numbers in at most `steps` nodes. `makers` gives each value's.
+static bool follows_from_extents(const OnnxModel *model, const OnnxNode *const *makers, int value, int steps) {
+    const Tensor *constant = model->values.items[value].tensor;
+    const OnnxNode *node = makers[value];
+    if (constant)
+        return !constant->rank ||
+               (element_count(constant) == 1 && model->values.items[value].source == SOURCE_CONSTANT);
+    if (!node || !steps || !is_listed("Cast Div Gather Pow Reciprocal Shape Slice Sqrt Squeeze", node->kind->name))
+        return false;
+    bool follows = true;
+    for (int i = 0; i < node->input_count && follows; i++) {
+        const InputPort port = operator_input(node->kind, i);
+        follows = node->inputs[i] == ABSENT || port.form_only || port.read ||
+                  follows_from_extents(model, makers, node->inputs[i], steps - 1);
+    }
+    return follows;
+}
+
+// Exporters compute attention's scale from the size of a head. On the host it is a plain number, which a fused op
+// takes.
+static void find_scales(Scope *scope, OnnxModel *model) {
+    enum { MOST_STEPS = 10 };
+    const OnnxNode **makers = (const OnnxNode **)scope_allocate(scope, (size_t)model->values.count, sizeof *makers);
+    for (int position = 0; makers && position < model->nodes.count; position++) {
+        const OnnxNode *node = &model->nodes.items[position];
+        for (int i = 0; i < node->output_count; i++)
+            makers[node->outputs[i]] = node;
+        for (int i = 0; i < node->input_count && is_listed("Div Mul", node->kind->name); i++) {
+            const int value = node->inputs[i];
+            if (value != ABSENT && makers[value] && is_listed("Div Pow Reciprocal Sqrt", makers[value]->kind->name))
+                model->values.items[value].steers |=
+                    model->values.items[value].known && follows_from_extents(model, makers, value, MOST_STEPS);
+        }
+    }
+}
+
 static void find_steering(Scope *scope, OnnxModel *model) {
     OnnxValue *values = model->values.items;
     for (int i = 0; i < model->values.count; i++)
         values[i].steers = values[i].quantization && values[i].known && may_be_one_number(scope, values[i].tensor);
+    find_scales(scope, model);
     for (int position = model->nodes.count - 1; position >= 0; position--) {
         OnnxNode *node = &model->nodes.items[position];
         for (int i = 0; i < node->output_count; i++)

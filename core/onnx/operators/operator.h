@@ -125,7 +125,7 @@ Tensor *slot_on_device(Scope *scope, Slot slot, Device *device);
 Slot input_slot(const Task *task, int position);
 // On the task's device, or null if it is absent.
 Tensor *task_input(const Task *task, int position);
-// The same, but a plain number where the host has a 0-d tensor and `beside` will give the result its type and device.
+// The same, but a plain number where the host has one element and `beside` will give the result its type and device.
 Tensor *task_operand(const Task *task, int position, const Tensor *beside);
 
 // These read on the host. A list comes from the attribute `name`, where older opsets have it, or else from the input.

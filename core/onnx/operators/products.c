@@ -1,8 +1,12 @@
 // Matrix products.
 #include "core/onnx/operators/operator.h"
 
+// In a layer that was converted to another type, a mask that the file makes in f32 leaves attention's scores in f32.
 static void run_matmul(Task *task) {
-    task->out[0] = CALL(task, "matmul", NO_ATTRS, task_input(task, 0), task_input(task, 1));
+    Tensor *a = task_input(task, 0), *b = task_input(task, 1);
+    if (a->dtype == BK_F32 && dtype_is_float(b->dtype))
+        a = task_cast(task, a, b->dtype);
+    task->out[0] = CALL(task, "matmul", NO_ATTRS, a, b);
 }
 
 static Tensor *scaled(Task *task, Tensor *x, double factor) {

@@ -64,8 +64,8 @@ Tensor *task_input(const Task *task, int position) {
 
 Tensor *task_operand(const Task *task, int position, const Tensor *beside) {
     const Slot slot = input_slot(task, position);
-    if (!slot.on_host || slot.tensor->rank || slot.tensor->dtype == BK_BOOL ||
-        dtype_is_float(slot.tensor->dtype) != dtype_is_float(beside->dtype))
+    if (!slot.on_host || element_count(slot.tensor) != 1 || slot.tensor->rank > beside->rank ||
+        slot.tensor->dtype == BK_BOOL || dtype_is_float(slot.tensor->dtype) != dtype_is_float(beside->dtype))
         return task_input(task, position);
     if (dtype_is_float(slot.tensor->dtype))
         return number(task->scope, float_input_or(task, position, 0));

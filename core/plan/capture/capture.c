@@ -23,6 +23,7 @@ static void capture_undo_failed_changes(Capture *capture) {
 
 static void destroy_capture(void *object) {
     Capture *capture = object;
+    release(capture->spotter);
     capture_drop_entry(capture);
     segment_close(capture->segment);
     capture_undo_failed_changes(capture);
@@ -45,6 +46,7 @@ void plan_cancel(Context *context) {
 }
 
 void capture_flush(Scope *scope, Capture *capture, Effort effort) {
+    spotter_settle(capture->spotter);
     segment_flush(scope, capture->segment, effort);
     capture_undo_failed_changes(capture);
 }
@@ -117,9 +119,26 @@ static void log_call(Scope *scope, const Submission *submission) {
 // A strict capture leaves the generator alone: its first run draws, as later ones do.
 static int64_t draw(Scope *scope) {
     Capture *capture = capture_of(scope->context);
-    const int64_t key = capture->segment->strict ? capture->draws.count : generator_draw(scope->context->generator);
+    int64_t key;
+    if (spotter_repeats_key(capture->spotter, &key))
+        return key;
+    key = capture->segment->strict ? capture->draws.count : generator_draw(scope->context->generator);
+    spotter_note_key(capture->spotter, key);
     scope_check_memory(scope, ARRAY_PUSH(&capture->draws, key));
     return key;
+}
+
+// ---- Spelled-out attention ----
+
+// An export must keep the calls as they were made.
+static void *before_call(Scope *scope, const Op *op, Tensors inputs) {
+    Capture *capture = capture_of(scope->context);
+    const bool trusts_host = capture->segment->strict || capture->segment->trusts_host;
+    return capture->observer.tracer ? NULL : spotter_before_call(scope, &capture->spotter, op, inputs, trusts_host);
+}
+
+static void before_backward(Scope *scope, Tensors sources, bool creates_graph) {
+    spotter_before_backward(scope, capture_of(scope->context)->spotter, sources, creates_graph);
 }
 
 // ---- Changes to handles ----
@@ -165,6 +184,9 @@ static const ObserverCalls observer_calls = {
     .has_used = has_used,
     .keep_original = capture_keep_original,
     .submit = log_call,
+    .before_call = before_call,
+    .after_call = spotter_after_call,
+    .before_backward = before_backward,
 };
 
 CallStamp new_stamp(RoutineCache *routines) {

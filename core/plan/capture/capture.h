@@ -6,6 +6,7 @@
 // replayed, worded to follow "the function". Functions that return one return null if there is none.
 #pragma once
 
+#include "core/plan/attention/spotter.h"
 #include "core/plan/capture/segment.h"
 #include "core/plan/replay/entry.h"
 
@@ -27,6 +28,7 @@ typedef struct {
     ARRAY(int64_t) draws; // the random keys, in order
     ARRAY(Change) changes;
     Table change_rate; // from a storage to its ChangeRate
+    Spotter *spotter;  // null until it is needed
 
     PlanEntry *entry;                // null unless the call may be replayed
     const char *obstacle;            // the first one met

@@ -110,6 +110,7 @@ static void complete_entry(Scope *scope, Routine *routine, const Port *ports, vo
 
 const char *plan_leave(Scope *scope, int64_t tag, Tensors results) {
     Capture *capture = capture_of(scope->context);
+    spotter_settle(capture->spotter);
     const char *obstacle = plan_obstacle(scope->context);
     if (!obstacle && (tag < 0 || !capture->entry))
         obstacle = "was not vouched for";

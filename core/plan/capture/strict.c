@@ -85,6 +85,7 @@ static void keep_escaped(Scope *scope, Capture *capture, int handed_out) {
 // Completes the entry and plans its routine. Gives the ports for the first run.
 static const Port *build(Scope *scope, Capture *capture, Tensors results) {
     Segment *segment = capture->segment;
+    spotter_settle(capture->spotter);
     Scope inner; // whose temporaries must be gone before what has escaped is counted
     scope_nest(&inner, scope);
     write_back(&inner, capture);

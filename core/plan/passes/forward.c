@@ -2,7 +2,7 @@
 #include "core/launch/submit.h"
 #include "core/plan/passes/passes.h"
 
-static bool is_dense_copy(const Step *step) {
+bool is_dense_copy(const Step *step) {
     const Map *map = step_is_map(step) && !step->hoisted ? &step->maps->map : NULL;
     if (!map || map->rank != 1 || map->input_count != 1 || map->output_count != 1 || map->length != 1)
         return false;

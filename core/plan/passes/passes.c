@@ -9,6 +9,7 @@ void optimise_ir(Ir *ir) {
     merge_neighbours(ir, true);
     recompute_cheap_values(ir);
     drop_dead_work(ir);
+    drop_plain_copies(ir);
     keep_raw_results(ir);
     simplify_masks(ir);
     fold_scales_into_weights(ir);

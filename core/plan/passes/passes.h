@@ -11,6 +11,7 @@ void forward_copies(Ir *ir);
 void merge_neighbours(Ir *ir, bool may_sink); // with `may_sink`, a producer may move down to its reader
 void inline_producers(Ir *ir);
 void recompute_cheap_values(Ir *ir);
+void drop_plain_copies(Ir *ir);
 void keep_raw_results(Ir *ir);
 void simplify_masks(Ir *ir);
 void fold_scales_into_weights(Ir *ir);
@@ -19,6 +20,7 @@ void offer_prologues(Ir *ir);
 void fuse_casts_into_updates(Ir *ir);
 void batch_parameter_work(Ir *ir);
 
+bool is_dense_copy(const Step *step); // in each run, and of one type
 // A map that copies the input of a job's epilogue into a new temporary.
 BoundMap store_of_raw_result(Ir *ir, int position);
 

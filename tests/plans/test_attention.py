@@ -1,0 +1,314 @@
+"""Attention that is spelled out in products and a softmax is fused, and gives what the same calls give eagerly."""
+
+import collections
+import math
+import re
+
+import numpy as np
+
+import briki
+from briki.nn import functional as F
+from tests.plans.twins import CALLS, compare, settle
+from tests.support import tap
+
+B, H, L, D = 4, 3, 5, 8
+SCALE = D**-0.5
+
+
+def heavy_jobs(compiled):
+    """How many kernels of each kind, maps aside, the function's plans have."""
+    return collections.Counter(re.findall(r" (attention grad|attention|matmul) \[", compiled.explain()))
+
+
+def randn(*shape):
+    return briki.randn(shape, dtype=briki.float64, device=tap.DEVICE)
+
+
+class Inputs:
+    def __init__(self):
+        self.leaves = [randn(B, L, 3 * H * D), randn(H, L, L), randn(H, 1, 1)]
+        self.packed, self.bias, self.temperature = (each.requires_grad_() for each in self.leaves)
+        self.windows = randn(2, L, L)
+        self.future = briki.ones(L, L, device=tap.DEVICE).triu(1).bool()
+        self.padding = briki.tensor(np.arange(L) >= np.array([5, 3, 1, 0])[:, None], device=tap.DEVICE)[:, None, None]
+        self.weights = randn(B * H * L * D)
+
+    def heads(self):
+        return (self.packed * 0.7).reshape(B, L, 3, H, D).permute(2, 0, 3, 1, 4).unbind()
+
+    def loss(self, out):
+        return (out.view(-1) * self.weights).sum()
+
+
+def swin(x, q, k, v):
+    scores = (q * SCALE) @ k.transpose(-2, -1) + x.bias.unsqueeze(0)
+    scores = scores.view(B // 2, 2, H, L, L) + x.windows.unsqueeze(1).unsqueeze(0)
+    return scores.view(-1, H, L, L).softmax(-1) @ v
+
+
+def merged_heads(x, q, k, v):
+    q, k, v = (each.contiguous().view(B * H, L, D) for each in (q * SCALE, k, v))
+    scores = briki.bmm(q, k.transpose(1, 2)).view(B, H, L, L) + x.padding * -30.0
+    return briki.bmm(F.dropout(F.softmax(scores.view(B * H, L, L), dim=-1), 0.3), v)
+
+
+def in_place(x, q, k, v):
+    scores = q @ k.mT
+    scores *= SCALE
+    scores += x.bias
+    scores.masked_fill_(x.future, -math.inf)
+    return scores.softmax(3) @ v
+
+
+def baddbmm(x, q, k, v):
+    q, k, v = (each.flatten(0, 1) for each in (q, k, v))
+    return briki.baddbmm(x.bias[0], q, k.mT, beta=0.5, alpha=SCALE).softmax(-1).bmm(v)
+
+
+def shared_keys(x, q, k, v):
+    k, v = (each[:, :1, None].expand(B, 1, H, L, D).reshape(B, H, L, D) for each in (k, v))
+    return (q @ k.mT * SCALE).softmax(-1) @ v
+
+
+def lowest(like):
+    return briki.full((), briki.finfo(like.dtype).min, dtype=like.dtype, device=like.device)
+
+
+FUSED = {
+    "scale on the scores": lambda x, q, k, v: (q @ k.mT / math.sqrt(D)).softmax(-1) @ v,
+    "scale on both": lambda x, q, k, v: ((q * SCALE**0.5) @ (SCALE**0.5 * k.mT)).softmax(-1) @ v,
+    "an odd scale": lambda x, q, k, v: ((q * 0.3) @ k.mT * -2).softmax(-1) @ v,
+    "a learned scale": lambda x, q, k, v: ((x.bias + q @ k.mT) * x.temperature - x.bias[0]).softmax(-1) @ v,
+    "windows": swin,
+    "merged heads, with dropout": merged_heads,
+    "in place": in_place,
+    "baddbmm": baddbmm,
+    "repeated keys": shared_keys,
+    "broadcast keys": lambda x, q, k, v: (q @ k[:1, :1].mT).softmax(-1) @ v[0],
+    "rows filled throughout": lambda x, q, k, v: (q @ k.mT + x.bias).masked_fill(x.padding, -1e9).softmax(-1) @ v,
+    "where": lambda x, q, k, v: briki.where(~x.future, q @ k.mT, lowest(q)).softmax(-1) @ v,
+    "two masks": lambda x, q, k, v: (
+        briki.where(x.padding, -1e4, (q @ k.mT).masked_fill(x.future, -math.inf)).softmax(-1) @ v
+    ),
+    "only the values learn": lambda x, q, k, v: (q.detach() @ k.detach().mT).softmax(-1) @ v,
+}
+
+
+def changed(which):
+    def attend(x, q, k, v):
+        q, bias = q.detach() * 1, x.windows[0] * 1
+        scores = q @ k.detach().mT + bias
+        if which != "probabilities":
+            {"query": q, "bias": bias, "scores": scores}[which][1].mul_(3)
+        probabilities = scores.softmax(-1)
+        if which == "probabilities":
+            probabilities[0] = 0.5
+        return probabilities @ v
+
+    return attend
+
+
+def without_gradient(x, q, k, v):
+    with briki.no_grad():
+        probabilities = (q @ k.mT).softmax(-1)
+    return probabilities @ v
+
+
+class Reversed(briki.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.view_as(x))
+    backward = staticmethod(lambda ctx, dy: -dy)
+
+
+NOT_FUSED = {
+    **{f"{which} changed in between": changed(which) for which in ("query", "bias", "scores", "probabilities")},
+    "softmax over the queries": lambda x, q, k, v: (q @ k.mT).softmax(-2) @ v,
+    "transposed probabilities": lambda x, q, k, v: (q @ k.mT).softmax(-1).mT @ v,
+    "a small filler": lambda x, q, k, v: (q @ k.mT).masked_fill(x.future, 0).softmax(-1) @ v,
+    "a filler that is scaled": lambda x, q, k, v: ((q @ k.mT).masked_fill(x.future, -1e4) * 1e-4).softmax(-1) @ v,
+    "a factor for each key": lambda x, q, k, v: (q @ k.mT * x.bias).softmax(-1) @ v,
+    "detached scores": lambda x, q, k, v: (q @ k.mT).detach().softmax(-1) @ v,
+    "probabilities without a gradient": without_gradient,
+    "a custom gradient": lambda x, q, k, v: Reversed.apply((q @ k.mT).softmax(-1)) @ v,
+}
+
+
+def train(attend, inside):
+    def script(wrap):
+        x = Inputs()
+
+        def step():
+            loss = x.loss(attend(x, *x.heads()))
+            if inside:
+                loss.backward()
+            return loss
+
+        compiled = wrap(step)
+        for _ in range(CALLS):
+            yield (loss := compiled())
+            if not inside:
+                loss.backward()
+            for leaf in x.leaves:
+                yield leaf.grad
+                leaf.grad = None
+
+    return compare(script)
+
+
+@tap.each(FUSED)
+def test_spelled_out_attention_gives_what_it_does_eagerly(attend):
+    train(attend, inside=True)
+    train(attend, inside=False)
+
+
+@tap.each(["inference", "forward", "whole step"])
+def test_no_product_is_left(mode):
+    def script(wrap):
+        x = Inputs()
+
+        def step():
+            with briki.set_grad_enabled(mode != "inference"):
+                loss = sum(x.loss(attend(x, *x.heads())) for attend in FUSED.values())
+            return briki.autograd.grad(loss, x.packed)[0] if mode == "whole step" else loss
+
+        yield from settle(wrap(step))
+
+    (compiled,) = compare(script, paths=["skipping"])
+    gradients = {"attention grad": len(FUSED)} if mode == "whole step" else {}
+    assert heavy_jobs(compiled) == {"attention": len(FUSED), **gradients}, compiled.explain()
+
+
+def test_the_query_key_and_value_are_not_copied():
+    x = Inputs()
+    with briki.no_grad():
+        q, k, v = x.heads()
+        compiled = briki.compile(lambda: [attend(x, q, k, v) for attend in (swin, merged_heads, shared_keys)])
+        settle(compiled)
+    origins = re.findall(r" (mul|contiguous|reshape) +map +map \[([\d, ]+)\]", compiled.explain())
+    assert all(math.prod(map(int, shape.split(","))) < q.numel() for _, shape in origins), compiled.explain()
+
+
+@tap.each(NOT_FUSED)
+def test_what_only_looks_like_attention_keeps_its_meaning(attend):
+    train(attend, inside=True)
+
+
+def parts(x):
+    q, k, v = x.heads()
+    scores = (q := q * SCALE) @ k.mT + x.bias
+    probabilities = scores.softmax(-1)
+    return x.loss(F.dropout(probabilities, 0.2) @ v), {"query": q, "scores": scores, "probabilities": probabilities}
+
+
+def retained(loss, tensor, x):
+    tensor.retain_grad()
+    loss.backward()
+    return tensor.grad
+
+
+def second_derivative(loss, tensor, x):
+    (first,) = briki.autograd.grad(loss, x.packed, create_graph=True)
+    return briki.autograd.grad(first.square().sum(), tensor)[0]
+
+
+def in_the_loss(loss, tensor, x):
+    return briki.autograd.grad(loss + tensor.square().sum(), x.packed)[0]
+
+
+USES = {
+    "retain_grad": retained,
+    "grad": lambda loss, tensor, x: briki.autograd.grad(loss, tensor)[0],
+    "a second derivative": second_derivative,
+    "a term of the loss": in_the_loss,
+}
+
+
+@tap.each([(use, part) for use in USES for part in ("query", "scores", "probabilities")])
+def test_the_caller_can_differentiate_by_what_is_skipped(case):
+    use, part = case
+
+    def script(wrap):
+        x = Inputs()
+
+        def forward():
+            loss, tensors = parts(x)
+            return loss, tensors[part]
+
+        whole, first_half = wrap(lambda: USES[use](*forward(), x)), wrap(forward)
+        for _ in range(CALLS):
+            yield whole()
+            yield USES[use](*first_half(), x)
+
+    compare(script)
+
+
+def test_second_derivatives_pass_through_the_fused_op():
+    def script(wrap):
+        x = Inputs()
+        forward = wrap(lambda: parts(x)[0])
+        for _ in range(CALLS):
+            yield second_derivative(forward(), x.bias, x)
+
+    assert "attention" in heavy_jobs(compare(script)[0])
+
+
+def test_inputs_and_the_result_may_change_before_the_backward_pass():
+    def script(wrap):
+        x = Inputs()
+
+        def step():
+            q, k, v = x.heads()
+            source, mask = q.detach() * 1 + q, x.windows[0] * 1
+            out = ((source * SCALE) @ k.mT + mask).softmax(-1) @ v
+            for tensor in (source, mask, out):
+                tensor.mul_(2)
+            return briki.autograd.grad(x.loss(out), x.packed)[0]
+
+        yield from settle(wrap(step))
+
+    compare(script)
+
+
+def test_a_mask_in_the_hosts_memory_is_read_when_it_is_added():
+    def script(wrap):
+        x, array = Inputs(), np.zeros((L, L))
+        mask = briki.from_numpy(array)
+
+        def attend():
+            q, k, v = (each.cpu() for each in x.heads())
+            array[:] = np.eye(L)
+            scores = q @ k.mT + mask
+            array[:] = 0
+            return scores.softmax(-1) @ v
+
+        yield from settle(wrap(attend))
+
+    compare(script)
+
+
+def test_a_row_of_minus_infinity_gives_nan():
+    x = Inputs()
+    q, k, v = (each.detach() for each in x.heads())
+    compiled = briki.compile(lambda: (q @ k.mT).masked_fill(x.padding, -math.inf).softmax(-1) @ v)
+    out = settle(compiled)[-1]
+    assert out[3].isnan().all() and not out[:3].isnan().any() and heavy_jobs(compiled) == {"attention": 1}
+
+
+def test_a_scale_that_keeps_changing_needs_no_new_plans():
+    q, k, v = (each.detach() for each in Inputs().heads())
+    compiled = briki.compile(lambda scale: (q @ k.mT * scale).softmax(-1) @ v)
+    for step in range(8):
+        scale = 0.41 + step / 100
+        tap.close(compiled(scale), (q @ k.mT * scale).softmax(-1) @ v, 1e-9)
+    assert heavy_jobs(compiled) == {"attention": 1}
+
+
+def test_half_types_with_a_wider_softmax():
+    q, k, v = (each.detach().bfloat16() for each in Inputs().heads())
+    compiled = briki.compile(lambda: F.softmax(q @ k.mT * SCALE, -1, dtype=briki.float32).to(q.dtype) @ v)
+    out = settle(compiled)[-1]
+    assert out.dtype is briki.bfloat16 and heavy_jobs(compiled) == {"attention": 1}
+    tap.close(out, (q.double() @ k.double().mT * SCALE).softmax(-1) @ v.double(), 2**-6)
+
+
+if __name__ == "__main__":
+    tap.main()
