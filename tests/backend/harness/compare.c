@@ -100,6 +100,15 @@ static bool buffer_matches(Trial *trial, int arg, const void *expected) {
     return !wrong;
 }
 
+// Only the sum of a row's two statistics is fixed.
+static void add_up_statistics(const Buffer *buffer, void *values) {
+    for (int64_t i = 0; i < buffer->count; i += 2) {
+        const double sum = load_float(values, buffer->dtype, i) + load_float(values, buffer->dtype, i + 1);
+        store_float(values, buffer->dtype, i, sum);
+        store_float(values, buffer->dtype, i + 1, sum);
+    }
+}
+
 static bool results_match(Trial *trial) {
     Arg *expected = poisoned((size_t)trial->arg_count * sizeof *expected);
     for (int i = 0; i < trial->arg_count; i++) {
@@ -111,6 +120,11 @@ static bool results_match(Trial *trial) {
                                              buffer_bytes(buffer)));
     }
     run_unfused(&trial->job, expected);
+    if (trial->job.kind == JOB_ATTENTION && trial->arg_count > ATTENTION_STATISTICS) {
+        const Buffer *statistics = &trial->buffers[ATTENTION_STATISTICS];
+        add_up_statistics(statistics, statistics->result);
+        add_up_statistics(statistics, expected[ATTENTION_STATISTICS].pointer);
+    }
     bool matches = true;
     trial->error = 0;
     for (int i = 0; i < trial->arg_count; i++)

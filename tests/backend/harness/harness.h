@@ -35,6 +35,15 @@ typedef struct {
 Job window_job(JobKind kind, DType dtype, const Geometry *geometry);
 Job matmul_job(DType dtype, int64_t batch, int64_t m, int64_t n, int64_t k, bool a_transposed, bool b_transposed);
 
+// Zeros in `key_heads` and `value_features` mean those of the queries. A bias gets its gradient.
+typedef struct {
+    int64_t leading[3], queries, keys, features, value_features, key_heads; // `leading` is (outer, batch, heads)
+    bool causal, biased, bias_varies[3];
+    double dropout;
+} AttentionShape;
+
+Job attention_job(JobKind kind, DType dtype, const AttentionShape *shape);
+
 // Add all inputs before the first output. Null strides are dense. Those that return an int give the position of an
 // instruction, whose lane follows from the type or from `a`.
 Map test_map(int rank, const int64_t *shape);
@@ -77,6 +86,8 @@ typedef struct {
 
 Trial *trial_new(const Job *job);
 void trial_fill(Trial *trial, int arg, double low, double high);
+// Sets the out and statistics that an attention gradient reads. Call it again after changing the other inputs.
+void fill_attention_results(Trial *trial);
 void trial_free(Trial *trial);
 
 // Packs, runs and waits. Writing outside the outputs, the workspace or the packed weights is an error too.

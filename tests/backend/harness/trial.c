@@ -114,11 +114,17 @@ static void make_views(Trial *trial) {
     make_offers(trial);
     if (job->kind == JOB_MAX_POOL_GRAD)
         fill_taps(trial);
+    if (job->kind == JOB_ATTENTION_GRAD)
+        fill_attention_results(trial);
     if (job->kind == JOB_GATHER || job->kind == JOB_SCATTER)
         trial_fill(trial, 1, 0, (double)job->views[job->kind == JOB_GATHER ? 0 : 2].shape[job->axis] - 1);
     if (job->kind == JOB_SCATTER)
         trial_fill(trial, 2, 0, 1);
-    const double coarsest = fmax(tolerance_of(job->views[0].dtype), job->modes.tf32 ? 4e-3 : 0);
+    double coarsest = fmax(tolerance_of(job->views[0].dtype), job->modes.tf32 ? 4e-3 : 0);
+    // Narrow products in a chain round their factors as well as the result: the scores' gradient or the probabilities,
+    // and in TF32 the inputs.
+    if ((job->kind == JOB_ATTENTION || job->kind == JOB_ATTENTION_GRAD) && coarsest > tolerance_of(BK_F32))
+        coarsest *= 3;
     for (int i = 0; i < trial->arg_count; i++)
         if (dtype_is_float(trial->buffers[i].dtype))
             trial->buffers[i].tolerance = fmax(trial->buffers[i].tolerance, coarsest);
