@@ -4,6 +4,9 @@
 #include "backends/cuda/kernel.h"
 
 bk_error *gpu_prepare_maps(Gpu *gpu, const Job *job, Kernel **kernel);
+bk_error *gpu_prepare_attention(Gpu *gpu, const Job *job, Kernel **kernel);
+// Declines what cuDNN has no fused kernel for.
+bk_error *gpu_prepare_cudnn_attention(Gpu *gpu, const Job *job, Kernel **kernel);
 bk_error *gpu_prepare_max_pool(Gpu *gpu, const Job *job, Kernel **kernel);
 bk_error *gpu_prepare_resample(Gpu *gpu, const Job *job, Kernel **kernel);
 bk_error *gpu_prepare_indexing(Gpu *gpu, const Job *job, Kernel **kernel);
@@ -32,6 +35,8 @@ static inline GpuJob gpu_job(JobKind kind) {
         [JOB_CONV_DATA_GRAD] = {gpu_prepare_product, true, gpu_accepts_product},
         [JOB_CONV_WEIGHT_GRAD] = {gpu_prepare_product, true, gpu_accepts_product},
         [JOB_MATMUL] = {gpu_prepare_product, true, gpu_accepts_product},
+        [JOB_ATTENTION] = {gpu_prepare_attention},
+        [JOB_ATTENTION_GRAD] = {gpu_prepare_attention},
         [JOB_MAX_POOL] = {gpu_prepare_max_pool, true},
         [JOB_MAX_POOL_GRAD] = {gpu_prepare_max_pool, true},
         [JOB_RESAMPLE] = {gpu_prepare_resample},
@@ -77,6 +82,7 @@ bk_error *gpu_prepare_cublas(Gpu *gpu, const Job *job, const LibraryEpilogue *fu
 bk_error *gpu_prepare_depthwise(Gpu *gpu, const Job *job, int config, Kernel **kernel);
 bk_error *gpu_prepare_gemm(Gpu *gpu, const Job *job, int config, Kernel **kernel);
 bk_error *gpu_prepare_halo(Gpu *gpu, const Job *job, int config, Kernel **kernel);
+bk_error *gpu_prepare_linear(Gpu *gpu, const Job *job, int config, Kernel **kernel);
 bk_error *gpu_prepare_by_rows(Gpu *gpu, const Job *job, int config, Kernel **kernel);
 bk_error *gpu_prepare_by_columns(Gpu *gpu, const Job *job, int config, Kernel **kernel);
 

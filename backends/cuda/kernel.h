@@ -7,7 +7,7 @@
 
 // ---- One launch of a generated function ----
 
-// The function's one parameter is an array of words: the launch's Args, then these, then the recipe's sizes.
+// The function's first parameter is an array of words: the launch's Args, then these, then the recipe's sizes.
 enum { WORD_WORKSPACE, WORD_COUNTERS, WORD_FAULT, WORD_TABLE, SYSTEM_WORDS };
 enum { MAX_WORDS = 2048, MAX_SIZES = 320 };
 
@@ -15,6 +15,15 @@ typedef struct {
     int64_t values[MAX_SIZES];
     int count;
 } Sizes;
+
+// A matrix of halves that Hopper's copy engine fetches in boxes of 64 columns, swizzled for the tensor cores. What lies
+// outside it comes as zeros. The function gets its description as a further parameter.
+typedef struct {
+    int arg;
+    int64_t rows, columns, row_stride;
+    int box_rows; // 0 if there is no matrix
+} Boxes;
+enum { MAX_BOXES = 2 };
 
 // All that it takes to compile and launch a generated function.
 typedef struct {
@@ -28,6 +37,7 @@ typedef struct {
     int counter_count; // zeros in device memory, which the function leaves zero
     const void *table; // constants, copied to the device
     size_t table_bytes;
+    Boxes boxes[MAX_BOXES];
     Start start;
 } Recipe;
 

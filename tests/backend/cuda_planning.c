@@ -83,7 +83,9 @@ static void check_older(Gpu *gpu, Case *const *cases, int count) {
                                           "conv stem f32 t",
                                           "weight grad stem bf16 tuned",
                                           "conv depthwise bf16 tuned normalised",
-                                          "overlapping bf16"};
+                                          "overlapping bf16",
+                                          "attention windows bf16",
+                                          "attention grad short"};
     static Case *chosen[MAX_CASES];
     int kept = 0;
     for (int i = 0; i < count; i++)

@@ -12,6 +12,7 @@ typedef struct {
     CUlaunchConfig shape;
     int arg_count, size_count, counter_count;
     void *table; // on the device
+    Boxes boxes[MAX_BOXES];
     Arg sizes[];
 } Generated;
 
@@ -35,7 +36,23 @@ bk_error *generated_ready(const Kernel *kernel) {
     return self->gpu->context ? program_load(self->program, &function) : program_compile(self->program);
 }
 
-static void fill_words(const Generated *self, const Launch *launch, void *counters, Arg *words) {
+typedef struct {
+    CUtensorMap maps[MAX_BOXES];
+    Arg words[MAX_WORDS];
+    void *list[1 + MAX_BOXES];
+} Parameters;
+
+static bk_error *describe_boxes(const Boxes *boxes, void *memory, CUtensorMap *map) {
+    const cuuint64_t extents[] = {(cuuint64_t)boxes->columns, (cuuint64_t)boxes->rows};
+    const cuuint64_t row_bytes = 2 * (cuuint64_t)boxes->row_stride;
+    const cuuint32_t box[] = {64, (cuuint32_t)boxes->box_rows}, steps[] = {1, 1};
+    return DRIVER(cuTensorMapEncodeTiled, map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, memory, extents, &row_bytes, box,
+                  steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+}
+
+static bk_error *fill_parameters(const Generated *self, const Launch *launch, void *counters, Parameters *parameters) {
+    Arg *words = parameters->list[0] = parameters->words;
     memcpy(words, launch->args, (size_t)self->arg_count * sizeof *words);
     words += self->arg_count;
     words[WORD_WORKSPACE].pointer = launch->workspace;
@@ -43,29 +60,34 @@ static void fill_words(const Generated *self, const Launch *launch, void *counte
     words[WORD_FAULT].pointer = (void *)self->gpu->fault;
     words[WORD_TABLE].pointer = self->table;
     memcpy(words + SYSTEM_WORDS, self->sizes, (size_t)self->size_count * sizeof *words);
+    for (int i = 0; i < MAX_BOXES && self->boxes[i].box_rows; i++) {
+        parameters->list[1 + i] = &parameters->maps[i];
+        TRY(describe_boxes(&self->boxes[i], launch->args[self->boxes[i].arg].pointer, &parameters->maps[i]));
+    }
+    return NULL;
 }
 
 bk_error *generated_launch(const Kernel *kernel, const Launch *launch, void *counters, bool overlap) {
     const Generated *self = (const Generated *)kernel;
     CUfunction function;
     TRY(program_load(self->program, &function));
-    Arg words[MAX_WORDS];
-    fill_words(self, launch, counters, words);
+    Parameters values;
+    TRY(fill_parameters(self, launch, counters, &values));
     CUlaunchAttribute attribute = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                                    .value.programmaticStreamSerializationAllowed = 1};
     CUlaunchConfig config = self->shape;
     config.hStream = launch->stream ? launch->stream : self->gpu->queue;
     config.attrs = &attribute;
     config.numAttrs = overlap && self->gpu->architecture >= 90;
-    return DRIVER(cuLaunchKernelEx, &config, function, (void *[]){words}, NULL);
+    return DRIVER(cuLaunchKernelEx, &config, function, values.list, NULL);
 }
 
 bk_error *generated_patch(const Kernel *kernel, const Launch *launch, void *counters, CUgraphExec graph,
                           CUgraphNode node) {
     const Generated *self = (const Generated *)kernel;
     const CUlaunchConfig *shape = &self->shape;
-    Arg words[MAX_WORDS];
-    fill_words(self, launch, counters, words);
+    Parameters values;
+    TRY(fill_parameters(self, launch, counters, &values));
     CUDA_KERNEL_NODE_PARAMS parameters = {.gridDimX = shape->gridDimX,
                                           .gridDimY = shape->gridDimY,
                                           .gridDimZ = shape->gridDimZ,
@@ -73,7 +95,7 @@ bk_error *generated_patch(const Kernel *kernel, const Launch *launch, void *coun
                                           .blockDimY = 1,
                                           .blockDimZ = 1,
                                           .sharedMemBytes = shape->sharedMemBytes,
-                                          .kernelParams = (void *[]){words}};
+                                          .kernelParams = values.list};
     TRY(program_load(self->program, &parameters.func));
     return DRIVER(cuGraphExecKernelNodeSetParams, graph, node, &parameters);
 }
@@ -110,6 +132,7 @@ static bk_error *follow_recipe(Generated *self, Gpu *gpu, const Recipe *recipe) 
     self->size_count = recipe->sizes.count;
     self->counter_count = recipe->counter_count;
     memcpy(self->sizes, recipe->sizes.values, (size_t)self->size_count * sizeof *self->sizes);
+    memcpy(self->boxes, recipe->boxes, sizeof self->boxes);
     TRY(make_program(gpu, recipe, &self->program));
     if (!recipe->table_bytes || !gpu->context)
         return NULL;

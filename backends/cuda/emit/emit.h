@@ -43,5 +43,8 @@ bool fold_may_be_unordered(const Map *map, const JobModes *modes);
 // counters for it.
 void fold_reserve(Recipe *recipe, const Map *map, Walk *walk, int64_t groups, int64_t splits, int64_t width);
 
+// Defines multiply_add_group: (64, 16) times (16, n) halves. A factor is "deep" if its rows run along the sum.
+void emit_warpgroup_product(Text *text, DType dtype, int n, bool deep_a, bool deep_b);
+
 const char *cuda_type(DType dtype);
 int add_size(Sizes *sizes, int64_t value);

@@ -61,11 +61,26 @@ static bool is_exact(const Map *map, int value, DType dtype) {
     }
 }
 
+// The x of an instruction that is 1 + erf(x) in f32, or -1.
+static int one_plus_erf_argument(const Map *map, const Instruction *in) {
+    for (int side = 0; side < 2 && in->code == CODE_ADD && in->lane == BK_F32; side++) {
+        const Instruction *one = &map->code[argument(in, side)], *erf = &map->code[argument(in, !side)];
+        if (one->code == CODE_CONSTANT && one->constant == 1 && erf->code == CODE_ERF)
+            return erf->a;
+    }
+    return -1;
+}
+
 static void write_instruction(Emitter *e, int i) {
     const Instruction *in = &e->map->code[i];
     const char *lane = cuda_type(in->lane);
     int64_t bits;
     WRITE("%s%s = ", e->varies[i] & BY_LANE ? "EACH(i, LANES) " : "", value_text(e, i).chars);
+    const int erf_argument = one_plus_erf_argument(e->map, in);
+    if (erf_argument >= 0) {
+        WRITE("one_plus_erf(%s);\n", value_text(e, erf_argument).chars);
+        return;
+    }
     switch (in->code) {
     case CODE_LOAD:
         write_load(e, in->a, lane);

@@ -27,6 +27,12 @@ struct Words {
 #define KERNEL(blocks_per_processor)                                                                                   \
     extern "C" __global__ void __launch_bounds__(THREADS, blocks_per_processor)                                        \
         NAME(const __grid_constant__ Words words)
+struct alignas(64) Boxes {
+    wide opaque[16];
+};
+#define KERNEL_WITH_BOXES(blocks_per_processor, first, second)                                                         \
+    extern "C" __global__ void __launch_bounds__(THREADS, blocks_per_processor) NAME(                                  \
+        const __grid_constant__ Words words, const __grid_constant__ Boxes first, const __grid_constant__ Boxes second)
 extern __shared__ __align__(128) u8 shared_memory[];
 
 // A plain cast: with __cvta_global_to_generic, NVRTC 13.0 never finishes compiling some copies of structs.
@@ -113,6 +119,22 @@ INLINE i64 int_power(i64 base, i64 exponent) {
     for (wide factor = base; exponent; exponent >>= 1, factor *= factor)
         result *= exponent & 1 ? factor : 1;
     return result;
+}
+
+INLINE f32 quick_exp2(f32 x) { // within 2 ulps, and 0 for what would be subnormal
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+// The heart of GELU, in half the instructions of 1 + erf(x) and as close: within 2e-7. The polynomial is a minimax fit
+// of log2(erfc(t)) / t, weighted for the absolute error of erfc, and falls without bound.
+INLINE f32 one_plus_erf(f32 x) {
+    constexpr f32 terms[] = {-3.04055447e-05f, 0.000334793847f, -0.00116895733f, -0.00123765075f,
+                             0.028606791f,     -0.148619533f,   -0.918392003f,   -1.62791002f};
+    f32 sum = terms[0];
+    EACH(i, 7) sum = fmaf(sum, fabsf(x), terms[i + 1]);
+    const f32 tail = quick_exp2(sum * fabsf(x));
+    return x < 0 ? tail : 2 - tail;
 }
 
 // As in backends/common/scalar.h.

@@ -17,7 +17,7 @@ typedef struct {
     Description description;
     cublasLtMatmulAlgo_t algorithm;
     bool is_double;
-    int bias; // its Arg, or 0
+    int bias, residual; // their Args, or 0
 } Product;
 
 static bk_error *cublas_error(cublasStatus_t status, const char *call) {
@@ -83,10 +83,11 @@ static bk_error *product_run(const Kernel *kernel, const Launch *launch) {
         TRY(SET(MatmulDesc, &d.operation, MATMUL_DESC_BIAS_POINTER, void *, launch->args[self->bias].pointer));
     static const float one_f32 = 1;
     static const double one_f64 = 1, zero = 0;
-    void *c = launch->args[2].pointer;
-    return CUBLAS(cublasLtMatmul, self->gpu->cublas, &d.operation, self->is_double ? (const void *)&one_f64 : &one_f32,
-                  launch->args[1].pointer, &d.layouts[1], launch->args[0].pointer, &d.layouts[0], &zero, c,
-                  &d.layouts[2], c, &d.layouts[2], &self->algorithm, launch->workspace, kernel->workspace_bytes,
+    const void *one = self->is_double ? (const void *)&one_f64 : &one_f32;
+    void *c = launch->args[2].pointer, *addend = self->residual ? launch->args[self->residual].pointer : c;
+    return CUBLAS(cublasLtMatmul, self->gpu->cublas, &d.operation, one, launch->args[1].pointer, &d.layouts[1],
+                  launch->args[0].pointer, &d.layouts[0], self->residual ? one : &zero, addend, &d.layouts[2], c,
+                  &d.layouts[2], &self->algorithm, launch->workspace, kernel->workspace_bytes,
                   launch->stream ? launch->stream : self->gpu->queue);
 }
 
@@ -112,7 +113,7 @@ static bk_error *state_needs(const Job *job, cublasLtMatmulPreference_t needs) {
 
 bk_error *gpu_prepare_cublas(Gpu *gpu, const Job *job, const LibraryEpilogue *fusion, Kernel **kernel) {
     // cuBLASLt's ReLU is not used, since it turns NaN into 0.
-    if (fusion && (fusion->residual || fusion->relu || fusion->bias_dtype != job->views[2].dtype))
+    if (fusion && (fusion->relu || fusion->bias_dtype != job->views[2].dtype))
         return NULL;
     Description d;
     cublasLtMatmulPreferenceOpaque_t needs;
@@ -135,6 +136,7 @@ bk_error *gpu_prepare_cublas(Gpu *gpu, const Job *job, const LibraryEpilogue *fu
         self->algorithm = found[made].algo;
         self->is_double = job->views[0].dtype == BK_F64;
         self->bias = fusion ? fusion->bias : 0;
+        self->residual = fusion ? fusion->residual : 0;
         self->kernel.run = product_run;
         self->kernel.workspace_bytes = found[made].workspaceSize;
         snprintf(self->kernel.algorithm, sizeof self->kernel.algorithm, "cublas algorithm %d", made);

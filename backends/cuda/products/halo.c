@@ -169,21 +169,6 @@ static bool find_tiling(const Gpu *gpu, const Problem *p, int config, Tiling *ti
     return true;
 }
 
-// The instruction names every register, so it is written out for each width.
-static void emit_multiply_add(Text *text, const Job *job, int n) {
-    const char *type = dtype_name(job->views[0].dtype);
-    text_add(text,
-             "INLINE void multiply_add_group(f32 (&d)[%d], wide a, wide b, int adds) {\nasm volatile(\"{ .reg .pred p; "
-             "setp.ne.b32 p, %%%d, 0; wgmma.mma_async.sync.aligned.m64n%dk16.f32.%s.%s {",
-             n / 2, n / 2 + 2, n, type, type);
-    for (int i = 0; i < n / 2; i++)
-        text_add(text, "%s%%%d", i ? ", " : "", i);
-    text_add(text, "}, %%%d, %%%d, p, 1, 1, %d, 0; }\" : ", n / 2, n / 2 + 1, job->kind == JOB_CONV_DATA_GRAD);
-    for (int i = 0; i < n / 2; i++)
-        text_add(text, "%s\"+f\"(d[%d])", i ? ", " : "", i);
-    text_add(text, " : \"l\"(a), \"l\"(b), \"r\"(adds));\n}\n");
-}
-
 bk_error *gpu_prepare_halo(Gpu *gpu, const Job *job, int config, Kernel **kernel) {
     Problem p;
     Tiling t;
@@ -193,7 +178,7 @@ bk_error *gpu_prepare_halo(Gpu *gpu, const Job *job, int config, Kernel **kernel
     Text *text = &recipe.definitions;
     emit_window(text, &p.window, p.image, p.output);
     emit_axes(text, "frame", t.frame, p.spatial);
-    emit_multiply_add(text, job, t.group_n);
+    emit_warpgroup_product(text, job->views[0].dtype, t.group_n, job->kind == JOB_CONV_DATA_GRAD, false);
     text_add(text, "%senum { BACKWARDS = %d, CHANNELS = %" PRId64 ", OUTPUTS = %" PRId64 " };\n", source_tensor_core,
              job->kind == JOB_CONV_DATA_GRAD, p.image->shape[1], p.output->shape[1]);
     text_add(text, "enum { GROUPS_M = %d, GROUPS_N = %d, GROUP_N = %d, BLOCK_K = %d, STAGES = %d, RESIDENT = %d };\n",

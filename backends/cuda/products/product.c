@@ -94,9 +94,12 @@ static bk_error *find_own(Gpu *gpu, const Job *job, Candidates *candidates, bool
     if ((*is_settled = job_has_prologue(job)) || (job->modes.deterministic && !own_kernel_wins(job)))
         return NULL;
     const bool tune = job->modes.tune;
+    if (tune && multiplications(job) > SMALL_PRODUCT)
+        TRY(consider(gpu, job, gpu_prepare_linear, candidates));
+    const int linear = candidates->count;
     if (tune && depth_of(job) > THIN && depth_of(job) <= DEEPEST_HALO)
         TRY(consider(gpu, job, gpu_prepare_halo, candidates));
-    if (!candidates->count && (has_unaligned_channels(job) || (tune && gemm_has_a_chance(job))))
+    if (candidates->count == linear && (has_unaligned_channels(job) || (tune && gemm_has_a_chance(job))))
         TRY(consider(gpu, job, gpu_prepare_gemm, candidates));
     *is_settled = candidates->count && own_kernel_wins(job);
     return NULL;

@@ -84,6 +84,14 @@ static void add_instructions(DType lane) {
     }
 }
 
+static void add_gelu(void) {
+    Map map = test_map(1, INTS(5000));
+    const int x = add_code(&map, CODE_MUL, add_input(&map, BK_F32, NULL), test_constant(&map, BK_F32, 6));
+    const int share = add_code(&map, CODE_ADD, test_constant(&map, BK_F32, 1), add_code(&map, CODE_ERF, x, 0));
+    test_output(&map, share, BK_F32, REDUCE_NONE, NULL);
+    add_maps(&map, 1, "one plus erf");
+}
+
 static void add_random_numbers(void) {
     Map map = test_map(2, INTS(50, 64));
     const int key = test_input(&map, OPERAND_SCALAR, BK_I64, NULL),
@@ -114,8 +122,7 @@ static Map offer_map(const View *view, Offer offer) {
 }
 
 static void add_offered(Job job, Offer offer, const char *name) {
-    static const char *const kinds[] = {"", "conv", "data grad", "weight grad", "matmul", "pool", "pool grad"};
-    Case *made = add(job, "%s %s %s%s%s%s", kinds[job.kind], name, dtype_name(job.views[0].dtype),
+    Case *made = add(job, "%s %s %s%s%s%s", job_record(&job)->name, name, dtype_name(job.views[0].dtype),
                      job.modes.tf32 ? " tf32" : "", job.modes.tune ? " tuned" : "", offer_names[offer]);
     const int input = job.kind == JOB_CONV_WEIGHT_GRAD;
     if (offer)
@@ -200,6 +207,46 @@ static void add_matmuls(DType dtype) {
     add_offered(job, BARE, "repeated rows");
 }
 
+// Large enough for Hopper's kernel of dense layers, and deterministic so that it is not timed against others. The
+// shapes bring out each arrangement of its teams, both ways to hold the weights, and every ragged edge.
+static void add_linear(void) {
+    static const int64_t shapes[][3] = {{40003, 24, 72},  {9001, 200, 40}, {1500, 136, 520},
+                                        {130, 1000, 520}, {7000, 392, 96}, {30000, 96, 32}};
+    for (int i = 0; i < 2 * COUNT_OF(shapes); i++) {
+        const int64_t *shape = shapes[i / 2];
+        Job job = matmul_job(i % 3 ? BK_BF16 : BK_F16, 1, shape[0], shape[1], shape[2], false, i % 2);
+        job.views[1].strides[0] = 0;
+        job.modes.tune = job.modes.deterministic = true;
+        add_offered(job, i % 4 < 2 ? STATISTICS : RESIDUAL_RELU, i % 2 ? "linear" : "linear, deep weights");
+    }
+}
+
+static void add_attention(void) {
+    static const struct {
+        const char *name;
+        DType dtypes[4];
+        AttentionShape shape;
+    } kinds[] = {
+        {"patches", {BK_BF16, BK_F32, BK_F64}, {{1, 2, 3}, 197, 197, 64}},
+        {"windows", {BK_BF16, BK_F32}, {{90, 4, 3}, 49, 49, 32, .biased = true, .bias_varies = {0, 1, 1}}},
+        {"short", {BK_F16}, {{1, 700, 2}, 9, 20, 30}},
+        {"biased", {BK_F16, BK_F64}, {{2, 3, 2}, 70, 150, 24, 40, .causal = true, .biased = true, {0, 0, 1}}},
+        {"grouped", {BK_BF16, BK_F32}, {{1, 2, 4}, 150, 170, 15, 7, 2, .causal = true, .dropout = 0.25}},
+        {"wide", {BK_BF16}, {{1, 1, 2}, 40, 90, 200, 136}},
+        {"long", {BK_BF16}, {{1, 2, 2}, 700, 750, 64}},
+        {"too wide to stage", {BK_F32}, {{1, 1, 1}, 20, 35, 1100, 9}},
+    };
+    for (int i = 0; i < COUNT_OF(kinds); i++)
+        for (const DType *dtype = kinds[i].dtypes; *dtype; dtype++)
+            for (JobKind kind = JOB_ATTENTION; kind <= JOB_ATTENTION_GRAD; kind++) {
+                Job job = attention_job(kind, *dtype, &kinds[i].shape);
+                job.modes.tf32 = *dtype == BK_F32 && job.attention.causal;
+                job.modes.tune = kinds[i].shape.keys > 500; // so that cuDNN is asked too
+                job.modes.deterministic = !job.modes.tune;
+                add(job, "%s %s %s", job_record(&job)->name, kinds[i].name, dtype_name(*dtype));
+            }
+}
+
 static const Layer pools[] = {
     {"overlapping", {2, 3, 24, .extent = {15, 16}, .size = {3, 3}, .stride = {2, 2}, .pad = {1, 1}}},
     {"volume", {3, 2, 32, .extent = {8, 9, 6}, .size = {2, 2, 2}, .stride = {2, 2, 2}}},
@@ -249,6 +296,9 @@ int make_cases(const char *filter, Case **cases) {
             add_indexing(dtype);
     }
     add_random_numbers();
+    add_gelu();
+    add_linear();
+    add_attention();
     for (int i = 0; i < COUNT_OF(layers); i++)
         for (JobKind kind = JOB_CONV; kind <= JOB_CONV_WEIGHT_GRAD; kind++)
             add_convolutions(&layers[i], i, kind);
