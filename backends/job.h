@@ -65,6 +65,12 @@ typedef struct {
     /* No views: see Job.maps. */ \
     ROW(JOB_MAP, "map", 0, .inputs = 0) \
     \
+    /* No views, and one map that may reduce its rows with CODE_ROW and go on with the results. \
+       A row is the last axis, and is no longer than the backend's `longest_row`. Memory operands have the stride 0 or \
+       1 along it. An output with the stride 0 stores a value that is the same all along a row. A reduced output sums \
+       floats over all the other axes. A row's loads all come before its stores, and there is no CODE_CHECK. */ \
+    ROW(JOB_ROW_MAP, "row map", 0, .inputs = 0) \
+    \
     /* x, w -> y;  dy, w -> dx;  dy, x -> dw. \
        Every view has the same floating type, and is dense and channels-last: (N, spatial..., C) in memory, and \
        (O, taps..., I / groups) for weights. Only an input x of FEW_CHANNELS or fewer may have any strides. */ \
@@ -201,6 +207,20 @@ typedef struct {
     int32_t orders[MAX_SPATIAL]; // the interpolant is differentiated this often by each of a point's coordinates
 } Sampling;
 
+// A roll of a row map's rows, which are numbered in row-major order: within each run of `period` rows, row i becomes
+// row (i + shift) % period. The period divides the number of rows, and 0 < shift < period.
+typedef struct {
+    int64_t period, shift;
+} Rotation;
+
+enum { MAX_ROTATIONS = 3 };
+
+// At each row of the map, a rotated operand is addressed at the row that these make of it, one after the other.
+typedef struct {
+    int64_t count;
+    Rotation items[MAX_ROTATIONS];
+} Rotations;
+
 typedef struct {
     double scale;
     // A probability becomes 0 where uniform(key, its row-major position in (outer, batch, heads, L, S)) < dropout, with
@@ -251,6 +271,7 @@ typedef struct {
         Resample resample;   //
         Attention attention; //
         Sampling sampling;   //
+        Rotations rotations; // row maps
         struct {
             int32_t axis, accumulate; // gather and scatter
             int32_t largest;          // top-k
@@ -281,7 +302,8 @@ static inline const JobRecord *job_record(const Job *job) { return &job_records[
 // Room for more views than a job has, and settings that a map lacks, cost nothing to hash, compare or log.
 enum { JOB_HEADER_BYTES = offsetof(Job, window) };
 static inline size_t job_key_bytes(const Job *job) {
-    return job->view_count ? offsetof(Job, views) + (size_t)job->view_count * sizeof(View) : JOB_HEADER_BYTES;
+    const bool has_settings = job->view_count || job->kind == JOB_ROW_MAP;
+    return has_settings ? offsetof(Job, views) + (size_t)job->view_count * sizeof(View) : JOB_HEADER_BYTES;
 }
 
 // Where the Args of prologue `input` start. Input 2 gives those of the epilogue.

@@ -11,6 +11,7 @@ typedef enum {
     CODE_LOAD,     // input operand number `a`, converted to the lane
     CODE_CONSTANT, // `constant`, converted to the lane
     CODE_CAST,     // value `a`, rounded to the type `b` as a store would, then converted to the lane
+    CODE_ROW,      // only in a JOB_ROW_MAP, in a float lane: value `a`, reduced along the last axis by the Reduce `b`
     CODE_UNIFORM,  // random_uniform(key `a`, counter `b`); both are in the i64 lane, the result in a float lane
     CODE_CHECK,    // in the i64 lane: `a`, or 0 and an index fault unless 0 <= `a` < `b`
 #define ROW(CODE, name, arity, floating, integer, gradients) CODE_##CODE,
@@ -42,7 +43,8 @@ typedef struct {
     uint8_t dtype;
     uint8_t alignment;         // of the address, in bytes: a power of two up to 16
     uint8_t reduce;            // outputs only
-    int32_t value;             // outputs only: the instruction whose value is stored or reduced
+    int16_t value;             // outputs only: the instruction whose value is stored or reduced
+    int16_t rotated;           // only in a JOB_ROW_MAP: its rows are moved by the job's rotations
     int64_t strides[MAX_RANK]; // in elements; 0 along broadcast and reduced axes; an input's may be negative
 } Operand;
 
@@ -104,6 +106,7 @@ static inline int code_arity(int code) {
     static const uint8_t arities[CODE_COUNT] = {[CODE_CAST] = 1,
                                                 [CODE_UNIFORM] = 2,
                                                 [CODE_CHECK] = 2,
+                                                [CODE_ROW] = 1,
 #define ROW(CODE, name, arity, floating, integer, gradients) [CODE_##CODE] = (arity),
                                                 INSTRUCTIONS(ROW)
 #undef ROW
@@ -112,7 +115,7 @@ static inline int code_arity(int code) {
 }
 
 static inline const char *code_name(int code) {
-    static const char *const names[CODE_COUNT] = {"load",           "constant", "cast", "uniform", "checked",
+    static const char *const names[CODE_COUNT] = {"load",           "constant", "cast", "row", "uniform", "checked",
 #define ROW(CODE, name, arity, floating, integer, gradients) #name,
                                                   INSTRUCTIONS(ROW)
 #undef ROW

@@ -1,6 +1,8 @@
 // Maps, interpreted one element at a time. The f32 lane computes in double and rounds after each instruction.
 #include <math.h>
+#include <stdlib.h>
 
+#include "backends/common/rows.h"
 #include "backends/common/scalar.h"
 #include "backends/reference/reference.h"
 
@@ -72,8 +74,12 @@ static int64_t integer_instruction(int code, int64_t a, int64_t b, int64_t c) {
     }
 }
 
-static bk_error *evaluate(const Map *map, const Arg *args, const int64_t *index, Value *values) {
-    for (int i = 0; i < map->length; i++) {
+// Where an element is: `[0]` for plain operands, and `[1]` for rotated ones.
+typedef const int64_t *const Indices[2];
+
+// Runs the first `length` instructions. The value of each CODE_ROW among them is there already.
+static bk_error *evaluate(const Map *map, const Arg *args, Indices indices, int length, Value *values) {
+    for (int i = 0; i < length; i++) {
         const Instruction *step = &map->code[i];
         const int arity = code_arity(step->code);
         const Value none = {0}, a = arity > 0 ? values[step->a] : none, b = arity > 1 ? values[step->b] : none,
@@ -82,9 +88,12 @@ static bk_error *evaluate(const Map *map, const Arg *args, const int64_t *index,
         switch (step->code) {
         case CODE_LOAD: {
             const Operand *operand = &map->operands[step->a];
-            value = read_operand(operand, args[step->a], offset_of(index, operand->strides, map->rank));
+            value =
+                read_operand(operand, args[step->a], offset_of(indices[operand->rotated], operand->strides, map->rank));
             break;
         }
+        case CODE_ROW:
+            continue;
         case CODE_CONSTANT:
             value = of_real(step->constant);
             break;
@@ -151,7 +160,7 @@ static bk_error *run_group(const Map *map, const Arg *args, const int64_t *kept,
         int64_t at[MAX_RANK];
         for (int axis = 0; axis < map->rank; axis++)
             at[axis] = kept[axis] + index[axis];
-        TRY(evaluate(map, args, at, values));
+        TRY(evaluate(map, args, (Indices){at, at}, map->length, values));
         for (int i = 0; i < map->output_count; i++) {
             const Operand *out = &outputs[i];
             if (out->reduce)
@@ -182,4 +191,63 @@ bk_error *reference_map(const Map *map, const Arg *args) {
     }
     FOR_INDEX(kept, kept_shape, map->rank) { TRY(run_group(map, args, kept, reduced_shape)); }
     return NULL;
+}
+
+// ---- Row maps ----
+
+// Stores a row's outputs. Those that are reduced go into `sums`, which has a row of totals for each output.
+static bk_error *run_row(const Job *job, const Arg *args, int64_t row, Value *results, Total *sums) {
+    const Map *map = job->maps;
+    const int last = map->rank - 1;
+    const int64_t length = row_length(map);
+    int64_t plain[MAX_RANK], rotated[MAX_RANK];
+    row_index(map, row, plain);
+    row_index(map, rotated_row(&job->rotations, row), rotated);
+    Indices indices = {plain, rotated};
+    Value values[MAP_MAX_CODE];
+    for (int i = 0; i < map->length; i++) {
+        const Instruction *step = &map->code[i];
+        if (step->code != CODE_ROW)
+            continue;
+        Total total = {0};
+        for (int64_t column = 0; column < length; column++) {
+            plain[last] = rotated[last] = column;
+            TRY(evaluate(map, args, indices, step->a + 1, values));
+            accumulate(&total, step->b, values[step->a]);
+        }
+        values[i] = in_lane(finish(&total, step->b), step->lane);
+    }
+    for (int64_t column = 0; column < length; column++) {
+        plain[last] = rotated[last] = column;
+        TRY(evaluate(map, args, indices, map->length, values));
+        FOR_OUTPUTS(i, map) results[(i - map->input_count) * length + column] = values[map->operands[i].value];
+    }
+    FOR_OUTPUTS(i, map)
+    for (int64_t column = 0; column < length; column++) {
+        const Operand *out = &map->operands[i];
+        const int64_t at = (i - map->input_count) * length + column;
+        plain[last] = rotated[last] = column;
+        if (out->reduce)
+            accumulate(&sums[at], out->reduce, results[at]);
+        else
+            store(args[i].pointer, out->dtype, offset_of(indices[out->rotated], out->strides, map->rank), results[at]);
+    }
+    return NULL;
+}
+
+bk_error *reference_row_map(const Job *job, const Arg *args) {
+    const Map *map = job->maps;
+    const int64_t length = row_length(map);
+    Value *results = calloc((size_t)(map->output_count * length), sizeof *results);
+    Total *sums = calloc((size_t)(map->output_count * length), sizeof *sums);
+    bk_error *error = results && sums ? NULL : out_of_memory();
+    for (int64_t row = 0; row < row_count(map) && results && sums && !error; row++)
+        error = run_row(job, args, row, results, sums);
+    FOR_OUTPUTS(i, map)
+    for (int64_t column = 0; column < length && map->operands[i].reduce && sums && !error; column++)
+        store(args[i].pointer, map->operands[i].dtype, column * map->operands[i].strides[map->rank - 1],
+              finish(&sums[(i - map->input_count) * length + column], map->operands[i].reduce));
+    free(results);
+    free(sums);
+    return error;
 }

@@ -6,6 +6,7 @@
 
 bk_error *reference_map(const Map *map, const Arg *args);
 bk_error *reference_maps(const Job *job, const Arg *args);
+bk_error *reference_row_map(const Job *job, const Arg *args);
 double reference_float_instruction(int code, double a, double b, double c);
 
 bk_error *reference_conv(const Job *job, const Arg *args);
@@ -31,6 +32,7 @@ typedef struct {
 static inline ReferenceJob reference_job(JobKind kind) {
     static const ReferenceJob by_kind[JOB_KIND_COUNT] = {
         [JOB_MAP] = {reference_maps},
+        [JOB_ROW_MAP] = {reference_row_map},
         [JOB_CONV] = {reference_conv},
         [JOB_CONV_DATA_GRAD] = {reference_conv_data_grad},
         [JOB_CONV_WEIGHT_GRAD] = {reference_conv_weight_grad},

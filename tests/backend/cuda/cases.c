@@ -310,7 +310,7 @@ int make_cases(const char *filter, Case **cases) {
 
     int kept = 0;
     for (int i = 0; i < count; i++) {
-        if (all[i].job.kind == JOB_MAP)
+        if (all[i].job.map_count)
             all[i].job.maps = all[i].maps;
         if (!filter || strstr(all[i].name, filter))
             cases[kept++] = &all[i];

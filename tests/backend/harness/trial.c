@@ -139,9 +139,9 @@ Trial *trial_new(const Job *job) {
                      .buffers = calloc((size_t)count, sizeof(Buffer))};
     if (!trial->args || !trial->buffers)
         tap_abandon("out of memory");
-    if (job->kind != JOB_MAP)
+    if (!job->map_count)
         make_views(trial);
-    for (int i = 0; job->kind == JOB_MAP && i < job->map_count; i++)
+    for (int i = 0; i < job->map_count; i++)
         make_operands(trial, i * map_operand_count(job->maps), &job->maps[i], -1);
     must(test_device()->backend->prepare(test_device(), job, &trial->kernel));
     return trial;
