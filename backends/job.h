@@ -68,7 +68,8 @@ typedef struct {
     /* No views, and one map that may reduce its rows with CODE_ROW and go on with the results. \
        A row is the last axis, and is no longer than the backend's `longest_row`. Memory operands have the stride 0 or \
        1 along it. An output with the stride 0 stores a value that is the same all along a row. A reduced output sums \
-       floats over all the other axes. A row's loads all come before its stores, and there is no CODE_CHECK. */ \
+       floats over all the other axes. A row's loads all come before its stores, and there is no CODE_CHECK. \
+       It passes row_map_fits() of common/rows.h. */ \
     ROW(JOB_ROW_MAP, "row map", 0, .inputs = 0) \
     \
     /* x, w -> y;  dy, w -> dx;  dy, x -> dw. \

@@ -185,6 +185,7 @@ BK_API const Backend bk_plugin_backend = {
     .is_gpu = true,
     .records_graphs = true,
     .round_trip_cost = 20,
+    .longest_row = 4096, // a block holds it in registers
     .open = gpu_open,
     .device_count = gpu_count,
     .describe = gpu_describe,

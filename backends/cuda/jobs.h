@@ -7,6 +7,7 @@ bk_error *gpu_prepare_maps(Gpu *gpu, const Job *job, Kernel **kernel);
 bk_error *gpu_prepare_attention(Gpu *gpu, const Job *job, Kernel **kernel);
 // Declines what cuDNN has no fused kernel for.
 bk_error *gpu_prepare_cudnn_attention(Gpu *gpu, const Job *job, Kernel **kernel);
+bk_error *gpu_prepare_row_map(Gpu *gpu, const Job *job, Kernel **kernel);
 bk_error *gpu_prepare_max_pool(Gpu *gpu, const Job *job, Kernel **kernel);
 bk_error *gpu_prepare_resample(Gpu *gpu, const Job *job, Kernel **kernel);
 bk_error *gpu_prepare_indexing(Gpu *gpu, const Job *job, Kernel **kernel);
@@ -31,6 +32,7 @@ typedef struct {
 static inline GpuJob gpu_job(JobKind kind) {
     static const GpuJob by_kind[JOB_KIND_COUNT] = {
         [JOB_MAP] = {gpu_prepare_maps},
+        [JOB_ROW_MAP] = {gpu_prepare_row_map},
         [JOB_CONV] = {gpu_prepare_product, true, gpu_accepts_product},
         [JOB_CONV_DATA_GRAD] = {gpu_prepare_product, true, gpu_accepts_product},
         [JOB_CONV_WEIGHT_GRAD] = {gpu_prepare_product, true, gpu_accepts_product},

@@ -104,6 +104,7 @@ const Backend reference_backend = {
     .host_memory = true,
     .integer_kernels = true,
     .round_trip_cost = 20, // as on a GPU, so that its plans can be checked without one
+    .longest_row = 4096,   // likewise
     .open = open_device,
     .device_count = host_device_count,
     .describe = describe,

@@ -38,7 +38,7 @@ static int compare_axes(const Map *map, int a, int b) {
     return 0;
 }
 
-static bool axes_merge(const Map *map, int outer, int inner) {
+bool axes_merge(const Map *map, int outer, int inner) {
     for (int i = 0; i < map_operand_count(map); i++)
         if (map->operands[i].strides[outer] != map->operands[i].strides[inner] * map->shape[inner])
             return false;

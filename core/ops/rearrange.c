@@ -18,25 +18,33 @@ static void grad_flip(Scope *scope, const Call *call, Tensor *const *dy, Tensor 
     grads[0] = call_op(scope, call->op, TENSORS(dy[0]), call->attrs);
 }
 
-static Tensor *roll_axis(Scope *scope, Tensor *x, int axis, int64_t shift) {
+static Tensor *roll_axis(Scope *scope, Tensor *x, int axis, int64_t shift, bool back) {
     if (x->rank == 0 || element_count(x) == 0)
         return clone_tensor(scope, x);
-    const int64_t extent = x->shape[axis], start = (extent - shift % extent) % extent;
+    const int64_t extent = x->shape[axis], start = (back ? extent + shift % extent : extent - shift % extent) % extent;
     return concatenate(scope, TENSORS(slice(scope, x, axis, start, extent, 1), slice(scope, x, axis, 0, start, 1)),
                        axis);
 }
 
-static void run_roll(Scope *scope, Call *call) {
-    Tensor *x = call->in[0], *y = x;
+static Tensor *roll(Scope *scope, const Call *call, Tensor *x, bool back) {
+    Tensor *y = x;
     const Attr *shifts = attr_find(call->attrs, "shifts");
     const int count = attr_given(call->attrs, "dims") ? attr_find(call->attrs, "dims")->count : 0;
     if (!REQUIRE(scope, shifts->count == MAX(count, 1), BK_ERROR_ARGUMENT, "shifts has %d values, but needs %d.",
                  shifts->count, MAX(count, 1)))
-        return;
+        return failed_tensor();
     for (int i = 0; i < count; i++)
-        y = roll_axis(scope, y, normal_axis(scope, attr_find(call->attrs, "dims")->ints[i], x->rank), shifts->ints[i]);
-    call->out[0] =
-        count ? y : reshape(scope, roll_axis(scope, merge_from(scope, x, 0), 0, shifts->ints[0]), x->rank, x->shape);
+        y = roll_axis(scope, y, normal_axis(scope, attr_find(call->attrs, "dims")->ints[i], x->rank), shifts->ints[i],
+                      back);
+    return count
+               ? y
+               : reshape(scope, roll_axis(scope, merge_from(scope, x, 0), 0, shifts->ints[0], back), x->rank, x->shape);
+}
+
+static void run_roll(Scope *scope, Call *call) { call->out[0] = roll(scope, call, call->in[0], false); }
+
+static void grad_roll(Scope *scope, const Call *call, Tensor *const *dy, Tensor **grads) {
+    grads[0] = roll(scope, call, dy[0], true);
 }
 
 static bool grow_axis(Scope *scope, const Tensor *x, int axis, int64_t times, Spec *result) {
@@ -109,7 +117,8 @@ static const Op rearrange_ops[] = {
      .summary = "Rotates along axes, or as one vector.",
      .inputs = "x",
      .attrs = SCHEMA({"shifts", ATTR_INTS, ATTR_REQUIRED}, {"dims", ATTR_INTS, ATTR_OPTIONAL}),
-     .run = run_roll},
+     .run = run_roll,
+     .grad = grad_roll},
     {.name = "repeat",
      .summary = "Repeats the whole tensor along each axis.",
      .inputs = "x",

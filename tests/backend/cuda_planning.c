@@ -76,6 +76,7 @@ static void check_older(Gpu *gpu, Case *const *cases, int count) {
     static const char *const samples[] = {"map several bf16",
                                           "map several f16",
                                           "map reduced bf16 [6000, 24]",
+                                          "row map norm gradient bf16 of 768",
                                           "resample bf16",
                                           "gather bf16",
                                           "scatter add bf16",

@@ -10,7 +10,7 @@ int add_size(Sizes *sizes, int64_t value) {
     return sizes->count++;
 }
 
-static Name size_text(const Emitter *e, int64_t value) {
+Name size_text(const Emitter *e, int64_t value) {
     return e->walk->sizes ? name("offset(sizes[%d])", add_size(e->walk->sizes, value))
                           : name("offset(%" PRId64 ")", value);
 }
@@ -29,8 +29,7 @@ bool map_needs_wide_offsets(const Map *map) {
     return wide;
 }
 
-// Whether vectors of this operand can be moved whole.
-static bool operand_is_vector(const Map *map, const Operand *operand, int lanes) {
+bool operand_is_vector(const Map *map, const Operand *operand, int lanes) {
     if (lanes == 1)
         return true;
     const int size = dtype_size(operand->dtype), bytes = MIN(lanes * size, 16);
@@ -40,11 +39,11 @@ static bool operand_is_vector(const Map *map, const Operand *operand, int lanes)
     return whole;
 }
 
-static void analyse(Emitter *e) {
+void analyse_map(Emitter *e) {
     const Map *map = e->map;
     for (int i = 0; i < map_operand_count(map); i++)
         for (int other = e->layouts[i] = i; other >= 0; other--) {
-            bool same = true;
+            bool same = map->operands[i].rotated == map->operands[other].rotated;
             for (int axis = 0; axis < map->rank; axis++)
                 same &= stride_of(e, i, axis) == stride_of(e, other, axis);
             e->layouts[i] = same ? other : e->layouts[i];
@@ -53,6 +52,8 @@ static void analyse(Emitter *e) {
         e->varies[i] = map->code[i].code == CODE_LOAD ? (uint8_t)operand_varies(e, map->code[i].a) : 0;
         for (int a = 0; a < code_arity(map->code[i].code); a++)
             e->varies[i] |= e->varies[argument(&map->code[i], a)];
+        if (map->code[i].code == CODE_ROW)
+            e->varies[i] = BY_LOOP;
     }
     FOR_OUTPUTS(i, map) e->used[map->operands[i].value] = true;
     for (int i = map->length - 1; i >= 0; i--) {
@@ -64,8 +65,7 @@ static void analyse(Emitter *e) {
 
 // ---- Positions ----
 
-// The shift and the multiplier with which a kernel divides by `extent`, in one word.
-static int64_t reciprocal(int64_t extent) {
+int64_t reciprocal(int64_t extent) {
     int shift = 0;
     while (shift < 31 && (1LL << shift) < extent)
         shift++;
@@ -73,8 +73,7 @@ static int64_t reciprocal(int64_t extent) {
     return (int64_t)((uint64_t)shift << 32 | (uint32_t)((excess << 32) / (uint64_t)extent + 1));
 }
 
-// Splits `rest` into coordinates, and sets each layout's `<target>N` to its offset plus `<base>N`.
-static void write_offsets(Emitter *e, const int *axes, int count, const char *target, const char *base) {
+void write_offsets(Emitter *e, const int *axes, int count, const char *target, const char *base, bool rotated) {
     for (int i = count - 1; i >= 0; i--) {
         const int lanes = axes[i] == e->last ? e->walk->lanes : 1;
         const int64_t extent = e->map->shape[axes[i]] / lanes;
@@ -87,8 +86,8 @@ static void write_offsets(Emitter *e, const int *axes, int count, const char *ta
         else
             WRITE("peel(rest, %s);\n", size_text(e, extent).chars);
     }
-    for (int operand = 0; operand < map_operand_count(e->map); operand++) {
-        if (e->layouts[operand] != operand)
+    FOR_LAYOUTS(operand, e) {
+        if (e->map->operands[operand].rotated != rotated)
             continue;
         WRITE("%s%d = %s", target, operand, base ? name("%s%d", base, operand).chars : "0");
         for (int i = 0; i < count; i++) {
@@ -115,10 +114,6 @@ static void write_access(Emitter *e, int operand, const char *vector, const char
         WRITE("%s.%s(p, step%d(), %s); }\n", vector, parts, layout, e->valid.chars);
 }
 
-#define FOR_LOADED(i, e, by_loop)                                                                                      \
-    for (int i = 0; i < (e)->map->input_count; i++)                                                                    \
-        if ((e)->map->operands[i].kind == OPERAND_MEMORY && (operand_varies(e, i) & BY_LOOP) == (by_loop))
-
 static void declare_inputs(Emitter *e, int by_loop) {
     FOR_LOADED(i, e, by_loop)
     WRITE("Vec<%s, %s> x%d;\n", cuda_type(e->map->operands[i].dtype), operand_varies(e, i) & BY_LANE ? "LANES" : "1",
@@ -132,9 +127,7 @@ static void write_members(Emitter *e) {
     WRITE("enum { LANES = %d, REDUCES = %d, HAS_FIXED = %d };\nconst i64 *args, *sizes, *words;\n", e->walk->lanes,
           map_reduces(map), e->walk->fixed_count > 0);
     WRITE("struct Loaded {\nint valid;\n");
-    for (int i = 0; i < map_operand_count(map); i++)
-        if (e->layouts[i] == i)
-            WRITE("offset at%d;\n", i);
+    FOR_LAYOUTS(i, e) WRITE("offset at%d;\n", i);
     declare_inputs(e, BY_LOOP);
     WRITE("};\n");
     for (int i = 0; i < map_operand_count(map); i++) {
@@ -152,7 +145,7 @@ static void write_members(Emitter *e) {
 
 static void write_start(Emitter *e) {
     WRITE("INLINE void locate(offset rest) {\n");
-    write_offsets(e, e->walk->fixed, e->walk->fixed_count, "fixed", NULL);
+    write_offsets(e, e->walk->fixed, e->walk->fixed_count, "fixed", NULL, false);
     WRITE("}\nINLINE void start() {\n");
     e->valid = name("LANES");
     declare_inputs(e, 0);
@@ -166,7 +159,7 @@ static void write_loop_load(Emitter *e) {
     e->valid = name(e->walk->ragged ? "in.valid" : "LANES");
     if (e->walk->ragged)
         WRITE("in.valid = min(%s - rest * LANES, offset(LANES));\n", size_text(e, e->map->shape[0]).chars);
-    write_offsets(e, e->walk->looped, e->walk->looped_count, "in.at", "fixed");
+    write_offsets(e, e->walk->looped, e->walk->looped_count, "in.at", "fixed", false);
     FOR_LOADED(i, e, BY_LOOP) if (!is_fed(e, i)) write_access(e, i, name("in.x%d", i).chars, "in.at", "load", "gather");
     WRITE("}\n");
 }
@@ -205,7 +198,7 @@ void emit_map(Text *text, const Map *map, const Walk *walk) {
     Emitter emitter = {.text = text, .map = map, .walk = walk, .last = map->rank - 1}, *e = &emitter;
     for (int i = 0; i < walk->looped_count; i++)
         e->lanes_are_looped |= walk->looped[i] == e->last;
-    analyse(e);
+    analyse_map(e);
     WRITE("struct %s {\n", walk->name);
     write_members(e);
     write_start(e);

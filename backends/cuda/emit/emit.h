@@ -16,6 +16,7 @@ typedef enum {
     ROLE_MAP,
     ROLE_PROLOGUE,
     ROLE_EPILOGUE, // the kernel sets `in.x0`
+    ROLE_ROWS,
 } MapRole;
 
 typedef struct {
@@ -32,6 +33,9 @@ typedef struct {
 
 // The source must have defined `offset`, a signed type that holds every position and offset.
 void emit_map(Text *text, const Map *map, const Walk *walk);
+// Writes the struct `Body` of a JOB_ROW_MAP, after kernels/team.cuh. Its vectors have `width` elements. A reduced
+// output's Arg must point to a row of sums for each block, in the sum's lane.
+void emit_row_map(Text *text, const Job *job, int width, Sizes *sizes);
 
 bool map_needs_wide_offsets(const Map *map);
 

@@ -60,6 +60,26 @@ static inline Name value_text(const Emitter *e, int value) {
     return name(e->varies[value] & BY_LANE ? "v%d[i]" : "v%d", value);
 }
 
+#define FOR_LOADED(i, e, by_loop)                                                                                      \
+    for (int i = 0; i < (e)->map->input_count; i++)                                                                    \
+        if ((e)->map->operands[i].kind == OPERAND_MEMORY && (operand_varies(e, i) & BY_LOOP) == (by_loop))
+
+#define FOR_LAYOUTS(i, e)                                                                                              \
+    for (int i = 0; i < map_operand_count((e)->map); i++)                                                              \
+        if ((e)->layouts[i] == i)
+
+// In emit.c.
+void analyse_map(Emitter *e);
+Name size_text(const Emitter *e, int64_t value);
+int64_t reciprocal(int64_t extent); // the shift and the multiplier with which a kernel divides by it, in one word
+bool operand_is_vector(const Map *map, const Operand *operand, int lanes); // whether its vectors can be moved whole
+// Splits `rest` into coordinates, and sets `<target>N` to its offset plus `<base>N` for each layout that is `rotated`
+// or not.
+void write_offsets(Emitter *e, const int *axes, int count, const char *target, const char *base, bool rotated);
+
+// In rows.c.
+void write_row_reduction(Emitter *e, int position);
+
 // In values.c. `by_loop` is BY_LOOP or 0, and picks the values.
 void write_functions(Emitter *e);
 void declare_values(Emitter *e, int by_loop);

@@ -37,7 +37,10 @@ static void write_load(Emitter *e, int operand, const char *lane) {
         WRITE("%sx%d.get<%s>(%s)", varies & BY_LOOP ? "in." : "", operand, lane, varies & BY_LANE ? "i" : "0");
     else if (o->kind == OPERAND_INDEX)
         WRITE("convert<%s>(%s + (%s%d + %s * step%d()))", lane, arg.chars, varies & BY_LOOP ? "in.at" : "fixed", layout,
-              varies & BY_LANE ? "i" : "0", layout);
+              !(varies & BY_LANE)          ? "0"
+              : e->walk->role == ROLE_ROWS ? "column_of(i)"
+                                           : "i",
+              layout);
     else
         WRITE("convert<%s>(%s(%s))", lane, o->dtype == BK_F64 ? "__longlong_as_double" : "i64", arg.chars);
 }
@@ -122,5 +125,5 @@ void declare_values(Emitter *e, int by_loop) {
 void write_instructions(Emitter *e, int by_loop) {
     for (int i = 0; i < e->map->length; i++)
         if (e->used[i] && (e->varies[i] & BY_LOOP) == by_loop)
-            write_instruction(e, i);
+            (e->map->code[i].code == CODE_ROW ? write_row_reduction : write_instruction)(e, i);
 }

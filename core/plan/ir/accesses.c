@@ -89,6 +89,17 @@ bool inputs_change(const Ir *ir, const BoundMap *bound, int first, int last) {
     return false;
 }
 
+int previous_access(const Ir *ir, int number, int position, bool or_reads) {
+    const Value *value = &ir->values.items[number];
+    int latest = -1;
+    for (int i = 0; i < value->accesses.count; i++) {
+        const Access access = value->accesses.items[i];
+        if (access.step < position && (access.writes || or_reads))
+            latest = MAX(latest, access.step);
+    }
+    return latest;
+}
+
 int sole_writer(const Ir *ir, int number) {
     const Value *value = &ir->values.items[number];
     return place_of(value, (Access){0, false}) == 1 ? value->accesses.items[0].step : -1;

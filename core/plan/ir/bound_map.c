@@ -41,8 +41,16 @@ bool operands_coincide(const BoundMap *a, int in_a, const BoundMap *b, int in_b)
     for (int axis = 0; axis < a->map.rank; axis++)
         if (a->map.shape[axis] > 1 && left->strides[axis] != right->strides[axis])
             return false;
-    return left->kind == right->kind && left->dtype == right->dtype && first->value == second->value &&
-           first->number == second->number && first->arg.integer == second->arg.integer;
+    return left->kind == right->kind && left->dtype == right->dtype && left->rotated == right->rotated &&
+           first->value == second->value && first->number == second->number &&
+           first->arg.integer == second->arg.integer;
+}
+
+bool is_plain_copy(const BoundMap *bound) {
+    const Map *map = &bound->map;
+    return map->input_count == 1 && map->output_count == 1 && map->length == 1 && bound->uses[0].value >= 0 &&
+           map->operands[0].dtype == map->operands[1].dtype &&
+           map->code[0].lane == dtype_lane(map->operands[0].dtype) && !map_reduces(map);
 }
 
 bool uses_instruction(const BoundMap *bound, int code) {
@@ -146,6 +154,15 @@ static bool find_radix(const Map *map, const Operand *operand, Radix *radix) {
         least = radix->weights[i] * map->shape[radix->axes[i]];
     }
     return true;
+}
+
+bool operand_overlaps(const Map *map, int operand) {
+    Map walked = {.rank = map->rank};
+    for (int axis = 0; axis < map->rank; axis++) {
+        walked.operands[0].strides[axis] = llabs(map->operands[operand].strides[axis]);
+        walked.shape[axis] = walked.operands[0].strides[axis] ? map->shape[axis] : 1;
+    }
+    return !find_radix(&walked, walked.operands, &(Radix){0});
 }
 
 static bool to_digits(const Radix *radix, int64_t offset, int64_t *digits) {

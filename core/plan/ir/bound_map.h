@@ -43,6 +43,7 @@ void prune_outputs(BoundMap *bound, uint32_t outputs);
 // Whether it has the form of a prologue or an epilogue: (rows, channels), dense along the channels.
 bool suits_offer(const BoundMap *bound);
 
+bool is_plain_copy(const BoundMap *bound); // from memory, in one type
 bool uses_instruction(const BoundMap *bound, int code);
 bool takes_extreme(const BoundMap *bound);
 // Roughly, in additions. Work that varies along one axis alone is left out, since kernels hoist it.
@@ -53,5 +54,7 @@ int64_t operand_bytes(const BoundMap *bound, int operand);
 int64_t input_bytes(const BoundMap *bound);
 // Whether it has an element of its own at each position, and so is neither broadcast nor reduced.
 bool operand_is_full(const Map *map, int operand);
+// Whether two positions may share an element, as sliding windows do. Broadcast axes do not count.
+bool operand_overlaps(const Map *map, int operand);
 // Whether the two address the same element at each position.
 bool operands_coincide(const BoundMap *a, int in_a, const BoundMap *b, int in_b);

@@ -40,7 +40,7 @@ typedef struct {
     Job job;   // its pointers are set by step_job()
     Use *uses; // a job's views, or an external kernel's Args
     int use_count, read_count;
-    BoundMap *maps; // of a JOB_MAP
+    BoundMap *maps; // of a JOB_MAP or a JOB_ROW_MAP
     int map_count;
     // Until epilogues are settled, the job's first output is NO_VALUE if it has an epilogue, which then stores it.
     BoundMap *prologues[2], *epilogue;
@@ -67,7 +67,9 @@ BoundMap *ir_copy_map(Ir *ir, const BoundMap *bound); // null on failure
 // A step's uses, in the order of its Args.
 int step_use_count(const Step *step);
 Use *step_use(const Step *step, int position, bool *writes);
-static inline bool step_is_map(const Step *step) { return step->alive && step->map_count == 1; }
+static inline bool step_is_map(const Step *step) {
+    return step->alive && step->map_count == 1 && step->job.kind == JOB_MAP;
+}
 static inline bool step_is_job(const Step *step) { return step->alive && !step->external && !step->map_count; }
 
 // These keep the values' accesses right: call the first before changing a step's uses, and the second after.
@@ -90,6 +92,8 @@ bool is_accessed(const Ir *ir, int number, int first, int last, bool reads_count
 bool may_move(const Ir *ir, int position, int target);
 // Whether some step from `first` up to but not including `last` writes one of the map's inputs.
 bool inputs_change(const Ir *ir, const BoundMap *bound, int first, int last);
+// The last step before `position` that writes the value, or with `or_reads`, that touches it. -1 if there is none.
+int previous_access(const Ir *ir, int number, int position, bool or_reads);
 int sole_writer(const Ir *ir, int number); // -1 unless exactly one access writes it
 // Whether what step `writer` stores there matters to anyone but step `except`.
 bool is_needed(const Ir *ir, int number, int writer, int except);

@@ -23,7 +23,7 @@ static void trim_step(Ir *ir, int position) {
     step_unlink(ir, position);
     if (bound && outputs != (1U << bound->map.output_count) - 1) {
         prune_outputs(bound, outputs);
-        if (step->map_count)
+        if (step_is_map(step))
             map_normalize(&bound->map);
     }
     const JobRecord *record = job_record(&step->job);

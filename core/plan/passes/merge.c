@@ -39,8 +39,8 @@ static bool try_fusing(const Ir *ir, int earlier, int later, int operand, BoundM
     int shared = map_operand_count(&first.map) - 1;
     while (shared >= 0 && first.uses[shared].value != second.uses[operand].value)
         shared--;
-    if (shared < 0 || !operand_is_full(&first.map, shared) || !align_maps(&first, shared, &second, operand) ||
-        !operands_coincide(&first, shared, &second, operand))
+    if (shared < 0 || !operand_is_full(&first.map, shared) || operand_overlaps(&first.map, shared) ||
+        !align_maps(&first, shared, &second, operand) || !operands_coincide(&first, shared, &second, operand))
         return false;
 
     uint32_t kept = 0;
@@ -80,18 +80,6 @@ static void install(Ir *ir, int earlier, int later, int position, const BoundMap
     step->epilogue = epilogue;
     step->uses[step->read_count].value = NO_VALUE;
     step_link(ir, earlier);
-}
-
-// The last step before `position` that writes the value, or with `or_reads`, that touches it.
-static int previous_access(const Ir *ir, int number, int position, bool or_reads) {
-    const Value *value = &ir->values.items[number];
-    int latest = -1;
-    for (int i = 0; i < value->accesses.count; i++) {
-        const Access access = value->accesses.items[i];
-        if (access.step < position && (access.writes || or_reads))
-            latest = MAX(latest, access.step);
-    }
-    return latest;
 }
 
 // Producers are tried before steps that only read the same input.

@@ -4,6 +4,7 @@ void optimise_ir(Ir *ir) {
     drop_dead_work(ir);
     hoist_invariant_work(ir);
     forward_copies(ir);
+    find_rolls(ir);
     merge_neighbours(ir, false);
     inline_producers(ir);
     merge_neighbours(ir, true);
@@ -13,6 +14,7 @@ void optimise_ir(Ir *ir) {
     keep_raw_results(ir);
     simplify_masks(ir);
     fold_scales_into_weights(ir);
+    form_row_maps(ir);
     settle_epilogues(ir);
     offer_prologues(ir);
     fuse_casts_into_updates(ir);

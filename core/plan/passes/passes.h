@@ -8,6 +8,7 @@ void optimise_ir(Ir *ir); // runs all of them
 void drop_dead_work(Ir *ir);
 void hoist_invariant_work(Ir *ir);
 void forward_copies(Ir *ir);
+void find_rolls(Ir *ir);
 void merge_neighbours(Ir *ir, bool may_sink); // with `may_sink`, a producer may move down to its reader
 void inline_producers(Ir *ir);
 void recompute_cheap_values(Ir *ir);
@@ -15,6 +16,7 @@ void drop_plain_copies(Ir *ir);
 void keep_raw_results(Ir *ir);
 void simplify_masks(Ir *ir);
 void fold_scales_into_weights(Ir *ir);
+void form_row_maps(Ir *ir);
 void settle_epilogues(Ir *ir);
 void offer_prologues(Ir *ir);
 void fuse_casts_into_updates(Ir *ir);

@@ -9,7 +9,8 @@ static void describe_map(const BoundMap *bound, Text *text) {
     int shown = 0;
     for (int i = 0; i < map->length; i++)
         if (map->code[i].code > CODE_CAST && shown++ < 14)
-            text_add(text, "%s%s", shown > 1 ? " " : "", code_name(map->code[i].code));
+            text_add(text, "%s%s", shown > 1 ? " " : "",
+                     map->code[i].code == CODE_ROW ? reductions[map->code[i].b] : code_name(map->code[i].code));
     if (shown > 14)
         text_add(text, " ...");
     for (int i = map->input_count; i < map_operand_count(map); i++)
@@ -48,6 +49,8 @@ void describe_step(const Step *step, Action *action, Text *text) {
         text_add(text, " of %d tensors", step->map_count);
     else if (step->map_count)
         text_add(text, " %s", SHAPE_TEXT(&step->maps->map));
+    if (job->kind == JOB_ROW_MAP && job->rotations.count)
+        text_add(text, ", rolled");
     const BoundMap *maps[] = {step->maps, step->prologues[0], step->prologues[1], step->epilogue};
     for (int i = 0; i < COUNT_OF(maps); i++) {
         if (!maps[i])

@@ -51,7 +51,7 @@ static bool overwrites_cleanly(const BoundMap *bound, int input, int output) {
             return false;
     }
     const Operand *read = &map->operands[input], *written = &map->operands[output];
-    return !written->reduce && read->dtype == written->dtype &&
+    return !written->reduce && read->dtype == written->dtype && read->rotated == written->rotated &&
            bound->uses[input].arg.integer == bound->uses[output].arg.integer &&
            !memcmp(read->strides, written->strides, (size_t)map->rank * sizeof(int64_t));
 }
@@ -111,7 +111,7 @@ bk_error *lay_out_arena(Executable *executable, const Ir *ir, const int *step_of
     Lifetime **order = (Lifetime **)(lives + count);
     find_lives(executable, lives);
     for (int i = 0; i < executable->actions.count; i++)
-        if (step_is_map(&ir->steps.items[step_of_action[i]]))
+        if (ir->steps.items[step_of_action[i]].map_count == 1)
             reuse_in_place(executable, ir->steps.items[step_of_action[i]].maps, i, lives);
     int roots = 0;
     for (int i = 0; i < executable->values.count; i++) {

@@ -1,5 +1,7 @@
 #include "tests/backend/cuda/cases.h"
 
+#include "tests/backend/harness/row_maps.h"
+
 static Case all[MAX_CASES];
 static int count;
 
@@ -100,6 +102,20 @@ static void add_random_numbers(void) {
     const int drawn = add_code(&map, CODE_UNIFORM, key, checked);
     test_output(&map, add_code(&map, CODE_CAST, drawn, BK_F16), BK_BF16, REDUCE_NONE, NULL);
     add_maps(&map, 1, "random");
+}
+
+// The lengths give teams of part of a warp, a warp and several, with and without idle lanes.
+static void add_row_maps(void) {
+    static const struct {
+        DType dtype;
+        int64_t images, length;
+    } sizes[] = {{BK_BF16, 301, 96}, {BK_BF16, 11, 768}, {BK_F32, 5, 197}, {BK_F16, 1, 4000}, {BK_F64, 3, 6}};
+    for (int i = 0; i < COUNT_OF(sizes); i++)
+        for (RowForm form = 0; form < ROW_FORM_COUNT; form++) {
+            Case *made = add((Job){0}, "row map %s %s of %" PRId64, row_form_names[form], dtype_name(sizes[i].dtype),
+                             sizes[i].length);
+            made->job = row_map_job(made->maps, form, sizes[i].dtype, sizes[i].images, sizes[i].length);
+        }
 }
 
 // ---- Offers ----
@@ -299,6 +315,7 @@ int make_cases(const char *filter, Case **cases) {
     add_gelu();
     add_linear();
     add_attention();
+    add_row_maps();
     for (int i = 0; i < COUNT_OF(layers); i++)
         for (JobKind kind = JOB_CONV; kind <= JOB_CONV_WEIGHT_GRAD; kind++)
             add_convolutions(&layers[i], i, kind);
