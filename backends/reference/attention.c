@@ -15,6 +15,14 @@ typedef struct {
     int64_t offsets[JOB_MAX_VIEWS]; // of the head in each view
 } Query;
 
+// The offset of the matrix that belongs to a head, in a view of `shape` that may share it among several.
+static int64_t head_offset(const View *q, const int64_t *shape, const int64_t *strides, int64_t head) {
+    int64_t offset = 0;
+    for (int axis = 2; axis >= 0; head /= q->shape[axis--])
+        offset += head % q->shape[axis] / (q->shape[axis] / shape[axis]) * strides[axis];
+    return offset;
+}
+
 static Query query_of(const Job *job, const Arg *args, int64_t number) {
     const View *q = &job->views[ATTENTION_Q];
     Query at = {job, args, number / q->shape[3], number % q->shape[3], job->views[ATTENTION_K].shape[3]};
@@ -22,7 +30,7 @@ static Query query_of(const Job *job, const Arg *args, int64_t number) {
         at.keys = MIN(at.keys, at.query + 1);
     for (int i = 0; i < job->view_count; i++)
         if (job->views[i].rank)
-            at.offsets[i] = attention_head_offset(q, job->views[i].shape, job->views[i].strides, at.head);
+            at.offsets[i] = head_offset(q, job->views[i].shape, job->views[i].strides, at.head);
     return at;
 }
 
@@ -111,7 +119,7 @@ bk_error *reference_attention(const Job *job, const Arg *args) {
 static double *row_of_sums(const Query *at, double *const *sums, int view, int64_t row) {
     const int64_t *shape = at->job->views[view].shape;
     const int64_t strides[] = {shape[1] * shape[2], shape[2], 1};
-    const int64_t matrix = attention_head_offset(&at->job->views[ATTENTION_Q], shape, strides, at->head);
+    const int64_t matrix = head_offset(&at->job->views[ATTENTION_Q], shape, strides, at->head);
     return sums[view] + (matrix * shape[3] + row) * shape[4];
 }
 

@@ -32,7 +32,7 @@ if "address" in env["sanitize"] and is_gcc:
     leaner.append("--param=asan-instrumentation-with-call-threshold=0")
     isas = {name: [*flags, *leaner] for name, flags in isas.items()}
 
-shared_folders = ["", "direct/", "map/", "sliding/", "winograd/"]
+shared_folders = ["", "attention/", "direct/", "map/", "sliding/", "winograd/"]
 kernel_folders = {32: [*shared_folders, "boxed/", "narrow/"], 64: shared_folders}
 kernels = [
     env.Objects(

@@ -124,6 +124,8 @@ int main(void) {
     check_family("top-k", 40, random_top_k_matches);
     for (DType dtype = BK_BF16; dtype <= BK_F16; dtype++) {
         for (JobKind kind = JOB_CONV; kind <= JOB_MAX_POOL_GRAD; kind++) {
+            if (kind == JOB_ATTENTION || kind == JOB_ATTENTION_GRAD)
+                continue; // which have a suite of their own
             const Geometry geometry = {2, 2, 6, 10, .extent = {9, 8}, .size = {3, 3}, .stride = {2, 1}, .pad = {1, 1}};
             const Job job =
                 kind == JOB_MATMUL ? matmul_job(dtype, 2, 9, 20, 33, true, false) : window_job(kind, dtype, &geometry);

@@ -1,5 +1,6 @@
 // What this variant gives the rest of the backend.
 #include "backends/cpu/variant.h"
+#include "backends/cpu/kernels/attention.h"
 #include "backends/cpu/kernels/conv.h"
 #include "backends/cpu/kernels/map/map.h"
 #include "backends/cpu/kernels/narrow/narrow.h"
@@ -20,6 +21,8 @@ static bk_error *prepare(const Job *job, Kernel **kernel) {
         [JOB_CONV_DATA_GRAD] = prepare_any_conv,
         [JOB_CONV_WEIGHT_GRAD] = prepare_any_conv,
         [JOB_MATMUL] = prepare_matmul,
+        [JOB_ATTENTION] = prepare_attention,
+        [JOB_ATTENTION_GRAD] = prepare_attention_grad,
         [JOB_MAX_POOL] = prepare_max_pool,
         [JOB_MAX_POOL_GRAD] = prepare_max_pool,
         [JOB_RESAMPLE] = prepare_resample,

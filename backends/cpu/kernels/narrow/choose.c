@@ -1,4 +1,5 @@
 // Chooses between a microkernel for the narrow type, and the f32 kernels with conversions around them.
+#include "backends/cpu/kernels/attention.h"
 #include "backends/cpu/kernels/boxed.h"
 #include "backends/cpu/kernels/conv.h"
 #include "backends/cpu/kernels/narrow/narrow.h"
@@ -30,6 +31,8 @@ static bk_error *prepare_dot_products(const Job *job, Kernel **kernel) {
 }
 
 bk_error *prepare_narrow(const Job *job, Kernel **kernel) {
+    if (job->kind == JOB_ATTENTION || job->kind == JOB_ATTENTION_GRAD)
+        return (job->kind == JOB_ATTENTION ? prepare_attention : prepare_attention_grad)(job, kernel);
     const Microkernel *narrow = has_dense_products(job) ? microkernel_for(job->views[0].dtype) : NULL;
     if (narrow && (narrow->sums == BK_I32 || direct_cycles(job, narrow) <= cycles_in_f32(job)))
         return job->kind == JOB_CONV_WEIGHT_GRAD ? prepare_with_wide_result(job, prepare_dot_products, kernel)
