@@ -4,7 +4,7 @@ module BrikiChainRulesCoreExt
 using Briki
 using ChainRulesCore: ChainRulesCore, AbstractZero, NoTangent, ZeroTangent, unthunk
 
-const Differentiable = Union{Briki.Activation,
+const Differentiable = Union{Briki.Activation, typeof(Briki.attention),
                              map(typeof, (conv, conv_transpose, maxpool, meanpool, batchnorm, instancenorm, groupnorm, layernorm,
                                           softmax, logsoftmax, batched_mul, logitcrossentropy, logitbinarycrossentropy,
                                           binarycrossentropy, mse, mae, huber_loss))...}

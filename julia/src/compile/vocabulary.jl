@@ -29,6 +29,7 @@ const OWN_FUNCTIONS = Set(Symbol.(split("""
     free! device f32 f64 nograd autocast withmode cast call call! call_outputs mean var std logsumexp softmax logsoftmax
     conv conv_transpose maxpool meanpool batchnorm instancenorm groupnorm layernorm flatten onecold onehotbatch batched_mul
     logitcrossentropy logitbinarycrossentropy binarycrossentropy mse mae huber_loss parameters state
+    attention dot_product_attention
     gradient withgradient backward! grad grad! requires_grad requires_grad! zerograd! step! clipnorm! clipvalue! unscale!
     """)))
 
