@@ -141,6 +141,16 @@ static void product(Flow *flow) {
     take_axes(flow, axis, b, MAX(columns, 1), columns + 1);
 }
 
+static void attention(Flow *flow) {
+    const GraphValue *value = input(flow, 2);
+    const int rank = flow->to->rank, own = flow->x->spec.rank;
+    broadcast_all_but(flow, 2);
+    if (attr_int(flow->call->attrs, "enable_gqa") && own > 2)
+        take_axes(flow, rank - 3, flow->x, own - 3, own - 2);
+    take_axes(flow, rank - 2, flow->x, own - 2, own - 1);
+    take_axes(flow, rank - 1, value, value->spec.rank - 1, value->spec.rank);
+}
+
 // ---- Axes that move ----
 
 static void permute_axes(Flow *flow) {
@@ -481,6 +491,7 @@ static const Row rows[] = {
     {"index", index_one_axis},
     {"index_select", select_indices},
     {"interpolate", resized, "scale_factor size"},
+    {"attention", attention},
     {"linear", linear},
     {"max_unpool", unpooled, "output_size"},
     {"narrow", narrowed, "length start"},

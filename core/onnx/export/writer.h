@@ -45,6 +45,7 @@ struct ExportRule {
 
 // The tables, which end with a null op.
 extern const ExportRule elementwise_rules[], shape_rules[], window_rules[], network_rules[], loaded_rules[];
+extern const ExportRule attention_rules[];
 
 extern const ExportRule rule_by_record; // for an op that they lack, if its record has an ONNX name or a formula
 
