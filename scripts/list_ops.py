@@ -22,6 +22,14 @@ TYPES = {**FLOATS, **INTEGERS, "bool": briki.bool}
 FIXED_TYPES = {"index": briki.int64, "indices": briki.int64, "mask": briki.bool, "condition": briki.bool}
 SHAPES = [(2, 2, 2, 2), (2, 2, 2), (2, 2), (2,), (2, 1, 1, 1), ()]
 VALUES = [1, 2, 0, (1, 1), -1]
+# The inputs' shapes and the attributes of ops that the search would miss.
+KNOWN_CALLS: dict[str, tuple[list[tuple[int, ...]], dict[str, Any]]] = {
+    "affine_grid": ([(2, 2, 3)], {"size": (2, 1, 2, 2)}),
+    "box_iou": ([(2, 4), (2, 4)], {}),
+    "deform_conv": ([(2, 2, 2, 2), (2, 2, 2, 2), (2, 2, 1, 1)], {}),
+    "nms": ([(2, 4), (2,)], {"iou_threshold": 0.5}),
+    "roi_align": ([(2, 2, 2, 2), (2, 5)], {"output_size": 2}),
+}
 
 Record = dict[str, Any]
 Sample = tuple[list[tuple[tuple[int, ...], Any]], dict[str, Any]]  # the inputs' shapes and types, and the attributes
@@ -47,6 +55,9 @@ def works(op: Record, sample: Sample, dtype: briki.dtype, device: str) -> bool:
 
 def samples(op: Record) -> Iterator[Sample]:
     """Yields shapes and attributes to try: first only what is required, and then with each optional part."""
+    if op["name"] in KNOWN_CALLS:
+        known_shapes, attrs = KNOWN_CALLS[op["name"]]
+        yield [(shape, None) for shape in known_shapes], attrs
     ports = [port for port in op["inputs"].split(", ") if port]
     required = [attr for attr in op["attrs"] if attr["required"]]
     for port_count, extra in itertools.product(

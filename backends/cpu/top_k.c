@@ -1,14 +1,11 @@
-// Top-k of each row, through a heap of the best k so far with the worst of them on top.
+// Top-k of each row, through a heap of the best k so far with the worst of them on top. For a large k,
+// sorting the row is quicker.
 #include <stdlib.h>
 
 #include "backends/cpu/jobs.h"
+#include "backends/cpu/sort.h"
 
-enum { LEAST_TASK_ELEMENTS = 4096 };
-
-typedef struct {
-    uint64_t key; // lower is better
-    int64_t index;
-} Entry;
+enum { LEAST_TASK_ELEMENTS = 4096, SORTS_ABOVE_ONE_IN = 32, MOST_ALWAYS_IN_HEAP = 4 };
 
 typedef struct {
     Kernel base;
@@ -23,20 +20,9 @@ typedef struct {
     const Launch *launch;
 } Call;
 
-// Keys order as the values do, with both zeros equal and NaN above all.
-static uint64_t ascending_key(const void *row, DType dtype, int64_t index) {
-    const uint64_t sign = 1ULL << 63;
-    if (!dtype_is_float(dtype))
-        return (uint64_t)load_int(row, dtype, index) ^ sign;
-    const double value = (dtype == BK_F32 ? ((const float *)row)[index] : load_float(row, dtype, index)) + 0.0;
-    uint64_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return value != value ? UINT64_MAX : bits & sign ? ~bits : bits | sign;
-}
+static bool is_worse(SortEntry a, SortEntry b) { return a.key > b.key || (a.key == b.key && a.index > b.index); }
 
-static bool is_worse(Entry a, Entry b) { return a.key > b.key || (a.key == b.key && a.index > b.index); }
-
-static void sift_down(Entry *heap, int64_t count, int64_t place, Entry entry) {
+static void sift_down(SortEntry *heap, int64_t count, int64_t place, SortEntry entry) {
     for (int64_t child; (child = 2 * place + 1) < count; place = child) {
         child += child + 1 < count && is_worse(heap[child + 1], heap[child]);
         if (!is_worse(heap[child], entry))
@@ -46,14 +32,14 @@ static void sift_down(Entry *heap, int64_t count, int64_t place, Entry entry) {
     heap[place] = entry;
 }
 
-static void select_best(const TopK *self, const void *row, Entry *heap) {
+static void select_best(const TopK *self, const void *row, SortEntry *heap) {
     const uint64_t flip = self->largest ? UINT64_MAX : 0;
     for (int64_t i = self->k - 1; i >= 0; i--)
-        sift_down(heap, self->k, i, (Entry){ascending_key(row, self->dtype, i) ^ flip, i});
+        sift_down(heap, self->k, i, (SortEntry){ascending_key(row, self->dtype, i) ^ flip, i});
     for (int64_t i = self->k; i < self->length; i++) {
         const uint64_t key = ascending_key(row, self->dtype, i) ^ flip;
         if (key < heap->key)
-            sift_down(heap, self->k, 0, (Entry){key, i});
+            sift_down(heap, self->k, 0, (SortEntry){key, i});
     }
 }
 
@@ -62,8 +48,8 @@ static void run_task(void *context, int64_t task, int worker) {
     const TopK *self = call->kernel;
     const Arg *args = call->launch->args;
     const int64_t size = dtype_size(self->dtype), end = part_start(self->rows, self->spread.tasks, task + 1);
-    Entry *heap = (Entry *)((char *)call->launch->workspace +
-                            self->base.workspace_bytes / (size_t)self->spread.threads * (size_t)worker);
+    SortEntry *heap = (SortEntry *)((char *)call->launch->workspace +
+                                    self->base.workspace_bytes / (size_t)self->spread.threads * (size_t)worker);
     for (int64_t row = part_start(self->rows, self->spread.tasks, task); row < end; row++) {
         const char *values = (const char *)args[0].pointer + row * self->length * size;
         select_best(self, values, heap);
@@ -83,6 +69,8 @@ static bk_error *run(const Kernel *kernel, const Launch *launch) {
 
 bk_error *prepare_top_k(const Job *job, Kernel **kernel) {
     static const ObjectKind kind = {"kernel", free};
+    if (job->views[1].shape[1] > MAX(job->views[0].shape[1] / SORTS_ABOVE_ONE_IN, MOST_ALWAYS_IN_HEAP))
+        return prepare_sort(job, kernel);
     TopK *self = object_new(&kind, sizeof *self);
     if (!self)
         return out_of_memory();
@@ -94,7 +82,7 @@ bk_error *prepare_top_k(const Job *job, Kernel **kernel) {
     self->spread =
         spread_work((int)MIN(job->modes.threads, self->rows), self->rows * self->length, LEAST_TASK_ELEMENTS);
     self->base.workspace_bytes =
-        (size_t)(self->spread.threads * round_up(self->k * (int64_t)sizeof(Entry), CACHE_LINE));
+        (size_t)(self->spread.threads * round_up(self->k * (int64_t)sizeof(SortEntry), CACHE_LINE));
     self->base.run = run;
     strcpy(self->base.algorithm, "top-k by a heap");
     *kernel = &self->base;

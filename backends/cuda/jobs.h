@@ -10,6 +10,9 @@ bk_error *gpu_prepare_cudnn_attention(Gpu *gpu, const Job *job, Kernel **kernel)
 bk_error *gpu_prepare_row_map(Gpu *gpu, const Job *job, Kernel **kernel);
 bk_error *gpu_prepare_max_pool(Gpu *gpu, const Job *job, Kernel **kernel);
 bk_error *gpu_prepare_resample(Gpu *gpu, const Job *job, Kernel **kernel);
+bk_error *gpu_prepare_sampling(Gpu *gpu, const Job *job, Kernel **kernel);
+bk_error *gpu_prepare_nonzero(Gpu *gpu, const Job *job, Kernel **kernel);
+bk_error *gpu_prepare_suppression(Gpu *gpu, const Job *job, Kernel **kernel);
 bk_error *gpu_prepare_indexing(Gpu *gpu, const Job *job, Kernel **kernel);
 bk_error *gpu_prepare_top_k(Gpu *gpu, const Job *job, Kernel **kernel);
 
@@ -42,6 +45,11 @@ static inline GpuJob gpu_job(JobKind kind) {
         [JOB_MAX_POOL] = {gpu_prepare_max_pool, true},
         [JOB_MAX_POOL_GRAD] = {gpu_prepare_max_pool, true},
         [JOB_RESAMPLE] = {gpu_prepare_resample},
+        [JOB_SAMPLE] = {gpu_prepare_sampling},
+        [JOB_SAMPLE_DATA_GRAD] = {gpu_prepare_sampling},
+        [JOB_SAMPLE_POINT_GRAD] = {gpu_prepare_sampling},
+        [JOB_NONZERO] = {gpu_prepare_nonzero},
+        [JOB_SUPPRESS] = {gpu_prepare_suppression},
         [JOB_GATHER] = {gpu_prepare_indexing},
         [JOB_SCATTER] = {gpu_prepare_indexing},
         [JOB_TOP_K] = {gpu_prepare_top_k},

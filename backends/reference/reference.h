@@ -18,6 +18,12 @@ bk_error *reference_attention_grad(const Job *job, const Arg *args);
 bk_error *reference_max_pool(const Job *job, const Arg *args);
 bk_error *reference_max_pool_grad(const Job *job, const Arg *args);
 
+bk_error *reference_sample(const Job *job, const Arg *args);
+bk_error *reference_sample_data_grad(const Job *job, const Arg *args);
+bk_error *reference_sample_point_grad(const Job *job, const Arg *args);
+bk_error *reference_nonzero(const Job *job, const Arg *args);
+bk_error *reference_suppress(const Job *job, const Arg *args);
+
 void reference_resample(const Job *job, const Taps *taps, const Arg *args);
 bk_error *reference_gather(const Job *job, const Arg *args);
 bk_error *reference_scatter(const Job *job, const Arg *args);
@@ -42,6 +48,11 @@ static inline ReferenceJob reference_job(JobKind kind) {
         [JOB_MAX_POOL] = {reference_max_pool},
         [JOB_MAX_POOL_GRAD] = {reference_max_pool_grad},
         [JOB_RESAMPLE] = {.run_with_taps = reference_resample},
+        [JOB_SAMPLE] = {reference_sample},
+        [JOB_SAMPLE_DATA_GRAD] = {reference_sample_data_grad},
+        [JOB_SAMPLE_POINT_GRAD] = {reference_sample_point_grad},
+        [JOB_NONZERO] = {reference_nonzero},
+        [JOB_SUPPRESS] = {reference_suppress},
         [JOB_GATHER] = {reference_gather},
         [JOB_SCATTER] = {reference_scatter},
         [JOB_TOP_K] = {reference_top_k},

@@ -9,6 +9,11 @@ static Tensor *direction(Scope *scope, const Op *op, Tensors inputs, const Windo
     return result;
 }
 
+Tensor *conv_direction(Scope *scope, JobKind kind, Tensors inputs, const Window *window, const int64_t *shape) {
+    const Op *op = kind == JOB_CONV ? &op_forward : kind == JOB_CONV_DATA_GRAD ? &op_data_grad : &op_weight_grad;
+    return direction(scope, op, inputs, window, shape);
+}
+
 static void run_direction(Scope *scope, Call *call) {
     const JobKind *kind = call->op->data;
     const Window window = window_of(call);

@@ -16,7 +16,7 @@ static bool check_indices(Scope *scope, const Tensor *x, Tensors indices, Spec *
         if (!index)
             continue;
         if (!REQUIRE(scope, index->dtype != BK_BOOL, BK_ERROR_UNSUPPORTED,
-                     "the shape that a mask picks depends on its values. Use integer indices, where or masked_fill.") ||
+                     "the shape that a mask picks depends on its values. Use nonzero, where or masked_fill.") ||
             !require_indices(scope, index, "index") || !broadcast_into(scope, places, index) ||
             !require_indexable(scope, x, axis, shape_product(places->shape, places->rank)))
             return false;

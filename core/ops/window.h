@@ -42,6 +42,9 @@ bool count_windows(Scope *scope, const Tensor *x, const Geometry *geometry, bool
 // to `shape`, and gives x with a batch axis.
 Tensor *read_conv_shapes(Scope *scope, const Call *call, bool transposed, Geometry *geometry, int64_t *shape);
 
+// One of the three convolution jobs, with its gradients. A third input is a bias, and `shape` is that of the result.
+Tensor *conv_direction(Scope *scope, JobKind kind, Tensors inputs, const Window *window, const int64_t *shape);
+
 // The attributes of internal ops that run one windowed kernel: the window, and the shape of the result.
 extern const AttrSchema window_schema[];
 void call_windowed(Scope *scope, const Op *op, Tensors inputs, const Window *window, const int64_t *shape,

@@ -37,10 +37,28 @@ bool covers_storage(const Tensor *tensor) {
            is_contiguous(tensor);
 }
 
+// Whether some steps along one axis lead as far as some along another with no shorter stride, as in sliding windows.
+static bool axes_meet(const Tensor *tensor, int fine, int coarse) {
+    const int64_t step = llabs(tensor->strides[fine]), leap = llabs(tensor->strides[coarse]);
+    if (tensor->shape[coarse] < 2 || step > leap || leap > step * (tensor->shape[fine] - 1))
+        return false;
+    int64_t divisor = leap;
+    for (int64_t rest = step; rest;) {
+        const int64_t next = divisor % rest;
+        divisor = rest;
+        rest = next;
+    }
+    return divisor && leap / divisor < tensor->shape[fine] && step / divisor < tensor->shape[coarse];
+}
+
 bool repeats_elements(const Tensor *tensor) {
-    for (int axis = 0; axis < tensor->rank; axis++)
-        if (tensor->shape[axis] > 1 && tensor->strides[axis] == 0)
+    for (int axis = 0; axis < tensor->rank; axis++) {
+        bool repeats = tensor->shape[axis] > 1 && tensor->strides[axis] == 0;
+        for (int other = 0; other < tensor->rank && tensor->shape[axis] > 1; other++)
+            repeats |= other != axis && axes_meet(tensor, axis, other);
+        if (repeats)
             return element_count(tensor) > 0;
+    }
     return false;
 }
 

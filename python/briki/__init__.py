@@ -82,6 +82,7 @@ _SUBMODULES = (
     "linalg",
     "nn",
     "onnx",
+    "ops",
     "optim",
     "utils",
 )
@@ -96,7 +97,7 @@ _HOMES = {
 }
 
 if _typing.TYPE_CHECKING:
-    from briki import amp, backends, cuda, linalg, nn, optim, utils
+    from briki import amp, backends, cuda, linalg, nn, ops, optim, utils
     from briki._dlpack import from_dlpack
     from briki._summary import summary
     from briki.serialization import load, save

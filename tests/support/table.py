@@ -63,6 +63,8 @@ class Row:
 
     def call(self, library, tensors):
         names = {"bk": library, "nn": library.nn, "F": library.nn.functional, "put": put, "at": np.s_, "inf": math.inf}
+        if "ops." in self.expression:
+            names["ops"] = (briki if library is briki else tap.peer("torchvision")).ops
         outputs = eval(self.expression, {**names, "call": call, **tensors})
         return list(outputs) if isinstance(outputs, tuple | list) else [outputs]
 

@@ -15,6 +15,7 @@ from tests.torch.twice import F, compare, compiled, counts, data, snapshot, torc
 _compositions, _ops = (importlib.import_module(f"briki.torch.{name}") for name in ("_compositions", "_ops"))
 
 TABLES = "compositions convolution elementwise functions losses normalisation pooling reductions resizing shapes"
+TABLES += " warping"
 TYPICAL = {
     "x": (2, 4, 4, 6),
     "y": (2, 4, 4, 6),
@@ -108,6 +109,7 @@ IN_BRIKI = forms("""
 ANYWHERE = forms("""
     bk.add(x, 2, y), x.sub(2, y), (x * 1).add_(0.5, y), bk.addcmul(x, 0.5, y, p), bk.addmm(2, v, 3, m, n)
     x * x.allclose(y), x * bk.equal(x, x), m.masked_select(c), c.nonzero(), *bk.where(c)
+    c.argwhere(), *a.unique(return_counts=True), a.unique_consecutive(dim=0), bk.unique(a, dim=1)
     bk.logit(p, 0.3), x.round(decimals=1), x.nan_to_num(None), x.div(p, rounding_mode="floor")
     x.view(bk.int64), a.view(bk.float64), x.type(x.float().type()), x.to(bk.int8), x.to(bk.complex128).abs()
     F.embedding(i, m.detach() * 1, None, 0.5), F.embedding(i, m, scale_grad_by_freq=True)
@@ -143,6 +145,8 @@ LEFT = ("x[m]", "~x.isnan()", "mean.clone()", "y.view(-1), inplace", "v := y.tra
 
 def function_of(row):
     names = {"bk": torch, "nn": torch.nn, "F": F, "put": table.put, "at": Keys(), "inf": math.inf}
+    if "ops." in row.expression:
+        names["ops"] = tap.peer("torchvision").ops
     names["attention"] = F.multi_head_attention_forward
     return eval(f"lambda {', '.join(row.specs)}: ({row.expression})", names)
 

@@ -2,6 +2,7 @@
 #include "backends/cpu/variant.h"
 #include "backends/cpu/kernels/attention.h"
 #include "backends/cpu/kernels/conv.h"
+#include "backends/cpu/kernels/detection.h"
 #include "backends/cpu/kernels/map/map.h"
 #include "backends/cpu/kernels/narrow/narrow.h"
 #include "backends/cpu/kernels/resample.h"
@@ -23,6 +24,10 @@ static bk_error *prepare(const Job *job, Kernel **kernel) {
         [JOB_MATMUL] = prepare_matmul,
         [JOB_ATTENTION] = prepare_attention,
         [JOB_ATTENTION_GRAD] = prepare_attention_grad,
+        [JOB_SAMPLE] = prepare_sampling,
+        [JOB_SAMPLE_DATA_GRAD] = prepare_sampling,
+        [JOB_SAMPLE_POINT_GRAD] = prepare_sampling,
+        [JOB_SUPPRESS] = prepare_suppression,
         [JOB_MAX_POOL] = prepare_max_pool,
         [JOB_MAX_POOL_GRAD] = prepare_max_pool,
         [JOB_RESAMPLE] = prepare_resample,

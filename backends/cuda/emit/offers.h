@@ -14,6 +14,12 @@ static inline int64_t view_channels(const Job *job, const View *view) {
 // Starts a recipe that has the job's Args, and defines `offset` for it.
 Recipe job_recipe(const Job *job, const char *name, const char *template, unsigned threads);
 
+static inline void add_sizes(Recipe *recipe, const int64_t *values, int count) {
+    for (int i = 0; i < count; i++)
+        add_size(&recipe->sizes, values[i]);
+}
+#define ADD_SIZES(recipe, ...) add_sizes(recipe, (const int64_t[]){__VA_ARGS__}, COUNT_OF(((int64_t[]){__VA_ARGS__})))
+
 // The largest power of two, up to 16 bytes' worth, that divides `channels`.
 int channel_lanes(int64_t channels, DType dtype);
 // The same for a kernel that reads and writes all of the job's views in vectors of channels.

@@ -1,4 +1,4 @@
-// Jobs that pick elements along one axis: resampling, gather, scatter and top-k.
+// Jobs that pick elements along one axis: resampling, gather and scatter.
 #include <stdlib.h>
 
 #include "backends/common/taps.h"
@@ -6,16 +6,7 @@
 #include "backends/cuda/jobs.h"
 #include "backends/cuda/sources.h"
 
-enum {
-    THREADS = 256,
-    MOST_SELECTED = 16, // top-k sorts a row if it wants more places than this
-};
-
-static void add_sizes(Recipe *recipe, const int64_t *values, int count) {
-    for (int i = 0; i < count; i++)
-        add_size(&recipe->sizes, values[i]);
-}
-#define ADD_SIZES(recipe, ...) add_sizes(recipe, (const int64_t[]){__VA_ARGS__}, COUNT_OF(((int64_t[]){__VA_ARGS__})))
+enum { THREADS = 256 };
 
 bk_error *gpu_prepare_resample(Gpu *gpu, const Job *job, Kernel **kernel) {
     const View *x = &job->views[0], *y = &job->views[1];
@@ -88,23 +79,5 @@ bk_error *gpu_prepare_indexing(Gpu *gpu, const Job *job, Kernel **kernel) {
     }
     text_add(&recipe.definitions, "enum { RANK = %d, ACCUMULATE = %d };\n", add_axes(&recipe, job), job->accumulate);
     recipe.grid[0] = (unsigned)divide_up(items, THREADS);
-    return generated_new(gpu, &recipe, kernel);
-}
-
-bk_error *gpu_prepare_top_k(Gpu *gpu, const Job *job, Kernel **kernel) {
-    enum { RANK_BYTES = 16 };
-    const int64_t rows = job->views[0].shape[0], length = job->views[0].shape[1], places = job->views[1].shape[1];
-    const bool sorts = places > MOST_SELECTED;
-    if (rows > INT32_MAX)
-        return fail(BK_ERROR_UNSUPPORTED, "top-k on a GPU takes under 2^31 rows, not %" PRId64, rows);
-    int64_t padded = 1;
-    while (padded < length)
-        padded *= 2;
-    Recipe recipe = job_recipe(job, "top_k", source_top_k, length > 8192 ? 1024 : length > 256 ? THREADS : 32);
-    text_add(&recipe.definitions, "enum { LARGEST = %d, SORTS = %d };\n", job->largest != 0, sorts);
-    ADD_SIZES(&recipe, length, places, padded);
-    recipe.grid[0] = (unsigned)rows;
-    recipe.shared_bytes = recipe.threads * RANK_BYTES;
-    recipe.workspace_bytes = sorts ? (size_t)(rows * padded * RANK_BYTES) : 0;
     return generated_new(gpu, &recipe, kernel);
 }

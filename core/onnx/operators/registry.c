@@ -14,10 +14,10 @@ static void list_named_by_ops(void) {
             named_by_ops[count++] = operator_for_op(op);
 }
 
-static const Operator *const tables[] = {elementwise_operators, shape_operators,     making_operators,
-                                         indexing_operators,    reducing_operators,  norm_operators,
-                                         window_operators,      resizing_operators,  sampling_operators,
-                                         product_operators,     quantized_operators, named_by_ops};
+static const Operator *const tables[] = {
+    elementwise_operators, shape_operators,     making_operators,   indexing_operators, reducing_operators,
+    norm_operators,        window_operators,    resizing_operators, sampling_operators, detection_operators,
+    product_operators,     quantized_operators, named_by_ops};
 
 const Operator *operator_find(const char *name) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;

@@ -1,77 +1,76 @@
-// GridSample, as a weighted sum of gathers: one for each corner of the cell that a point lies in.
+// Operators that read images at computed places, and Col2Im.
 #include "core/onnx/operators/operator.h"
 
-enum { NEAREST = 2 }; // after the two names of the linear mode
-enum { ZEROS, BORDER, REFLECTION };
-
-// One of the elements that a point lies between, along one axis.
-typedef struct {
-    Tensor *index, *weight;
-} Tap;
-
-// From [-1, 1] to positions among `extent` elements. Zero padding leaves them outside.
-static Tensor *positions_of(Task *task, Tensor *coordinates, int64_t extent) {
-    Scope *scope = task->scope;
-    const bool corners = int_option(task, "align_corners");
-    const int64_t padding = int_option(task, "padding_mode");
-    Tensor *low = number(scope, corners ? 0 : -0.5), *span = number(scope, (double)(extent - corners));
-    Tensor *at = FORMULA(scope, "g, low, span: low + (g + 1) * span / 2", coordinates, low, span);
-    if (padding == REFLECTION && extent > 1)
-        at = FORMULA(scope, "at, low, span: d = at - low; low + abs(d - 2 * span * round(d / (2 * span)))", at, low,
-                     span);
-    return padding == ZEROS ? at : FORMULA(scope, "at, last: clip(at, 0, last)", at, number(scope, (double)extent - 1));
-}
-
-static Tap tap_at(Task *task, Tensor *at, int64_t extent, bool nearest, int side) {
-    Scope *scope = task->scope;
-    Tensor *last = number(scope, (double)extent - 1);
-    Tensor *cell =
-        FORMULA(scope, nearest ? "at, side: round(at) + side" : "at, side: floor(at) + side", at, number(scope, side));
-    Tensor *share =
-        nearest ? number(scope, 1) : FORMULA(scope, side ? "at: at - floor(at)" : "at: 1 - (at - floor(at))", at);
-    return (Tap){formula_with(scope, "cell, last: cell >= 0 && cell <= last ? cell : 0", TENSORS(cell, last),
-                              OPTIONS(.dtypes = {BK_I64})),
-                 FORMULA(scope, "cell, last, share: cell < 0 || cell > last ? 0 : share", cell, last, share)};
-}
-
 static void run_grid_sample(Task *task) {
-    Scope *scope = task->scope;
-    Tensor *x = task_input(task, 0), *grid = task_input(task, 1), *total = NULL;
-    const int dims = x->rank - 2, last = x->rank - 1;
-    if (!require_rank(task, x, 3, MAX_RANK) ||
-        !REQUIRE(scope, dtype_is_float(x->dtype) && dtype_is_float(grid->dtype), BK_ERROR_TYPE,
-                 "it needs floating types") ||
-        !REQUIRE(scope, grid->rank == x->rank && grid->shape[0] == x->shape[0] && grid->shape[last] == dims,
-                 BK_ERROR_SHAPE, "grid %s does not fit input %s", SHAPE_TEXT(grid), SHAPE_TEXT(x)))
-        return;
-    const bool nearest = int_option(task, "mode") == NEAREST;
-    grid = cast(scope, grid, dtype_lane(grid->dtype));
-    Tap taps[MAX_RANK][2];
-    for (int axis = 0; axis < dims; axis++) {
-        Tensor *coordinates =
-            CALL(task, "select", ATTRS(int_attr("dim", last), int_attr("index", dims - 1 - axis)), grid);
-        Tensor *at = positions_of(task, coordinates, x->shape[axis + 2]);
-        for (int side = 0; side < 2 - nearest; side++)
-            taps[axis][side] = tap_at(task, at, x->shape[axis + 2], nearest, side);
-    }
-    Tensor *inputs[MAX_RANK] = {move_axis(scope, x, 1, last),
-                                FORMULA(scope, "i: i", positions_along(scope, task->device, last, 0, x->shape[0]))};
-    for (int corner = 0; corner < (nearest ? 1 : 1 << dims); corner++) {
-        Tensor *weight = number(scope, 1);
-        for (int axis = 0; axis < dims; axis++) {
-            inputs[2 + axis] = taps[axis][corner >> axis & 1].index;
-            weight = FORMULA(scope, "a, b: a * b", weight, taps[axis][corner >> axis & 1].weight);
-        }
-        // Element 0 stands in for those outside, and may not be finite.
-        total = FORMULA(scope, "total, x, weight: total + weight * (weight == 0 && !(abs(x) < inf) ? 0 : x)",
-                        or_number(scope, total, 0), call_named(scope, "index", (Tensors){inputs, 2 + dims}, NO_ATTRS),
-                        unsqueeze(scope, weight, last));
-    }
-    task->out[0] = task_cast(task, move_axis(scope, total, last, 1), x->dtype);
+    static const SampleFilter filters[] = {SAMPLE_LINEAR, SAMPLE_LINEAR, SAMPLE_NEAREST, SAMPLE_CUBIC, SAMPLE_CUBIC};
+    Tensor *x = task_input(task, 0), *grid = task_input(task, 1);
+    task->out[0] = CALL(task, "grid_sample",
+                        ATTRS(int_attr("mode", filters[int_option(task, "mode")]),
+                              int_attr("padding_mode", int_option(task, "padding_mode")),
+                              int_attr("align_corners", int_option(task, "align_corners") != 0)),
+                        x, grid);
+}
+
+// The attribute `name` of an op, with a value for each of `count` axes. No list stands for `usual` on all.
+static Attr per_axis(Task *task, const char *name, Ints list, int count, int64_t usual) {
+    if (!list.count || !require_modest(task, list, name, count) ||
+        !REQUIRE(task->scope, count <= ATTR_MAX_VALUES, BK_ERROR_SHAPE, "%s has too many values", name))
+        return int_attr(name, usual);
+    return ints_attr(name, list.items, count);
+}
+
+// ONNX lists all starts and then all ends, and ops take a pair for each axis.
+static Attr padding_pairs(Task *task, int dims) {
+    const Attr pads = per_axis(task, "padding", ints_option(task, "pads"), 2 * dims, 0);
+    Attr pairs = pads;
+    for (int i = 0; pads.count > 1 && i < pads.count; i++)
+        pairs.ints[i] = pads.ints[i / 2 + i % 2 * dims];
+    return pairs;
+}
+
+#define WINDOW_ATTRS(task, dims)                                                                                       \
+    per_axis(task, "stride", ints_option(task, "strides"), dims, 1),                                                   \
+        per_axis(task, "dilation", ints_option(task, "dilations"), dims, 1), padding_pairs(task, dims)
+
+static void run_affine_grid(Task *task) {
+    const Ints size = ints_input(task, 1, NULL);
+    Tensor *theta = task_input(task, 0);
+    task->out[0] = CALL(task, "affine_grid",
+                        ATTRS(per_axis(task, "size", size, size.count, 0),
+                              int_attr("align_corners", int_option(task, "align_corners") != 0)),
+                        theta);
+}
+
+static void run_col2im(Task *task) {
+    const Ints image = ints_input(task, 1, NULL), block = ints_input(task, 2, NULL);
+    Tensor *x = task_input(task, 0);
+    if (require_rank(task, x, 3, 3) && require_modest(task, block, "block_shape", image.count))
+        task->out[0] =
+            CALL(task, "fold",
+                 ATTRS(per_axis(task, "output_size", image, image.count, 0),
+                       per_axis(task, "kernel_size", block, image.count, 0), WINDOW_ATTRS(task, image.count)),
+                 x);
+}
+
+// The shapes tell the kernel's size and both numbers of groups.
+static void run_deform_conv(Task *task) {
+    Tensor *x = task_input(task, 0), *weight = task_input(task, 1), *offset = task_input(task, 2);
+    Tensor *bias = task_input(task, 3), *mask = task_input(task, 4);
+    task->out[0] = CALL(task, "deform_conv", ATTRS(WINDOW_ATTRS(task, 2)), x, offset, weight, bias, mask);
+}
+
+static const char *deform_conv_lacks(const OnnxNode *node, int opset) {
+    (void)opset;
+    const Option *kernel = node_option(node, "kernel_shape");
+    return kernel && kernel->ints.count != 2 ? "other than 2 spatial axes" : NULL;
 }
 
 const Operator sampling_operators[] = {
+    {"AffineGrid", run_affine_grid, "theta, size!", "align_corners:int"},
+    {"Col2Im", run_col2im, "x, image_shape!, block_shape!", "dilations:ints pads:ints strides:ints"},
+    {"DeformConv", run_deform_conv, "x, w, offset, b?, mask?",
+     "dilations:ints group:int kernel_shape:ints offset_group:int pads:ints strides:ints", .lacks = deform_conv_lacks},
     {"GridSample", run_grid_sample, "x=, grid",
-     "mode:linear|bilinear|nearest padding_mode:zeros|border|reflection align_corners:flag"},
+     "mode:linear|bilinear|nearest|cubic|bicubic padding_mode:zeros|border|reflection align_corners:flag"},
     {0},
 };

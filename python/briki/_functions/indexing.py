@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from briki import _host, _tensor, _types
-from briki._call import call, call_in_place, is_number
+from briki._call import call, call_in_place, call_outputs, is_number
 from briki._types import Number, index_of
 from briki.errors import OutOfRangeError, Unsupported, WrongTypeError
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from briki._tensor import Tensor
 
 __all__ = [
+    "argwhere",
     "gather",
     "index_add",
     "index_copy",
@@ -24,6 +25,8 @@ __all__ = [
     "nonzero",
     "scatter",
     "scatter_add",
+    "unique",
+    "unique_consecutive",
 ]
 
 _WHOLE = slice(None)
@@ -61,9 +64,37 @@ def index_put(input: Tensor, indices: tuple[Tensor, ...], values: Tensor, accumu
 
 
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
-    """The result's size depends on the values, so this waits for the device, and cannot be compiled."""
-    positions = _host.tensor(np.argwhere(_host.read(input)), device=input.device)
-    return positions.unbind(1) if as_tuple else positions
+    """The result's size depends on the values, so this waits for the device."""
+    if as_tuple:
+        return call("nonzero", input if input.dim() else input.unsqueeze(0)).unbind(1)
+    return call("nonzero", input)
+
+
+def argwhere(input: Tensor) -> Tensor:
+    return call("nonzero", input)
+
+
+def _distinct(input: Tensor, return_inverse: bool, return_counts: bool, **attrs: Any) -> Any:
+    results = call_outputs("unique", 3 if return_counts else 2 if return_inverse else 1, input, **attrs)
+    wanted = tuple(each for each, is_wanted in zip(results, (True, return_inverse, return_counts)) if is_wanted)
+    return wanted if len(wanted) > 1 else wanted[0]
+
+
+def unique(
+    input: Tensor,
+    sorted: bool = True,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    dim: int | None = None,
+) -> Any:
+    """As in PyTorch, the values are sorted whatever `sorted` says."""
+    return _distinct(input, return_inverse, return_counts, dim=dim)
+
+
+def unique_consecutive(
+    input: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
+) -> Any:
+    return _distinct(input, return_inverse, return_counts, dim=dim, consecutive=True)
 
 
 def masked_select(input: Tensor, mask: Tensor) -> Tensor:

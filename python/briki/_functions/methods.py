@@ -118,6 +118,9 @@ class Methods(elementwise.ElementwiseMethods):
     index_copy = indexing.index_copy
     masked_select = indexing.masked_select
     nonzero = indexing.nonzero
+    argwhere = indexing.argwhere
+    unique = indexing.unique
+    unique_consecutive = indexing.unique_consecutive
 
     clone = conversions.clone
     bernoulli = factories.bernoulli
@@ -165,6 +168,9 @@ class Methods(elementwise.ElementwiseMethods):
 
     def split(self: Any, split_size: Ints, dim: int = 0) -> tuple[Tensor, ...]:
         return shapes.split(self, split_size, dim)
+
+    def unfold(self: Any, dimension: int, size: int, step: int) -> Tensor:
+        return call("windows", self, dim=dimension, size=size, step=step)
 
     def view_as(self: Any, other: Tensor) -> Tensor:
         return call("view", self, shape=other.shape)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from briki._call import call
 from briki._functions.elementwise import abs, eq, isnan, mul, neg
+from briki._functions.indexing import nonzero
 from briki._functions.promotion import call_promoting
 from briki._types import Number
 
@@ -52,7 +53,9 @@ def clamp_max(input: Tensor, max: Tensor | Number) -> Tensor:
     return clamp(input, None, max)
 
 
-def where(condition: Tensor, input: Tensor | Number, other: Tensor | Number) -> Tensor:
+def where(condition: Tensor, input: Tensor | Number | None = None, other: Tensor | Number | None = None) -> Any:
+    if input is None and other is None:
+        return nonzero(condition, as_tuple=True)
     return call_promoting("where", condition, input, other)
 
 

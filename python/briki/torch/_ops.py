@@ -16,7 +16,7 @@ from briki._functions.elementwise import ElementwiseMethods
 from briki._functions.in_place import InPlace
 from briki._functions.methods import Methods
 from briki.errors import Unsupported
-from briki.torch import _compositions
+from briki.torch import _compositions, _vision
 from briki.torch._nodes import name_of
 
 Function = Callable[..., Any]
@@ -192,6 +192,8 @@ def function_for(node: Node) -> Function:
         function = node.target
     elif (getattr(node.target, "__module__", None), name_of(node)) == ("einops.einops", "rearrange"):
         function = _compositions.rearrange
+    elif isinstance(node.target, torch._ops.OpOverloadPacket):
+        function = _vision.OPERATORS.get(str(node.target))
     else:
         function = _FUNCTIONS.get(node.target) if node.op == "call_function" else None
     if function is None:

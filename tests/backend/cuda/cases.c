@@ -296,6 +296,52 @@ static void add_indexing(DType dtype) {
         for (int i = 0; i < 3; i++)
             job.views[i] = dense_view(i == 2 ? BK_I64 : dtype, 2, INTS(3, i ? k : 300));
         add(job, "top %d %s", k, dtype_name(dtype));
+        job.views[0] = dense_view(dtype, 2, INTS(3, 20000));
+        if (dtype == BK_F32)
+            add(job, "top %d of merged runs", k);
+    }
+}
+
+static void add_sampling(DType dtype, Sampling sampling, int axes, int64_t channels) {
+    const bool has_bins = sampling.filter == SAMPLE_BINS, is_scaled = !has_bins && sampling.units == UNITS_PIXELS;
+    const int64_t groups = is_scaled ? 3 : 1, run = is_scaled ? 2 : 1, *shape = INTS(2, groups * channels, 5, 7, 3);
+    const DType lane = dtype_lane(dtype);
+    const View y = dense_view(dtype, 5, INTS(2, 37, groups, run, channels));
+    const View points = dense_view(lane, 5, INTS(2, 37, groups, run, has_bins ? 5 : axes));
+    const View scales = is_scaled ? dense_view(lane, 4, points.shape) : (View){0};
+    for (JobKind kind = JOB_SAMPLE; kind <= (has_bins ? JOB_SAMPLE_DATA_GRAD : JOB_SAMPLE_POINT_GRAD); kind++) {
+        const bool gives_dx = kind == JOB_SAMPLE_DATA_GRAD;
+        const View x = channels_last_view(gives_dx ? lane : dtype, 2 + axes, shape);
+        const View views[] = {gives_dx ? y : x, points, scales, gives_dx ? x : y, points, scales};
+        Job job = job_new(kind);
+        job.sampling = sampling;
+        job.view_count = kind == JOB_SAMPLE_POINT_GRAD ? 5 + is_scaled : 4;
+        memcpy(job.views, views, (size_t)job.view_count * sizeof *views);
+        add(job, "%s %s with filter %d", job_record(&job)->name, dtype_name(dtype), sampling.filter);
+    }
+}
+
+static void add_detection(void) {
+    add_sampling(BK_BF16, (Sampling){SAMPLE_LINEAR}, 2, 10);
+    add_sampling(BK_F64, (Sampling){SAMPLE_CUBIC, OUTSIDE_REFLECTION, UNITS_EDGES, .orders = {1}}, 2, 3);
+    add_sampling(BK_F32, (Sampling){SAMPLE_NEAREST, OUTSIDE_BORDER, UNITS_CENTRES}, 3, 132);
+    add_sampling(BK_F32, (Sampling){SAMPLE_BINS}, 2, 16);
+
+    Job job = job_new(JOB_NONZERO);
+    job.view_count = 2;
+    job.views[0] = dense_view(BK_BOOL, 3, INTS(7, 30, 25));
+    job.views[1] = dense_view(BK_I64, 2, INTS(2400, 3)); // fewer than are true
+    add(job, "nonzero");
+    for (int grouped = 0; grouped < 2; grouped++) {
+        const View views[] = {dense_view(grouped ? BK_F64 : BK_F32, 2, INTS(grouped ? 1 : 700, 4)),
+                              grouped ? dense_view(BK_I64, 1, INTS(1)) : (View){0}, // random groups would not ascend
+                              {BK_F64},
+                              {BK_I64},
+                              dense_view(BK_BOOL, 1, INTS(grouped ? 1 : 700))};
+        job = job_new(JOB_SUPPRESS);
+        job.view_count = COUNT_OF(views);
+        memcpy(job.views, views, sizeof views);
+        add(job, "suppress%s", grouped ? " in groups" : "");
     }
 }
 
@@ -316,6 +362,7 @@ int make_cases(const char *filter, Case **cases) {
     add_linear();
     add_attention();
     add_row_maps();
+    add_detection();
     for (int i = 0; i < COUNT_OF(layers); i++)
         for (JobKind kind = JOB_CONV; kind <= JOB_CONV_WEIGHT_GRAD; kind++)
             add_convolutions(&layers[i], i, kind);

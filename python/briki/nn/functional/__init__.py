@@ -10,3 +10,4 @@ from briki.nn.functional.loss import *
 from briki.nn.functional.normalization import *
 from briki.nn.functional.pooling import *
 from briki.nn.functional.shape import *
+from briki.nn.functional.warping import *
