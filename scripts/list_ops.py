@@ -32,7 +32,13 @@ KNOWN_CALLS: dict[str, tuple[list[tuple[int, ...]], dict[str, Any]]] = {
 }
 
 Record = dict[str, Any]
-Sample = tuple[list[tuple[tuple[int, ...], Any]], dict[str, Any]]  # the inputs' shapes and types, and the attributes
+Sample = tuple[list[tuple[Any, Any]], dict[str, Any]]  # the inputs' shapes and types, and the attributes
+ABSENT = None, None
+
+# For the ops whose arguments the search would not find.
+KNOWN_SAMPLES: dict[str, Sample] = {
+    "multi_head_attention": ([((2, 2), None), *[ABSENT] * 4, ((6, 2), None), ABSENT, ((2, 2), None)], {"num_heads": 1}),
+}
 
 
 def records() -> list[Record]:
@@ -45,7 +51,7 @@ def works(op: Record, sample: Sample, dtype: briki.dtype, device: str) -> bool:
     inputs, attrs = sample
     if not inputs and any(attr["name"] == "dtype" for attr in op["attrs"]):
         attrs = {**attrs, "dtype": dtype, "device": device}
-    tensors = [briki.ones(shape, dtype=fixed or dtype, device=device) for shape, fixed in inputs]
+    tensors = [None if shape is None else briki.ones(shape, dtype=own or dtype, device=device) for shape, own in inputs]
     try:
         results = call_outputs(op["name"], int(bool(op["outputs"])), *tensors, **attrs)
     except briki.Error:
@@ -75,7 +81,7 @@ def samples(op: Record) -> Iterator[Sample]:
 
 
 def working_sample(op: Record) -> tuple[Sample, briki.dtype]:
-    for sample in samples(op):
+    for sample in [KNOWN_SAMPLES[op["name"]]] if op["name"] in KNOWN_SAMPLES else samples(op):
         for dtype in (briki.float32, briki.int64, briki.float64, briki.int32):
             if works(op, sample, dtype, "reference"):
                 return sample, dtype

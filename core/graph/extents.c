@@ -192,6 +192,16 @@ static void flatten_axes(Flow *flow) {
     take_axes(flow, first + 1, flow->x, end, rank);
 }
 
+static void unflatten_axis(Flow *flow) {
+    const Attr *sizes = attr_find(flow->call->attrs, "sizes");
+    const int first = take_axes(flow, 0, flow->x, 0, dim(flow, "dim", flow->x->spec.rank));
+    const Symbol known = constant(flow, -shape_product(sizes->ints, sizes->count)); // if one size is -1
+    for (int i = 0; i < sizes->count; i++)
+        flow->extents[first + i] = sizes->ints[i] < 0 ? symbol_floor_div(flow->symbols, flow->x->extents[first], known)
+                                                      : constant(flow, sizes->ints[i]);
+    take_axes(flow, first + sizes->count, flow->x, first + 1, flow->x->spec.rank);
+}
+
 static void like_index(Flow *flow) { take_axes(flow, 0, input(flow, 1), 0, flow->to->rank); }
 
 // The axes of `index` take the place of one of `table`.
@@ -506,6 +516,7 @@ static const Row rows[] = {
     {"stack unsqueeze", add_axis},
     {"topk", top_k, "k"},
     {"transpose", swap_axes},
+    {"unflatten", unflatten_axis},
 };
 
 // Null if none serves the call.

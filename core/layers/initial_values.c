@@ -54,6 +54,25 @@ static void fill_as_embedding(Scope *scope, Attrs attrs, const Dict *tensors) {
         fill(scope, slice(scope, weight, 0, row, row + 1, 1), integer(scope, 0));
 }
 
+static void fill_as_attention(Scope *scope, Attrs attrs, const Dict *tensors) {
+    (void)attrs;
+    for (int i = 0; i < tensors->tensors.count; i++) {
+        const DictEntry *entry = &tensors->tensors.items[i];
+        Tensor *tensor = entry->tensor;
+        if (tensor->rank < 2 || !element_count(tensor)) {
+            fill(scope, tensor, integer(scope, 0));
+        } else if (tensor->rank == 2) {
+            const double rows = (double)tensor->shape[0], columns = (double)tensor->shape[1];
+            const double bound = sqrt(strcmp(entry->name, "out_proj.weight") ? 6 / (rows + columns) : 1 / columns);
+            call_op_in_place(scope, op_find("uniform"), TENSORS(tensor),
+                             ATTRS(float_attr("a", -bound), float_attr("b", bound)));
+        } else { // an appended key or value
+            call_op_in_place(scope, op_find("normal"), TENSORS(tensor),
+                             ATTRS(float_attr("std", 1 / sqrt((double)element_count(tensor)))));
+        }
+    }
+}
+
 static const AttrSchema slope_schema[] = {PRELU_SLOPE, {0}};
 static const AttrSchema embedding_schema[] = {{"padding_idx", ATTR_INT, ATTR_OPTIONAL}, {0}};
 
@@ -61,6 +80,7 @@ const Initializer by_fan_in = {fill_by_fan_in, .is_random = true};
 const Initializer as_identity = {fill_as_identity};
 const Initializer as_slopes = {fill_as_slopes, slope_schema};
 const Initializer as_embedding = {fill_as_embedding, embedding_schema, .is_random = true};
+const Initializer as_attention = {fill_as_attention, .is_random = true};
 
 void initialize(Scope *scope, const Initializer *initializer, Attrs attrs, const Dict *tensors) {
     Attr resolved[MAX_ATTRS];

@@ -5,7 +5,7 @@
 #include "core/ops/op.h"
 #include "core/plan/version.h"
 
-enum { MAX_OPERANDS = 6 };
+enum { MAX_OPERANDS = 14 };
 
 typedef struct {
     const Op *op;
@@ -15,6 +15,7 @@ typedef struct {
     Tensor *operands[MAX_OPERANDS];  // from position 1, borrowed from the layer's dictionaries
     const char *names[MAX_OPERANDS]; // of the operands in those dictionaries
     int operand_count;               // 0 if the caller gives all inputs
+    int optional_inputs;             // how many more than one the caller may give otherwise
 } OpLayer;
 
 static void run_op_layer(Scope *scope, Layer *layer, Tensors inputs, Tensor **outputs, int output_count) {
@@ -22,10 +23,15 @@ static void run_op_layer(Scope *scope, Layer *layer, Tensors inputs, Tensor **ou
     if (call.mode_attr >= 0)
         call.attrs[call.mode_attr].ints[0] = layer_trains(scope, layer);
     if (call.operand_count) {
-        if (!REQUIRE(scope, inputs.count == 1, BK_ERROR_ARGUMENT, "%s: the layer takes one input, not %d",
-                     call.op->name, inputs.count))
-            return;
-        call.operands[0] = inputs.items[0];
+        if (call.optional_inputs)
+            REQUIRE(scope, inputs.count <= 1 + call.optional_inputs, BK_ERROR_ARGUMENT,
+                    "%s: the layer takes at most %d inputs, not %d", call.op->name, 1 + call.optional_inputs,
+                    inputs.count);
+        else
+            REQUIRE(scope, inputs.count == 1, BK_ERROR_ARGUMENT, "%s: the layer takes one input, not %d", call.op->name,
+                    inputs.count);
+        for (int i = 0; i < inputs.count && !scope->error; i++)
+            call.operands[i] = inputs.items[i];
         inputs = (Tensors){call.operands, call.operand_count};
     }
     call_op_outputs(scope, call.op, inputs, (Attrs){call.attrs, call.attr_count}, outputs, output_count);
@@ -157,6 +163,34 @@ static void make_embedding(Maker *maker) {
     add_parameter(maker, "weight", 1, 2, shape);
 }
 
+// The caller gives the query, and may give the key, the value and two masks.
+static void make_attention(Maker *maker) {
+    enum { PACKED_WEIGHT = 5, PACKED_BIAS, OUT_WEIGHT, OUT_BIAS, QUERY_WEIGHT, BIAS_K = QUERY_WEIGHT + 3, BIAS_V };
+    static const char *const weights[] = {"q_proj_weight", "k_proj_weight", "v_proj_weight"};
+    const int64_t width = attr_int(maker->own, "embed_dim"), heads = attr_int(maker->passed, "num_heads");
+    const int64_t features[] = {width, attr_given(maker->own, "kdim") ? attr_int(maker->own, "kdim") : width,
+                                attr_given(maker->own, "vdim") ? attr_int(maker->own, "vdim") : width};
+    const bool is_packed = features[1] == width && features[2] == width, has_bias = attr_int(maker->own, "bias");
+    if (!check_shape(maker->scope, maker->dtype, 2, (int64_t[]){3, width}) ||
+        !REQUIRE(maker->scope, width && width % heads == 0, BK_ERROR_ARGUMENT,
+                 "embed_dim=%" PRId64 " must be a positive multiple of num_heads=%" PRId64, width, heads))
+        return;
+    maker->call->optional_inputs = PACKED_WEIGHT - 1;
+    if (is_packed)
+        add_parameter(maker, "in_proj_weight", PACKED_WEIGHT, 2, (int64_t[]){3 * width, width});
+    for (int i = 0; i < COUNT_OF(weights) && !is_packed; i++)
+        add_parameter(maker, weights[i], QUERY_WEIGHT + i, 2, (int64_t[]){width, features[i]});
+    if (has_bias)
+        add_parameter(maker, "in_proj_bias", PACKED_BIAS, 1, (int64_t[]){3 * width});
+    if (attr_int(maker->own, "add_bias_kv")) {
+        add_parameter(maker, "bias_k", BIAS_K, 3, (int64_t[]){1, 1, width});
+        add_parameter(maker, "bias_v", BIAS_V, 3, (int64_t[]){1, 1, width});
+    }
+    add_parameter(maker, "out_proj.weight", OUT_WEIGHT, 2, (int64_t[]){width, width});
+    if (has_bias)
+        add_parameter(maker, "out_proj.bias", OUT_BIAS, 1, &width);
+}
+
 typedef struct {
     const char *name;
     void (*make)(Maker *maker); // adds its tensors, whose values are then set by `initializer`
@@ -171,6 +205,8 @@ typedef struct {
 #define CONV OWN(SIZE("in_channels"), SIZE("out_channels"), {"kernel_size", ATTR_INTS, ATTR_REQUIRED | ATTR_POSITIVE}, \
                  FLAG("bias", 1))
 #define BATCH_NORM OWN(SIZE("num_features"), FLAG("affine", 1), FLAG("track_running_stats", 1))
+#define ATTENTION OWN(SIZE("embed_dim"), {"kdim", ATTR_INT, ATTR_OPTIONAL | ATTR_POSITIVE}, \
+                      {"vdim", ATTR_INT, ATTR_OPTIONAL | ATTR_POSITIVE}, FLAG("bias", 1), FLAG("add_bias_kv", 0))
 
 static const Kind kinds[] = {
     {"linear",          make_linear,        &by_fan_in,    OWN(SIZE("in_features"), SIZE("out_features"), FLAG("bias", 1))},
@@ -183,6 +219,7 @@ static const Kind kinds[] = {
     {"layer_norm",      make_layer_norm,    &as_identity,  OWN(FLAG("elementwise_affine", 1), FLAG("bias", 1))},
     {"prelu",           make_prelu,         &as_slopes,    OWN({"num_parameters", ATTR_INT, ATTR_NOT_NEGATIVE, 1}, PRELU_SLOPE)},
     {"embedding",       make_embedding,     &as_embedding, OWN(SIZE("num_embeddings"), SIZE("embedding_dim"))},
+    {"multi_head_attention", make_attention, &as_attention, ATTENTION},
 };
 // clang-format on
 

@@ -112,7 +112,7 @@ static bool open_frame(Scope *scope, Frame *frame, const Op *op, Tensors inputs,
     scope->origin = scope->origin ? scope->origin : op->name;
     if (op->autocast && !scope->inside_op)
         apply_autocast(scope, op, frame->in, count);
-    scope->inside_op = true;
+    scope->inside_op |= !op->is_composition;
     scope->trains |= tracks_gradients(scope, inputs);
     return !scope->error;
 }
@@ -224,7 +224,8 @@ typedef struct {
 } Audience;
 
 static Audience announce_call(Scope *scope, const Op *op, Tensors inputs) {
-    Audience audience = {tracer_of(scope), observer_of(scope) ? scope->context->observer->calls : NULL};
+    Audience audience = {op->is_composition ? NULL : tracer_of(scope),
+                         observer_of(scope) ? scope->context->observer->calls : NULL};
     audience.pending = audience.observer ? audience.observer->before_call(scope, op, inputs) : NULL;
     audience.traced = audience.tracer ? audience.tracer->open_call(scope, op, inputs) : -1;
     return audience;
@@ -305,6 +306,7 @@ static void run_in_place(Scope *scope, Frame *frame, Tensor *target) {
 }
 
 void call_op_in_place(Scope *scope, const Op *op, Tensors inputs, Attrs attrs) {
+    REQUIRE(scope, !op->is_composition, BK_ERROR_UNSUPPORTED, "%s: it has no form that works in place", op->name);
     const Audience audience = announce_call(scope, op, inputs);
     if (scope->error)
         return;

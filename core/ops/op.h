@@ -56,6 +56,8 @@ struct Op {
     int filters;     // the input, if not 0, that holds convolution filters, which are best kept channels-last
     bool any_device; // the inputs may be on different devices
     bool internal;   // not listed, and not callable from outside
+    // `run` only calls other ops, as a user would. Autocast, exports and plans see those calls instead of this one.
+    bool is_composition;
     // The gradient reads the result where PyTorch's reads the input, so scripts expect to be free to change the result.
     bool copy_on_write;
 

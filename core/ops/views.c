@@ -76,6 +76,25 @@ static void run_flatten(Scope *scope, Call *call) {
     call->out[0] = reshape(scope, x, MAX(x->rank, 1) - last + first, shape);
 }
 
+static void run_unflatten(Scope *scope, Call *call) {
+    Tensor *x = call->in[0];
+    const Attr *sizes = attr_find(call->attrs, "sizes");
+    const int axis = dim(scope, call, "dim"), rank = x->rank - 1 + sizes->count;
+    if (!has_axes(scope, x) ||
+        !REQUIRE(scope, sizes->count && rank <= MAX_RANK, BK_ERROR_SHAPE, "the shape %s cannot take the sizes %s",
+                 SHAPE_TEXT(x), LIST_TEXT(sizes->ints, sizes->count)))
+        return;
+    // The axis is reshaped alone first, which resolves a size of -1 even if the tensor is empty.
+    const Tensor *parts =
+        view_as_shape(scope, positions(scope, x->device, 1, &x->shape[axis]), sizes->count, sizes->ints);
+    int64_t shape[MAX_RANK];
+    for (int i = 0; i < rank; i++)
+        shape[i] = i < axis                  ? x->shape[i]
+                   : i < axis + sizes->count ? parts->shape[i - axis]
+                                             : x->shape[i + 1 - sizes->count];
+    call->out[0] = view_as_shape(scope, x, rank, shape);
+}
+
 static void run_detach(Scope *scope, Call *call) { call->out[0] = detach(scope, call->in[0]); }
 static void run_clone(Scope *scope, Call *call) { call->out[0] = clone_tensor(scope, call->in[0]); }
 static void run_contiguous(Scope *scope, Call *call) { call->out[0] = contiguous(scope, call->in[0]); }
@@ -123,6 +142,8 @@ static const Op view_ops[] = {
      .run = run_unsqueeze},
     {"flatten", "Joins a range of axes into one.", "x",
      .attrs = SCHEMA({"start_dim", ATTR_INT}, {"end_dim", ATTR_INT, .fallback = -1}), .run = run_flatten},
+    {"unflatten", "A view with one axis split into several, of which one size may be -1.", "x",
+     .attrs = SCHEMA({"dim", ATTR_INT, ATTR_REQUIRED}, {"sizes", ATTR_INTS, ATTR_REQUIRED}), .run = run_unflatten},
     {"detach", "The same memory without history.", "x", .run = run_detach},
     {"clone", "A contiguous copy.", "x", .run = run_clone},
     {"contiguous", "The tensor itself if it is contiguous, and a copy if not.", "x", .run = run_contiguous},

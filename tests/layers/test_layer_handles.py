@@ -96,6 +96,23 @@ def test_like_the_module(case):
         tap.close(state(ours)[key].grad, value.grad, 1e-11, f"the gradient of {key}")
 
 
+@tap.each({"packed": {}, "apart": {"kdim": 3, "vdim": 3, "add_bias_kv": True, "bias": False}})
+def test_attention_takes_keys_and_masks(options):
+    torch, attrs = tap.peer("torch"), {"embed_dim": 4, "num_heads": 2, "dropout": 0.5, **options}
+    ours = layer("multi_head_attention", **attrs, dtype=briki.float64, device=tap.DEVICE)
+    theirs = torch.nn.MultiheadAttention(**attrs).double().eval()
+    assert list(state(ours)) == list(theirs.state_dict())
+    theirs.load_state_dict({key: torch.tensor(tap.as_array(value)) for key, value in state(ours).items()})
+    set_training(ours, False)
+    query, key = noise(5, 2, 4), noise(6, 2, theirs.kdim)
+    inputs = query, key, key, noise(2, 6) > 0.5
+    tap.close(forward(ours, *inputs), theirs(*(torch.tensor(tap.as_array(each)) for each in inputs))[0], 1e-12)
+    if not options:
+        tap.equal(forward(ours, query), forward(ours, query, query, query))
+    with tap.raises(briki.Error, "at most 5 inputs"):
+        forward(ours, *[query] * 6)
+
+
 def test_containers():
     shared, norm = layer("linear", in_features=3, out_features=3, bias=False), layer("batch_norm", num_features=3)
     model = layer("sequential", shared, layer("residual", layer("tanh"), shared), layer("sequential"))

@@ -103,6 +103,7 @@ IN_BRIKI = forms("""
     attention(t, t * 2, t * 3, 4, 2, w, None, None, None, False, 0.5, m, None, False, k[:2, :3], False, k[:3, :3])[0]
     attention(t, t, t, 4, 2, w, None, None, None, False, 0.0, m, v, attn_mask=k[:3, :3].triu(1) > 0)
     attention(t, t, t, 4, 2, w, None, None, None, False, 0.0, m, v, average_attn_weights=False)
+    attention(t, t, t, 4, 2, w, None, v[None, None], v[None, None], True, 0.0, m, v)
 """)
 
 # These have arguments that Briki lacks, or that mean something else there. Wherever they run, they must be right.
@@ -132,12 +133,11 @@ ANYWHERE = forms("""
     F.interpolate((p * 255).byte(), (7, 9), mode="nearest"), F.interpolate(x, (i.numel(), 3), mode="area")
     bk.as_tensor(x), bk.as_tensor(x, dtype=bk.float32), bk.tensor([[1, 2]], device=x.device), bk.tensor([s[0], s[1]])
     F.rms_norm(p.bfloat16() * 0.01, (6,)).mean() > 0.5, bk.isclose(a, a.T), bk.numel(x) * x, x.stride(1) * x
-    attention(t, t, t, 4, 2, w, None, v[None, None], v[None, None], True, 0.0, m, v)
 """)
 
-# Random draws, which test_programs.py has, and other names of `mm` and `attention`.
+# Random draws, which test_programs.py has, other names of `mm` and `attention`, and test_models.py's layers.
 ELSEWHERE = "rand rand_like randint randint_like randn randn_like randperm uniform"
-ELSEWHERE += " spmm dsmm multi_head_attention_forward"
+ELSEWHERE += " spmm dsmm multi_head_attention_forward native_multi_head_attention transformer_encoder_layer_fwd"
 
 # Of the op table: sizes that depend on values, and changes that another tensor sees.
 LEFT = ("x[m]", "~x.isnan()", "mean.clone()", "y.view(-1), inplace", "v := y.transpose")
@@ -217,9 +217,8 @@ def tests():
     rows = [row for name in TABLES.split() for row in importlib.import_module(f"tests.ops.test_{name}").ROWS]
     rows = [row for row in rows if not row.numpy]  # PyTorch lacks those ops
     yield "every name has a row", functools.partial(check_that_every_name_has_a_row, rows + IN_BRIKI + ANYWHERE)
-    is_attention_left = tap.DEVICE != "cpu"
     for row in rows + IN_BRIKI:
-        is_left = any(word in row.expression for word in LEFT) or (is_attention_left and "attention" in row.expression)
+        is_left = any(word in row.expression for word in LEFT)
         yield str(row), functools.partial(check, row, strict=not is_left)
     for row in ANYWHERE:
         yield str(row), functools.partial(check, row, strict=False)

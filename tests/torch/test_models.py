@@ -42,18 +42,17 @@ def scene():
     return [data(3, 32, 32)], [{**target, "labels": torch.tensor([1, 2], device=tap.DEVICE)}]
 
 
-# Each has its inputs, and whether all of it runs in Briki. Attention on a GPU never does.
-ON_CPU = tap.DEVICE == "cpu"
+# Each has its inputs, and whether all of it runs in Briki.
 MODELS = {
     "ResNet": (lambda: models().ResNet(models().resnet.BasicBlock, [1] * 4, 5), images(64, 64), True),
     "ShuffleNet": (lambda: models().ShuffleNetV2([2] * 3, [8, 8, 16, 16, 32], 5), images(64, 64), True),
     "DenseNet": (lambda: models().DenseNet(4, (2, 2), 8, num_classes=5), images(32, 32), True),
     "Swin": (swin, images(32, 32), True),
-    "ViT": (lambda: models().VisionTransformer(16, 4, 1, 2, 8, 16), images(16, 16), ON_CPU),
+    "ViT": (lambda: models().VisionTransformer(16, 4, 1, 2, 8, 16), images(16, 16), True),
     "LR-ASPP": (lambda: models().segmentation.lraspp_mobilenet_v3_large(weights_backbone=None), images(48, 48), True),
     "R(2+1)D": (video_resnet, images(2, 32, 32), True),
     "FCOS": (detector, scene, False),
-    "transformer": (transformer, lambda: (data(2, 5, 8),), False),
+    "transformer": (transformer, lambda: (data(2, 5, 8),), True),
 }
 
 
@@ -77,6 +76,18 @@ def test_a_model(compile, case):
         yield [function(each) for each in (inputs()[0], inputs()[0])]
     in_briki, _, in_pytorch = counts()
     assert in_briki >= 5 * in_pytorch, counts()
+
+
+@tap.each(["after", "first"])
+@like_eager
+def test_encoder_layers_with_masks_in_inference(compile, norm):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, activation="gelu", batch_first=True, norm_first=norm == "first")
+    function = compile(placed(layer).eval())
+    padding = torch.tensor([[0, 0, 0, 1, 1], [0] * 5], device=tap.DEVICE).bool()
+    future = torch.ones(5, 5, device=tap.DEVICE).triu(1).bool()
+    with torch.no_grad():
+        for masks in ((None, padding), (future, padding)):
+            yield function(data(2, 5, 8), *masks)
 
 
 if __name__ == "__main__":

@@ -358,6 +358,7 @@ const ExportRule shape_rules[] = {
     {"tril", write_triangle, .varying = "diagonal"},
     {"triu", write_triangle, .varying = "diagonal"},
     {"unbind", write_parts},
+    {"unflatten", write_reshape, .store = store_reshaped},
     {"unsqueeze", write_unsqueeze, .store = store_reshaped},
     {"view", write_reshape, .varying = "shape", .store = store_reshaped},
     {"zeros", write_full, "0", "size"},

@@ -201,7 +201,6 @@ static const Row rows[] = {
     {"matmul", product},
     {"mm", product},
     {"mul", multiplication},
-    {"multi_head_attention"},
     {"reshape", copy},
     {"softmax", softmax},
     {"sub", subtraction},

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Sequence
@@ -12,96 +13,62 @@ from briki import Tensor
 from briki.errors import Unsupported
 from briki.nn import functional as F
 
-# Attention made of products stores its scores. Past this, and on a GPU, PyTorch's fused kernel does better.
-_MOST_KEYS = 1024
 _MOST_NUMBERS = 8
 
 
-def _as_bias(mask: Tensor, hides: bool, dtype: briki.dtype) -> Tensor:
-    """`hides` is the value by which a mask of bools hides a key."""
-    if mask.dtype is not briki.bool:
-        return mask
-    return briki.zeros_like(mask, dtype=dtype).masked_fill(mask if hides else ~mask, -math.inf)
+def multi_head_attention_forward(query: Tensor, key: Tensor, value: Tensor, **others: Any) -> Any:
+    """PyTorch's layer transposes inputs whose batch comes first. Transposed back, they are projected without a copy."""
+    if query.dim() != 3 or query.stride(0) >= query.stride(1):
+        return F.multi_head_attention_forward(query, key, value, **others)
+    transposed = {id(each): each.transpose(0, 1) for each in (query, key, value)}
+    query, key, value = (transposed[id(each)] for each in (query, key, value))
+    output, weights = F.multi_head_attention_forward(query, key, value, **others, batch_first=True)
+    return output.transpose(0, 1), weights
 
 
-def _scores(query: Tensor, key: Tensor, scale: float | None) -> Tensor:
-    if key.shape[-2] > _MOST_KEYS:
-        raise Unsupported(f"PyTorch's fused attention needs less memory for over {_MOST_KEYS} keys")
-    return (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
-
-
-def scaled_dot_product_attention(
+def native_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    if enable_gqa:
-        key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
-    scores = _scores(query, key, scale)
-    if is_causal:
-        scores = scores + scores.new_full(scores.shape[-2:], -math.inf).triu(1)
-    if attn_mask is None:
-        return F.dropout(scores.softmax(-1), dropout_p) @ value
-    bias = _as_bias(attn_mask, False, scores.dtype)
-    is_blind = (bias == -math.inf).all(-1, keepdim=True)  # a query that sees no key gives zeros, not NaN
-    weights = (scores + bias.masked_fill(is_blind, 0)).softmax(-1).masked_fill(is_blind, 0)
-    return F.dropout(weights, dropout_p) @ value
-
-
-def multi_head_attention_forward(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    embed_dim_to_check: int,
+    embed_dim: int,
     num_heads: int,
-    in_proj_weight: Tensor | None,
-    in_proj_bias: Tensor | None,
-    bias_k: Tensor | None,
-    bias_v: Tensor | None,
-    add_zero_attn: bool,
-    dropout_p: float,
-    out_proj_weight: Tensor,
-    out_proj_bias: Tensor | None,
-    training: bool = True,
-    key_padding_mask: Tensor | None = None,
+    in_weight: Tensor,
+    in_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    mask: Tensor | None = None,
     need_weights: bool = True,
-    attn_mask: Tensor | None = None,
     average_attn_weights: bool = True,
-    is_causal: bool = False,
-    **rare: Any,
+    mask_type: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    unusual = any(each is not None and each is not False for each in (bias_k, bias_v, add_zero_attn, *rare.values()))
-    if unusual or is_causal or in_proj_weight is None or query.dim() != 3:
-        raise Unsupported("Briki's attention lacks one of its options")
-    length, batch, width = query.shape
-    if query is key is value:
-        projected = F.linear(query.transpose(0, 1), in_proj_weight, in_proj_bias).chunk(3, -1)
-    else:
-        biases = [None] * 3 if in_proj_bias is None else in_proj_bias.chunk(3)
-        parts = zip((query, key, value), in_proj_weight.chunk(3), biases)
-        projected = tuple(F.linear(each.transpose(0, 1), weight, bias) for each, weight, bias in parts)
-    query, key, value = (each.unflatten(-1, (num_heads, -1)).transpose(1, 2) for each in projected)
+    """What PyTorch's layers call in inference. Any value but 0 in the mask hides a key."""
+    masks: dict[str, Any] = {} if mask is None else {"key_padding_mask" if mask_type == 1 else "attn_mask": mask != 0}
+    return F.multi_head_attention_forward(
+        *(query, key, value, embed_dim, num_heads, in_weight, in_bias, None, None, False, 0.0, out_weight, out_bias),
+        need_weights=need_weights,
+        average_attn_weights=average_attn_weights,
+        batch_first=True,
+        **masks,
+    )
 
-    mask = None if attn_mask is None else _as_bias(attn_mask, True, query.dtype)
-    if mask is not None and mask.dim() == 3:
-        mask = mask.unflatten(0, (batch, num_heads))
-    if key_padding_mask is not None:
-        padding = _as_bias(key_padding_mask, True, query.dtype)[:, None, None]
-        mask = padding if mask is None else mask + padding
-    dropout_p, weights = dropout_p if training else 0.0, None
-    if need_weights:
-        scores = _scores(query, key, None)
-        weights = F.dropout((scores if mask is None else scores + mask).softmax(-1), dropout_p)
-        heads, weights = weights @ value, weights.mean(1) if average_attn_weights else weights
-    else:
-        heads = scaled_dot_product_attention(query, key, value, mask, dropout_p)
-    joined = heads.transpose(1, 2).reshape(batch, length, width)
-    return F.linear(joined, out_proj_weight, out_proj_bias).transpose(0, 1), weights
+
+def native_encoder_layer(x: Tensor, width: int, heads: int, *others: Any) -> Tensor:
+    """Likewise for a whole layer."""
+    projections, (uses_gelu, norm_first, eps), tensors, masks = others[:4], others[4:7], others[7:15], others[15:]
+
+    def attend(x: Tensor) -> Tensor:
+        mask, mask_type = (*masks, None, None)[:2]
+        return native_attention(
+            x, x, x, width, heads, *projections, mask=mask, need_weights=False, mask_type=mask_type
+        )[0]
+
+    def feed_forward(x: Tensor) -> Tensor:
+        return F.linear((F.gelu if uses_gelu else F.relu)(F.linear(x, *tensors[4:6])), *tensors[6:])
+
+    for block, (weight, bias) in ((attend, tensors[:2]), (feed_forward, tensors[2:4])):
+        norm = functools.partial(F.layer_norm, normalized_shape=(width,), weight=weight, bias=bias, eps=eps)
+        x = x + block(norm(x)) if norm_first else norm(x + block(x))
+    return x
 
 
 def einsum(equation: str, *operands: Any) -> Tensor:

@@ -25,11 +25,11 @@ _AUGMENTED = "add sub mul truediv floordiv mod pow and or xor".split()
 _OPERATORS = "lt le gt ge eq ne neg pos abs invert getitem matmul".split()
 _PLAIN = {getattr(operator, f"__i{name}__"): getattr(operator, f"__{name}__") for name in _AUGMENTED}
 
-ATTENTION = ("scaled_dot_product_attention", "multi_head_attention_forward")
+_ATTENTION = "scaled_dot_product_attention", "multi_head_attention_forward", "native_multi_head_attention"
 # Under autocast, these compute in the type of their result.
 PRODUCTS = (
     *(f"{kind}{rank}d" for kind in ("conv", "conv_transpose") for rank in (1, 2, 3)),
-    *("linear", "matmul", "imatmul", "rmatmul", "mm", "bmm", "mv", "addmm", "baddbmm", "einsum", "prelu", *ATTENTION),
+    *("linear", "matmul", "imatmul", "rmatmul", "mm", "bmm", "mv", "addmm", "baddbmm", "einsum", "prelu", *_ATTENTION),
 )
 # These only give their argument the type of their result. Its memory order is settled at the border.
 CONVERSIONS = (
@@ -115,6 +115,8 @@ _FUNCTIONS: dict[Any, Function] = {
     torch.threshold: briki.nn.functional.threshold,
     torch.tensor: _compositions.tensor,
     torch.as_tensor: _compositions.tensor,
+    torch._native_multi_head_attention: _compositions.native_attention,
+    torch._transformer_encoder_layer_fwd: _compositions.native_encoder_layer,
     torch._weight_norm: _compositions.weight_norm,
     torch.group_norm: lambda input, *arguments: briki.nn.functional.group_norm(input, *arguments[:4]),
     torch.layer_norm: lambda input, *arguments: briki.nn.functional.layer_norm(input, *arguments[:4]),

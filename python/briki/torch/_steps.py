@@ -97,8 +97,6 @@ class Step:
         if not is_tensor(target or node) and not all(map(picks_from_tuple, node.users)):
             raise Unsupported("its results are used as a tuple")
         self.device = _device_of(node)
-        if self.name in _ops.ATTENTION and self.device.type != "cpu":
-            raise Unsupported("PyTorch's fused attention is faster on a GPU")
         self._dtype = _border.dtype_of(tensors_in(self._expected)[0].dtype)
         self._is_product = self.name in _ops.PRODUCTS
         if self.name in _ops.READ_BY_GRADIENT and tensors_in(self._expected)[0].requires_grad:

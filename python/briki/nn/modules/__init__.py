@@ -3,6 +3,7 @@
 # ruff: noqa: F401, F403
 
 from briki.nn.modules.activation import *
+from briki.nn.modules.attention import *
 from briki.nn.modules.batchnorm import *
 from briki.nn.modules.container import *
 from briki.nn.modules.conv import *
@@ -14,3 +15,4 @@ from briki.nn.modules.normalization import *
 from briki.nn.modules.padding import *
 from briki.nn.modules.pooling import *
 from briki.nn.modules.shape import *
+from briki.nn.modules.transformer import *

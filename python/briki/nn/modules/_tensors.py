@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ctypes import c_char_p, c_void_p
+from operator import attrgetter
 from typing import Any
 
 from briki import _dict, _types
@@ -19,7 +20,7 @@ _initialize = checked("bk_layer_initialize", c_void_p, c_char_p, c_void_p, c_voi
 
 AFFINE = "weight", "bias"
 RUNNING_STATS = "running_mean", "running_var", "num_batches_tracked"
-_FLAGS = "bias", "affine", "elementwise_affine", "track_running_stats"
+_FLAGS = "bias", "add_bias_kv", "affine", "elementwise_affine", "track_running_stats"
 
 
 def _converted(name: str, value: Any) -> Any:
@@ -59,7 +60,7 @@ def add_tensors(
 
 def initialize(module: Module, kind: str, names: tuple[str, ...], **attrs: Any) -> None:
     """Fills the tensors that the module has under `names` now."""
-    tensors = {name: tensor for name in names if (tensor := getattr(module, name)) is not None}
+    tensors = {name: tensor for name in names if (tensor := attrgetter(name)(module)) is not None}
     try:
         _initialize(context(), kind.encode(), new_attrs(**attrs), _dict.new_dict(tensors))
     except Error as error:
