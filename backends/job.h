@@ -274,7 +274,7 @@ typedef struct {
         Sampling sampling;   //
         Rotations rotations; // row maps
         struct {
-            int32_t axis, accumulate; // gather and scatter
+            int32_t axis, accumulate; // gather and scatter: see common/scatter.h
             int32_t largest;          // top-k
         };
     };

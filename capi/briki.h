@@ -379,9 +379,13 @@ BK_CHECKED bk_error *bk_onnx_load(bk_context *context, const char *path, bk_devi
 BK_CHECKED bk_error *bk_onnx_decode(bk_context *context, const void *data, int64_t bytes, bk_device *device,
                                     bk_layer **layer);
 /* The JSON is {"opset", "inputs", "outputs"}, with lists of {"name", "dtype", "shape"}. A dynamic extent is its name,
- * and what the file leaves open is null. Any out-parameter may be null. */
+ * and what the file leaves open is null. A port may also have "sequence": true and "optional": true. Any out-parameter
+ * may be null. */
 BK_CHECKED bk_error *bk_onnx_describe(const bk_layer *layer, int32_t *input_count, int32_t *output_count,
                                       bk_text **json);
+/* bk_layer_forward for a model that takes or gives more than tensors. `inputs` is a list or a tuple, and `outputs` a
+ * tuple. In both, a sequence is a list of tensors, and an empty optional is BK_VALUE_NONE. */
+BK_CHECKED bk_error *bk_onnx_run(bk_context *context, bk_layer *layer, const bk_value *inputs, bk_value **outputs);
 
 /* Writes the model at `source` to `target` with 8-bit weights and activations, calibrated on the device of the samples.
  * `samples` holds one batch after another, each as many tensors as the model has inputs. A layer stays in floats if

@@ -33,10 +33,27 @@ bk_error *bk_onnx_decode(bk_context *context, const void *data, int64_t bytes, b
                         "cannot load the model");
 }
 
+static bk_error *check_model(const Layer *layer, const char *function) {
+    return layer->type == &onnx_layer ? NULL : fail(BK_ERROR_ARGUMENT, "%s: the layer is not an ONNX model", function);
+}
+
+bk_error *bk_onnx_run(bk_context *context, bk_layer *layer, const bk_value *inputs, bk_value **outputs) {
+    EXPECT(context, context_kind);
+    EXPECT(layer, layer_kind);
+    EXPECT(inputs, value_kind);
+    EXPECT_POINTER(outputs);
+    TRY(check_model(layer, __func__));
+    Scope scope;
+    scope_open(&scope, context);
+    const Nested *made = onnx_run(&scope, layer, inputs);
+    if (!scope.error)
+        *outputs = retain(made);
+    return scope_close(&scope);
+}
+
 bk_error *bk_onnx_describe(const bk_layer *layer, int32_t *input_count, int32_t *output_count, bk_text **json) {
     EXPECT(layer, layer_kind);
-    if (layer->type != &onnx_layer)
-        return fail(BK_ERROR_ARGUMENT, "%s: the layer is not an ONNX model", __func__);
+    TRY(check_model(layer, __func__));
     Text text = {0};
     int inputs, outputs;
     onnx_describe(layer, &inputs, &outputs, &text);

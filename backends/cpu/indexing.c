@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "backends/common/scalar.h"
+#include "backends/common/scatter.h"
 #include "backends/cpu/jobs.h"
 
 // The view that has the index's shape, the index, and the view that it points into.
@@ -11,7 +12,8 @@ enum { LEAST_TASK_ELEMENTS = 8192 };
 typedef struct {
     Kernel base;
     DType dtype;
-    bool scatters, accumulates;
+    bool scatters;
+    ScatterMode mode;
     int rank, inner, cut; // the axis of the inner loop, and the one that tasks share
     Spread spread;
     int64_t shape[MAX_RANK], steps[ROLES][MAX_RANK]; // in bytes; the indexed view has 0 on its indexed axis
@@ -58,25 +60,23 @@ static inline __attribute__((always_inline)) void run_line(const Indexing *self,
     const int64_t direct_step = self->steps[DIRECT][self->inner], index_step = self->steps[INDEX][self->inner];
     const int64_t indexed_step = self->steps[INDEXED][self->inner], jump = self->index_step;
     const bool scatters = self->scatters;
-    const DType sum_type = self->accumulates ? self->dtype : 0;
+    const ScatterMode mode = self->mode;
+    const bool adds_floats = mode == SCATTER_ADD && self->dtype == BK_F32;
     char *direct = at[DIRECT], *line = at[INDEXED];
     const char *index = at[INDEX];
-    if (!sum_type && index_step == 0 && direct_step == (int64_t)size && indexed_step == direct_step) {
+    if (!mode && index_step == 0 && direct_step == (int64_t)size && indexed_step == direct_step) {
         line += *(const int64_t *)index * jump;
         memcpy(scatters ? line : direct, scatters ? direct : line, (size_t)count * size);
         return;
     }
     for (; count > 0; count--, direct += direct_step, index += index_step, line += indexed_step) {
         char *indexed = line + *(const int64_t *)index * jump;
-        if (!sum_type)
+        if (!mode)
             memcpy(scatters ? indexed : direct, scatters ? direct : indexed, size);
-        else if (size == sizeof(float) && sum_type == BK_F32)
+        else if (size == sizeof(float) && adds_floats)
             *(float *)indexed += *(const float *)direct;
-        else if (dtype_is_float(sum_type))
-            store_float(indexed, sum_type, 0, load_float(indexed, sum_type, 0) + load_float(direct, sum_type, 0));
         else
-            store_int(indexed, sum_type, 0,
-                      (int64_t)((uint64_t)load_int(indexed, sum_type, 0) + (uint64_t)load_int(direct, sum_type, 0)));
+            combine_element(mode, self->dtype, indexed, direct);
     }
 }
 
@@ -135,7 +135,7 @@ bk_error *prepare_indexing(const Job *job, Kernel **kernel) {
     if (!self)
         return out_of_memory();
     self->scatters = job->kind == JOB_SCATTER;
-    self->accumulates = self->scatters && job->accumulate;
+    self->mode = self->scatters ? job->accumulate : SCATTER_REPLACE;
     const View *views[ROLES] = {&job->views[self->scatters ? 0 : 2], &job->views[1],
                                 &job->views[self->scatters ? 2 : 0]};
     self->dtype = views[DIRECT]->dtype;

@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "backends/common/scalar.h"
+#include "backends/common/scatter.h"
 #include "backends/reference/reference.h"
 
 static void copy_element(DType dtype, void *to, int64_t to_offset, const void *from, int64_t from_offset) {
@@ -49,19 +50,16 @@ bk_error *reference_gather(const Job *job, const Arg *args) {
 bk_error *reference_scatter(const Job *job, const Arg *args) {
     const View *source = &job->views[0], *y = &job->views[2];
     const DType dtype = y->dtype;
-    void *values = args[0].pointer, *target = args[2].pointer;
+    char *values = args[0].pointer, *target = args[2].pointer;
     int64_t to = 0;
     FOR_INDEX(at, source->shape, y->rank) { TRY(look_up(job, args, y, at, &to)); } // a fault comes before any write
     FOR_INDEX(at, source->shape, y->rank) {
         const int64_t from = offset_of(at, source->strides, y->rank);
         TRY(look_up(job, args, y, at, &to));
-        if (!job->accumulate)
-            copy_element(dtype, target, to, values, from);
-        else if (dtype_is_float(dtype))
-            store_float(target, dtype, to, load_float(target, dtype, to) + load_float(values, dtype, from));
+        if (job->accumulate)
+            combine_element(job->accumulate, dtype, target + to * dtype_size(dtype), values + from * dtype_size(dtype));
         else
-            store_int(target, dtype, to,
-                      (int64_t)((uint64_t)load_int(target, dtype, to) + (uint64_t)load_int(values, dtype, from)));
+            copy_element(dtype, target, to, values, from);
     }
     return NULL;
 }

@@ -38,7 +38,7 @@ static void run_call(Scope *scope, const OpGraph *graph, const GraphCall *call, 
         outputs[0] = clone_tensor(scope, inputs[0]);
         assign(scope, call_op(scope, call->op, TENSORS(outputs[0]), call->attrs), inputs[1]);
     } else if (call->body.owner) {
-        call->body.run(scope, call->body.owner, (Tensors){inputs, call->input_count}, outputs, call->output_count);
+        call->body.run(scope, &call->body, (Tensors){inputs, call->input_count}, outputs, call->output_count);
     } else {
         call_op_outputs(scope, call->op, (Tensors){inputs, call->input_count}, call->attrs, outputs,
                         call->output_count);

@@ -66,7 +66,7 @@ Symbol graph_attr(OpGraph *graph, const GraphCall *call, const char *name, int i
 
 bool is_listed(const char *list, const char *word) {
     const size_t length = strlen(word);
-    for (const char *at = list; at && (at = strstr(at, word)); at++)
+    for (const char *at = list; at && length && (at = strstr(at, word)); at++)
         if ((at == list || at[-1] == ' ') && (!at[length] || at[length] == ' '))
             return true;
     return false;

@@ -23,9 +23,10 @@ typedef struct {
 } GraphValue;
 
 // What a call runs in place of its op, such as a loaded model.
-typedef struct {
+typedef struct CallBody {
     void *owner; // an object, with a reference. Null for an ordinary call
-    void (*run)(Scope *scope, void *owner, Tensors inputs, Tensor **outputs, int output_count);
+    void (*run)(Scope *scope, const struct CallBody *body, Tensors inputs, Tensor **outputs, int output_count);
+    const void *data; // for `run`, in the graph's memory
 } CallBody;
 
 typedef struct {

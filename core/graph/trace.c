@@ -187,7 +187,8 @@ void trace_body(Scope *scope, const Op *op, CallBody body, Tensors inputs, Tenso
     const int position = scope->error ? NOTHING : open_call(scope, op, inputs);
     if (scope->error)
         return;
-    traced_graph(scope)->calls.items[position].body = (CallBody){retain(body.owner), body.run};
+    retain(body.owner);
+    traced_graph(scope)->calls.items[position].body = body;
     close_call(scope, position, NO_ATTRS, outputs, false);
 }
 

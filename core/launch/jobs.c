@@ -216,7 +216,7 @@ Tensor *launch_gather(Scope *scope, Tensor *x, int axis, Tensor *index) {
     return y;
 }
 
-void launch_scatter(Scope *scope, Tensor *y, int axis, Tensor *index, Tensor *source, bool accumulate) {
+void launch_scatter(Scope *scope, Tensor *y, int axis, Tensor *index, Tensor *source, ScatterMode mode) {
     if (scope->error || !element_count(source))
         return;
     JobCall call = {{JOB_SCATTER}};
@@ -228,7 +228,7 @@ void launch_scatter(Scope *scope, Tensor *y, int axis, Tensor *index, Tensor *so
     }
     job_add_tensor(&call, y, place_for_writing(scope, y, false));
     call.job.axis = axis;
-    call.job.accumulate = accumulate;
+    call.job.accumulate = mode;
     job_submit(scope, y->device, &call);
 }
 

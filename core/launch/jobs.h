@@ -3,6 +3,7 @@
 // shapes, types and devices.
 #pragma once
 
+#include "backends/common/scatter.h"
 #include "core/tensor/tensor.h"
 
 // `kind` is one of the three convolution jobs, with `a` and `b` its inputs. `bias` (O) may be null.
@@ -26,7 +27,7 @@ Tensor *launch_resample(Scope *scope, Tensor *x, int axis, int64_t length, const
 
 Tensor *launch_gather(Scope *scope, Tensor *x, int axis, Tensor *index);
 // Updates `y` in place.
-void launch_scatter(Scope *scope, Tensor *y, int axis, Tensor *index, Tensor *source, bool accumulate);
+void launch_scatter(Scope *scope, Tensor *y, int axis, Tensor *index, Tensor *source, ScatterMode mode);
 
 // Along the last axis. Gives the values and their indices.
 void launch_top_k(Scope *scope, Tensor *x, int64_t k, bool largest, Tensor *results[2]);

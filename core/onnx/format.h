@@ -7,7 +7,7 @@
 enum { OLDEST_OPSET = 6, NEWEST_OPSET = 29 };
 
 // Values of Pb__Attribute.type.
-enum { PB_FLOAT = 1, PB_INT, PB_STRING, PB_TENSOR, PB_GRAPH, PB_FLOATS, PB_INTS, PB_STRINGS };
+enum { PB_FLOAT = 1, PB_INT, PB_STRING, PB_TENSOR, PB_GRAPH, PB_FLOATS, PB_INTS, PB_STRINGS, PB_TYPE = 13 };
 
 // The values of Pb__Tensor.type that hold two integers in a byte.
 enum { PB_UINT4 = 21, PB_INT4 };
@@ -21,3 +21,4 @@ void refuse_missing(Scope *scope, const Dict *missing, const char *preamble);
 
 // Absent strings are null.
 static inline const char *or_empty(const char *text) { return text ? text : ""; }
+static inline bool is_standard_domain(const char *domain) { return !*or_empty(domain) || !strcmp(domain, "ai.onnx"); }

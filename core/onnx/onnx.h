@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/text.h"
+#include "core/io/nested/value.h"
 #include "core/layers/layer.h"
 
 extern const LayerType onnx_layer;
@@ -9,6 +10,9 @@ extern const LayerType onnx_layer;
 // The scope owns the layer, which is null if it fails.
 Layer *onnx_load(Scope *scope, const char *path, Device *device);
 Layer *onnx_decode(Scope *scope, const void *data, size_t bytes, Device *device);
+
+// See bk_onnx_run. The layer has the type above.
+Nested *onnx_run(Scope *scope, Layer *layer, const Nested *inputs);
 
 typedef struct {
     const char *const *float_layers;

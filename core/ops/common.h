@@ -76,7 +76,9 @@ Tensor *sum_over(Scope *scope, Tensor *x, uint32_t axes);
 Tensor *norm_over(Scope *scope, Tensor *x, uint32_t axes, double p);
 Tensor *concatenate(Scope *scope, Tensors parts, int axis);
 Tensor *gather_along(Scope *scope, Tensor *x, int axis, Tensor *index);
-Tensor *scatter_along(Scope *scope, Tensor *x, int axis, Tensor *index, Tensor *source, bool accumulate);
+Tensor *scatter_along(Scope *scope, Tensor *x, int axis, Tensor *index, Tensor *source, ScatterMode mode);
+// The op index_put, in any mode.
+Tensor *put_at_indices(Scope *scope, Tensor *x, Tensor *values, Tensors indices, ScatterMode mode);
 // `index` is a vector.
 Tensor *select_along(Scope *scope, Tensor *x, int axis, Tensor *index);
 Tensor *resample_axis(Scope *scope, Tensor *x, int axis, int64_t length, Resample resample);

@@ -35,10 +35,11 @@ static void run_gather(Scope *scope, Call *call) {
 
 static void grad_gather(Scope *scope, const Call *call, Tensor *const *dy, Tensor **grads) {
     grads[0] = scatter_along(scope, broadcast_zeros(scope, &call->specs[0]), axis_attr(scope, call, dy[0]->rank),
-                             call->saved[0], dy[0], true);
+                             call->saved[0], dy[0], SCATTER_ADD);
 }
 
-static bool accumulates(const Call *call) { return call->op->data; }
+#define SCATTERS_BY(mode) (&(const ScatterMode){mode})
+static ScatterMode mode_of(const Call *call) { return *(const ScatterMode *)call->op->data; }
 
 static void run_scatter(Scope *scope, Call *call) {
     Tensor *x = call->in[0], *index = call->in[1], *source = call->in[2];
@@ -56,21 +57,68 @@ static void run_scatter(Scope *scope, Call *call) {
     Tensor *y = tensor_new(scope, &result, ROW_MAJOR);
     store_into(scope, y, x);
     launch_scatter(scope, covered(scope, y, index, axis), axis, cast(scope, index, BK_I64),
-                   covered(scope, source, index, -1), accumulates(call));
+                   covered(scope, source, index, -1), mode_of(call));
     call->out[0] = y;
     call->saved[0] = index;
+    if (mode_of(call) == SCATTER_REPLACE || mode_of(call) == SCATTER_ADD)
+        return;
+    call->saved[1] = x;
+    call->saved[2] = source;
+    call->saved[3] = mode_of(call) == SCATTER_MUL ? NULL : y;
+}
+
+// These two take a source of the index's shape.
+static void grad_scatter_mul(Scope *scope, const Call *call, int axis, Tensor *source, Tensor *dy, Tensor **grads) {
+    Tensor *index = call->saved[0], *x = call->saved[1], *zeros = broadcast_zeros(scope, &call->specs[0]);
+    if (call->wants_grad[0])
+        grads[0] = scatter_along(scope, dy, axis, index, source, SCATTER_MUL);
+    if (!call->wants_grad[2])
+        return;
+    // The product of the other factors. Zeros cannot be divided out, so they are counted. They are summed too, which
+    // gives second derivatives a path to a lone zero.
+    Tensor *factor = FORMULA(scope, "s: s == 0 ? 1 : s", source), *zero = FORMULA(scope, "s: s == 0 ? s : 0", source);
+    Tensor *is_zero = FORMULA(scope, "s: s == 0", detach(scope, source));
+    Tensor *product = scatter_along(scope, x, axis, index, factor, SCATTER_MUL);
+    Tensor *count = scatter_along(scope, zeros, axis, index, is_zero, SCATTER_ADD);
+    Tensor *sum = scatter_along(scope, zeros, axis, index, zero, SCATTER_ADD);
+    grads[2] =
+        FORMULA(scope,
+                "dy, product, count, sum, factor, is_zero, zero: others = count - is_zero; "
+                "others > 1 ? 0 : dy * (product / factor) * (others == 1 ? sum - zero : 1)",
+                gather_along(scope, dy, axis, index), gather_along(scope, product, axis, index),
+                gather_along(scope, count, axis, index), gather_along(scope, sum, axis, index), factor, is_zero, zero);
+}
+
+// Ties share the gradient evenly.
+static void grad_scatter_extreme(Scope *scope, const Call *call, int axis, Tensor *source, Tensor *dy, Tensor **grads) {
+    Tensor *index = call->saved[0], *y = detach(scope, call->saved[3]);
+    const FormulaOptions counting = {.compute = dtype_lane(y->dtype)};
+    Tensor *kept = formula_with(scope, "x, y: x == y", TENSORS(detach(scope, call->saved[1]), y), &counting);
+    Tensor *won = formula_with(scope, "x, y: x == y",
+                               TENSORS(detach(scope, source), gather_along(scope, y, axis, index)), &counting);
+    Tensor *share =
+        FORMULA(scope, "dy, ties: dy / ties", dy, scatter_along(scope, kept, axis, index, won, SCATTER_ADD));
+    if (call->wants_grad[0])
+        grads[0] = FORMULA(scope, "share, won: share * won", share, kept);
+    if (call->wants_grad[2])
+        grads[2] = FORMULA(scope, "share, won: share * won", gather_along(scope, share, axis, index), won);
 }
 
 static void grad_scatter(Scope *scope, const Call *call, Tensor *const *dy, Tensor **grads) {
     Tensor *index = call->saved[0];
     const Spec *source = &call->specs[2];
     const int axis = axis_attr(scope, call, index->rank);
-    if (call->wants_grad[0])
-        grads[0] = accumulates(call) ? dy[0] : scatter_along(scope, dy[0], axis, index, number(scope, 0), false);
-    if (!call->wants_grad[2])
-        return;
-    grads[2] = gather_along(scope, dy[0], axis, index);
-    if (source->rank == 0 || has_shape(index, source->rank, source->shape))
+    const ScatterMode mode = mode_of(call);
+    if (mode == SCATTER_REPLACE || mode == SCATTER_ADD) {
+        if (call->wants_grad[0])
+            grads[0] = mode ? dy[0] : scatter_along(scope, dy[0], axis, index, number(scope, 0), SCATTER_REPLACE);
+        if (call->wants_grad[2])
+            grads[2] = gather_along(scope, dy[0], axis, index);
+    } else {
+        (mode == SCATTER_MUL ? grad_scatter_mul : grad_scatter_extreme)(
+            scope, call, axis, covered(scope, call->saved[2], index, -1), dy[0], grads);
+    }
+    if (!call->wants_grad[2] || source->rank == 0 || has_shape(index, source->rank, source->shape))
         return;
     int64_t before[MAX_RANK] = {0}, after[MAX_RANK] = {0};
     for (int i = 0; i < source->rank; i++)
@@ -91,23 +139,75 @@ static const Op op_scatter = {.name = "scatter",
                               .inputs = "x, index, src~",
                               .attrs = axis_schema,
                               .run = run_scatter,
-                              .grad = grad_scatter};
+                              .grad = grad_scatter,
+                              .data = SCATTERS_BY(SCATTER_REPLACE)};
 static const Op op_scatter_add = {.name = "scatter_add",
                                   .summary = "x, with src added where the indices say.",
                                   .inputs = "x, index, src~",
                                   .attrs = axis_schema,
                                   .run = run_scatter,
                                   .grad = grad_scatter,
-                                  .data = "accumulate"};
+                                  .data = SCATTERS_BY(SCATTER_ADD)};
+
+#define INNER_SCATTER(op_name, mode)                                                                                   \
+    {                                                                                                                  \
+        .name = (op_name), .inputs = "x, index, src~", .attrs = axis_schema, .internal = true, .run = run_scatter,     \
+        .grad = grad_scatter, .data = SCATTERS_BY(mode)                                                                \
+    }
+static const Op *const scatter_ops[] = {
+    [SCATTER_REPLACE] = &op_scatter,
+    [SCATTER_ADD] = &op_scatter_add,
+    [SCATTER_MUL] = &(const Op)INNER_SCATTER("scatter_mul", SCATTER_MUL),
+    [SCATTER_MAX] = &(const Op)INNER_SCATTER("scatter_max", SCATTER_MAX),
+    [SCATTER_MIN] = &(const Op)INNER_SCATTER("scatter_min", SCATTER_MIN),
+};
 
 Tensor *gather_along(Scope *scope, Tensor *x, int axis, Tensor *index) {
     return call_op(scope, &op_gather, TENSORS(x, index), ATTRS(int_attr("dim", axis)));
 }
 
-Tensor *scatter_along(Scope *scope, Tensor *x, int axis, Tensor *index, Tensor *source, bool accumulate) {
-    return call_op(scope, accumulate ? &op_scatter_add : &op_scatter, TENSORS(x, index, source),
-                   ATTRS(int_attr("dim", axis)));
+Tensor *scatter_along(Scope *scope, Tensor *x, int axis, Tensor *index, Tensor *source, ScatterMode mode) {
+    return call_op(scope, scatter_ops[mode], TENSORS(x, index, source), ATTRS(int_attr("dim", axis)));
 }
+
+// The value that leaves any other as it is.
+static Tensor *neutral_value(Scope *scope, ScatterMode mode, DType dtype) {
+    if (mode == SCATTER_ADD || mode == SCATTER_MUL)
+        return integer(scope, mode == SCATTER_MUL);
+    if (dtype_is_float(dtype))
+        return number(scope, mode == SCATTER_MAX ? -INFINITY : INFINITY);
+    return integer(scope, mode == SCATTER_MAX ? dtype_lowest(dtype) : dtype_highest(dtype));
+}
+
+static void run_scatter_reduce(Scope *scope, Call *call) {
+    enum { MEAN = 2 };
+    static const ScatterMode modes[] = {SCATTER_ADD, SCATTER_MUL, [MEAN] = SCATTER_ADD, SCATTER_MAX, SCATTER_MIN};
+    Tensor *x = call->in[0], *index = call->in[1];
+    const int axis = axis_attr(scope, call, x->rank);
+    const int64_t reduce = attr_int(call->attrs, "reduce"), own = attr_int(call->attrs, "include_self");
+    if (!own)
+        x = scatter_along(scope, x, axis, index, neutral_value(scope, modes[reduce], x->dtype), SCATTER_REPLACE);
+    call->out[0] = scatter_along(scope, x, axis, index, call->in[2], modes[reduce]);
+    if (reduce != MEAN)
+        return;
+    Spec counts = spec_of(x);
+    counts.dtype = BK_I64;
+    Tensor *count = scatter_along(scope, broadcast_zeros(scope, &counts), axis, index, integer(scope, 1), SCATTER_ADD);
+    call->out[0] = formula_with(scope,
+                                dtype_is_float(x->dtype)
+                                    ? "sum, count, own: sum / maximum(count + own, 1)"
+                                    : "sum, count, own: n = maximum(count + own, 1); sum / n - (fmod(sum, n) < 0)",
+                                TENSORS(call->out[0], count, integer(scope, own)), OPTIONS(.compute = x->dtype));
+}
+
+static const Op op_scatter_reduce = {
+    .name = "scatter_reduce",
+    .summary = "x, with src reduced into it where the indices say. The mean of integers is rounded down.",
+    .inputs = "x, index, src",
+    .attrs = SCHEMA({"dim", ATTR_INT, ATTR_REQUIRED},
+                    {"reduce", ATTR_CHOICE, ATTR_REQUIRED, .choices = "sum|prod|mean|amax|amin"},
+                    {"include_self", ATTR_FLAG, .fallback = 1}),
+    .run = run_scatter_reduce};
 
 // The same indices for every position on the other axes of `x`.
 static Tensor *spread_index(Scope *scope, const Tensor *x, int axis, Tensor *index) {
@@ -136,10 +236,10 @@ static void run_index_write(Scope *scope, Call *call) {
     if (!REQUIRE(scope, source->rank == 0 || has_shape(source, index->rank, index->shape), BK_ERROR_SHAPE,
                  "source has shape %s, but must be %s.", SHAPE_TEXT(source), SHAPE_TEXT(index)))
         return;
-    if (accumulates(call) && attr_float(call->attrs, "alpha") != 1)
+    if (mode_of(call) == SCATTER_ADD && attr_float(call->attrs, "alpha") != 1)
         source =
             FORMULA(scope, "x, alpha: x * alpha", source, narrowest_number(scope, attr_float(call->attrs, "alpha")));
-    call->out[0] = scatter_along(scope, x, axis, index, source, accumulates(call));
+    call->out[0] = scatter_along(scope, x, axis, index, source, mode_of(call));
 }
 
 static void run_embedding(Scope *scope, Call *call) {
@@ -180,12 +280,13 @@ static const Op op_index_add = {.name = "index_add",
                                 .inputs = "x, index, source",
                                 .attrs = SCHEMA({"dim", ATTR_INT, ATTR_REQUIRED}, {"alpha", ATTR_FLOAT, .fallback = 1}),
                                 .run = run_index_write,
-                                .data = "accumulate"};
+                                .data = SCATTERS_BY(SCATTER_ADD)};
 static const Op op_index_copy = {.name = "index_copy",
                                  .summary = "x, with source written at the listed positions along an axis.",
                                  .inputs = "x, index, source~",
                                  .attrs = axis_schema,
-                                 .run = run_index_write};
+                                 .run = run_index_write,
+                                 .data = SCATTERS_BY(SCATTER_REPLACE)};
 static const Op op_embedding = {.name = "embedding",
                                 .summary = "Rows of a table. The row padding_idx gets no gradient.",
                                 .inputs = "x, weight",
@@ -199,5 +300,5 @@ static const Op op_one_hot = {.name = "one_hot",
                               .types = INTEGER_TYPES,
                               .run = run_one_hot};
 
-REGISTER_OPS(&op_gather, &op_scatter, &op_scatter_add, &op_index_select, &op_index_add, &op_index_copy, &op_embedding,
-             &op_one_hot)
+REGISTER_OPS(&op_gather, &op_scatter, &op_scatter_add, &op_scatter_reduce, &op_index_select, &op_index_add,
+             &op_index_copy, &op_embedding, &op_one_hot)

@@ -96,6 +96,28 @@ static Tensor *put_by_mask(Scope *scope, Tensor *x, Tensor *mask, int axis, Tens
                         TENSORS(x, mask, value), OPTIONS(.compute = x->dtype));
 }
 
+Tensor *put_at_indices(Scope *scope, Tensor *x, Tensor *values, Tensors indices, ScatterMode mode) {
+    Indexing plan;
+    if (!plan_indexing(scope, x, indices, &plan))
+        return failed_tensor();
+    while (values->rank > plan.picked.rank && values->shape[0] == 1)
+        values = drop_axes(scope, values, AXIS(0));
+    if (!require_broadcasts_to(scope, values, "values", &plan.picked))
+        return failed_tensor();
+    Tensor *positions = flat_positions(scope, x, indices);
+    Spec rows = spec_of(plan.source);
+    rows.shape[plan.axis] = positions->shape[0];
+    if (values->rank > 0)
+        values = reshape(scope, expand(scope, cast(scope, values, x->dtype), plan.picked.rank, plan.picked.shape),
+                         rows.rank, rows.shape);
+    Tensor *index = expand(scope, along_axis(scope, positions, plan.axis, rows.rank), rows.rank, rows.shape);
+    Tensor *y = scatter_along(scope, plan.source, plan.axis, index, values, mode);
+    int64_t back[MAX_RANK];
+    for (int axis = 0; axis < x->rank; axis++)
+        back[plan.axes[axis]] = axis;
+    return contiguous(scope, permute(scope, reshape(scope, y, x->rank, plan.grouped.shape), back));
+}
+
 static void run_index_put(Scope *scope, Call *call) {
     Tensor *x = call->in[0], *values = call->in[1];
     const Tensors indices = {call->in + 2, call->input_count - 2};
@@ -110,26 +132,7 @@ static void run_index_put(Scope *scope, Call *call) {
         call->out[0] = put_by_mask(scope, x, indices.items[last], last, values, accumulate);
         return;
     }
-
-    Indexing plan;
-    if (!plan_indexing(scope, x, indices, &plan))
-        return;
-    while (values->rank > plan.picked.rank && values->shape[0] == 1)
-        values = drop_axes(scope, values, AXIS(0));
-    if (!require_broadcasts_to(scope, values, "values", &plan.picked))
-        return;
-    Tensor *positions = flat_positions(scope, x, indices);
-    Spec rows = spec_of(plan.source);
-    rows.shape[plan.axis] = positions->shape[0];
-    if (values->rank > 0)
-        values = reshape(scope, expand(scope, cast(scope, values, x->dtype), plan.picked.rank, plan.picked.shape),
-                         rows.rank, rows.shape);
-    Tensor *index = expand(scope, along_axis(scope, positions, plan.axis, rows.rank), rows.rank, rows.shape);
-    Tensor *y = scatter_along(scope, plan.source, plan.axis, index, values, accumulate);
-    int64_t back[MAX_RANK];
-    for (int axis = 0; axis < x->rank; axis++)
-        back[plan.axes[axis]] = axis;
-    call->out[0] = contiguous(scope, permute(scope, reshape(scope, y, x->rank, plan.grouped.shape), back));
+    call->out[0] = put_at_indices(scope, x, values, indices, accumulate ? SCATTER_ADD : SCATTER_REPLACE);
 }
 
 static const Op op_index = {.name = "index",

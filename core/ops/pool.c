@@ -230,7 +230,7 @@ static void run_max_unpool(Scope *scope, Call *call) {
     }
     Tensor *zeros = merge_from(scope, broadcast_zeros(scope, &result), 2);
     indices = merge_from(scope, with_batch(scope, indices, geometry.dims), 2);
-    Tensor *y = scatter_along(scope, zeros, 2, indices, merge_from(scope, x, 2), false);
+    Tensor *y = scatter_along(scope, zeros, 2, indices, merge_from(scope, x, 2), SCATTER_REPLACE);
     call->out[0] = batched_like(scope, reshape(scope, y, result.rank, result.shape), call->in[0]);
 }
 

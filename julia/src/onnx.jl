@@ -3,10 +3,12 @@
 "What [`load_onnx`](@ref) gives. It takes the graph's inputs in order, and gives one output or a tuple."
 struct OnnxModel <: Layer
     core::LayerCore
+    has_only_tensors::Bool # as the file declares its inputs and outputs
 end
 
 function OnnxModel(pointer::Pointer, source::String, place::Device)
-    return OnnxModel(LayerCore(Handle(pointer), identity, "", Attributes(), Any[source], Attributes(), place, false))
+    own = LayerCore(Handle(pointer), identity, "", Attributes(), Any[source], Attributes(), place, false)
+    return OnnxModel(own, !occursin(r"\"(sequence|optional)\": true|\"dtype\": null", describe_onnx(own)))
 end
 
 """
@@ -14,6 +16,7 @@ end
 
 An ONNX model as a layer, in test mode. Sizes are the file's shapes reversed. Values are not translated, so indices in its
 inputs and outputs count from 0. An error with the code `:unsupported` lists all that the model needs and Briki lacks.
+A sequence is a vector of arrays, and an empty optional is `nothing`.
 """
 function load_onnx(path::AbstractString; device = "cpu")
     place = Briki.device(device)
@@ -29,17 +32,31 @@ function load_onnx(bytes::AbstractVector{UInt8}; device = "cpu")
 end
 
 "JSON with the model's opset, and the name, type and shape of each input and output."
-describe_onnx(model::OnnxModel) = take_text(@checked bk_onnx_describe(core(model), C_NULL, C_NULL, _))
+describe_onnx(model::OnnxModel) = describe_onnx(core(model))
+describe_onnx(own::LayerCore) = take_text(@checked bk_onnx_describe(own, C_NULL, C_NULL, _))
 
-function run_graph(own::LayerCore, inputs::Vector{Any})
+function run_on_tensors(own::LayerCore, inputs::Vector{Any})
     count = Ref{Int32}()
     @checked bk_onnx_describe(own, C_NULL, count, C_NULL)
-    outputs = forward(own, inputs, Int(count[]))
+    return forward(own, inputs, Int(count[]))
+end
+
+function run_on_values(own::LayerCore, inputs::Vector{Any})
+    leaves = Any[]
+    map_nested(x -> push!(leaves, x), inputs)
+    foreach(note_input, leaves)
+    place = device_among(leaves, own.device)
+    placed = map_nested(x -> x isa Data ? operand(x, place) : x, Tuple(inputs))
+    return with_value(values -> take_value(@checked bk_onnx_run(context(), own, values, _)), placed)
+end
+
+function run_graph(model::OnnxModel, inputs::Vector{Any})
+    outputs = (model.has_only_tensors ? run_on_tensors : run_on_values)(core(model), inputs)
     return length(outputs) == 1 ? outputs[1] : Tuple(outputs)
 end
 
-(model::OnnxModel)(x::Data) = run_graph(core(model), Any[x])
-(model::OnnxModel)(inputs::Data...) = run_graph(core(model), Any[inputs...])
+(model::OnnxModel)(x::Data) = run_graph(model, Any[x])
+(model::OnnxModel)(inputs::Union{Data,Nothing}...) = run_graph(model, Any[inputs...])
 (model::OnnxModel)(inputs::Tuple) = model(inputs...)
 
 "Names one value `kind`, those of a tuple `kind_0` and so on, and those of a named tuple as they are."

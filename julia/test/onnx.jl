@@ -73,3 +73,18 @@ end
         @test refuses(() -> Briki.quantize(model, []), :argument, "batch")
     end
 end
+
+@case "an ONNX model takes and gives sequences and optionals" begin
+    field(number, parts...) = (body = reduce(vcat, Vector{UInt8}.(parts)); UInt8[number << 3 | 2; length(body); body])
+    floats = field(1, UInt8[8, 1])
+    port(kind, name, type) = field(kind, field(1, name), field(2, type))
+    sequence, optional = field(4, field(1, floats)), field(9, field(1, floats))
+    node = field(1, field(1, "s"), field(1, "x"), field(2, "y"), field(4, "SequenceInsert"))
+    graph = field(7, node, port(11, "s", sequence), port(11, "x", floats), port(11, "o", optional), port(12, "y", sequence),
+                  port(12, "o", optional))
+    model, a, b = Briki.load_onnx([graph; field(8, UInt8[16, 18])]; device = DEVICE), Float32[1, 2], Float32[3, 4, 5]
+    longer, none = model([a], b, nothing)
+    @test length(longer) == 2 && same(longer[1], a) && same(longer[2], b) && none === nothing
+    @test same(model([], a, b)[2], b) && refuses(() -> model(a, a, a), :type)
+    @test same(gradient(x -> sum(model([x], b, nothing)[1][1] .* 3), a)[1], Float32[3, 3])
+end

@@ -16,7 +16,7 @@ def for_fuzzing(plain: Any) -> Any:
     if not source.path.startswith(INSTRUMENTED):
         return plain
     target = f"$BUILD/obj/{Path(source.path).with_suffix('')}_fuzz.os"
-    flags = [*own["CFLAGS"], *SANITIZERS, "-O1", "-Wno-error"]
+    flags = [*own["CFLAGS"], *SANITIZERS, "-O1", "-Wno-error", "-DFUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION"]
     return env.SharedObject(target, source, SHCC="clang", CFLAGS=flags, CPPPATH=own["CPPPATH"])
 
 

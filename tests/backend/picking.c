@@ -1,6 +1,7 @@
 // Resampling, gather, scatter and top-k on seeded random shapes, and half-precision jobs.
 #include <math.h>
 
+#include "backends/common/scatter.h"
 #include "tests/backend/harness/programs.h"
 
 static const DType types[] = {BK_F32, BK_F32, BK_F32, BK_F64, BK_BF16, BK_F16, BK_I64,
@@ -56,7 +57,7 @@ static Job random_indexing(JobKind kind, int number) {
     Job job = job_new(kind);
     job.view_count = 3;
     job.axis = (int32_t)random_int(0, rank - 1);
-    job.accumulate = kind == JOB_SCATTER && random_int(0, 1);
+    job.accumulate = kind == JOB_SCATTER ? (int32_t)random_int(SCATTER_REPLACE, SCATTER_MIN) : 0;
     job.views[kind == JOB_GATHER ? 2 : 0] = random_layout(dtype, rank, shape);
     job.views[1] = random_layout(BK_I64, rank, shape);
     for (int axis = 0; axis < rank && number % 2; axis++) // as an embedding has it

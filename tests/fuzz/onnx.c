@@ -24,7 +24,7 @@ static void must(bk_error *error) {
 static int32_t dtype_named(const char *name) {
     for (int32_t dtype = 1; name && dtype <= bk_dtype_count(); dtype++) {
         const char *known;
-        check(bk_dtype_describe(dtype, &known, NULL, NULL, NULL));
+        must(bk_dtype_describe(dtype, &known, NULL, NULL, NULL));
         if (strcmp(name, known) == 0)
             return dtype;
     }
@@ -51,24 +51,43 @@ static bk_tensor *make_input(const cJSON *port) {
     return tensor;
 }
 
-static void run(bk_layer *model, int32_t training) {
-    int32_t input_count, output_count;
+// A sequence holds the tensor twice. Null if the tensor would be large.
+static bk_value *make_value(const cJSON *port, bool leaves_out) {
+    bk_value *value = NULL, *element = NULL;
+    if (leaves_out && cJSON_HasObjectItem(port, "optional")) {
+        must(bk_value_from_int(BK_VALUE_NONE, 0, &value));
+        return value;
+    }
+    bk_tensor *tensor = make_input(port);
+    if (tensor)
+        must(bk_value_from_tensor(tensor, &element));
+    bk_release(tensor);
+    if (!element || !cJSON_HasObjectItem(port, "sequence"))
+        return element;
+    must(bk_value_from_parts(BK_VALUE_LIST, (bk_value *[]){element, element}, 2, &value));
+    bk_release(element);
+    return value;
+}
+
+static void run(bk_layer *model, size_t choice) {
+    int32_t input_count;
     bk_text *text;
-    must(bk_onnx_describe(model, &input_count, &output_count, &text));
-    must(bk_layer_set_training(model, training));
+    must(bk_onnx_describe(model, &input_count, NULL, &text));
+    must(bk_layer_set_training(model, choice % 4 == 0));
     cJSON *ports = cJSON_Parse(bk_text_chars(text));
     if (!ports)
         abort();
-    bk_tensor *inputs[MOST_PORTS] = {0}, *outputs[MOST_PORTS] = {0};
-    if (input_count <= MOST_PORTS && output_count <= MOST_PORTS) {
+    bk_value *inputs[MOST_PORTS] = {0}, *all = NULL, *outputs = NULL;
+    if (input_count <= MOST_PORTS) {
         for (int i = 0; i < input_count; i++)
-            inputs[i] = make_input(cJSON_GetArrayItem(cJSON_GetObjectItem(ports, "inputs"), i));
-        bk_release(bk_layer_forward(context, model, inputs, input_count, outputs, output_count));
+            inputs[i] = make_value(cJSON_GetArrayItem(cJSON_GetObjectItem(ports, "inputs"), i), choice % 3 == 0);
+        bk_release(bk_value_from_parts(BK_VALUE_TUPLE, inputs, input_count, &all));
+        bk_release(bk_onnx_run(context, model, all, &outputs));
     }
-    for (int i = 0; i < MOST_PORTS; i++) {
+    for (int i = 0; i < MOST_PORTS; i++)
         bk_release(inputs[i]);
-        bk_release(outputs[i]);
-    }
+    bk_release(all);
+    bk_release(outputs);
     cJSON_Delete(ports);
     bk_release(text);
 }
@@ -82,7 +101,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     bk_layer *model = NULL;
     bk_release(bk_onnx_decode(context, data, (int64_t)size, device, &model));
     if (model)
-        run(model, size % 4 == 0);
+        run(model, size);
     bk_release(model);
     return 0;
 }

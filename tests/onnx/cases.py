@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from tests.onnx.programs import PROGRAMS
 from tests.support import tap
 
 FOLDERS = ("node", "pytorch-converted", "pytorch-operator", "simple")
@@ -12,9 +13,17 @@ def cases():
     return [case for folder in FOLDERS for case in sorted((data / folder).iterdir())]
 
 
-def numbered(folder, kind):
-    count = len(list(folder.glob(f"{kind}_*.pb")))
-    return [tap.peer("onnx").load_tensor(folder / f"{kind}_{i}.pb") for i in range(count)]
+def stored(folder, kind):
+    """The messages of a data set's inputs or outputs."""
+    onnx = tap.peer("onnx")
+    graph = onnx.load(folder.parent / "model.onnx").graph
+    weights = {tensor.name for tensor in graph.initializer}
+    ports = graph.output if kind == "output" else [port for port in graph.input if port.name not in weights]
+    kinds = {"sequence_type": onnx.SequenceProto, "optional_type": onnx.OptionalProto}
+    return [
+        kinds.get(port.type.WhichOneof("value"), onnx.TensorProto).FromString((folder / f"{kind}_{i}.pb").read_bytes())
+        for i, port in enumerate(ports)
+    ]
 
 
 def fuzzing_seeds():
@@ -22,8 +31,9 @@ def fuzzing_seeds():
     for case in cases():
         model = tap.peer("onnx").load(case / "model.onnx")
         if not model.graph.initializer and all(port.type.HasField("tensor_type") for port in model.graph.input):
-            for port, tensor in list(zip(model.graph.input, numbered(case / "test_data_set_0", "input")))[1:]:
+            for port, tensor in list(zip(model.graph.input, stored(case / "test_data_set_0", "input")))[1:]:
                 tensor.name = port.name
                 model.graph.initializer.append(tensor)
         if model.ByteSize() < 2000:
             yield model.SerializeToString()
+    yield from (program.model().SerializeToString() for program in PROGRAMS.values())

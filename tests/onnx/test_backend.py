@@ -6,8 +6,8 @@ import functools
 import numpy as np
 
 import briki
-from tests.onnx.cases import cases, numbered
-from tests.onnx.graphs import listed
+from tests.onnx.cases import cases, stored
+from tests.onnx.graphs import each_leaf, leaves, outline, outputs_of
 from tests.onnx.networks import onnx_runtime
 from tests.support import tap
 
@@ -28,9 +28,23 @@ def saturated_product(a, a_scale, a_zero, b, b_scale, b_zero, scale, zero):
     return np.clip(np.rint(product / scale) + zero, -128, 127).astype(np.int8)
 
 
+def as_tensor(array):
+    return briki.tensor(array.astype("f")).bfloat16() if array.dtype.name == "bfloat16" else briki.tensor(array)
+
+
 def read(folder, kind):
-    arrays = map(tap.peer("onnx").numpy_helper.to_array, numbered(folder, kind))
-    return [briki.tensor(a.astype("f")).bfloat16() if a.dtype.name == "bfloat16" else briki.tensor(a) for a in arrays]
+    helper = tap.peer("onnx").numpy_helper
+    readers = {"TensorProto": helper.to_array, "SequenceProto": helper.to_list, "OptionalProto": helper.to_optional}
+    arrays = [readers[type(message).__name__](message) for message in stored(folder, kind)]
+    return each_leaf(lambda array: as_tensor(array).to(tap.DEVICE), arrays)
+
+
+def check_draws(model, p):
+    """These graphs give `uniform > p`. What is stored is one draw of another generator, which no runtime can repeat."""
+    briki.manual_seed(0)
+    mean = sum(tap.as_array(model(p)) for _ in range(400)) / 400
+    np.testing.assert_allclose(mean, 1 - tap.as_array(p), atol=0.1)  # four standard deviations
+    tap.skip("it is random, and has the right mean")
 
 
 def check(case):
@@ -40,15 +54,18 @@ def check(case):
         assert case.parent.name != "pytorch-converted", error
         tap.skip(str(error).rpartition("lacks: ")[2])
     for folder in case.glob("test_data_set_*"):
-        got = model(*(x.to(tap.DEVICE) for x in read(folder, "input")))
-        outputs = read(folder, "output")
+        inputs, outputs = read(folder, "input"), read(folder, "output")
+        got = outputs_of(model, inputs)
         if case.name in CORRECTED:
-            inputs = (x.numpy() for x in read(folder, "input"))
-            outputs = map(briki.tensor, onnx_runtime((case / "model.onnx").read_bytes())(*inputs))
+            outputs = each_leaf(
+                briki.tensor, onnx_runtime((case / "model.onnx").read_bytes())(*map(tap.as_array, inputs))
+            )
         if case.name in WRAPPED:
-            outputs = [briki.tensor(saturated_product(*(x.numpy().astype(float) for x in read(folder, "input"))))]
-        for one, expected in zip(listed(got), outputs, strict=True):
-            assert (one.dtype, one.shape) == (expected.dtype, expected.shape), (one.dtype, one.shape, expected)
+            outputs = [briki.tensor(saturated_product(*(tap.as_array(x).astype(float) for x in inputs)))]
+        assert outline(got) == outline(outputs), (outline(got), outline(outputs))
+        if case.name.startswith("test_bernoulli"):
+            check_draws(model, *inputs)
+        for one, expected in zip(leaves(got), leaves(outputs), strict=True):
             # The package's own tolerances, which hold for every case.
             rtol = 2**-6 if expected.dtype == briki.bfloat16 else 1e-3
             np.testing.assert_allclose(tap.as_array(one), tap.as_array(expected), rtol=rtol, atol=1e-7)

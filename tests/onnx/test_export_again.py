@@ -7,7 +7,7 @@ import numpy as np
 import briki
 import briki.nn.functional as F
 from tests.onnx.cases import cases
-from tests.onnx.graphs import listed, loaded, tensor
+from tests.onnx.graphs import leaves, loaded, outline, tensor
 from tests.onnx.networks import build, draw, exported, onnx_runtime
 from tests.onnx.test_backend import read
 from tests.support import tap
@@ -17,8 +17,9 @@ done = []
 
 
 def again(model, inputs, axes=None, **options):
-    file, names = io.BytesIO(), [f"x{i}" for i in range(len(inputs))]
-    briki.onnx.export(model, tuple(inputs), file, input_names=names, dynamic_axes=axes and {"x0": axes}, **options)
+    file, names = io.BytesIO(), [f"x{i}" for i in range(len(leaves(inputs)))]
+    options.setdefault("dynamic_axes", axes and {"x0": axes})
+    briki.onnx.export(model, tuple(inputs), file, input_names=names, **options)
     return file.getvalue()
 
 
@@ -44,8 +45,9 @@ def test_a_backend_case(case):
         model = briki.load_onnx(case / "model.onnx", tap.DEVICE)
     except briki.Unsupported:
         tap.skip("it does not load")
-    inputs = [x.to(tap.DEVICE) for x in read(case / "test_data_set_0", "input")]
-    expected, was_valid = listed(model(*inputs)), is_valid((case / "model.onnx").read_bytes())
+    inputs = read(case / "test_data_set_0", "input")
+    briki.manual_seed(0)
+    expected, was_valid = leaves(model(*inputs)), is_valid((case / "model.onnx").read_bytes())
     for opset in (None, 13, 17, 22):
         try:
             data = again(model, inputs, opset_version=opset)
@@ -56,8 +58,9 @@ def test_a_backend_case(case):
             tap.peer("onnx").checker.check_model(data, full_check=True)
         elif was_valid:
             tap.peer("onnx").checker.check_model(data)  # an older operator may lack the type
-        for got, wanted in zip(listed(briki.load_onnx(data, tap.DEVICE)(*inputs)), expected, strict=True):
-            assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), (opset, got, wanted)
+        briki.manual_seed(0)
+        for got, wanted in zip(leaves(briki.load_onnx(data, tap.DEVICE)(*leaves(inputs))), expected, strict=True):
+            assert outline(got) == outline(wanted), (opset, got, wanted)
             np.testing.assert_allclose(tap.as_array(got), tap.as_array(wanted), rtol=1e-6, atol=1e-7)
     done.append(case)
 

@@ -5,6 +5,15 @@
 // source, the index and y.
 enum { COUNT, LIMIT, Y_STRIDE, LENGTH, SOURCE_STRIDE, INDEX_STRIDE, OWNERS, AXES };
 enum { BATCH = 8 };
+enum { SCATTER_REPLACE, SCATTER_ADD, SCATTER_MUL, SCATTER_MAX, SCATTER_MIN }; // as in backends/common/scatter.h
+
+template <class L> INLINE L combined(L a, L b) {
+    if (int(ACCUMULATE) == SCATTER_ADD)
+        return Sum<L>::merge(a, b);
+    if (int(ACCUMULATE) == SCATTER_MUL)
+        return same<L, i64> ? L(wide(a) * wide(b)) : a * b;
+    return Extreme<L, int(ACCUMULATE) == SCATTER_MAX>::merge(a, b);
+}
 
 KERNEL(1) {
     const i64 *sizes = words.at + SIZES;
@@ -30,8 +39,7 @@ KERNEL(1) {
                 continue;
             const T value = source[(first + i) * offset(sizes[SOURCE_STRIDE])];
             T &target = y[offset(positions[i]) * offset(sizes[Y_STRIDE])];
-            target = ACCUMULATE ? convert<T>(Sum<Lane<T>>::merge(convert<Lane<T>>(target), convert<Lane<T>>(value)))
-                                : value;
+            target = ACCUMULATE ? convert<T>(combined(convert<Lane<T>>(target), convert<Lane<T>>(value))) : value;
         }
     }
 }

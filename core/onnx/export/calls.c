@@ -162,6 +162,8 @@ static void find_needed(Writer *writer) {
         need_symbol(writer, graph->symbols.guards.items[i].condition, seen);
     for (int position = graph->calls.count - 1; position >= 0 && !writer->scope->error; position--) {
         select_call(writer, position);
+        if (gives_containers(writer->call))
+            writer->needed[writer->call->outputs[0]] = true;
         if (!is_needed(writer))
             continue;
         if (!writer->rule)

@@ -25,19 +25,34 @@ static DType type_for(const Copier *copier, const OnnxNode *node, DType dtype) {
     return copier->new_float && dtype_is_float(dtype) && !(node && node->steers) ? copier->new_float : dtype;
 }
 
-static Name node_input(const Copier *copier, const OnnxNode *node, int position) {
-    const int number = node->inputs[position];
-    if (number == ABSENT)
-        return NULL;
+// What the host holds keeps the file's type if it is a setting, and otherwise follows a converted layer.
+static Name copied_value(const Copier *copier, const OnnxNode *reader, int number, bool is_setting) {
     const OnnxValue *value = &copier->model->values.items[number];
     if (!value->on_host)
         return copier->names[number];
     if (!copier->names[number])
         copier->names[number] = add_tensor(copier->writer, NULL, value->tensor);
-    const bool is_setting = operator_input(node->kind, position).read && !is_listed("Pad Range", node->kind->name);
     const DType own = value->tensor->dtype;
-    return add_cast(copier->writer, copier->names[number], own, is_setting ? own : type_for(copier, node, own));
+    return add_cast(copier->writer, copier->names[number], own, is_setting ? own : type_for(copier, reader, own));
 }
+
+static Name node_input(const Copier *copier, const OnnxNode *node, int position) {
+    const int number = node->inputs[position];
+    if (number == ABSENT)
+        return NULL;
+    const bool is_read = operator_input(node->kind, position).read && !is_listed("Pad Range", node->kind->name);
+    return copied_value(copier, node, number,
+                        is_read || (node->kind->wiring && copier->model->values.items[number].steers));
+}
+
+// The names of extents are dropped, since they may mean something else in the new file.
+static OnnxPort copied_port(const Copier *copier, OnnxPort port, bool keeps_type) {
+    port.dtype = keeps_type ? port.dtype : type_for(copier, NULL, port.dtype);
+    memset((void *)port.extent_names, 0, sizeof port.extent_names);
+    return port;
+}
+
+static Pb__Graph *write_subgraph(const Copier *copier, const Subgraph *from);
 
 static void write_floats(Writer *writer, Pb__Attribute *attribute, Floats floats) {
     attribute->reals = scope_allocate(writer->scope, (size_t)floats.count, sizeof(float));
@@ -59,6 +74,11 @@ static void write_option(const Copier *copier, const OnnxNode *node, const Optio
     attribute->integers = (int64_t *)option->ints.items;
     attribute->n_integers = (size_t)option->ints.count;
     write_floats(writer, attribute, option->floats);
+    attribute->graph = option->graph ? write_subgraph(copier, option->graph) : NULL;
+    if (option->value_type) {
+        const OnnxPort type = copied_port(copier, *option->value_type, node->steers);
+        attribute->value_type = declare_type(writer, &type);
+    }
     if (option->tensor) {
         add_tensor(writer, NULL, cast(writer->scope, option->tensor, type_for(copier, node, option->tensor->dtype)));
         attribute->tensor = writer->scope->error ? NULL : writer->initializers.items[--writer->initializers.count];
@@ -66,10 +86,10 @@ static void write_option(const Copier *copier, const OnnxNode *node, const Optio
 }
 
 // Gives the latest node the name and the outputs of `node`.
-static void finish_node(const Copier *copier, const OnnxNode *node, Name first, int output_count) {
+static void finish_node(const Copier *copier, const OnnxNode *node, Name first) {
     if (*node->name)
         name_node(copier->writer, node->name);
-    for (int i = 0; i < output_count; i++)
+    for (int i = 0; i < node->output_count; i++)
         copier->names[node->outputs[i]] = i ? add_output(copier->writer) : first;
 }
 
@@ -101,69 +121,67 @@ static void write_node(const Copier *copier, const OnnxNode *node) {
         if (node->options[i].type)
             copy.options[copy.option_count++] = node->options[i];
     convert_node(&copy);
-    finish_node(copier, node, add_copy(writer, &copy), node->output_count);
+    finish_node(copier, node, add_copy(writer, &copy));
     for (int i = 0; i < copy.option_count; i++)
         write_option(copier, node, &copy.options[i]);
     if (copy.result_shape)
         copier->names[node->outputs[0]] = NODE(writer, "Reshape", copier->names[node->outputs[0]], copy.result_shape);
 }
 
-static void write_nodes(const Copier *copier, int position, int end);
+static void write_nodes(const Copier *copier, int position, int end) {
+    for (; position < end && !copier->writer->scope->error;
+         position += 1 + copier->model->nodes.items[position].inner_count)
+        write_node(copier, &copier->model->nodes.items[position]);
+}
 
-// The nodes in the range end with those that give the outputs of `test`. Null if the scope fails.
-static Pb__Graph *write_branch(const Copier *copier, const OnnxNode *test, int position, int end) {
+static Pb__Port *subgraph_port(const Copier *copier, Name name, const OnnxPort *port) {
+    const OnnxPort copy = copied_port(copier, *port, copier->model->values.items[port->value].steers);
+    return declare_port(copier->writer, name, &copy);
+}
+
+// Runtimes want each output to come from a node of its own inside the subgraph.
+static Name subgraph_output(const Copier *copier, const Subgraph *graph, int position) {
+    const int number = graph->outputs.items[position].value;
+    const OnnxValue *value = &copier->model->values.items[number];
+    bool has_node = value->source == SOURCE_NODE && value->depth == graph->depth;
+    for (int i = 0; has_node && i < position; i++)
+        has_node = graph->outputs.items[i].value != number;
+    Name name = copied_value(copier, NULL, number, value->steers);
+    return has_node ? name : NODE(copier->writer, "Identity", name);
+}
+
+// Null if the scope fails.
+static Pb__Graph *write_subgraph(const Copier *copier, const Subgraph *from) {
     Writer *writer = copier->writer;
+    Pb__Graph *graph = scope_allocate(writer->scope, 1, sizeof *graph);
+    Pb__Port **ports = (Pb__Port **)scope_allocate(
+        writer->scope, (size_t)from->inputs.count + (size_t)from->outputs.count, sizeof *ports);
+    if (writer->scope->error)
+        return NULL;
+    pb__graph__init(graph);
+    graph->name = "subgraph";
+    graph->inputs = ports;
+    graph->outputs = ports + from->inputs.count;
     const Nodes outer = writer->nodes;
     writer->nodes = (Nodes){0};
-    write_nodes(copier, position, end);
-    const size_t node_count = (size_t)writer->nodes.count, output_count = (size_t)test->branch_outputs;
-    Pb__Graph *graph = scope_allocate(writer->scope, 1, sizeof *graph);
-    Pb__Port *ports = scope_allocate(writer->scope, output_count, sizeof *ports);
-    Pb__Port **outputs = (Pb__Port **)scope_allocate(writer->scope, output_count, sizeof *outputs);
-    Pb__Node **nodes = (Pb__Node **)scope_allocate(writer->scope, node_count, sizeof *nodes);
-    if (!writer->scope->error) {
-        pb__graph__init(graph);
-        graph->name = "branch";
-        for (graph->nodes = nodes; graph->n_nodes < node_count; graph->n_nodes++)
-            nodes[graph->n_nodes] = writer->nodes.items[graph->n_nodes];
-        for (graph->outputs = outputs; graph->n_outputs < output_count; graph->n_outputs++) {
-            pb__port__init(outputs[graph->n_outputs] = &ports[graph->n_outputs]);
-            ports[graph->n_outputs].name = (char *)copier->names[test->outputs[graph->n_outputs]];
-        }
+    for (int i = 0; i < from->inputs.count; i++) {
+        const OnnxPort *port = &from->inputs.items[i];
+        copier->names[port->value] = unused_name(writer, "input");
+        graph->inputs[graph->n_inputs++] = subgraph_port(copier, copier->names[port->value], port);
     }
+    write_nodes(copier, from->first, from->end);
+    for (int i = 0; i < from->outputs.count && !writer->scope->error; i++)
+        graph->outputs[graph->n_outputs++] =
+            subgraph_port(copier, subgraph_output(copier, from, i), &from->outputs.items[i]);
+    graph->nodes = (Pb__Node **)scope_allocate(writer->scope, (size_t)writer->nodes.count, sizeof *graph->nodes);
+    for (; graph->nodes && graph->n_nodes < (size_t)writer->nodes.count; graph->n_nodes++)
+        graph->nodes[graph->n_nodes] = writer->nodes.items[graph->n_nodes];
     free((void *)writer->nodes.items);
     writer->nodes = outer;
     return writer->scope->error ? NULL : graph;
 }
 
-// The loader has turned it into a test, a branch, a jump and another branch. Gives the position after them.
-static int write_if(const Copier *copier, int position) {
-    static const char *const names[] = {"then_branch", "else_branch"};
-    const OnnxNode *nodes = copier->model->nodes.items, *test = &nodes[position];
-    const int jump = test->skips_to - 1, end = nodes[jump].skips_to;
-    Name condition = node_input(copier, test, 0);
-    Pb__Graph *branches[2];
-    branches[0] = write_branch(copier, test, position + 1, jump);
-    branches[1] = write_branch(copier, test, jump + 1, end);
-    finish_node(copier, test, add_wide_node(copier->writer, "If", &condition, 1, test->branch_outputs),
-                test->branch_outputs);
-    for (int i = 0; i < COUNT_OF(names); i++) {
-        Pb__Attribute *attribute = add_attribute(copier->writer, names[i], PB_GRAPH);
-        if (attribute)
-            attribute->graph = branches[i];
-    }
-    return end;
-}
-
-static void write_nodes(const Copier *copier, int position, int end) {
-    while (position < end && !copier->writer->scope->error)
-        if (copier->model->nodes.items[position].skips_to)
-            position = write_if(copier, position);
-        else
-            write_node(copier, &copier->model->nodes.items[position++]);
-}
-
-static void find_types(Copier *copier) {
+static void find_types(Copier *copier, Arguments inputs) {
     const OnnxModel *model = copier->model;
     DType stored = 0, given = 0;
     for (int i = 0; i < model->values.count; i++) {
@@ -173,8 +191,9 @@ static void find_types(Copier *copier) {
         stored = stored ? stored : value->tensor->dtype;
         copier->new_float = value->tensor->dtype == value->file_dtype ? copier->new_float : value->tensor->dtype;
     }
-    for (int i = 0; i < model->inputs.count && !given; i++) {
-        const DType own = input_spec(copier->writer, i)->dtype, declared = model->inputs.items[i].dtype;
+    for (int i = 0, position = 0; i < inputs.port_count && !given; position += tensors_at(inputs, i++)) {
+        const DType own = tensors_at(inputs, i) ? input_spec(copier->writer, position)->dtype : 0;
+        const DType declared = model->inputs.items[i].dtype;
         given = dtype_is_float(own) ? own : 0;
         copier->new_float = given && !stored && declared && own != declared ? own : copier->new_float;
         given = given && declared ? declared : given;
@@ -182,18 +201,44 @@ static void find_types(Copier *copier) {
     copier->float_type = type_for(copier, NULL, given ? given : stored ? stored : BK_F32);
 }
 
+// ---- The call's inputs and outputs. The written model has only tensors, so its nodes pack and unpack the others ----
+
+static Name name_input(const Copier *copier, const OnnxPort *port, int position, int length) {
+    Writer *writer = copier->writer;
+    const OnnxPort declared = copied_port(copier, *port, false);
+    Name *parts = (Name *)scope_allocate(writer->scope, (size_t)MAX(length, 1), sizeof(Name));
+    if (!parts)
+        return "";
+    for (int axis = 0; length == ONE_TENSOR && axis < port->rank; axis++)
+        if (port->shape[axis] >= 0)
+            fixed(writer, input_extent(writer, position, axis));
+    for (int i = 0; i < (length == ONE_TENSOR ? 1 : length); i++)
+        parts[i] = input_as(writer, position + i, declared.dtype);
+    Name x = length < 0 ? parts[0] : add_node(writer, length ? "SequenceConstruct" : "SequenceEmpty", parts, length);
+    if (length == 0 && declared.dtype)
+        set_int(writer, "dtype", onnx_type_of(declared.dtype));
+    if (!port->is_optional)
+        return x;
+    if (writer->opset < OPTIONALS_OPSET)
+        return cannot(writer, "with an optional input before opset %d", OPTIONALS_OPSET);
+    x = NODE(writer, "Optional", x);
+    Pb__Attribute *type = length == EMPTY_OPTIONAL ? add_attribute(writer, "type", PB_TYPE) : NULL;
+    if (type) {
+        OnnxPort element = declared;
+        element.is_optional = false;
+        type->value_type = declare_type(writer, &element);
+    }
+    return x;
+}
+
 // The call's inputs are the model's, and then its state.
-static void name_inputs(const Copier *copier) {
+static void name_inputs(const Copier *copier, Arguments inputs) {
     Writer *writer = copier->writer;
     const OnnxModel *model = copier->model;
     int position = 0;
-    for (; position < model->inputs.count; position++) {
-        const OnnxPort *port = &model->inputs.items[position];
-        for (int axis = 0; axis < port->rank; axis++)
-            if (port->shape[axis] >= 0)
-                fixed(writer, input_extent(writer, position, axis));
-        copier->names[port->value] = input_as(writer, position, port->dtype ? type_for(copier, NULL, port->dtype) : 0);
-    }
+    for (int i = 0; i < inputs.port_count; position += tensors_at(inputs, i++))
+        copier->names[model->inputs.items[i].value] =
+            name_input(copier, &model->inputs.items[i], position, length_at(inputs, i));
     for (int i = 0; i < model->values.count; i++)
         if (is_state(&model->values.items[i])) {
             copier->names[i] = input_as(writer, position, type_for(copier, NULL, input_spec(writer, position)->dtype));
@@ -201,27 +246,60 @@ static void name_inputs(const Copier *copier) {
         }
 }
 
-static Name name_output(const Copier *copier, int position) {
-    const OnnxPort *port = &copier->model->outputs.items[position];
+// The file fails unless `count`, which is 0-d, is what it was for the example.
+static void require_count(const Copier *copier, const OnnxPort *port, Name count, DType dtype, int64_t example) {
+    Writer *writer = copier->writer;
+    Name same = NODE(writer, "Equal", add_cast(writer, count, dtype, BK_I64), INTS(writer, example));
+    add_guard(writer, add_cast(writer, same, BK_BOOL, BK_I64),
+              make_name(writer, "the model was exported for inputs that give %s a length of %" PRId64,
+                        copier->model->values.items[port->value].name, example));
+}
+
+// Fills `tensors` with the names of the call's outputs from `position` on.
+static void name_output(const Copier *copier, const OnnxPort *port, int position, int length, Name *tensors) {
+    Writer *writer = copier->writer;
     const OnnxValue *value = &copier->model->values.items[port->value];
-    const DType dtype = output_spec(copier->writer, position)->dtype;
-    if (value->on_host)
-        return add_tensor(copier->writer, NULL, value->tensor);
-    return add_cast(copier->writer, copier->names[port->value],
-                    port->dtype ? type_for(copier, NULL, port->dtype) : dtype, dtype);
+    if (value->on_host) {
+        tensors[position] = add_tensor(writer, NULL, value->tensor);
+        return;
+    }
+    Name x = copier->names[port->value];
+    if (port->is_optional || length == EMPTY_OPTIONAL)
+        require_count(copier, port, NODE(writer, "OptionalHasElement", x), BK_BOOL, length != EMPTY_OPTIONAL);
+    if (port->is_optional && length != EMPTY_OPTIONAL)
+        x = NODE(writer, "OptionalGetElement", x);
+    if (length >= 0)
+        require_count(copier, port, NODE(writer, "SequenceLength", x), BK_I64, length);
+    for (int i = 0; i < (length == ONE_TENSOR ? 1 : length); i++) {
+        const DType dtype = output_spec(writer, position + i)->dtype;
+        Name y = length < 0 ? x : NODE(writer, "SequenceAt", x, add_scalar(writer, BK_I64, i));
+        tensors[position + i] = add_cast(writer, y, port->dtype ? type_for(copier, NULL, port->dtype) : dtype, dtype);
+    }
+}
+
+bool gives_containers(const GraphCall *call) {
+    const TracedCall *traced = model_of(call) ? call->body.data : NULL;
+    bool found = false;
+    for (int i = 0; traced && i < traced->outputs.port_count; i++)
+        found |= length_at(traced->outputs, i) != ONE_TENSOR || model_of(call)->outputs.items[i].is_optional;
+    return found;
 }
 
 static Name write_loaded(Writer *writer) {
     const OnnxModel *model = model_of(writer->call);
+    const TracedCall *traced = writer->call->body.data;
     Copier copier = {writer, model, (Name *)scope_allocate(writer->scope, (size_t)model->values.count, sizeof(Name))};
-    if (!copier.names)
+    Name *outputs = (Name *)scope_allocate(writer->scope, (size_t)writer->call->output_count, sizeof(Name));
+    if (writer->scope->error)
         return "";
-    find_types(&copier);
-    name_inputs(&copier);
+    find_types(&copier, traced->inputs);
+    name_inputs(&copier, traced->inputs);
     write_nodes(&copier, 0, model->nodes.count);
+    for (int i = 0, position = 0; i < traced->outputs.port_count; position += tensors_at(traced->outputs, i++))
+        name_output(&copier, &model->outputs.items[i], position, length_at(traced->outputs, i), outputs);
     for (int i = 1; i < writer->call->output_count; i++)
-        set_output(writer, i, name_output(&copier, i));
-    return name_output(&copier, 0);
+        set_output(writer, i, outputs[i]);
+    return outputs[0];
 }
 
 const ExportRule loaded_rules[] = {{"onnx_model", write_loaded}, {0}};

@@ -4,7 +4,7 @@
 #include "core/onnx/export/writer.h"
 #include "core/onnx/import/model.h"
 
-enum { MOST_NODE_OPTIONS = 16, FEWEST_NODE_INPUTS = 5 };
+enum { MOST_NODE_OPTIONS = 16, FEWEST_NODE_INPUTS = 5, OPTIONALS_OPSET = 15 };
 
 // A node on its way from the loaded file's opset to the written one's.
 typedef struct {
@@ -23,6 +23,11 @@ typedef struct {
 // ---- loaded.c ----
 
 int newest_loaded_opset(const OpGraph *graph); // 0 if it calls no loaded model
+
+// ---- ports.c. These give null if the scope fails ----
+
+Pb__Type *declare_type(Writer *writer, const OnnxPort *port); // also null if the element type is open
+Pb__Port *declare_port(Writer *writer, Name name, const OnnxPort *port);
 
 // ---- opsets.c ----
 

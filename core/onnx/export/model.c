@@ -21,35 +21,15 @@ static Name axis_name(Writer *writer, const GraphPort *port, int axis) {
 }
 
 static Pb__Port *describe_port(Writer *writer, const GraphPort *port) {
-    struct {
-        Pb__Port port;
-        Pb__Type type;
-        Pb__TensorType tensor;
-        Pb__Shape shape;
-        Pb__Extent extents[MAX_RANK], *list[MAX_RANK];
-    } *made = scope_allocate(writer->scope, 1, sizeof *made);
-    if (!made)
-        return NULL;
     const GraphValue *value = &writer->graph->values.items[port->value];
-    const Spec *spec = &value->spec;
-    pb__port__init(&made->port);
-    pb__type__init(made->port.type = &made->type);
-    pb__tensor_type__init(made->type.tensor = &made->tensor);
-    pb__shape__init(made->tensor.shape = &made->shape);
-    made->port.name = (char *)port->name;
-    made->tensor.has_type = true;
-    made->tensor.type = onnx_type_of(spec->dtype);
-    made->shape.n_extents = (size_t)spec->rank;
-    made->shape.extents = made->list;
-    for (int axis = 0; axis < spec->rank; axis++) {
-        Pb__Extent *extent = made->list[axis] = &made->extents[axis];
-        pb__extent__init(extent);
+    OnnxPort declared = {.dtype = value->spec.dtype, .rank = value->spec.rank};
+    for (int axis = 0; axis < declared.rank; axis++) {
         const SymbolNode *node = symbol_node(writer->symbols, value->extents[axis]);
-        extent->has_size = node->kind == SYMBOL_CONSTANT || node->hint == EXTENT_DECLARED;
-        extent->size = spec->shape[axis];
-        extent->name = extent->has_size ? NULL : (char *)axis_name(writer, port, axis);
+        const bool has_size = node->kind == SYMBOL_CONSTANT || node->hint == EXTENT_DECLARED;
+        declared.shape[axis] = has_size ? value->spec.shape[axis] : -1;
+        declared.extent_names[axis] = has_size ? NULL : axis_name(writer, port, axis);
     }
-    return &made->port;
+    return declare_port(writer, port->name, &declared);
 }
 
 static Pb__Port **describe_ports(Writer *writer, const GraphPorts *ports) {

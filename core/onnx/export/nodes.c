@@ -44,7 +44,7 @@ static Name claim(Writer *writer, Name name) {
     return name;
 }
 
-static Name fresh_name(Writer *writer, const char *stem) {
+Name unused_name(Writer *writer, const char *stem) {
     Name name;
     do
         name = make_name(writer, "%s_%d", stem, writer->serial++);
@@ -55,7 +55,7 @@ static Name fresh_name(Writer *writer, const char *stem) {
 
 // The name itself unless it is empty or in use.
 static Name take_name(Writer *writer, Name name) {
-    return *name && !dict_get_string(writer->taken, name) ? claim(writer, name) : fresh_name(writer, name);
+    return *name && !dict_get_string(writer->taken, name) ? claim(writer, name) : unused_name(writer, name);
 }
 
 Name add_node(Writer *writer, const char *kind, const Name *inputs, int count) {
@@ -86,7 +86,7 @@ Name add_output(Writer *writer) {
     if (writer->scope->error)
         return "";
     Pb__Node *node = writer->nodes.items[writer->nodes.count - 1];
-    return node->outputs[node->n_outputs++] = (char *)fresh_name(writer, node->kind);
+    return node->outputs[node->n_outputs++] = (char *)unused_name(writer, node->kind);
 }
 
 void name_node(Writer *writer, Name name) {
@@ -150,7 +150,7 @@ static Pb__Tensor *add_initializer(Writer *writer, Name name, DType dtype, int r
     if (!tensor)
         return NULL;
     pb__tensor__init(tensor);
-    tensor->name = (char *)(name ? take_name(writer, name) : fresh_name(writer, "constant"));
+    tensor->name = (char *)(name ? take_name(writer, name) : unused_name(writer, "constant"));
     tensor->n_shape = (size_t)rank;
     tensor->shape = copy_ints(writer, shape, rank);
     tensor->has_type = tensor->has_raw = true;

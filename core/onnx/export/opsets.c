@@ -119,12 +119,16 @@ static const struct {
     {"Reshape", 14, "allowzero"},
     {"BatchNormalization", 14, "training_mode"},
     {"CastLike", 15},
+    {"Optional OptionalGetElement OptionalHasElement", OPTIONALS_OPSET},
     {"Shape", 15, "start"},
     {"GridSample", 16},
     {"ScatterElements ScatterND", 16, "reduction"},
-    {"LayerNormalization", 17},
+    {"LayerNormalization SequenceMap", 17},
+    {"OptionalGetElement OptionalHasElement", 18}, // which then began to take other values too
     {"BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CenterCropPad Mish", 18},
     {REDUCTIONS, 18, "noop_with_empty_axes"},
+    {"ScatterElements ScatterND", 18, "reduction", "max"},
+    {"ScatterElements ScatterND", 18, "reduction", "min"},
     {"LpPool", 18, "ceil_mode"},
     {"LpPool", 18, "dilations"},
     {"Resize", 18, "antialias"},
@@ -139,7 +143,7 @@ static const struct {
     {"RMSNormalization", 23},
     {"DequantizeLinear", 23, "output_dtype"},
     {"QuantizeLinear", 23, "precision"},
-    {"Swish", 24},
+    {"Swish TensorScatter", 24},
     {"CumProd", 26},
 };
 
@@ -247,11 +251,27 @@ static void spread_over_groups(NodeCopy *copy) {
     }
 }
 
+// Without `spatial`, the statistics of an input (N, C, ...) may be (C, ...). They then fit it as (N, C * ..., 1).
+static void flatten_features(NodeCopy *copy) {
+    Writer *writer = copy->writer;
+    for (int i = 1; i < copy->node->input_count; i++)
+        copy->inputs[i] = NODE(writer, "Reshape", copy->inputs[i], INTS(writer, -1));
+    copy->result_shape = NODE(writer, "Shape", copy->inputs[0]);
+    Name shape = NODE(writer, "Concat", INTS(writer, 0), NODE(writer, "Shape", copy->inputs[1]), INTS(writer, -1));
+    set_int(writer, "axis", 0);
+    copy->inputs[0] = NODE(writer, "Reshape", copy->inputs[0], shape);
+}
+
 static void change_meanings(NodeCopy *copy) {
     if (rises_to(copy, 7))
         leave_opset_6(copy);
-    if (rises_to(copy, 9))
-        take(copy, "spatial");
+    if (is(copy, "BatchNormalization") && find(copy, "spatial") && !take(copy, "spatial").integer)
+        flatten_features(copy);
+    if (is(copy, "SequenceEmpty") && !find(copy, "dtype")) // so that it follows a converted layer
+        put(copy, (Option){"dtype", BK_F32, .type = PB_INT, .is_dtype = true});
+    if (is(copy, "Loop")) // it has these two inputs even if they are empty
+        for (int i = 0; i < 2; i++)
+            copy->inputs[i] = or_empty(copy->inputs[i]);
     if (is(copy, "Scatter"))
         copy->kind = "ScatterElements";
     if (is(copy, "Resize Upsample") && rises_to(copy, 11))

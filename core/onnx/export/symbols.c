@@ -127,6 +127,12 @@ Name add_positions(Writer *writer, Symbol count, DType dtype) {
 
 // ONNX cannot assert. So a guard is a Gather whose index is out of range where it fails, and which says why in its
 // name.
+void add_guard(Writer *writer, Name holds, Name message) {
+    Name one = add_symbol(writer, constant(writer, 1));
+    writer->gate = NODE(writer, "Gather", writer->gate ? writer->gate : one, NODE(writer, "Sub", one, holds));
+    name_node(writer, message);
+}
+
 static void write_guard(Writer *writer, SymbolGuard guard) {
     Text text = {0};
     symbol_describe(writer->symbols, guard.condition, &text);
@@ -137,9 +143,8 @@ static void write_guard(Writer *writer, SymbolGuard guard) {
             "the model needs %s, so a dynamic axis could hardly change. A size that becomes a plain number there, or "
             "bounds a loop, is fixed. Compute with the size itself, or leave that axis fixed",
             condition);
-    Name holds = add_symbol(writer, guard.condition), one = add_symbol(writer, constant(writer, 1));
-    writer->gate = NODE(writer, "Gather", writer->gate ? writer->gate : one, NODE(writer, "Sub", one, holds));
-    name_node(writer, make_name(writer, "the model was exported for sizes with %s", condition));
+    add_guard(writer, add_symbol(writer, guard.condition),
+              make_name(writer, "the model was exported for sizes with %s", condition));
 }
 
 void write_guards(Writer *writer, int values_written) {

@@ -47,6 +47,9 @@ struct ExportRule {
 extern const ExportRule elementwise_rules[], shape_rules[], window_rules[], network_rules[], loaded_rules[];
 extern const ExportRule attention_rules[];
 
+// Whether the call is a loaded model's that gives sequences or optionals, whose lengths the file must check.
+bool gives_containers(const GraphCall *call);
+
 extern const ExportRule rule_by_record; // for an op that they lack, if its record has an ONNX name or a formula
 
 // One of elementwise.c's expressions, such as "Mul(x, Sigmoid(y))", over values of `dtype`.
@@ -61,6 +64,7 @@ static inline DType widened_type(DType dtype) { return is_narrow(dtype) ? BK_I32
 // ---- nodes.c: nodes and constants ----
 
 PRINTF_LIKE(2) Name make_name(Writer *writer, const char *format, ...);
+Name unused_name(Writer *writer, const char *stem);
 // Notes that this call cannot be exported.
 PRINTF_LIKE(2) Name cannot(Writer *writer, const char *format, ...);
 
@@ -135,6 +139,8 @@ Name add_slice(Writer *writer, Name x, int axis, Symbol start, Symbol stop);
 // 0, 1, 2...
 Name add_positions(Writer *writer, Symbol count, DType dtype);
 
+// Makes the file fail, with this message, unless the vector `holds` is [1].
+void add_guard(Writer *writer, Name holds, Name message);
 // Writes the pending guards that depend only on the first `values_written` values.
 void write_guards(Writer *writer, int values_written);
 // A new node that gives the value, once all guards have held.

@@ -3,7 +3,7 @@
 
 #include "core/onnx/import/model.h"
 
-enum { MAX_NODES = 200000, MAX_REPEATED_BYTES = 256 << 20 };
+enum { MAX_REPEATED_BYTES = 256 << 20 };
 
 static int find_value(Loader *loader, const char *name) {
     const int value = find_number(loader->visible, name);
@@ -13,16 +13,27 @@ static int find_value(Loader *loader, const char *name) {
 
 static int add_value(Loader *loader, const char *name, Source source, Tensor *tensor) {
     OnnxModel *model = loader->model;
-    const OnnxValue value = {model_string(loader, name), source, tensor};
+    const OnnxValue value = {model_string(loader, name),
+                             source,
+                             tensor,
+                             .known = source != SOURCE_INPUT,
+                             .depth = loader->depth,
+                             .hides = ABSENT,
+                             .last_use = ABSENT};
     return scope_check_memory(loader->scope, ARRAY_PUSH(&model->values, value)) ? model->values.count - 1 : ABSENT;
 }
 
-static int publish(Loader *loader, const char *name, int value) {
+// A subgraph may reuse a name of the graphs around it.
+static int publish(Loader *loader, const char *name, int number) {
+    OnnxValue *values = loader->model->values.items;
+    const int same = find_number(loader->visible, name);
     if (REQUIRE(loader->scope, *or_empty(name), BK_ERROR_FORMAT, "a value has no name") &&
-        REQUIRE(loader->scope, find_number(loader->visible, name) == ABSENT, BK_ERROR_FORMAT,
-                "two values are named \"%s\"", name))
-        set_number(loader->scope, loader->visible, name, value);
-    return value;
+        REQUIRE(loader->scope, same == ABSENT || values[same].depth < loader->depth, BK_ERROR_FORMAT,
+                "two values are named \"%s\"", name)) {
+        values[number].hides = same;
+        set_number(loader->scope, loader->visible, name, number);
+    }
+    return number;
 }
 
 static int define(Loader *loader, const char *name, Source source, Tensor *tensor) {
@@ -36,30 +47,6 @@ static int add_node(Loader *loader, OnnxNode node) {
                 MAX_NODES))
         scope_check_memory(loader->scope, ARRAY_PUSH(&loader->model->nodes, node));
     return position;
-}
-
-static void load_port(Loader *loader, const Pb__Port *from, OnnxPort *port) {
-    const Pb__Type *type = from->type;
-    port->rank = -1;
-    if (type && (type->sequence || type->map || type->sparse || type->maybe))
-        note_missing(loader, "%s as inputs or outputs",
-                     type->sequence ? "sequences"
-                     : type->map    ? "maps"
-                     : type->sparse ? "sparse tensors"
-                                    : "optionals");
-    if (!type || !type->tensor)
-        return;
-    port->dtype = type->tensor->type ? load_type(loader, type->tensor->type) : 0;
-    const Pb__Shape *shape = type->tensor->shape;
-    if (shape && shape->n_extents > MAX_RANK)
-        note_missing(loader, "tensors of more than %d axes", MAX_RANK);
-    else if (shape)
-        port->rank = (int)shape->n_extents;
-    for (int axis = 0; shape && axis < port->rank; axis++) {
-        const Pb__Extent *extent = shape->extents[axis];
-        port->shape[axis] = extent->has_size ? MAX(extent->size, -1) : -1;
-        port->extent_names[axis] = extent->name ? model_string(loader, extent->name) : NULL;
-    }
 }
 
 static void load_initializers(Loader *loader, const Pb__Graph *graph) {
@@ -91,46 +78,101 @@ static void check_four_bits(Loader *loader, int number, const Operator *reader) 
 
 static void load_nodes(Loader *loader, const Pb__Graph *graph);
 
-// The names that a subgraph defines are its own.
-static void hide_since(Loader *loader, int first) {
-    for (int value = first; value < loader->model->values.count && !loader->scope->error; value++) {
-        loader->model->values.items[value].local = true;
-        set_number(loader->scope, loader->visible, loader->model->values.items[value].name, ABSENT);
-    }
-}
-
-// The branch's nodes, then one that hands each result to the If's own output.
-static void load_branch(Loader *loader, const Pb__Attribute *branch, const OnnxNode *node) {
-    const Pb__Graph *graph = branch ? branch->graph : NULL;
-    if (!REQUIRE(loader->scope, graph && !graph->n_inputs && graph->n_outputs == (size_t)node->output_count,
-                 BK_ERROR_FORMAT, "it needs two branches, with no inputs and as many outputs as it has"))
-        return;
+static void load_inputs(Loader *loader, const Pb__Graph *graph, OnnxPorts *inputs) {
+    inputs->items = model_allocate(loader, graph->n_inputs, sizeof(OnnxPort));
     const int first = loader->model->values.count;
     load_initializers(loader, graph);
-    load_nodes(loader, graph);
-    int *results = model_allocate(loader, graph->n_outputs, sizeof *results);
-    for (int i = 0; i < node->output_count && !loader->scope->error; i++) {
-        load_port(loader, graph->outputs[i], &(OnnxPort){0});
-        results[i] = find_value(loader, graph->outputs[i]->name);
-        check_four_bits(loader, results[i], NULL);
-        add_node(loader, (OnnxNode){operator_find("Identity"), node->name, &results[i], &node->outputs[i], 1, 1});
+    const int end = loader->model->values.count;
+    for (size_t i = 0; i < graph->n_inputs && !loader->scope->error; i++) {
+        const int same = find_number(loader->visible, graph->inputs[i]->name);
+        if (same >= first && same < end) // older files list their weights as inputs too
+            continue;
+        OnnxPort *port = &inputs->items[inputs->count++];
+        port->value = define(loader, graph->inputs[i]->name, SOURCE_INPUT, NULL);
+        load_port_type(loader, graph->inputs[i]->type, port);
     }
-    hide_since(loader, first);
 }
 
-static void load_if(Loader *loader, const Pb__Node *from, const OnnxNode *node) {
-    OnnxNode jump = *node;
-    jump.output_count = 0;
-    jump.branch_outputs = node->output_count;
-    const int test = add_node(loader, jump);
-    load_branch(loader, find_attribute(from, "then_branch"), node);
-    jump.input_count = 0;
-    const int middle = add_node(loader, jump);
-    load_branch(loader, find_attribute(from, "else_branch"), node);
-    if (loader->scope->error)
-        return;
-    loader->model->nodes.items[test].skips_to = middle + 1;
-    loader->model->nodes.items[middle].skips_to = loader->model->nodes.count;
+static void load_outputs(Loader *loader, const Pb__Graph *graph, OnnxPorts *outputs) {
+    outputs->items = model_allocate(loader, graph->n_outputs, sizeof(OnnxPort));
+    for (size_t i = 0; i < graph->n_outputs && !loader->scope->error; i++) {
+        OnnxPort *port = &outputs->items[outputs->count++];
+        port->value = find_number(loader->visible, graph->outputs[i]->name);
+        REQUIRE(loader->scope, port->value != ABSENT, BK_ERROR_FORMAT, "nothing gives its output \"%s\"",
+                or_empty(graph->outputs[i]->name));
+        check_four_bits(loader, port->value, NULL);
+        load_port_type(loader, graph->outputs[i]->type, port);
+    }
+}
+
+// `to` then counts as known, until assign_roles() finds that something which it is handed is not.
+static void add_handover(Loader *loader, int from, int to) {
+    OnnxModel *model = loader->model;
+    scope_check_memory(loader->scope, ARRAY_PUSH(&model->handovers, (Handover){from, to, model->nodes.count}));
+    model->values.items[to].known = true;
+}
+
+static void wire_inputs(Loader *loader, const OnnxNode *node, Wiring wiring, const OnnxPort *inputs) {
+    const int first = wiring.counts ? 2 : 0;
+    for (int i = 0; i < first; i++) // the host makes these
+        loader->model->values.items[inputs[i].value].known = true;
+    for (int i = first; i < first + wiring.carried; i++)
+        add_handover(loader, node->inputs[i], inputs[i].value);
+}
+
+static void wire_outputs(Loader *loader, const OnnxNode *node, Wiring wiring, const Subgraph *graph) {
+    const OnnxPort *outputs = graph->outputs.items;
+    if (wiring.counts)
+        loader->model->values.items[outputs++->value].read = true;
+    for (int i = 0; i < wiring.carried; i++) {
+        const int input = graph->inputs.items[wiring.counts ? i + 2 : i].value;
+        add_handover(loader, outputs[i].value, input);
+        add_handover(loader, input, node->outputs[i]);
+    }
+    for (int i = 0; wiring.chooses && i < node->output_count; i++)
+        add_handover(loader, outputs[i].value, node->outputs[i]);
+}
+
+static bool require_ports(Loader *loader, const char *name, const char *noun, int count, int wanted) {
+    return REQUIRE(loader->scope, count == wanted, BK_ERROR_FORMAT, "its %s has %d %ss, but needs %d", name, count,
+                   noun, wanted);
+}
+
+// Null if the scope fails.
+static Subgraph *load_subgraph(Loader *loader, const OnnxNode *node, Wiring wiring, const Pb__Attribute *from) {
+    OnnxModel *model = loader->model;
+    Subgraph *graph = model_allocate(loader, 1, sizeof *graph);
+    if (!REQUIRE(loader->scope, from->graph, BK_ERROR_FORMAT, "its attribute %s holds no graph", from->name))
+        return NULL;
+    const int first_value = model->values.count;
+    *graph = (Subgraph){.first = model->nodes.count, .depth = ++loader->depth};
+    load_inputs(loader, from->graph, &graph->inputs);
+    if (require_ports(loader, from->name, "input", graph->inputs.count, wiring.input_count))
+        wire_inputs(loader, node, wiring, graph->inputs.items);
+    load_nodes(loader, from->graph);
+    load_outputs(loader, from->graph, &graph->outputs);
+    if (require_ports(loader, from->name, "output", graph->outputs.count, wiring.output_count))
+        wire_outputs(loader, node, wiring, graph);
+    graph->end = model->nodes.count;
+    for (int i = first_value; i < model->values.count; i++) // the names that a subgraph defines are its own
+        if (model->values.items[i].depth == loader->depth)
+            set_number(loader->scope, loader->visible, model->values.items[i].name, model->values.items[i].hides);
+    loader->depth--;
+    return loader->scope->error ? NULL : graph;
+}
+
+static void load_with_subgraphs(Loader *loader, const Pb__Node *from, const OnnxNode *node) {
+    OnnxModel *model = loader->model;
+    const Wiring wiring = node->kind->wiring(loader->scope, node);
+    const int position = add_node(loader, *node);
+    for (int i = 0; i < node->output_count; i++)
+        model->values.items[node->outputs[i]].known = false;
+    Option *options = (Option *)node->options;
+    for (int i = 0; i < node->option_count && !loader->scope->error; i++)
+        if (options[i].type == PB_GRAPH)
+            options[i].graph = load_subgraph(loader, node, wiring, find_attribute(from, options[i].name));
+    if (!loader->scope->error)
+        model->nodes.items[position].inner_count = model->nodes.count - position - 1;
 }
 
 static Tensor *constant_of(Loader *loader, Scope *scope, const OnnxNode *node) {
@@ -198,7 +240,7 @@ static void check_ports(Loader *loader, const OnnxNode *node) {
 
 static const Operator *find_operator(Loader *loader, const Pb__Node *from) {
     const char *domain = or_empty(from->domain), *name = or_empty(from->kind);
-    const bool standard = !*domain || strcmp(domain, "ai.onnx") == 0;
+    const bool standard = is_standard_domain(domain);
     char qualified[64];
     snprintf(qualified, sizeof qualified, "%s.%s", domain, name);
     const Operator *kind = operator_find(standard ? name : qualified);
@@ -219,19 +261,15 @@ static void survey_subgraphs(Loader *loader, const Pb__Node *from) {
 }
 
 static void load_node(Loader *loader, const Pb__Node *from) {
+    const Operator *kind = find_operator(loader, from);
     size_t output_count = from->n_outputs;
-    while (output_count && !*from->outputs[output_count - 1])
+    while (!(kind && kind->wiring) && output_count && !*from->outputs[output_count - 1])
         output_count--;
     int *inputs = model_allocate(loader, from->n_inputs + output_count, sizeof *inputs);
     if (!inputs)
         return;
     int *outputs = inputs + from->n_inputs;
-    OnnxNode node = {find_operator(loader, from),
-                     model_string(loader, from->name),
-                     inputs,
-                     outputs,
-                     (int)from->n_inputs,
-                     (int)output_count};
+    OnnxNode node = {kind, model_string(loader, from->name), inputs, outputs, (int)from->n_inputs, (int)output_count};
     for (size_t i = 0; i < from->n_inputs; i++)
         inputs[i] = *from->inputs[i] ? find_value(loader, from->inputs[i]) : ABSENT;
     for (size_t i = 0; i < output_count; i++)
@@ -245,10 +283,10 @@ static void load_node(Loader *loader, const Pb__Node *from) {
     const char *lack = node.kind && node.kind->lacks ? node.kind->lacks(&node, loader->model->opset) : NULL;
     if (lack)
         note_missing(loader, "%s %s", node.kind->name, lack);
-    if (!node.kind)
+    if (!node.kind || lack)
         survey_subgraphs(loader, from);
-    else if (node.kind == operator_find("If"))
-        load_if(loader, from, &node);
+    else if (node.kind->wiring)
+        load_with_subgraphs(loader, from, &node);
     else if (!load_as_tensor(loader, &node))
         add_node(loader, node);
     for (size_t i = 0; i < output_count; i++)
@@ -267,27 +305,8 @@ static void load_nodes(Loader *loader, const Pb__Graph *graph) {
 }
 
 void load_graph(Loader *loader, const Pb__Graph *graph) {
-    OnnxPorts *inputs = &loader->model->inputs, *outputs = &loader->model->outputs;
     REQUIRE(loader->scope, graph->n_outputs, BK_ERROR_FORMAT, "its graph has no output");
-    inputs->items = model_allocate(loader, graph->n_inputs, sizeof(OnnxPort));
-    outputs->items = model_allocate(loader, graph->n_outputs, sizeof(OnnxPort));
-    load_initializers(loader, graph);
-    const int initializers = loader->model->values.count;
-    for (size_t i = 0; i < graph->n_inputs && !loader->scope->error; i++) {
-        const int same = find_number(loader->visible, graph->inputs[i]->name);
-        if (same != ABSENT && same < initializers) // older files list their weights as inputs too
-            continue;
-        OnnxPort *port = &inputs->items[inputs->count++];
-        port->value = define(loader, graph->inputs[i]->name, SOURCE_INPUT, NULL);
-        load_port(loader, graph->inputs[i], port);
-    }
+    load_inputs(loader, graph, &loader->model->inputs);
     load_nodes(loader, graph);
-    for (size_t i = 0; i < graph->n_outputs && !loader->scope->error; i++) {
-        OnnxPort *port = &outputs->items[outputs->count++];
-        port->value = find_number(loader->visible, graph->outputs[i]->name);
-        REQUIRE(loader->scope, port->value != ABSENT, BK_ERROR_FORMAT, "nothing gives its output \"%s\"",
-                or_empty(graph->outputs[i]->name));
-        check_four_bits(loader, port->value, NULL);
-        load_port(loader, graph->outputs[i], port);
-    }
+    load_outputs(loader, graph, &loader->model->outputs);
 }

@@ -10,22 +10,23 @@ static void destroy_model(void *data) {
     release(scope_close(&model->memory));
     free(model->values.items);
     free(model->nodes.items);
+    free(model->handovers.items);
     free(model);
 }
 
 static void forward(Scope *scope, Layer *layer, Tensors inputs, Tensor **outputs, int output_count) {
-    (tracer_of(scope) ? trace_model : run_model)(scope, layer, inputs, outputs, output_count);
+    const Arguments made =
+        (tracer_of(scope) ? trace_model : call_model)(scope, layer, plain_arguments(inputs), output_count);
+    take_tensors(scope, layer->data, made, outputs);
 }
 
 const LayerType onnx_layer = {forward, destroy_model};
 
 static void load_opset(Loader *loader, const Pb__Model *from) {
     int64_t opset = from->n_opsets ? NEWEST_OPSET : 0; // a model may use only other domains
-    for (size_t i = 0; i < from->n_opsets; i++) {
-        const char *domain = or_empty(from->opsets[i]->domain);
-        if (!*domain || strcmp(domain, "ai.onnx") == 0)
+    for (size_t i = 0; i < from->n_opsets; i++)
+        if (is_standard_domain(from->opsets[i]->domain))
             opset = from->opsets[i]->version;
-    }
     REQUIRE(loader->scope, opset > 0, BK_ERROR_FORMAT, "it is truncated, or not an ONNX model: it names no opset");
     if (opset < OLDEST_OPSET || opset > NEWEST_OPSET)
         note_missing(loader, "opset %" PRId64 " (it reads %d to %d)", opset, OLDEST_OPSET, NEWEST_OPSET);
@@ -55,6 +56,13 @@ Layer *onnx_load_message(Scope *scope, const Pb__Model *from, const char *path, 
     return scope->error ? NULL : layer;
 }
 
+static Pb__Model *decode_message(Scope *scope, const void *data, size_t bytes) {
+    Pb__Model *model = unpack_model(scope, data, bytes);
+    if (model)
+        inline_functions(scope, model);
+    return model;
+}
+
 Pb__Model *onnx_read(Scope *scope, const char *path) {
     InputFile file;
     if (!scope_check(scope, file_open(path, &file)))
@@ -68,7 +76,7 @@ Pb__Model *onnx_read(Scope *scope, const char *path) {
     void *data = scope->error ? NULL : scope_allocate(&reading, bytes, 1);
     const bool read = data && scope_check(scope, file_read(&file, 0, data, bytes));
     file_close(&file);
-    Pb__Model *model = read ? unpack_model(scope, data, bytes) : NULL;
+    Pb__Model *model = read ? decode_message(scope, data, bytes) : NULL;
     scope_check(scope, scope_close(&reading));
     return scope->error ? NULL : model;
 }
@@ -78,7 +86,7 @@ Layer *onnx_load(Scope *scope, const char *path, Device *device) {
 }
 
 Layer *onnx_decode(Scope *scope, const void *data, size_t bytes, Device *device) {
-    return onnx_load_message(scope, unpack_model(scope, data, bytes), NULL, device);
+    return onnx_load_message(scope, decode_message(scope, data, bytes), NULL, device);
 }
 
 static void describe_ports(const OnnxModel *model, OnnxPorts ports, Text *json) {
@@ -86,6 +94,8 @@ static void describe_ports(const OnnxModel *model, OnnxPorts ports, Text *json) 
         const OnnxPort *port = &ports.items[i];
         text_add(json, "%s{\"name\": ", i ? ", " : "");
         text_add_json(json, model->values.items[port->value].name);
+        text_add(json, "%s%s", port->is_sequence ? ", \"sequence\": true" : "",
+                 port->is_optional ? ", \"optional\": true" : "");
         if (port->dtype)
             text_add(json, ", \"dtype\": \"%s\"", dtype_name(port->dtype));
         else

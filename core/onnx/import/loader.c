@@ -39,6 +39,32 @@ DType load_type(Loader *loader, int64_t type) {
     return dtype;
 }
 
+void load_port_type(Loader *loader, const Pb__Type *type, OnnxPort *port) {
+    port->rank = -1;
+    port->is_optional = type && type->maybe;
+    type = port->is_optional ? type->maybe->element : type;
+    port->is_sequence = type && type->sequence;
+    type = port->is_sequence ? type->sequence->element : type;
+    if (type && (type->map || type->sparse || type->sequence || type->maybe))
+        note_missing(loader, "%s",
+                     type->map      ? "maps"
+                     : type->sparse ? "sparse tensors"
+                                    : "nested sequences or optionals");
+    if (!type || !type->tensor)
+        return;
+    port->dtype = type->tensor->type ? load_type(loader, type->tensor->type) : 0;
+    const Pb__Shape *shape = type->tensor->shape;
+    if (shape && shape->n_extents > MAX_RANK)
+        note_missing(loader, "tensors of more than %d axes", MAX_RANK);
+    else if (shape)
+        port->rank = (int)shape->n_extents;
+    for (int axis = 0; shape && axis < port->rank; axis++) {
+        const Pb__Extent *extent = shape->extents[axis];
+        port->shape[axis] = extent->has_size ? MAX(extent->size, -1) : -1;
+        port->extent_names[axis] = extent->name ? model_string(loader, extent->name) : NULL;
+    }
+}
+
 int find_number(const Dict *numbers, const char *name) {
     const char *digits = dict_get_string(numbers, or_empty(name));
     return digits ? (int)strtol(digits, NULL, 10) : ABSENT;

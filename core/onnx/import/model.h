@@ -5,8 +5,10 @@
 #include "core/onnx/format.h"
 #include "core/onnx/operators/operator.h"
 
+enum { MAX_NODES = 200000, MAX_NESTING = 64 }; // the second of subgraphs and function calls together
+
 typedef enum {
-    SOURCE_INPUT,
+    SOURCE_INPUT, // of the model or of a subgraph
     SOURCE_INITIALIZER,
     SOURCE_CONSTANT, // of a Constant node
     SOURCE_NODE,
@@ -18,30 +20,25 @@ typedef struct {
     Tensor *tensor;    // for an initializer or a constant
     bool on_host;      // `tensor` is not part of the layer's state
     bool known;        // it follows from shapes and constants alone
+    bool read;         // by the host
     bool steers;       // the host reads it, or something known that is computed from it
     bool statistic;    // a running mean or variance
     bool quantization; // a scale or a zero point
     bool four_bits;    // `tensor` holds 4-bit integers, one in each byte
-    bool local;        // to a branch of an If
-    int last_use;      // the node after which it can go
+    int depth;         // the number of subgraphs around it
+    int hides;         // the value that has its name outside its subgraph, or ABSENT
+    int last_use;      // the node after which it can go, or ABSENT
+    int next_drop;     // another value that can go then, or ABSENT
     DType file_dtype;  // of `tensor`, which converting the layer may change
 } OnnxValue;
 
 static inline bool is_state(const OnnxValue *value) { return value->tensor && !value->on_host; }
 
-// An input or output of the model, as the file declares it.
+// A value that is handed into or out of a subgraph as it is.
 typedef struct {
-    int value;
-    DType dtype; // 0 if open
-    int rank;    // -1 if open
-    int64_t shape[MAX_RANK];
-    const char *extent_names[MAX_RANK]; // of the open extents, which are -1. May be null
-} OnnxPort;
-
-typedef struct {
-    OnnxPort *items;
-    int count;
-} OnnxPorts;
+    int from, to;
+    int position; // of the first node that comes after that
+} Handover;
 
 typedef struct {
     Scope memory; // owns the names, lists and tensors
@@ -49,6 +46,7 @@ typedef struct {
     Device *device, *host;
     ARRAY(OnnxValue) values;
     ARRAY(OnnxNode) nodes;
+    ARRAY(Handover) handovers; // in order
     OnnxPorts inputs, outputs;
     Tensor *first_state; // shows where the layer has been moved to. Null if it has no state
 } OnnxModel;
@@ -61,6 +59,7 @@ typedef struct {
     Dict *missing;    // its strings' names are what the model needs and Briki lacks
     Dict *visible;    // its strings map the name of each value that is in scope to its number
     Dict *files;      // its strings' names identify the files of external data that have been opened
+    int depth;        // of the subgraph that is being loaded
     int64_t repeated_bytes, external_bytes;
     double file_bytes; // the sizes of `files` together, which sparse ones could take past any integer
 } Loader;
@@ -75,6 +74,7 @@ Tensor *model_keep(Loader *loader, Tensor *tensor);
 void note_missing(Loader *loader, const char *format, ...) PRINTF_LIKE(2);
 // 0, and noted as missing, for one that Briki lacks.
 DType load_type(Loader *loader, int64_t type);
+void load_port_type(Loader *loader, const Pb__Type *type, OnnxPort *port); // `type` may be null
 
 // Numbers by name, kept among a dictionary's strings. An unknown name gives ABSENT.
 int find_number(const Dict *numbers, const char *name);
@@ -84,6 +84,8 @@ const char *node_label(const Pb__Node *node); // its name, or else that of its o
 
 // ---- The steps of loading, each in a file of its own ----
 
+// Puts the nodes of the model's own functions in the places of their calls.
+void inline_functions(Scope *scope, Pb__Model *model);
 static inline bool has_four_bits(const Pb__Tensor *tensor) {
     return tensor->type == PB_UINT4 || tensor->type == PB_INT4;
 }
@@ -121,9 +123,37 @@ void choose_precision(Task *task, const OnnxModel *model);
 // Whether an output of a finished task is float32 that stands for float16.
 bool is_widened(const Task *task, int output);
 
+enum { ONE_TENSOR = -1, EMPTY_OPTIONAL = -2 };
+
+// A model's inputs or outputs, with the tensors of each sequence spread out.
+typedef struct {
+    Tensors tensors;
+    int port_count;
+    const int *lengths; // for each port: that of its sequence, or one of the two above. Null if all are ONE_TENSOR
+} Arguments;
+
+static inline Arguments plain_arguments(Tensors tensors) { return (Arguments){tensors, tensors.count}; }
+static inline int length_at(Arguments arguments, int port) {
+    return arguments.lengths ? arguments.lengths[port] : ONE_TENSOR;
+}
+static inline int tensors_at(Arguments arguments, int port) {
+    return length_at(arguments, port) == ONE_TENSOR ? 1 : MAX(length_at(arguments, port), 0);
+}
+
 // Fails the scope unless the model takes these inputs, and has so many outputs.
-void check_call(Scope *scope, const OnnxModel *model, Tensors inputs, int output_count);
+void check_call(Scope *scope, const OnnxModel *model, Arguments inputs, int output_count);
+// Fails the scope unless each output is one tensor.
+void take_tensors(Scope *scope, const OnnxModel *model, Arguments outputs, Tensor **tensors);
+// Gives the first outputs, which the scope owns. There are none if it fails.
+Arguments call_model(Scope *scope, Layer *layer, Arguments inputs, int output_count);
+// The same for a model that takes and gives only tensors.
 void run_model(Scope *scope, Layer *layer, Tensors inputs, Tensor **outputs, int output_count);
-// Takes the place of run_model() while a graph is traced.
-void trace_model(Scope *scope, Layer *layer, Tensors inputs, Tensor **outputs, int output_count);
+// Takes the place of call_model() while a graph is traced.
+Arguments trace_model(Scope *scope, Layer *layer, Arguments inputs, int output_count);
+
+// The `data` of such a call in a graph. The tensors of both are left out.
+typedef struct {
+    Arguments inputs, outputs;
+} TracedCall;
+
 extern const Op op_onnx_model;

@@ -25,9 +25,9 @@ static bool next_declared(const char **list, Declared *declared) {
 static const struct {
     const char *name;
     int type;
-} plain_types[] = {{"int", PB_INT},       {"flag", PB_INT},    {"type", PB_INT},
-                   {"float", PB_FLOAT},   {"ints", PB_INTS},   {"floats", PB_FLOATS},
-                   {"tensor", PB_TENSOR}, {"graph", PB_GRAPH}, {"string", PB_STRING}};
+} plain_types[] = {{"int", PB_INT},       {"flag", PB_INT},       {"type", PB_INT},      {"float", PB_FLOAT},
+                   {"ints", PB_INTS},     {"floats", PB_FLOATS},  {"tensor", PB_TENSOR}, {"graph", PB_GRAPH},
+                   {"string", PB_STRING}, {"value_type", PB_TYPE}};
 
 // 0 for a list of choices.
 static int plain_type(const Declared *declared) {
@@ -84,6 +84,11 @@ static void read_plain(Loader *loader, const Declared *declared, const Pb__Attri
         scope_nest(&scope, loader->scope);
         option->tensor = model_keep(loader, load_tensor(loader, &scope, from->tensor));
         scope_check(loader->scope, scope_close(&scope));
+    } else if (from->type == PB_TYPE) {
+        OnnxPort *port = model_allocate(loader, 1, sizeof *port);
+        if (port)
+            load_port_type(loader, from->value_type, port);
+        option->value_type = port;
     }
 }
 
@@ -103,9 +108,13 @@ static bool is_declared(const char *list, const char *name) {
 
 void load_options(Loader *loader, const Pb__Node *from, OnnxNode *node) {
     const char *list = node->kind->options;
-    for (size_t i = 0; i < from->n_attributes; i++)
-        if (!is_declared(list, or_empty(from->attributes[i]->name)))
-            note_missing(loader, "%s with the attribute %s", node->kind->name, or_empty(from->attributes[i]->name));
+    for (size_t i = 0; i < from->n_attributes; i++) {
+        const char *name = or_empty(from->attributes[i]->name);
+        if (!is_declared(list, name))
+            note_missing(loader, "%s with the attribute %s", node->kind->name, name);
+        REQUIRE(loader->scope, !*or_empty(from->attributes[i]->reference), BK_ERROR_FORMAT,
+                "its attribute %s refers to one of a function, but it is in none", name);
+    }
     size_t room = 0;
     for (const char *at = or_empty(list); *at; at++)
         room += *at == ':';

@@ -3,29 +3,55 @@
 #include "core/graph/graph.h"
 #include "core/onnx/import/model.h"
 
-static void find_known(OnnxModel *model) {
-    OnnxValue *values = model->values.items;
-    for (int i = 0; i < model->values.count; i++)
-        values[i].known = values[i].tensor;
+// A loop hands values back to its start, so one sweep over the nodes may not tell all. Real models need two or three.
+enum { MOST_SWEEPS = 16 };
+
+static void mark_inputs(OnnxModel *model) {
     for (int position = 0; position < model->nodes.count; position++) {
         const OnnxNode *node = &model->nodes.items[position];
-        bool known = !node->kind->random;
         for (int i = 0; i < node->input_count; i++) {
             if (node->inputs[i] == ABSENT)
                 continue;
             const InputPort port = operator_input(node->kind, i);
-            known &= values[node->inputs[i]].known || port.form_only;
-            values[node->inputs[i]].statistic |= port.statistic;
-            values[node->inputs[i]].quantization |= port.quantization;
-            values[node->inputs[i]].last_use = position;
-        }
-        for (int i = 0; i < node->output_count; i++) {
-            values[node->outputs[i]].known |= known;
-            values[node->outputs[i]].last_use = position;
+            OnnxValue *value = &model->values.items[node->inputs[i]];
+            value->read |= port.read;
+            value->statistic |= port.statistic;
+            value->quantization |= port.quantization;
         }
     }
-    for (int i = 0; i < model->outputs.count; i++)
-        values[model->outputs.items[i].value].last_use = model->nodes.count;
+}
+
+static bool gives_known(const OnnxModel *model, const OnnxNode *node) {
+    bool known = !node->kind->random;
+    for (int i = 0; known && i < node->input_count; i++)
+        known = node->inputs[i] == ABSENT || model->values.items[node->inputs[i]].known ||
+                operator_input(node->kind, i).form_only;
+    return known;
+}
+
+// True if a handover has changed anything.
+static bool sweep_known(OnnxModel *model, bool trusts_handovers) {
+    OnnxValue *values = model->values.items;
+    bool changed = false;
+    for (int position = 0, next = 0; position <= model->nodes.count; position++) {
+        for (; next < model->handovers.count && model->handovers.items[next].position == position; next++) {
+            const Handover *handover = &model->handovers.items[next];
+            const bool known = trusts_handovers && values[handover->from].known;
+            changed |= values[handover->to].known && !known;
+            values[handover->to].known &= known;
+        }
+        const OnnxNode *node = position < model->nodes.count ? &model->nodes.items[position] : NULL;
+        if (node && !node->kind->wiring && !gives_known(model, node))
+            for (int i = 0; i < node->output_count; i++)
+                values[node->outputs[i]].known = false;
+    }
+    return changed;
+}
+
+static void find_known(OnnxModel *model) {
+    int sweeps = 0;
+    while (sweep_known(model, sweeps < MOST_SWEEPS))
+        sweeps++;
 }
 
 // A scale or zero point that is one number is best known on the host, where it can be folded into others.
@@ -77,20 +103,73 @@ static void find_scales(Scope *scope, OnnxModel *model) {
     }
 }
 
-static void find_steering(Scope *scope, OnnxModel *model) {
+static void steer_node(OnnxValue *values, OnnxNode *node) {
+    for (int i = 0; i < node->output_count && !node->kind->wiring; i++)
+        node->steers |= values[node->outputs[i]].steers;
+    for (int i = 0; node->steers && i < node->input_count; i++)
+        if (node->inputs[i] != ABSENT && !operator_input(node->kind, i).form_only)
+            values[node->inputs[i]].steers |= values[node->inputs[i]].known;
+}
+
+// Backwards. True if a handover has changed anything.
+static bool sweep_steering(OnnxModel *model) {
     OnnxValue *values = model->values.items;
-    for (int i = 0; i < model->values.count; i++)
-        values[i].steers = values[i].quantization && values[i].known && may_be_one_number(scope, values[i].tensor);
-    find_scales(scope, model);
-    for (int position = model->nodes.count - 1; position >= 0; position--) {
-        OnnxNode *node = &model->nodes.items[position];
-        for (int i = 0; i < node->output_count; i++)
-            node->steers |= values[node->outputs[i]].steers;
-        for (int i = 0; i < node->input_count; i++) {
-            const InputPort port = operator_input(node->kind, i);
-            if (node->inputs[i] != ABSENT && !port.form_only && (port.read || node->steers))
-                values[node->inputs[i]].steers |= values[node->inputs[i]].known;
+    bool changed = false;
+    for (int position = model->nodes.count, next = model->handovers.count - 1; position >= 0; position--) {
+        if (position < model->nodes.count)
+            steer_node(values, &model->nodes.items[position]);
+        for (; next >= 0 && model->handovers.items[next].position == position; next--) {
+            const Handover *handover = &model->handovers.items[next];
+            changed |= values[handover->to].steers && !values[handover->from].steers;
+            values[handover->from].steers |= values[handover->to].steers;
         }
+    }
+    return changed;
+}
+
+static void find_steering(Scope *scope, OnnxModel *model) {
+    for (int i = 0; i < model->values.count; i++) {
+        OnnxValue *value = &model->values.items[i];
+        value->steers =
+            value->known && (value->read || (value->quantization && may_be_one_number(scope, value->tensor)));
+    }
+    find_scales(scope, model);
+    int sweeps = 0;
+    while (sweeps < MOST_SWEEPS && sweep_steering(model))
+        sweeps++;
+}
+
+// `users` has the current node of each graph around these. What a subgraph reads from outside lasts until its node
+// ends.
+static void find_last_uses(OnnxModel *model, const Subgraph *graph, int *users) {
+    OnnxValue *values = model->values.items;
+    for (int position = graph->first; position < graph->end; position += 1 + model->nodes.items[position].inner_count) {
+        const OnnxNode *node = &model->nodes.items[position];
+        users[graph->depth] = position;
+        for (int i = 0; i < node->input_count; i++)
+            if (node->inputs[i] != ABSENT)
+                values[node->inputs[i]].last_use = users[values[node->inputs[i]].depth];
+        for (int i = 0; i < node->output_count; i++)
+            values[node->outputs[i]].last_use = position;
+        for (int i = 0; i < node->option_count; i++)
+            if (node->options[i].graph)
+                find_last_uses(model, node->options[i].graph, users);
+    }
+    users[graph->depth] = ABSENT;
+    for (int i = 0; i < graph->outputs.count; i++)
+        values[graph->outputs.items[i].value].last_use = users[values[graph->outputs.items[i].value].depth];
+}
+
+static void list_drops(OnnxModel *model) {
+    find_last_uses(model, &(Subgraph){.end = model->nodes.count, .outputs = model->outputs}, (int[MAX_NESTING + 1]){0});
+    for (int position = 0; position < model->nodes.count; position++)
+        model->nodes.items[position].first_drop = ABSENT;
+    for (int i = 0; i < model->values.count; i++) {
+        OnnxValue *value = &model->values.items[i];
+        if (value->tensor || value->last_use == ABSENT) // a loop needs its stored tensors again
+            continue;
+        value->next_drop = model->nodes.items[value->last_use].first_drop;
+        model->nodes.items[value->last_use].first_drop = i;
     }
 }
 
@@ -119,8 +198,10 @@ static void add_state(Loader *loader, Layer *layer, int number) {
 
 void assign_roles(Loader *loader, Layer *layer) {
     OnnxModel *model = loader->model;
+    mark_inputs(model);
     find_known(model);
     find_steering(loader->scope, model);
+    list_drops(model);
     for (int i = 0; i < model->values.count && !loader->scope->error; i++) {
         OnnxValue *value = &model->values.items[i];
         value->on_host = value->tensor && (value->steers || value->tensor->rank == 0);

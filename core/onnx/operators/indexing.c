@@ -56,10 +56,54 @@ static void run_gather_nd(Task *task) {
 }
 
 static void run_scatter_nd(Task *task) {
-    Tensor *inputs[2 + MAX_RANK] = {task_input(task, 0), task_input(task, 2)};
-    const int count = split_coordinates(task, inputs[0], 0, inputs + 2);
-    task->out[0] = call_named(task->scope, "index_put", (Tensors){inputs, 2 + count},
-                              ATTRS(int_attr("accumulate", int_option(task, "reduction"))));
+    Tensor *x = task_input(task, 0), *indices[MAX_RANK];
+    const int count = split_coordinates(task, x, 0, indices);
+    task->out[0] =
+        put_at_indices(task->scope, x, task_input(task, 2), (Tensors){indices, count}, int_option(task, "reduction"));
+}
+
+// A vector with one value for each position on `axis` of `x`, shaped to lie along that axis.
+static Tensor *one_for_each(Task *task, int input, const char *name, const Tensor *x, int axis) {
+    Tensor *vector = task_input(task, input);
+    require_indices(task->scope, vector, name);
+    require_vector(task->scope, x, vector, name, x->shape[axis]);
+    return along_axis(task->scope, vector, axis, x->rank);
+}
+
+static void run_reverse_sequence(Task *task) {
+    Scope *scope = task->scope;
+    Tensor *x = task_input(task, 0);
+    const int time = (int)int_option(task, "time_axis"), batch = (int)int_option(task, "batch_axis");
+    if (!require_rank(task, x, 2, MAX_RANK) ||
+        !REQUIRE(scope, time != batch, BK_ERROR_ARGUMENT, "its time_axis and batch_axis are both %d", time))
+        return;
+    Tensor *index =
+        formula_with(scope, "t, length, limit: n = checked(length, limit); t < n ? n - 1 - t : t",
+                     TENSORS(positions_along(scope, task->device, x->rank, time, x->shape[time]),
+                             one_for_each(task, 1, "lengths", x, batch), integer(scope, x->shape[time] + 1)),
+                     OPTIONS(.compute = BK_I64));
+    task->out[0] = gather_along(scope, x, time, expand(scope, index, x->rank, x->shape));
+}
+
+// Writes each sample's new keys or values into its cache, from a position of its own.
+static void run_tensor_scatter(Task *task) {
+    Scope *scope = task->scope;
+    Tensor *cache = task_input(task, 0), *update = task_input(task, 1);
+    const int axis = axis_option(task, "axis", cache->rank);
+    Spec fitting = spec_of(cache);
+    fitting.shape[axis] = MIN(update->shape[axis], cache->shape[axis]);
+    if (!REQUIRE(scope, axis > 0 && has_shape(update, fitting.rank, fitting.shape), BK_ERROR_SHAPE,
+                 "update %s does not fit axis %d of cache %s, which must come after the batch", SHAPE_TEXT(update),
+                 axis, SHAPE_TEXT(cache)))
+        return;
+    Tensor *start = input_slot(task, 2).tensor ? one_for_each(task, 2, "starts", cache, 0) : integer(scope, 0);
+    Tensor *index = formula_with(
+        scope, int_option(task, "mode") ? "t, start, size: fmod(start + t, size)" : "t, start, size: start + t",
+        TENSORS(positions_along(scope, task->device, cache->rank, axis, update->shape[axis]), start,
+                integer(scope, cache->shape[axis])),
+        OPTIONS(.compute = BK_I64));
+    task->out[0] =
+        scatter_along(scope, cache, axis, expand(scope, index, update->rank, update->shape), update, SCATTER_REPLACE);
 }
 
 static void run_one_hot(Task *task) {
@@ -83,16 +127,21 @@ static void run_top_k(Task *task) {
                     task->out, 2);
 }
 
-#define SCATTER_OPTIONS "axis:int reduction:none|add"
+#define REDUCTION_OPTION "reduction:none|add|mul|max|min" // in the order of ScatterMode
+#define SCATTER_OPTIONS "axis:int " REDUCTION_OPTION
 
 const Operator indexing_operators[] = {
     {"Gather", run_gather, "x, indices", "axis:int", .half_rule = HALF_SELECTS},
     {"GatherElements", run_gather_elements, "x, indices", "axis:int", .half_rule = HALF_SELECTS},
     {"GatherND", run_gather_nd, "x, indices", "batch_dims:int", .half_rule = HALF_SELECTS},
     {"OneHot", run_one_hot, "indices, depth!, values=", "axis:int=-1"},
+    {"ReverseSequence", run_reverse_sequence, "x, lengths", "batch_axis:flag=1 time_axis:flag",
+     .half_rule = HALF_SELECTS},
     {"Scatter", run_scatter_elements, "x, indices, updates", SCATTER_OPTIONS, .half_rule = HALF_SELECTS},
     {"ScatterElements", run_scatter_elements, "x, indices, updates", SCATTER_OPTIONS, .half_rule = HALF_SELECTS},
-    {"ScatterND", run_scatter_nd, "x, indices, updates", "reduction:none|add", .half_rule = HALF_SELECTS},
+    {"ScatterND", run_scatter_nd, "x, indices, updates", REDUCTION_OPTION, .half_rule = HALF_SELECTS},
+    {"TensorScatter", run_tensor_scatter, "cache, update, starts?", "axis:int=-2 mode:linear|circular",
+     .half_rule = HALF_SELECTS},
     {"TopK", run_top_k, "x, k!?", "axis:int=-1 k:int largest:flag=1 sorted:flag", .outputs = 2,
      .half_rule = HALF_SELECTS},
     {0},

@@ -48,10 +48,13 @@ static void run_eye_like(Task *task) {
                                     OPTIONS(.compute = BK_I64, .dtypes = {spec.dtype}));
 }
 
-static void run_random_normal(Task *task) {
+static void run_random(Task *task) {
     const Spec spec = spec_to_make(task);
+    const double low = float_option(task, "low");
     if (REQUIRE(task->scope, dtype_is_float(spec.dtype), BK_ERROR_TYPE, "it needs a floating type"))
-        task->out[0] = draw_normal(task->scope, &spec, float_option(task, "mean"), float_option(task, "scale"));
+        task->out[0] = has_option(task, "low")
+                           ? draw_uniform(task->scope, &spec, low, float_option(task, "high") - low)
+                           : draw_normal(task->scope, &spec, float_option(task, "mean"), float_option(task, "scale"));
 }
 
 static void run_dropout(Task *task) {
@@ -78,6 +81,7 @@ static const char *dropout_lacks(const OnnxNode *node, int opset) {
 }
 
 #define NORMAL_OPTIONS "dtype:type mean:float=0 scale:float=1"
+#define UNIFORM_OPTIONS "dtype:type low:float=0 high:float=1"
 
 const Operator making_operators[] = {
     // The loader makes this a value.
@@ -86,8 +90,10 @@ const Operator making_operators[] = {
     {"Dropout", run_dropout, "x, ratio!?, training!?", "ratio:float=0.5 seed:int is_test:flag", .outputs = 2,
      .lacks = dropout_lacks},
     {"EyeLike", run_eye_like, "like#", "dtype:type k:int"},
-    {"RandomNormal", run_random_normal, "", NORMAL_OPTIONS " shape:ints", .random = true},
-    {"RandomNormalLike", run_random_normal, "like#", NORMAL_OPTIONS, .random = true},
+    {"RandomNormal", run_random, "", NORMAL_OPTIONS " shape:ints", .random = true},
+    {"RandomNormalLike", run_random, "like#", NORMAL_OPTIONS, .random = true},
+    {"RandomUniform", run_random, "", UNIFORM_OPTIONS " shape:ints", .random = true},
+    {"RandomUniformLike", run_random, "like#", UNIFORM_OPTIONS, .random = true},
     {"Range", run_range, "start!, limit!, step!", "stash_type:int"},
     {0},
 };

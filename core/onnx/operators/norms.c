@@ -23,22 +23,37 @@ static void give_statistics(Task *task, Tensor *x) {
     }
 }
 
+// Without `spatial`, each element of a sample has statistics of its own, as the columns of a matrix have. Some writers
+// say so, but still give one value for each channel.
+static bool has_own_statistics(const Task *task, const Tensor *x) {
+    return !int_option(task, "spatial") && x->rank > 1 && element_count(input_slot(task, 1).tensor) != x->shape[1];
+}
+
 static void run_batch_norm(Task *task) {
-    Tensor *x = task_input(task, 0), *mean = task_input(task, 3), *variance = task_input(task, 4);
+    Tensor *x = task_input(task, 0), *y = x, *vectors[4];
+    for (int i = 0; i < COUNT_OF(vectors); i++) {
+        vectors[i] = task_input(task, 1 + i);
+        vectors[i] = vectors[i]->rank == 1 || int_option(task, "spatial") ? vectors[i] : RESHAPED(task, vectors[i], -1);
+    }
+    if (has_own_statistics(task, x))
+        y = merge_from(task->scope, x, 1);
+    Tensor **statistics = vectors + 2;
     const bool always_trains = int_option(task, "training_mode");
     const bool updates = task->training && input_slot(task, 3).is_state && input_slot(task, 4).is_state;
     if (always_trains && task->node->output_count > 1 && require_rank(task, x, 2, MAX_RANK))
         give_statistics(task, x);
     if (always_trains && !updates)
-        mean = variance = NULL;
-    task->out[0] = CALL(task, "batch_norm",
-                        ATTRS(int_attr("training", always_trains || updates), epsilon_of(task),
-                              float_attr("momentum", 1 - float_option(task, "momentum"))),
-                        x, mean, variance, task_input(task, 1), task_input(task, 2));
-    Tensor *updated[] = {mean, variance};
-    for (int i = 0; updates && i < COUNT_OF(updated); i++)
-        if (updated[i] != input_slot(task, 3 + i).tensor) // a float32 copy
-            assign(task->scope, input_slot(task, 3 + i).tensor, updated[i]);
+        statistics[0] = statistics[1] = NULL;
+    y = CALL(task, "batch_norm",
+             ATTRS(int_attr("training", always_trains || updates), epsilon_of(task),
+                   float_attr("momentum", 1 - float_option(task, "momentum"))),
+             y, statistics[0], statistics[1], vectors[0], vectors[1]);
+    task->out[0] = y->rank == x->rank ? y : task_reshape(task, y, x->rank, x->shape);
+    for (int i = 0; updates && i < 2; i++) {
+        Tensor *stored = input_slot(task, 3 + i).tensor;
+        if (statistics[i]->storage != stored->storage) // a float32 copy
+            assign(task->scope, stored, task_reshape(task, statistics[i], stored->rank, stored->shape));
+    }
 }
 
 static const char *batch_norm_lacks(const OnnxNode *node, int opset) {
@@ -129,8 +144,8 @@ static void run_lrn(Task *task) {
 
 const Operator norm_operators[] = {
     {"BatchNormalization", run_batch_norm, "x=, scale, bias, mean%, variance%",
-     EPSILON "momentum:float=0.9 training_mode:flag spatial:1 is_test:flag", .outputs = 3, .lacks = batch_norm_lacks,
-     .half_rule = HALF_GIVES_STATISTICS},
+     EPSILON "momentum:float=0.9 training_mode:flag spatial:flag=1 is_test:flag", .outputs = 3,
+     .lacks = batch_norm_lacks, .half_rule = HALF_GIVES_STATISTICS},
     {"GroupNormalization", run_group_norm, "x, scale, bias", EPSILON "num_groups:int stash_type:int"},
     {"InstanceNormalization", run_instance_norm, "x, scale, bias", EPSILON},
     {"LayerNormalization", run_layer_norm, "x, scale, bias?", EPSILON "axis:int=-1 stash_type:1", .outputs = 3,

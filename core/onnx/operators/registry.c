@@ -17,7 +17,7 @@ static void list_named_by_ops(void) {
 static const Operator *const tables[] = {
     elementwise_operators, shape_operators,     making_operators,   indexing_operators, reducing_operators,
     norm_operators,        window_operators,    resizing_operators, sampling_operators, detection_operators,
-    product_operators,     quantized_operators, named_by_ops};
+    product_operators,     quantized_operators, sequence_operators, control_operators,  named_by_ops};
 
 const Operator *operator_find(const char *name) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
@@ -40,6 +40,8 @@ InputPort operator_input(const Operator *kind, int position) {
             port.statistic |= *at == '%';
             port.gives_type |= *at == '=';
             port.quantization |= *at == '$';
+            port.sequence |= *at == '*';
+            port.any_kind |= *at == '@';
         }
         if (port.repeats || position-- == 0)
             return port;

@@ -1,7 +1,12 @@
 // Operators that view, cut, join or pad.
 #include "core/onnx/operators/operator.h"
 
-static void run_identity(Task *task) { task->out[0] = task_input(task, 0); }
+static void run_identity(Task *task) {
+    if (input_slot(task, 0).kind == SLOT_TENSOR)
+        task->out[0] = task_input(task, 0);
+    else
+        hand_on(task, input_slot(task, 0));
+}
 
 static int64_t clamped(int64_t index, int64_t extent, int64_t least, int64_t most) {
     return MIN(MAX(index < 0 ? index + extent : index, least), most);
@@ -211,7 +216,7 @@ const Operator shape_operators[] = {
     {"DepthToSpace", run_depth_to_space, "x", "blocksize:int mode:DCR|CRD", .half_rule = HALF_SELECTS},
     {"Expand", run_expand, "x, shape!", .half_rule = HALF_SELECTS},
     {"Flatten", run_flatten, "x", "axis:int=1", .half_rule = HALF_SELECTS},
-    {"Identity", run_identity, "x", .half_rule = HALF_SELECTS},
+    {"Identity", run_identity, "x@", .half_rule = HALF_SELECTS},
     {"Pad", run_pad, "x, pads!?, value!?, axes!?", "mode:constant|reflect|edge|wrap pads:ints value:float",
      .half_rule = HALF_SELECTS},
     {"Reshape", run_reshape, "x, shape!", "allowzero:flag", .half_rule = HALF_SELECTS},
@@ -227,7 +232,5 @@ const Operator shape_operators[] = {
     {"Transpose", run_transpose, "x", "perm:ints", .half_rule = HALF_SELECTS},
     {"Trilu", run_trilu, "x, diagonal!?", "upper:flag=1", .half_rule = HALF_SELECTS},
     {"Unsqueeze", run_unsqueeze, "x, axes!?", "axes:ints", .half_rule = HALF_SELECTS},
-    // The loader turns this into jumps.
-    {"If", NULL, "condition!", "then_branch:graph else_branch:graph", .outputs = ANY_OUTPUTS},
     {0},
 };

@@ -84,16 +84,18 @@ static const void *read_list(const Task *task, Slot slot, void **room, int *coun
     return values;
 }
 
-Ints ints_input(const Task *task, int position, const char *name) {
-    const Slot slot = input_slot(task, position);
-    if (!slot.tensor)
-        return ints_option(task, name);
+Ints slot_ints(const Task *task, Slot slot) {
     void *items = NULL;
     int count = 0;
     const void *values = read_list(task, slot, &items, &count);
     for (int i = 0; i < count; i++)
         ((int64_t *)items)[i] = load_int(values, slot.tensor->dtype, i);
     return (Ints){items, count, true};
+}
+
+Ints ints_input(const Task *task, int position, const char *name) {
+    const Slot slot = input_slot(task, position);
+    return slot.tensor ? slot_ints(task, slot) : ints_option(task, name);
 }
 
 Floats floats_input(const Task *task, int position, const char *name) {

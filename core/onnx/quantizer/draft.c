@@ -61,7 +61,7 @@ static void count_uses(Draft *draft, const Pb__Graph *graph) {
 
 static bool gives_constants(const Draft *draft, const Pb__Node *node) {
     const Operator *kind = operator_find(or_empty(node->kind));
-    bool constant = kind && !kind->random && !node_is(node, "If");
+    bool constant = kind && !kind->random && !kind->wiring;
     for (size_t i = 0; i < node->n_inputs; i++) {
         const int number = input_number(draft, node, i);
         constant &= number == ABSENT || draft->values[number].constant;

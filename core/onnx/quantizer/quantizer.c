@@ -104,14 +104,15 @@ static void raise_opset(Draft *draft, const OnnxModel *model) {
         return;
     for (int i = 0; i < model->nodes.count; i++) {
         const OnnxNode *node = &model->nodes.items[i];
-        const bool changed = is_listed("Slice TopK Upsample", node->kind->name) || node_option(node, "spatial");
+        const Option *spatial = node_option(node, "spatial");
+        const bool changed = is_listed("Slice TopK Upsample", node->kind->name) || (spatial && spatial->type);
         REQUIRE(draft->scope, model->opset >= OLDEST_RAISED && !changed, BK_ERROR_UNSUPPORTED,
                 "it has opset %d, whose %s may differ from that of opset %d, the first for quantised models. Raise it "
                 "with onnx.version_converter",
                 model->opset, node->kind->name, FIRST_WITH_INTEGERS);
     }
     for (size_t i = 0; i < draft->model->n_opsets; i++)
-        if (!*or_empty(draft->model->opsets[i]->domain) || is_listed("ai.onnx", draft->model->opsets[i]->domain))
+        if (is_standard_domain(draft->model->opsets[i]->domain))
             draft->model->opsets[i]->version = FIRST_WITH_INTEGERS;
 }
 

@@ -14,7 +14,7 @@ typedef struct {
 // The draft's number for a value of the loaded model. ABSENT for one of a subgraph.
 static int draft_number(const Study *study, int number) {
     const OnnxValue *value = number == ABSENT ? NULL : &study->model->values.items[number];
-    return value && !value->local ? find_number(study->draft->numbers, value->name) : ABSENT;
+    return value && !value->depth ? find_number(study->draft->numbers, value->name) : ABSENT;
 }
 
 static Tensors batch_at(const Layer *layer, Tensors samples, int first) {

@@ -22,7 +22,8 @@ static bool can_fold(const Draft *draft, const Pb__Node *product, const Pb__Node
                (input_number(draft, product, 2) == ABSENT || bias_of(draft, product, axis)) && norm->n_outputs == 1 &&
                !node_int(norm, "training_mode", 0);
     for (size_t i = 1; i <= 4; i++)
-        can = can && constant_input(draft, norm, i);
+        can = can && constant_input(draft, norm, i) &&
+              has_shape(constant_input(draft, norm, i), 1, &constant_input(draft, product, 1)->shape[axis]);
     return can;
 }
 

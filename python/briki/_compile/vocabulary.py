@@ -29,6 +29,7 @@ _TRUSTED = (
         "briki.linalg",
         "briki.nn.functional",
         "briki.nn._sizes",
+        "briki.onnx._values",
         "briki.optim._built_in",
         "briki._symbols",
         "briki._watch",

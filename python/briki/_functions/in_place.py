@@ -65,6 +65,11 @@ class InPlace:
     def scatter_add_(self: Any, dim: int, index: Tensor, src: Tensor) -> Tensor:
         return call_in_place("scatter_add", self, index, src, dim=dim)
 
+    def scatter_reduce_(
+        self: Any, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
+    ) -> Tensor:
+        return call_in_place("scatter_reduce", self, index, src, dim=dim, reduce=reduce, include_self=include_self)
+
     def index_add_(self: Any, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1) -> Tensor:
         return call_in_place("index_add", self, index, source, dim=dim, alpha=alpha)
 

@@ -25,6 +25,7 @@ __all__ = [
     "nonzero",
     "scatter",
     "scatter_add",
+    "scatter_reduce",
     "unique",
     "unique_consecutive",
 ]
@@ -45,6 +46,12 @@ def scatter(
 
 def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     return call("scatter_add", input, index, src, dim=dim)
+
+
+def scatter_reduce(
+    input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    return call("scatter_reduce", input, index, src, dim=dim, reduce=reduce, include_self=include_self)
 
 
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:

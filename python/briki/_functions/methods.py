@@ -112,6 +112,7 @@ class Methods(elementwise.ElementwiseMethods):
     gather = indexing.gather
     scatter = indexing.scatter
     scatter_add = indexing.scatter_add
+    scatter_reduce = indexing.scatter_reduce
     index_select = indexing.index_select
     index_add = indexing.index_add
     index_put = indexing.index_put

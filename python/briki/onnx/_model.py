@@ -17,6 +17,7 @@ from briki._tensor import Tensor
 from briki.errors import ArgumentError, MissingFileError, WrongTypeError
 from briki.nn.modules.module import Module
 from briki.nn.parameter import Parameter
+from briki.onnx._values import run_on_values
 
 _load = checked("bk_onnx_load", c_void_p, c_char_p, c_void_p, OUT)
 _decode = checked("bk_onnx_decode", c_void_p, c_char_p, c_int64, c_void_p, OUT)
@@ -34,6 +35,7 @@ Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 class OnnxModel(Module):
     """Takes the graph's inputs in order or by name, and gives one output or a tuple.
 
+    A sequence is a list of tensors, and an empty optional is None, or left out.
     `inputs` and `outputs` list the name, type and shape of each, as the file declares them.
     """
 
@@ -60,6 +62,9 @@ class OnnxModel(Module):
         self.outputs: list[dict[str, Any]] = ports["outputs"]
         for port in self.inputs + self.outputs:
             port["dtype"] = _DTYPES.get(port["dtype"])
+        self._has_only_tensors = all(
+            port["dtype"] and "sequence" not in port and "optional" not in port for port in self.inputs + self.outputs
+        )
         self.training = False
         self._adopt(self._parameters, _PARAMETERS, Parameter)
         self._adopt(self._buffers, _BUFFERS, Tensor)
@@ -82,15 +87,24 @@ class OnnxModel(Module):
         if name == "training":
             _set_training(self._layer, bool(value))
 
-    def forward(self, *inputs: Tensor, **named: Tensor) -> Any:
+    def _arrange(self, inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+        rest = self.inputs[len(inputs) :]
+        names, needed = [port["name"] for port in rest], {port["name"] for port in rest if "optional" not in port}
+        if needed <= set(named) <= set(names):
+            return inputs + tuple(named.get(name) for name in names)
         if named:
-            rest = [port["name"] for port in self.inputs[len(inputs) :]]
-            if set(named) != set(rest):
-                raise ArgumentError(f"the model takes the inputs {rest} by name, but got {list(named)}")
-            inputs += tuple(named[name] for name in rest)
-        results = (c_void_p * len(self.outputs))()
-        _forward(context(), self._layer, tensor_array(inputs, "an input"), len(inputs), results, len(results))
-        outputs = tuple(adopt(Handle(address)) for address in results)
+            raise ArgumentError(f"the model takes the inputs {names} by name, but got {list(named)}")
+        return inputs  # the library says how many it takes
+
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        if named or not self._has_only_tensors:
+            inputs = self._arrange(inputs, named)
+        if self._has_only_tensors:
+            results = (c_void_p * len(self.outputs))()
+            _forward(context(), self._layer, tensor_array(inputs, "an input"), len(inputs), results, len(results))
+            outputs = tuple(adopt(Handle(address)) for address in results)
+        else:
+            outputs = run_on_values(self._layer, inputs)
         return outputs[0] if len(outputs) == 1 else outputs
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -40,7 +40,8 @@ FACTORIES = "zeros ones empty full arange linspace eye rand randn randint randpe
 # These use an integer tensor as positions, which may be out of range.
 INDEXING = (
     *("getitem", "setitem", "gather", "scatter", "scatter_add", "index_select", "index_add", "index_copy", "index_put"),
-    *("embedding", "cross_entropy", "nll_loss", "one_hot", "max_unpool1d", "max_unpool2d", "max_unpool3d"),
+    *("scatter_reduce", "embedding", "cross_entropy", "nll_loss", "one_hot"),
+    *("max_unpool1d", "max_unpool2d", "max_unpool3d"),
 )
 # Briki's gradients of these read arguments that PyTorch's do not, and that a caller may therefore change.
 READ_BY_GRADIENT = "cross_entropy l1_loss smooth_l1_loss kl_div reciprocal exp2 tanhshrink truediv".split()

@@ -279,15 +279,17 @@ static void add_indexing(DType dtype) {
     add(job, "resample %s", dtype_name(dtype));
 
     const View few = dense_view(dtype, 3, INTS(4, 9, 6)), many = channels_last_view(dtype, 3, INTS(4, 50, 6));
-    for (int variant = 0; variant < 3; variant++) {
+    static const char *const names[] = {"gather",      "scatter",     "scatter add",
+                                        "scatter mul", "scatter max", "scatter min"};
+    for (int variant = 0; variant < (dtype == BK_F32 || dtype == BK_I32 ? COUNT_OF(names) : 3); variant++) {
         job = job_new(variant ? JOB_SCATTER : JOB_GATHER);
         job.view_count = 3;
         job.axis = 1;
-        job.accumulate = variant == 2;
+        job.accumulate = MAX(variant - 1, 0);
         job.views[0] = variant ? many : few;
         job.views[1] = dense_view(BK_I64, 3, many.shape);
         job.views[2] = variant ? few : many;
-        add(job, "%s %s", variant == 2 ? "scatter add" : variant ? "scatter" : "gather", dtype_name(dtype));
+        add(job, "%s %s", names[variant], dtype_name(dtype));
     }
     for (int k = 5; k <= 300; k += 295) {
         job = job_new(JOB_TOP_K);
