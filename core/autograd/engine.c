@@ -1,12 +1,13 @@
 // The backward walk.
 #include "core/autograd/formulas.h"
-#include "core/autograd/node.h"
+#include "core/autograd/slices.h"
 #include "core/autograd/views.h"
 
 // The gradient that is gathering for a leaf, or for one output of a node.
 typedef struct {
-    Tensor *sum; // a reference of its own
-    bool asked;  // gradients() returns it
+    Tensor *sum;            // a reference of its own
+    SliceGradients *slices; // null, or those of its slices that are not in the sum yet
+    bool asked;             // gradients() returns it
     Tensor *leaf;
     int awaited;    // edges to the leaf that are yet to be passed
     Tensor *target; // where the sum is to be stored
@@ -155,6 +156,41 @@ static void fill_slot(Scope *scope, Tensor *holder, Tensor *grad) {
     }
 }
 
+static void add_to_sum(Scope *scope, Gather *gather, Tensor *grad) {
+    if (gather->sum)
+        grad = FORMULA(scope, "a, b: a + b", gather->sum, grad);
+    if (scope->error)
+        return;
+    release(gather->sum);
+    gather->sum = retain(grad);
+}
+
+// In a scope of its own, so that the sum is known to be unshared.
+static void add_slices_to_sum(Scope *outer, Gather *gather) {
+    if (!gather->slices || !gather->slices->parts.count)
+        return;
+    Scope scope;
+    scope_nest(&scope, outer);
+    scope.origin = "slice";
+    add_to_sum(&scope, gather, slices_join(&scope, gather->slices));
+    scope_check(outer, scope_close(&scope));
+}
+
+static void deliver_slice(Scope *scope, Gather *gather, const Node *node, Tensor *grad) {
+    if (!gather->slices && !scope_check_memory(scope, (gather->slices = calloc(1, sizeof *gather->slices)) != NULL))
+        return;
+    if (!slices_can_take(gather->slices, slice_of_node(node)))
+        add_slices_to_sum(scope, gather);
+    slices_add(scope, gather->slices, node, grad);
+}
+
+static void free_gather(Gather *gather) {
+    release(gather->sum);
+    if (gather->slices)
+        slices_free(gather->slices);
+    free(gather->slices);
+}
+
 static void store_sum(Scope *scope, Gather *gather) {
     if (!gather->target || !gather->sum)
         return;
@@ -164,8 +200,11 @@ static void store_sum(Scope *scope, Gather *gather) {
 }
 
 static void settle_leaf(Scope *scope, Walk *walk, Edge edge) {
-    Gather *gather = edge.leaf && (walk->accumulates || walk->targets) ? gather_of(walk, edge) : NULL;
-    if (!gather || --gather->awaited || !gather->sum || scope->error)
+    Gather *gather = edge.leaf ? gather_of(walk, edge) : NULL;
+    if (!gather || --gather->awaited)
+        return;
+    add_slices_to_sum(scope, gather);
+    if (!gather->sum || !(walk->accumulates || walk->targets) || scope->error)
         return;
     if (walk->targets) {
         store_sum(scope, gather); // at once, so that a plan fuses the store
@@ -186,14 +225,7 @@ static void settle_leaf(Scope *scope, Walk *walk, Edge edge) {
 
 static void deliver(Scope *scope, Walk *walk, Edge edge, const Spec *spec, Tensor *grad) {
     grad = sum_to(scope, grad, spec->rank, spec->shape);
-    grad = to_device(scope, cast(scope, grad, spec->dtype), spec->device);
-    Gather *gather = gather_of(walk, edge);
-    if (gather->sum)
-        grad = FORMULA(scope, "a, b: a + b", gather->sum, grad);
-    if (scope->error)
-        return;
-    release(gather->sum);
-    gather->sum = retain(grad);
+    add_to_sum(scope, gather_of(walk, edge), to_device(scope, cast(scope, grad, spec->dtype), spec->device));
 }
 
 static void run_rule(Scope *scope, Walk *walk, Node *node, const Gather *outputs) {
@@ -207,6 +239,10 @@ static void run_rule(Scope *scope, Walk *walk, Node *node, const Gather *outputs
         any |= (dy[i] = outputs[i].sum) != NULL;
     if (!any)
         return;
+    if (slice_of_node(node) && !scope->context->modes[BK_MODE_GRAD]) {
+        deliver_slice(scope, gather_of(walk, node->edges[0]), node, dy[0]);
+        return;
+    }
     check_node(scope, node); // an earlier rule may have changed what this one saved
     for (int i = 0; i < node->saved_count; i++)
         saved[i] = node_unpack(scope, node, i);
@@ -228,7 +264,9 @@ static void pass_node(Scope *scope, Walk *walk, int position, int flags) {
     Scope stage;
     scope_nest(&stage, scope);
     stage.origin = node->name;
-    if (visit->runs)
+    for (int i = 0; i < node->output_count; i++)
+        add_slices_to_sum(&stage, &visit->outputs[i]);
+    if (visit->runs && !stage.error)
         run_rule(&stage, walk, node, visit->outputs);
     if (!scope_check(scope, scope_close(&stage)))
         return;
@@ -286,9 +324,9 @@ static void check_root(Scope *scope, Tensor *root, const Tensor *seed, int posit
 static void free_walk(Walk *walk) {
     for (int i = 0; walk->visits && i < walk->nodes.count; i++)
         for (int j = 0; j < walk->nodes.items[i]->output_count; j++)
-            release(walk->visits[i].outputs[j].sum);
+            free_gather(&walk->visits[i].outputs[j]);
     for (int i = 0; i < walk->leaf_count; i++)
-        release(walk->leaves[i].sum);
+        free_gather(&walk->leaves[i]);
     free(walk->nodes.items);
     free(walk->hooks.items);
 }

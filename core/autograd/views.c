@@ -1,7 +1,7 @@
 #include "core/autograd/views.h"
 
 #include "core/autograd/formulas.h"
-#include "core/autograd/node.h"
+#include "core/autograd/slices.h"
 #include "core/launch/submit.h"
 
 typedef struct {
@@ -133,13 +133,6 @@ Tensor *expand(Scope *scope, Tensor *x, int rank, const int64_t *shape) {
     return make_view(scope, x, &spec, "expand", pass_rule);
 }
 
-static void slice_rule(Scope *scope, const Backward *step) {
-    const int64_t *payload = step->payload;
-    Tensor *dx = tensor_full(scope, &step->specs[0], order_of(step->dy[0]), 0);
-    assign(scope, slice(scope, dx, (int)payload[0], payload[1], payload[2], payload[3]), step->dy[0]);
-    step->grads[0] = dx;
-}
-
 static int64_t clamp_index(int64_t index, int64_t extent) {
     return index < 0 ? MAX(index + extent, 0) : MIN(index, extent);
 }
@@ -154,8 +147,11 @@ Tensor *slice(Scope *scope, Tensor *x, int axis, int64_t start, int64_t stop, in
     spec.shape[axis] = divide_up(stop - start, step);
     spec.strides[axis] *= step;
     spec.offset += start < stop ? start * x->strides[axis] : 0;
-    memcpy(spec.payload, (int64_t[]){axis, start, stop, step}, 4 * sizeof(int64_t));
-    return make_view(scope, x, &spec, "slice", spec.shape[axis] == x->shape[axis] ? pass_rule : slice_rule);
+    Tensor *view = tensor_alias(scope, x, spec.rank, spec.shape, spec.strides, spec.offset);
+    track_view(scope, view, x);
+    if (!scope->error && tracks_gradients(scope, TENSORS(x)))
+        track_slice(scope, view, x, (Slice){axis, start, stop, step});
+    return scope->error ? failed_tensor() : view;
 }
 
 Tensor *unsqueeze(Scope *scope, Tensor *x, int axis) {

@@ -40,6 +40,10 @@ OF_ONE_TENSOR = [
 ]
 
 ROWS = [
+    # The gradients of slices are gathered: ones that cover, leave gaps, interleave, overlap and cross.
+    Row("(x * 2).permute(2, 0, 1).unbind()", x=(2, 4, 3)),
+    Row("(x[:, :1] * 2, x[:, 3:] * 3, x[:, 1:2] * 4, x * 5)", x=(2, 5)),
+    Row("(x[::2] * 2, x[1::2] * 3, x[::3] * 4, x[1:4] * 5, x[:, 1] * 6, x[2:] * 7)", x=(7, 2)),
     *(Row(expression, x=(2, 3, 4, 5)) for expression in OF_ONE_TENSOR),
     Row("F.pixel_shuffle(x, 2)", x=(2, 12, 3, 4)),
     Row("F.pixel_shuffle(x, 3)", x=(9, 2, 2)),

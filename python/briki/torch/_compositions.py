@@ -17,13 +17,14 @@ _MOST_NUMBERS = 8
 
 
 def multi_head_attention_forward(query: Tensor, key: Tensor, value: Tensor, **others: Any) -> Any:
-    """PyTorch's layer transposes inputs whose batch comes first. Transposed back, they are projected without a copy."""
-    if query.dim() != 3 or query.stride(0) >= query.stride(1):
-        return F.multi_head_attention_forward(query, key, value, **others)
-    transposed = {id(each): each.transpose(0, 1) for each in (query, key, value)}
-    query, key, value = (transposed[id(each)] for each in (query, key, value))
-    output, weights = F.multi_head_attention_forward(query, key, value, **others, batch_first=True)
-    return output.transpose(0, 1), weights
+    """PyTorch's layer transposes inputs whose batch comes first. Transposed back, they are projected without a copy.
+    They are converted only then, since that would settle their order."""
+    batch_first, dtype = query.dim() == 3 and query.stride(0) < query.stride(1), others["out_proj_weight"].dtype
+    inputs = {id(each): each for each in (query, key, value)}
+    inputs = {name: (each.transpose(0, 1) if batch_first else each).to(dtype) for name, each in inputs.items()}
+    query, key, value = (inputs[id(each)] for each in (query, key, value))
+    output, weights = F.multi_head_attention_forward(query, key, value, **others, batch_first=batch_first)
+    return output.transpose(0, 1) if batch_first else output, weights
 
 
 def native_attention(

@@ -65,6 +65,7 @@ class Step:
         self.checks_indices = False
         self._dtype: briki.dtype | None = None
         self._copied: list[Node] = []
+        self._kept: list[Any] = []  # the arguments that keep their types
         self._function: Any = self._same_call
         if self.is_op:
             self._translate(effects)
@@ -98,6 +99,7 @@ class Step:
             raise Unsupported("its results are used as a tuple")
         self.device = _device_of(node)
         self._dtype = _border.dtype_of(tensors_in(self._expected)[0].dtype)
+        self._kept = [*self.written, *(node.args[:3] if self.name == "multi_head_attention_forward" else ())]
         self._is_product = self.name in _ops.PRODUCTS
         if self.name in _ops.READ_BY_GRADIENT and tensors_in(self._expected)[0].requires_grad:
             is_quotient = self.name == "truediv" and isinstance(node.args[0], Node) and is_tensor(node.args[0])
@@ -128,7 +130,7 @@ class Step:
     def run(self, values: Mapping[Node, Any], device: str) -> Any:
         node = self.node
         given = {
-            each: values[each] if each in self.written else self._adapt(values[each]) for each in node.all_input_nodes
+            each: values[each] if each in self._kept else self._adapt(values[each]) for each in node.all_input_nodes
         }
         given.update({each: given[each].clone() for each in self._copied if is_tensor(each)})
 
