@@ -469,6 +469,76 @@ static void resized(Flow *flow) {
                 : symbol_floor(symbols, symbol_mul(symbols, flow->extents[axis], attr(flow, "scale_factor", axis - 2)));
 }
 
+// ---- Warping and detection ----
+
+static void sampled(Flow *flow) {
+    take_axes(flow, take_axes(flow, 0, flow->x, 0, 2), input(flow, 1), 1, flow->to->rank - 1);
+}
+
+static void affine_points(Flow *flow) {
+    const int last = flow->to->rank - 1;
+    take_axes(flow, 0, flow->x, 0, 1);
+    for (int axis = 1; axis < last; axis++)
+        flow->extents[axis] = attr(flow, "size", axis + 1);
+    flow->extents[last] = constant(flow, flow->to->shape[last]);
+}
+
+// The batch, and channels that are a multiple or a part of the input's.
+static int take_batch_and_channels(Flow *flow, int columns_rank) {
+    const int axis = take_axes(flow, 0, flow->x, 0, columns_rank - 2);
+    follow(flow, axis, flow->x->extents[axis]);
+    return axis + 1;
+}
+
+static void unfolded(Flow *flow) {
+    const int first = take_batch_and_channels(flow, flow->to->rank);
+    follow(flow, first, product_of(flow, flow->x->extents, first, flow->x->spec.rank));
+}
+
+static void folded(Flow *flow) {
+    const int first = take_batch_and_channels(flow, flow->x->spec.rank);
+    for (int axis = first; axis < flow->to->rank; axis++)
+        flow->extents[axis] = attr(flow, "output_size", axis - first);
+}
+
+static void windowed(Flow *flow) {
+    const int rank = flow->x->spec.rank, axis = dim(flow, "dim", rank);
+    like_input(flow);
+    if (rank)
+        follow(flow, axis, flow->x->extents[axis]);
+    flow->extents[rank] = attr(flow, "size", 0);
+}
+
+static void box_pairs(Flow *flow) {
+    broadcast_all_but(flow, 2);
+    for (int i = 0; i < 2; i++)
+        flow->extents[flow->to->rank - 2 + i] = input(flow, i)->extents[input(flow, i)->spec.rank - 2];
+}
+
+static void pooled_boxes(Flow *flow) {
+    take_axes(flow, take_axes(flow, 0, input(flow, 1), 0, 1), flow->x, 1, 2);
+    for (int axis = 2; axis < flow->to->rank; axis++)
+        flow->extents[axis] = attr(flow, "output_size", axis - 2);
+}
+
+static void deformed(Flow *flow) {
+    take_axes(flow, 0, input(flow, 1), 0, flow->to->rank);
+    flow->extents[1] = input(flow, 2)->extents[0];
+}
+
+static void listed_coordinates(Flow *flow) { flow->extents[1] = constant(flow, flow->x->spec.rank); }
+
+static void distinct(Flow *flow) {
+    const bool has_axis = given(flow, "dim");
+    const int axis = dim(flow, "dim", flow->x->spec.rank);
+    if (flow->output == 0 && has_axis) {
+        like_input(flow);
+        flow->extents[axis] = GROWS;
+    } else if (flow->output == 1) {
+        take_axes(flow, 0, flow->x, axis, has_axis ? axis + 1 : flow->x->spec.rank);
+    }
+}
+
 typedef struct {
     const char *ops;
     void (*infer)(Flow *flow);
@@ -487,17 +557,22 @@ static const Row rows[] = {
     {"all amax amin any argmax argmin logsumexp max mean min norm prod std std_mean sum var var_mean", reduce},
     {"addmm baddbmm bmm dot matmul mm mv", product},
     {"adaptive_avg_pool adaptive_max_pool", adapted, "output_size"},
+    {"affine_grid", affine_points, "size"},
     {"arange linspace", range, "*"},
     {"avg_pool max_pool", pooled, "kernel_size"},
+    {"box_iou", box_pairs},
     {"cat", joined},
     {"chunk split", split_up, "sections split_size"},
     {"conv conv_transpose", convolved, "output_size"},
+    {"deform_conv", deformed},
     {"embedding", embed},
     {"empty full ones zeros", sized, "*"},
     {"expand", expanded, "shape"},
     {"flatten", flatten_axes},
+    {"fold", folded, "output_size"},
     {"gather", like_index},
     {"glu pixel_shuffle pixel_unshuffle", scaled},
+    {"grid_sample", sampled},
     {"index", index_one_axis},
     {"index_select", select_indices},
     {"interpolate", resized, "scale_factor size"},
@@ -505,11 +580,13 @@ static const Row rows[] = {
     {"linear", linear},
     {"max_unpool", unpooled, "output_size"},
     {"narrow", narrowed, "length start"},
+    {"nonzero", listed_coordinates},
     {"pad", padded, "pad value"},
     {"permute", permute_axes},
     {"repeat tile", repeated, "*"},
     {"repeat_interleave", interleaved, "repeats"},
     {"reshape view", reshaped, "shape"},
+    {"roi_align", pooled_boxes},
     {"select unbind", drop_axis, "index"},
     {"slice", sliced, "start step stop"},
     {"squeeze", squeeze_axes},
@@ -517,6 +594,9 @@ static const Row rows[] = {
     {"topk", top_k, "k"},
     {"transpose", swap_axes},
     {"unflatten", unflatten_axis},
+    {"unfold", unfolded},
+    {"unique", distinct},
+    {"windows", windowed},
 };
 
 // Null if none serves the call.
@@ -559,7 +639,7 @@ static void store_extents(const Flow *flow, int number) {
 void infer_extents(OpGraph *graph, const GraphCall *call) {
     Flow flow = {graph, &graph->symbols, call};
     flow.x = input(&flow, 0);
-    if (!has_symbols(&flow))
+    if (!has_symbols(&flow) && !call->op->sized_by_values)
         return;
     const Row *row = find_row(graph, call);
     graph->symbols.place = call->place;

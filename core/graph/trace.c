@@ -93,6 +93,19 @@ static int open_call(Scope *scope, const Op *op, Tensors inputs) {
     return call;
 }
 
+static Tensors example_inputs(Scope *scope, int position) {
+    const OpGraph *graph = traced_graph(scope);
+    const GraphCall *call = &graph->calls.items[position];
+    Tensor **examples = (Tensor **)scope_allocate(scope, (size_t)call->input_count, sizeof(Tensor *));
+    for (int i = 0; i < call->input_count && !scope->error; i++) {
+        examples[i] = call->inputs[i] == NOTHING ? NULL : graph_evaluate(scope, graph, call->inputs[i], true);
+        REQUIRE(scope, examples[i] || call->inputs[i] == NOTHING, BK_ERROR_UNSUPPORTED,
+                "export needs the values of the inputs of %s, but they are random or come from training",
+                call->op->name);
+    }
+    return (Tensors){examples, call->input_count};
+}
+
 // Whether it is a view of a cut that takes a whole inner axis in the example, but not at every size.
 static bool is_cut_at_other_sizes(const OpGraph *graph, const GraphValue *value) {
     while (value->view_call != NOTHING) {
@@ -227,6 +240,7 @@ void trace_inputs(Scope *scope, const Dict *inputs) {
     symbols_open(scope, &graph->symbols);
     graph->tracer.open_call = open_call;
     graph->tracer.close_call = close_call;
+    graph->tracer.example_inputs = example_inputs;
     graph->tracer.add_constant = add_constant;
     scope->context->observer->tracer = retain(graph);
     for (int i = 0; i < inputs->tensors.count && !scope->error; i++)

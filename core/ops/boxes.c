@@ -84,6 +84,7 @@ static const Op box_ops[] = {
      .inputs = "boxes, scores, groups?",
      .attrs =
          SCHEMA({"iou_threshold", ATTR_FLOAT, ATTR_REQUIRED}, {"limit", ATTR_INT, ATTR_OPTIONAL | ATTR_NOT_NEGATIVE}),
+     .sized_by_values = true,
      .run = run_nms},
 };
 REGISTER_OP_TABLE(box_ops)

@@ -241,6 +241,11 @@ static void announce_results(Scope *scope, const Audience *audience, Attrs attrs
 
 void call_op_outputs(Scope *scope, const Op *op, Tensors inputs, Attrs attrs, Tensor **outputs, int output_count) {
     const Audience audience = announce_call(scope, op, inputs);
+    Observer *paused = NULL;
+    if (audience.traced >= 0 && op->sized_by_values) {
+        inputs = audience.tracer->example_inputs(scope, audience.traced);
+        paused = capture_pause(scope);
+    }
     if (!scope->error) {
         Scope inner;
         Frame frame;
@@ -251,6 +256,8 @@ void call_op_outputs(Scope *scope, const Op *op, Tensors inputs, Attrs attrs, Te
             outputs[i] = frame.call.out[i] ? scope_own(scope, retain(frame.call.out[i])) : NULL;
         close_frame(scope, &inner, op);
     }
+    if (paused)
+        capture_resume(scope, paused);
     announce_results(scope, &audience, attrs, outputs, output_count, false);
     for (int i = 0; i < output_count && scope->error; i++)
         outputs[i] = failed_tensor();

@@ -60,6 +60,7 @@ struct Op {
     bool is_composition;
     // The gradient reads the result where PyTorch's reads the input, so scripts expect to be free to change the result.
     bool copy_on_write;
+    bool sized_by_values; // its results' sizes depend on its inputs' values, so `run` waits for the device
 
     // Checks the inputs and computes the outputs, with formulas, launches and other ops. The dispatcher has seen to
     // the attributes and to a common device, and puts the op's name before any error. On "meta" nothing runs, so

@@ -4,7 +4,6 @@
 #include "core/launch/job_call.h"
 #include "core/tensor/observer.h"
 
-// An export may do this too, since it takes the result's extent for a symbol.
 static int64_t count_true(Scope *scope, Tensor *mask) {
     int64_t count = 0;
     if (element_count(mask) == 0 ||
@@ -12,11 +11,8 @@ static int64_t count_true(Scope *scope, Tensor *mask) {
                  "the result's size depends on values, which a tensor on 'meta' does not have."))
         return 0;
     Tensor *total = call_named(scope, "count_nonzero", TENSORS(mask), NO_ATTRS);
-    if (!capture_split(scope, "makes a tensor whose size depends on a tensor's values"))
-        return 0;
-    Observer *paused = capture_pause(scope);
-    tensor_read(scope, total, &count);
-    capture_resume(scope, paused);
+    if (capture_split(scope, "makes a tensor whose size depends on a tensor's values"))
+        tensor_read(scope, total, &count);
     return count;
 }
 
@@ -125,6 +121,7 @@ static const Op selection_ops[] = {
     {.name = "nonzero",
      .summary = "A row of coordinates for each element that is not zero. It waits for their count.",
      .inputs = "x",
+     .sized_by_values = true,
      .run = run_nonzero},
     {.name = "unique",
      .summary =
@@ -133,6 +130,7 @@ static const Op selection_ops[] = {
      .outputs = "values, inverse?, counts?, first?",
      .attrs =
          SCHEMA({"dim", ATTR_INT, ATTR_OPTIONAL}, {"sorted", ATTR_FLAG, .fallback = 1}, {"consecutive", ATTR_FLAG}),
+     .sized_by_values = true,
      .run = run_unique},
 };
 REGISTER_OP_TABLE(selection_ops)

@@ -55,6 +55,8 @@ typedef struct {
     // Around each call that is not part of another op. The first gives what the second takes, or -1.
     int (*open_call)(Scope *scope, const struct Op *op, Tensors inputs);
     void (*close_call)(Scope *scope, int call, struct Attrs attrs, Tensors outputs, bool in_place);
+    // The values that the inputs of an open call have in the example, which a trace does not otherwise compute.
+    Tensors (*example_inputs)(Scope *scope, int call);
     // `copy` starts with the values of `constant`, which came from the host.
     void (*add_constant)(Scope *scope, Tensor *copy, Tensor *constant);
 } Tracer;

@@ -32,7 +32,7 @@ function resolve_indices(tensor::Tensor, @nospecialize(indices::Tuple), reshapin
         if index isa Data && eltype(index) === Bool
             fits = size(index) == (size(whole, dim),) || (length(indices) == 1 && size(index) == size(tensor))
             fits || throw(BoundsError(tensor, indices))
-            given[dim] = findall(vec(Array(index)))
+            given[dim] = findall(vec(index))
         elseif !(index isa Union{Signed,Unsigned,Colon} || (index isa Data && ndims(index) == 1))
             refuse(:argument, "an index is an integer, a colon, a vector or a mask, not a ", summary(index))
         elseif !(index isa Tensor || is_within(index, size(whole, dim)))

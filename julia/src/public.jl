@@ -4,6 +4,7 @@ public Device, describe_devices, synchronize, stream, memory, reset_peak!, trim!
 public mode, mode!, withmode, seed!, random_state
 public BFloat16, cast, borrow, mean, var, std, logsumexp, call, call!, call_outputs, describe_ops
 public attention, dot_product_attention
+public grid_sample, affine_grid, unfold, fold, deform_conv, roi_align, nms, box_iou
 public requires_grad, requires_grad!, grad, grad!, retain_grad!, pullback
 public Layer, children, State, state, part, save, load, load!, OnnxModel, load_onnx, save_onnx, describe_onnx, quantize
 public Optimizer, add_group!, hyperparameter, clipnorm!, clipvalue!, unscale!

@@ -12,7 +12,7 @@ from tests.support import tap
 from tests.support.table import SMALLEST_SCALE, TOLERANCES, Setting
 
 TABLES = """attention compositions convolution elementwise losses normalisation pooling reductions resizing shapes
-    types""".split()
+    types warping""".split()
 LEAST_EXPORTED = 1000
 LEAST_RESIZED = 500
 RESIZES = (lambda n: 2 * n, lambda n: n + 3, lambda n: 1, lambda n: 3 * n if n > 4 else n, lambda n: max(n - 1, 1))

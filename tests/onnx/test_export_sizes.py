@@ -185,7 +185,10 @@ def test_fixed_axes_stay_plain_numbers_and_leave_no_nodes():
     check(data, model, (5, 4, 13, 13))
 
 
-@tap.each({op["name"]: op for op in records() if op["inputs"] and op["outputs"]})
+SIZED_BY_VALUES = ("nms", "nonzero", "unique")
+
+
+@tap.each({op["name"]: op for op in records() if op["inputs"] and op["outputs"] and op["name"] not in SIZED_BY_VALUES})
 def test_an_op_knows_where_its_batch_goes(op):
     """Otherwise all later sizes would be read from the file's tensors, and declared dynamic."""
     (specs, attrs), dtype = working_sample(op)

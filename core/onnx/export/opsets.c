@@ -133,10 +133,12 @@ static const struct {
     {"LpPool", 18, "dilations"},
     {"Resize", 18, "antialias"},
     {"Resize", 18, "keep_aspect_ratio_policy"},
+    {"Col2Im", 18},
+    {"DeformConv", 19},
     {"AveragePool", 19, "dilations"},
     {"Pad", 19, "mode", "wrap"},
     {"Resize", 19, "coordinate_transformation_mode", "half_pixel_symmetric"},
-    {"Gelu", 20},
+    {"Gelu AffineGrid", 20},
     {"GroupNormalization", 21},
     {"DequantizeLinear QuantizeLinear", 21, "block_size"},
     {"QuantizeLinear", 21, "output_dtype"},
@@ -239,6 +241,24 @@ static void modernise_resize(NodeCopy *copy) {
     put_text(copy, "nearest_mode", "floor");
 }
 
+// Opset 20 took the "bi" off their names.
+static void rename_sampling_mode(NodeCopy *copy) {
+    const char *mode = find(copy, "mode")->text;
+    if (strstr(mode, "linear"))
+        take(copy, "mode"); // the default
+    else if (strstr(mode, "cubic"))
+        put_text(copy, "mode", copy->writer->opset < 20 ? "bicubic" : "cubic");
+}
+
+// Opset 16 added a shift by half a pixel, and made it the default.
+static void keep_roi_alignment(NodeCopy *copy) {
+    static const char *const name = "coordinate_transformation_mode";
+    if (rises_to(copy, 16))
+        put_text(copy, name, "output_half_pixel");
+    else if (falls_below(copy, 16) && !take(copy, name).integer)
+        needs_opset(copy, "half_pixel", 16);
+}
+
 // Before opset 21 the scale and the bias have one value for each group.
 static void spread_over_groups(NodeCopy *copy) {
     Writer *writer = copy->writer;
@@ -285,8 +305,10 @@ static void change_meanings(NodeCopy *copy) {
         put(copy, (Option){"num_outputs", copy->node->output_count, .type = PB_INT});
     if (is(copy, "Split") && falls_below(copy, 18))
         take(copy, "num_outputs");
-    if (is(copy, "GridSample") && find(copy, "mode") && strstr(find(copy, "mode")->text, "linear"))
-        take(copy, "mode"); // the default, whose name changed in opset 20
+    if (is(copy, "GridSample") && find(copy, "mode"))
+        rename_sampling_mode(copy);
+    if (is(copy, "RoiAlign"))
+        keep_roi_alignment(copy);
     if (is(copy, "GroupNormalization") && rises_to(copy, 21))
         spread_over_groups(copy);
 }

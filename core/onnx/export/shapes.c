@@ -293,6 +293,21 @@ static Name write_embedding(Writer *writer) {
     return NODE(writer, "Gather", table, input_name(writer, 0));
 }
 
+// With an index for each of the first `count` axes. Adding zeros of their common shape broadcasts them.
+static Name gather_by_coordinates(Writer *writer, int count) {
+    Name indices[MAX_RANK], zeros = add_scalar(writer, BK_I64, 0);
+    for (int axis = 0; axis < count; axis++) {
+        indices[axis] = input_as(writer, 1 + axis, BK_I64);
+        zeros = NODE(writer, "Mul", zeros, indices[axis]);
+    }
+    for (int axis = 0; axis < count; axis++) {
+        Name whole = NODE(writer, "Add", indices[axis], zeros);
+        indices[axis] = NODE(writer, "Unsqueeze", whole, INTS(writer, -1));
+    }
+    Name coordinates = with_axis(writer, add_node(writer, "Concat", indices, count), -1);
+    return NODE(writer, "GatherND", input_name(writer, 0), coordinates);
+}
+
 static Name write_index(Writer *writer) {
     int count = 0, axis = 0;
     for (int i = 1; i < writer->call->input_count; i++)
@@ -301,7 +316,8 @@ static Name write_index(Writer *writer) {
             axis = i - 1;
         }
     if (count > 1)
-        return cannot(writer, "with tensors for several axes");
+        return count == axis + 1 ? gather_by_coordinates(writer, count)
+                                 : cannot(writer, "with tensors for several axes that are not the first");
     Name x = input_name(writer, 0);
     return with_axis(writer, NODE(writer, "Gather", x, input_name(writer, axis + 1)), axis);
 }

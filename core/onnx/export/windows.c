@@ -16,12 +16,12 @@ static int dims_of(const Writer *writer, const char *list) {
     return spatial_dims(writer->scope, writer->call->attrs, list, &(Tensor){.rank = input_spec(writer, 0)->rank});
 }
 
-static Geometry read_geometry(Writer *writer, int dims) {
+Geometry read_geometry(Writer *writer, int dims, int weight) {
     const Attrs attrs = writer->call->attrs;
     Geometry geometry = {dims, .window.dilation = {1, 1, 1, 1, 1, 1}};
-    for (int axis = 0; axis < dims && has_input(writer, 1); axis++)
-        geometry.window.size[axis] = fixed(writer, input_extent(writer, 1, axis + 2));
-    if (!has_input(writer, 1))
+    for (int axis = 0; axis < dims && has_input(writer, weight); axis++)
+        geometry.window.size[axis] = fixed(writer, input_extent(writer, weight, axis + 2));
+    if (!has_input(writer, weight))
         attr_ints(writer->scope, attrs, "kernel_size", dims, geometry.window.size);
     attr_ints(writer->scope, attrs, attr_given(attrs, "stride") ? "stride" : "kernel_size", dims,
               geometry.window.stride);
@@ -31,18 +31,22 @@ static Geometry read_geometry(Writer *writer, int dims) {
     return geometry;
 }
 
-static void set_geometry(Writer *writer, const Geometry *geometry) {
+void set_window_steps(Writer *writer, const Geometry *geometry) {
     int64_t pads[2 * MAX_SPATIAL];
     const int dims = geometry->dims;
     for (int axis = 0; axis < dims; axis++) {
         pads[axis] = geometry->window.pad_before[axis];
         pads[dims + axis] = geometry->pad_after[axis];
     }
-    set_ints(writer, "kernel_shape", geometry->window.size, dims);
     set_ints(writer, "strides", geometry->window.stride, dims);
     set_ints(writer, "pads", pads, 2 * dims);
     if (has_attr(writer->call->attrs, "dilation"))
         set_ints(writer, "dilations", geometry->window.dilation, dims);
+}
+
+static void set_geometry(Writer *writer, const Geometry *geometry) {
+    set_ints(writer, "kernel_shape", geometry->window.size, geometry->dims);
+    set_window_steps(writer, geometry);
 }
 
 // Pad has no such mode before opset 19.
@@ -115,7 +119,7 @@ static Name convolve(Writer *writer, const char *kind, Name x, const Geometry *g
 static Name write_conv(Writer *writer) {
     const int dims = input_spec(writer, 1)->rank - 2;
     const PadMode mode = (PadMode)attr_int(writer->call->attrs, "padding_mode");
-    Geometry geometry = read_geometry(writer, dims);
+    Geometry geometry = read_geometry(writer, dims, 1);
     Name x = batch_of(writer, dims);
     for (int axis = 0; axis < dims && attr_int(writer->call->attrs, "same"); axis++) {
         geometry.window.pad_before[axis] = (window_span(&geometry.window, axis) - 1) / 2;
@@ -127,7 +131,7 @@ static Name write_conv(Writer *writer) {
 
 static Name write_conv_transpose(Writer *writer) {
     const int dims = input_spec(writer, 1)->rank - 2, first = input_spec(writer, 0)->rank - dims;
-    Geometry geometry = read_geometry(writer, dims);
+    Geometry geometry = read_geometry(writer, dims, 1);
     const Window *window = &geometry.window;
     int64_t extra[MAX_SPATIAL];
     Symbol zeros[2 * MAX_RANK];
@@ -183,7 +187,7 @@ static Name write_pool(Writer *writer) {
         return pool_adaptively(writer, writer->rule->text, dims);
     for (int axis = 0; axis < dims; axis++)
         fixed(writer, attr_symbol(writer, "kernel_size", axis));
-    Geometry geometry = read_geometry(writer, dims);
+    Geometry geometry = read_geometry(writer, dims, 1);
     int64_t more[MAX_SPATIAL];
     const bool ceil_mode = attr_int(attrs, "ceil_mode"), widens = ceil_mode && find_ceil_padding(&geometry, more);
     const bool counts_padding = attr_int(attrs, "count_include_pad");

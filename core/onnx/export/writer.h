@@ -3,7 +3,7 @@
 
 #include "core/graph/graph.h"
 #include "core/onnx/format.h"
-#include "core/ops/common.h"
+#include "core/ops/window.h"
 
 enum { OLDEST_WRITTEN_OPSET = 13, NEWEST_WRITTEN_OPSET = 26, USUAL_OPSET = 18 };
 
@@ -46,6 +46,7 @@ struct ExportRule {
 // The tables, which end with a null op.
 extern const ExportRule elementwise_rules[], shape_rules[], window_rules[], network_rules[], loaded_rules[];
 extern const ExportRule attention_rules[];
+extern const ExportRule warping_rules[], detection_rules[];
 
 // Whether the call is a loaded model's that gives sequences or optionals, whose lengths the file must check.
 bool gives_containers(const GraphCall *call);
@@ -117,6 +118,9 @@ void write_calls(Writer *writer);
 
 // ---- windows.c and resizing.c ----
 
+// From the call's attributes, and its weight if it has one. The second gives the latest node all but the window's size.
+Geometry read_geometry(Writer *writer, int dims, int weight);
+void set_window_steps(Writer *writer, const Geometry *geometry);
 Name pool_adaptively(Writer *writer, const char *kind, int dims);
 Name write_interpolate(Writer *writer);
 

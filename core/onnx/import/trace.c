@@ -35,6 +35,8 @@ static bool reads_data(const OnnxModel *model) {
     bool found = false;
     for (int i = 0; i < model->values.count; i++)
         found |= model->values.items[i].read && !model->values.items[i].known;
+    for (int i = 0; i < model->nodes.count; i++)
+        found |= model->nodes.items[i].kind->sized_by_values;
     return found;
 }
 

@@ -147,13 +147,15 @@ static void run_roi_align(Task *task) {
 }
 
 const Operator detection_operators[] = {
-    {"Compress", run_compress, "x, condition", "axis:int", .half_rule = HALF_SELECTS},
+    {"Compress", run_compress, "x, condition", "axis:int", .half_rule = HALF_SELECTS, .sized_by_values = true},
     {"NonMaxSuppression", run_suppression, "boxes, scores, limit!?, iou_threshold!?, score_threshold!?",
-     "center_point_box:flag"},
-    {"NonZero", run_nonzero, "x", "", .half_rule = HALF_SELECTS},
+     "center_point_box:flag", .sized_by_values = true},
+    {"NonZero", run_nonzero, "x", "", .half_rule = HALF_SELECTS, .sized_by_values = true},
     {"RoiAlign", run_roi_align, "x, rois, batch_indices",
      "coordinate_transformation_mode:half_pixel|output_half_pixel mode:avg|max output_height:int=1 output_width:int=1 "
-     "sampling_ratio:int spatial_scale:float=1"},
-    {"Unique", run_unique, "x", "axis:int sorted:flag=1", .outputs = 4, .half_rule = HALF_SELECTS},
+     "sampling_ratio:int spatial_scale:float=1",
+     .sized_by_values = true},
+    {"Unique", run_unique, "x", "axis:int sorted:flag=1", .outputs = 4, .half_rule = HALF_SELECTS,
+     .sized_by_values = true},
     {0},
 };

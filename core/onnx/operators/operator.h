@@ -144,7 +144,8 @@ struct Operator {
     const char *text; // for a `run` that serves several operators: an op's name or a formula
     int outputs;      // at most; 0 is 1
     bool random;
-    bool quantizes; // it takes deferred inputs as they are
+    bool sized_by_values; // a size may depend on the values of inputs that the host does not read
+    bool quantizes;       // it takes deferred inputs as they are
     HalfRule half_rule;
     // For an operator with subgraphs: fails the scope unless the node and its subgraphs have matching ports.
     Wiring (*wiring)(Scope *scope, const OnnxNode *node);

@@ -30,6 +30,7 @@ const OWN_FUNCTIONS = Set(Symbol.(split("""
     conv conv_transpose maxpool meanpool batchnorm instancenorm groupnorm layernorm flatten onecold onehotbatch batched_mul
     logitcrossentropy logitbinarycrossentropy binarycrossentropy mse mae huber_loss parameters state
     attention dot_product_attention
+    grid_sample affine_grid unfold fold deform_conv roi_align box_iou
     gradient withgradient backward! grad grad! requires_grad requires_grad! zerograd! step! clipnorm! clipvalue! unscale!
     """)))
 
