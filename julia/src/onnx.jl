@@ -51,7 +51,7 @@ function run_on_values(own::LayerCore, inputs::Vector{Any})
 end
 
 function run_graph(model::OnnxModel, inputs::Vector{Any})
-    outputs = (model.has_only_tensors ? run_on_tensors : run_on_values)(core(model), inputs)
+    outputs = (getfield(model, :has_only_tensors) ? run_on_tensors : run_on_values)(core(model), inputs)
     return length(outputs) == 1 ? outputs[1] : Tuple(outputs)
 end
 
