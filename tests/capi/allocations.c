@@ -228,6 +228,34 @@ static bk_error *export_onnx(const Subject *subject, float *result) {
     return error;
 }
 
+static bk_error *run_on_values(const Subject *subject, bk_layer *layer, bk_tensor **last) {
+    bk_value *x = NULL, *inputs = NULL, *outputs = NULL, *parts = NULL, *part = NULL;
+    int64_t count = 0;
+    bk_error *error = bk_value_from_tensor(subject->batch[0], &x);
+    error = error ? error : bk_value_from_parts(BK_VALUE_LIST, &x, 1, &inputs);
+    error = error ? error : bk_onnx_run(context_of(subject), layer, inputs, &outputs);
+    error = error ? error : bk_value_at(outputs, 0, NULL, &parts);
+    error = error ? error : bk_value_describe(parts, NULL, &count);
+    error = error ? error : bk_value_at(parts, count - 1, NULL, &part);
+    error = error ? error : bk_value_tensor(part, last);
+    void *handles[] = {x, inputs, outputs, parts, part};
+    for (int i = 0; i < COUNT(handles); i++)
+        bk_release(handles[i]);
+    return error;
+}
+
+static bk_error *run_control_flow(const Subject *subject, float *result) {
+    bk_layer *layer = NULL;
+    bk_tensor *last = NULL;
+    bk_error *error =
+        bk_onnx_load(context_of(subject), "tests/fixtures/control_flow.onnx", subject->trainer.client->device, &layer);
+    error = error ? error : run_on_values(subject, layer, &last);
+    error = error ? error : sum_up(subject, last, result);
+    bk_release(layer);
+    bk_release(last);
+    return error;
+}
+
 // ---- Failing them ----
 
 // What a child found, in memory that it shares with its parent.
@@ -325,7 +353,8 @@ int main(int count, char **arguments) {
                    {"reading a file of PyTorch's", load_pytorch},
                    {"copying a nested value", copy_nested},
                    {"an ONNX export", export_onnx},
-                   {"an ONNX import", import_onnx}};
+                   {"an ONNX import", import_onnx},
+                   {"an ONNX model with control flow", run_control_flow}};
     Client client = client_new();
     if (!strncmp(bk_device_name(client.device), "cuda", 4))
         tap_skip_all("CUDA does not survive fork");

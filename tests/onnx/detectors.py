@@ -80,11 +80,11 @@ def sample(name):
     """The file, and for each image its array and PyTorch's outputs. Nothing is detected in the last image."""
     torch, file = tap.peer("torch"), io.BytesIO()
     tap.peer("onnx")
-    images = [blotches(0, 96, 128), blotches(1, 110, 90)]
+    # The last is faint. In a flat one all scores would tie, and rounding would pick the boxes.
+    images = [blotches(0, 96, 128), blotches(1, 110, 90), 0.4 + blotches(2, 96, 96) / 10]
     with torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         model = build(name, images)
-        images.append(torch.tensor(model.transform.image_mean)[:, None, None].expand(3, 96, 96).contiguous())
         ranked = sorted(((model([x])[0]["scores"], x) for x in images), key=lambda pair: -pair[0][0])
         (most, _, least), images = zip(*ranked, strict=True)
         set_threshold(model, max(least[0] + 1e-3, most[MOST_DETECTIONS - 1 : MOST_DETECTIONS + 1].mean()).item())

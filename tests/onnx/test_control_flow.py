@@ -118,6 +118,13 @@ def test_a_scripted_model_trains_as_in_pytorch():
     tap.close(model.get_parameter("weight").grad, network.weight.grad)
 
 
+def test_a_weight_that_a_branch_hands_out_stays_one_parameter():
+    branches = "then_branch = a () => (float[2] p) {p = Identity(w)}, else_branch = b () => (float[2] q) {q = Neg(w)}"
+    model = loaded(f"(bool c) => (float[2] y) {{v = If(c) <{branches}> y = Mul(v, w)}}", w=np.float32([1, 3]))
+    model(tensor(True)).sum().backward()
+    tap.equal(model.get_parameter("w").grad, [2, 6])
+
+
 def test_an_exported_sequence_of_another_length_is_an_error():
     model = loaded("(float[n] x) => (seq(float[1]) parts) {parts = SplitToSequence(x)}")
     run = onnx_runtime(again(lambda x: x / len(model(x)), [tensor(draw(2))], [0]))
@@ -175,6 +182,11 @@ FAILING = {
     "a condition of two values": (loop("u = Neg(v)", gives="bool u, float[2] u"), ShapeError, "one value"),
     "a scanned sequence": (loop("u = SequenceEmpty()", "n", takes="int64 i, bool c"), WrongTypeError, "a sequence"),
     "scans of two lengths": (scan("num_scan_inputs = 2", "x, sizes", "float v, int64 k"), ShapeError, "2 and 3"),
+    "no iteration and no type": (
+        "z = Sub(n, n) y = Loop(z) <body = g (int64 i, bool c) => (bool c, i) {}>",
+        briki.Unsupported,
+        "declares no type",
+    ),
     "a loop without an end": (
         "y = Loop( , , x) <body = g (int64 i, bool c, float[2] v) => (bool c, float[2] v) {}>",
         briki.Unsupported,
@@ -223,6 +235,20 @@ BAD_FUNCTIONS = {
 def test_a_bad_function(case):
     with tap.raises(FormatError, *case[1:]):
         with_nodes("y = own.F0(x)", case[0])
+
+
+@tap.each({name: program for name, program in PROGRAMS.items() if "=> (" in program.text.partition("{")[2]})
+def test_a_damaged_file_loads_or_is_refused(program):
+    """Where the fuzzer starts from: each byte becomes the one before it, or one less."""
+    data, refused = program.model().SerializeToString(), 0
+    for at in range(1, len(data)):
+        try:
+            briki.load_onnx(
+                data[:at] + bytes([data[at - 1] if at % 2 else max(data[at] - 1, 0)]) + data[at + 1 :], "meta"
+            )
+        except (FormatError, briki.Unsupported, ShapeError):
+            refused += 1
+    assert refused > len(data) / 2
 
 
 def test_what_a_function_lacks_is_listed():

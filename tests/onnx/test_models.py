@@ -9,6 +9,7 @@ import numpy as np
 
 import briki
 from briki.errors import ArgumentError, ShapeError, WrongTypeError
+from tests.onnx import detectors
 from tests.onnx.graphs import listed, loaded, tensor
 from tests.onnx.networks import SHAPES, build, draw, exported, onnx_runtime
 from tests.support import tap
@@ -135,6 +136,19 @@ def test_threads_share_a_model():
     with ThreadPoolExecutor(8) as pool:
         for x, got in zip(inputs, pool.map(model, inputs)):
             tap.equal(got, model(x))
+
+
+def test_a_detector_follows_pytorch():
+    detectors.check(*detectors.sample("a tiny Mask R-CNN"))
+
+
+def test_modules_that_pytorch_exports_as_functions():
+    torch = tap.peer("torch")
+    blocks = [torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.LeakyReLU(slope)) for slope in (0.1, 0.6)]
+    network, x = torch.nn.Sequential(*blocks), draw(5, 3)
+    data = exported(network, (2, 3), dynamic=[0], export_modules_as_functions=True)
+    assert tap.peer("onnx").load_from_string(data).functions
+    tap.close(briki.load_onnx(data, tap.DEVICE)(tensor(x)), network(torch.tensor(x)))
 
 
 def test_it_exports_again():

@@ -190,9 +190,11 @@ static Tensor *constant_of(Loader *loader, Scope *scope, const OnnxNode *node) {
 }
 
 // PyTorch's exporter stores equal weights once, and brings the others back with Identity. They must train apart.
+// In a subgraph, Identity only hands a value out.
 static const OnnxValue *repeated_vector(const Loader *loader, const OnnxNode *node) {
-    const OnnxValue *value =
-        node->kind == operator_find("Identity") ? &loader->model->values.items[node->inputs[0]] : NULL;
+    const OnnxValue *value = node->kind == operator_find("Identity") && !loader->depth
+                                 ? &loader->model->values.items[node->inputs[0]]
+                                 : NULL;
     return value && value->source == SOURCE_INITIALIZER && value->tensor && value->tensor->rank == 1 ? value : NULL;
 }
 

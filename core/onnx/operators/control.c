@@ -106,10 +106,12 @@ static void iterate(Iteration *loop, int64_t count, Feed feed) {
 
 // Without an iteration, only the body's declaration tells the type and the other extents.
 static Slot stack_of_nothing(const Task *task, const OnnxPort *port, int64_t axis) {
-    Spec spec = {port->dtype ? port->dtype : BK_F32, MAX(port->rank, 0), .device = task->device};
+    Spec spec = {port->dtype, MAX(port->rank, 0), .device = task->device};
     for (int i = 0; i < spec.rank; i++)
         spec.shape[i] = MAX(port->shape[i], 0);
-    if (!check_shape(task->scope, spec.dtype, spec.rank, spec.shape))
+    if (!REQUIRE(task->scope, port->dtype, BK_ERROR_UNSUPPORTED,
+                 "it has no iteration, and its body declares no type for an output") ||
+        !check_shape(task->scope, spec.dtype, spec.rank, spec.shape))
         return (Slot){0};
     const int place = port->rank < 0 ? 0 : normal_axis(task->scope, axis, spec.rank + 1);
     Tensor *one = unsqueeze(task->scope, broadcast_zeros(task->scope, &spec), place);
