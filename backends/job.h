@@ -140,6 +140,11 @@ typedef struct {
     ROW(JOB_GATHER, "gather", 0, .inputs = 2, .outputs = 1) \
     ROW(JOB_SCATTER, "scatter", 0, .inputs = 2, .outputs = 1) \
     \
+    /* x -> y. \
+       The discrete Fourier transform over one to three lengths, unscaled. Dense (batch, lengths..., 2) in BK_F32 or \
+       BK_F64, with each real part before its imaginary part, and aligned to such a pair. No length is 1. */ \
+    ROW(JOB_FFT, "fft", 0, .inputs = 1, .outputs = 1) \
+    \
     /* x -> values, BK_I64 indices. \
        Dense (rows, length) to (rows, k), in order. Equals keep their order, and NaN is the largest. */ \
     ROW(JOB_TOP_K, "top-k", 0, .inputs = 1, .outputs = 2)
@@ -276,6 +281,7 @@ typedef struct {
         struct {
             int32_t axis, accumulate; // gather and scatter: see common/scatter.h
             int32_t largest;          // top-k
+            int32_t inverse;          // FFT: the exponent is positive
         };
     };
     int32_t zero_point; // of an integer product: from 0 to 255

@@ -153,9 +153,11 @@ enum {
     BK_BOOL = 8,
     BK_I8 = 9,
     BK_I16 = 10,
-    BK_U16 = 11
+    BK_U16 = 11,
+    BK_C64 = 12, /* a real and then an imaginary part, in f32 */
+    BK_C128 = 13 /* likewise in f64 */
 };
-enum { BK_KIND_FLOAT = 1, BK_KIND_SIGNED = 2, BK_KIND_UNSIGNED = 3, BK_KIND_BOOL = 4 };
+enum { BK_KIND_FLOAT = 1, BK_KIND_SIGNED = 2, BK_KIND_UNSIGNED = 3, BK_KIND_BOOL = 4, BK_KIND_COMPLEX = 5 };
 
 /* The element types have the codes from 1 to this number. */
 BK_API int32_t bk_dtype_count(void);
@@ -178,6 +180,7 @@ BK_CHECKED bk_error *bk_tensor_wrap(bk_device *device, int32_t dtype, int32_t ra
 BK_CHECKED bk_error *bk_number_float(double value, bk_tensor **number);
 BK_CHECKED bk_error *bk_number_int(int64_t value, bk_tensor **number);
 BK_CHECKED bk_error *bk_number_bool(int32_t value, bk_tensor **number);
+BK_CHECKED bk_error *bk_number_complex(double real, double imaginary, bk_tensor **number);
 
 /* Any out-parameter may be null. `shape` and `strides` need room for BK_MAX_RANK values. */
 BK_CHECKED bk_error *bk_tensor_describe(const bk_tensor *tensor, int32_t *dtype, int32_t *rank, int64_t *shape,

@@ -24,6 +24,14 @@ bk_error *check_tensors(bk_tensor *const *tensors, int32_t count, bool may_be_nu
     return NULL;
 }
 
+bk_error *check_real(bk_tensor *const *tensors, int32_t count, const char *function, const char *argument) {
+    for (int i = 0; i < count; i++)
+        if (tensors[i] && tensors[i]->is_complex)
+            return fail(BK_ERROR_TYPE, "%s: %s cannot be complex. Use view_as_real", function,
+                        argument + (*argument == '&'));
+    return NULL;
+}
+
 bk_error *hand_over(Scope *scope, Tensor *const *tensors, int count, bk_tensor **to) {
     for (int i = 0; i < count && !scope->error; i++)
         to[i] = retain(tensors[i]);

@@ -2,11 +2,13 @@
 #pragma once
 
 #include "core/ops/attrs.h"
-#include "core/tensor/tensor.h"
+#include "core/tensor/complex.h"
 
 bk_error *wrong_handle(const void *handle, const ObjectKind *kind, const char *function, const char *argument);
 bk_error *check_tensors(bk_tensor *const *tensors, int32_t count, bool may_be_null, const char *function,
                         const char *argument);
+
+bk_error *check_real(bk_tensor *const *tensors, int32_t count, const char *function, const char *argument);
 
 // Each returns an error from the function that it stands in.
 #define EXPECT(handle, kind)                                                                                           \
@@ -29,6 +31,8 @@ bk_error *check_tensors(bk_tensor *const *tensors, int32_t count, bool may_be_nu
 #define EXPECT_TENSOR(tensor) TRY(check_tensors((bk_tensor *const *)&(tensor), 1, false, __func__, #tensor))
 // Nulls and plain numbers pass too.
 #define EXPECT_INPUTS(tensors, count) TRY(check_tensors(tensors, count, true, __func__, #tensors))
+// After one of those, where complex tensors have no place. Nulls pass.
+#define EXPECT_REAL(tensors, count) TRY(check_real((bk_tensor *const *)(tensors), count, __func__, #tensors))
 
 // Closes the scope. If it has not failed, `to` gets a new reference to each of the tensors, or null for a null.
 bk_error *hand_over(Scope *scope, Tensor *const *tensors, int count, bk_tensor **to);

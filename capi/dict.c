@@ -15,6 +15,9 @@ bk_error *bk_dict_set(bk_dict *dict, const char *name, bk_tensor *tensor) {
     EXPECT(dict, dict_kind);
     EXPECT_POINTER(name);
     EXPECT_TENSOR(tensor);
+    if (tensor->is_complex)
+        return fail(BK_ERROR_TYPE, "\"%s\" is complex, but files and ONNX ports hold real tensors. Use view_as_real",
+                    name);
     return dict_set(dict, name, tensor);
 }
 

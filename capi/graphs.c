@@ -70,19 +70,21 @@ bk_error *bk_recording_end(bk_context *context, const bk_dict *outputs, bk_recor
 #define EXPECT_NUMBER(number)                                                                                          \
     do {                                                                                                               \
         EXPECT(number, tensor_kind);                                                                                   \
-        if ((number)->kind != TENSOR_NUMBER)                                                                           \
-            return fail(BK_ERROR_ARGUMENT, "%s: %s must be a plain number, not a tensor", __func__, #number);          \
+        if ((number)->kind != TENSOR_NUMBER || (number)->is_complex)                                                   \
+            return fail(BK_ERROR_ARGUMENT, "%s: %s must be a plain number, not a tensor or complex", __func__,         \
+                        #number);                                                                                      \
     } while (0)
 
 bk_error *bk_tensor_extent(bk_context *context, bk_tensor *tensor, int32_t axis, bk_tensor **number) {
     EXPECT(context, context_kind);
     EXPECT_TENSOR(tensor);
     EXPECT_POINTER(number);
-    if (axis < -tensor->rank || axis >= tensor->rank)
+    const int rank = shown_rank(tensor);
+    if (axis < -rank || axis >= rank)
         return fail(BK_ERROR_INDEX, "%s: axis %d is out of range for the shape %s", __func__, axis, SHAPE_TEXT(tensor));
     Scope scope;
     scope_open(&scope, context);
-    Tensor *made = tensor_extent(&scope, tensor, axis < 0 ? axis + tensor->rank : axis);
+    Tensor *made = tensor_extent(&scope, tensor, axis < 0 ? axis + rank : axis);
     return hand_over(&scope, &made, 1, number);
 }
 

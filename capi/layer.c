@@ -80,6 +80,7 @@ bk_error *bk_layer_set_tensor(bk_layer *layer, const char *name, bk_tensor *tens
     EXPECT(layer, layer_kind);
     EXPECT_POINTER(name);
     EXPECT(tensor, tensor_kind);
+    EXPECT_REAL(&tensor, 1);
     return error_prefix(layer_set_tensor(layer, name, tensor), "%s", __func__);
 }
 

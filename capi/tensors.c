@@ -8,13 +8,17 @@ static bk_error *make_spec(const char *function, Device *device, int32_t dtype, 
                            Spec *spec) {
     if (!object_is(device, &device_kind))
         return wrong_handle(device, &device_kind, function, "device");
-    if (rank < 0 || rank > MAX_RANK)
-        return fail(BK_ERROR_SHAPE, "a tensor has 0 to %d axes, not %d", MAX_RANK, rank);
+    const int most = MAX_RANK - dtype_is_complex(dtype);
+    if (rank < 0 || rank > most)
+        return fail(BK_ERROR_SHAPE, "a %stensor has 0 to %d axes, not %d", most < MAX_RANK ? "complex " : "", most,
+                    rank);
     if (rank && !shape)
         return fail(BK_ERROR_ARGUMENT, "%s: shape is null", function);
-    *spec = (Spec){dtype, rank, .device = device};
+    *spec = (Spec){part_type(dtype), rank, .device = device};
     for (int axis = 0; axis < rank; axis++)
         spec->shape[axis] = shape[axis];
+    if (dtype_is_complex(dtype))
+        spec->shape[spec->rank++] = 2;
     return NULL;
 }
 
@@ -26,7 +30,7 @@ bk_error *bk_tensor_new(bk_context *context, bk_device *device, int32_t dtype, i
     TRY(make_spec(__func__, device, dtype, rank, shape, &spec));
     Scope scope;
     scope_open(&scope, context);
-    Tensor *made = tensor_from_host(&scope, &spec, data);
+    Tensor *made = mark_complex(&scope, tensor_from_host(&scope, &spec, data), dtype_is_complex(dtype));
     return hand_over(&scope, &made, 1, tensor);
 }
 
@@ -38,9 +42,18 @@ bk_error *bk_tensor_wrap(bk_device *device, int32_t dtype, int32_t rank, const i
     EXPECT_POINTER(tensor);
     Spec spec;
     TRY(make_spec(__func__, device, dtype, rank, shape, &spec));
+    int64_t paired[MAX_RANK];
+    if (strides && dtype_is_complex(dtype)) {
+        for (int axis = 0; axis < rank; axis++)
+            paired[axis] =
+                2 * MAX(MIN(strides[axis], INT64_MAX / 2), INT64_MIN / 2); // tensor_wrap refuses such extremes
+        paired[rank] = 1;
+        strides = paired;
+    }
     Scope scope;
     scope_open(&scope, &no_context);
-    Tensor *made = tensor_wrap(&scope, &spec, strides, data, destructor, user);
+    Tensor *made =
+        mark_complex(&scope, tensor_wrap(&scope, &spec, strides, data, destructor, user), dtype_is_complex(dtype));
     return hand_over(&scope, &made, 1, tensor);
 }
 
@@ -68,16 +81,24 @@ bk_error *bk_number_bool(int32_t value, bk_tensor **number) {
     return make_number(BK_BOOL, (Arg){.integer = value != 0}, number);
 }
 
+bk_error *bk_number_complex(double real, double imaginary, bk_tensor **number) {
+    EXPECT_POINTER(number);
+    TRY(make_number(BK_F64, (Arg){.real = real}, number));
+    (*number)->is_complex = true;
+    (*number)->imaginary = imaginary;
+    return NULL;
+}
+
 bk_error *bk_tensor_describe(const bk_tensor *tensor, int32_t *dtype, int32_t *rank, int64_t *shape, int64_t *strides) {
     EXPECT(tensor, tensor_kind);
     if (dtype)
-        *dtype = tensor->dtype;
+        *dtype = shown_type(tensor);
     if (rank)
-        *rank = tensor->rank;
+        *rank = shown_rank(tensor);
     if (shape)
-        memcpy(shape, tensor->shape, (size_t)tensor->rank * sizeof *shape);
-    if (strides)
-        memcpy(strides, tensor->strides, (size_t)tensor->rank * sizeof *strides);
+        memcpy(shape, tensor->shape, (size_t)shown_rank(tensor) * sizeof *shape);
+    for (int axis = 0; strides && axis < shown_rank(tensor); axis++)
+        strides[axis] = tensor->strides[axis] / (tensor->is_complex ? 2 : 1);
     return NULL;
 }
 
@@ -133,6 +154,8 @@ bk_error *bk_tensor_set_data(bk_context *context, bk_tensor *tensor, bk_tensor *
     EXPECT(context, context_kind);
     EXPECT_TENSOR(tensor);
     EXPECT_TENSOR(source);
+    if (tensor->is_complex != source->is_complex)
+        return fail(BK_ERROR_TYPE, "a real tensor cannot take complex data, nor a complex one real data");
     Scope scope;
     scope_open(&scope, context);
     tensor_set_data(&scope, tensor, source);
@@ -154,6 +177,6 @@ bk_error *bk_tensor_deep_copy(bk_context *context, bk_tensor *tensor, bk_tensor 
     EXPECT_POINTER(copy);
     Scope scope;
     scope_open(&scope, context);
-    Tensor *made = deep_copy(&scope, tensor, earlier);
+    Tensor *made = mark_complex(&scope, deep_copy(&scope, tensor, earlier), tensor->is_complex);
     return hand_over(&scope, &made, 1, copy);
 }

@@ -50,6 +50,7 @@ bk_error *bk_value_from_string(const char *chars, int64_t bytes, bk_value **valu
 
 bk_error *bk_value_from_tensor(bk_tensor *tensor, bk_value **value) {
     EXPECT_TENSOR(tensor);
+    EXPECT_REAL(&tensor, 1);
     EXPECT_POINTER(value);
     Scope scope;
     scope_open(&scope, NULL);

@@ -17,8 +17,9 @@ from briki._types import DTYPES
 PAGE = Path(__file__).resolve().parents[1] / "docs/ops.md"
 HEADER = "| op | inputs | attributes | types on `cpu`, `cuda` and `reference` | result |\n"
 FLOATS = {"f64": briki.float64, "f32": briki.float32, "bf16": briki.bfloat16, "f16": briki.float16}
-INTEGERS = {each._short_name: each for each in DTYPES.values() if not each.is_floating_point and each is not briki.bool}
-TYPES = {**FLOATS, **INTEGERS, "bool": briki.bool}
+COMPLEX = {"c64": briki.complex64, "c128": briki.complex128}
+INTEGERS = {each._short_name: each for each in DTYPES.values() if "int" in each._name}
+TYPES = {**FLOATS, **INTEGERS, "bool": briki.bool, **COMPLEX}
 FIXED_TYPES = {"index": briki.int64, "indices": briki.int64, "mask": briki.bool, "condition": briki.bool}
 SHAPES = [(2, 2, 2, 2), (2, 2, 2), (2, 2), (2,), (2, 1, 1, 1), ()]
 VALUES = [1, 2, 0, (1, 1), -1]
@@ -35,9 +36,19 @@ Record = dict[str, Any]
 Sample = tuple[list[tuple[Any, Any]], dict[str, Any]]  # the inputs' shapes and types, and the attributes
 ABSENT = None, None
 
+
+def recurrent_sample(gates: int, states: int) -> Sample:
+    inputs = [((2, 2, 2), None), *[((1, 2, 2), None)] * states, ((2,), briki.int64), *[((2 * gates, 2), None)] * 2]
+    return inputs, {"bias": False}
+
+
 # For the ops whose arguments the search would not find.
 KNOWN_SAMPLES: dict[str, Sample] = {
+    "einsum": ([((2, 2), None)] * 2, {"equation": "ij,jk"}),
+    "gru": recurrent_sample(3, 1),
+    "lstm": recurrent_sample(4, 2),
     "multi_head_attention": ([((2, 2), None), *[ABSENT] * 4, ((6, 2), None), ABSENT, ((2, 2), None)], {"num_heads": 1}),
+    "rnn": recurrent_sample(1, 1),
 }
 
 
@@ -82,7 +93,7 @@ def samples(op: Record) -> Iterator[Sample]:
 
 def working_sample(op: Record) -> tuple[Sample, briki.dtype]:
     for sample in [KNOWN_SAMPLES[op["name"]]] if op["name"] in KNOWN_SAMPLES else samples(op):
-        for dtype in (briki.float32, briki.int64, briki.float64, briki.int32):
+        for dtype in (briki.float32, briki.int64, briki.float64, briki.int32, briki.complex64):
             if works(op, sample, dtype, "reference"):
                 return sample, dtype
     raise LookupError(f"found no way to call {op['name']}: extend SHAPES or VALUES in {__file__}")
@@ -91,9 +102,9 @@ def working_sample(op: Record) -> tuple[Sample, briki.dtype]:
 def types_of(op: Record, device: str) -> str:
     sample, _ = working_sample(op)
     names = ", ".join(name for name, dtype in TYPES.items() if works(op, sample, dtype, device))
-    for group, title in ((TYPES, "all"), (FLOATS, "floats"), (INTEGERS, "integers")):
+    for group, title in ((FLOATS, "floats"), (INTEGERS, "integers"), (COMPLEX, "complex")):
         names = names.replace(", ".join(group), title)
-    return names
+    return names.replace("floats, integers, bool", "all")
 
 
 def describe(attr: Record) -> str:

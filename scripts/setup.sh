@@ -88,7 +88,7 @@ need_cuda() {
     local list=$root/scripts/requirements/cuda$major.txt
     cmp -s "$list" "$tools/cuda/installed" && return
     need_venv demo
-    say "installing cuDNN, cuBLAS and NVRTC (about 1 GB) in $tools/cuda"
+    say "installing cuDNN, cuBLAS, cuFFT and NVRTC (about 1.5 GB) in $tools/cuda"
     rm -rf "$tools/cuda"
     PIP_ROOT_USER_ACTION=ignore "$tools/venv/bin/python" -m pip install -q --disable-pip-version-check \
         --target "$tools/cuda" -r "$list" >&2
@@ -96,7 +96,8 @@ need_cuda() {
 }
 
 build() {
-    need_packages gcc libc6-dev scons pkg-config libffi-dev libcjson-dev libprotobuf-c-dev protobuf-c-compiler zlib1g-dev
+    need_packages gcc g++ libc6-dev scons pkg-config libffi-dev libcjson-dev libkissfft-dev libprotobuf-c-dev \
+        protobuf-c-compiler zlib1g-dev
     need_cuda
     (cd "$root" && scons -Q -j "$cores" "$@")
 }

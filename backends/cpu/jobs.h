@@ -6,6 +6,7 @@
 
 bk_error *prepare_indexing(const Job *job, Kernel **kernel); // gather and scatter
 bk_error *prepare_nonzero(const Job *job, Kernel **kernel);
+bk_error *prepare_fft(const Job *job, Kernel **kernel);
 bk_error *prepare_top_k(const Job *job, Kernel **kernel);
 
 // These serve every type, and take no offers. Other kinds go to the table in kernels/variant.c, and what that lacks to
@@ -13,7 +14,7 @@ bk_error *prepare_top_k(const Job *job, Kernel **kernel);
 static inline Prepare plain_preparer(JobKind kind) {
     static const Prepare by_kind[JOB_KIND_COUNT] = {
         [JOB_MAP] = prepare_maps,         [JOB_NONZERO] = prepare_nonzero, [JOB_GATHER] = prepare_indexing,
-        [JOB_SCATTER] = prepare_indexing, [JOB_TOP_K] = prepare_top_k,
+        [JOB_SCATTER] = prepare_indexing, [JOB_FFT] = prepare_fft,         [JOB_TOP_K] = prepare_top_k,
     };
     return by_kind[kind];
 }

@@ -14,6 +14,7 @@ bk_error *gpu_prepare_sampling(Gpu *gpu, const Job *job, Kernel **kernel);
 bk_error *gpu_prepare_nonzero(Gpu *gpu, const Job *job, Kernel **kernel);
 bk_error *gpu_prepare_suppression(Gpu *gpu, const Job *job, Kernel **kernel);
 bk_error *gpu_prepare_indexing(Gpu *gpu, const Job *job, Kernel **kernel);
+bk_error *gpu_prepare_fft(Gpu *gpu, const Job *job, Kernel **kernel);
 bk_error *gpu_prepare_top_k(Gpu *gpu, const Job *job, Kernel **kernel);
 
 // The width, from `fewest` to `most` threads, that covers `count` columns with the fewest threads idle.
@@ -52,6 +53,7 @@ static inline GpuJob gpu_job(JobKind kind) {
         [JOB_SUPPRESS] = {gpu_prepare_suppression},
         [JOB_GATHER] = {gpu_prepare_indexing},
         [JOB_SCATTER] = {gpu_prepare_indexing},
+        [JOB_FFT] = {gpu_prepare_fft},
         [JOB_TOP_K] = {gpu_prepare_top_k},
     };
     return by_kind[kind];

@@ -28,6 +28,7 @@ void reference_resample(const Job *job, const Taps *taps, const Arg *args);
 bk_error *reference_gather(const Job *job, const Arg *args);
 bk_error *reference_scatter(const Job *job, const Arg *args);
 bk_error *reference_top_k(const Job *job, const Arg *args);
+bk_error *reference_fft(const Job *job, const Arg *args);
 
 // One of the two runs a kind of job.
 typedef struct {
@@ -55,6 +56,7 @@ static inline ReferenceJob reference_job(JobKind kind) {
         [JOB_SUPPRESS] = {reference_suppress},
         [JOB_GATHER] = {reference_gather},
         [JOB_SCATTER] = {reference_scatter},
+        [JOB_FFT] = {reference_fft},
         [JOB_TOP_K] = {reference_top_k},
     };
     return by_kind[kind];

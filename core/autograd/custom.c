@@ -24,7 +24,9 @@ static void custom_rule(Scope *scope, const Backward *step) {
         Tensor *grad = step->grads[i];
         step->grads[i] = grad ? scope_own(scope, grad) : NULL;
         if (step->grads[i] && step->wants[i])
-            REQUIRE(scope, object_is(grad, &tensor_kind) && grad->storage && grad->rank >= step->specs[i].rank,
+            REQUIRE(scope,
+                    object_is(grad, &tensor_kind) && grad->storage && !grad->is_complex &&
+                        grad->rank >= step->specs[i].rank,
                     BK_ERROR_AUTOGRAD, "what it gave for input %d does not fit the shape %s", i,
                     SHAPE_TEXT(&step->specs[i]));
     }

@@ -62,19 +62,28 @@ static void formula_rule(Scope *scope, const Backward *step) {
         else
             remaining |= 1U << i;
     }
-    while (remaining && !scope->error) {
+    for (int most = input_count; remaining && !scope->error;) {
+        uint32_t joined = 0;
         request.axes = 0;
         for (int i = 0; i < input_count; i++) {
             const bool joins = remaining >> i & 1 && (!axes[i] || !request.axes || axes[i] == request.axes);
             request.results[i] = (Result){0};
-            if (!joins)
+            if (!joins || __builtin_popcount(joined) == most)
                 continue;
             request.axes |= axes[i];
             request.results[i] =
                 (Result){true, axes[i] ? REDUCE_SUM : REDUCE_NONE, step->specs[i].dtype, payload->layouts[i]};
-            remaining &= ~(1U << i);
+            joined |= 1U << i;
         }
         request_run(scope, &request, step->grads);
+        if (scope->error && scope->error->code == BK_ERROR_UNSUPPORTED && __builtin_popcount(joined) > 1) {
+            // Together they were too large for one kernel, and nothing has run.
+            release(scope->error);
+            scope->error = NULL;
+            most = __builtin_popcount(joined) / 2;
+        } else {
+            remaining &= ~joined;
+        }
     }
 }
 

@@ -3,7 +3,9 @@
 // No op needs a row here. An extent that no row accounts for, such as that of a strided window, is a symbol of its own,
 // which a file reads from the tensor. Rows keep fixed axes fixed and equal axes equal, and each is checked on the
 // example.
-#include "core/graph/graph.h"
+#include "core/graph/signal_extents.h"
+#include "core/ops/einsum.h"
+#include "core/ops/rnn.h"
 
 // In place of a symbol, these ask for a new one with the hint EXTENT_GROWS or EXTENT_MAY_STAY.
 enum { GROWS = -1, MAY_STAY = -2 };
@@ -86,6 +88,15 @@ static Symbol product_of(const Flow *flow, const Symbol *extents, int first, int
 
 static void like_input(Flow *flow) { take_axes(flow, 0, flow->x, 0, flow->x->spec.rank); }
 
+static Symbol broadcast_extents(const Flow *flow, Symbol found, Symbol extent) {
+    const Symbol one = constant(flow, 1);
+    if (found == one || (extent != one && !varies(flow, extent)))
+        return extent;
+    if (extent != one && extent != found && varies(flow, found)) // either may be 1 at another size
+        return symbol_would_pin(flow->symbols, extent) ? GROWS : MAY_STAY;
+    return found;
+}
+
 // Over all but the last `skipped` axes of the inputs and the output.
 static void broadcast_all_but(Flow *flow, int skipped) {
     const Symbol one = constant(flow, 1);
@@ -94,11 +105,7 @@ static void broadcast_all_but(Flow *flow, int skipped) {
         for (int i = 0; i < flow->call->input_count; i++) {
             const GraphValue *each = input(flow, i);
             const int own = each ? axis + each->spec.rank - flow->to->rank : -1;
-            const Symbol extent = own < 0 ? one : each->extents[own];
-            if (found == one || (extent != one && !varies(flow, extent)))
-                found = extent;
-            else if (extent != one && extent != found && varies(flow, found)) // either may be 1 at another size
-                found = symbol_would_pin(flow->symbols, extent) ? GROWS : MAY_STAY;
+            found = broadcast_extents(flow, found, own < 0 ? one : each->extents[own]);
         }
         flow->extents[axis] = found;
     }
@@ -539,6 +546,68 @@ static void distinct(Flow *flow) {
     }
 }
 
+// ---- Sums of products, spectra and sequences. These read attributes that the op has checked already ----
+
+static void contracted(Flow *flow) {
+    const GraphCall *call = flow->call;
+    const Symbol one = constant(flow, 1);
+    Equation equation;
+    int ranks[MAX_OPERANDS_OF_EINSUM];
+    for (int i = 0; i < call->input_count; i++)
+        ranks[i] = input(flow, i)->spec.rank;
+    if (!equation_parse(&flow->graph->memory, attr_find(call->attrs, "equation")->string, ranks, call->input_count,
+                        &equation))
+        return;
+    for (int axis = 0; axis < flow->to->rank; axis++) {
+        flow->extents[axis] = one;
+        for (int i = 0; i < call->input_count; i++)
+            for (int own = 0; own < ranks[i]; own++)
+                if (equation.inputs[i].labels[own] == equation.output.labels[axis])
+                    flow->extents[axis] = broadcast_extents(flow, flow->extents[axis], input(flow, i)->extents[own]);
+    }
+}
+
+// The parts of a complex tensor have its axes but the last.
+static void paired(Flow *flow) {
+    const Spec *pairs = flow->to;
+    Spec parts = *pairs;
+    parts.rank--;
+    flow->to = &parts;
+    broadcast(flow);
+    flow->to = pairs;
+    flow->extents[parts.rank] = constant(flow, 2);
+}
+
+static void transformed(Flow *flow) {
+    const int rank = flow->x->spec.rank - flow->x->handle->is_complex;
+    const Fourier fourier = fourier_of(&flow->graph->memory, flow->call->op, flow->call->attrs, rank);
+    like_input(flow);
+    flow->extents[rank] = constant(flow, 2);
+    for (int i = 0; i < fourier.count; i++) {
+        const Symbol length = fourier_length(flow->graph, flow->call, &fourier, i);
+        flow->extents[fourier.axes[i]] =
+            is_halved(&fourier, i) && !fourier.inverse ? halved_length(flow->symbols, length) : length;
+    }
+}
+
+static void frequencies(Flow *flow) {
+    const Symbol length = attr(flow, "n", 0);
+    flow->extents[0] = flow->call->op->name[0] == 'r' ? halved_length(flow->symbols, length) : length;
+}
+
+static void recurred(Flow *flow) {
+    const RnnForm form = rnn_form(flow->call->op, flow->call->attrs);
+    const int last = flow->to->rank - 1;
+    const GraphValue *weight = input(flow, first_weight(&form, 0, 0));
+    must_match(flow, flow->x->extents[last], weight->extents[1]);
+    like_input(flow);
+    if (flow->output) {
+        flow->extents[0] = constant(flow, flow->to->shape[0]);
+        flow->extents[1] = flow->x->extents[!form.batch_first];
+    }
+    follow(flow, last, weight->extents[0]);
+}
+
 typedef struct {
     const char *ops;
     void (*infer)(Flow *flow);
@@ -563,6 +632,12 @@ static const Row rows[] = {
     {"box_iou", box_pairs},
     {"cat", joined},
     {"chunk split", split_up, "sections split_size"},
+    {"complex complex_view", paired},
+    {"conj fftshift ifftshift real view_as_complex view_as_real", like_input},
+    {"einsum", contracted},
+    {"fftfreq rfftfreq", frequencies, "d n"},
+    {"fftn ifftn irfftn rfftn", transformed, "s"},
+    {"gru lstm rnn", recurred},
     {"conv conv_transpose", convolved, "output_size"},
     {"deform_conv", deformed},
     {"embedding", embed},

@@ -16,14 +16,21 @@ static Tensor *find_weight(Scope *scope, const Dict *tensors) {
                : NULL;
 }
 
-static void fill_by_fan_in(Scope *scope, Attrs attrs, const Dict *tensors) {
-    (void)attrs;
-    const Tensor *weight = find_weight(scope, tensors);
-    const int64_t fan_in = weight ? shape_product(weight->shape + 1, weight->rank - 1) : 0;
+static void fill_uniformly(Scope *scope, int64_t fan_in, const Dict *tensors) {
     const double bound = fan_in ? 1 / sqrt((double)fan_in) : 0;
     for (int i = 0; i < tensors->tensors.count; i++)
         call_op_in_place(scope, op_find("uniform"), TENSORS(tensors->tensors.items[i].tensor),
                          ATTRS(float_attr("a", -bound), float_attr("b", bound)));
+}
+
+static void fill_by_fan_in(Scope *scope, Attrs attrs, const Dict *tensors) {
+    (void)attrs;
+    const Tensor *weight = find_weight(scope, tensors);
+    fill_uniformly(scope, weight ? shape_product(weight->shape + 1, weight->rank - 1) : 0, tensors);
+}
+
+static void fill_by_hidden_size(Scope *scope, Attrs attrs, const Dict *tensors) {
+    fill_uniformly(scope, attr_int(attrs, "hidden_size"), tensors);
 }
 
 static void fill_as_identity(Scope *scope, Attrs attrs, const Dict *tensors) {
@@ -73,10 +80,12 @@ static void fill_as_attention(Scope *scope, Attrs attrs, const Dict *tensors) {
     }
 }
 
+static const AttrSchema hidden_schema[] = {HIDDEN_SIZE, {0}};
 static const AttrSchema slope_schema[] = {PRELU_SLOPE, {0}};
 static const AttrSchema embedding_schema[] = {{"padding_idx", ATTR_INT, ATTR_OPTIONAL}, {0}};
 
 const Initializer by_fan_in = {fill_by_fan_in, .is_random = true};
+const Initializer by_hidden_size = {fill_by_hidden_size, hidden_schema, .is_random = true};
 const Initializer as_identity = {fill_as_identity};
 const Initializer as_slopes = {fill_as_slopes, slope_schema};
 const Initializer as_embedding = {fill_as_embedding, embedding_schema, .is_random = true};

@@ -1,8 +1,10 @@
 // The built-in layers. Each calls the op of its own name, with its tensors after its input.
+#include <stdio.h>
+
 #include "core/autograd/autograd.h"
 #include "core/layers/initial_values.h"
 #include "core/layers/layer.h"
-#include "core/ops/op.h"
+#include "core/ops/rnn.h"
 #include "core/plan/version.h"
 
 enum { MAX_OPERANDS = 14 };
@@ -16,13 +18,29 @@ typedef struct {
     const char *names[MAX_OPERANDS]; // of the operands in those dictionaries
     int operand_count;               // 0 if the caller gives all inputs
     int optional_inputs;             // how many more than one the caller may give otherwise
+    int leading_inputs; // if not 0, the caller gives up to this many, and all parameters follow them in their order
 } OpLayer;
+
+static Tensors followed_by_parameters(Scope *scope, const Layer *layer, Tensors inputs, int leading) {
+    const DictTable *parameters = &layer->parameters->tensors;
+    Tensor **all = (Tensor **)scope_allocate(scope, (size_t)leading + (size_t)parameters->count, sizeof(Tensor *));
+    if (!REQUIRE(scope, inputs.count <= leading, BK_ERROR_ARGUMENT, "the layer takes up to %d inputs, not %d", leading,
+                 inputs.count))
+        return NO_TENSORS;
+    for (int i = 0; i < inputs.count; i++)
+        all[i] = inputs.items[i];
+    for (int i = 0; i < parameters->count; i++)
+        all[leading + i] = parameters->items[i].tensor;
+    return (Tensors){all, leading + parameters->count};
+}
 
 static void run_op_layer(Scope *scope, Layer *layer, Tensors inputs, Tensor **outputs, int output_count) {
     OpLayer call = *(const OpLayer *)layer->data;
     if (call.mode_attr >= 0)
         call.attrs[call.mode_attr].ints[0] = layer_trains(scope, layer);
-    if (call.operand_count) {
+    if (call.leading_inputs) {
+        inputs = followed_by_parameters(scope, layer, inputs, call.leading_inputs);
+    } else if (call.operand_count) {
         if (call.optional_inputs)
             REQUIRE(scope, inputs.count <= 1 + call.optional_inputs, BK_ERROR_ARGUMENT,
                     "%s: the layer takes at most %d inputs, not %d", call.op->name, 1 + call.optional_inputs,
@@ -67,11 +85,13 @@ static void set_passed(Maker *maker, const char *name, int64_t value) {
     maker->call->attrs[find_passed(maker->call, name)] = int_attr(name, value);
 }
 
-// `position` is among the op's inputs, or 0 for a tensor that the op does not take.
+// `position` is among the op's inputs, or 0 for a tensor that has no fixed place there.
 static Tensor *add_tensor(Maker *maker, Dict *dict, const char *name, int position, DType dtype, Attr size) {
     Tensor *tensor = call_named(maker->scope, maker->factory, NO_TENSORS,
                                 ATTRS(size, int_attr("dtype", dtype), device_attr("device", maker->device)));
     dict_put(maker->scope, dict, tensor, "%s", name);
+    if (!position)
+        return tensor;
     maker->call->operands[position] = tensor;
     maker->call->names[position] = name;
     maker->call->operand_count = MAX(maker->call->operand_count, position + 1);
@@ -191,6 +211,24 @@ static void make_attention(Maker *maker) {
         add_parameter(maker, "out_proj.bias", OUT_BIAS, 1, &width);
 }
 
+static void make_recurrent(Maker *maker) {
+    enum { MOST_LAYERS = 1 << 16 };
+    const RnnForm form = rnn_form(maker->call->op, maker->passed);
+    const int64_t inputs = attr_int(maker->own, "input_size"), hidden = attr_int(maker->own, "hidden_size");
+    REQUIRE(maker->scope, hidden <= INT32_MAX && form.layers <= MOST_LAYERS, BK_ERROR_ARGUMENT, "it is too large");
+    REQUIRE(maker->scope, form.projected_size < hidden, BK_ERROR_ARGUMENT,
+            "proj_size=%" PRId64 " must be below hidden_size=%" PRId64, form.projected_size, hidden);
+    REQUIRE(maker->scope, attr_float(maker->passed, "dropout") <= 1, BK_ERROR_ARGUMENT, "dropout must be from 0 to 1");
+    maker->call->leading_inputs = first_weight(&form, 0, 0);
+    for (int cell = 0; !maker->scope->error && cell < form.layers * form.directions; cell++)
+        for (int position = 0, layer = cell / form.directions; position < weights_per_cell(&form); position++) {
+            const RnnWeight weight = rnn_weight(&form, layer, position, inputs, hidden);
+            char name[48];
+            snprintf(name, sizeof name, "%s_l%d%s", weight.name, layer, cell % form.directions ? "_reverse" : "");
+            add_parameter(maker, name, 0, weight.rank, weight.shape);
+        }
+}
+
 typedef struct {
     const char *name;
     void (*make)(Maker *maker); // adds its tensors, whose values are then set by `initializer`
@@ -204,6 +242,7 @@ typedef struct {
 #define OWN(...) SCHEMA(__VA_ARGS__, {"device", ATTR_DEVICE}, {"dtype", ATTR_DTYPE})
 #define CONV OWN(SIZE("in_channels"), SIZE("out_channels"), {"kernel_size", ATTR_INTS, ATTR_REQUIRED | ATTR_POSITIVE}, \
                  FLAG("bias", 1))
+#define RECURRENT OWN(SIZE("input_size"), HIDDEN_SIZE)
 #define BATCH_NORM OWN(SIZE("num_features"), FLAG("affine", 1), FLAG("track_running_stats", 1))
 #define ATTENTION OWN(SIZE("embed_dim"), {"kdim", ATTR_INT, ATTR_OPTIONAL | ATTR_POSITIVE}, \
                       {"vdim", ATTR_INT, ATTR_OPTIONAL | ATTR_POSITIVE}, FLAG("bias", 1), FLAG("add_bias_kv", 0))
@@ -220,6 +259,9 @@ static const Kind kinds[] = {
     {"prelu",           make_prelu,         &as_slopes,    OWN({"num_parameters", ATTR_INT, ATTR_NOT_NEGATIVE, 1}, PRELU_SLOPE)},
     {"embedding",       make_embedding,     &as_embedding, OWN(SIZE("num_embeddings"), SIZE("embedding_dim"))},
     {"multi_head_attention", make_attention, &as_attention, ATTENTION},
+    {"lstm",            make_recurrent,     &by_hidden_size, RECURRENT},
+    {"gru",             make_recurrent,     &by_hidden_size, RECURRENT},
+    {"rnn",             make_recurrent,     &by_hidden_size, RECURRENT},
 };
 // clang-format on
 

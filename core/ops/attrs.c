@@ -4,7 +4,7 @@
 #include <math.h>
 #include <stdio.h>
 
-#include "core/tensor/tensor.h"
+#include "core/tensor/complex.h"
 
 Attr ints_attr(const char *name, const int64_t *values, int count) {
     Attr attr = {name, VALUE_INTS, MIN(count, ATTR_MAX_VALUES)};
@@ -33,7 +33,7 @@ Attr device_attr(const char *name, Device *device) {
     return (Attr){name, device ? VALUE_DEVICE : VALUE_ABSENT, device != NULL, .device = device};
 }
 
-static const char *const type_names[] = {"int", "ints", "float", "floats", "flag", "choice", "dtype", "device"};
+static const char *const type_names[] = {"int", "ints", "float", "floats", "flag", "choice", "dtype", "device", "text"};
 
 // The position of `word` among the choices, or -1. A null word gives their number.
 static int find_choice(const char *choices, const char *word) {
@@ -73,13 +73,17 @@ static void check_value(Scope *scope, const AttrSchema *row, double value) {
     else if (row->type == ATTR_CHOICE && (value < 0 || value >= find_choice(row->choices, NULL)))
         need = "be one of its choices";
     else if (row->type == ATTR_DTYPE && !dtype_is_valid(float_to_int(value)))
-        need = "be an element type";
+        need = dtype_is_complex(float_to_int(value)) ? "not be complex" : "be an element type";
     REQUIRE(scope, !need, BK_ERROR_ARGUMENT, "%s is %.15g, but must %s", row->name, value, need);
 }
 
 static void resolve_value(Scope *scope, const AttrSchema *row, Attr *attr) {
     const bool floating = row->type == ATTR_FLOAT || row->type == ATTR_FLOATS;
     attr->name = row->name;
+    if (row->type == ATTR_TEXT) {
+        REQUIRE(scope, attr->kind == VALUE_STRING, BK_ERROR_ARGUMENT, "%s must be a text", row->name);
+        return;
+    }
     if (attr->kind == VALUE_STRING)
         resolve_word(scope, row, attr);
     if (floating && attr->kind == VALUE_INTS) {
@@ -98,7 +102,8 @@ static void resolve_value(Scope *scope, const AttrSchema *row, Attr *attr) {
 }
 
 static bool has_default(const AttrSchema *row) {
-    return !(row->rules & (ATTR_OPTIONAL | ATTR_REQUIRED)) && row->type != ATTR_DTYPE && row->type != ATTR_DEVICE;
+    return !(row->rules & (ATTR_OPTIONAL | ATTR_REQUIRED)) && row->type != ATTR_DTYPE && row->type != ATTR_DEVICE &&
+           row->type != ATTR_TEXT;
 }
 
 static void refuse_unknown(Scope *scope, const AttrSchema *schema, const char *name) {

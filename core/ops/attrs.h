@@ -5,11 +5,21 @@
 
 enum { ATTR_MAX_VALUES = 2 * MAX_RANK, MAX_ATTRS = 14 };
 
-typedef enum { ATTR_INT, ATTR_INTS, ATTR_FLOAT, ATTR_FLOATS, ATTR_FLAG, ATTR_CHOICE, ATTR_DTYPE, ATTR_DEVICE } AttrType;
+typedef enum {
+    ATTR_INT,
+    ATTR_INTS,
+    ATTR_FLOAT,
+    ATTR_FLOATS,
+    ATTR_FLAG,
+    ATTR_CHOICE,
+    ATTR_DTYPE,
+    ATTR_DEVICE,
+    ATTR_TEXT
+} AttrType;
 
 typedef enum {
     ATTR_REQUIRED = 1,
-    ATTR_OPTIONAL = 2, // has no default: see attr_given(). Types and devices are always so unless required
+    ATTR_OPTIONAL = 2, // has no default: see attr_given(). Types, devices and texts are always so unless required
     ATTR_POSITIVE = 4,
     ATTR_NOT_NEGATIVE = 8,
 } AttrRule;

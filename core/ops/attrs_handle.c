@@ -67,7 +67,8 @@ static bk_error *parse_pair(bk_attrs *attrs, const char *pair, size_t length) {
         return attrs_put(attrs, ints);
     if (parse_numbers(value, &floats))
         return attrs_put(attrs, floats);
-    if (strchr(value, ',') || strlen(value) >= sizeof ints.string)
+    const bool is_broken_list = strchr(value, ',') && strpbrk(value, "0123456789"); // an equation has commas too
+    if (is_broken_list || strlen(value) >= sizeof ints.string)
         return fail(BK_ERROR_ARGUMENT, "%s=%s is neither a word nor a list of up to %d numbers", name, value,
                     ATTR_MAX_VALUES);
     return attrs_put(attrs, string_attr(name, value));

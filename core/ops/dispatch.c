@@ -1,7 +1,7 @@
 // The one path of every op call: checks, autocast, the op itself, and its node.
 #include "core/autograd/node.h"
 #include "core/launch/placement.h"
-#include "core/ops/op.h"
+#include "core/ops/complex/complex.h"
 
 enum { FEW = 12 };
 
@@ -240,6 +240,10 @@ static void announce_results(Scope *scope, const Audience *audience, Attrs attrs
 }
 
 void call_op_outputs(Scope *scope, const Op *op, Tensors inputs, Attrs attrs, Tensor **outputs, int output_count) {
+    if (is_complex_call(scope, op, inputs, attrs)) {
+        lower_complex_call(scope, op, inputs, attrs, outputs, output_count);
+        return;
+    }
     const Audience audience = announce_call(scope, op, inputs);
     Observer *paused = NULL;
     if (audience.traced >= 0 && op->sized_by_values) {
@@ -313,7 +317,12 @@ static void run_in_place(Scope *scope, Frame *frame, Tensor *target) {
 }
 
 void call_op_in_place(Scope *scope, const Op *op, Tensors inputs, Attrs attrs) {
-    REQUIRE(scope, !op->is_composition, BK_ERROR_UNSUPPORTED, "%s: it has no form that works in place", op->name);
+    if (is_complex_call(scope, op, inputs, attrs)) {
+        lower_complex_call_in_place(scope, op, inputs, attrs);
+        return;
+    }
+    REQUIRE(scope, !op->is_composition && !op->takes_complex, BK_ERROR_UNSUPPORTED,
+            "%s: it has no form that works in place", op->name);
     const Audience audience = announce_call(scope, op, inputs);
     if (scope->error)
         return;

@@ -1,4 +1,5 @@
 // Joining tensors, and cutting them into views.
+#include "core/autograd/node.h"
 #include "core/ops/common.h"
 
 // As in PyTorch, an empty vector joins tensors of any shape.
@@ -98,11 +99,16 @@ static int axis_to_cut(Scope *scope, const Call *call) {
     return axis_attr(scope, call, call->in[0]->rank);
 }
 
+static bool has_parts(Scope *scope, const Call *call, int64_t count) {
+    return REQUIRE(scope, call->output_count <= count, BK_ERROR_ARGUMENT,
+                   "input %s gives %" PRId64 " parts, but %d were asked for.", SHAPE_TEXT(call->in[0]), count,
+                   call->output_count);
+}
+
 // Into `count` parts: of `sizes`, or if that is null of `size` with a shorter last.
 static void cut(Scope *scope, Call *call, int axis, int64_t count, const int64_t *sizes, int64_t size) {
     Tensor *x = call->in[0];
-    if (!REQUIRE(scope, call->output_count <= count, BK_ERROR_ARGUMENT,
-                 "input %s gives %" PRId64 " parts, but %d were asked for.", SHAPE_TEXT(x), count, call->output_count))
+    if (!has_parts(scope, call, count))
         return;
     int64_t start = 0;
     for (int i = 0; i < call->output_count; i++) {
@@ -140,11 +146,39 @@ static void run_chunk(Scope *scope, Call *call) {
     cut(scope, call, axis, extent ? parts_of(extent, size) : chunks, NULL, size);
 }
 
+static void unbind_rule(Scope *scope, const Backward *step) {
+    const int axis = *(const int *)step->payload, count = step->node->output_count;
+    Tensor **parts = (Tensor **)scope_allocate(scope, (size_t)count, sizeof(Tensor *));
+    Spec part = step->specs[0];
+    part.shape[axis] = 1;
+    for (int i = 0; parts && i < count; i++)
+        parts[i] = step->dy[i] ? unsqueeze(scope, step->dy[i], axis) : broadcast_zeros(scope, &part);
+    step->grads[0] = parts ? concatenate(scope, (Tensors){parts, count}, axis) : NULL;
+}
+
+// The parts share one node. With a slice's node for each, every gradient would be as large as all of x.
 static void run_unbind(Scope *scope, Call *call) {
-    const int axis = axis_to_cut(scope, call);
-    cut(scope, call, axis, call->in[0]->shape[axis], NULL, 1);
-    for (int i = 0; i < call->output_count && !scope->error; i++)
-        call->out[i] = drop_axes(scope, call->out[i], AXIS(axis));
+    const int axis = axis_to_cut(scope, call), count = call->output_count;
+    Tensor *x = call->in[0];
+    if (!has_parts(scope, call, x->shape[axis]) || !count)
+        return;
+    x = count < x->shape[axis] ? slice(scope, x, axis, 0, count, 1) : x;
+    int64_t shape[MAX_RANK], strides[MAX_RANK];
+    for (int kept = 0; kept < x->rank - 1; kept++) {
+        shape[kept] = x->shape[kept + (kept >= axis)];
+        strides[kept] = x->strides[kept + (kept >= axis)];
+    }
+    for (int i = 0; i < count; i++) {
+        call->out[i] = tensor_alias(scope, x, x->rank - 1, shape, strides, x->offset + i * x->strides[axis]);
+        track_view(scope, call->out[i], x);
+    }
+    Node *node = tracks_gradients(scope, TENSORS(x))
+                     ? node_new(scope, "unbind", unbind_rule, TENSORS(x), count, 0, sizeof axis)
+                     : NULL;
+    if (node) {
+        *(int *)node->payload = axis;
+        node_attach(node, call->out);
+    }
 }
 
 static void run_narrow(Scope *scope, Call *call) {

@@ -58,6 +58,8 @@ struct Op {
     bool internal;   // not listed, and not callable from outside
     // `run` only calls other ops, as a user would. Autocast, exports and plans see those calls instead of this one.
     bool is_composition;
+    // `run` gets complex inputs as they are. Other ops never see one: see core/ops/complex/lower.c.
+    bool takes_complex;
     // The gradient reads the result where PyTorch's reads the input, so scripts expect to be free to change the result.
     bool copy_on_write;
     bool sized_by_values; // its results' sizes depend on its inputs' values, so `run` waits for the device

@@ -25,7 +25,9 @@ struct bk_tensor {
     Storage *storage;
     TensorKind kind;
     Arg value;
-    uint64_t birth; // see capture_birth()
+    bool is_complex;  // see core/tensor/complex.h
+    double imaginary; // of a complex number, whose real part is `value`
+    uint64_t birth;   // see capture_birth()
 
     atomic_int plan_references; // how many of its references are held by plans
 

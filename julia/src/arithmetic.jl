@@ -60,7 +60,7 @@ function batched_mul(x::Data, y::Data)
 end
 
 for (A, B) in ((Tensor, Tensor), (Tensor, AbstractArray), (AbstractArray, Tensor))
-    @eval LinearAlgebra.dot(x::$A, y::$B) = call("dot", vec(x), vec(y))
+    @eval LinearAlgebra.dot(x::$A, y::$B) = call("dot", conj(vec(x)), vec(y))
 end
 LinearAlgebra.norm(x::Tensor, p::Real = 2) = call("norm", x; p)
 LinearAlgebra.tril(x::Tensor, diagonal::Integer = 0) = call("triu", x; diagonal = -diagonal)

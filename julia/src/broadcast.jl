@@ -40,7 +40,7 @@ const BASE_NAMES = Dict(
 base_name(op::String) = get(BASE_NAMES, op, Base.isexported(Base, Symbol(op)) ? Symbol(op) : nothing)
 ops_in_base(arity) = [base_name(op) => op for (op, count) in ELEMENTWISE_OPS if count == arity && base_name(op) !== nothing]
 
-const UNARY_OPS = ops_in_base(1)
+const UNARY_OPS = filter(each -> each.first !== :abs2, ops_in_base(1)) # complex.jl has that
 const BINARY_OPS = [ops_in_base(2); [BASE_NAMES[op] => op for op in ("add", "sub", "div", "pow")]]
 
 for (f, op) in UNARY_OPS
@@ -57,8 +57,8 @@ for T in Base.uniontypes(Stored)
 end
 
 Base.:+(x::Element) = x
-Base.literal_pow(::typeof(^), x::Element, ::Val{power}) where {power} = power == 2 ? abs2(x) : x^power
-Base.float(x::Element) = is_floating(x.tensor) ? x : Float32(x)
+Base.literal_pow(::typeof(^), x::Element, ::Val{power}) where {power} = power == 2 ? elementwise("square", x) : x^power
+Base.float(x::Element) = is_inexact(x.tensor) ? x : Float32(x)
 Base.zero(x::Element) = elementwise("zeros_like", x)
 Base.one(x::Element) = elementwise("ones_like", x)
 Base.clamp(x::Element, low::Operand, high::Operand) = elementwise("clamp", x, low, high)

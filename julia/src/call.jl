@@ -47,8 +47,9 @@ function operand(@nospecialize(value), place::Device)
     value isa Bool && return adopt(@checked bk_number_bool(value::Int32, _))
     value isa Integer && return adopt(@checked bk_number_int((Int64(value)::Int64)::Int64, _))
     value isa Real && return adopt(@checked bk_number_float((Float64(value)::Float64)::Float64, _))
+    value isa Complex && return adopt(@checked bk_number_complex(Float64(real(value))::Float64, Float64(imag(value))::Float64, _))
     value isa AbstractArray && return as_tensor(value, place)::Tensor
-    refuse(:type, "expected a tensor, an array or a real number, not a ", typeof(value))
+    refuse(:type, "expected a tensor, an array or a number, not a ", typeof(value))
 end
 
 "Where the arrays among `inputs` go: to the first tensor's device."

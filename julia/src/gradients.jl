@@ -61,7 +61,8 @@ function variable(@nospecialize(value), place::Device)
     return withmode(() -> call("expand", tracked; shape = shape(tracked)), :grad, true)::Tensor
 end
 
-is_variable(@nospecialize value) = value isa Tensor ? is_floating(value) : value isa Union{AbstractFloat,AbstractArray{<:AbstractFloat}}
+is_variable(@nospecialize value) = value isa Tensor ? is_inexact(value) :
+    value isa Union{AbstractFloat,AbstractArray{<:AbstractFloat},AbstractArray{<:Complex{<:AbstractFloat}}}
 
 function device_of_arguments(arguments::Vector{Any})
     for (_, leaf) in leaves(arguments)

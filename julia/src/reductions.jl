@@ -1,7 +1,7 @@
 # Reductions. Over all dimensions they give a 0-dimensional tensor; over `dims` they keep those with size 1.
 
 function reduction(op::String, tensor::Tensor, dims; settings...)
-    op in ("mean", "var", "std") && !is_floating(tensor) && return reduction(op, cast(Float64, tensor), dims; settings...)
+    op in ("mean", "var", "std") && !is_inexact(tensor) && return reduction(op, cast(Float64, tensor), dims; settings...)
     dims isa Colon && return call(op, tensor; settings...)
     dim = axes_of(tensor, filter!(<=(ndims(tensor)), unique!(Int[dims...])))
     isempty(dim) && return call(op, call("unsqueeze", tensor; dim = 0); dim = 0, settings...)

@@ -22,7 +22,7 @@ axes_of(tensor::Tensor, dims) = Int[axis(tensor, dim) for dim in Int[dims...]]
 
 Base.permutedims(tensor::Tensor, order) = call("permute", tensor; dims = reverse!(axes_of(tensor, order)))
 Base.permutedims(tensor::Tensor) = transpose(tensor)
-Base.adjoint(tensor::Tensor) = transpose(tensor)
+Base.adjoint(tensor::Tensor) = conj(transpose(tensor))
 function Base.transpose(tensor::Tensor)
     ndims(tensor) <= 2 || refuse(:shape, "cannot transpose a ", summary(tensor), ". Use permutedims")
     return ndims(tensor) == 0 ? tensor : permutedims(with_rank(tensor, 2), (2, 1))

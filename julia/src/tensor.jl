@@ -23,12 +23,13 @@ adopt_or_nothing(pointer::Pointer) = pointer == C_NULL ? nothing : adopt(pointer
 "The library's bf16, for `autocast` and `Briki.cast`. Its values come to Julia as `Float32`."
 struct BFloat16 end
 
-const Stored = Union{Float64,Float32,Float16,Int64,Int32,Int16,Int8,UInt16,UInt8,Bool} # what an `Array` can share
+const Stored = Union{Float64,Float32,Float16,Int64,Int32,Int16,Int8,UInt16,UInt8,Bool,ComplexF32,ComplexF64} # what an `Array` can share
 const ELEMENT_TYPES = DataType[] # by the library's code for each
 
 "Fills `ELEMENT_TYPES` from the library's table, whose names are Julia's in lower case."
 function read_element_types()
-    by_name = Dict(lowercase(String(nameof(T))) => T for T in [BFloat16; Base.uniontypes(Stored)])
+    full_name(T) = T <: Complex ? "complex$(8 * sizeof(T))" : lowercase(String(nameof(T)))
+    by_name = Dict(full_name(T) => T for T in [BFloat16; Base.uniontypes(Stored)])
     empty!(ELEMENT_TYPES)
     for code in 1:@ccall(libbriki.bk_dtype_count()::Int32)
         name = Ref{Ptr{UInt8}}()
@@ -92,7 +93,7 @@ device(tensor::Tensor) = Device(@checked bk_tensor_device(tensor, _))
 
 function Base.summary(io::IO, tensor::Tensor)
     is_freed(tensor) && return print(io, "freed Tensor")
-    print(io, Base.dims2string(size(tensor)), " ", nameof(eltype(tensor)), " Tensor on ", device(tensor))
+    print(io, Base.dims2string(size(tensor)), " ", is_complex(tensor) ? eltype(tensor) : nameof(eltype(tensor)), " Tensor on ", device(tensor))
     requires_grad(tensor) && print(io, " that requires a gradient")
     return nothing
 end

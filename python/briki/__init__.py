@@ -12,6 +12,7 @@ from math import e, inf, nan, pi
 
 from briki import _library, _tensor, autograd, errors, random
 from briki._devices import devices
+from briki._functions.complex_numbers import *
 from briki._functions.conversions import clone
 from briki._functions.elementwise import *
 from briki._functions.factories import *
@@ -40,6 +41,8 @@ from briki._types import (
     bfloat16,
     channels_last,
     channels_last_3d,
+    complex64,
+    complex128,
     contiguous_format,
     device,
     dtype,
@@ -67,6 +70,7 @@ from briki.random import Generator, default_generator, get_rng_state, initial_se
 __version__: str = _library.VERSION
 
 half, float, double, short, int, long = float16, float32, float64, int16, int32, int64
+cfloat, cdouble = complex64, complex128
 FloatTensor, DoubleTensor, LongTensor = (_functools.partial(_tensor.construct, each) for each in (float, double, long))
 numel, detach, is_floating_point = Tensor.numel, Tensor.detach, Tensor.is_floating_point
 
@@ -76,6 +80,7 @@ _SUBMODULES = (
     "backends",
     "cuda",
     "distributed",
+    "fft",
     "foreign",
     "fx",
     "jit",
@@ -97,7 +102,7 @@ _HOMES = {
 }
 
 if _typing.TYPE_CHECKING:
-    from briki import amp, backends, cuda, linalg, nn, ops, optim, utils
+    from briki import amp, backends, cuda, fft, linalg, nn, ops, optim, utils
     from briki._dlpack import from_dlpack
     from briki._summary import summary
     from briki.serialization import load, save

@@ -28,9 +28,11 @@ _set_string = checked("bk_attrs_set_string", c_void_p, c_char_p, c_char_p)
 _new_float = checked("bk_number_float", c_double, OUT)
 _new_int = checked("bk_number_int", c_int64, OUT)
 _new_bool = checked("bk_number_bool", c_int32, OUT)
+_new_complex = checked("bk_number_complex", c_double, c_double, OUT)
 
 _INTEGERS = (int, np.integer, np.bool_)
 _FLOATS = (float, np.floating)
+_NUMBERS = (*_INTEGERS, *_FLOATS, complex, np.complexfloating)
 _NULL = bytes(sizeof(c_void_p))
 _FEW = 8  # inputs, up to which appending to bytes, though quadratic, is quickest
 _blank = object.__new__
@@ -77,7 +79,9 @@ def new_attrs(**values: object) -> Handle:
 def _prepared(op: str, /, **attrs: object) -> tuple[bytes, Handle | None]:
     # (2.0, 2.0) is the same key as (2, 2), so it must give the attributes that serve both.
     for name, value in attrs.items():
-        if isinstance(value, tuple) and all(is_number(x) and abs(x) < 2**53 and x == int(x) for x in value):
+        if isinstance(value, tuple) and all(
+            isinstance(x, _INTEGERS + _FLOATS) and abs(x) < 2**53 and x == int(x) for x in value
+        ):
             attrs[name] = [int(each) for each in value]
     return op.encode(), new_attrs(**attrs) if attrs else None
 
@@ -100,19 +104,22 @@ def _number(value: Any, _zero: str = "") -> Handle:
         _new_bool(int(value), handle)
     elif isinstance(value, _INTEGERS):
         _new_int(int64_of(value), handle)
-    else:
+    elif isinstance(value, _FLOATS):
         _new_float(float(value), handle)
+    else:
+        _new_complex(value.real, value.imag, handle)
     return handle
 
 
 def is_number(value: object) -> bool:
-    return isinstance(value, _INTEGERS + _FLOATS)
+    return isinstance(value, _NUMBERS)
 
 
 def number_handle(value: Any) -> Handle:
     if type(value) is _symbols.Symbol:
         return value._handle
-    return _number(value) if value else _number(value, repr(value))  # 0.0 and -0.0 are equal keys
+    # 0.0 and -0.0 are equal keys, also as one part of a complex number.
+    return _number(value) if value and type(value) is not complex else _number(value, repr(value))
 
 
 def _operand(op: str, value: Any) -> Handle:

@@ -103,7 +103,7 @@ def export(
 
     # NumPy makes the capsule, because its destructors are in C: one in Python could run neither while an exception
     # is being raised nor at exit. It never reads the memory, so the type and the device can be filled in afterwards.
-    words = np.dtype(f"u{tensor.element_size()}")
+    words = np.dtype(f"{'c' if tensor.is_complex() else 'u'}{tensor.element_size()}")
     array = _host.lent_array(tensor, words) if tensor.numel() else np.empty(tensor.shape, words)
     versioned = _NUMPY_HAS_VERSIONS and max_version is not None and tuple(max_version) >= _VERSION
     capsule = array.__dlpack__(max_version=_VERSION) if versioned else array.__dlpack__()

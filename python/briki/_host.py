@@ -101,6 +101,8 @@ def _leaf_type(leaf: Any) -> _types.dtype:
     array = np.asarray(leaf)
     if array.dtype == np.float64 and not hasattr(leaf, "dtype"):
         return get_default_dtype()
+    if array.dtype == np.complex128 and not hasattr(leaf, "dtype"):
+        return _types.default_complex_dtype()
     return _dtype_of(array)
 
 
@@ -144,9 +146,11 @@ def tensor(
             array = np.asarray(plain)
         except ValueError as error:
             raise ArgumentError(f"tensor: {error}") from None
-        if array.dtype.kind not in "biuf":
-            raise WrongTypeError(f"tensor: expected real numbers of at most 64 bits, not {array.dtype} values")
+        if array.dtype.kind not in "biufc":
+            raise WrongTypeError(f"tensor: expected numbers of at most 64 bits, not {array.dtype} values")
         dtype = checked_dtype(dtype or _inferred_type(array, leaves, kinds))
+        if array.dtype.kind == "c" and not dtype.is_complex:
+            raise WrongTypeError(f"tensor: {dtype} holds only real numbers, not {array.dtype} values")
         if kinds <= {bool, int, float}:
             _check_range(array, dtype)
         result = _copy(array, dtype, device)
@@ -155,7 +159,7 @@ def tensor(
 
 def as_operand(array: NDArray[Any], beside: Tensor) -> Tensor:
     """For an operator between a tensor and an array, whose result has the type that NumPy would give."""
-    if array.dtype.kind not in "biuf":
+    if array.dtype.kind not in "biufc":
         raise WrongTypeError(f"an array of {array.dtype} values cannot be an operand")
     common = np.promote_types(array.dtype, beside.dtype._numpy or np.float32)
     return tensor(array, dtype=FROM_NUMPY.get(common, _types.int64), device=beside.device)

@@ -14,6 +14,12 @@ if TYPE_CHECKING:
 _PREFIX, _WIDTH, _MOST, _EDGE = "tensor(", 80, 1000, 3
 
 
+def _float_format(values: Any) -> str:
+    sizes = np.abs(values[np.isfinite(values) & (values != 0)]).astype(float)
+    wide = sizes.size and (sizes.max() > 1000 * sizes.min() or sizes.max() > 1e8 or sizes.min() < 1e-4)
+    return ".4e" if wide else "#.0f" if (sizes == np.ceil(sizes)).all() else ".4f"
+
+
 def _values(array: Any) -> str:
     shown = array
     for axis, extent in enumerate(array.shape):
@@ -21,9 +27,9 @@ def _values(array: Any) -> str:
             shown = shown.take(range(-_EDGE, _EDGE), axis)
     style = "{}"
     if array.dtype.kind == "f":
-        sizes = np.abs(shown[np.isfinite(shown) & (shown != 0)]).astype(float)
-        wide = sizes.size and (sizes.max() > 1000 * sizes.min() or sizes.max() > 1e8 or sizes.min() < 1e-4)
-        style = "{:.4e}" if wide else "{:#.0f}" if (sizes == np.ceil(sizes)).all() else "{:.4f}"
+        style = f"{{:{_float_format(shown)}}}"
+    elif array.dtype.kind == "c":
+        style = f"{{0.real:{_float_format(shown.real)}}}{{0.imag:+{_float_format(shown.imag)}}}j"
     width = max(len(style.format(value)) for value in shown.flat)
     formatter: Any = {"all": lambda value: style.format(value).rjust(width)}
     text = np.array2string(
@@ -34,7 +40,7 @@ def _values(array: Any) -> str:
 
 def tensor_repr(tensor: Tensor) -> str:
     notes = [] if tensor.device.type == "cpu" else [f"device='{tensor.device}'"]
-    implied = [_types.get_default_dtype()]
+    implied = [_types.get_default_dtype(), _types.default_complex_dtype()]
     if tensor.device.type == "meta" or _context.get_mode(_context.CAPTURING) or not tensor.numel():
         text = "..." if tensor.numel() else "[]"
         notes += [] if tensor.shape == (0,) else [f"size={tuple(tensor.shape)}"]

@@ -73,7 +73,7 @@ class _Writer:
 
     def array(self, value: Any, path: Path) -> list[Any]:
         array = np.asarray(value)
-        fits = array.dtype in _host.FROM_NUMPY and array.ndim <= _MAX_RANK
+        fits = array.dtype in _host.FROM_NUMPY and array.dtype.kind != "c" and array.ndim <= _MAX_RANK
         stored = array if fits else np.frombuffer(array.tobytes(), np.uint8)
         return [self.name(_host.from_numpy(stored), path), array.dtype.str, array.shape]
 

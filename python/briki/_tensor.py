@@ -244,6 +244,8 @@ class Tensor(Methods, InPlace):
     char = _converter(_types.int8)
     byte = _converter(_types.uint8)
     bool = _converter(_types.boolean)
+    cfloat = _converter(_types.complex64)
+    cdouble = _converter(_types.complex128)
 
     def type(self, dtype: _types.dtype) -> Tensor:
         return self.to(dtype=dtype)
@@ -299,11 +301,14 @@ class Tensor(Methods, InPlace):
     def __float__(self) -> Float:
         return builtins.float(self.item())
 
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
     def __int__(self) -> Int:
         return builtins.int(self.item())
 
     def __index__(self) -> Int:
-        if self.is_floating_point() or self.numel() != 1:
+        if self.is_floating_point() or self.is_complex() or self.numel() != 1:
             raise WrongTypeError("only an integer tensor of one element can be converted to an index")
         return builtins.int(self.item())
 

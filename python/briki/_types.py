@@ -35,7 +35,7 @@ class _Constant:
 
 _describe = checked("bk_dtype_describe", c_int32, *[POINTER(c_char_p)] * 2, *[POINTER(c_int32)] * 2)
 _promote = checked("bk_dtype_promote", c_int32, c_int32, POINTER(c_int32))
-_KIND_FLOAT, _KIND_SIGNED = 1, 2  # BK_KIND_FLOAT and BK_KIND_SIGNED
+_KIND_FLOAT, _KIND_SIGNED, _KIND_COMPLEX = 1, 2, 5  # BK_KIND_FLOAT and its kin
 
 
 class dtype(_Constant):
@@ -52,7 +52,8 @@ class dtype(_Constant):
         self._numpy = None if self._name == "bfloat16" else np.dtype(self._name)
         self.itemsize = size.value
         self.is_floating_point = kind.value == _KIND_FLOAT
-        self.is_signed = kind.value in (_KIND_FLOAT, _KIND_SIGNED)
+        self.is_complex = kind.value == _KIND_COMPLEX
+        self.is_signed = kind.value in (_KIND_FLOAT, _KIND_SIGNED, _KIND_COMPLEX)
 
 
 DTYPES = {code: dtype(code) for code in range(1, declare("bk_dtype_count", c_int32)() + 1)}
@@ -62,11 +63,16 @@ DTYPES_BY_NAME = {each._name: each for each in DTYPES.values()}
 float32, float64, bfloat16, float16 = map(DTYPES_BY_NAME.__getitem__, ("float32", "float64", "bfloat16", "float16"))
 int64, int32, int16, int8 = map(DTYPES_BY_NAME.__getitem__, ("int64", "int32", "int16", "int8"))
 uint16, uint8, boolean = map(DTYPES_BY_NAME.__getitem__, ("uint16", "uint8", "bool"))
+complex64, complex128 = map(DTYPES_BY_NAME.__getitem__, ("complex64", "complex128"))
 _default_dtype = float32
 
 
 def get_default_dtype() -> dtype:
     return _default_dtype
+
+
+def default_complex_dtype() -> dtype:
+    return promote_types(_default_dtype, complex64)
 
 
 def set_default_dtype(d: dtype, /) -> None:
@@ -97,6 +103,7 @@ class finfo:
 
     def __init__(self, type: dtype | None = None) -> None:
         type = checked_dtype(type or _default_dtype)
+        type = {complex64: float32, complex128: float64}.get(type, type)
         if not type.is_floating_point:
             raise WrongTypeError(f"finfo: {type} is not a floating type")
         limits = np.finfo(type._numpy or np.float32)
@@ -113,7 +120,7 @@ class iinfo:
     __module__ = "briki"
 
     def __init__(self, type: dtype) -> None:
-        if checked_dtype(type).is_floating_point or type is boolean:
+        if checked_dtype(type).is_floating_point or type.is_complex or type is boolean:
             raise WrongTypeError(f"iinfo: {type} is not an integer type")
         self.bits = 8 * type.itemsize
         self.max: int = 2 ** (self.bits - type.is_signed) - 1

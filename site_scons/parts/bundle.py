@@ -10,7 +10,7 @@ from SCons.Script import Import
 
 Import("env")
 
-EVERYWHERE = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|z)\.so|ld-linux")
+EVERYWHERE = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|z)\.so|ld-linux")
 
 
 def output(*command: object) -> str:
@@ -20,7 +20,8 @@ def output(*command: object) -> str:
 def copy_notice(name: str, folder: Path) -> None:
     """The licence of a library, from where distributions keep it."""
     stem = name.partition(".so")[0]
-    places = f"doc/{stem}[0-9]*/copyright", f"licenses/{stem}/*", f"licenses/{stem.removeprefix('lib')}/*"
+    places = [f"doc/{stem}{ending}/copyright" for ending in ("[0-9]*", "-dev")]
+    places += [f"licenses/{stem}/*", f"licenses/{stem.removeprefix('lib')}/*"]
     for notice in (each for place in places for each in Path("/usr/share").glob(place)):
         (folder / "licenses").mkdir(exist_ok=True)
         shutil.copyfile(notice, folder / "licenses" / f"{stem}.txt")
@@ -46,6 +47,7 @@ def bundle(target: list[Any], source: list[Any], env: Any) -> None:
         output("strip", "-S", "-o", folder / re.sub(r"\.\d+", "", built.name), built.abspath)
     if env["PLATFORM"] == "posix":
         adopt_needs(folder / "libbriki.so")
+        copy_notice("libkissfft", folder)  # it is compiled in
 
 
 folder = env.Command(env.Dir("$BUILD/bundle"), [env["LIBRARY"], env["PLUGINS"]], env.Action(bundle, "building $TARGET"))

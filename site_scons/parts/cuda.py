@@ -9,7 +9,7 @@ from SCons.Script import Import, Return
 
 Import("env")
 
-HEADERS = ("cuda.h", "cuda_runtime_api.h", "crt/host_config.h", "nvrtc.h", "cudnn.h", "cublasLt.h")
+HEADERS = ("cuda.h", "cuda_runtime_api.h", "crt/host_config.h", "nvrtc.h", "cudnn.h", "cublasLt.h", "cufft.h")
 
 
 def include_folders() -> list[Path] | None:

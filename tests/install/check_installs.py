@@ -84,7 +84,8 @@ def test_what_the_wheel_holds():
         names = archive.namelist()
         metadata = archive.read(next(name for name in names if name.endswith("/METADATA"))).decode()
     plugins = [f"briki/{path.name}" for path in ROOT.glob("build/lib/libbriki_*.so")]
-    assert {"briki/libbriki.so", "briki/py.typed", "briki/licenses/libcjson.txt", *plugins} <= set(names), names
+    notices = [f"briki/licenses/{name}.txt" for name in ("libcjson", "libkissfft")]
+    assert {"briki/libbriki.so", "briki/py.typed", *notices, *plugins} <= set(names), names
     assert all(name.startswith("briki") and "__pycache__" not in name for name in names)
     assert any("nvidia-cudnn" in line and "extra == 'cuda'" in line for line in metadata.splitlines()), metadata
 

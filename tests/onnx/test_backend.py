@@ -20,6 +20,8 @@ CORRECTED = {
 }
 # The outputs stored for these wrap around, where the operator's definition saturates.
 WRAPPED = {f"test_qlinearmatmul_{rank}D_int8_float{bits}" for rank in (2, 3) for bits in (16, 32)}
+# The outputs stored for these hold errors of single precision, above the tolerance, where the answer is 0.
+NOISY = {"test_dft_inverse", "test_dft_inverse_opset19"}
 passed = collections.Counter()
 
 
@@ -62,6 +64,9 @@ def check(case):
             )
         if case.name in WRAPPED:
             outputs = [briki.tensor(saturated_product(*(tap.as_array(x).astype(float) for x in inputs)))]
+        if case.name in NOISY:
+            exact = np.fft.ifft(tap.as_array(inputs[0]).astype(float) @ [1, 1j], axis=1)
+            outputs = [briki.tensor(np.stack([exact.real, exact.imag], -1), dtype=briki.float32)]
         assert outline(got) == outline(outputs), (outline(got), outline(outputs))
         if case.name.startswith("test_bernoulli"):
             check_draws(model, *inputs)

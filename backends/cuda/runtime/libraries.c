@@ -17,6 +17,9 @@ enum { OLDEST_DRIVER = 12030, CUDNN_GENERATION = 9 };
 #define TOOLKIT_CURE                                                                                                   \
     "Run `pip install nvidia-cudnn-cu13 nvidia-cublas nvidia-cuda-nvrtc` (for a driver older than 580: "               \
     "nvidia-cudnn-cu12 nvidia-cublas-cu12 nvidia-cuda-nvrtc-cu12), or list the libraries' folders in BRIKI_CUDA_PATH"
+#define CUFFT_CURE                                                                                                     \
+    "Run `pip install nvidia-cufft` (beside cuDNN for CUDA 12: nvidia-cufft-cu12), or list its folder in "             \
+    "BRIKI_CUDA_PATH"
 
 Nvidia nv;
 
@@ -38,7 +41,7 @@ static void add_folders(glob_t *folders, const char *roots, const char *pattern)
     }
 }
 
-#define WHEELS "/nvidia/{cudnn,cu13,cublas,cuda_nvrtc}/lib"
+#define WHEELS "/nvidia/{cudnn,cu13,cublas,cufft,cuda_nvrtc}/lib"
 #define PREFIX_WHEELS "/lib/python3*/{site,dist}-packages" WHEELS
 
 static void find_toolkit_folders(glob_t *folders) {
@@ -66,7 +69,7 @@ static void *open_in(const char *folder, const char *name) {
 }
 
 // BRIKI_CUDA_PATH, if set, is the only place where the toolkit is looked for.
-static bk_error *open_library(const char *name, bool is_driver, void **library) {
+static bk_error *open_library(const char *name, bool is_driver, const char *cure, void **library) {
     *library = dlopen(name, RTLD_LAZY | RTLD_LOCAL | RTLD_NOLOAD);
     const char *chosen = is_driver ? "" : trusted_variable("BRIKI_CUDA_PATH");
     glob_t folders = {0};
@@ -93,7 +96,7 @@ static bk_error *open_library(const char *name, bool is_driver, void **library) 
     else if (!*library)
         error = fail(BK_ERROR_DEVICE, "%s was not found. Looked in %s%sthe system's library path (%s). %s", name,
                      is_driver ? "" : "NVIDIA's pip wheels, CONDA_PREFIX, CUDA_HOME, ", text_chars(&places), dlerror(),
-                     is_driver ? DRIVER_CURE : TOOLKIT_CURE);
+                     cure);
     text_free(&places);
     return error;
 }
@@ -120,7 +123,7 @@ static bk_error *find_symbols(void *library, const char *name, const Symbol *sym
 static bk_error *open_driver(void) {
     static const Symbol symbols[] = {DRIVER_FUNCTIONS(SYMBOL){"cuEventElapsedTime", &nv.elapsed_time}};
     void *library;
-    TRY(open_library("libcuda.so.1", true, &library));
+    TRY(open_library("libcuda.so.1", true, DRIVER_CURE, &library));
     TRY(find_symbols(library, "the NVIDIA driver", symbols, COUNT_OF(symbols), DRIVER_CURE));
     const CUresult result = nv.cuInit(0);
     if (result == CUDA_ERROR_NO_DEVICE)
@@ -139,7 +142,7 @@ static bk_error *open_cudnn(int *cuda_major) {
     static const char *const parts[] = {"libcudnn_graph.so.9", "libcudnn_engines_precompiled.so.9",
                                         "libcudnn_engines_runtime_compiled.so.9", "libcudnn_heuristic.so.9"};
     void *library;
-    TRY(open_library("libcudnn.so.9", false, &library));
+    TRY(open_library("libcudnn.so.9", false, TOOLKIT_CURE, &library));
     for (int i = 0; i < COUNT_OF(parts); i++)
         TRY(open_beside(library, parts[i]));
     TRY(find_symbols(library, "cuDNN", symbols, COUNT_OF(symbols), TOOLKIT_CURE));
@@ -161,18 +164,29 @@ static bk_error *open_toolkit(void) {
     TRY(open_cudnn(&major));
 
     snprintf(name, sizeof name, "libnvrtc.so.%d", major);
-    TRY(open_library(name, false, &library));
+    TRY(open_library(name, false, TOOLKIT_CURE, &library));
     TRY(find_symbols(library, name, nvrtc_symbols, COUNT_OF(nvrtc_symbols), TOOLKIT_CURE));
     nv.nvrtcVersion(&nv.nvrtc_major, &nv.nvrtc_minor);
     snprintf(name, sizeof name, "libnvrtc-builtins.so.%d.%d", nv.nvrtc_major, nv.nvrtc_minor);
     TRY(open_beside(library, name));
 
     snprintf(name, sizeof name, "libcublasLt.so.%d", major);
-    TRY(open_library(name, false, &library));
+    TRY(open_library(name, false, TOOLKIT_CURE, &library));
     return find_symbols(library, name, cublas_symbols, COUNT_OF(cublas_symbols), TOOLKIT_CURE);
 }
 
-static bk_error *driver_failure, *toolkit_failure;
+// Its number is one below that of the CUDA which it belongs to.
+static bk_error *open_cufft(void) {
+    static const Symbol symbols[] = {CUFFT_FUNCTIONS(SYMBOL)};
+    char name[64];
+    void *library;
+    snprintf(name, sizeof name, "libcufft.so.%d", nv.nvrtc_major - 1);
+    TRY(error_prefix(open_library(name, false, CUFFT_CURE, &library), "FFTs need cuFFT, from the wheel nvidia-cufft"));
+    return find_symbols(library, name, symbols, COUNT_OF(symbols), CUFFT_CURE);
+}
+
+static bk_error *driver_failure, *toolkit_failure, *cufft_failure;
+static void open_cufft_once(void) { cufft_failure = open_cufft(); }
 static void open_driver_once(void) { driver_failure = open_driver(); }
 static void open_toolkit_once(void) { toolkit_failure = open_toolkit(); }
 
@@ -186,6 +200,12 @@ bk_error *load_toolkit(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, open_toolkit_once);
     return retain(toolkit_failure);
+}
+
+bk_error *load_cufft(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, open_cufft_once);
+    return retain(cufft_failure);
 }
 
 bk_error *driver_error(CUresult result, const char *call) {

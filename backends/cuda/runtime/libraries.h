@@ -4,6 +4,7 @@
 #include <cublasLt.h>
 #include <cuda.h>
 #include <cudnn.h>
+#include <cufft.h>
 #include <nvrtc.h>
 
 #include "base/error.h"
@@ -42,6 +43,10 @@
     F(cublasLtMatmulDescInit_internal) F(cublasLtMatmulDescSetAttribute) \
     F(cublasLtMatrixLayoutInit_internal) F(cublasLtMatrixLayoutSetAttribute) \
     F(cublasLtMatmulPreferenceInit_internal) F(cublasLtMatmulPreferenceSetAttribute) F(cublasLtMatmulAlgoGetHeuristic)
+
+#define CUFFT_FUNCTIONS(F) \
+    F(cufftCreate) F(cufftDestroy) F(cufftSetAutoAllocation) F(cufftMakePlanMany64) F(cufftSetStream) \
+    F(cufftSetWorkArea) F(cufftExecC2C) F(cufftExecZ2Z)
 // clang-format on
 
 // The headers rename some functions to their versioned symbols, and so rename these members alike.
@@ -51,6 +56,7 @@ typedef struct {
     NVRTC_FUNCTIONS(MEMBER)
     CUDNN_FUNCTIONS(MEMBER)
     CUBLAS_FUNCTIONS(MEMBER)
+    CUFFT_FUNCTIONS(MEMBER)
 #undef MEMBER
     CUresult (*elapsed_time)(float *milliseconds, CUevent start, CUevent end);
     int driver_version, nvrtc_major, nvrtc_minor;
@@ -61,6 +67,7 @@ extern Nvidia nv;
 // Each loads once, and gives the same answer ever after. The toolkit (cuDNN, NVRTC, cuBLASLt) needs no driver.
 bk_error *load_driver(void);
 bk_error *load_toolkit(void);
+bk_error *load_cufft(void); // after the toolkit, and only for programs that have FFTs
 
 // Null for success.
 bk_error *driver_error(CUresult result, const char *call);

@@ -68,7 +68,8 @@ Name input_as(Writer *writer, int position, DType dtype) {
 
 static const ExportRule *find_rule(const Op *op) {
     static const ExportRule *const tables[] = {elementwise_rules, shape_rules,   window_rules,    network_rules,
-                                               attention_rules,   warping_rules, detection_rules, loaded_rules};
+                                               attention_rules,   warping_rules, detection_rules, signal_rules,
+                                               recurrent_rules,   loaded_rules};
     for (int table = 0; table < COUNT_OF(tables); table++)
         for (const ExportRule *rule = tables[table]; rule->op; rule++)
             if (strcmp(rule->op, op->name) == 0)

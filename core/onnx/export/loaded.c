@@ -73,6 +73,8 @@ static void write_option(const Copier *copier, const OnnxNode *node, const Optio
     attribute->text = option->type == PB_STRING ? (char *)option->text : NULL;
     attribute->integers = (int64_t *)option->ints.items;
     attribute->n_integers = (size_t)option->ints.count;
+    attribute->texts = (char **)option->texts.items;
+    attribute->n_texts = (size_t)option->texts.count;
     write_floats(writer, attribute, option->floats);
     attribute->graph = option->graph ? write_subgraph(copier, option->graph) : NULL;
     if (option->value_type) {

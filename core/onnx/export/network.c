@@ -1,5 +1,6 @@
 // Rules for products, normalisation and reductions.
 #include "core/onnx/export/writer.h"
+#include "core/ops/einsum.h"
 #include "core/ops/window.h"
 
 static DType result_type(const Writer *writer) { return output_spec(writer, 0)->dtype; }
@@ -11,6 +12,36 @@ static Name attr_scalar(Writer *writer, const char *name) {
 static Name write_matmul(Writer *writer) {
     Name a = data(writer, 0);
     return NODE(writer, "MatMul", a, data(writer, 1));
+}
+
+// Every axis gets a small letter, and the output is stated, since runtimes differ on the rest of the notation.
+static Name write_einsum(Writer *writer) {
+    const int count = writer->call->input_count;
+    Equation equation;
+    int ranks[MAX_OPERANDS_OF_EINSUM];
+    Name operands[MAX_OPERANDS_OF_EINSUM];
+    for (int i = 0; i < count; i++) {
+        ranks[i] = input_spec(writer, i)->rank;
+        operands[i] = data(writer, i);
+    }
+    if (!equation_parse(writer->scope, attr_find(writer->call->attrs, "equation")->string, ranks, count, &equation))
+        return "";
+    char letters[LABEL_COUNT] = {0}, next = 'a';
+    Name text = "";
+    for (int i = 0; i <= count; i++) {
+        const Subscripts *axes = i < count ? &equation.inputs[i] : &equation.output;
+        char word[MAX_RANK + 1] = "";
+        for (int axis = 0; axis < axes->count; axis++) {
+            char *letter = &letters[axes->labels[axis]];
+            if (!*letter && next > 'z')
+                return cannot(writer, "with over 26 subscripts");
+            word[axis] = *letter = *letter ? *letter : next++;
+        }
+        text = make_name(writer, "%s%s%s", text, i == count ? "->" : i ? "," : "", word);
+    }
+    Name y = add_node(writer, "Einsum", operands, count);
+    set_text(writer, "equation", text);
+    return y;
 }
 
 static Name write_linear(Writer *writer) {
@@ -282,6 +313,7 @@ const ExportRule network_rules[] = {
     {"bmm", write_matmul},
     {"cumsum", write_cumsum},
     {"dot", write_matmul},
+    {"einsum", write_einsum},
     {"glu", write_glu},
     {"group_norm", write_group_norm},
     {"instance_norm", write_channel_norm},

@@ -47,6 +47,7 @@ struct ExportRule {
 extern const ExportRule elementwise_rules[], shape_rules[], window_rules[], network_rules[], loaded_rules[];
 extern const ExportRule attention_rules[];
 extern const ExportRule warping_rules[], detection_rules[];
+extern const ExportRule signal_rules[], recurrent_rules[];
 
 // Whether the call is a loaded model's that gives sequences or optionals, whose lengths the file must check.
 bool gives_containers(const GraphCall *call);

@@ -15,7 +15,8 @@ static const char *length_text(int length) {
 }
 
 static void check_tensor(Scope *scope, const char *name, const OnnxPort *port, const Tensor *x) {
-    if (!REQUIRE(scope, x && x->storage, BK_ERROR_ARGUMENT, "the input \"%s\" must be a tensor", name))
+    if (!REQUIRE(scope, x && x->storage, BK_ERROR_ARGUMENT, "the input \"%s\" must be a tensor", name) ||
+        !REQUIRE(scope, !x->is_complex, BK_ERROR_TYPE, "the input \"%s\" cannot be complex. Use view_as_real", name))
         return;
     // The layer may have been converted to another floating type.
     REQUIRE(scope, !port->dtype || x->dtype == port->dtype || (dtype_is_float(x->dtype) && dtype_is_float(port->dtype)),

@@ -25,9 +25,9 @@ static bool next_declared(const char **list, Declared *declared) {
 static const struct {
     const char *name;
     int type;
-} plain_types[] = {{"int", PB_INT},       {"flag", PB_INT},       {"type", PB_INT},      {"float", PB_FLOAT},
-                   {"ints", PB_INTS},     {"floats", PB_FLOATS},  {"tensor", PB_TENSOR}, {"graph", PB_GRAPH},
-                   {"string", PB_STRING}, {"value_type", PB_TYPE}};
+} plain_types[] = {{"int", PB_INT},       {"flag", PB_INT},        {"type", PB_INT},       {"float", PB_FLOAT},
+                   {"ints", PB_INTS},     {"floats", PB_FLOATS},   {"tensor", PB_TENSOR},  {"graph", PB_GRAPH},
+                   {"string", PB_STRING}, {"strings", PB_STRINGS}, {"value_type", PB_TYPE}};
 
 // 0 for a list of choices.
 static int plain_type(const Declared *declared) {
@@ -78,6 +78,11 @@ static void read_plain(Loader *loader, const Declared *declared, const Pb__Attri
         for (size_t i = 0; items && i < from->n_reals; i++)
             items[i] = from->reals[i];
         option->floats = (Floats){items, items ? (int)from->n_reals : 0, true};
+    } else if (from->type == PB_STRINGS) {
+        const char **items = (const char **)model_allocate(loader, from->n_texts, sizeof *items);
+        for (size_t i = 0; items && i < from->n_texts; i++)
+            items[i] = model_string(loader, from->texts[i]);
+        option->texts = (Texts){items, items ? (int)from->n_texts : 0};
     } else if (from->type == PB_TENSOR && REQUIRE(loader->scope, from->tensor, BK_ERROR_FORMAT,
                                                   "its attribute %s holds no tensor", declared->name)) {
         Scope scope;

@@ -23,6 +23,11 @@ typedef struct {
     bool given;
 } Floats;
 
+typedef struct {
+    const char *const *items;
+    int count;
+} Texts;
+
 // An input or output of a graph, as the file declares it. The type and shape of a sequence are those of its tensors.
 typedef struct {
     int value;
@@ -53,6 +58,7 @@ typedef struct {
     const char *text;
     Ints ints;
     Floats floats;
+    Texts texts;
     Tensor *tensor; // on the host
     const Subgraph *graph;
     const OnnxPort *value_type;
@@ -139,7 +145,8 @@ struct Operator {
     // value of any kind. All others are tensors.
     const char *inputs;
     // The attributes, as in "axis:int=1 pads:ints mode:nearest|linear". The types are int, flag, float, ints, floats,
-    // string, tensor, graph, type, value_type, and a list of choices that starts with the default. Others are refused.
+    // string, strings, tensor, graph, type, value_type, and a list of choices that starts with the default. Others are
+    // refused.
     const char *options;
     const char *text; // for a `run` that serves several operators: an op's name or a formula
     int outputs;      // at most; 0 is 1
@@ -248,4 +255,5 @@ Tensor *task_conv_integer(Task *task, Tensors inputs, bool exact);
 extern const Operator detection_operators[];
 extern const Operator elementwise_operators[], shape_operators[], making_operators[], indexing_operators[],
     reducing_operators[], norm_operators[], window_operators[], resizing_operators[], sampling_operators[],
-    product_operators[], quantized_operators[], sequence_operators[], control_operators[];
+    product_operators[], signal_operators[], recurrent_operators[], quantized_operators[], sequence_operators[],
+    control_operators[];

@@ -1,5 +1,6 @@
 // Matrix products.
 #include "core/onnx/operators/operator.h"
+#include "core/ops/einsum.h"
 
 // In a layer that was converted to another type, a mask that the file makes in f32 leaves attention's scores in f32.
 static void run_matmul(Task *task) {
@@ -34,7 +35,19 @@ static void run_gemm(Task *task) {
     task->out[0] = dtype_is_float(a->dtype) ? y : task_cast(task, y, a->dtype);
 }
 
+static void run_einsum(Task *task) {
+    const Option *equation = node_option(task->node, "equation");
+    const int count = task->node->input_count;
+    Tensor **operands = (Tensor **)scope_allocate(task->scope, (size_t)count, sizeof(Tensor *));
+    if (!REQUIRE(task->scope, equation, BK_ERROR_FORMAT, "it has no equation"))
+        return;
+    for (int i = 0; i < count; i++)
+        operands[i] = task_input(task, i);
+    task->out[0] = einsum(task->scope, equation->text, (Tensors){operands, count});
+}
+
 const Operator product_operators[] = {
+    {"Einsum", run_einsum, "operands...", "equation:string", .half_rule = HALF_MULTIPLIES},
     {"Gemm", run_gemm, "a, b, c?", "alpha:float=1 beta:float=1 transA:flag transB:flag broadcast:flag",
      .half_rule = HALF_MULTIPLIES},
     {"MatMul", run_matmul, "a, b", .half_rule = HALF_MULTIPLIES},

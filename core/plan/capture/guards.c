@@ -25,7 +25,8 @@ static int capture_storage_id(Scope *scope, Capture *capture, const Tensor *tens
 }
 
 static TensorMeta meta_of(Scope *scope, Capture *capture, const Tensor *tensor, bool is_made) {
-    TensorMeta meta = {true, tensor->kind, NO_STORAGE, spec_of(tensor), .offset = tensor->offset, tensor->value};
+    TensorMeta meta = {true,          tensor->kind,      NO_STORAGE, spec_of(tensor), .offset = tensor->offset,
+                       tensor->value, tensor->is_complex};
     memcpy(meta.strides, tensor->strides, sizeof meta.strides);
     if (tensor->storage)
         meta.storage_id = capture_storage_id(scope, capture, tensor, is_made);

@@ -6,6 +6,7 @@ static Tensor *stand_in_for(Scope *scope, Capture *capture, int position) {
     Tensor *input = capture->inputs.items[position], *stand_in = detach(scope, input);
     if (scope->error)
         return stand_in;
+    stand_in->is_complex = input->is_complex;
     stand_in->requires_grad = needs_grad(input);
     const bool is_leaf = !tensor_producer(input);
     stand_in->grad = is_leaf ? retain(input->grad) : NULL;

@@ -18,6 +18,7 @@ typedef struct {
     Spec spec;
     int64_t strides[MAX_RANK], offset;
     Arg value; // a plain number, or for a random key the number of its draw
+    bool is_complex;
 } TensorMeta;
 
 // A storage that the call uses. Each replay makes it afresh, or else finds it behind the tensor of a guard.

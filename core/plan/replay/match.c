@@ -4,7 +4,8 @@
 bool guard_holds(const Guard *guard, const Tensor *tensor) {
     const Spec *spec = &guard->view.spec;
     if (tensor->dtype != spec->dtype || tensor->device != spec->device || tensor->rank != spec->rank ||
-        needs_grad(tensor) != guard->needs_grad || (guard->grad_set && tensor->hook != guard->hook))
+        tensor->is_complex != guard->view.is_complex || needs_grad(tensor) != guard->needs_grad ||
+        (guard->grad_set && tensor->hook != guard->hook))
         return false;
     for (int axis = 0; axis < spec->rank; axis++)
         if (tensor->shape[axis] != spec->shape[axis] ||

@@ -1,5 +1,6 @@
 // Running an entry whose tensors have been found.
 #include "core/plan/replay/entry.h"
+#include "core/tensor/complex.h"
 
 static void place_found_storages(Scope *scope, const PlanEntry *entry, const Match *match, Port *ports) {
     for (int i = 0; i < entry->storages.count && !scope->error; i++) {
@@ -85,8 +86,9 @@ Tensor *rebuild_tensor(Scope *scope, const Match *match, const TensorMeta *meta)
         whole.value.integer = match->keys[meta->value.integer];
     if (meta->storage_id != NO_STORAGE)
         whole.storage = match->storages[meta->storage_id];
-    return tensor_alias(scope, &whole, meta->spec.rank, meta->spec.shape, meta->strides,
-                        meta->offset + (whole.storage ? match->shifts[meta->storage_id] : 0));
+    Tensor *view = tensor_alias(scope, &whole, meta->spec.rank, meta->spec.shape, meta->strides,
+                                meta->offset + (whole.storage ? match->shifts[meta->storage_id] : 0));
+    return mark_complex(scope, view, meta->is_complex);
 }
 
 void entry_rebuild_results(Scope *scope, const Plan *plan, const PlanEntry *entry, const Match *match,

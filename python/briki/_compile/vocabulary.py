@@ -26,6 +26,7 @@ _TRUSTED = (
     *("briki._call", "briki._context", "briki._host", "briki._library", "briki._modes", "briki._tensor"),
     *("briki._types", "briki._functions", "briki._compile", "briki._tree", "briki.autograd", "briki.errors"),
     *(
+        "briki.fft",
         "briki.linalg",
         "briki.nn.functional",
         "briki.nn._sizes",

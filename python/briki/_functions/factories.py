@@ -53,6 +53,11 @@ def _type_of(*values: Number | Tensor) -> _types.dtype:
     """Only the kind of each value counts, a tensor's too."""
     types = [each.dtype if isinstance(each, _tensor.Tensor) else each.__class__ for each in values]
     if any(
+        each.is_complex if isinstance(each, _types.dtype) else issubclass(each, (complex, np.complexfloating))
+        for each in types
+    ):
+        return _types.default_complex_dtype()
+    if any(
         each.is_floating_point if isinstance(each, _types.dtype) else issubclass(each, (float, np.floating))
         for each in types
     ):

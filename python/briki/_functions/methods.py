@@ -9,7 +9,17 @@ import numpy as np
 
 from briki import _host, _types
 from briki._call import call, is_number
-from briki._functions import conversions, elementwise, factories, indexing, pointwise, products, reductions, shapes
+from briki._functions import (
+    complex_numbers,
+    conversions,
+    elementwise,
+    factories,
+    indexing,
+    pointwise,
+    products,
+    reductions,
+    shapes,
+)
 from briki._functions.promotion import call_promoting
 from briki._types import Ints, Number, ints_of
 
@@ -28,7 +38,7 @@ def _operator(op: str, reflected: bool = False) -> Operator:
             if not isinstance(other, np.ndarray):
                 return NotImplemented
             other = _host.as_operand(other, self)
-            other = other.double() if op == "div" and not other.is_floating_point() else other
+            other = other.double() if op == "div" and not (other.is_floating_point() or other.is_complex()) else other
             self = self.to(other.dtype)
         run = call if _types.get_default_dtype() is _types.float32 else call_promoting
         return run(op, other, self) if reflected else run(op, self, other)
@@ -38,6 +48,11 @@ def _operator(op: str, reflected: bool = False) -> Operator:
 
 def _operators(op: str) -> tuple[Operator, Operator]:
     return _operator(op), _operator(op, reflected=True)
+
+
+def _part(view: Callable[[Any], Tensor]) -> Any:
+    """A property that can be assigned to, in place."""
+    return property(view, lambda self, value: indexing._put(view(self), ..., value))
 
 
 class Methods(elementwise.ElementwiseMethods):
@@ -122,6 +137,12 @@ class Methods(elementwise.ElementwiseMethods):
     argwhere = indexing.argwhere
     unique = indexing.unique
     unique_consecutive = indexing.unique_consecutive
+
+    is_complex = complex_numbers.is_complex
+    angle = complex_numbers.angle
+    conj = conj_physical = complex_numbers.conj
+    resolve_conj = complex_numbers.resolve_conj
+    real, imag = _part(complex_numbers.real), _part(complex_numbers.imag)
 
     clone = conversions.clone
     bernoulli = factories.bernoulli

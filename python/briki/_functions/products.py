@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import string
+from typing import TYPE_CHECKING, Any
 
 from briki._call import call
+from briki.errors import ArgumentError
 
 if TYPE_CHECKING:
     from briki._tensor import Tensor
 
-__all__ = ["addmm", "baddbmm", "bmm", "dot", "matmul", "mm", "mv", "outer"]
+__all__ = ["addmm", "baddbmm", "bmm", "dot", "einsum", "matmul", "mm", "mv", "outer"]
 
 
 def matmul(input: Tensor, other: Tensor) -> Tensor:
@@ -42,3 +44,21 @@ def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: 
 
 def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     return call("baddbmm", input, batch1, batch2, beta=beta, alpha=alpha)
+
+
+def _letters(subscripts: Any) -> str:
+    letters: dict[Any, str] = {...: "...", **dict(enumerate(string.ascii_uppercase + string.ascii_lowercase))}
+    if not isinstance(subscripts, (list, tuple)) or not all(each in letters for each in subscripts):
+        raise ArgumentError(f"einsum: expected an equation, or subscripts from 0 to 51 and ..., not {subscripts!r:.80}")
+    return "".join(map(letters.__getitem__, subscripts))
+
+
+def einsum(*args: Any) -> Tensor:
+    """`einsum(equation, *operands)`, or each operand followed by its list of subscripts, and then those of the result."""
+    if len(args) < 2:
+        raise ArgumentError("einsum: it needs an equation and an operand")
+    if isinstance(args[0], str):
+        operands = args[1] if len(args) == 2 and isinstance(args[1], (list, tuple)) else args[1:]
+        return call("einsum", *operands, equation=args[0].replace(" ", ""))
+    output = f"->{_letters(args[-1])}" if len(args) % 2 else ""
+    return call("einsum", *args[:-1:2], equation=",".join(map(_letters, args[1::2])) + output)

@@ -17,7 +17,7 @@ def call_promoting(op: str, /, *inputs: Any, **attrs: Any) -> Tensor:
     result = call(op, *inputs, **attrs)
     if (default := _types.get_default_dtype()) is _types.float32 or result.dtype is not _types.float32:
         return result
-    if any(isinstance(each, _tensor.Tensor) and each.is_floating_point() for each in inputs):
+    if any(isinstance(each, _tensor.Tensor) and (each.is_floating_point() or each.is_complex()) for each in inputs):
         return result
     *others, last = inputs[:-1] if inputs[-1] is None else inputs  # one input of the type promotes the rest
     last = last.to(default) if isinstance(last, _tensor.Tensor) else factories.full((), last, dtype=default)

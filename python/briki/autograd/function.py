@@ -97,7 +97,7 @@ def _note(function: type[Function], ctx: FunctionCtx, args: tuple[Any, ...], res
         position
         for position, result in enumerate(results)
         if isinstance(result, _tensor.Tensor)
-        and result.is_floating_point()
+        and (result.is_floating_point() or result.is_complex())  # which the library refuses
         and not any(result is constant for constant in ctx._constants)
     ]
     node, saved = _Node(function, ctx, results, noted), [each for each in ctx.saved_tensors if each is not None]

@@ -30,7 +30,12 @@ _use_openmp = checked("bk_threads_use_openmp", c_void_p, c_void_p)
 
 _TF32_CONVOLUTIONS = 2  # BK_TF32_CONVOLUTIONS
 _MOST_BINDINGS = 4  # an allocator hands a loop the same few addresses
-_DTYPES = {getattr(torch, each._name): each for each in _types.DTYPES.values() if hasattr(torch, each._name)}
+# Complex tensors stay with PyTorch, whose conjugates are flags that their memory does not show.
+_DTYPES = {
+    getattr(torch, each._name): each
+    for each in _types.DTYPES.values()
+    if hasattr(torch, each._name) and not each.is_complex
+}
 
 
 def dtype_of(dtype: torch.dtype) -> briki.dtype:

@@ -72,32 +72,6 @@ def native_encoder_layer(x: Tensor, width: int, heads: int, *others: Any) -> Ten
     return x
 
 
-def einsum(equation: str, *operands: Any) -> Tensor:
-    """Of two tensors, as one batched product."""
-    sides, arrow, result = equation.replace(" ", "").partition("->")
-    tensors: Sequence[Tensor] = operands[0] if isinstance(operands[0], (list, tuple)) else operands
-    left, _, right = sides.partition(",")
-    is_product = all(len(set(axes)) == len(axes) for axes in (left, right)) and set(left) ^ set(right) <= set(result)
-    if len(tensors) != 2 or not arrow or "." in equation or not is_product:
-        raise Unsupported("Briki's einsum is only a product of two tensors")
-    sizes = dict(zip(left, tensors[0].shape))
-    if any(sizes.setdefault(axis, extent) != extent for axis, extent in zip(right, tensors[1].shape)):
-        raise Unsupported("Briki's einsum does not broadcast")
-    batch = [axis for axis in result if axis in left and axis in right]
-    summed = [axis for axis in left if axis not in result]
-    rows, columns = ([axis for axis in result if axis not in other] for other in (right, left))
-
-    def as_matrices(tensor: Tensor, axes: str, *groups: list[str]) -> Tensor:
-        order = [axes.index(axis) for group in groups for axis in group]
-        return tensor.permute(order).reshape([math.prod(sizes[axis] for axis in group) for group in groups])
-
-    product = as_matrices(tensors[0], left, batch, rows, summed) @ as_matrices(
-        tensors[1], right, batch, summed, columns
-    )
-    made = batch + rows + columns
-    return product.reshape([sizes[axis] for axis in made]).permute([made.index(axis) for axis in result])
-
-
 def tensor(data: Any, **options: Any) -> Tensor:
     """Of one number, or of a few, which become part of the plan."""
     if isinstance(data, (int, float)):

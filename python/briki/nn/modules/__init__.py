@@ -14,5 +14,6 @@ from briki.nn.modules.module import Module
 from briki.nn.modules.normalization import *
 from briki.nn.modules.padding import *
 from briki.nn.modules.pooling import *
+from briki.nn.modules.rnn import *
 from briki.nn.modules.shape import *
 from briki.nn.modules.transformer import *

@@ -1,8 +1,8 @@
-"""Gradient clipping, flat vectors, and normalised weights."""
+"""Gradient clipping, flat vectors, normalised weights, and packed sequences."""
 
 # ruff: noqa: F401
 
-from briki.nn.utils import parametrizations
+from briki.nn.utils import parametrizations, rnn
 from briki.nn.utils._gradients import (
     clip_grad_norm_,
     clip_grad_value_,
