@@ -66,6 +66,8 @@ typedef struct {
 
     // The same immortal device each time. Its error says what is missing, where it was looked for, and the cure.
     bk_error *(*open)(int index, Device **device);
+    // For a GPU: whether `open` should work once the device is free, found without taking it.
+    bk_error *(*probe)(int index, Text *description, bool *is_open);
     int (*device_count)(void);
     void (*describe)(Device *device, Text *description);
 
@@ -90,6 +92,11 @@ typedef struct {
     // those of these jobs in order, with null for the tensors that pass between them.
     bk_error *(*prepare_chain)(Device *device, const Job *jobs, int count, int *taken, Kernel **kernel);
     bk_error *(*measure_peaks)(Device *device, DType dtype, const JobModes *modes, Peaks *peaks); // may be null
+
+    // May be null. Stands in for Kernel.run, and may keep the launch waiting on the host, in order, for a compiler.
+    bk_error *(*run)(Device *device, const Kernel *kernel, const Launch *launch, int arg_count);
+    // With `run`: another library can reach the device's memory, so no launch may wait on the host any more.
+    bk_error *(*share_memory)(Device *device);
 
     // The rest is null unless a trait promises it.
     bool (*has_fault)(Device *device); // whether `synchronize` would report one; it does not wait

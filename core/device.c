@@ -6,6 +6,8 @@
 #include "base/lock.h"
 #include "base/platform.h"
 
+enum { MOST_GPUS = 64 };
+
 const ObjectKind device_kind = {"device", NULL};
 
 static const Backend meta_backend = {.version = BK_VERSION, .name = "meta"};
@@ -72,50 +74,98 @@ static bk_error *open_named(const char *name, Device **device) {
     return NULL;
 }
 
-bk_error *device_open(const char *name, Device **device) {
-    if (strcmp(name, "auto") != 0)
+// `turn` counts round the GPUs that can be used. The error is the first GPU's reason if there is none.
+static bk_error *pick_gpu(int turn, int *index) {
+    const Backend *backend = NULL;
+    TRY(load_cuda(&backend));
+    int usable[MOST_GPUS], found = 0;
+    bk_error *reason = NULL;
+    for (int i = 0; i < MIN(MAX(backend->device_count(), 1), MOST_GPUS) && found <= turn; i++) {
+        Text description = {0};
+        bool is_open;
+        bk_error *error = backend->probe(i, &description, &is_open);
+        text_free(&description);
+        if (!error)
+            usable[found++] = i;
+        else if (!reason)
+            reason = error;
+        else
+            release(error);
+    }
+    if (!found)
+        return reason;
+    release(reason);
+    *index = usable[turn % found];
+    return NULL;
+}
+
+// With a negative `turn`, "cuda" is "cuda:0".
+static bk_error *open_chosen(const char *name, int turn, Device **device) {
+    if (turn < 0 || strcmp(name, "cuda") != 0)
         return open_named(name, device);
+    int index = 0;
+    TRY(pick_gpu(turn, &index));
+    return open_cuda(index, device);
+}
+
+bk_error *device_open_in_turn(const char *name, int turn, Device **device) {
+    if (strcmp(name, "auto") != 0)
+        return open_chosen(name, turn, device);
     const char *chosen = getenv("BRIKI_DEVICE");
     if (chosen && *chosen && strcmp(chosen, "auto") != 0)
-        return error_prefix(open_named(chosen, device), "BRIKI_DEVICE=%s", chosen);
-    bk_error *no_gpu = open_cuda(0, device);
-    if (!no_gpu || no_gpu->code == BK_ERROR_MEMORY) // a full GPU is still a GPU
+        return error_prefix(open_chosen(chosen, turn, device), "BRIKI_DEVICE=%s", chosen);
+    int index = 0;
+    bk_error *no_gpu = pick_gpu(MAX(turn, 0), &index);
+    if (!no_gpu) // a GPU that is busy or full is an error, and no reason to take the CPU
+        return open_cuda(index, device);
+    if (no_gpu->code != BK_ERROR_DEVICE)
         return no_gpu;
     release(no_gpu);
     return open_named("cpu", device);
 }
 
-// The device, or null if it is missing.
-static Device *describe_one(const char *name, Text *json) {
+bk_error *device_open(const char *name, Device **device) { return device_open_in_turn(name, -1, device); }
+
+// Takes over the error, which stands for the description of a missing device.
+static void add_entry(Text *json, const char *name, bk_error *error, Text *description, bool is_open) {
+    text_add(json, "{\"name\": \"%s\", \"available\": %s, \"open\": %s, \"description\": ", name,
+             error ? "false" : "true", is_open ? "true" : "false");
+    text_add_json(json, error ? error->message : text_chars(description));
+    text_add(json, "}");
+    json->failed |= description->failed;
+    text_free(description);
+    release(error);
+}
+
+static void describe_host(const char *name, Text *json) {
     Device *device = NULL;
     Text description = {0};
     bk_error *error = open_named(name, &device);
-    if (error)
-        text_add(&description, "%s", error->message);
-    else
+    if (!error)
         device->backend->describe(device, &description);
-    text_add(json, "{\"name\": \"%s\", \"available\": %s, \"description\": ", error ? name : device->name,
-             error ? "false" : "true");
-    text_add_json(json, text_chars(&description));
-    text_add(json, "}");
-    json->failed |= description.failed;
-    text_free(&description);
-    release(error);
-    return device;
+    add_entry(json, name, error, &description, !error);
+}
+
+static void describe_gpus(Text *json) {
+    const Backend *backend = NULL;
+    bk_error *missing = load_cuda(&backend);
+    const int count = missing ? 0 : backend->device_count();
+    for (int index = 0; index < MAX(count, 1); index++) {
+        char name[24];
+        Text description = {0};
+        bool is_open = false;
+        bk_error *error = missing ? missing : backend->probe(index, &description, &is_open);
+        snprintf(name, sizeof name, error && count <= 1 ? "cuda" : "cuda:%d", index);
+        add_entry(json, name, error, &description, is_open);
+        text_add(json, ", ");
+    }
 }
 
 void devices_describe(Text *json) {
     text_add(json, "[");
-    describe_one("cpu", json);
+    describe_host("cpu", json);
     text_add(json, ", ");
-    const Device *gpu = describe_one("cuda", json);
-    for (int index = 1; gpu && index < gpu->backend->device_count(); index++) {
-        char name[24];
-        snprintf(name, sizeof name, "cuda:%d", index);
-        text_add(json, ", ");
-        describe_one(name, json);
-    }
-    text_add(json, ", ");
-    describe_one("reference", json);
+    describe_gpus(json);
+    describe_host("reference", json);
     text_add(json, "]");
 }

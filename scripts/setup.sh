@@ -78,21 +78,32 @@ need_python() {
     fi
 }
 
+# Installs the wheels of scripts/requirements/$1.txt in the folder $2, unless they are there.
+need_nvidia_wheels() {
+    local list=$root/scripts/requirements/$1.txt
+    cmp -s "$list" "$2/installed" && return
+    need_venv demo
+    say "installing NVIDIA's libraries (about 1.5 GB) in $2"
+    rm -rf "$2"
+    PIP_ROOT_USER_ACTION=ignore "$tools/venv/bin/python" -m pip install -q --disable-pip-version-check \
+        --target "$2" -r "$list" >&2
+    cp "$list" "$2/installed"
+}
+
 # NVIDIA's headers and libraries, for a machine that has a GPU or must check the plug-in, unless it has them already.
 need_cuda() {
-    local driver major=13
-    [[ ! -f ${CUDA_HOME:-/usr/local/cuda}/include/cudnn.h ]] || return 0
-    driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null) || driver=''
-    [[ $driver || ${BRIKI_REQUIRE_PEERS:-} == 1 ]] || return 0
-    [[ -z $driver ]] || ((${driver%%.*} >= 580)) || major=12
-    local list=$root/scripts/requirements/cuda$major.txt
-    cmp -s "$list" "$tools/cuda/installed" && return
-    need_venv demo
-    say "installing cuDNN, cuBLAS, cuFFT and NVRTC (about 1.5 GB) in $tools/cuda"
-    rm -rf "$tools/cuda"
-    PIP_ROOT_USER_ACTION=ignore "$tools/venv/bin/python" -m pip install -q --disable-pip-version-check \
-        --target "$tools/cuda" -r "$list" >&2
-    cp "$list" "$tools/cuda/installed"
+    local newest capability driver wheels=cuda13
+    newest=$(nvidia-smi --query-gpu=compute_cap,driver_version --format=csv,noheader 2>/dev/null | sort -n | tail -1) ||
+        newest=''
+    IFS=', ' read -r capability driver <<<"$newest"
+    if [[ $driver ]] && ((${capability/./} < 75)); then
+        wheels=cuda-pascal # even beside a system's toolkit, which has most likely dropped the card
+    elif [[ -f ${CUDA_HOME:-/usr/local/cuda}/include/cudnn.h || (-z $driver && ${BRIKI_REQUIRE_PEERS:-} != 1) ]]; then
+        return 0
+    elif [[ $driver ]] && ((${driver%%.*} < 580)); then
+        wheels=cuda12
+    fi
+    need_nvidia_wheels "$wheels" "$tools/cuda"
 }
 
 build() {

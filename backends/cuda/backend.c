@@ -3,9 +3,10 @@
 #include <stdlib.h>
 
 #include "backends/cuda/jobs.h"
+#include "backends/cuda/runtime/backlog.h"
 #include "base/hash.h"
 
-enum { MAX_GPUS = 64, OLDEST_ARCHITECTURE = 75 };
+enum { MAX_GPUS = 64 };
 
 extern const Backend bk_plugin_backend;
 
@@ -18,19 +19,22 @@ static int gpu_count(void) {
     return MIN(count, MAX_GPUS);
 }
 
-static void gpu_describe(Device *device, Text *description) {
-    const Gpu *gpu = (const Gpu *)device;
-    const size_t cudnn = nv.cudnnGetVersion(), cublas = nv.cublasLtGetVersion();
-    text_add(description, "%s, %.0f GiB, compute capability %d.%d, driver for CUDA %d.%d, ", gpu->model,
-             (double)gpu->total_bytes / (1 << 30), gpu->architecture / 10, gpu->architecture % 10,
-             nv.driver_version / 1000, nv.driver_version % 1000 / 10);
-    text_add(description, "cuDNN %zu.%zu.%zu, cuBLASLt %zu.%zu, NVRTC %d.%d", cudnn / 10000, cudnn / 100 % 100,
-             cudnn % 100, cublas / 10000, cublas / 100 % 100, nv.nvrtc_major, nv.nvrtc_minor);
+static bk_error *find_card(int index, Gpu *gpu) {
+    TRY(load_driver());
+    const int count = gpu_count();
+    if (index < 0 || index >= count)
+        return fail(BK_ERROR_DEVICE, "there is no cuda:%d: the driver sees %d GPU%s", index, count,
+                    count == 1 ? "" : "s");
+    *gpu = (Gpu){.device = {.object.references = IMMORTAL, .backend = &bk_plugin_backend}, .ordinal = index};
+    snprintf(gpu->device.name, sizeof gpu->device.name, "cuda:%d", index);
+    return read_card(gpu);
 }
+
+static void gpu_describe(Device *device, Text *description) { describe_card((const Gpu *)device, description); }
 
 bk_error *gpu_init_planning(Gpu *gpu) {
     Text description = {0};
-    gpu_describe(&gpu->device, &description);
+    describe_card(gpu, &description);
     gpu->identity = hash_bytes(description.chars, description.length, (uint64_t)gpu->processors);
     const bool described = !description.failed;
     text_free(&description);
@@ -44,29 +48,17 @@ bk_error *gpu_init_planning(Gpu *gpu) {
     return described ? programs_new(gpu) : out_of_memory();
 }
 
-static bk_error *read_properties(Gpu *gpu) {
-    int major = 0, minor = 0;
-    CUdevice handle;
-    TRY(DRIVER(cuDeviceGet, &handle, gpu->ordinal));
-    TRY(DRIVER(cuDeviceGetName, gpu->model, sizeof gpu->model, handle));
-    TRY(DRIVER(cuDeviceTotalMem, &gpu->total_bytes, handle));
-    TRY(DRIVER(cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, handle));
-    TRY(DRIVER(cuDeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, handle));
-    TRY(DRIVER(cuDeviceGetAttribute, &gpu->processors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, handle));
-    TRY(DRIVER(cuDeviceGetAttribute, &gpu->shared_bytes, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
-               handle));
-    gpu->architecture = 10 * major + minor;
-    if (gpu->architecture < OLDEST_ARCHITECTURE)
-        return fail(BK_ERROR_DEVICE, "%s has compute capability %d.%d, but 7.5 or later is needed", gpu->model, major,
-                    minor);
-    return NULL;
-}
-
 static bk_error *join_context(Gpu *gpu) {
     CUdevice handle;
     CUcontext context;
     TRY(DRIVER(cuDeviceGet, &handle, gpu->ordinal));
-    TRY(DRIVER(cuDevicePrimaryCtxRetain, &context, handle));
+    const CUresult result = nv.cuDevicePrimaryCtxRetain(&context, handle);
+    if (result == CUDA_ERROR_DEVICE_UNAVAILABLE)
+        return fail(BK_ERROR_DEVICE,
+                    "%s is busy: another process holds it in exclusive mode. Wait for that process (see nvidia-smi), "
+                    "pick a free GPU with CUDA_VISIBLE_DEVICES, or ask for the CPU with BRIKI_DEVICE=cpu",
+                    gpu->model);
+    TRY(driver_error(result, "cuDevicePrimaryCtxRetain"));
     gpu->context = context;
     return NULL;
 }
@@ -92,46 +84,65 @@ static bk_error *make_counters(Gpu *gpu) {
     return DRIVER(cuMemsetD8Async, counters, 0, COUNTER_COUNT * sizeof(unsigned), gpu->queue);
 }
 
-// Goes on from the first step that has not yet succeeded.
-static bk_error *start(Gpu *gpu, int index, int *steps_done) {
-    static bk_error *(*const steps[])(Gpu *) = {read_properties, gpu_init_planning, join_context, make_streams,
-                                                make_fault,      pool_new,          uploader_new, make_counters,
-                                                cudnn_start,     cublas_start};
-    if (!*steps_done) {
-        *gpu = (Gpu){.device = {.object.references = IMMORTAL, .backend = &bk_plugin_backend}, .ordinal = index};
-        snprintf(gpu->device.name, sizeof gpu->device.name, "cuda:%d", index);
-    }
-    for (; *steps_done < COUNT_OF(steps); ++*steps_done) {
-        ON_GPU(gpu);
-        TRY(error_prefix(steps[*steps_done](gpu), "cuda:%d did not start", index));
-    }
+static bk_error *(*const opening_steps[])(Gpu *) = {join_context, gpu_init_planning, make_streams, make_fault,
+                                                    backlog_new,  pool_new,          uploader_new, make_counters,
+                                                    cudnn_start,  cublas_start};
+
+static struct {
+    Gpu gpu;
+    atomic_int steps_done;
+} slots[MAX_GPUS];
+
+static bk_error *gpu_probe(int index, Text *description, bool *is_open) {
+    Gpu gpu = {0};
+    TRY(find_card(index, &gpu));
+    describe_card(&gpu, description);
+    *is_open = slots[index].steps_done == COUNT_OF(opening_steps);
     return NULL;
 }
 
+// A GPU may be busy or full for a while, so each call goes on from the first step that has not yet succeeded.
 static bk_error *gpu_open(int index, Device **device) {
-    static struct {
-        Gpu gpu;
-        int steps_done;
-        bk_error *failure; // kept, since a retry would fail alike. A lack of memory is not kept
-    } slots[MAX_GPUS];
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    TRY(load_driver());
-    const int count = gpu_count();
-    if (index < 0 || index >= count)
-        return fail(BK_ERROR_DEVICE, "there is no cuda:%d: the driver sees %d GPU%s", index, count,
-                    count == 1 ? "" : "s");
-    TRY(load_toolkit());
     LOCKED(&lock);
-    TRY(retain(slots[index].failure));
-    bk_error *error = start(&slots[index].gpu, index, &slots[index].steps_done);
-    if (error && error->code != BK_ERROR_MEMORY)
-        slots[index].failure = retain(error);
-    TRY(error);
-    *device = &slots[index].gpu.device;
+    if (index < 0 || index >= MAX_GPUS || !slots[index].steps_done) {
+        Gpu found = {0};
+        TRY(find_card(index, &found));
+        slots[index].gpu = found;
+    }
+    Gpu *gpu = &slots[index].gpu;
+    for (atomic_int *done = &slots[index].steps_done; *done < COUNT_OF(opening_steps); ++*done) {
+        ON_GPU(gpu);
+        TRY(error_prefix(opening_steps[*done](gpu), "cuda:%d did not start", index));
+    }
+    *device = &gpu->device;
     return NULL;
+}
+
+// ---- What uses the queue, after the backlog ----
+
+static bk_error *upload(Device *device, void *to, const void *from, size_t bytes) {
+    TRY(backlog_drain((Gpu *)device));
+    return gpu_upload(device, to, from, bytes);
+}
+
+static bk_error *download(Device *device, void *to, const void *from, size_t bytes) {
+    TRY(backlog_drain((Gpu *)device));
+    return gpu_download(device, to, from, bytes);
+}
+
+static bk_error *synchronize(Device *device) {
+    TRY(backlog_drain((Gpu *)device));
+    return gpu_synchronize(device);
+}
+
+static bk_error *graph_launch(Graph *graph, const GraphStep *steps, const int *changed, int changed_count) {
+    TRY(backlog_drain(gpu_of_graph(graph)));
+    return gpu_graph_launch(graph, steps, changed, changed_count);
 }
 
 static bk_error *gpu_stream(Device *device, void **stream) {
+    TRY(backlog_close(device));
     TRY(DRIVER(cuCtxSetCurrent, ((Gpu *)device)->context));
     *stream = ((Gpu *)device)->queue;
     return NULL;
@@ -139,6 +150,7 @@ static bk_error *gpu_stream(Device *device, void **stream) {
 
 static bk_error *gpu_order(Device *device, void *stream, Precedence precedence) {
     Gpu *gpu = (Gpu *)device;
+    TRY(backlog_drain(gpu));
     ON_GPU(gpu);
     CUevent event;
     TRY(DRIVER(cuEventCreate, &event, CU_EVENT_DISABLE_TIMING));
@@ -148,6 +160,13 @@ static bk_error *gpu_order(Device *device, void *stream, Precedence precedence) 
     nv.cuEventDestroy(event);
     return error;
 }
+
+static void trim(Device *device) {
+    backlog_flush((Gpu *)device);
+    gpu_trim(device);
+}
+
+// ---- Kernels ----
 
 static bk_error *make_kernel(Gpu *gpu, const Job *job, Kernel **kernel) {
     const GpuJob entry = gpu_job(job->kind);
@@ -187,15 +206,18 @@ BK_API const Backend bk_plugin_backend = {
     .round_trip_cost = 20,
     .longest_row = 4096, // a block holds it in registers
     .open = gpu_open,
+    .probe = gpu_probe,
+    .run = backlog_run,
+    .share_memory = backlog_close,
     .device_count = gpu_count,
     .describe = gpu_describe,
-    .allocate = gpu_allocate,
-    .deallocate = gpu_deallocate,
+    .allocate = backlog_allocate,
+    .deallocate = backlog_deallocate,
     .memory_use = gpu_memory_use,
-    .trim = gpu_trim,
-    .upload = gpu_upload,
-    .download = gpu_download,
-    .synchronize = gpu_synchronize,
+    .trim = trim,
+    .upload = upload,
+    .download = download,
+    .synchronize = synchronize,
     .has_fault = gpu_has_fault,
     .prepare = gpu_prepare,
     .accepts = gpu_accepts,
@@ -203,6 +225,6 @@ BK_API const Backend bk_plugin_backend = {
     .stream = gpu_stream,
     .order = gpu_order,
     .graph_new = gpu_graph_new,
-    .graph_launch = gpu_graph_launch,
+    .graph_launch = graph_launch,
     .graph_free = gpu_graph_free,
 };

@@ -6,7 +6,7 @@
 #include "backends/backend.h"
 #include "backends/cuda/runtime/libraries.h"
 
-// The same on every GPU that is supported.
+// The same on every GPU that is supported, or near enough for a cost model.
 enum {
     WARP_THREADS = 32,
     PROCESSOR_REGISTERS = 65536,
@@ -17,6 +17,7 @@ enum {
 
 enum { COUNTER_COUNT = 1 << 17, MEMORY_ALIGNMENT = 256 };
 
+typedef struct Backlog Backlog;
 typedef struct Pool Pool;
 typedef struct Uploader Uploader;
 typedef struct Programs Programs;
@@ -30,7 +31,9 @@ typedef struct {
     Device device;
     int ordinal;
     char model[96];
-    int architecture; // 90 for compute capability 9.0
+    int architecture,
+        real_architecture; // 90 for compute capability 9.0. The first is less if an older card is imitated
+    bool has_pools;        // the driver has stream-ordered memory pools for it
     int processors, shared_bytes;
     size_t total_bytes;
     uint64_t identity; // of the model and the libraries' versions, for the disk cache
@@ -43,6 +46,7 @@ typedef struct {
     CUstream queue;
     volatile Fault *fault; // in pinned host memory
     void *counters;        // COUNTER_COUNT zeros, with which the blocks of the running kernel synchronise
+    Backlog *backlog;
     Pool *pool;
     Uploader *uploader;
 
@@ -74,6 +78,10 @@ static inline void mutex_leave(pthread_mutex_t *const *mutex) { pthread_mutex_un
 // Holds the mutex until the end of the scope.
 #define LOCKED(mutex) pthread_mutex_t *const locked_ __attribute__((cleanup(mutex_leave), unused)) = mutex_enter(mutex)
 
+// Fills in the properties of the card `gpu->ordinal`, or says why it cannot be used. Neither takes the card.
+bk_error *read_card(Gpu *gpu);
+void describe_card(const Gpu *gpu, Text *description);
+
 // Sets up what preparing kernels needs, once the properties are filled in.
 bk_error *gpu_init_planning(Gpu *gpu);
 bk_error *gpu_prepare(Device *device, const Job *job, Kernel **kernel);
@@ -83,6 +91,9 @@ bk_error *gpu_measure_peaks(Device *device, DType dtype, const JobModes *modes, 
 bk_error *pool_new(Gpu *gpu);
 bk_error *gpu_allocate(Device *device, size_t bytes, void **memory);
 void gpu_deallocate(Device *device, void *memory, size_t bytes);
+// The two halves of gpu_deallocate: the statistics, and the memory itself.
+void pool_count(Gpu *gpu, int64_t more_bytes);
+void pool_take_back(Gpu *gpu, void *memory, size_t bytes);
 MemoryUse gpu_memory_use(Device *device, bool reset_peak);
 void gpu_trim(Device *device);
 // For the backend's own needs, which the statistics leave out.

@@ -105,4 +105,7 @@ static inline int resident_blocks(const Gpu *gpu, int shared_bytes, int register
 }
 
 enum { WIDEST_GATHER = 64 }; // the longest patch that is best fetched an element at a time
+static inline bool has_tensor_cores(const Gpu *gpu, DType dtype) {
+    return dtype != BK_F64 && gpu->architecture >= (dtype == BK_F16 ? 75 : 80);
+}
 bool uses_tensor_cores(const Gpu *gpu, const Job *job);

@@ -11,6 +11,9 @@
 enum { WORD_WORKSPACE, WORD_COUNTERS, WORD_FAULT, WORD_TABLE, SYSTEM_WORDS };
 enum { MAX_WORDS = 2048, MAX_SIZES = 320 };
 
+// Before compute capability 7.0, parameters are limited to 4 KB.
+static inline int most_words(const Gpu *gpu) { return gpu->architecture < 70 ? 4096 / 8 : MAX_WORDS; }
+
 typedef struct {
     int64_t values[MAX_SIZES];
     int count;
@@ -88,6 +91,8 @@ Footprint job_footprint(const Gpu *gpu, const Job *job);
 
 // Times the candidates on scratch memory, unless the disk cache knows the answer. 0 if they cannot be timed.
 int fastest_kernel(Gpu *gpu, const Footprint *footprint, Kernel *const *candidates, int count);
+// Whether the output, which is Arg `output`, is NaN when all inputs are.
+bool keeps_nan(Gpu *gpu, const Job *job, const Kernel *kernel, int output);
 // Releases the others.
 Kernel *keep_fastest(Gpu *gpu, const Job *job, Kernel *const *candidates, int count);
 
@@ -99,8 +104,14 @@ bk_error *choice_new(Gpu *gpu, const Job *job, Kernel *const *candidates, int co
 typedef bk_error *(*LeafVisitor)(void *user, const Kernel *leaf, const Launch *launch, bool joins);
 bk_error *visit_leaves(const Kernel *kernel, const Launch *launch, LeafVisitor visit, void *user);
 
+// What an eager convolution runs until it has proved to recur. Any other kernel is returned as it is.
+const Kernel *before_warming(const Kernel *kernel);
+
 // Starts compiling the generated parts of `kernel`. Those of a choice have started already.
 void start_compiling(const Kernel *kernel);
+// Whether running it would not wait for the compiler.
+bool kernel_is_ready(const Kernel *kernel);
+bool generated_is_ready(const Kernel *kernel);
 void generated_start(const Kernel *kernel);
 // Compiles a generated leaf and, unless the GPU is only described, makes it ready to be launched or recorded.
 bk_error *generated_ready(const Kernel *kernel);
@@ -109,4 +120,5 @@ bk_error *generated_ready(const Kernel *kernel);
 
 bk_error *gpu_graph_new(Device *device, const GraphStep *steps, int count, Graph **graph);
 bk_error *gpu_graph_launch(Graph *graph, const GraphStep *steps, const int *changed, int changed_count);
+Gpu *gpu_of_graph(const Graph *graph);
 void gpu_graph_free(Graph *graph);

@@ -26,7 +26,6 @@ static struct {
     int (*ncclBroadcast)(const void *in, void *out, size_t count, int type, int root, void *ring, void *stream);
     int (*ncclAllGather)(const void *in, void *out, size_t count, int type, void *ring, void *stream);
     int (*cuStreamCreate)(void **stream, unsigned flags);
-    int (*cuStreamIsCapturing)(void *stream, int *status);
     int (*cuStreamWaitEvent)(void *stream, void *event, unsigned flags);
     int (*cuEventCreate)(void **event, unsigned flags);
     int (*cuEventRecord)(void *event, void *stream);
@@ -94,7 +93,6 @@ static bk_error *load_libraries(void) {
     FIND(nccl, ncclBroadcast);
     FIND(nccl, ncclAllGather);
     FIND(driver, cuStreamCreate);
-    FIND(driver, cuStreamIsCapturing);
     FIND(driver, cuStreamWaitEvent);
     FIND(driver, cuEventCreate);
     FIND(driver, cuEventRecord);
@@ -158,20 +156,12 @@ static bk_error *wait_for(void *waiting, void *awaited) {
     return DRIVER(cuStreamWaitEvent, waiting, gpu.event, 0);
 }
 
-// A graph needs no second stream: a collective there is on a branch of its own.
 static bk_error *start(const Collective *collective, void *data, void *stream) {
-    int recording;
-    TRY(DRIVER(cuStreamIsCapturing, stream, &recording));
-    if (!recording)
-        TRY(wait_for(gpu.side_stream, stream));
-    return run(collective, data, data, recording ? stream : gpu.side_stream);
+    TRY(wait_for(gpu.side_stream, stream));
+    return run(collective, data, data, gpu.side_stream);
 }
 
-static bk_error *finish(void *stream) {
-    int recording;
-    TRY(DRIVER(cuStreamIsCapturing, stream, &recording));
-    return recording ? NULL : wait_for(stream, gpu.side_stream);
-}
+static bk_error *finish(void *stream) { return wait_for(stream, gpu.side_stream); }
 
 bk_error *nccl_channel(Device *device, const Channel **channel) {
     static const Channel nccl = {run, start, finish};

@@ -52,17 +52,7 @@ const Communicator *communicator_open(Scope *scope, Attrs attrs) {
 }
 
 bk_error *communicator_device(const Communicator *communicator, const char *name, Device **device) {
-    const char *meant = strcmp(name, "auto") == 0 && getenv("BRIKI_DEVICE") ? getenv("BRIKI_DEVICE") : name;
-    Device *first;
-    TRY(device_open(name, &first));
-    if (first == &meta_device || first->backend->host_memory || strchr(meant, ':')) {
-        *device = first;
-        return NULL;
-    }
-    char own[sizeof first->name + 16];
-    const int count = first->backend->device_count();
-    snprintf(own, sizeof own, "%s:%d", first->backend->name, communicator->member.local_rank % MAX(count, 1));
-    return device_open(own, device);
+    return device_open_in_turn(name, communicator->member.local_rank, device);
 }
 
 typedef enum { RUN, START, FINISH } Phase;
@@ -104,7 +94,9 @@ static void launch_phase(Scope *scope, const Transport *transport, Collective co
     own->collective = collective;
     own->phase = phase;
     own->out = in != out;
-    launch_external(scope, &own->kernel, sizeof *own, true, (Tensors){&in, own->out}, TENSORS(out));
+    // Never part of a CUDA graph: NCCL wants all ranks to record a collective together, but each rank records its
+    // graphs again whenever its own shapes or addresses call for it.
+    launch_external(scope, &own->kernel, sizeof *own, false, (Tensors){&in, own->out}, TENSORS(out));
 }
 
 void launch_collective(Scope *scope, const Communicator *communicator, Collective collective, Tensor *in, Tensor *out) {

@@ -71,7 +71,7 @@ bk_loan *tensor_lend(Scope *scope, Tensor *tensor, void **data) {
     place_for_reading(scope, tensor);
     tensor->storage->stays_plain = stays_plain;
     storage_lay_out(scope, tensor->storage, tensor->dtype, (Layout){0});
-    if (scope->error)
+    if (scope->error || !scope_check(scope, device_share_memory(tensor->device)))
         return NULL;
     loan->buffer = storage_buffer(tensor->storage);
     *data = loan->buffer->data ? (char *)loan->buffer->data + tensor->offset * dtype_size(tensor->dtype) : NULL;

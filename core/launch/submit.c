@@ -80,7 +80,7 @@ static void run(Scope *scope, const Submission *submission, const Kernel *kernel
         (kernel->workspace_bytes &&
          !scope_check(scope, device->backend->allocate(device, kernel->workspace_bytes, &launch.workspace))))
         return;
-    scope_check(scope, kernel->run(kernel, &launch));
+    scope_check(scope, device_run(device, kernel, &launch, count));
     if (launch.workspace)
         device->backend->deallocate(device, launch.workspace, kernel->workspace_bytes);
 }

@@ -55,6 +55,7 @@ bk_error *buffer_new(Device *device, size_t bytes, Layout layout, bool pending, 
 }
 
 bk_error *buffer_wrap(Device *device, void *data, size_t bytes, bk_destructor destructor, void *user, Buffer **buffer) {
+    TRY(device_share_memory(device));
     TRY(buffer_new(device, 0, (Layout){0}, false, buffer));
     (*buffer)->data = data;
     (*buffer)->bytes = bytes;

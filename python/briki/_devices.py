@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from briki._library import OUT, Handle, checked, text_of
 
@@ -15,12 +15,14 @@ class DeviceInfo(NamedTuple):
     description: str  # of a missing device: what is missing, where it was looked for, and the cure
 
 
-def devices() -> list[DeviceInfo]:
-    """Every device, the missing ones too."""
+def describe_devices() -> list[dict[str, Any]]:
     import json  # slow to import, and rarely needed
 
     text = Handle()
     _describe(text)
-    return [
-        DeviceInfo(each["name"], bool(each["available"]), each["description"]) for each in json.loads(text_of(text))
-    ]
+    return list(json.loads(text_of(text)))
+
+
+def devices() -> list[DeviceInfo]:
+    """Every device, the missing ones too. It takes no GPU."""
+    return [DeviceInfo(each["name"], each["available"], each["description"]) for each in describe_devices()]

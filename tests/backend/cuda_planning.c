@@ -1,4 +1,5 @@
-// Without a GPU: every case's kernels compile under NVRTC, and cuDNN plans its convolutions for a described H100.
+// Without a GPU: every case's kernels compile for an H100, every kind of kernel for each other card, and cuDNN plans
+// all convolutions for a description of each. Under CUDA 12 and cuDNN 9.10, the cards are those that only these serve.
 #include "tests/backend/cuda/cases.h"
 
 static void skip_if_a_device_is_named(void) {
@@ -26,22 +27,46 @@ int main(void) {
 
 #include "backends/cuda/jobs.h"
 
-enum { H100_SHARED_BYTES = 232448 };
-static const char h100[] =
-    "{\"deviceVer\": 900, \"multiProcessorCount\": 132, \"warpSize\": 32, \"maxSharedMemoryPerBlock\": 49152, "
-    "\"maxSharedMemoryPerBlockOptin\": 232448, \"reservedSharedMemoryPerBlock\": 1024, \"maxRegistersPerSM\": 65536, "
-    "\"maxCtasPerSM\": 32, \"maxThreadsPerBlock\": 1024, \"maxThreadsPerSM\": 2048, \"regsPerBlock\": 65536, "
-    "\"maxBlockSize\": [1024, 1024, 64], \"maxGridSize\": [2147483647, 65535, 65535], \"totalGlobalMem\": 85017624576, "
-    "\"smClockRateKHz\": 1980000, \"memClockRateKHz\": 2619000, \"l2CacheSize\": 52428800, \"supportCoopLaunch\": 1, "
-    "\"pciDeviceId\": 0, \"isTccDriver\": 0, \"cudaDeviceId\": 0, \"driverVer\": 13000, "
-    "\"deviceName\": \"NVIDIA H100 80GB HBM3\"}";
+// From NVIDIA's data sheets and its table of compute capabilities.
+typedef struct {
+    const char *name;
+    int architecture, processors, shared_kibibytes, blocks, threads, cache_kibibytes, bus_bits, gibibytes;
+} Card;
 
-static void describe(Gpu *gpu, int architecture, int shared_bytes) {
-    *gpu = (Gpu){.architecture = architecture, .processors = 132, .shared_bytes = shared_bytes};
+static const Card h100 = {"NVIDIA H100 80GB HBM3", 90, 132, 227, 32, 2048, 51200, 5120, 80};
+static const Card other_cards[] = {
+    {"NVIDIA GeForce GTX 1080 Ti", 61, 28, 48, 32, 2048, 2816, 352, 11},
+    {"Tesla V100-SXM2-16GB", 70, 80, 96, 32, 2048, 6144, 4096, 16},
+    {"Tesla T4", 75, 40, 64, 16, 1024, 4096, 256, 15},
+    {"NVIDIA A100-SXM4-40GB", 80, 108, 163, 32, 2048, 40960, 5120, 40},
+    {"NVIDIA GeForce RTX 3090", 86, 82, 99, 16, 1536, 6144, 384, 24},
+    {"NVIDIA GeForce RTX 4090", 89, 128, 99, 24, 1536, 73728, 384, 24},
+    {"NVIDIA B200", 100, 148, 227, 32, 2048, 129536, 8192, 179},
+    {"NVIDIA GeForce RTX 5090", 120, 170, 99, 24, 1536, 98304, 512, 32},
+};
+
+static void describe(Gpu *gpu, const Card *card) {
+    *gpu = (Gpu){.architecture = card->architecture,
+                 .real_architecture = card->architecture,
+                 .processors = card->processors,
+                 .shared_bytes = card->shared_kibibytes << 10};
     must(gpu_init_planning(gpu));
+    char json[1024];
+    snprintf(json, sizeof json,
+             "{\"deviceName\": \"%s\", \"deviceVer\": %d, \"multiProcessorCount\": %d, "
+             "\"maxSharedMemoryPerBlockOptin\": %d, \"reservedSharedMemoryPerBlock\": %d, \"maxCtasPerSM\": %d, "
+             "\"maxThreadsPerSM\": %d, \"l2CacheSize\": %d, \"memoryBusWidth\": %d, \"totalGlobalMem\": %lld, "
+             "\"warpSize\": 32, \"maxSharedMemoryPerBlock\": 49152, \"maxRegistersPerSM\": 65536, "
+             "\"maxThreadsPerBlock\": 1024, \"regsPerBlock\": 65536, \"maxBlockSize\": [1024, 1024, 64], "
+             "\"maxGridSize\": [2147483647, 65535, 65535], \"smClockRateKHz\": 1700000, \"memClockRateKHz\": 2600000, "
+             "\"supportCoopLaunch\": 1, \"pciDeviceId\": 0, \"isTccDriver\": 0, \"cudaDeviceId\": 0, "
+             "\"driverVer\": 13000}",
+             card->name, card->architecture / 10 * 100 + card->architecture % 10 * 10, card->processors,
+             gpu->shared_bytes, card->architecture >= 80 ? RESERVED_SHARED_BYTES : 0, card->blocks, card->threads,
+             card->cache_kibibytes << 10, card->bus_bits, (long long)card->gibibytes << 30);
     if (nv.cudnnBackendCreateDescriptor(CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR, &gpu->description) ||
         nv.cudnnBackendSetAttribute(gpu->description, CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION, CUDNN_TYPE_CHAR,
-                                    sizeof h100, h100) ||
+                                    (int64_t)strlen(json) + 1, json) ||
         nv.cudnnBackendFinalize(gpu->description))
         tap_abandon("cuDNN refused the description of a GPU");
 }
@@ -71,29 +96,74 @@ static void check_cases(Gpu *gpu, Case *const *cases, int count) {
     }
 }
 
-// Older GPUs have their own branches in the kernels. cuDNN still plans for the H100.
-static void check_older(Gpu *gpu, Case *const *cases, int count) {
-    static const char *const samples[] = {"map several bf16",
-                                          "map several f16",
-                                          "map reduced bf16 [6000, 24]",
-                                          "row map norm gradient bf16 of 768",
-                                          "resample bf16",
-                                          "gather bf16",
-                                          "scatter add bf16",
-                                          "top 5 bf16",
-                                          "conv stem f32 t",
-                                          "weight grad stem bf16 tuned",
-                                          "conv depthwise bf16 tuned normalised",
-                                          "overlapping bf16",
-                                          "attention windows bf16",
-                                          "attention grad short"};
-    static Case *chosen[MAX_CASES];
-    int kept = 0;
+static bool is_among(const Case *one, const char *const *parts, int count) {
+    bool is_found = false;
     for (int i = 0; i < count; i++)
-        for (int s = 0; s < COUNT_OF(samples); s++)
-            if (strstr(cases[i]->name, samples[s]))
-                chosen[kept++] = cases[i];
+        is_found |= strstr(one->name, parts[i]) != NULL;
+    return is_found;
+}
+
+// One case for each kind of job, in a half type if it has one, and one for each other template.
+static void check_kinds_of_kernel(Gpu *gpu, Case *const *cases, int count) {
+    static const char *const templates[] = {"map reduced bf16 [6000, 24]",
+                                            "map several f16",
+                                            "row map norm gradient bf16 of 768",
+                                            "conv stem f32 tf32",
+                                            "conv 3x3 f16 tuned",
+                                            "weight grad stem bf16 tuned",
+                                            "conv depthwise bf16 tuned normalised"};
+    static Case *chosen[MAX_CASES];
+    Case *by_kind[JOB_KIND_COUNT] = {0};
+    int kept = 0;
+    for (int i = 0; i < count; i++) {
+        Case **best = &by_kind[cases[i]->job.kind];
+        if (is_among(cases[i], templates, COUNT_OF(templates)))
+            chosen[kept++] = cases[i];
+        else if (!*best || (!strstr((*best)->name, " f16") && strstr(cases[i]->name, " f16")))
+            *best = cases[i];
+    }
+    for (int kind = 0; kind < JOB_KIND_COUNT; kind++)
+        if (by_kind[kind])
+            chosen[kept++] = by_kind[kind];
     check_cases(gpu, chosen, kept);
+}
+
+// Nothing is tuned or run, so nothing compiles.
+static void check_convolutions(Gpu *gpu, Case *const *cases, int count) {
+    int planned = 0, failed = 0;
+    for (int i = 0; i < count; i++) {
+        if (!job_record(&cases[i]->job)->is_convolution || cases[i]->job.modes.tune)
+            continue;
+        Kernel *kernel = NULL;
+        bk_error *error = gpu_prepare_library(gpu, &cases[i]->job, &kernel);
+        if (error)
+            TAP_NOTE("%s: %s", cases[i]->name, error->message);
+        planned += kernel != NULL;
+        failed += !kernel;
+        release(error);
+        release(kernel);
+    }
+    tap_ok(!failed, "sm_%d: cuDNN plans %d convolutions", gpu->architecture, planned);
+}
+
+static size_t claimed_version;
+static size_t claim_version(void) { return claimed_version; }
+
+// What runs in f32 has a conversion after it.
+static void check_faulty_versions(Gpu *gpu) {
+    const Nvidia real = nv;
+    const Geometry volume = {3, 1, 8, 8, .extent = {6, 6, 6}, .size = {3, 3, 3}};
+    const Job job = window_job(JOB_CONV, BK_F16, &volume);
+    nv.cudnnGetVersion = claim_version;
+    for (claimed_version = 90700; claimed_version <= 91500; claimed_version += 100) {
+        Kernel *kernel = NULL;
+        must(gpu_prepare_library(gpu, &job, &kernel));
+        const bool is_faulty = claimed_version > 90700 && claimed_version < 91500;
+        tap_ok((strstr(kernel->algorithm, "+ map") != NULL) == is_faulty, "cuDNN %zu has 3-D halves as: %s",
+               claimed_version, kernel->algorithm);
+        release(kernel);
+    }
+    nv = real;
 }
 
 static void check_refusals(Gpu *gpu) {
@@ -120,7 +190,7 @@ static void check_early_exit(void) {
         static Kernel *kernel;
         alarm(300);
         setenv("BRIKI_CACHE_DIR", "/dev/null", 1);
-        describe(&gpu, 90, H100_SHARED_BYTES);
+        describe(&gpu, &h100);
         Job job = window_job(JOB_CONV, BK_BF16, &(Geometry){2, 4, 20, 50, .extent = {12, 12}, .size = {5, 5}});
         job.modes.tune = true;
         must(gpu_prepare(&gpu.device, &job, &kernel));
@@ -139,17 +209,25 @@ int main(int argument_count, char **arguments) {
     bk_error *missing = load_toolkit();
     if (missing)
         do_without(missing->message);
-    check_early_exit();
+    const bool is_old = nv.nvrtc_major == 12 && nv.cudnnGetVersion() < 91100;
+    if (!is_old)
+        check_early_exit();
     static Case *cases[MAX_CASES];
-    static Gpu hopper, ampere, turing;
+    static Gpu hopper, others[COUNT_OF(other_cards)];
     const int count = make_cases(argument_count > 1 ? arguments[1] : NULL, cases);
-    describe(&hopper, 90, H100_SHARED_BYTES);
-    check_cases(&hopper, cases, count);
-    check_refusals(&hopper);
-    describe(&ampere, 86, 99 << 10);
-    check_older(&ampere, cases, count);
-    describe(&turing, 75, 64 << 10);
-    check_older(&turing, cases, count);
+    if (!is_old) {
+        describe(&hopper, &h100);
+        check_cases(&hopper, cases, count);
+        check_refusals(&hopper);
+        check_faulty_versions(&hopper);
+    }
+    for (int i = 0; i < COUNT_OF(other_cards); i++) {
+        if (is_old != (other_cards[i].architecture < 75))
+            continue;
+        describe(&others[i], &other_cards[i]);
+        check_kinds_of_kernel(&others[i], cases, count);
+        check_convolutions(&others[i], cases, count);
+    }
     return tap_done();
 }
 #endif

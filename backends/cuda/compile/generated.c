@@ -30,6 +30,8 @@ int generated_counter_count(const Kernel *kernel) { return ((const Generated *)k
 
 void generated_start(const Kernel *kernel) { program_start(((const Generated *)kernel)->program); }
 
+bool generated_is_ready(const Kernel *kernel) { return program_is_ready(((const Generated *)kernel)->program); }
+
 bk_error *generated_ready(const Kernel *kernel) {
     const Generated *self = (const Generated *)kernel;
     CUfunction function;
@@ -108,8 +110,9 @@ static bk_error *generated_run(const Kernel *kernel, const Launch *launch) {
 
 static bk_error *make_program(Gpu *gpu, const Recipe *recipe, Program **program) {
     Text source = {.failed = recipe->definitions.failed};
-    text_add(&source, "#define NAME %s\nenum { THREADS = %u, ARG_COUNT = %d, SIZE_COUNT = %d };\n", recipe->name,
-             recipe->threads, recipe->arg_count, recipe->sizes.count);
+    text_add(&source,
+             "#define ARCHITECTURE %d\n#define NAME %s\nenum { THREADS = %u, ARG_COUNT = %d, SIZE_COUNT = %d };\n",
+             gpu->architecture, recipe->name, recipe->threads, recipe->arg_count, recipe->sizes.count);
     text_add(&source, "%s%s%s%s", source_prelude, source_reduce, text_chars(&recipe->definitions), recipe->template);
     bk_error *error = program_get(gpu, recipe->name, &source, recipe->start, program);
     text_free(&source);
@@ -118,6 +121,9 @@ static bk_error *make_program(Gpu *gpu, const Recipe *recipe, Program **program)
 
 static bk_error *follow_recipe(Generated *self, Gpu *gpu, const Recipe *recipe) {
     self->gpu = gpu;
+    if ((int)recipe->shared_bytes > gpu->shared_bytes)
+        return fail(BK_ERROR_UNSUPPORTED, "the kernel %s needs %u bytes of shared memory, but %s has %d", recipe->name,
+                    recipe->shared_bytes, gpu->model, gpu->shared_bytes);
     self->kernel.run = generated_run;
     self->kernel.workspace_bytes = recipe->workspace_bytes;
     snprintf(self->kernel.algorithm, sizeof self->kernel.algorithm, "%s", recipe->name);

@@ -54,21 +54,22 @@ static void await_workers(void) {
 
 // NVRTC adds exit handlers all through its first compilation for an architecture. Ours must be added after them, to
 // run before them.
-static void guard_exit(int architecture) {
+static bk_error *guard_exit(Gpu *gpu) {
     static atomic_int guarded;
-    if (guarded == architecture)
-        return;
+    if (guarded == gpu->architecture)
+        return NULL;
     void *cubin = NULL;
     size_t bytes = 0;
-    release(compile_cubin("empty", "extern \"C\" __global__ void empty() {}", architecture, &cubin, &bytes));
+    TRY(compile_cubin(gpu, "empty", "extern \"C\" __global__ void empty() {}", &cubin, &bytes));
     free(cubin);
     compiling_process = getpid();
     atexit(await_workers);
-    guarded = architecture;
+    guarded = gpu->architecture;
+    return NULL;
 }
 
 bk_error *programs_new(Gpu *gpu) {
-    guard_exit(gpu->architecture);
+    TRY(guard_exit(gpu));
     if (!(gpu->programs = calloc(1, sizeof *gpu->programs)))
         return out_of_memory();
     pthread_mutex_init(&gpu->programs->lock, NULL);
@@ -110,7 +111,8 @@ static void forget_unused(ProgramList *all) {
 bk_error *program_get(Gpu *gpu, const char *name, const Text *source, Start start, Program **program) {
     if (source->failed)
         return out_of_memory();
-    CacheKey key = cache_key((uint64_t)gpu->architecture << 32 | (uint64_t)compiler_version());
+    CacheKey key = cache_key((uint64_t)gpu->real_architecture << 48 | (uint64_t)gpu->architecture << 32 |
+                             (uint64_t)compiler_version());
     cache_key_add(&key, source->chars, source->length);
     ProgramList *all = &gpu->programs->all;
     LOCKED(&gpu->programs->lock);
@@ -147,7 +149,7 @@ static bk_error *make_cubin(Program *program) {
     size_t bytes = 0;
     if ((program->cubin = disk_cache_read(program->key, &bytes)))
         return NULL;
-    TRY(compile_cubin(program->name, program->source, program->gpu->architecture, &program->cubin, &bytes));
+    TRY(compile_cubin(program->gpu, program->name, program->source, &program->cubin, &bytes));
     disk_cache_write(program->key, program->cubin, bytes);
     return NULL;
 }
@@ -204,6 +206,13 @@ void program_start(Program *program) {
         start_workers(program->gpu->programs, 0);
 }
 
+bool program_is_ready(Program *program) {
+    if (program->function)
+        return true;
+    LOCKED(&program->gpu->programs->lock);
+    return !program->source || program->failure;
+}
+
 bk_error *program_compile(Program *program) {
     Programs *programs = program->gpu->programs;
     LOCKED(&programs->lock);
@@ -230,8 +239,10 @@ bk_error *program_load(Program *program, CUfunction *function) {
     if (!program->module)
         TRY(DRIVER(cuModuleLoadData, &program->module, program->cubin));
     TRY(DRIVER(cuModuleGetFunction, function, program->module, program->name));
+    int static_bytes = 0;
+    TRY(DRIVER(cuFuncGetAttribute, &static_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, *function));
     TRY(DRIVER(cuFuncSetAttribute, *function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-               program->gpu->shared_bytes));
+               program->gpu->shared_bytes - static_bytes));
     free(program->cubin);
     program->cubin = NULL;
     program->function = *function;

@@ -19,5 +19,6 @@ bk_error *program_get(Gpu *gpu, const char *name, const Text *source, Start star
 void program_start(Program *program);
 void program_release(Program *program);
 
+bool program_is_ready(Program *program); // whether loading it would not wait for the compiler
 bk_error *program_compile(Program *program);
 bk_error *program_load(Program *program, CUfunction *function);

@@ -88,7 +88,16 @@ bk_error *visit_leaves(const Kernel *kernel, const Launch *launch, LeafVisitor v
     return visit_kernel(kernel, launch, false, visit, user);
 }
 
+bool kernel_is_ready(const Kernel *kernel) {
+    kernel = before_warming(kernel);
+    bool is_ready = !is_generated(kernel) || generated_is_ready(kernel);
+    for (int i = 0; object_is(kernel, &sequence_kind) && i < ((const Sequence *)kernel)->stages.count; i++)
+        is_ready &= kernel_is_ready(((const Sequence *)kernel)->stages.items[i].kernel);
+    return is_ready;
+}
+
 void start_compiling(const Kernel *kernel) {
+    kernel = before_warming(kernel);
     if (is_generated(kernel))
         generated_start(kernel);
     for (int i = 0; object_is(kernel, &sequence_kind) && i < ((const Sequence *)kernel)->stages.count; i++)

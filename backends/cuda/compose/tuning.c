@@ -2,10 +2,12 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "backends/common/scalar.h"
 #include "backends/cuda/kernel.h"
 
 enum {
     REPEATS = 4,         // in one graph, so that the gaps between launches count as they will in a plan
+    NAN_BYTE = 0xff,     // repeated, it is NaN in every floating type
     HARMLESS_BYTE = 0x3c // repeated, it is a small positive number in every floating type
 };
 #define HOPELESS 1.3       // a candidate this much slower than the best is not timed again
@@ -77,37 +79,70 @@ static bk_error *time_kernel(Gpu *gpu, const Kernel *kernel, const Launch *launc
     return error;
 }
 
+// Memory for a job's Args, with every byte set alike.
+typedef struct {
+    void *memory;
+    Arg args[MAX_JOB_ARGS];
+    Launch launch;
+} Rig;
+
+static bk_error *rig_new(Gpu *gpu, const Footprint *footprint, size_t workspace_bytes, uint8_t byte, Rig *rig) {
+    size_t offsets[MAX_JOB_ARGS], data_bytes = 0;
+    for (int i = 0; i < footprint->arg_count; i++) {
+        offsets[i] = data_bytes;
+        data_bytes += (size_t)round_up((int64_t)footprint->bytes[i], MEMORY_ALIGNMENT);
+    }
+    rig->memory = NULL;
+    TRY(scratch_allocate(gpu, data_bytes + workspace_bytes, &rig->memory));
+    for (int i = 0; i < footprint->arg_count; i++)
+        rig->args[i].pointer = footprint->bytes[i] ? (char *)rig->memory + offsets[i] : NULL;
+    rig->launch = (Launch){.args = rig->args, .workspace = (char *)rig->memory + data_bytes};
+    return DRIVER(cuMemsetD8Async, (CUdeviceptr)rig->memory, byte, data_bytes, gpu->queue);
+}
+
+static bk_error *run_on_nan(Gpu *gpu, const Job *job, const Kernel *kernel, int output, Rig *rig, void *first) {
+    const Footprint footprint = job_footprint(gpu, job);
+    const size_t bytes = (size_t)dtype_size(job->views[output].dtype);
+    TRY(rig_new(gpu, &footprint, kernel->workspace_bytes, NAN_BYTE, rig));
+    const CUdeviceptr result = (CUdeviceptr)rig->args[output].pointer;
+    TRY(DRIVER(cuMemsetD8Async, result, 0, bytes, gpu->queue));
+    TRY(kernel->run(kernel, &rig->launch));
+    TRY(DRIVER(cuMemcpyDtoHAsync, first, result, bytes, gpu->queue));
+    return DRIVER(cuStreamSynchronize, gpu->queue);
+}
+
+bool keeps_nan(Gpu *gpu, const Job *job, const Kernel *kernel, int output) {
+    ON_GPU(gpu);
+    Rig rig;
+    double first = 0; // room for any type
+    bk_error *error = run_on_nan(gpu, job, kernel, output, &rig, &first);
+    scratch_free(gpu, rig.memory);
+    const bool has_run = !error;
+    release(error);
+    return has_run && isnan(load_float(&first, job->views[output].dtype, 0));
+}
+
 // A kernel that fails gets an infinite time. It is an error only if all fail.
 static bk_error *time_kernels(Gpu *gpu, const Footprint *footprint, Kernel *const *kernels, int count,
                               double *seconds) {
     ON_GPU(gpu);
     LOCKED(&gpu->record_lock);
-    size_t offsets[MAX_JOB_ARGS], data_bytes = 0, workspace_bytes = 0;
-    for (int i = 0; i < footprint->arg_count; i++) {
-        offsets[i] = data_bytes;
-        data_bytes += (size_t)round_up((int64_t)footprint->bytes[i], MEMORY_ALIGNMENT);
-    }
+    size_t workspace_bytes = 0;
     for (int i = 0; i < count; i++)
         workspace_bytes = MAX(workspace_bytes, kernels[i]->workspace_bytes);
-    void *scratch;
-    TRY(scratch_allocate(gpu, data_bytes + workspace_bytes, &scratch));
-    Arg args[MAX_JOB_ARGS];
-    for (int i = 0; i < footprint->arg_count; i++)
-        args[i].pointer = footprint->bytes[i] ? (char *)scratch + offsets[i] : NULL;
-    const Launch launch = {.args = args, .workspace = (char *)scratch + data_bytes};
-
-    bk_error *error = DRIVER(cuMemsetD8Async, (CUdeviceptr)scratch, HARMLESS_BYTE, data_bytes, gpu->queue);
+    Rig rig;
+    bk_error *error = rig_new(gpu, footprint, workspace_bytes, HARMLESS_BYTE, &rig);
     double best = INFINITY;
     for (int i = 0; i < count && !error; i++) {
         seconds[i] = INFINITY;
-        bk_error *failure = time_kernel(gpu, kernels[i], &launch, footprint->arg_count, best, &seconds[i]);
+        bk_error *failure = time_kernel(gpu, kernels[i], &rig.launch, footprint->arg_count, best, &seconds[i]);
         best = fmin(best, seconds[i]);
         if (i == count - 1 && isinf(best))
             error = failure;
         else
             release(failure);
     }
-    scratch_free(gpu, scratch);
+    scratch_free(gpu, rig.memory);
     return error;
 }
 

@@ -26,6 +26,10 @@ static void warming_destroy(void *object) {
 
 static const ObjectKind warming_kind = {"cuda warming kernel", warming_destroy};
 
+const Kernel *before_warming(const Kernel *kernel) {
+    return object_is(kernel, &warming_kind) ? ((const Warming *)kernel)->first : kernel;
+}
+
 static bk_error *warming_run(const Kernel *kernel, const Launch *launch) {
     Warming *self = (Warming *)kernel;
     Device *device = &self->gpu->device;

@@ -89,6 +89,7 @@ Descriptor describe_pointwise(Builder *builder, cudnnPointwiseMode_t mode, Descr
     SET(function, POINTWISE_MODE, POINTWISE_MODE, 1, &mode);
     SET(function, POINTWISE_MATH_PREC, DATA_TYPE, 1, &(cudnnDataType_t){CUDNN_DATA_FLOAT});
     if (mode == CUDNN_POINTWISE_RELU_FWD) {
+        builder->has_relu = true;
         SET(function, POINTWISE_NAN_PROPAGATION, NAN_PROPOGATION, 1, &(cudnnNanPropagation_t){CUDNN_PROPAGATE_NAN});
         SET(function, POINTWISE_RELU_UPPER_CLIP, DOUBLE, 1, &(double){INFINITY});
     }

@@ -24,6 +24,7 @@ typedef struct {
     cudnnStatus_t status;
     char reason[600];
     Bindings bindings;
+    bool has_relu;
 } Builder;
 
 bool builder_check(Builder *builder, cudnnStatus_t status);

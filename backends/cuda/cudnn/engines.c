@@ -48,9 +48,16 @@ static void engine_destroy(void *object) {
 
 static const ObjectKind engine_kind = {"cudnn engine", engine_destroy};
 
+static bool is_faulty(const Gpu *gpu, const Job *job, int64_t number) {
+    // These two can reach a cuBLASLt kernel that reads out of bounds (pytorch/pytorch 190112 and 191701).
+    const bool strays = gpu->real_architecture / 10 == 12 && nv.cublasLtGetVersion() < 130601 &&
+                        job_record(job)->is_convolution && (number == 58 || number == 63);
+    return strays || (job->kind == JOB_CONV_WEIGHT_GRAD && number == UNMARKED_WINOGRAD);
+}
+
 // Whether an engine is as precise and as deterministic as the job asks. Only attention is worth waiting for one that
 // compiles.
-static bool is_acceptable(Builder *builder, Descriptor config, const Job *job, int64_t *number) {
+static bool is_acceptable(Builder *builder, Descriptor config, const Job *job, int64_t *number, bool *promises_nan) {
     enum { MAX_NOTES = 32 };
     cudnnBackendNumericalNote_t notes[MAX_NOTES];
     cudnnBackendBehaviorNote_t behaviours[MAX_NOTES];
@@ -65,11 +72,13 @@ static bool is_acceptable(Builder *builder, Descriptor config, const Job *job, i
     barred |= 1U << CUDNN_NUMERICAL_NOTE_FFT | 1U << CUDNN_NUMERICAL_NOTE_WINOGRAD |
               1U << CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_4x4 | 1U << CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_6x6 |
               1U << CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_13x13;
-    bool acceptable = job->kind != JOB_CONV_WEIGHT_GRAD || *number != UNMARKED_WINOGRAD;
+    bool acceptable = !is_faulty(builder->gpu, job, *number);
     for (int64_t i =
              get(builder, engine, CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE, MAX_NOTES, notes);
-         i--;)
+         i--;) {
         acceptable &= !(barred >> notes[i] & 1);
+        *promises_nan |= notes[i] == CUDNN_NUMERICAL_NOTE_STRICT_NAN_PROP;
+    }
     for (int64_t i =
              get(builder, engine, CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE, CUDNN_TYPE_BEHAVIOR_NOTE, MAX_NOTES, behaviours);
          i--;)
@@ -87,7 +96,8 @@ static Kernel *try_config(Builder *parent, Descriptor config, const Job *job) {
     Builder attempt = {.gpu = parent->gpu}, *builder = &attempt;
     int64_t number = 0, workspace = 0;
     Engine *self = NULL;
-    if (is_acceptable(builder, config, job, &number)) {
+    bool promises_nan = false;
+    if (is_acceptable(builder, config, job, &number, &promises_nan)) {
         const Descriptor plan = create(builder, CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
         if (parent->gpu->cudnn)
             SET(plan, EXECUTION_PLAN_HANDLE, HANDLE, 1, &parent->gpu->cudnn);
@@ -108,6 +118,12 @@ static Kernel *try_config(Builder *parent, Descriptor config, const Job *job) {
         memcpy(parent->reason, builder->reason, sizeof parent->reason);
     }
     builder_free(builder);
+    // Most engines do not say whether their ReLU keeps NaN, so they are tried.
+    if (self && parent->has_relu && !promises_nan && parent->gpu->context &&
+        !keeps_nan(parent->gpu, job, &self->kernel, job_input_count(job))) {
+        release(self);
+        return NULL;
+    }
     return self ? &self->kernel : NULL;
 }
 

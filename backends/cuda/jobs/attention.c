@@ -92,8 +92,7 @@ static Tiling find_tiling(const Gpu *gpu, const Job *job, Pass pass) {
     t.chunks = (int)divide_up(MAX(q->shape[FEATURES], v->shape[FEATURES]) * lane_bytes(job), WIDEST_CHUNK_BYTES);
     t.key_chunk = (int)round_up(divide_up(q->shape[FEATURES], t.chunks), GROUP);
     t.value_chunk = (int)round_up(divide_up(v->shape[FEATURES], t.chunks), GROUP);
-    const bool has_tensor_cores = gpu->architecture >= 80 && q->dtype != BK_F64;
-    const bool is_quick = has_tensor_cores && dtype_size(q->dtype) == 2;
+    const bool is_quick = has_tensor_cores(gpu, q->dtype) && dtype_size(q->dtype) == 2;
     const int64_t groups = divide_up(t.own_count, GROUP);
     int block = is_quick && (pass == FORWARD || t.key_chunk + t.value_chunk <= 64) ? 64 : 32;
     int warps = is_quick && pass == FORWARD ? 8 : 4;
@@ -102,7 +101,7 @@ static Tiling find_tiling(const Gpu *gpu, const Job *job, Pass pass) {
         t.block = (int)MIN(block, round_up(t.other_count, GROUP));
         t.warps = (int)divide_up(groups, divide_up(groups, t.staged ? warps : 4));
         t.single = t.other_count <= t.block;
-        t.tensor_cores = has_tensor_cores && t.staged;
+        t.tensor_cores = has_tensor_cores(gpu, q->dtype) && t.staged;
         share_items(gpu, job, &t);
         if (t.shared_bytes <= gpu->shared_bytes)
             return t;

@@ -321,7 +321,7 @@ static bk_error *group_maps(Gpu *gpu, const Job *job, Recipe *recipes, int *memb
         if (recipes[i].definitions.failed)
             return out_of_memory();
     }
-    const int most = (MAX_WORDS - SYSTEM_WORDS) / map_operand_count(job->maps);
+    const int most = (most_words(gpu) - SYSTEM_WORDS) / map_operand_count(job->maps);
     for (int first = 0; first < count; first++) {
         const Text *source = &recipes[first].definitions;
         int found = 0;

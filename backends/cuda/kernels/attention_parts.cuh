@@ -39,14 +39,10 @@ INLINE L sum_of_quad(L x) {
 // ---- Tiles ----
 
 template <class E, int N> INLINE void copy_to_shared(E *to, const E *from, bool present) {
-#if __CUDA_ARCH__ >= 800
     if constexpr (sizeof(E) * N >= 4)
-        return copy_async<sizeof(E) * N, false>(to, from, present);
-#endif
-    Vec<E, N> values = {};
-    if (present)
-        values.load(from);
-    values.store(to);
+        copy_async<sizeof(E) * N, false>(to, from, present);
+    else
+        *to = present ? *from : E{};
 }
 
 // Tokens of WIDTH features. If STAGED, they are read from a copy in shared memory. Beyond their ends they are zeros.
@@ -297,9 +293,8 @@ struct Walk {
             for (int member = 0; member < members; member++) {
 #pragma unroll 1
                 for (int block = first_block; block < end_block; block++, stage ^= 1) {
-#if __CUDA_ARCH__ >= 800
-                    asm volatile("cp.async.wait_all;" ::: "memory");
-#endif
+                    commit_copies();
+                    await_copies<0>();
                     __syncthreads();
                     now = next;
                     const bool wraps = block + 1 == end_block, ends = wraps && member + 1 == members;

@@ -24,9 +24,14 @@ enum { WORKSPACE = ARG_COUNT, COUNTERS, FAULT, TABLE, SIZES };
 struct Words {
     i64 at[SIZES + SIZE_COUNT];
 };
+#if ARCHITECTURE < 70
+#define IN_PLACE
+#else
+#define IN_PLACE __grid_constant__ // never copied, even if its address is taken
+#endif
 #define KERNEL(blocks_per_processor)                                                                                   \
     extern "C" __global__ void __launch_bounds__(THREADS, blocks_per_processor)                                        \
-        NAME(const __grid_constant__ Words words)
+        NAME(const IN_PLACE Words words)
 struct alignas(64) Boxes {
     wide opaque[16];
 };

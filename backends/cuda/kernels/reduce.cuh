@@ -113,8 +113,15 @@ struct Fold {
     INLINE bool is_last(u32 *counter) const {
         u32 before = ~0u;
         __syncthreads();
-        if (threadIdx.x == 0)
+        if (threadIdx.x == 0) {
+#if ARCHITECTURE >= 70
             asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(splits - 1) : "memory");
+#else
+            __threadfence();
+            before = atomicInc(counter, splits - 1);
+            __threadfence();
+#endif
+        }
         return __syncthreads_or(before == splits - 1);
     }
 

@@ -1,11 +1,18 @@
-// The instructions behind a matrix product on tensor cores, for compute capability 8.0 and later.
+// The instructions behind a matrix product on tensor cores, for compute capability 8.0 and later, and in f16 for 7.5.
 
 INLINE u32 shared_address(const void *pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // Starts a copy to shared memory, or of zeros unless `present`. With `reread` it goes through the first-level cache.
 // The bytes after the first `read` are zeros too.
 template <int bytes, bool reread> INLINE void copy_async(void *to, const void *from, bool present, int read = bytes) {
-    if constexpr (bytes == 16 && !reread)
+    if constexpr (ARCHITECTURE < 80) {
+        Vec<u16, bytes / 2> values = {};
+        if (present && read == bytes)
+            values.load((const u16 *)from);
+        else if (present)
+            values.gather((const u16 *)from, 1, read / 2);
+        values.store((u16 *)to);
+    } else if constexpr (bytes == 16 && !reread)
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
                      "r"(present ? read : 0)
                      : "memory");
@@ -14,9 +21,13 @@ template <int bytes, bool reread> INLINE void copy_async(void *to, const void *f
                      "r"(present ? read : 0)
                      : "memory");
 }
-INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+INLINE void commit_copies() {
+    if constexpr (ARCHITECTURE >= 80)
+        asm volatile("cp.async.commit_group;" ::: "memory");
+}
 template <int unfinished> INLINE void await_copies() {
-    asm volatile("cp.async.wait_group %0;" ::"n"(unfinished) : "memory");
+    if constexpr (ARCHITECTURE >= 80)
+        asm volatile("cp.async.wait_group %0;" ::"n"(unfinished) : "memory");
 }
 
 // Four blocks of 8 rows of 16 bytes. Each lane names one row.
@@ -48,7 +59,12 @@ template <class T> INLINE void multiply_add(f32 (&c)[4], const u32 (&a)[4], u32 
         "{%0, %1, %2, %3};"                                                                                            \
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                               \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-    if constexpr (same<T, bf16>)
+    if constexpr (ARCHITECTURE < 80)
+        EACH(half, 2)
+        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+            : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+            : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
+    else if constexpr (same<T, bf16>)
         MMA("m16n8k16", "bf16");
     else if constexpr (same<T, f16>)
         MMA("m16n8k16", "f16");

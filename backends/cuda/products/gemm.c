@@ -58,7 +58,7 @@ typedef struct {
 } Tiling;
 
 bool uses_tensor_cores(const Gpu *gpu, const Job *job) {
-    return gpu->architecture >= 80 && job->views[0].dtype != BK_F64 && (!is_full_f32(job) || job->modes.tune);
+    return has_tensor_cores(gpu, job->views[0].dtype) && (!is_full_f32(job) || job->modes.tune);
 }
 
 // ---- The job as a product ----

@@ -188,14 +188,70 @@ static bk_error *prepare_bare(Gpu *gpu, const Job *job, Kernel **kernel) {
     return copied_convolution(gpu, job, true, kernel);
 }
 
+// ---- What the libraries lack, or get wrong ----
+
+// From pytorch/pytorch 163539, 166480 and 167024: in these versions, a narrow 3-D convolution can be silently wrong.
+static bool has_faulty_volumes(const Job *job) {
+    const size_t version = nv.cudnnGetVersion();
+    if (job->kind == JOB_MATMUL || job->views[0].rank != 5)
+        return false;
+    return dtype_size(job->views[0].dtype) == 2 ? version >= 90800 && version < 91500
+                                                : job->modes.tf32 && version >= 91002 && version < 91600;
+}
+
+static bool lacks_type(const Gpu *gpu, DType dtype) {
+    return (dtype == BK_BF16 && gpu->architecture < 80) || (dtype == BK_F16 && gpu->architecture < 70);
+}
+
+// Runs the job on f32 copies of its views.
+static bk_error *add_widened(Gpu *gpu, const Job *job, Kernel *sequence) {
+    const bool is_convolution = job->kind != JOB_MATMUL;
+    Job inner = without_offers(job);
+    inner.modes.tf32 = false;
+    Route routes[3];
+    View copies[3];
+    for (int i = 0; i < 3; i++) {
+        const View *view = &job->views[i];
+        const int64_t *shape = view->shape, batch = i < 2 && !view->strides[0] ? 1 : shape[0];
+        copies[i] =
+            is_convolution
+                ? as_channels_last(*view)
+                : (View){0, 0, 3, {batch, shape[1], shape[2]}, {batch > 1 ? shape[1] * shape[2] : 0, shape[2], 1}};
+        copies[i].dtype = BK_F32;
+        copies[i].alignment = 16;
+        routes[i] = sequence_reserve(sequence, (size_t)view_bytes(&copies[i]));
+        inner.views[i] = copies[i];
+        inner.views[i].shape[0] = shape[0];
+    }
+    for (int i = 0; i < 2; i++)
+        TRY(sequence_add_copy(gpu, job, sequence, copies[i].shape, &job->views[i], &copies[i], is_convolution,
+                              (Route[]){{i}, routes[i]}));
+    Kernel *kernel = NULL;
+    TRY(prepare_bare(gpu, &inner, &kernel));
+    TRY(sequence_add(sequence, kernel, routes, 3));
+    return sequence_add_copy(gpu, job, sequence, copies[2].shape, &copies[2], &job->views[2], is_convolution,
+                             (Route[]){routes[2], {2}});
+}
+
+static bk_error *prepare_in_f32(Gpu *gpu, const Job *job, Kernel **kernel) {
+    if (job->views[0].dtype == BK_F32) {
+        Job exact = without_offers(job);
+        exact.modes.tf32 = false;
+        return prepare_bare(gpu, &exact, kernel);
+    }
+    TRY(sequence_new(false, kernel));
+    return keep_unless(add_widened(gpu, job, *kernel), kernel);
+}
+
 bk_error *gpu_prepare_library(Gpu *gpu, const Job *job, Kernel **kernel) {
     LibraryEpilogue fusion;
     bool pads = false;
-    if (is_direct(job, &pads) && match_fusion(job, &fusion))
+    const bool needs_f32 = lacks_type(gpu, job->views[0].dtype) || has_faulty_volumes(job);
+    if (!needs_f32 && is_direct(job, &pads) && match_fusion(job, &fusion))
         TRY((job->kind == JOB_MATMUL ? gpu_prepare_cublas : gpu_prepare_cudnn)(gpu, job, &fusion, kernel));
     if (*kernel)
         return NULL;
     Kernel *bare = NULL;
-    TRY(prepare_bare(gpu, job, &bare));
+    TRY((needs_f32 ? prepare_in_f32 : prepare_bare)(gpu, job, &bare));
     return append_epilogue(gpu, job, bare, kernel);
 }

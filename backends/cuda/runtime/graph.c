@@ -222,6 +222,8 @@ bk_error *gpu_graph_new(Device *device, const GraphStep *steps, int count, Graph
     return error;
 }
 
+Gpu *gpu_of_graph(const Graph *graph) { return graph->gpu; }
+
 void gpu_graph_free(Graph *graph) {
     if (!graph)
         return;

@@ -14,14 +14,35 @@
 enum { OLDEST_DRIVER = 12030, CUDNN_GENERATION = 9 };
 
 #define DRIVER_CURE "Install NVIDIA's driver, version 545 or later"
-#define TOOLKIT_CURE                                                                                                   \
-    "Run `pip install nvidia-cudnn-cu13 nvidia-cublas nvidia-cuda-nvrtc` (for a driver older than 580: "               \
-    "nvidia-cudnn-cu12 nvidia-cublas-cu12 nvidia-cuda-nvrtc-cu12), or list the libraries' folders in BRIKI_CUDA_PATH"
 #define CUFFT_CURE                                                                                                     \
     "Run `pip install nvidia-cufft` (beside cuDNN for CUDA 12: nvidia-cufft-cu12), or list its folder in "             \
     "BRIKI_CUDA_PATH"
+#define OR_PATH "`, or list the libraries' folders in BRIKI_CUDA_PATH"
 
 Nvidia nv;
+
+int card_architecture(int ordinal) {
+    int major = 0, minor = 0;
+    CUdevice handle;
+    if (nv.cuDeviceGet(&handle, ordinal) == CUDA_SUCCESS) {
+        nv.cuDeviceGetAttribute(&major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, handle);
+        nv.cuDeviceGetAttribute(&minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, handle);
+    }
+    return 10 * major + minor;
+}
+
+const char *toolkit_cure(void) {
+    int count = 0, newest = 0;
+    if (nv.driver_version)
+        nv.cuDeviceGetCount(&count);
+    for (int i = 0; i < count; i++)
+        newest = MAX(newest, card_architecture(i));
+    if (count && newest < OLDEST_FOR_NEW_TOOLKITS)
+        return "Run `pip install 'nvidia-cudnn-cu12==9.10.*' nvidia-cublas-cu12 nvidia-cuda-nvrtc-cu12" OR_PATH;
+    if (count && nv.driver_version < 13000)
+        return "Run `pip install nvidia-cudnn-cu12 nvidia-cublas-cu12 nvidia-cuda-nvrtc-cu12" OR_PATH;
+    return "Run `pip install nvidia-cudnn-cu13 nvidia-cublas nvidia-cuda-nvrtc" OR_PATH;
+}
 
 typedef struct {
     const char *name;
@@ -107,7 +128,7 @@ static bk_error *open_beside(void *library, const char *name) {
     if (dlopen(name, RTLD_LAZY | RTLD_LOCAL | RTLD_NOLOAD) ||
         (opened_library_folder(library, folder) && open_in(folder, name)))
         return NULL;
-    return fail(BK_ERROR_DEVICE, "%s did not load from %s (%s). " TOOLKIT_CURE, name, folder, dlerror());
+    return fail(BK_ERROR_DEVICE, "%s did not load from %s (%s). %s", name, folder, dlerror(), toolkit_cure());
 }
 
 static bk_error *find_symbols(void *library, const char *name, const Symbol *symbols, int count, const char *cure) {
@@ -142,17 +163,17 @@ static bk_error *open_cudnn(int *cuda_major) {
     static const char *const parts[] = {"libcudnn_graph.so.9", "libcudnn_engines_precompiled.so.9",
                                         "libcudnn_engines_runtime_compiled.so.9", "libcudnn_heuristic.so.9"};
     void *library;
-    TRY(open_library("libcudnn.so.9", false, TOOLKIT_CURE, &library));
+    TRY(open_library("libcudnn.so.9", false, toolkit_cure(), &library));
     for (int i = 0; i < COUNT_OF(parts); i++)
         TRY(open_beside(library, parts[i]));
-    TRY(find_symbols(library, "cuDNN", symbols, COUNT_OF(symbols), TOOLKIT_CURE));
+    TRY(find_symbols(library, "cuDNN", symbols, COUNT_OF(symbols), toolkit_cure()));
     *cuda_major = (int)(nv.cudnnGetCudartVersion() / 1000);
     if (nv.cudnnGetVersion() / 10000 != CUDNN_GENERATION || *cuda_major < 12 || *cuda_major > 13)
-        return fail(BK_ERROR_DEVICE, "found cuDNN %zu for CUDA %d, but need cuDNN 9 for CUDA 12 or 13. " TOOLKIT_CURE,
-                    nv.cudnnGetVersion(), *cuda_major);
+        return fail(BK_ERROR_DEVICE, "found cuDNN %zu for CUDA %d, but need cuDNN 9 for CUDA 12 or 13. %s",
+                    nv.cudnnGetVersion(), *cuda_major, toolkit_cure());
     if (nv.driver_version && *cuda_major > nv.driver_version / 1000)
-        return fail(BK_ERROR_DEVICE, "cuDNN is built for CUDA %d, but the driver serves CUDA %d. " TOOLKIT_CURE,
-                    *cuda_major, nv.driver_version / 1000);
+        return fail(BK_ERROR_DEVICE, "cuDNN is built for CUDA %d, but the driver serves CUDA %d. %s", *cuda_major,
+                    nv.driver_version / 1000, toolkit_cure());
     return NULL;
 }
 
@@ -164,15 +185,15 @@ static bk_error *open_toolkit(void) {
     TRY(open_cudnn(&major));
 
     snprintf(name, sizeof name, "libnvrtc.so.%d", major);
-    TRY(open_library(name, false, TOOLKIT_CURE, &library));
-    TRY(find_symbols(library, name, nvrtc_symbols, COUNT_OF(nvrtc_symbols), TOOLKIT_CURE));
+    TRY(open_library(name, false, toolkit_cure(), &library));
+    TRY(find_symbols(library, name, nvrtc_symbols, COUNT_OF(nvrtc_symbols), toolkit_cure()));
     nv.nvrtcVersion(&nv.nvrtc_major, &nv.nvrtc_minor);
     snprintf(name, sizeof name, "libnvrtc-builtins.so.%d.%d", nv.nvrtc_major, nv.nvrtc_minor);
     TRY(open_beside(library, name));
 
     snprintf(name, sizeof name, "libcublasLt.so.%d", major);
-    TRY(open_library(name, false, TOOLKIT_CURE, &library));
-    return find_symbols(library, name, cublas_symbols, COUNT_OF(cublas_symbols), TOOLKIT_CURE);
+    TRY(open_library(name, false, toolkit_cure(), &library));
+    return find_symbols(library, name, cublas_symbols, COUNT_OF(cublas_symbols), toolkit_cure());
 }
 
 // Its number is one below that of the CUDA which it belongs to.

@@ -18,6 +18,7 @@
     F(cuEventCreate) F(cuEventDestroy) F(cuEventRecord) F(cuEventSynchronize) F(cuEventQuery) \
     F(cuMemPoolCreate) F(cuMemPoolSetAttribute) F(cuMemPoolGetAttribute) F(cuMemPoolTrimTo) \
     F(cuMemAllocFromPoolAsync) F(cuMemFreeAsync) F(cuMemAlloc) F(cuMemFree) F(cuMemGetInfo) \
+    F(cuFuncGetAttribute) F(cuMemGetAddressRange) F(cuLinkCreate) F(cuLinkAddData) F(cuLinkComplete) F(cuLinkDestroy) \
     F(cuMemHostAlloc) F(cuMemFreeHost) F(cuMemsetD8Async) \
     F(cuMemcpyHtoDAsync) F(cuMemcpyDtoHAsync) F(cuMemcpyDtoDAsync) \
     F(cuModuleLoadData) F(cuModuleUnload) F(cuModuleGetFunction) F(cuFuncSetAttribute) F(cuLaunchKernelEx) \
@@ -31,7 +32,8 @@
 
 #define NVRTC_FUNCTIONS(F) \
     F(nvrtcVersion) F(nvrtcGetErrorString) F(nvrtcCreateProgram) F(nvrtcCompileProgram) F(nvrtcDestroyProgram) \
-    F(nvrtcGetCUBINSize) F(nvrtcGetCUBIN) F(nvrtcGetProgramLogSize) F(nvrtcGetProgramLog)
+    F(nvrtcGetCUBINSize) F(nvrtcGetCUBIN) F(nvrtcGetProgramLogSize) F(nvrtcGetProgramLog) \
+    F(nvrtcGetPTXSize) F(nvrtcGetPTX) F(nvrtcGetNumSupportedArchs) F(nvrtcGetSupportedArchs)
 
 #define CUDNN_FUNCTIONS(F) \
     F(cudnnGetVersion) F(cudnnGetCudartVersion) F(cudnnGetErrorString) F(cudnnGetLastErrorString) \
@@ -68,6 +70,13 @@ extern Nvidia nv;
 bk_error *load_driver(void);
 bk_error *load_toolkit(void);
 bk_error *load_cufft(void); // after the toolkit, and only for programs that have FFTs
+
+enum { OLDEST_FOR_NEW_TOOLKITS = 75 }; // CUDA 13 and cuDNN 9.11 have dropped older cards
+
+// 90 for compute capability 9.0, or 0 if the driver does not say.
+int card_architecture(int ordinal);
+// Names the wheels that suit this driver and its cards.
+const char *toolkit_cure(void);
 
 // Null for success.
 bk_error *driver_error(CUresult result, const char *call);

@@ -1,13 +1,23 @@
 // Device memory: the driver's stream-ordered pool, behind free lists that make small blocks cost no driver call.
+// Where the driver has no pools, as on a virtual GPU, plain allocations are kept for reuse instead.
 #include <stdlib.h>
 
 #include "backends/cuda/gpu.h"
+#include "base/array.h"
 
 enum { SIZE_CLASSES = 13, LARGEST_LISTED = MEMORY_ALIGNMENT << (SIZE_CLASSES - 1), LIST_LENGTH = 64 };
+
+typedef struct {
+    CUdeviceptr address;
+    size_t bytes;
+} Block;
 
 struct Pool {
     pthread_mutex_t lock;
     CUmemoryPool driver_pool;
+    pthread_mutex_t plain_lock; // taken after `lock`; guards `spare`
+    ARRAY(Block) spare;
+    _Atomic int64_t plain_bytes;
     int64_t in_use, peak;
     struct {
         void *blocks[LIST_LENGTH];
@@ -26,12 +36,49 @@ bk_error *pool_new(Gpu *gpu) {
     if (!pool)
         return out_of_memory();
     pthread_mutex_init(&pool->lock, NULL);
+    pthread_mutex_init(&pool->plain_lock, NULL);
+    if (!gpu->has_pools)
+        return NULL;
     const CUmemPoolProps properties = {.allocType = CU_MEM_ALLOCATION_TYPE_PINNED,
                                        .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = gpu->ordinal}};
     cuuint64_t keep_all = UINT64_MAX;
     TRY(DRIVER(cuMemPoolCreate, &pool->driver_pool, &properties));
     return DRIVER(cuMemPoolSetAttribute, pool->driver_pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &keep_all);
 }
+
+// ---- Without the driver's pool ----
+
+// A spare block may still be in use, but only by work that is ahead in the one queue.
+static CUresult allocate_plain(Pool *pool, size_t bytes, CUdeviceptr *address) {
+    LOCKED(&pool->plain_lock);
+    for (int i = pool->spare.count; i--;) {
+        const Block block = pool->spare.items[i];
+        if (block.bytes >= bytes && block.bytes <= bytes + bytes / 4) {
+            pool->spare.items[i] = pool->spare.items[--pool->spare.count];
+            *address = block.address;
+            return CUDA_SUCCESS;
+        }
+    }
+    const CUresult result = nv.cuMemAlloc(address, bytes);
+    pool->plain_bytes += result == CUDA_SUCCESS ? (int64_t)bytes : 0;
+    return result;
+}
+
+static void give_up_plain(Gpu *gpu, Block block) {
+    nv.cuStreamSynchronize(gpu->queue);
+    nv.cuMemFree(block.address);
+    gpu->pool->plain_bytes -= (int64_t)block.bytes;
+}
+
+static void free_plain(Gpu *gpu, CUdeviceptr address) {
+    Block block = {address};
+    nv.cuMemGetAddressRange(NULL, &block.bytes, address);
+    LOCKED(&gpu->pool->plain_lock);
+    if (!ARRAY_PUSH(&gpu->pool->spare, block))
+        give_up_plain(gpu, block);
+}
+
+// ---- Either way ----
 
 static void release_cached(Gpu *gpu) {
     Pool *pool = gpu->pool;
@@ -41,7 +88,11 @@ static void release_cached(Gpu *gpu) {
             scratch_free(gpu, pool->lists[i].blocks[--pool->lists[i].count]);
     pthread_mutex_unlock(&pool->lock);
     nv.cuStreamSynchronize(gpu->queue);
-    nv.cuMemPoolTrimTo(pool->driver_pool, 0);
+    if (gpu->has_pools)
+        nv.cuMemPoolTrimTo(pool->driver_pool, 0);
+    LOCKED(&pool->plain_lock);
+    while (pool->spare.count)
+        give_up_plain(gpu, pool->spare.items[--pool->spare.count]);
 }
 
 void gpu_trim(Device *device) {
@@ -57,7 +108,9 @@ bk_error *scratch_allocate(Gpu *gpu, size_t bytes, void **memory) {
     for (int attempt = 0; attempt < 2 && result == CUDA_ERROR_OUT_OF_MEMORY && bytes <= gpu->total_bytes; attempt++) {
         if (attempt)
             release_cached(gpu);
-        result = nv.cuMemAllocFromPoolAsync(&address, MAX(bytes, 1), gpu->pool->driver_pool, gpu->queue);
+        result = gpu->has_pools
+                     ? nv.cuMemAllocFromPoolAsync(&address, MAX(bytes, 1), gpu->pool->driver_pool, gpu->queue)
+                     : allocate_plain(gpu->pool, MAX(bytes, 1), &address);
     }
     if (result == CUDA_SUCCESS)
         memcpy(memory, &address, sizeof *memory);
@@ -75,8 +128,10 @@ bk_error *scratch_allocate(Gpu *gpu, size_t bytes, void **memory) {
 
 void scratch_free(Gpu *gpu, void *memory) {
     ON_GPU(gpu);
-    if (memory)
+    if (memory && gpu->has_pools)
         nv.cuMemFreeAsync((CUdeviceptr)memory, gpu->queue);
+    else if (memory)
+        free_plain(gpu, (CUdeviceptr)memory);
 }
 
 static void *take_listed(Pool *pool, int list) {
@@ -91,30 +146,40 @@ bk_error *gpu_allocate(Device *device, size_t bytes, void **memory) {
     void *block = small ? take_listed(pool, size_class(bytes)) : NULL;
     if (!block)
         TRY(scratch_allocate(gpu, small ? (size_t)MEMORY_ALIGNMENT << size_class(bytes) : bytes, &block));
-    LOCKED(&pool->lock);
-    pool->in_use += (int64_t)bytes;
-    pool->peak = MAX(pool->peak, pool->in_use);
+    pool_count(gpu, (int64_t)bytes);
     *memory = block;
     return NULL;
 }
 
-void gpu_deallocate(Device *device, void *memory, size_t bytes) {
-    Pool *pool = ((Gpu *)device)->pool;
+void pool_count(Gpu *gpu, int64_t more_bytes) {
+    Pool *pool = gpu->pool;
+    LOCKED(&pool->lock);
+    pool->in_use += more_bytes;
+    pool->peak = MAX(pool->peak, pool->in_use);
+}
+
+void pool_take_back(Gpu *gpu, void *memory, size_t bytes) {
+    Pool *pool = gpu->pool;
     const int list = size_class(bytes);
     LOCKED(&pool->lock);
-    pool->in_use -= (int64_t)bytes;
     if (bytes <= LARGEST_LISTED && pool->lists[list].count < LIST_LENGTH)
         pool->lists[list].blocks[pool->lists[list].count++] = memory;
     else
-        scratch_free((Gpu *)device, memory);
+        scratch_free(gpu, memory);
+}
+
+void gpu_deallocate(Device *device, void *memory, size_t bytes) {
+    pool_count((Gpu *)device, -(int64_t)bytes);
+    pool_take_back((Gpu *)device, memory, bytes);
 }
 
 MemoryUse gpu_memory_use(Device *device, bool reset_peak) {
     Pool *pool = ((Gpu *)device)->pool;
     ON_GPU((Gpu *)device);
     LOCKED(&pool->lock);
-    cuuint64_t reserved = 0;
-    nv.cuMemPoolGetAttribute(pool->driver_pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &reserved);
+    cuuint64_t reserved = (cuuint64_t)pool->plain_bytes;
+    if (pool->driver_pool)
+        nv.cuMemPoolGetAttribute(pool->driver_pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &reserved);
     if (reset_peak)
         pool->peak = pool->in_use;
     return (MemoryUse){pool->in_use, pool->peak, (int64_t)reserved};

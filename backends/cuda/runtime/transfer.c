@@ -7,7 +7,9 @@
 #include "backends/common/scalar.h"
 #include "backends/cuda/gpu.h"
 
-enum { SLOT_BYTES = 4 << 20, MAX_SLOTS = 32, LARGEST_INLINE = 64 << 10 };
+enum { SLOT_BYTES = 4 << 20, MAX_SLOTS = 32 };
+// Small uploads skip the slots: the queue itself reads them from a ring of pinned pages.
+enum { LARGEST_SMALL = 64 << 10, PAGE_BYTES = 256 << 10, PAGES = 8 };
 
 typedef struct {
     void *pinned;
@@ -21,12 +23,22 @@ struct Uploader {
     CUevent arrived;
     Slot slots[MAX_SLOTS]; // the first `count` have memory, from the longest unused to the latest
     int count;
+    char *ring;
+    CUevent page_read[PAGES];
+    size_t page, page_used;
 };
 
 bk_error *uploader_new(Gpu *gpu) {
+    void *ring;
+    TRY(DRIVER(cuMemHostAlloc, &ring, (size_t)PAGES * PAGE_BYTES, 0));
     Uploader *uploader = gpu->uploader = calloc(1, sizeof *uploader);
-    if (!uploader)
+    if (!uploader) {
+        nv.cuMemFreeHost(ring);
         return out_of_memory();
+    }
+    uploader->ring = ring;
+    for (int i = 0; i < PAGES; i++)
+        TRY(DRIVER(cuEventCreate, &uploader->page_read[i], CU_EVENT_DISABLE_TIMING));
     pthread_mutex_init(&uploader->lock, NULL);
     for (int i = 0; i < MAX_SLOTS; i++)
         TRY(DRIVER(cuEventCreate, &uploader->slots[i].consumed, CU_EVENT_DISABLE_TIMING));
@@ -69,18 +81,29 @@ static const Slot *next_slot(Uploader *uploader) {
     return &uploader->slots[uploader->count - 1];
 }
 
+static bk_error *upload_through_ring(Gpu *gpu, CUdeviceptr to, const char *from, size_t bytes) {
+    Uploader *uploader = gpu->uploader;
+    for (size_t done = 0; done < bytes; done += LARGEST_SMALL) {
+        const size_t size = MIN(bytes - done, LARGEST_SMALL);
+        if (uploader->page_used + size > PAGE_BYTES) {
+            TRY(DRIVER(cuEventRecord, uploader->page_read[uploader->page], gpu->queue));
+            TRY(DRIVER(cuEventSynchronize, uploader->page_read[(uploader->page + 1) % PAGES]));
+            uploader->page = (uploader->page + 1) % PAGES;
+            uploader->page_used = 0;
+        }
+        void *pinned = memcpy(uploader->ring + uploader->page * PAGE_BYTES + uploader->page_used, from + done, size);
+        uploader->page_used += (size_t)round_up((int64_t)size, 64);
+        TRY(DRIVER(cuMemcpyHtoDAsync, to + done, pinned, size, gpu->queue));
+    }
+    return NULL;
+}
+
 static bk_error *upload_piece(Gpu *gpu, CUdeviceptr to, const void *from, size_t bytes) {
     Uploader *uploader = gpu->uploader;
     LOCKED(&uploader->lock);
-    const Slot *slot = bytes > LARGEST_INLINE ? next_slot(uploader) : NULL;
-    if (!slot) {
-        // The driver takes its own copy of pageable memory before it returns, but would read pinned memory later.
-        void *copy = malloc(bytes);
-        bk_error *error =
-            copy ? DRIVER(cuMemcpyHtoDAsync, to, memcpy(copy, from, bytes), bytes, gpu->queue) : out_of_memory();
-        free(copy);
-        return error;
-    }
+    const Slot *slot = bytes > LARGEST_SMALL ? next_slot(uploader) : NULL;
+    if (!slot)
+        return upload_through_ring(gpu, to, from, bytes);
     TRY(DRIVER(cuEventSynchronize, slot->consumed));
     memcpy(slot->pinned, from, bytes);
     TRY(DRIVER(cuMemcpyHtoDAsync, slot->staged, slot->pinned, bytes, uploader->stream));

@@ -157,7 +157,8 @@ bk_error *runner_run_action(Runner *runner, int number, const Arg *numbers) {
     if (action->external && backend->is_gpu)
         TRY(backend->stream(action->device, &launch.stream));
     const double start = seconds_now();
-    TRY(error_prefix(action->kernel->run(action->kernel, &launch), "%s", action->origin));
+    TRY(error_prefix(device_run(action->device, action->kernel, &launch, runner->launches[number].arg_count), "%s",
+                     action->origin));
     const double seconds = seconds_now() - start, best = action->best_seconds;
     if (backend->host_memory && (best == 0 || seconds < best))
         action->best_seconds = seconds;

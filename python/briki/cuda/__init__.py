@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from ctypes import POINTER, c_int64, c_void_p
+from functools import cache
 
 from briki import _context, _types
-from briki._devices import devices
+from briki._devices import describe_devices, devices
 from briki._library import Handle, checked
 from briki._types import DeviceLike, open_device
 from briki.cuda import amp
-from briki.errors import Error, OutOfMemoryError
+from briki.errors import OutOfMemoryError
 from briki.random import manual_seed
 
 __all__ = [
@@ -30,16 +31,14 @@ def _open(device: DeviceLike | None) -> Handle:
     return open_device("cuda" if device is None else device)
 
 
+@cache
 def _gpus() -> dict[str, str]:
     return {each.name: each.description for each in devices() if each.available and each.name.startswith("cuda")}
 
 
 def is_available() -> bool:
-    try:
-        _open(None)
-    except Error as error:
-        return isinstance(error, OutOfMemoryError)  # or the usual idiom would fall back to the CPU unnoticed
-    return True
+    """True for a GPU that is busy or full too, or the usual idiom would fall back to the CPU unnoticed."""
+    return bool(_gpus())
 
 
 def device_count() -> int:
@@ -57,7 +56,7 @@ def set_device(device: DeviceLike) -> None:
 
 def get_device_name(device: DeviceLike | None = None) -> str:
     opened = _open(device).value
-    return next(each.description for each in devices() if each.available and _open(each.name).value == opened)
+    return next(str(e["description"]) for e in describe_devices() if e["open"] and _open(e["name"]).value == opened)
 
 
 def synchronize(device: DeviceLike | None = None) -> None:
@@ -90,5 +89,6 @@ def reset_peak_memory_stats(device: DeviceLike | None = None) -> None:
 
 
 def empty_cache() -> None:
-    for name in _gpus():
-        _trim(_open(name))
+    for each in describe_devices():
+        if each["open"] and each["name"] in _gpus():
+            _trim(_open(each["name"]))

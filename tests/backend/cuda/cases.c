@@ -177,6 +177,7 @@ static const Layer layers[] = {
     {"groups", {2, 2, 12, 18, 3, .extent = {9, 9}, .size = {3, 3}, .pad = {1, 1}}},
     {"depthwise", {2, 3, 72, 72, 72, .extent = {14, 13}, .size = {3, 3}, .pad = {1, 1}}},
     {"depthwise strided", {2, 2, 24, 24, 24, .extent = {15, 16}, .size = {3, 3}, .stride = {2, 2}, .pad = {1, 1}}},
+    {"depthwise large", {2, 2, 40, 40, 40, .extent = {15, 17}, .size = {7, 7}, .pad = {3, 3}}},
     {"depthwise line", {1, 2, 5, 5, 5, .extent = {70}, .size = {5}, .stride = {3}, .dilation = {2}, .pad = {3}}},
 };
 
@@ -189,9 +190,11 @@ static void add_convolutions(const Layer *layer, int number, JobKind kind) {
         job.modes.deterministic = dtype != BK_BF16;
         if (dtype != BK_F16 || number % 4 == 0)
             add_offered(job, BARE, layer->name);
+        job.modes.tune = true;
+        if (dtype == BK_F16 && number == 0) // the only type for which compute capability 7.5 has own kernels
+            add_offered(job, kind == JOB_CONV_WEIGHT_GRAD ? BARE : STATISTICS, layer->name);
         if (dtype != BK_F32 && dtype != BK_BF16)
             continue;
-        job.modes.tune = true;
         if (dtype == BK_F32 && number >= FIRST_AWKWARD && number <= LAST_AWKWARD) // own kernels at full precision
             add_offered(job, BARE, layer->name);
         job.modes.tf32 = dtype == BK_F32;
@@ -230,7 +233,7 @@ static void add_linear(void) {
                                         {130, 1000, 520}, {7000, 392, 96}, {30000, 96, 32}};
     for (int i = 0; i < 2 * COUNT_OF(shapes); i++) {
         const int64_t *shape = shapes[i / 2];
-        Job job = matmul_job(i % 3 ? BK_BF16 : BK_F16, 1, shape[0], shape[1], shape[2], false, i % 2);
+        Job job = matmul_job(i % 4 < 2 ? BK_F16 : BK_BF16, 1, shape[0], shape[1], shape[2], false, i % 2);
         job.views[1].strides[0] = 0;
         job.modes.tune = job.modes.deterministic = true;
         add_offered(job, i % 4 < 2 ? STATISTICS : RESIDUAL_RELU, i % 2 ? "linear" : "linear, deep weights");
