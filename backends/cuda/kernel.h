@@ -25,6 +25,10 @@ typedef struct {
     int arg;
     int64_t rows, columns, row_stride;
     int box_rows; // 0 if there is no matrix
+    // If `height` is not 0, the rows are the pixels of images. A box then holds one tap of successive windows, whose
+    // corners lie from `first` to `last` in steps of `stride`, along (height, width).
+    int64_t height, width;
+    int first[2], last[2], stride[2];
 } Boxes;
 enum { MAX_BOXES = 2 };
 

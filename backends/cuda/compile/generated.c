@@ -44,7 +44,22 @@ typedef struct {
     void *list[1 + MAX_BOXES];
 } Parameters;
 
+static bk_error *describe_windows(const Boxes *b, void *memory, CUtensorMap *map) {
+    const cuuint64_t width = (cuuint64_t)b->width, height = (cuuint64_t)b->height,
+                     pixel = 2 * (cuuint64_t)b->row_stride;
+    const cuuint64_t extents[] = {(cuuint64_t)b->columns, width, height, (cuuint64_t)b->rows / width / height};
+    const cuuint64_t strides[] = {pixel, pixel * width, pixel * width * height};
+    const int lower[] = {b->first[1], b->first[0]};
+    const int upper[] = {b->last[1] - (int)(width - 1), b->last[0] - (int)(height - 1)};
+    const cuuint32_t steps[] = {1, (cuuint32_t)b->stride[1], (cuuint32_t)b->stride[0], 1};
+    return DRIVER(cuTensorMapEncodeIm2col, map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, memory, extents, strides, lower,
+                  upper, 64, (cuuint32_t)b->box_rows, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+}
+
 static bk_error *describe_boxes(const Boxes *boxes, void *memory, CUtensorMap *map) {
+    if (boxes->height)
+        return describe_windows(boxes, memory, map);
     const cuuint64_t extents[] = {(cuuint64_t)boxes->columns, (cuuint64_t)boxes->rows};
     const cuuint64_t row_bytes = 2 * (cuuint64_t)boxes->row_stride;
     const cuuint32_t box[] = {64, (cuuint32_t)boxes->box_rows}, steps[] = {1, 1};

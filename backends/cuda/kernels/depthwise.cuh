@@ -3,7 +3,7 @@
 // patch of tiles reads in shared memory, so that a prologue runs about once for each pixel.
 //
 // Given: the window, tile(axis), T, DIRECTION, Image (the prologue of x, or of dy for the data gradient), and either
-// Epilogue or Gradient (the prologue of dy); LANES, COLUMNS, VECTORS, RESIDENT, PIXELS and BATCH; and for staging,
+// Epilogue or Gradient (the prologue of dy); LANES, COLUMNS, VECTORS, RESIDENT, AHEAD, PIXELS and BATCH; and for staging,
 // patch(axis) in tiles, PATCH_IMAGES, and the STREAMS that Image loads.
 enum { ROWS = THREADS / COLUMNS };
 constexpr bool BACKWARDS = DIRECTION == DATA_GRAD; // then a tile is a whole number of strides
@@ -28,6 +28,13 @@ constexpr INLINE int source(int axis, int place, int tap) {
 constexpr INLINE int span(int axis) {
     return BACKWARDS ? floor_divide(tile(axis) - 1 + padding(axis), stride(axis)) - lead(axis) + 1
                      : source(axis, tile(axis) - 1, size(axis) - 1) + 1;
+}
+
+constexpr INLINE int last_source(int h) {
+    int last = 0;
+    for (int tap = 0; tap < size(0); tap++)
+        last = source(0, h, tap) > last ? source(0, h, tap) : last;
+    return last;
 }
 
 constexpr INLINE offset tiles(int axis) { return (tiled_extent(axis) + tile(axis) - 1) / tile(axis); }
@@ -62,7 +69,7 @@ struct Place {
 #if STAGED
 struct Source {
     const Vec<T, LANES> *corner;
-    INLINE void load() {}
+    INLINE void load_row(int) {}
     INLINE Vec<T, LANES> at(int h, int w) { return corner[(h * staged(1) + w) * COLUMNS]; }
 };
 
@@ -117,8 +124,8 @@ struct Source {
     Image &image;
     const Place &place;
     Image::Loaded in[span(0)][span(1)];
-    INLINE void load() {
-        EACH(h, span(0)) EACH(w, span(1)) if (place.has_source(h, w)) image.load(in[h][w], place.source_pixel(h, w));
+    INLINE void load_row(int h) {
+        EACH(w, span(1)) if (place.has_source(h, w)) image.load(in[h][w], place.source_pixel(h, w));
     }
     INLINE Vec<T, LANES> at(int h, int w) {
         Vec<T, LANES> x = {};
@@ -141,19 +148,23 @@ template <class Visit> INLINE void each_tile(Image &image, offset batch, bool ac
 }
 #endif
 
-// Calls visit(h, w, tap, values) for each tap of each place in the tile, a row of the image at a time.
-template <class Visit> INLINE void convolve(Source &image, Visit visit) {
-    image.load();
+// Calls visit(h, w, tap, values) for each tap of each place in the tile, a row of the image at a time, and finish(h) as
+// soon as a row of the tile has had all. Loads run AHEAD rows before their use, so a tall tile needs few registers.
+template <class Visit, class Finish> INLINE void convolve(Source &image, Visit visit, Finish finish) {
+    EACH(row, span(0)) if (row < AHEAD) image.load_row(row);
     EACH(row, span(0)) {
         Real values[span(1)][LANES];
         EACH(w, span(1)) {
             const Vec<T, LANES> x = image.at(row, w);
             EACH(i, LANES) values[w][i] = x.get(i);
         }
+        if (row + AHEAD < span(0))
+            image.load_row(row + AHEAD);
         EACH(h, tile(0)) EACH(tap_h, size(0)) if (source(0, h, tap_h) == row) {
             EACH(w, tile(1)) EACH(tap_w, size(1)) if (source(1, w, tap_w) >= 0)
                 visit(h, w, tap_h * size(1) + tap_w, values[source(1, w, tap_w)]);
         }
+        EACH(h, tile(0)) if (last_source(h) == row) finish(h);
     }
 }
 
@@ -181,13 +192,15 @@ KERNEL(RESIDENT) {
         Epilogue::Loaded out[tile(0)][tile(1)];
         EACH(h, tile(0)) EACH(w, tile(1)) if (place.has_pixel(h, w)) epilogue.load(out[h][w], place.pixel(h, w));
         Real sums[tile(0)][tile(1)][LANES] = {};
-        convolve(source, [&](int h, int w, int tap, const Real(&x)[LANES]) {
+        const auto add = [&](int h, int w, int tap, const Real(&x)[LANES]) {
             EACH(i, LANES) sums[h][w][i] += x[i] * weights[tap][i];
+        };
+        convolve(source, add, [&](int h) {
+            EACH(w, tile(1)) if (place.has_pixel(h, w)) {
+                out[h][w].x0.set(sums[h][w]);
+                epilogue.apply(out[h][w]);
+            }
         });
-        EACH(h, tile(0)) EACH(w, tile(1)) if (place.has_pixel(h, w)) {
-            out[h][w].x0.set(sums[h][w]);
-            epilogue.apply(out[h][w]);
-        }
     });
     epilogue.finish(fold, VECTORS, PIXELS);
 #else
@@ -210,7 +223,7 @@ KERNEL(RESIDENT) {
                     dy[h][w] = gradient.apply(in[h][w]);
             }
             EACH(i, LANES) if (place.has_pixel(h, w)) sums[tap][i] += x[i] * dy[h][w].get(i);
-        });
+        }, [](int) {});
     });
     // Each block's sums go to a part of their own, which a map adds up.
     const offset channel = blockIdx.y * COLUMNS * LANES + threadIdx.x;

@@ -11,6 +11,7 @@ enum {
     THREADS = 128,
     MOST_TAPS = 49,
     LONGEST_STRIDE = 4,
+    SHORTEST_COLUMN = 4,
     WIDEST_SPAN = 100,      // the most pixels that one tile may read
     LOAD_REGISTERS = 64,    // that the loads of a tile may fill
     RESIDENT = 3,           // blocks on each processor
@@ -39,6 +40,7 @@ typedef struct {
     int64_t tile[2], patch[2], images;
     int64_t runs; // how many times in all the blocks of a group take a patch, or a tile for each thread
     int64_t stage_bytes;
+    int ahead, resident; // rows that are loaded before their use, and blocks on each processor
 } Tiling;
 
 static View as_plane(View view) {
@@ -67,6 +69,47 @@ static int64_t span(const Job *job, const Plane *plane, const int64_t *size) {
     return pixels;
 }
 
+static void set_lanes(const Job *job, Plane *plane, int most_lanes) {
+    plane->lanes = MIN(job_lanes(job), most_lanes);
+    const int64_t vectors = plane->x.shape[1] / plane->lanes;
+    plane->columns = best_columns(vectors, 8, image_prologue(job) ? 16 : 32, THREADS);
+    plane->groups = divide_up(vectors, plane->columns);
+}
+
+static int64_t tile_count(const Job *job, const Plane *plane, const Tiling *t) {
+    const View *tiled = tiled_view(job, plane);
+    return tiled->shape[0] * divide_up(tiled->shape[2], t->tile[0]) * divide_up(tiled->shape[3], t->tile[1]);
+}
+
+// A tall tile, whose rows are loaded as the thread moves down it, reads the least again and hides its loads best.
+// It needs a compact window, few other tensors in flight, and enough tiles to fill the GPU. The sizes are from timings.
+static bool tile_in_columns(const Gpu *gpu, const Job *job, Plane *plane, Tiling *t) {
+    const Window *window = &plane->window;
+    const int64_t taps = shape_product(window->size, 2), height = tiled_view(job, plane)->shape[2];
+    const bool is_half = dtype_size(plane->x.dtype) == 2, sums_pixels = job->kind == JOB_CONV_WEIGHT_GRAD;
+    if (job_has_prologue(job) || plane->x.dtype == BK_F64 || height < SHORTEST_COLUMN || window->size[1] > 7 ||
+        loaded_streams(job->epilogue) > 2 || MAX(window->dilation[0], window->dilation[1]) > 1 ||
+        MAX(window->stride[0], window->stride[1]) > 2)
+        return false;
+    const bool is_light =
+        is_half && !sums_pixels && loaded_streams(job->epilogue) == 1 && !(job->epilogue && map_reduces(job->epilogue));
+    Plane tall = *plane;
+    set_lanes(job, &tall, taps <= 9 ? 4 : taps <= 25 || is_light ? 2 : 1);
+    const int64_t unit = job->kind == JOB_CONV_DATA_GRAD ? window->stride[0] : 1;
+    const bool is_wide = taps > 9 && (tall.lanes == 1 || (taps <= 25 && is_light && window->stride[1] == 1));
+    for (int64_t most = taps <= 9 && is_light ? 16 : 8; most >= SHORTEST_COLUMN; most /= 2) {
+        *t = (Tiling){{round_up(divide_up(height, divide_up(height, most)), unit), is_wide ? 4 : 2}, {1, 1}, 1};
+        t->ahead = taps <= 9 && is_half ? 3 : 2;
+        t->resident = taps <= 9 && is_light ? RESIDENT + 1 : RESIDENT;
+        t->runs = divide_up(tile_count(job, &tall, t), THREADS / tall.columns);
+        if (t->runs * tall.groups >= gpu->processors * 3 / 2) {
+            *plane = tall;
+            return true;
+        }
+    }
+    return false;
+}
+
 // The largest tile whose loads fit in registers.
 static bool tile_directly(const Job *job, const Plane *plane, Tiling *t) {
     static const int tiles[][2] = {{4, 2}, {2, 2}, {1, 2}, {1, 1}};
@@ -77,8 +120,7 @@ static bool tile_directly(const Job *job, const Plane *plane, Tiling *t) {
         *t = (Tiling){{is_line ? 1 : tiles[i][0], is_line ? tiles[i][0] * tiles[i][1] : tiles[i][1]}, {1, 1}, 1};
         for (int axis = 0; job->kind == JOB_CONV_DATA_GRAD && axis < 2; axis++)
             t->tile[axis] = round_up(t->tile[axis], plane->window.stride[axis]);
-        const int64_t count = divide_up(tiled->shape[2], t->tile[0]) * divide_up(tiled->shape[3], t->tile[1]);
-        t->runs = divide_up(tiled->shape[0] * count, THREADS / plane->columns);
+        t->runs = divide_up(tile_count(job, plane, t), THREADS / plane->columns);
         if (span(job, plane, t->tile) * words * loaded_streams(image_prologue(job)) <= LOAD_REGISTERS)
             return true;
     }
@@ -143,10 +185,7 @@ static bool describe_problem(const Job *job, Plane *plane) {
     }
     const int64_t taps = shape_product(plane->window.size, 2);
     const int most_lanes = (taps <= 9 ? 4 : taps <= 25 ? 2 : 1) / (views.x->dtype == BK_F64 && taps <= 25 ? 2 : 1);
-    plane->lanes = MIN(job_lanes(job), most_lanes);
-    const int64_t vectors = views.x->shape[1] / plane->lanes;
-    plane->columns = best_columns(vectors, 8, image_prologue(job) ? 16 : 32, THREADS);
-    plane->groups = divide_up(vectors, plane->columns);
+    set_lanes(job, plane, most_lanes);
     return taps <= MOST_TAPS && MAX(plane->window.stride[0], plane->window.stride[1]) <= LONGEST_STRIDE;
 }
 
@@ -156,13 +195,15 @@ bk_error *gpu_prepare_depthwise(Gpu *gpu, const Job *job, int config, Kernel **k
     if (config || !describe_problem(job, &plane))
         return NULL;
     const bool staged = image_prologue(job) && tile_in_stages(gpu, job, &plane, &t);
-    if (!staged && !tile_directly(job, &plane, &t))
+    const bool is_tall = !staged && tile_in_columns(gpu, job, &plane, &t);
+    if (!staged && !is_tall && !tile_directly(job, &plane, &t))
         return NULL;
+    const int resident = is_tall ? t.resident : RESIDENT;
     const bool sums_pixels = job->kind == JOB_CONV_WEIGHT_GRAD;
     const View *tiled = tiled_view(job, &plane);
     const int lanes = plane.lanes;
     const int64_t columns = plane.columns, groups = plane.groups;
-    const int64_t splits = divide_up(t.runs, divide_up(t.runs, MAX(1, RESIDENT * (int64_t)gpu->processors / groups)));
+    const int64_t splits = divide_up(t.runs, divide_up(t.runs, MAX(1, resident * (int64_t)gpu->processors / groups)));
 
     Recipe recipe = job_recipe(job, "depthwise", source_depthwise, THREADS);
     recipe.start = job->modes.tune ? START_IF_USED : recipe.start;
@@ -174,7 +215,8 @@ bk_error *gpu_prepare_depthwise(Gpu *gpu, const Job *job, int config, Kernel **k
              MIN(loaded_streams(image_prologue(job)), 12));
     recipe.shared_bytes = (unsigned)t.stage_bytes;
     text_add(text, "enum { FORWARD, DATA_GRAD, DIRECTION = %d, LANES = %d, COLUMNS = %" PRId64 ", RESIDENT = %d };\n",
-             job->kind - JOB_CONV, lanes, columns, RESIDENT);
+             job->kind - JOB_CONV, lanes, columns, resident);
+    text_add(text, "enum { AHEAD = %d };\n", is_tall ? t.ahead : WIDEST_SPAN);
     text_add(text, "constexpr offset VECTORS = %" PRId64 ";\n#define SPLITS_SUM %d\n", tiled->shape[1] / lanes,
              sums_pixels);
     text_add(text, "#define PIXELS offset(words.at[SIZES + %d])\n",

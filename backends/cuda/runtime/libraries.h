@@ -22,7 +22,8 @@
     F(cuMemHostAlloc) F(cuMemFreeHost) F(cuMemsetD8Async) \
     F(cuMemcpyHtoDAsync) F(cuMemcpyDtoHAsync) F(cuMemcpyDtoDAsync) \
     F(cuModuleLoadData) F(cuModuleUnload) F(cuModuleGetFunction) F(cuFuncSetAttribute) F(cuLaunchKernelEx) \
-    F(cuTensorMapEncodeTiled) F(cuStreamBeginCapture) F(cuStreamEndCapture) F(cuStreamGetCaptureInfo_v3) \
+    F(cuTensorMapEncodeTiled) F(cuTensorMapEncodeIm2col) \
+    F(cuStreamBeginCapture) F(cuStreamEndCapture) F(cuStreamGetCaptureInfo_v3) \
     F(cuStreamUpdateCaptureDependencies_v2) \
     F(cuGraphInstantiateWithFlags) F(cuGraphLaunch) F(cuGraphDestroy) F(cuGraphExecDestroy) \
     F(cuGraphGetNodes) F(cuGraphNodeGetType) \

@@ -120,13 +120,15 @@ static void add_row_maps(void) {
 
 // ---- Offers ----
 
-typedef enum { BARE, BIAS_RELU, RESIDUAL_RELU, STATISTICS, NORMALISED } Offer;
-static const char *const offer_names[] = {"", " bias relu", " residual relu", " statistics", " normalised"};
+typedef enum { BARE, BIAS_RELU, RESIDUAL_RELU, STATISTICS, NORMALISED, GATED } Offer;
+static const char *const offer_names[] = {"", " bias relu", " residual relu", " statistics", " normalised", " gated"};
 
 static Map offer_map(const View *view, Offer offer) {
     Map map = test_offer(view);
     int value = add_input(&map, view->dtype, NULL);
-    if (offer != STATISTICS)
+    if (offer == GATED)
+        value = add_code(&map, CODE_MUL, value, add_input(&map, view->dtype, NULL));
+    else if (offer != STATISTICS)
         value = add_code(&map, CODE_ADD, value, add_input(&map, view->dtype, INTS(0, 1)));
     if (offer == RESIDUAL_RELU)
         value = add_code(&map, CODE_ADD, value, add_input(&map, view->dtype, NULL));
@@ -236,8 +238,34 @@ static void add_linear(void) {
         Job job = matmul_job(i % 4 < 2 ? BK_F16 : BK_BF16, 1, shape[0], shape[1], shape[2], false, i % 2);
         job.views[1].strides[0] = 0;
         job.modes.tune = job.modes.deterministic = true;
-        add_offered(job, i % 4 < 2 ? STATISTICS : RESIDUAL_RELU, i % 2 ? "linear" : "linear, deep weights");
+        add_offered(job, i % 4 < 2 ? STATISTICS : GATED, i % 2 ? "linear" : "linear, deep weights");
     }
+    static const Layer windowed[] = {
+        {"linear 3x3", {2, 7, 64, 64, .extent = {17, 19}, .size = {3, 3}, .pad = {1, 1}}},
+        {"linear strided", {2, 9, 64, 64, .extent = {29, 30}, .size = {3, 3}, .stride = {2, 2}, .pad = {1, 1}}},
+        {"linear uneven",
+         {2, 12, 64, 64, .extent = {23, 31}, .size = {2, 4}, .stride = {1, 3}, .dilation = {2, 1}, .pad = {2, -1},
+          .more_pad_after = {0, 3}}},
+    };
+    for (int i = 0; i < COUNT_OF(windowed); i++)
+        for (JobKind kind = JOB_CONV; kind <= JOB_CONV_DATA_GRAD; kind++) {
+            Job job = window_job(kind, BK_BF16, &windowed[i].geometry);
+            job.modes.tune = job.modes.deterministic = true;
+            add_offered(job, STATISTICS, windowed[i].name);
+        }
+}
+
+// With enough pixels for tall tiles.
+static void add_tall_depthwise(void) {
+    static const Layer tall[] = {
+        {"depthwise tall", {2, 110, 128, 128, 128, .extent = {13, 15}, .size = {3, 3}, .pad = {1, 1}}},
+        {"depthwise tall strided",
+         {2, 50, 96, 96, 96, .extent = {27, 22}, .size = {5, 5}, .stride = {2, 2}, .pad = {2, 2}}},
+        {"depthwise tall large", {2, 44, 96, 96, 96, .extent = {13, 14}, .size = {7, 7}, .pad = {3, 3}}},
+    };
+    for (int i = 0; i < COUNT_OF(tall); i++)
+        for (JobKind kind = JOB_CONV; kind <= JOB_CONV_WEIGHT_GRAD; kind++)
+            add_offered(window_job(kind, BK_BF16, &tall[i].geometry), BARE, tall[i].name);
 }
 
 static void add_attention(void) {
@@ -365,6 +393,7 @@ int make_cases(const char *filter, Case **cases) {
     add_random_numbers();
     add_gelu();
     add_linear();
+    add_tall_depthwise();
     add_attention();
     add_row_maps();
     add_detection();
