@@ -86,8 +86,8 @@ BK_API const char *bk_text_chars(const bk_text *text);
 BK_CHECKED bk_error *bk_device_open(const char *name, bk_device **device);
 /* "" for anything but a device. */
 BK_API const char *bk_device_name(const bk_device *device);
-/* A JSON list of {"name", "available", "description"}. The description of a missing device says what is
- * missing, where it was looked for, and the cure. */
+/* A JSON list of {"name", "available", "open", "description"}, made without opening a GPU. The description of a
+ * missing device says what is missing, where it was looked for, and the cure. */
 BK_CHECKED bk_error *bk_devices_describe(bk_text **json);
 /* Waits for the device's queue, and reports a fault that a kernel has met since the last wait. */
 BK_CHECKED bk_error *bk_device_synchronize(bk_device *device);

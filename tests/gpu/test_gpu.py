@@ -51,6 +51,35 @@ def test_a_deterministic_run_repeats_whatever_the_cache_holds():
         assert run_python(TRAINING, BRIKI_CACHE_DIR=str(entries[0])) == cold, "with a cache that cannot be written"
 
 
+def test_eager_calls_that_wait_for_the_compiler_keep_their_order_and_their_memory():
+    need_gpu()
+    program = """
+        import briki
+        def work(device):
+            x = briki.arange(1 << 19, dtype=briki.float64).to(device) / (1 << 19)
+            for name in "sin cos tanh exp erf sigmoid sqrt log1p".split():
+                y = getattr(x, name)()
+                x = (x + y) / 2  # frees two blocks that calls in the backlog still use
+            x.mul_(3)
+            return x.cpu()
+        print((work("auto") - work("cpu")).abs().max().item())
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        assert float(run_python(program, BRIKI_CACHE_DIR=folder)) < 1e-12
+
+
+def test_listing_gpus_takes_none():
+    need_gpu()
+    program = """
+        import briki
+        from briki._devices import describe_devices
+        count = briki.cuda.device_count()
+        briki.cuda.empty_cache()
+        print(briki.cuda.is_available(), count > 0, [e["name"] for e in describe_devices() if e["open"]])
+    """
+    assert run_python(program).strip() == "True True ['cpu', 'reference']"
+
+
 def test_a_missing_toolkit_is_named():
     need_gpu()
     with tempfile.TemporaryDirectory() as folder:
