@@ -35,6 +35,7 @@ typedef struct {
     real *key_sums;
     bool has_key_sums; // they hold something to add to
     bool adds_dbias;   // likewise
+    int64_t next_key_head;
 } Worker;
 
 static real *scratch_at(const Worker *worker, size_t offset) { return (real *)(worker->scratch + offset); }
@@ -71,6 +72,7 @@ static void find_means(const Worker *worker, const Block *block, real *means) {
         convert_matrix(wide, factors[i], true);
         factors[i] = wide;
     }
+    vec sums[MAX_BLOCK_QUERIES];
     for (int64_t row = 0; row < block->queries; row++) {
         const real *out = rows_of(factors[0], row, 1).data, *dout = rows_of(factors[1], row, 1).data;
         vec sum = {0};
@@ -80,8 +82,10 @@ static void find_means(const Worker *worker, const Block *block, real *means) {
         const int rest = (int)(kernel->value_features - j);
         if (rest)
             sum += vec_load_first(out + j, rest) * vec_load_first(dout + j, rest);
-        means[row] = sum_of_lanes(sum);
+        sums[row] = sum;
     }
+    for (int64_t row = 0; row < block->queries; row += LANES)
+        vec_store(means + row, reduce_rows(sums + row, block->queries - row, false));
 }
 
 typedef struct {
@@ -122,6 +126,7 @@ static void differentiate_softmax(const Worker *worker, const Block *block, cons
                          means[i],
                          (real)kernel->settings.scale,
                          worker->adds_dbias};
+        look_ahead(block->lookahead, block->first_query + i, 1);
         if (row.dropout_factors)
             find_dropout_factors(block, i, factors);
         int64_t key = 0;
@@ -149,7 +154,8 @@ static void differentiate_queries(Worker *worker, Block block) {
     const Backward *self = worker->kernel;
     const AttentionKernel *kernel = &self->shared;
     const Microkernel *microkernel = kernel->microkernel;
-    real means[MAX_BLOCK_QUERIES], tops[MAX_BLOCK_QUERIES];
+    real means[MAX_BLOCK_QUERIES];
+    vec unused_tops[MAX_BLOCK_QUERIES];
     find_means(worker, &block, means);
     const Matrix q = block_queries(&block, ATTENTION_Q), dout = block_queries(&block, ATTENTION_DOUT);
     const LeftFactor q_left = as_left_factor(kernel, q, BY_FEATURES, scratch_at(worker, self->left_at[0]));
@@ -164,7 +170,7 @@ static void differentiate_queries(Worker *worker, Block block) {
             scratch_matrix(kernel, scratch_at(worker, self->dscores_at), q.rows, block.keys, BY_KEYS);
         multiply_block(kernel, q_left, panels_at(microkernel, packed, q.columns, count), block.keys, scores.data,
                        BY_KEYS, false);
-        finish_scores(&block, scores.data, tops);
+        finish_scores(&block, scores.data, unused_tops);
         multiply_block(kernel, dout_left, panels_at(microkernel, packed + self->values_offset, dout.columns, count),
                        block.keys, dscores.data, BY_KEYS, false);
         differentiate_softmax(worker, &block, means);
@@ -201,8 +207,11 @@ static void differentiate_head(const Call *call, Worker *worker, int64_t key_hea
     for (int64_t member = 0; member < kernel->group; member++) {
         const Head head = member ? head_numbered(kernel, first.number + member) : first;
         worker->adds_dbias = adds_dbias || (member && kernel->views[ATTENTION_DBIAS].shape[2] == 1);
+        Lookahead lookahead;
+        expect_head(kernel, worker->args,
+                    member + 1 < kernel->group ? head.number + 1 : worker->next_key_head * kernel->group, &lookahead);
         for (int64_t number = part; number < kernel->query_blocks; number += self->parts) {
-            const Block block = block_of_queries(kernel, worker->args, head, number);
+            const Block block = block_of_queries(kernel, worker->args, head, &lookahead, number);
             if (self->has_dbias && kernel->settings.causal && !worker->adds_dbias)
                 memset(block_queries(&block, ATTENTION_DBIAS).data, 0,
                        (size_t)(block.queries * kernel->keys) * sizeof(real));
@@ -242,11 +251,17 @@ static void run_task(void *context, int64_t task, int thread) {
     if (self->has_dbias)
         worker.args[ATTENTION_DBIAS].pointer = dbias_of_chunk(call, chunk);
     const int64_t all_kept = shape_product(self->kept, 3), all_summed = shape_product(self->summed, 3);
-    const int64_t first = part_start(all_summed, self->chunks, chunk);
-    for (int64_t summed = first; summed < part_start(all_summed, self->chunks, chunk + 1); summed++)
-        for (int64_t kept = part_start(all_kept, self->runs, run); kept < part_start(all_kept, self->runs, run + 1);
-             kept++)
-            differentiate_head(call, &worker, key_head_at(self, kept, summed), part, summed > first);
+    const int64_t first_summed = part_start(all_summed, self->chunks, chunk),
+                  first_kept = part_start(all_kept, self->runs, run);
+    const int64_t kept = part_start(all_kept, self->runs, run + 1) - first_kept;
+    const int64_t count = kept * (part_start(all_summed, self->chunks, chunk + 1) - first_summed);
+    worker.next_key_head = key_head_at(self, first_kept, first_summed);
+    for (int64_t i = 1; i <= count; i++) {
+        const int64_t key_head = worker.next_key_head;
+        worker.next_key_head =
+            i < count ? key_head_at(self, first_kept + i % kept, first_summed + i / kept) : key_head + 1;
+        differentiate_head(call, &worker, key_head, part, i > kept);
+    }
 }
 
 static void add_values(real *to, const real *from, int64_t count) {

@@ -58,15 +58,14 @@ void *attention_kernel_new(const Job *job, size_t size) {
     return kernel;
 }
 
-Matrix head_matrix(const AttentionKernel *kernel, const Arg *args, int view, const Head *head) {
-    const View *own = &kernel->views[view];
-    const bool has_keys = view == ATTENTION_K || view == ATTENTION_V || view == ATTENTION_DK || view == ATTENTION_DV;
-    int64_t offset = 0;
-    for (int axis = 0; axis < 3; axis++)
-        if (own->shape[axis] > 1)
-            offset += (axis == 2 && has_keys ? head->key_head : head->index[axis]) * own->strides[axis];
-    return (Matrix){(char *)args[view].pointer + offset * dtype_size(own->dtype), own->dtype, own->shape[3],
-                    own->shape[4], own->strides[3]};
+void expect_head(const AttentionKernel *kernel, const Arg *args, int64_t number, Lookahead *lookahead) {
+    lookahead->count = 0;
+    if (number >= kernel->heads)
+        return;
+    const Head head = head_numbered(kernel, number);
+    for (int view = 0; view < kernel->view_count; view++)
+        if (kernel->views[view].shape[3] >= kernel->queries && view != ATTENTION_BIAS && view != ATTENTION_STATISTICS)
+            expect_matrix(lookahead, head_matrix(kernel, args, view, &head));
 }
 
 LeftFactor as_left_factor(const AttentionKernel *kernel, Matrix matrix, Spacing spacing, real *spare) {
@@ -108,7 +107,7 @@ static const real *bias_row(const Block *block, Matrix bias, int64_t row, real *
     return spare;
 }
 
-ALWAYS_INLINE real finish_row(real *scores, int64_t seen, int64_t keys, real scale, const real *bias) {
+ALWAYS_INLINE vec finish_row(real *scores, int64_t seen, int64_t keys, real scale, const real *bias) {
     const vec hidden = vec_splat(-INFINITY);
     vec top = hidden;
     int64_t key = 0;
@@ -127,11 +126,10 @@ ALWAYS_INLINE real finish_row(real *scores, int64_t seen, int64_t keys, real sca
     }
     for (; key < keys; key += LANES)
         vec_store(scores + key, hidden);
-    UNROLLED for (int bits = LANES / 2; bits; bits /= 2) top = vec_at_least(top, swap_lanes(top, bits));
-    return top[0];
+    return top;
 }
 
-void finish_scores(const Block *block, real *scores, real *tops) {
+void finish_scores(const Block *block, real *scores, vec *tops) {
     const AttentionKernel *kernel = block->kernel;
     const Matrix bias = kernel->views[ATTENTION_BIAS].dtype ? block_queries(block, ATTENTION_BIAS) : (Matrix){0};
     const real scale = (real)kernel->settings.scale;
@@ -139,6 +137,7 @@ void finish_scores(const Block *block, real *scores, real *tops) {
                   seen_by_first = kernel->settings.causal ? block->first_query + 1 - block->first_key : keys;
     real spare[MAX_BLOCK_KEYS];
     for (int64_t row = 0; row < block->queries; row++, scores += kernel->strides[BY_KEYS]) {
+        look_ahead(block->lookahead, block->first_query + row, 0);
         const int64_t seen = MIN(seen_by_first + row, keys);
         if (bias.data)
             tops[row] = finish_row(scores, seen, keys, scale, bias_row(block, bias, row, spare));

@@ -2,12 +2,12 @@
 // Scores are row-major, with vectors along the keys.
 #pragma once
 
-#include "backends/cpu/kernels/attention/matrices.h"
+#include "backends/cpu/kernels/attention/lookahead.h"
 #include "backends/cpu/kernels/map/elementary.h"
 #include "backends/cpu/kernels/shuffles.h"
 
 #define attention_kernel_new VARIANT(attention_kernel_new)
-#define head_matrix VARIANT(head_matrix)
+#define expect_head VARIANT(expect_head)
 #define as_left_factor VARIANT(as_left_factor)
 #define multiply_block VARIANT(multiply_block)
 #define finish_scores VARIANT(finish_scores)
@@ -69,19 +69,34 @@ static inline Head head_numbered(const AttentionKernel *kernel, int64_t number) 
 }
 
 // The matrix that a head reads or writes in a view.
-Matrix head_matrix(const AttentionKernel *kernel, const Arg *args, int view, const Head *head);
+static inline Matrix head_matrix(const AttentionKernel *kernel, const Arg *args, int view, const Head *head) {
+    const View *own = &kernel->views[view];
+    const bool has_keys = view == ATTENTION_K || view == ATTENTION_V || view == ATTENTION_DK || view == ATTENTION_DV;
+    int64_t offset = 0;
+    for (int axis = 0; axis < 3; axis++)
+        if (own->shape[axis] > 1)
+            offset += (axis == 2 && has_keys ? head->key_head : head->index[axis]) * own->strides[axis];
+    return (Matrix){(char *)args[view].pointer + offset * dtype_size(own->dtype), own->dtype, own->shape[3],
+                    own->shape[4], own->strides[3]};
+}
+
+// Makes `lookahead` fetch the matrices of the head with that number, if there is one.
+void expect_head(const AttentionKernel *kernel, const Arg *args, int64_t number, Lookahead *lookahead);
 
 // Some queries of a head, and the keys that they see among one block's.
 typedef struct {
     const AttentionKernel *kernel;
     const Arg *args;
     Head head;
+    const Lookahead *lookahead;
     int64_t first_query, queries, first_key, keys;
 } Block;
 
-static inline Block block_of_queries(const AttentionKernel *kernel, const Arg *args, Head head, int64_t number) {
+static inline Block block_of_queries(const AttentionKernel *kernel, const Arg *args, Head head,
+                                     const Lookahead *lookahead, int64_t number) {
     const int64_t first = part_start(kernel->queries, kernel->query_blocks, number);
-    return (Block){kernel, args, head, first, part_start(kernel->queries, kernel->query_blocks, number + 1) - first};
+    return (Block){kernel,    args,  head,
+                   lookahead, first, part_start(kernel->queries, kernel->query_blocks, number + 1) - first};
 }
 
 // Moves on to the first or next block of keys. False if the queries see no more.
@@ -116,8 +131,8 @@ void multiply_block(const AttentionKernel *kernel, LeftFactor a, Panels b, int64
                     bool accumulate);
 
 // Scales the block's products and adds the bias. Hidden keys, and the rest of each row's last vector, become -inf.
-// `tops` gets the largest of each row, passing over NaN.
-void finish_scores(const Block *block, real *scores, real *tops);
+// `tops` gets the largest in each lane of each row, passing over NaN.
+void finish_scores(const Block *block, real *scores, vec *tops);
 
 // What dropout multiplies a row of the block by, in whole vectors.
 void find_dropout_factors(const Block *block, int64_t row, real *factors);
@@ -129,7 +144,17 @@ ALWAYS_INLINE vec exp_or_zero(vec x) {
     return vec_select(x < MODEST_LOW, (vec){0}, power * fraction + power);
 }
 
-ALWAYS_INLINE real sum_of_lanes(vec value) {
-    UNROLLED for (int bits = LANES / 2; bits; bits /= 2) value += swap_lanes(value, bits);
-    return value[0];
+// Lane i of the result is the sum or the largest of the lanes of rows[i]. Only the first `count` rows are read.
+ALWAYS_INLINE vec reduce_rows(const vec *rows, int64_t count, bool takes_largest) {
+    vec parts[LANES];
+    UNROLLED for (int i = 0; i < LANES; i++) parts[i] = rows[MIN(i, count - 1)];
+    UNROLLED for (int round = 1; round <= __builtin_ctz(LANES); round++) {
+        const int half = LANES >> round;
+        UNROLLED for (int i = 0; i < half; i++) {
+            const vec low = INTERLEAVE(parts[i], parts[i + half], 0),
+                      high = INTERLEAVE(parts[i], parts[i + half], LANES / 2);
+            parts[i] = takes_largest ? vec_at_least(low, high) : low + high;
+        }
+    }
+    return parts[0];
 }

@@ -7,7 +7,7 @@ typedef struct {
     AttentionKernel shared;
     int64_t tasks;
     size_t keys_bytes, block_bytes; // of a block of packed keys, and of that with its values
-    size_t packed_at, queries_at, scores_at, narrow_at, sums_at; // in a worker's scratch memory
+    size_t lookahead_at, packed_at, queries_at, scores_at, narrow_at, sums_at; // in a worker's scratch memory
 } Forward;
 
 typedef struct {
@@ -47,14 +47,15 @@ static void scale_rows(Matrix sums, const real *factors) {
     }
 }
 
-static void raise_tops(const Block *block, Running *running, const real *tops, Matrix sums) {
+static void raise_tops(const Block *block, Running *running, const vec *tops, Matrix sums) {
     real factors[MAX_BLOCK_QUERIES];
     for (int64_t row = 0; row < block->queries; row += LANES) {
-        const vec old = vec_load(running->tops + row), top = vec_at_least(old, vec_load(tops + row));
+        const vec old = block->first_key ? vec_load(running->tops + row) : vec_splat(-INFINITY);
+        const vec top = vec_at_least(old, reduce_rows(tops + row, block->queries - row, true));
         const vec shift = vec_select(top == -INFINITY, (vec){0}, top), factor = exp_or_zero(old - shift);
         vec_store(running->tops + row, top);
         vec_store(running->shifts + row, shift);
-        vec_store(running->totals + row, vec_load(running->totals + row) * factor);
+        vec_store(running->totals + row, block->first_key ? vec_load(running->totals + row) * factor : (vec){0});
         vec_store(factors + row, factor);
     }
     if (block->first_key)
@@ -64,7 +65,9 @@ static void raise_tops(const Block *block, Running *running, const real *tops, M
 static void exponentiate(const Block *block, Running *running, real *scores) {
     const AttentionKernel *kernel = block->kernel;
     const int64_t keys = block->keys;
+    vec totals[MAX_BLOCK_QUERIES];
     for (int64_t row = 0; row < block->queries; row++, scores += kernel->strides[BY_KEYS]) {
+        look_ahead(block->lookahead, block->first_query + row, 1);
         const real shift = running->shifts[row];
         vec total = {0};
         for (int64_t key = 0; key < keys; key += LANES) {
@@ -72,7 +75,7 @@ static void exponentiate(const Block *block, Running *running, real *scores) {
             vec_store(scores + key, power);
             total += power;
         }
-        running->totals[row] += sum_of_lanes(total);
+        totals[row] = total;
         if (kernel->settings.dropout == 0)
             continue;
         real factors[MAX_BLOCK_KEYS];
@@ -80,6 +83,9 @@ static void exponentiate(const Block *block, Running *running, real *scores) {
         for (int64_t key = 0; key < keys; key += LANES)
             vec_store(scores + key, vec_load(scores + key) * vec_load(factors + key));
     }
+    for (int64_t row = 0; row < block->queries; row += LANES)
+        vec_store(running->totals + row,
+                  vec_load(running->totals + row) + reduce_rows(totals + row, block->queries - row, false));
 }
 
 static void store_results(const Block *block, Running *running, Matrix sums) {
@@ -107,14 +113,11 @@ static void attend(const Forward *self, Block block, char *scratch) {
     const Microkernel *microkernel = kernel->microkernel;
     const LeftFactor q =
         as_left_factor(kernel, block_queries(&block, ATTENTION_Q), BY_FEATURES, (real *)(scratch + self->queries_at));
-    real *scores = (real *)(scratch + self->scores_at), tops[MAX_BLOCK_QUERIES] = {0};
+    real *scores = (real *)(scratch + self->scores_at);
+    vec tops[MAX_BLOCK_QUERIES];
     const Matrix sums =
         scratch_matrix(kernel, (real *)(scratch + self->sums_at), block.queries, kernel->value_features, BY_FEATURES);
     Running running;
-    for (int row = 0; row < MAX_BLOCK_QUERIES; row++) {
-        running.tops[row] = -INFINITY;
-        running.totals[row] = 0;
-    }
     for (char *packed = scratch + self->packed_at; next_keys(&block); packed += self->block_bytes) {
         const int64_t count = keys_in_block(kernel, block.first_key);
         multiply_block(kernel, q, panels_at(microkernel, packed, kernel->features, count), block.keys, scores, BY_KEYS,
@@ -137,13 +140,17 @@ static void run_task(void *context, int64_t task, int worker) {
     const AttentionKernel *kernel = &self->shared;
     char *scratch = scratch_of_worker(call->scratch, worker);
     const int64_t blocks = kernel->heads * kernel->query_blocks, end = part_start(blocks, self->tasks, task + 1);
-    for (int64_t number = part_start(blocks, self->tasks, task); number < end; number++) {
+    const int64_t first = part_start(blocks, self->tasks, task);
+    Lookahead *lookahead = (Lookahead *)(scratch + self->lookahead_at);
+    for (int64_t number = first; number < end; number++) {
         const Head head = head_numbered(kernel, number / kernel->query_blocks);
+        if (call->packed[worker] != head.number / kernel->group + 1 || number % kernel->query_blocks == 0)
+            expect_head(kernel, call->args, head.number + 1, lookahead);
         if (call->packed[worker] != head.number / kernel->group + 1) {
             call->packed[worker] = head.number / kernel->group + 1;
             pack_head(call, &head, scratch);
         }
-        attend(self, block_of_queries(kernel, call->args, head, number % kernel->query_blocks), scratch);
+        attend(self, block_of_queries(kernel, call->args, head, lookahead, number % kernel->query_blocks), scratch);
     }
 }
 
@@ -168,6 +175,7 @@ bk_error *prepare_attention(const Job *job, Kernel **result) {
     self->block_bytes =
         self->keys_bytes + panels_bytes(kernel->microkernel, kernel->block_keys, kernel->value_features);
     const int64_t rows = divide_up(kernel->queries, kernel->query_blocks);
+    self->lookahead_at = reserve_bytes(&kernel->worker_bytes, sizeof(Lookahead));
     self->queries_at = reserve_rows(kernel, rows, BY_FEATURES);
     self->sums_at = reserve_rows(kernel, MAX(rows, GEMM_MAX_WIDTH), BY_FEATURES); // which packing borrows
     self->scores_at = reserve_rows(kernel, rows, BY_KEYS);
