@@ -53,7 +53,7 @@ ALWAYS_INLINE void dot_tile(const Gemm *gemm, int64_t row, int height, int colum
 
 ALWAYS_INLINE void dot_tiles(const Gemm *gemm, int columns) {
     Prefetch prefetch;
-    plan_prefetch(gemm, divide_up(gemm->rows, gemm_height(columns)), &prefetch);
+    plan_prefetch(gemm, divide_up(gemm->rows, gemm_height(columns)), 1, &prefetch);
     for (int64_t row = 0; row < gemm->rows; row += gemm_height(columns))
         dot_tile(gemm, row, gemm_height(columns), columns, &prefetch);
 }
@@ -82,7 +82,7 @@ double dots_cycles(int64_t rows, int64_t columns, int64_t depth) {
 ALWAYS_INLINE void bundle_tiles(const Gemm *gemm, int vectors) {
     const int height = gemm_height(vectors);
     Prefetch prefetch;
-    plan_prefetch(gemm, divide_up(gemm->rows, height) * (gemm->b_stride / LANES / vectors), &prefetch);
+    plan_prefetch(gemm, divide_up(gemm->rows, height) * (gemm->b_stride / LANES / vectors), 1, &prefetch);
     for (int64_t row = 0; row < gemm->rows; row += height)
         for (int first = 0; first < gemm->b_stride / LANES; first += vectors) {
             vec sums[MAX_SUMS];
@@ -108,7 +108,7 @@ void bundle_panel(const Gemm *gemm) {
 ALWAYS_INLINE void lanewise_tiles(const Gemm *gemm, int vectors) {
     enum { HEIGHT = 5 }; // the rows are taps, so often 9 or 25
     Prefetch prefetch;
-    plan_prefetch(gemm, divide_up(gemm->rows, HEIGHT) * (gemm->columns / LANES / vectors), &prefetch);
+    plan_prefetch(gemm, divide_up(gemm->rows, HEIGHT) * (gemm->columns / LANES / vectors), 1, &prefetch);
     for (int64_t row = 0; row < gemm->rows; row += HEIGHT)
         for (int64_t first = 0; first < gemm->columns / LANES; first += vectors) {
             vec sums[MAX_SUMS];

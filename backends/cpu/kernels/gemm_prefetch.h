@@ -3,7 +3,7 @@
 
 #include "backends/cpu/kernels/gemm.h"
 
-// Moves on with every turn of the microkernel's loop, by at most a cache line.
+// Moves on a few times in every turn of the microkernel's loop, by at most a cache line.
 typedef struct {
     const char *at;
     int64_t step;
@@ -30,7 +30,7 @@ ALWAYS_INLINE void prefetch_burst(Prefetch *prefetch) {
     }
 }
 
-static inline void plan_prefetch(const Gemm *gemm, int64_t tiles, Prefetch *prefetch) {
+static inline void plan_prefetch(const Gemm *gemm, int64_t tiles, int moves_per_turn, Prefetch *prefetch) {
     enum { MOST_BYTES = 48 * CACHE_LINE }; // more at once would stall the core
     const int count = 1 + (gemm->streams ? gemm->streams->count : 0);
     prefetch->trickle = (Trickle){(const char *)gemm->b, 0};
@@ -46,9 +46,9 @@ static inline void plan_prefetch(const Gemm *gemm, int64_t tiles, Prefetch *pref
         stream->at += ranges[i].bytes;
         longest = ranges[i].bytes > longest->bytes ? &ranges[i] : longest;
     }
-    const int64_t turns = tiles * (gemm->depth / GEMM_UNROLL);
-    prefetch->trickle = (Trickle){longest->at, turns ? MIN(CACHE_LINE, divide_up(longest->bytes, turns)) : 0};
-    *longest = (Stream){longest->at + prefetch->trickle.step * turns, longest->bytes - prefetch->trickle.step * turns};
+    const int64_t moves = moves_per_turn * tiles * (gemm->depth / GEMM_UNROLL);
+    prefetch->trickle = (Trickle){longest->at, moves ? MIN(CACHE_LINE, divide_up(longest->bytes, moves)) : 0};
+    *longest = (Stream){longest->at + prefetch->trickle.step * moves, longest->bytes - prefetch->trickle.step * moves};
     for (const Stream *range = ranges; range < ranges + count; range++)
         if (range->bytes > 0)
             prefetch->bursts[prefetch->count++] = (Trickle){range->at, MIN(MOST_BYTES, divide_up(range->bytes, tiles))};

@@ -81,10 +81,12 @@ ALWAYS_INLINE void take_turns(TileShape shape, Sums sums, Cursor *at, Turns turn
         EACH_ROW(i) sums[i][1] = (vec){0};
     do {
         HIDE(at->sweep);
-        __builtin_prefetch(at->ahead, 0, 2);
-        at->ahead += at->sweep->prefetch.trickle.step;
         int64_t offset = *at->k;
         EACH_STEP(step) {
+            if (step < shape.vectors) {
+                __builtin_prefetch(at->ahead, 0, 2);
+                at->ahead += at->sweep->prefetch.trickle.step;
+            }
             if (step && turns != DENSE_A_AND_B)
                 offset = at->k[step];
             add_outer_product(shape, sums, at->a, &offset, turns == DENSE_A_AND_B ? step : 0,
@@ -286,7 +288,7 @@ static void multiply_panel(const Gemm *gemm) {
     }
     Sweep sweep;
     plan_sweep(gemm, vectors, &sweep);
-    plan_prefetch(gemm, tiles, &sweep.prefetch);
+    plan_prefetch(gemm, tiles, vectors, &sweep.prefetch);
     // Tiles of nearly equal height, because a short one cannot hide the latency of its sums.
     const int64_t height = gemm->rows / tiles, tall_rows = gemm->rows % tiles * (height + 1);
     if (tall_rows)

@@ -215,6 +215,7 @@ static void run_task(void *context, int64_t index, int worker) {
     const int64_t first_block = part_start(gather->blocks, plan->runs, part);
     const int64_t end_block = part_start(gather->blocks, plan->runs, part + 1);
     const bool weights_stay = fits_cache(packed_count(plan) / plan->spans);
+    const bool next_span_follows = part + 1 == plan->runs && !ends_share(plan, index);
     const bool finishes_later = run->epilogue && (!run->product->finishes_in_registers || run->epilogue->has_rest);
     char *scratch = scratch_of_worker(run->scratch, worker);
     real *sums = plan->sums_pitch ? (real *)(scratch + product->sums_at) : NULL;
@@ -233,9 +234,10 @@ static void run_task(void *context, int64_t index, int worker) {
             visit.panel = product->panels[panel];
             if (panel == first || visit.panel.column == 0)
                 find_source(run, &visit, panel == first, (real *)scratch);
-            const bool fetch_ahead = run->packed && (block == first_block || !weights_stay);
-            visit.next_weights =
-                fetch_ahead ? run->packed + product->panels[panel + 1 < end ? panel + 1 : first].offset : NULL;
+            const bool leaves_span = next_span_follows && block + 1 == end_block && panel + 1 == end;
+            const bool fetch_ahead = run->packed && (block == first_block || !weights_stay || leaves_span);
+            const int64_t next = panel + 1 < end || leaves_span ? panel + 1 : first;
+            visit.next_weights = fetch_ahead ? run->packed + product->panels[next].offset : NULL;
             visit_panel(run, &visit, sums_wait_in_scratch(product) ? sums + unfinished : sums);
             unfinished += visit.panel.columns;
             if (finishes_later &&
