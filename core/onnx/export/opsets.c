@@ -274,7 +274,7 @@ static void spread_over_groups(NodeCopy *copy) {
 // Without `spatial`, the statistics of an input (N, C, ...) may be (C, ...). They then fit it as (N, C * ..., 1).
 static void flatten_features(NodeCopy *copy) {
     Writer *writer = copy->writer;
-    for (int i = 1; i < copy->node->input_count; i++)
+    for (int i = 1; i <= 4; i++)
         copy->inputs[i] = NODE(writer, "Reshape", copy->inputs[i], INTS(writer, -1));
     copy->result_shape = NODE(writer, "Shape", copy->inputs[0]);
     Name shape = NODE(writer, "Concat", INTS(writer, 0), NODE(writer, "Shape", copy->inputs[1]), INTS(writer, -1));
