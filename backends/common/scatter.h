@@ -1,10 +1,8 @@
-// How a scatter joins each element of its source with the one that is already in its place.
+// What each mode of a scatter does to one element on the host.
 #pragma once
 
+#include "backends/scatter.h"
 #include "base/dtype.h"
-
-// The values of Job.accumulate. The extremes pass NaN on.
-typedef enum { SCATTER_REPLACE, SCATTER_ADD, SCATTER_MUL, SCATTER_MAX, SCATTER_MIN } ScatterMode;
 
 // For any mode but SCATTER_REPLACE.
 static inline void combine_element(ScatterMode mode, DType dtype, void *target, const void *source) {

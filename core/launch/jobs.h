@@ -3,7 +3,7 @@
 // shapes, types and devices.
 #pragma once
 
-#include "backends/common/scatter.h"
+#include "backends/scatter.h"
 #include "core/tensor/tensor.h"
 
 // `kind` is one of the three convolution jobs, with `a` and `b` its inputs. `bias` (O) may be null.

@@ -1,7 +1,7 @@
 // Resampling, gather, scatter and top-k on seeded random shapes, and half-precision jobs.
 #include <math.h>
 
-#include "backends/common/scatter.h"
+#include "backends/scatter.h"
 #include "tests/backend/harness/programs.h"
 
 static const DType types[] = {BK_F32, BK_F32, BK_F32, BK_F64, BK_BF16, BK_F16, BK_I64,

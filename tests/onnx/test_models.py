@@ -139,7 +139,13 @@ def test_threads_share_a_model():
 
 
 def test_a_detector_follows_pytorch():
-    detectors.check(*detectors.sample("a tiny Mask R-CNN"))
+    data, calls = detectors.sample("a tiny Mask R-CNN")
+    detectors.check(data, calls)
+    second, example = io.BytesIO(), tensor(calls[0][0])
+    briki.onnx.export(briki.load_onnx(data, tap.DEVICE), example, second, dynamic_axes={"input": [1, 2]})
+    for image, expected in calls:
+        for got, wanted in zip(onnx_runtime(second.getvalue())(image), expected, strict=True):
+            tap.close(got, wanted, 1e-4)
 
 
 def test_modules_that_pytorch_exports_as_functions():

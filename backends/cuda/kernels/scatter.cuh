@@ -5,7 +5,7 @@
 // source, the index and y.
 enum { COUNT, LIMIT, Y_STRIDE, LENGTH, SOURCE_STRIDE, INDEX_STRIDE, OWNERS, AXES };
 enum { BATCH = 8 };
-enum { SCATTER_REPLACE, SCATTER_ADD, SCATTER_MUL, SCATTER_MAX, SCATTER_MIN }; // as in backends/common/scatter.h
+enum { SCATTER_REPLACE, SCATTER_ADD, SCATTER_MUL, SCATTER_MAX, SCATTER_MIN }; // as in backends/scatter.h
 
 template <class L> INLINE L combined(L a, L b) {
     if (int(ACCUMULATE) == SCATTER_ADD)
