@@ -11,7 +11,7 @@ from tests.onnx.graphs import each_leaf, leaves, outline, outputs_of
 from tests.onnx.networks import onnx_runtime
 from tests.support import tap
 
-LEAST_NODE_CASES = 1000
+LEAST_NODE_CASES = 1300
 # The outputs stored for these contradict ONNX Runtime and PyTorch, and onnx 1.24 has corrected them.
 CORRECTED = {
     "test_maxunpool_export_with_output_shape",

@@ -12,7 +12,7 @@ from tests.onnx.networks import build, draw, exported, onnx_runtime
 from tests.onnx.test_backend import read
 from tests.support import tap
 
-LEAST_CASES = 1000
+LEAST_CASES = 1400
 done = []
 
 
