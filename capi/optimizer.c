@@ -135,6 +135,7 @@ bk_error *bk_scaler_scale(bk_context *context, bk_scaler *scaler, bk_tensor *los
     EXPECT(context, context_kind);
     EXPECT(scaler, scaler_kind);
     EXPECT_TENSOR(loss);
+    EXPECT_REAL(&loss, 1);
     EXPECT_POINTER(scaled);
     Scope scope;
     scope_open(&scope, context);

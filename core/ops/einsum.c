@@ -41,6 +41,14 @@ static void append(Subscripts *to, const Subscripts *from, Labels labels) {
             to->labels[to->count++] = from->labels[axis];
 }
 
+// The term's `labels`: first those that `wish` has, in its order.
+static Subscripts ordered(const Term *term, Labels labels, const Subscripts *wish) {
+    Subscripts axes = {0};
+    append(&axes, wish, labels & labels_of(&term->axes));
+    append(&axes, &term->axes, labels & ~labels_of(wish));
+    return axes;
+}
+
 static double volume(const Contraction *self, Labels labels) {
     double elements = 1;
     for (; labels; labels &= labels - 1)
@@ -146,7 +154,7 @@ static Tensor *as_matrices(const Contraction *self, const Term *term, const Subs
                       ATTRS(ints_attr("shape", shape, 3)));
 }
 
-// The result's axes come in the order of `wish` where that costs nothing.
+// The result's axes follow the order of `wish` as far as a product allows, so it is contiguous where PyTorch's is.
 static Term contract(const Contraction *self, const Term *a, const Term *b, Labels kept, const Subscripts *wish) {
     Scope *scope = self->scope;
     const Labels left = labels_of(&a->axes), right = labels_of(&b->axes), shared = left & right;
@@ -162,17 +170,14 @@ static Term contract(const Contraction *self, const Term *a, const Term *b, Labe
         result.tensor = FORMULA(scope, "a, b: a * b", first, spread_out(self, b, &result.axes));
         return result;
     }
-    Subscripts batch = {0}, rows = {0}, depth = {0}, columns = {0};
     const Term *larger = element_count(a->tensor) >= element_count(b->tensor) ? a : b; // the one not to copy
-    append(&batch, &larger->axes, shared & kept);
-    append(&depth, &larger->axes, shared & ~kept);
+    const Subscripts batch = ordered(larger, shared & kept, wish), depth = ordered(larger, shared & ~kept, wish);
     if (wish->count && left & ~shared & LABEL(wish->labels[wish->count - 1])) {
         const Term *first = a;
         a = b;
         b = first;
     }
-    append(&rows, &a->axes, ~shared);
-    append(&columns, &b->axes, ~shared);
+    const Subscripts rows = ordered(a, ~shared, wish), columns = ordered(b, ~shared, wish);
     Tensor *factor = as_matrices(self, a, (Subscripts[]){batch, rows, depth});
     Tensor *product = call_named(
         scope, "bmm", TENSORS(factor, as_matrices(self, b, (Subscripts[]){batch, depth, columns})), NO_ATTRS);

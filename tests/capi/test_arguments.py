@@ -72,16 +72,17 @@ def test_attributes(op):
 @tap.each({name: op for name, op in OPS.items() if op["inputs"]})
 def test_inputs(op):
     call = Call(op)
+    shapes = SHAPES[:-1] if call.dtype.is_complex else SHAPES  # it has an axis less
     assert call.error([]) and ("..." in op["inputs"] or call.error(call.inputs() * 9))
     for position, (shape, fixed) in enumerate(call.specs):
-        others = [briki.ones(each, dtype=fixed or call.dtype, device=tap.DEVICE) for each in SHAPES]
+        others = [briki.ones(each, dtype=fixed or call.dtype, device=tap.DEVICE) for each in shapes]
         others += [briki.ones(shape, dtype=each, device=tap.DEVICE) for each in TYPES.values()]
         for other in (*others, None, 1, 1.0):
             call.error(call.replacing(position, other))
         if shape and sum(bool(each) for each, _ in call.specs) > 1 and op["name"] != "copy":
             elsewhere = call.inputs()[position].to("cpu" if tap.DEVICE == "reference" else "reference")
             assert "reference" in (call.error(call.replacing(position, elsewhere)) or ""), f"input {position} moved"
-    for shape in SHAPES:
+    for shape in shapes:
         call.error([briki.ones(shape, dtype=fixed or call.dtype, device=tap.DEVICE) for _, fixed in call.specs])
 
 

@@ -183,7 +183,6 @@ def test_refusals():
         briki.from_dlpack([1])
     for array, word in (
         (np.ones(1, np.uint32), "uint32"),
-        (np.ones(1, np.complex64), "complex64"),
         (np.ones([1] * 9), "9"),
     ):
         with tap.raises(briki.Error, word):

@@ -1,5 +1,7 @@
 """Networks from images to images, written as for PyTorch, train to the same weights eagerly and compiled."""
 
+import importlib
+
 import briki
 from tests.support import tap
 from tests.support.scripts import compare_with_pytorch
@@ -82,12 +84,106 @@ def esrgan(bk):
     return Generator()
 
 
+def unfolding(bk):
+    """Alternates between undoing a blur and a subsampling by 2, in the frequency domain, and a learnt denoiser."""
+    nn, fft = bk.nn, bk.fft
+
+    def aliased(spectrum):
+        quarters = [each for half in spectrum.chunk(2, 2) for each in half.chunk(2, 3)]
+        return bk.stack(quarters, 4).mean(-1)
+
+    class Unfolding(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blur, self.weights = nn.Parameter(bk.zeros(1, 1, 3, 3)), nn.Parameter(bk.zeros(2))
+            self.denoise = nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.ReLU(), nn.Conv2d(4, 3, 3, padding=1))
+
+        def forward(self, y):
+            x = bk.F.interpolate(y, scale_factor=2)
+            spread, kernel = bk.zeros_like(x), x.new_zeros(1, 1, *x.shape[2:])
+            spread[..., ::2, ::2].copy_(y)
+            kernel[..., :3, :3].copy_(self.blur)
+            transfer = fft.fftn(bk.roll(kernel, (-1, -1), (2, 3)), dim=(-2, -1))
+            observed, power = bk.conj(transfer) * fft.fft2(spread), aliased(bk.pow(bk.abs(transfer), 2))
+            for weight in bk.F.softplus(self.weights):
+                total = observed + fft.fft2(weight * x)
+                excess = aliased(transfer.mul(total)).div(power + weight).repeat(1, 1, 2, 2)
+                x = self.denoise(bk.real(fft.ifft2((total - transfer.conj() * excess) / weight)))
+            return x
+
+    return Unfolding()
+
+
+def shifted_windows(bk):
+    """Attention in rolled windows of 4 by 4, with a table of relative biases, and a mask across the seams."""
+    nn = bk.nn
+
+    def windows(x):
+        batch, height, width, channels = x.shape
+        return x.view(batch, height // 4, 4, width // 4, 4, channels).transpose(2, 3).reshape(batch, -1, 16, channels)
+
+    class Restorer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.norm, self.qkv = nn.Conv2d(3, 8, 3, padding=1), nn.LayerNorm(8), nn.Linear(8, 24)
+            self.table = nn.Parameter(nn.init.trunc_normal_(bk.zeros(49, 2)))
+            self.last = nn.Sequential(nn.GELU(), nn.Conv2d(8, 12, 3, padding=1), nn.PixelShuffle(2))
+            places = bk.stack(bk.meshgrid([bk.arange(4)] * 2, indexing="ij")).flatten(1)
+            offsets = places[:, :, None] - places[:, None, :] + 3
+            self.register_buffer("index", offsets[0] * 7 + offsets[1])
+
+        def forward(self, image):
+            x = self.first(bk.F.pad(image, (0, -image.size(3) % 4, 0, -image.size(2) % 4), "reflect"))
+            batch, _, height, width = x.shape
+            regions = x.new_zeros(1, height, width, 1)
+            regions[:, -2:] += 1
+            regions[:, :, -2:] += 2
+            seams = windows(regions) - windows(regions).transpose(2, 3)
+            tokens = windows(bk.roll(self.norm(x.permute(0, 2, 3, 1)), (-2, -2), (1, 2)))
+            q, k, v = self.qkv(tokens).reshape(batch, -1, 16, 3, 2, 4).permute(3, 0, 1, 4, 2, 5)
+            scores = q * 0.5 @ k.transpose(-2, -1) + self.table[self.index].permute(2, 0, 1)
+            mixed = (scores + seams.masked_fill(seams != 0, -100.0).unsqueeze(2)).softmax(-1) @ v
+            mixed = mixed.transpose(2, 3).reshape(batch, height // 4, width // 4, 4, 4, 8).transpose(2, 3)
+            x = x + bk.roll(mixed.reshape(batch, height, width, 8), (2, 2), (1, 2)).permute(0, 3, 1, 2)
+            return self.last(x)[..., : 2 * image.size(2), : 2 * image.size(3)]
+
+    return Restorer()
+
+
+def aligning(bk):
+    """Takes its batch for a clip. A learnt flow warps each frame onto the next, and guides a deformable convolution."""
+    nn, ops = bk.nn, (briki if bk.module is briki else tap.peer("torchvision")).ops
+    pair = importlib.import_module(f"{nn.__name__}.modules.utils")._pair
+
+    class Aligner(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.flow, self.guide = nn.Conv2d(6, 2, 3, padding=1), nn.Conv2d(5, 27, 1)
+            self.weight, self.fuse = nn.Parameter(bk.zeros(3, 3, *pair(3))), nn.Conv3d(6, 3, (1, 3, 3), 1, (0, 1, 1))
+
+        def forward(self, frames):
+            previous = frames.flip(0)
+            flow = self.flow(bk.cat([frames, previous], 1))
+            axes = [bk.linspace(-1, 1, extent, dtype=flow.dtype, device=flow.device) for extent in frames.shape[2:]]
+            grid = bk.stack(bk.meshgrid(*axes, indexing="ij")[::-1], 2) + flow.permute(0, 2, 3, 1) / 4
+            warped = bk.F.grid_sample(previous, grid, padding_mode="border", align_corners=True)
+            offsets, mask = bk.split(self.guide(bk.cat([warped, flow], 1)), [18, 9], 1)
+            offsets = bk.tanh(offsets) + flow.flip(1).repeat(1, 9, 1, 1)
+            aligned = ops.deform_conv2d(previous, offsets, self.weight, padding=pair(1), mask=mask.sigmoid())
+            return self.fuse(bk.cat([frames, aligned], 1).transpose(0, 1)).transpose(0, 1)
+
+    return Aligner()
+
+
 NETWORKS = {
     "U-Net 1-D": (lambda bk: u_net(bk, 1), (23,)),
     "U-Net 2-D": (lambda bk: u_net(bk, 2), (13, 18)),
     "U-Net 3-D": (lambda bk: u_net(bk, 3), (5, 8, 9)),
     "DnCNN": (dncnn, (12, 14)),
     "ESRGAN": (esrgan, (8, 10)),
+    "unfolding": (unfolding, (5, 7)),
+    "shifted windows": (shifted_windows, (7, 10)),
+    "aligning": (aligning, (6, 7)),
 }
 MODES = ["eager", "compiled model", "compiled step"]
 

@@ -1,5 +1,7 @@
 """Recurrent layers against PyTorch's."""
 
+import re
+
 import briki
 from tests.layers.test_layer_handles import forward, layer, state
 from tests.support import tap
@@ -89,6 +91,25 @@ def test_a_layer_handle_is_the_module():
     x, h, c = (briki.randn(shape, device=tap.DEVICE) for shape in ((5, 2, 3), (4, 2, 2), (4, 2, 25)))
     tap.equal(forward(handle, x), module(x)[0])
     tap.equal(forward(handle, x, h, c), module(x, (h, c))[0])
+
+
+def test_memory_grows_linearly_with_the_length():
+    model, peaks = briki.nn.LSTM(4, 16, bidirectional=True, device=tap.DEVICE), []
+    for steps in (50, 400):
+        x = briki.ones(steps, 8, 4, device=tap.DEVICE, requires_grad=True)
+        briki.cuda.reset_peak_memory_stats(tap.DEVICE)
+        model(x)[0].sum().backward()
+        peaks.append(briki.cuda.max_memory_allocated(tap.DEVICE))
+    assert peaks[0] < peaks[1] <= 8.5 * peaks[0], peaks
+
+
+def test_the_backward_pass_does_not_touch_the_whole_sequence_at_each_step():
+    model, megabytes = briki.nn.GRU(32, 32, device=tap.DEVICE), []
+    for steps in (8, 32):
+        step = briki.compile(lambda x: briki.autograd.grad(model(x)[0].sum(), list(model.parameters())))
+        step(briki.ones(steps, 256, 32, device=tap.DEVICE))
+        megabytes.append(sum(map(float, re.findall(r"(\d+\.\d\d)  [a-z]", step.explain()))))
+    assert 3 * megabytes[0] < megabytes[1] < 4.5 * megabytes[0], megabytes
 
 
 REFUSALS = {

@@ -177,6 +177,7 @@ REFUSALS = {
     "briki.save({'weight': z}, io.BytesIO())": ["weight", "view_as_real"],
     "Doubling.apply(z.clone().requires_grad_())": ["complex"],
     "z.clone().requires_grad_().backward(briki.view_as_real(z))": ["complex"],
+    "briki.amp.GradScaler('cpu').scale(z)": ["complex"],
     "x.imag": ["complex"],
     "briki.view_as_complex(x.view(2, 2).T)": ["strides"],
     "briki.view_as_complex(x)": ["[4]", "2"],

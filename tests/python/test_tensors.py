@@ -85,7 +85,7 @@ def test_conversions_that_are_refused():
         briki.ones(2).bfloat16().numpy()
     for data, word in (
         (np.zeros(2, np.uint32), "uint32"),
-        ([1j], "complex"),
+        (np.zeros(2, np.clongdouble), "complex"),
         ("text", "numbers"),
         ([[1], [1, 2]], "shape"),
     ):
@@ -95,8 +95,8 @@ def test_conversions_that_are_refused():
         ones(2) + 2**70
     with tap.raises(TypeError, "add", "ndarray"):
         briki.add(ones(2), np.ones(2))
-    with tap.raises(TypeError, "complex"):
-        _ = ones(2) == np.ones(2, complex)
+    with tap.raises(TypeError, "object"):
+        _ = ones(2) == np.ones(2, object)
 
 
 def kind(tensor):

@@ -90,5 +90,19 @@ def test_encoder_layers_with_masks_in_inference(compile, norm):
             yield function(data(2, 5, 8), *masks)
 
 
+@like_eager
+def test_recurrent_layers_and_spectra_stay_with_pytorch(compile):
+    front, layer, cell = placed(nn.Linear(3, 4)), placed(nn.LSTM(4, 5)), placed(nn.GRUCell(5, 6))
+
+    def function(x):
+        spectrum = torch.fft.rfft(cell(layer(front(x).relu())[0][-1]).tanh())
+        return (spectrum.conj() * spectrum[:1]).real.sigmoid() + torch.angle(spectrum)
+
+    with torch._dynamo.config.patch(allow_rnn=True):  # or Dynamo would not hand over such a function at all
+        output = compile(function, strict=False)(data(4, 2, 3))
+    output.sum().backward()
+    yield output, grads(front), grads(layer), grads(cell)
+
+
 if __name__ == "__main__":
     tap.main()

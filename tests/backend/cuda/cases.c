@@ -378,6 +378,19 @@ static void add_detection(void) {
     }
 }
 
+static void add_ffts(void) {
+    static const int64_t shapes[][MAX_RANK] = {{3, 64, 2}, {2, 131, 2}, {2, 6, 14, 2}, {1, 3, 4, 5, 2}};
+    static const int ranks[] = {3, 3, 4, 5};
+    for (int i = 0; i < 2 * COUNT_OF(shapes); i++) {
+        const DType dtype = i % 2 ? BK_F64 : BK_F32;
+        Job job = job_new(JOB_FFT);
+        job.view_count = 2;
+        job.inverse = i % 3 == 0;
+        job.views[0] = job.views[1] = dense_view(dtype, ranks[i / 2], shapes[i / 2]);
+        add(job, "fft %d %s", i / 2, dtype_name(dtype));
+    }
+}
+
 int make_cases(const char *filter, Case **cases) {
     FOR_DTYPES (dtype) {
         add_elementwise(dtype);
@@ -397,6 +410,7 @@ int make_cases(const char *filter, Case **cases) {
     add_attention();
     add_row_maps();
     add_detection();
+    add_ffts();
     for (int i = 0; i < COUNT_OF(layers); i++)
         for (JobKind kind = JOB_CONV; kind <= JOB_CONV_WEIGHT_GRAD; kind++)
             add_convolutions(&layers[i], i, kind);
