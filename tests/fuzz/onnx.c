@@ -1,5 +1,6 @@
 // Loads any bytes as a model and runs it. That is on "meta", where no size takes long, unless BRIKI_DEVICE is set.
 #include <cjson/cJSON.h>
+#include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
 

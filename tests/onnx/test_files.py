@@ -34,9 +34,17 @@ def test_everything_missing_is_listed_at_once():
         b = Relu<glow = 1>(a)
         d = Pad<mode = "mirror">(b)
         e = acme.Warp(d)
-        y = If(c) <then_branch = t () => (float[] u) {u = DFT(e)}, else_branch = f () => (float[] v) {v = Det(e)}>
+        y = If(c) <then_branch = t () => (float[] u) {u = Glow(e)}, else_branch = f () => (float[] v) {v = Det(e)}>
     }"""
-    words = ["Det", "Relu with the attribute glow", "Pad with mode=mirror", "acme.Warp", "DFT", "uint64", "opset 99"]
+    words = [
+        "Det",
+        "Relu with the attribute glow",
+        "Pad with mode=mirror",
+        "acme.Warp",
+        "operator Glow",
+        "uint64",
+        "opset 99",
+    ]
     with tap.raises(briki.Unsupported, "keepdims=2", *words):
         loaded(text, 99)
 
