@@ -79,9 +79,7 @@ def new_attrs(**values: object) -> Handle:
 def _prepared(op: str, /, **attrs: object) -> tuple[bytes, Handle | None]:
     # (2.0, 2.0) is the same key as (2, 2), so it must give the attributes that serve both.
     for name, value in attrs.items():
-        if isinstance(value, tuple) and all(
-            isinstance(x, _INTEGERS + _FLOATS) and abs(x) < 2**53 and x == int(x) for x in value
-        ):
+        if isinstance(value, tuple) and all(_is_real(x) and abs(x) < 2**53 and x == int(x) for x in value):
             attrs[name] = [int(each) for each in value]
     return op.encode(), new_attrs(**attrs) if attrs else None
 
@@ -109,6 +107,10 @@ def _number(value: Any, _zero: str = "") -> Handle:
     else:
         _new_complex(value.real, value.imag, handle)
     return handle
+
+
+def _is_real(value: object) -> bool:
+    return isinstance(value, _INTEGERS + _FLOATS)
 
 
 def is_number(value: object) -> bool:

@@ -256,6 +256,40 @@ static bk_error *run_control_flow(const Subject *subject, float *result) {
     return error;
 }
 
+// An LSTM, which has no `op` here, and then complex arithmetic. Each step takes the result of the one before.
+static bk_error *filter_a_sequence(const Subject *subject, float *result) {
+    static const struct {
+        const char *op, *attrs;
+        int inputs;
+    } steps[] = {{"ones", "size=1,1,2", 0},
+                 {NULL, "input_size=2 hidden_size=2", 1},
+                 {"rfftn", "s=7,53", 1},
+                 {"mul", "", 2},
+                 {"real", "", 1}};
+    bk_context *context = context_of(subject);
+    bk_tensor *x = NULL;
+    bk_error *error = bk_random_set(context, 0, 0);
+    for (int i = 0; i < COUNT(steps) && !error; i++) {
+        bk_attrs *attrs = NULL;
+        bk_layer *layer = NULL;
+        bk_tensor *y = NULL;
+        error = bk_attrs_new(steps[i].attrs, &attrs);
+        if (steps[i].op) {
+            error = error ? error : bk_call(context, steps[i].op, (bk_tensor *[]){x, x}, steps[i].inputs, attrs, &y, 1);
+        } else {
+            error = error ? error : bk_layer_new(context, "lstm", attrs, &layer);
+            error = error ? error : bk_layer_forward(context, layer, &x, 1, &y, 1);
+        }
+        bk_release(layer);
+        bk_release(attrs);
+        bk_release(x);
+        x = y;
+    }
+    error = error ? error : sum_up(subject, x, result);
+    bk_release(x);
+    return error;
+}
+
 // ---- Failing them ----
 
 // What a child found, in memory that it shares with its parent.
@@ -354,7 +388,8 @@ int main(int count, char **arguments) {
                    {"copying a nested value", copy_nested},
                    {"an ONNX export", export_onnx},
                    {"an ONNX import", import_onnx},
-                   {"an ONNX model with control flow", run_control_flow}};
+                   {"an ONNX model with control flow", run_control_flow},
+                   {"filtering a sequence", filter_a_sequence}};
     Client client = client_new();
     if (!strncmp(bk_device_name(client.device), "cuda", 4))
         tap_skip_all("CUDA does not survive fork");

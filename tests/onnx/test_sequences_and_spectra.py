@@ -30,7 +30,8 @@ def recurrent_file(kind, options, layout=0):
     weights = {name: random.uniform(-1, 1, shape).astype(np.float32) for name, shape in weights.items()}
     c_in, c_out, more = (", float[?,?,?] c", ", float[?,?,?] yc", ", c, p") if kind == "LSTM" else ("", "", "")
     text = f"""(float[?,?,?] x, int32[?] lengths, float[?,?,?] h{c_in}) => (float[?,?,?,?] y, float[?,?,?] yh{c_out}) {{
-        y, yh{c_out and ", yc"} = {kind} <hidden_size=4, layout={layout}, {options}> (x, w, r, b, lengths, h{more}) }}"""
+        y, yh{c_out and ", yc"} = {kind} <hidden_size=4, layout={layout}, {options}>
+        (x, w, r, b, lengths, h{more}) }}"""
     return parsed(text, **weights).SerializeToString(), ways
 
 

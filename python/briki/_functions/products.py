@@ -54,7 +54,7 @@ def _letters(subscripts: Any) -> str:
 
 
 def einsum(*args: Any) -> Tensor:
-    """`einsum(equation, *operands)`, or each operand followed by its list of subscripts, and then those of the result."""
+    """`einsum(equation, *operands)`, or each operand followed by its list of subscripts, and then the result's."""
     if len(args) < 2:
         raise ArgumentError("einsum: it needs an equation and an operand")
     if isinstance(args[0], str):

@@ -50,7 +50,7 @@ def pack_padded_sequence(
     counts = _host.read(_host.as_tensor(lengths, _types.int64))
     if counts.shape != input.shape[1:2] or not counts.size or counts.min() < 1 or counts.max() > len(input):
         raise ArgumentError(
-            f"pack_padded_sequence: expected {input.shape[1]} lengths from 1 to {len(input)}, not {counts.tolist()!r:.200}"
+            f"pack_padded_sequence: expected {input.shape[1]} lengths from 1 to {len(input)}, not {counts}"
         )
     if enforce_sorted and (np.diff(counts) > 0).any():
         raise ArgumentError("pack_padded_sequence: the lengths must not increase. Pass enforce_sorted=False")
