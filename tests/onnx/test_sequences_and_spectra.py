@@ -109,6 +109,7 @@ def filtered(x):
 def padded(x):
     z = fft.fftshift(fft.fftn(briki.complex(x, x[0]), (5, 8), norm="forward"), -1)
     z *= 2
+    z[0, :2] = z[1, 2:4].conj()
     return briki.view_as_real(fft.ifft(fft.ifftshift(z), dim=0)), fft.irfft(z, dim=1), fft.fftshift(x), (z**2).imag
 
 
@@ -120,7 +121,12 @@ def test_transforms_are_exported_for_any_size(case):
 
 def test_einsum_is_exported_for_any_size():
     def function(a, b):
-        return briki.einsum("...Ij,jk", a, b), briki.einsum("...ij,j...->i", a, b[:, :1]), briki.einsum("jj", b @ b.T)
+        return (
+            briki.einsum("...Ij,jk", a, b),
+            briki.einsum("...j,...j->...", b.T[None, :1], a),
+            briki.einsum("...ij,j...->i", a, b[:, :1]),
+            briki.einsum("jj", b @ b.T),
+        )
 
     check_export(function, [("n", 2, "k"), ("k", 5)], [{"n": 3, "k": 4}, {"n": 1, "k": 2}])
 

@@ -14,22 +14,43 @@ static Name write_matmul(Writer *writer) {
     return NODE(writer, "MatMul", a, data(writer, 1));
 }
 
+// Leaves out the axes of one operand that are broadcast, for which ONNX's own shape inference would keep the size 1.
+static Name without_broadcast_axes(Writer *writer, const Equation *equation, int operand, Subscripts *kept) {
+    const Subscripts *axes = &equation->inputs[operand];
+    int64_t dropped[MAX_RANK];
+    int drop_count = 0;
+    for (int axis = 0; axis < axes->count; axis++) {
+        bool is_wider_elsewhere = false;
+        for (int i = 0; i < writer->call->input_count; i++)
+            for (int other = 0; other < equation->inputs[i].count; other++)
+                is_wider_elsewhere |= equation->inputs[i].labels[other] == axes->labels[axis] &&
+                                      input_extent(writer, i, other) != constant(writer, 1);
+        if (is_wider_elsewhere && input_extent(writer, operand, axis) == constant(writer, 1))
+            dropped[drop_count++] = axis;
+        else
+            kept->labels[kept->count++] = axes->labels[axis];
+    }
+    Name x = data(writer, operand);
+    return drop_count ? NODE(writer, "Squeeze", x, add_ints(writer, dropped, drop_count)) : x;
+}
+
 // Every axis gets a small letter, and the output is stated, since runtimes differ on the rest of the notation.
 static Name write_einsum(Writer *writer) {
     const int count = writer->call->input_count;
     Equation equation;
     int ranks[MAX_OPERANDS_OF_EINSUM];
     Name operands[MAX_OPERANDS_OF_EINSUM];
-    for (int i = 0; i < count; i++) {
+    for (int i = 0; i < count; i++)
         ranks[i] = input_spec(writer, i)->rank;
-        operands[i] = data(writer, i);
-    }
     if (!equation_parse(writer->scope, attr_find(writer->call->attrs, "equation")->string, ranks, count, &equation))
         return "";
     char letters[LABEL_COUNT] = {0}, next = 'a';
     Name text = "";
     for (int i = 0; i <= count; i++) {
-        const Subscripts *axes = i < count ? &equation.inputs[i] : &equation.output;
+        Subscripts kept = {0};
+        if (i < count)
+            operands[i] = without_broadcast_axes(writer, &equation, i, &kept);
+        const Subscripts *axes = i < count ? &kept : &equation.output;
         char word[MAX_RANK + 1] = "";
         for (int axis = 0; axis < axes->count; axis++) {
             char *letter = &letters[axes->labels[axis]];

@@ -106,6 +106,19 @@ static Tensor *lower_pairs(const Lowering *self) {
     return result == pairs ? z : REAL_CALL(scope, "view_as_complex", result);
 }
 
+// For slice and select. As a view of the pairs, a cut has a cheaper gradient, and export can follow a write through it.
+static Tensor *lower_cut(const Lowering *self) {
+    Scope *scope = self->scope;
+    Tensor *z = self->inputs.items[0];
+    const int64_t dim = attr_int(self->attrs, "dim"), index = attr_int(self->attrs, "index");
+    const int64_t axis = dim < 0 ? dim + shown_rank(z) : dim;
+    if (axis < 0 || axis >= shown_rank(z) || index < -z->shape[axis] || index >= z->shape[axis])
+        return lower_each_part(self); // whose errors give the shape without the pairs
+    const Attrs attrs = replacing(scope, self->attrs, int_attr("dim", axis));
+    return REAL_CALL(scope, "view_as_complex",
+                     call_op(scope, self->op, TENSORS(REAL_CALL(scope, "view_as_real", z)), attrs));
+}
+
 // For an op that makes a tensor. The rule's text is "random", or else the imaginary parts are 0.
 static Tensor *lower_factory(const Lowering *self) {
     Scope *scope = self->scope;
@@ -127,10 +140,11 @@ static Tensor *lower_normal(const Lowering *self) {
 #define FROM_INPUT(number) (~0U << (number))
 
 static const ComplexRule structure_rules[] = {
-    {"view reshape expand permute transpose slice select squeeze unsqueeze flatten unflatten narrow split chunk unbind "
+    {"view reshape expand permute transpose squeeze unsqueeze flatten unflatten narrow split chunk unbind "
      "flip roll "
      "repeat tile repeat_interleave tril triu fftshift ifftshift sum mean cumsum",
      lower_each_part, 1},
+    {"slice select", lower_cut, 1},
     {"add sub", lower_each_part, 2},
     {"cat stack", lower_each_part},
     {"pad", lower_each_part, 1, .text = "value"},
