@@ -252,7 +252,7 @@ Tensor *task_vector(const Task *task, DType dtype, int64_t count, const void *va
 Tensor *task_conv_integer(Task *task, Tensors inputs, bool exact);
 
 // The tables, which end with a null name.
-extern const Operator detection_operators[];
+extern const Operator attention_operators[], detection_operators[];
 extern const Operator elementwise_operators[], shape_operators[], making_operators[], indexing_operators[],
     reducing_operators[], norm_operators[], window_operators[], resizing_operators[], sampling_operators[],
     product_operators[], signal_operators[], recurrent_operators[], quantized_operators[], sequence_operators[],

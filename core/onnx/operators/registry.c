@@ -15,10 +15,10 @@ static void list_named_by_ops(void) {
 }
 
 static const Operator *const tables[] = {
-    elementwise_operators, shape_operators,  making_operators,    indexing_operators,  reducing_operators,
-    norm_operators,        window_operators, resizing_operators,  sampling_operators,  detection_operators,
-    product_operators,     signal_operators, recurrent_operators, quantized_operators, sequence_operators,
-    control_operators,     named_by_ops};
+    elementwise_operators, shape_operators,     making_operators,    indexing_operators,  reducing_operators,
+    norm_operators,        window_operators,    resizing_operators,  sampling_operators,  detection_operators,
+    product_operators,     signal_operators,    recurrent_operators, quantized_operators, sequence_operators,
+    control_operators,     attention_operators, named_by_ops};
 
 const Operator *operator_find(const char *name) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
