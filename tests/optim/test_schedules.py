@@ -10,6 +10,7 @@ import briki
 from tests.support import tap
 
 warnings.filterwarnings("ignore", message=".*lr_scheduler.step.*")
+warnings.filterwarnings("ignore", message="The epoch parameter.*")
 
 
 class Decay:
@@ -32,6 +33,10 @@ CASES = {
     "linear, to nothing": [("LinearLR", 1.0, 0.0, 10)],
     "lambda": [("LambdaLR", lambda epoch: 1 / (1 + epoch))],
     "lambda with state": [("LambdaLR", Decay())],
+    "warm restarts": [("CosineAnnealingWarmRestarts", 4)],
+    "warm restarts that lengthen": [("CosineAnnealingWarmRestarts", 2, 3, 0.01)],
+    "one cycle": [("OneCycleLR", [1.0, 2.0], 60)],
+    "one cycle of three phases": [("OneCycleLR", 1.0, None, 6, 10, 0.1, "linear", True, 0.8, 0.9, 10, 100, True)],
     "two at once": [("ExponentialLR", 0.9), ("StepLR", 4)],
 }
 
@@ -148,6 +153,49 @@ def test_plateaus(options):
     seen = list(follow(briki))
     assert seen[-1] < seen[0]
     tap.equal(seen, list(follow(tap.peer("torch"))))
+
+
+@tap.each({name: case for name, case in CASES.items() if name != "two at once"})
+def test_jumping_to_an_epoch(case):
+    def jumps(lib):
+        optimizer, (scheduler,) = make(lib, case)
+        for epoch in (3, None, 0, 17, 8, None, None):
+            scheduler.step(epoch)
+            yield [*scheduler.get_last_lr(), scheduler.last_epoch, optimizer.param_groups[0]["momentum"]]
+
+    tap.close(list(jumps(briki)), list(jumps(tap.peer("torch"))), 1e-12)
+
+
+def test_fractions_of_an_epoch_between_restarts():
+    def seen(lib):
+        _, (scheduler,) = make(lib, CASES["warm restarts that lengthen"])
+        return [scheduler.step(batch / 4) or scheduler.get_last_lr() for batch in range(60)]
+
+    tap.close(seen(briki), seen(tap.peer("torch")), 1e-12)
+
+
+def test_one_cycle_moves_adams_first_beta():
+    def seen(lib):
+        optimizer = lib.optim.Adam([lib.ones(1, requires_grad=True)])
+        scheduler = lib.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 10)
+        betas = [scheduler.step() or optimizer.param_groups[0]["betas"] for _ in range(10)]
+        with tap.raises(ValueError, "10"):
+            scheduler.step()
+        return betas
+
+    tap.close(seen(briki), seen(tap.peer("torch")), 1e-12)
+
+
+def test_a_schedule_of_ones_own_that_passes_an_epoch_on():
+    class Halving(briki.optim.lr_scheduler._LRScheduler):
+        def get_lr(self):
+            return [rate / 2**self.last_epoch for rate in self.base_lrs]
+
+        def step(self, epoch=None):
+            super().step(epoch)
+
+    scheduler = Halving(make(briki, [])[0])
+    assert [scheduler.step(epoch) or scheduler.get_last_lr()[0] for epoch in (None, 3)] == [0.25, 0.0625]
 
 
 def test_the_rate_reaches_the_step():

@@ -123,5 +123,19 @@ def test_mistakes():
             mistake()
 
 
+def test_weighted_sampling():
+    sampler, weights = briki.utils.data.WeightedRandomSampler, [1, 0, 3, 6]
+    briki.manual_seed(0)
+    tap.close(np.bincount(list(sampler(weights, 20000))) / 2000, weights, 0.03)
+    orders = [list(sampler(briki.tensor(weights), 3, replacement=False)) for _ in range(1000)]
+    assert all(sorted(order) == [0, 2, 3] for order in orders)
+    assert abs(orders.count([3, 2, 0]) / 1000 - 0.6 * 0.75) < 0.05
+    seeded = [list(sampler(weights, 9, generator=briki.Generator().manual_seed(1))) for _ in range(2)]
+    assert seeded[0] == seeded[1]
+    for bad in (([1, -1], 1), ([[1]], 1), ([0, 0], 1), (weights, 0), (weights, 4, False)):
+        with tap.raises(ValueError):
+            sampler(*bad)
+
+
 if __name__ == "__main__":
     tap.main()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import inspect
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,11 +17,29 @@ from briki.errors import ArgumentError, Unsupported, WrongTypeError
 from briki.optim.optimizer import Optimizer
 
 __all__ = [
-    "CosineAnnealingLR", "ExponentialLR", "LRScheduler", "LambdaLR", "LinearLR", "MultiStepLR", "ReduceLROnPlateau",
-    "SequentialLR", "StepLR",
+    "CosineAnnealingLR", "CosineAnnealingWarmRestarts", "ExponentialLR", "LRScheduler", "LambdaLR", "LinearLR",
+    "MultiStepLR", "OneCycleLR", "ReduceLROnPlateau", "SequentialLR", "StepLR",
 ]  # fmt: skip
 
 _rate = checked("bk_schedule_rate", c_char_p, c_void_p, c_int64, c_double, c_double, POINTER(c_double))
+
+
+def for_each_group(optimizer: Optimizer, name: str, value: float | Sequence[float]) -> list[float]:
+    count = len(optimizer.param_groups)
+    values = list(value) if isinstance(value, Sequence) else [value] * count
+    if len(values) != count:
+        raise ArgumentError(f"{name} has {len(values)} values for {count} groups")
+    return values
+
+
+def known_strategy(strategy: str) -> str:
+    if strategy not in ("cos", "linear"):
+        raise ArgumentError(f"anneal_strategy is {strategy!r}, but must be 'cos' or 'linear'")
+    return strategy
+
+
+def annealed(strategy: str, start: float, end: float, progress: float) -> float:
+    return end + (start - end) * ((1 + math.cos(math.pi * progress)) / 2 if strategy == "cos" else 1 - progress)
 
 
 class LRScheduler:
@@ -47,14 +66,16 @@ class LRScheduler:
     def get_last_lr(self) -> list[float]:
         return self._last_lr
 
-    def step(self) -> None:
-        self.last_epoch += 1
+    def step(self, epoch: Any = None) -> None:
+        """Goes to the next epoch, or jumps to `epoch`, whose rates then follow from the initial ones where they can."""
+        before, self.last_epoch = self.last_epoch, self.last_epoch + 1 if epoch is None else epoch
         self._step_count += 1
+        rates = self.get_lr if epoch is None else getattr(self, "_get_closed_form_lr", self.get_lr)
         try:
-            for group, rate in zip(self.optimizer.param_groups, self.get_lr(), strict=False):
+            for group, rate in zip(self.optimizer.param_groups, rates(), strict=False):
                 group["lr"] = rate
         except Exception:
-            self.last_epoch -= 1
+            self.last_epoch = before
             self._step_count -= 1
             raise
         self._last_lr: list[float] = [group["lr"] for group in self.optimizer.param_groups]
@@ -64,6 +85,9 @@ class LRScheduler:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         vars(self).update(state_dict)
+
+
+_LRScheduler = LRScheduler  # the name by which most scripts derive their own
 
 
 class _Chainable(LRScheduler):
@@ -94,6 +118,9 @@ class StepLR(_Chainable):
     def get_lr(self) -> list[float]:
         return self._rates("step", step_size=self.step_size, gamma=self.gamma)
 
+    def _get_closed_form_lr(self) -> list[float]:
+        return [base * self.gamma ** (self.last_epoch // self.step_size) for base in self.base_lrs]
+
 
 class MultiStepLR(_Chainable):
     """Multiplies the rate by `gamma` at each of the milestones."""
@@ -108,6 +135,10 @@ class MultiStepLR(_Chainable):
         reached = [self.last_epoch] * self.milestones.get(self.last_epoch, 0)  # an attribute holds only a few
         return self._rates("multi_step", milestones=reached or None, gamma=self.gamma)
 
+    def _get_closed_form_lr(self) -> list[float]:
+        passed = sum(count for milestone, count in self.milestones.items() if milestone <= self.last_epoch)
+        return [base * self.gamma**passed for base in self.base_lrs]
+
 
 class ExponentialLR(_Chainable):
     """Multiplies the rate by `gamma` every epoch."""
@@ -119,6 +150,9 @@ class ExponentialLR(_Chainable):
     def get_lr(self) -> list[float]:
         return self._gradual_rates("exponential", gamma=self.gamma)
 
+    def _get_closed_form_lr(self) -> list[float]:
+        return [base * self.gamma**self.last_epoch for base in self.base_lrs]
+
 
 class CosineAnnealingLR(_Chainable):
     """Lowers the rate to `eta_min` along half a cosine of `T_max` epochs."""
@@ -129,6 +163,9 @@ class CosineAnnealingLR(_Chainable):
 
     def get_lr(self) -> list[float]:
         return self._gradual_rates("cosine", T_max=self.T_max, eta_min=self.eta_min)
+
+    def _get_closed_form_lr(self) -> list[float]:
+        return [annealed("cos", base, self.eta_min, self.last_epoch / self.T_max) for base in self.base_lrs]
 
 
 class LinearLR(_Chainable):
@@ -148,6 +185,111 @@ class LinearLR(_Chainable):
     def get_lr(self) -> list[float]:
         factors = {"start_factor": self.start_factor, "end_factor": self.end_factor}
         return self._gradual_rates("linear", total_iters=self.total_iters, **factors)
+
+    def _get_closed_form_lr(self) -> list[float]:
+        progress = min(self.last_epoch / self.total_iters, 1)
+        return [base * annealed("linear", self.start_factor, self.end_factor, progress) for base in self.base_lrs]
+
+
+class CosineAnnealingWarmRestarts(LRScheduler):
+    """Half cosines down to `eta_min`. The first takes `T_0` epochs, and each next one `T_mult` times as many."""
+
+    def __init__(
+        self, optimizer: Optimizer, T_0: int, T_mult: int = 1, eta_min: float = 0.0, last_epoch: int = -1
+    ) -> None:
+        if not all(isinstance(each, int) and each > 0 for each in (T_0, T_mult)):
+            raise ArgumentError(f"T_0 and T_mult are {T_0} and {T_mult}, but must be whole and positive")
+        self.T_0, self.T_mult, self.eta_min = T_0, T_mult, eta_min
+        self.T_i: int = T_0
+        self.T_cur: float = last_epoch
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        return [annealed("cos", base, self.eta_min, self.T_cur / self.T_i) for base in self.base_lrs]
+
+    def step(self, epoch: Any = None) -> None:
+        """`epoch` may be a fraction, for a step after each batch."""
+        if epoch is None:
+            self.T_cur += 1
+            if self.T_cur >= self.T_i:
+                self.T_cur, self.T_i = self.T_cur % self.T_i, self.T_i * self.T_mult
+        elif not 0 <= epoch < math.inf:
+            raise ArgumentError(f"the epoch is {epoch}, but counts from 0")
+        else:
+            self.T_cur, self.T_i = epoch % self.T_0 if self.T_mult == 1 else epoch, self.T_0
+            while self.T_cur >= self.T_i:
+                self.T_cur, self.T_i = self.T_cur - self.T_i, self.T_i * self.T_mult
+        super().step(None if epoch is None else math.floor(epoch))
+
+
+class OneCycleLR(LRScheduler):
+    """Raises the rate to `max_lr` and lowers it to far below its start, batch by batch. Momentum does the opposite."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        max_lr: float | Sequence[float],
+        total_steps: int | None = None,
+        epochs: int | None = None,
+        steps_per_epoch: int | None = None,
+        pct_start: float = 0.3,
+        anneal_strategy: str = "cos",
+        cycle_momentum: bool = True,
+        base_momentum: float | Sequence[float] = 0.85,
+        max_momentum: float | Sequence[float] = 0.95,
+        div_factor: float = 25.0,
+        final_div_factor: float = 1e4,
+        three_phase: bool = False,
+        last_epoch: int = -1,
+    ) -> None:
+        factors: list[Any] = [epochs, steps_per_epoch] if total_steps is None else [total_steps]
+        if not all(isinstance(each, int) and each > 0 for each in factors):
+            raise ArgumentError("give total_steps, or epochs and steps_per_epoch, as positive whole numbers")
+        if not 0 <= pct_start <= 1:
+            raise ArgumentError(f"pct_start is {pct_start}, but must be between 0 and 1")
+        if cycle_momentum and not {"momentum", "betas"} & optimizer.defaults.keys():
+            raise ArgumentError("cycle_momentum needs an optimizer with momentum or betas")
+        self.total_steps, self._anneal_func_type = math.prod(factors), known_strategy(anneal_strategy)
+        self.cycle_momentum, self.use_beta1 = cycle_momentum, "betas" in optimizer.defaults
+
+        # Each turn is a step, and the keys of a group's rate and momentum there.
+        peak, start = pct_start * self.total_steps - 1, ("initial_lr", "max_momentum")
+        back = [(2 * peak, *start)] if three_phase else []
+        turns = [
+            (0, *start),
+            (peak, "max_lr", "base_momentum"),
+            *back,
+            (self.total_steps - 1, "min_lr", "max_momentum"),
+        ]
+        self._schedule_phases: list[dict[str, Any]] = [
+            {"end_step": b[0], "start_lr": a[1], "end_lr": b[1], "start_momentum": a[2], "end_momentum": b[2]}
+            for a, b in itertools.pairwise(turns)
+        ]
+        momenta = {"base_momentum": base_momentum, "max_momentum": max_momentum} if cycle_momentum else {}
+        given = {name: for_each_group(optimizer, name, each) for name, each in {"max_lr": max_lr, **momenta}.items()}
+        for index, group in enumerate(optimizer.param_groups if last_epoch == -1 else []):
+            group.update({name: values[index] for name, values in given.items()})
+            group["initial_lr"] = group["max_lr"] / div_factor
+            group["min_lr"] = group["initial_lr"] / final_div_factor
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        if self.last_epoch > self.total_steps:
+            raise ArgumentError(f"step {self.last_epoch} is past the schedule's {self.total_steps} steps")
+        ends = [0, *(phase["end_step"] for phase in self._schedule_phases)]
+        index = sum(self.last_epoch > end for end in ends[1:-1])
+        phase, length = self._schedule_phases[index], ends[index + 1] - ends[index]
+        progress = (self.last_epoch - ends[index]) / length if length else 1
+
+        def value(group: dict[str, Any], name: str) -> float:
+            return annealed(
+                self._anneal_func_type, group[phase[f"start_{name}"]], group[phase[f"end_{name}"]], progress
+            )
+
+        for group in self.optimizer.param_groups if self.cycle_momentum else []:
+            momentum = value(group, "momentum")
+            group.update({"betas": (momentum, *group["betas"][1:])} if self.use_beta1 else {"momentum": momentum})
+        return [value(group, "lr") for group in self.optimizer.param_groups]
 
 
 class LambdaLR(LRScheduler):
@@ -234,10 +376,7 @@ class ReduceLROnPlateau(LRScheduler):
             raise ArgumentError(f"mode is min or max and threshold_mode rel or abs, not {mode} and {threshold_mode}")
         if not 0 <= factor < 1:
             raise ArgumentError(f"factor is {factor}, but must be at least 0 and below 1")
-        count = len(optimizer.param_groups)
-        self.min_lrs = list(min_lr) if isinstance(min_lr, Sequence) else [min_lr] * count
-        if len(self.min_lrs) != count:
-            raise ArgumentError(f"min_lr has {len(self.min_lrs)} values for {count} groups")
+        self.min_lrs = for_each_group(optimizer, "min_lr", min_lr)
         self.optimizer, self.mode, self.factor, self.patience, self.eps = optimizer, mode, factor, patience, eps
         self.threshold, self.threshold_mode, self.cooldown = threshold, threshold_mode, cooldown
         self.best = math.inf if mode == "min" else -math.inf
@@ -249,9 +388,9 @@ class ReduceLROnPlateau(LRScheduler):
         bar = self.best * (1 + margin) if self.threshold_mode == "rel" else self.best + margin
         return value > bar if self.mode == "max" else value < bar
 
-    def step(self, metrics: SupportsFloat) -> None:  # type: ignore[override]
+    def step(self, metrics: SupportsFloat, epoch: int | None = None) -> None:  # type: ignore[override]
         value, groups = float(metrics), list(zip(self.optimizer.param_groups, self.min_lrs, strict=True))
-        self.last_epoch += 1
+        self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
         self.num_bad_epochs += 1
         if self._improves(value):
             self.best, self.num_bad_epochs = value, 0

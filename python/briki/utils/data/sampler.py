@@ -6,7 +6,11 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any, Generic, TypeVar
 
-from briki._functions.factories import randint, randperm
+import numpy as np
+
+from briki._functions.factories import rand, randint, randperm
+from briki._host import as_tensor
+from briki._types import float64
 from briki.errors import ArgumentError
 from briki.random import Generator
 
@@ -66,6 +70,41 @@ class SubsetRandomSampler(Sampler[int]):
 
     def __len__(self) -> int:
         return len(self.indices)
+
+
+class WeightedRandomSampler(Sampler[int]):
+    """Draws each index with a probability in proportion to its weight."""
+
+    def __init__(
+        self, weights: Any, num_samples: int, replacement: bool = True, generator: Generator | None = None
+    ) -> None:
+        if not isinstance(num_samples, int) or num_samples <= 0:
+            raise ArgumentError(f"num_samples should be a positive integer, but got {num_samples!r}")
+        self.weights = as_tensor(weights, dtype=float64).detach().cpu()
+        self.num_samples, self.replacement, self.generator = num_samples, replacement, generator
+        self._checked_weights()
+
+    def _checked_weights(self) -> np.ndarray:
+        weights = np.asarray(self.weights, np.float64)
+        if weights.ndim != 1 or not np.isfinite(weights).all() or (weights < 0).any():
+            raise ArgumentError("WeightedRandomSampler: weights must be a list of finite numbers that are not negative")
+        if (positive := np.count_nonzero(weights)) < (1 if self.replacement else self.num_samples):
+            raise ArgumentError(
+                f"WeightedRandomSampler: cannot draw {self.num_samples} from {positive} positive weights"
+            )
+        return weights / weights.max()
+
+    def __iter__(self) -> Iterator[int]:
+        weights = self._checked_weights()
+        draws = rand(len(self) if self.replacement else len(weights), dtype=float64, generator=self.generator).numpy()
+        if self.replacement:
+            totals = weights.cumsum()
+            return iter(totals.searchsorted(draws * totals[-1], "right").tolist())
+        with np.errstate(all="ignore"):  # each index arrives after an exponential wait, and never with a weight of 0
+            return iter((-np.log1p(-draws) / weights).argsort()[: len(self)].tolist())
+
+    def __len__(self) -> int:
+        return self.num_samples
 
 
 class BatchSampler(Sampler[list[Any]]):
