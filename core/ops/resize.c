@@ -121,6 +121,7 @@ static void run_interpolate(Scope *scope, Call *call) {
     const char *name = resize_modes[choice].name;
     const ResampleMode mode = resize_modes[choice].mode;
     const bool smooth = mode == RESAMPLE_LINEAR || mode == RESAMPLE_CUBIC;
+    const bool is_picture = x->dtype == BK_U8 && smooth;
     Spec result = spec_of(x);
     double scales[MAX_SPATIAL];
     if (!REQUIRE(scope, !smooth || resize_modes[choice].dims == dims, BK_ERROR_SHAPE,
@@ -128,18 +129,22 @@ static void run_interpolate(Scope *scope, Call *call) {
                  dims) ||
         !REQUIRE(scope, smooth || !(attr_int(call->attrs, "align_corners") || attr_int(call->attrs, "antialias")),
                  BK_ERROR_ARGUMENT, "align_corners and antialias are for the linear and cubic modes, not %s.", name) ||
-        !REQUIRE(scope, dtype_is_float(x->dtype) || mode == RESAMPLE_NEAREST || mode == RESAMPLE_NEAREST_EXACT,
+        !REQUIRE(scope,
+                 dtype_is_float(x->dtype) || is_picture || mode == RESAMPLE_NEAREST || mode == RESAMPLE_NEAREST_EXACT,
                  BK_ERROR_TYPE, "mode %s needs a floating type, but the input is %s.", name, dtype_name(x->dtype)) ||
         !read_sizes(scope, call, &result, scales))
         return;
-    // The largest pass then runs along the outermost axis, where rows are longest.
-    const bool grows = result.shape[2] > x->shape[2];
+    // The largest pass then runs along the outermost axis, where rows are longest. A picture of bytes is rounded
+    // after each pass, so there the order matters: as in Pillow and PyTorch, its width comes first.
+    const bool grows = is_picture || result.shape[2] > x->shape[2];
     for (int step = 0; step < dims; step++) {
         const int axis = grows ? dims - 1 - step : step;
         if (scales_by_ratio(call, mode, &result, axis + 2))
             scales[axis] = (double)x->shape[axis + 2] / (double)result.shape[axis + 2];
-        y = resize_axis(scope, call, y, axis + 2, result.shape[axis + 2],
+        y = resize_axis(scope, call, is_picture ? cast(scope, y, BK_F32) : y, axis + 2, result.shape[axis + 2],
                         (Resample){.mode = mode, .scale = scales[axis], .cubic_a = -0.75});
+        if (is_picture)
+            y = formula_with(scope, "y: floor(clip(y, 0, 255) + 0.5)", TENSORS(y), OPTIONS(.dtypes = {BK_U8}));
     }
     call->out[0] = y == x ? clone_tensor(scope, x) : y;
 }

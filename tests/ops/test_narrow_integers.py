@@ -110,5 +110,19 @@ def test_under_pytorch(name):
     same(torch.compile(step, backend="briki", options={"strict": True})(depth).numpy(), step(depth).numpy())
 
 
+@tap.each([(mode, antialias) for mode in ("bilinear", "bicubic") for antialias in (False, True)])
+def test_pictures_of_bytes(case):
+    """PyTorch's weights have only 16 bits, and each of the two passes rounds."""
+    (mode, antialias), torch = case, tap.peer("torch")
+    picture = np.random.default_rng(0).integers(0, 256, (2, 3, 13, 17), np.uint8)
+    for size in ((5, 7), (20, 31), (13, 9)):
+        got = briki.nn.functional.interpolate(
+            briki.tensor(picture, device=tap.DEVICE), size, None, mode, antialias=antialias
+        )
+        expected = torch.nn.functional.interpolate(torch.tensor(picture), size, None, mode, antialias=antialias)
+        errors = np.abs(tap.as_array(got).astype(int) - expected.numpy())
+        assert got.dtype is briki.uint8 and errors.max() <= 2 and errors.mean() < 0.05, (errors.max(), errors.mean())
+
+
 if __name__ == "__main__":
     tap.main()

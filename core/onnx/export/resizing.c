@@ -176,6 +176,8 @@ Name write_interpolate(Writer *writer) {
     const int64_t mode = attr_int(writer->call->attrs, "mode");
     if (mode == AREA)
         return pool_adaptively(writer, "AveragePool", dims);
+    if (mode > AREA && input_spec(writer, 0)->dtype == BK_U8)
+        return cannot(writer, "that blends bytes"); // Resize leaves their rounding open
     Stretch stretches[MAX_SPATIAL];
     bool repeats = true;
     for (int axis = 0; axis < dims; axis++) {

@@ -8,6 +8,7 @@ import numpy as np
 
 from briki import _host, _tensor, _types
 from briki._call import call, call_in_place, call_outputs, is_number
+from briki._functions import numpy_keywords
 from briki._types import Number, index_of
 from briki.errors import OutOfRangeError, Unsupported, WrongTypeError
 
@@ -34,34 +35,41 @@ _WHOLE = slice(None)
 _LONG_LIST = 32
 
 
+@numpy_keywords
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     return call("gather", input, index, dim=dim)
 
 
+@numpy_keywords
 def scatter(
     input: Tensor, dim: int, index: Tensor, src: Tensor | None = None, *, value: Number | None = None
 ) -> Tensor:
     return call("scatter", input, index, value if src is None else src, dim=dim)
 
 
+@numpy_keywords
 def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     return call("scatter_add", input, index, src, dim=dim)
 
 
+@numpy_keywords
 def scatter_reduce(
     input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
     return call("scatter_reduce", input, index, src, dim=dim, reduce=reduce, include_self=include_self)
 
 
+@numpy_keywords
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     return call("index_select", input, index, dim=dim)
 
 
+@numpy_keywords
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1) -> Tensor:
     return call("index_add", input, index, source, dim=dim, alpha=alpha)
 
 
+@numpy_keywords
 def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     return call("index_copy", input, index, source, dim=dim)
 
@@ -87,6 +95,7 @@ def _distinct(input: Tensor, return_inverse: bool, return_counts: bool, **attrs:
     return wanted if len(wanted) > 1 else wanted[0]
 
 
+@numpy_keywords
 def unique(
     input: Tensor,
     sorted: bool = True,
@@ -98,6 +107,7 @@ def unique(
     return _distinct(input, return_inverse, return_counts, dim=dim)
 
 
+@numpy_keywords
 def unique_consecutive(
     input: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
 ) -> Any:

@@ -15,6 +15,7 @@ from briki._functions import (
     elementwise,
     factories,
     indexing,
+    numpy_keywords,
     pointwise,
     products,
     reductions,
@@ -119,6 +120,9 @@ class Methods(elementwise.ElementwiseMethods):
     select = shapes.select
     chunk = shapes.chunk
     unbind = shapes.unbind
+    tensor_split = shapes.tensor_split
+    diff = shapes.diff
+    rot90 = shapes.rot90
     roll = shapes.roll
     repeat_interleave = shapes.repeat_interleave
     tril = shapes.tril
@@ -188,6 +192,7 @@ class Methods(elementwise.ElementwiseMethods):
     def flip(self: Any, *axes: Any, dims: Ints = ()) -> Tensor:
         return shapes.flip(self, ints_of(axes or (dims,)))
 
+    @numpy_keywords
     def split(self: Any, split_size: Ints, dim: int = 0) -> tuple[Tensor, ...]:
         return shapes.split(self, split_size, dim)
 

@@ -8,16 +8,17 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from briki._call import call
-from briki._types import Ints, index_of, ints_of
+from briki._functions import numpy_keywords
+from briki._types import Ints, boolean, index_of, ints_of
 from briki.errors import ArgumentError, OutOfRangeError, ShapeError, WrongTypeError
 
 if TYPE_CHECKING:
     from briki._tensor import Tensor
 
 __all__ = [
-    "broadcast_to", "cat", "chunk", "concat", "concatenate", "flatten", "flip", "meshgrid", "movedim", "narrow",
-    "permute", "repeat_interleave", "reshape", "roll", "select", "split", "squeeze", "stack", "swapaxes", "t", "tile",
-    "transpose", "tril", "triu", "unbind", "unflatten", "unsqueeze",
+    "broadcast_to", "cat", "chunk", "concat", "concatenate", "diff", "flatten", "flip", "meshgrid", "movedim", "narrow",
+    "permute", "repeat_interleave", "reshape", "roll", "rot90", "select", "split", "squeeze", "stack", "swapaxes", "t",
+    "tensor_split", "tile", "transpose", "tril", "triu", "unbind", "unflatten", "unsqueeze",
 ]  # fmt: skip
 
 
@@ -35,17 +36,20 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     return call("flatten", input, start_dim=start_dim, end_dim=end_dim)
 
 
+@numpy_keywords
 def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     axis, shape = _axis("unflatten", input, dim), input.shape
     return reshape(input, (*shape[:axis], *sizes, *shape[axis + 1 :]))
 
 
+@numpy_keywords
 def squeeze(input: Tensor, dim: Ints | None = None) -> Tensor:
     if isinstance(dim, (tuple, list)) and not dim:  # no axes, which the library would take for all
         return broadcast_to(input, input.shape)
     return call("squeeze", input, dim=dim)
 
 
+@numpy_keywords
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
     return call("unsqueeze", input, dim=dim)
 
@@ -82,10 +86,12 @@ def broadcast_to(input: Tensor, size: Sequence[int]) -> Tensor:
     return call("expand", input, shape=ints_of((size,)))
 
 
+@numpy_keywords
 def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
     return call("narrow", input, dim=dim, start=start, length=length)
 
 
+@numpy_keywords
 def select(input: Tensor, dim: int, index: int) -> Tensor:
     return call("select", input, dim=dim, index=index)
 
@@ -96,6 +102,7 @@ def _several(op: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return tensors
 
 
+@numpy_keywords
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return call("cat", *_several("cat", tensors), dim=dim)
 
@@ -103,10 +110,12 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 concat = concatenate = cat
 
 
+@numpy_keywords
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return call("stack", *_several("stack", tensors), dim=dim)
 
 
+@numpy_keywords
 def split(tensor: Tensor, split_size_or_sections: Ints, dim: int = 0) -> tuple[Tensor, ...]:
     extent = tensor.shape[_axis("split", tensor, dim)]
     if isinstance(split_size_or_sections, Sequence):
@@ -125,6 +134,7 @@ def _parts(input: Tensor, dim: int, size: int, count: int) -> tuple[Tensor, ...]
     return tuple(call("slice", input, dim=dim, start=part * size, stop=(part + 1) * size) for part in range(count))
 
 
+@numpy_keywords
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     if chunks <= 0:
         raise ArgumentError(f"chunk: chunks must be positive, not {chunks}")
@@ -133,6 +143,47 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     return _parts(input, dim, size, chunks if extent > size * (chunks - 1) or not extent else -(-extent // size))
 
 
+@numpy_keywords
+def tensor_split(input: Tensor, indices_or_sections: Any, dim: int = 0) -> tuple[Tensor, ...]:
+    """Into so many parts of nearly one size, or at the given indices."""
+    extent, cuts = input.shape[_axis("tensor_split", input, dim)], indices_or_sections
+    cuts = cuts.tolist() if hasattr(cuts, "tolist") else cuts
+    if not isinstance(cuts, Sequence):
+        if (count := index_of(cuts)) <= 0:
+            raise ArgumentError(f"tensor_split: the number of sections must be positive, not {count}")
+        cuts = [part * (extent // count) + min(part, extent % count) for part in range(1, count)]
+    bounds = itertools.pairwise((0, *cuts, None))
+    return tuple(call("slice", input, dim=dim, start=start, stop=stop) for start, stop in bounds)
+
+
+@numpy_keywords
+def diff(
+    input: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None
+) -> Tensor:
+    axis = _axis("diff", input, dim)
+    if n < 0:
+        raise ArgumentError(f"diff: the order n must not be negative, but is {n}")
+    if not n:
+        return call("clone", input)
+    parts = [each for each in (prepend, input, append) if each is not None]
+    input = cat(parts, axis) if len(parts) > 1 else input
+    for _ in range(n):
+        later, earlier = call("slice", input, dim=axis, start=1), call("slice", input, dim=axis, stop=-1)
+        input = call("logical_xor" if input.dtype is boolean else "sub", later, earlier)
+    return input
+
+
+def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
+    """`k` quarter turns, from the first of two axes towards the second."""
+    axes = [_axis("rot90", input, dim) for dim in dims]
+    if len(axes) != 2 or axes[0] == axes[1]:
+        raise ArgumentError(f"rot90: dims must be two different axes, not {dims}")
+    if not k % 4:
+        return call("clone", input)
+    return flip(input, axes) if k % 4 == 2 else transpose(flip(input, [axes[k % 4 == 1]]), *axes)
+
+
+@numpy_keywords
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     return tuple(select(input, dim, index) for index in range(input.shape[_axis("unbind", input, dim)]))
 
@@ -145,6 +196,7 @@ def roll(input: Tensor, shifts: Ints, dims: Ints | None = None) -> Tensor:
     return call("roll", input, shifts=shifts, dims=dims)
 
 
+@numpy_keywords
 def repeat_interleave(input: Tensor, repeats: int, dim: int | None = None) -> Tensor:
     return call("repeat_interleave", input, repeats=repeats, dim=dim)
 

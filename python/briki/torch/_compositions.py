@@ -111,14 +111,6 @@ def rsub(input: Tensor, other: Tensor | float, *, alpha: float = 1) -> Tensor:
     return briki.sub(other, input, alpha=alpha)
 
 
-def tensor_split(input: Tensor, indices: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
-    if isinstance(indices, int):
-        size, longer = divmod(input.shape[dim], indices)
-        indices = [part * size + min(part, longer) for part in range(1, indices)]
-    before = (slice(None),) * (dim % input.dim())
-    return tuple(input[(*before, slice(start, end))] for start, end in zip((0, *indices), (*indices, None)))
-
-
 def rearrange(tensor: Tensor, pattern: str, **sizes: int) -> Tensor:
     """That of einops, which Dynamo keeps as one node."""
     if "..." in pattern or not isinstance(tensor, Tensor):

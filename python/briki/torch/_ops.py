@@ -136,7 +136,6 @@ _METHODS: dict[str, Function] = {
     "view_as": briki.Tensor.reshape_as,
     "detach": briki.Tensor.detach,
     "bernoulli": _compositions.bernoulli,
-    "tensor_split": _compositions.tensor_split,
     "new_tensor": _compositions.new_tensor,
     **{name: getattr(briki, usual) for name, usual in _SYNONYMS.items()},
 }
