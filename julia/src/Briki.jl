@@ -15,7 +15,7 @@ export flatten, onecold, onehotbatch, batched_mul
 export logitcrossentropy, logitbinarycrossentropy, binarycrossentropy, mse, mae, huber_loss
 export Dense, Conv, CrossCor, ConvTranspose, Embedding, PReLU, Dropout, Upsample, PixelShuffle, OpLayer, SamePad
 export MaxPool, MeanPool, AdaptiveMaxPool, AdaptiveMeanPool, GlobalMaxPool, GlobalMeanPool
-export BatchNorm, InstanceNorm, GroupNorm, LayerNorm, Chain, SkipConnection, Parallel
+export BatchNorm, InstanceNorm, GroupNorm, LayerNorm, MultiHeadAttention, Chain, SkipConnection, Parallel
 export parameter, parameters, testmode!, trainmode!, vector_params, set_vars!
 export gradient, withgradient, backward!, custom_gradient, compile
 export SGD, Adam, AdamW, RMSProp, Schedule, GradScaler, zerograd!, step!, adjust!
@@ -53,6 +53,7 @@ include("fft.jl")
 include("einsum.jl")
 include("recurrent.jl")
 include("containers.jl")
+include("multi_head_attention.jl")
 include("parts.jl")
 include("models.jl")
 include("gradients.jl")
