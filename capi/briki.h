@@ -32,6 +32,7 @@ typedef struct bk_context bk_context;
 typedef struct bk_device bk_device;
 typedef struct bk_dict bk_dict;
 typedef struct bk_error bk_error;
+typedef struct bk_hook bk_hook;
 typedef struct bk_layer bk_layer;
 typedef struct bk_loan bk_loan;
 typedef struct bk_optimizer bk_optimizer;
@@ -262,6 +263,15 @@ BK_CHECKED bk_error *bk_custom_gradient(bk_context *context, bk_tensor *const *i
                                         bk_tensor *const *saved, int32_t saved_count, bk_tensor *const *results,
                                         int32_t result_count, bk_gradient_rule rule, bk_destructor destructor,
                                         void *user, bk_tensor **outputs);
+
+/* Gets a gradient, borrowed. May store a new reference to one of the same shape, type and device to take its place. */
+typedef bk_error *(*bk_gradient_hook)(void *user, bk_context *context, bk_tensor *grad, bk_tensor **replacement);
+/* Each backward pass calls `function` once the tensor's gradient is complete, after the hooks that were added earlier.
+ * The hook lasts until it is removed, whether or not `hook` is released. `destructor` may be null, and is not called if
+ * this fails. No backward pass through the tensor may be running on another thread, here or in bk_hook_remove. */
+BK_CHECKED bk_error *bk_tensor_add_hook(bk_context *context, bk_tensor *tensor, bk_gradient_hook function,
+                                        bk_destructor destructor, void *user, bk_hook **hook);
+BK_CHECKED bk_error *bk_hook_remove(bk_hook *hook);
 
 /* ---- Dictionaries: named tensors in order, and named strings beside them ---- */
 

@@ -1,6 +1,6 @@
 // Gradients.
 #include "capi/check.h"
-#include "core/autograd/node.h"
+#include "core/autograd/hooks.h"
 #include "core/ops/complex/complex.h"
 
 bk_error *bk_tensor_set_requires_grad(bk_tensor *tensor, int32_t requires_grad) {
@@ -129,4 +129,24 @@ bk_error *bk_custom_gradient(bk_context *context, bk_tensor *const *inputs, int3
         track_custom(&scope, (Tensors){inputs, input_count}, (Tensors){saved, saved_count},
                      (Tensors){results, result_count}, rule, destructor, user, made);
     return hand_over(&scope, made, result_count, outputs);
+}
+
+bk_error *bk_tensor_add_hook(bk_context *context, bk_tensor *tensor, bk_gradient_hook function,
+                             bk_destructor destructor, void *user, bk_hook **hook) {
+    EXPECT(context, context_kind);
+    EXPECT_TENSOR(tensor);
+    EXPECT_POINTER(function);
+    EXPECT_POINTER(hook);
+    Scope scope;
+    scope_open(&scope, context);
+    const Hook *made = hook_add(&scope, tensor, function, destructor, user);
+    if (made)
+        *hook = retain(made);
+    return scope_close(&scope);
+}
+
+bk_error *bk_hook_remove(bk_hook *hook) {
+    EXPECT(hook, hook_kind);
+    hook_remove(hook);
+    return NULL;
 }

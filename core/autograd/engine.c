@@ -1,5 +1,6 @@
 // The backward walk.
 #include "core/autograd/formulas.h"
+#include "core/autograd/hooks.h"
 #include "core/autograd/slices.h"
 #include "core/autograd/views.h"
 
@@ -165,14 +166,27 @@ static void add_to_sum(Scope *scope, Gather *gather, Tensor *grad) {
     gather->sum = retain(grad);
 }
 
-// In a scope of its own, so that the sum is known to be unshared.
-static void add_slices_to_sum(Scope *outer, Gather *gather) {
-    if (!gather->slices || !gather->slices->parts.count)
+static void add_slices_to_sum(Scope *scope, Gather *gather) {
+    const char *origin = scope->origin;
+    scope->origin = "slice";
+    if (gather->slices && gather->slices->parts.count)
+        add_to_sum(scope, gather, slices_join(scope, gather->slices));
+    scope->origin = origin;
+}
+
+// Once all its parts have arrived. In a scope of its own, so that the sum is known to be unshared.
+static void complete_sum(Scope *outer, Gather *gather, Hook *hooks, int output) {
+    if (!gather->slices && !hooks)
         return;
     Scope scope;
     scope_nest(&scope, outer);
-    scope.origin = "slice";
-    add_to_sum(&scope, gather, slices_join(&scope, gather->slices));
+    add_slices_to_sum(&scope, gather);
+    Tensor *sum = gather->sum && hooks && !scope.error ? scope_own(&scope, retain(gather->sum)) : NULL;
+    if (sum) {
+        release(sum);
+        gather->sum = NULL;
+        add_to_sum(&scope, gather, hooks_run(&scope, hooks, output, sum));
+    }
     scope_check(outer, scope_close(&scope));
 }
 
@@ -203,7 +217,7 @@ static void settle_leaf(Scope *scope, Walk *walk, Edge edge) {
     Gather *gather = edge.leaf ? gather_of(walk, edge) : NULL;
     if (!gather || --gather->awaited)
         return;
-    add_slices_to_sum(scope, gather);
+    complete_sum(scope, gather, edge.leaf->hooks, 0);
     if (!gather->sum || !(walk->accumulates || walk->targets) || scope->error)
         return;
     if (walk->targets) {
@@ -239,6 +253,9 @@ static void run_rule(Scope *scope, Walk *walk, Node *node, const Gather *outputs
         any |= (dy[i] = outputs[i].sum) != NULL;
     if (!any)
         return;
+    for (int i = 0; i < node->output_count && node->hooks; i++)
+        if (dy[i] && outputs[i].asked)
+            dy[i] = hooks_run(scope, node->hooks, i, dy[i]);
     if (slice_of_node(node) && !scope->context->modes[BK_MODE_GRAD]) {
         deliver_slice(scope, gather_of(walk, node->edges[0]), node, dy[0]);
         return;
@@ -264,8 +281,9 @@ static void pass_node(Scope *scope, Walk *walk, int position, int flags) {
     Scope stage;
     scope_nest(&stage, scope);
     stage.origin = node->name;
+    // As in PyTorch, a gradient that is asked for and also passed on is returned as it was before its hooks.
     for (int i = 0; i < node->output_count; i++)
-        add_slices_to_sum(&stage, &visit->outputs[i]);
+        complete_sum(&stage, &visit->outputs[i], visit->outputs[i].asked && visit->runs ? NULL : node->hooks, i);
     if (visit->runs && !stage.error)
         run_rule(&stage, walk, node, visit->outputs);
     if (!scope_check(scope, scope_close(&stage)))
@@ -290,7 +308,10 @@ static void pass_node(Scope *scope, Walk *walk, int position, int flags) {
 
 static bool calls_back(const Walk *walk) {
     for (int i = 0; i < walk->nodes.count; i++)
-        if (walk->nodes.items[i]->attachment)
+        if (walk->nodes.items[i]->attachment || hooks_exist(walk->nodes.items[i]->hooks))
+            return true;
+    for (int i = 0; i < walk->leaf_count; i++)
+        if (hooks_exist(walk->leaves[i].leaf->hooks))
             return true;
     return false;
 }

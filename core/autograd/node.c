@@ -32,6 +32,7 @@ static void destroy_nodes(void *first) {
             drop_edge(&node->edges[i], &dead);
         for (int i = 0; i < node->output_count; i++)
             release(node->sinks[i]);
+        release(node->hooks);
         release(node->attachment);
         release(node->stamp.routines);
         free(node);

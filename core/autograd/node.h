@@ -41,7 +41,8 @@ struct Node {
     Edge *edges;
     Spec *specs;
     Saved *saved;
-    Tensor **sinks; // for each output that retains its gradient, a bare handle whose slot holds it
+    Tensor **sinks;        // for each output that retains its gradient, a bare handle whose slot holds it
+    struct bk_hook *hooks; // on its outputs
     void *payload;
     size_t payload_bytes;
     void *attachment; // an object that the payload needs, or null

@@ -9,6 +9,7 @@ static void destroy_tensor(void *object) {
     release(tensor->node);
     release(tensor->grad);
     release(tensor->hook);
+    release(tensor->hooks);
     release(tensor->base);
     free(tensor);
 }

@@ -38,8 +38,9 @@ struct bk_tensor {
     Node *node;
     Tensor *grad;
     GradHook *hook;
-    Tensor *base;     // the tensor whose history an in-place change of this view rewrites
-    uint32_t history; // counts such rewrites; a view holds the count that its node was made at
+    struct bk_hook *hooks; // the caller's own, on a leaf
+    Tensor *base;          // the tensor whose history an in-place change of this view rewrites
+    uint32_t history;      // counts such rewrites; a view holds the count that its node was made at
 };
 
 extern const ObjectKind tensor_kind;

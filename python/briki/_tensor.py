@@ -20,8 +20,9 @@ from briki._functions.methods import Methods
 from briki._library import OUT, Handle, checked
 from briki._printing import tensor_repr
 from briki._types import DTYPES, Size, check_memory_format, device_at
+from briki.autograd._hooks import TensorHook
 from briki.autograd._walk import backward
-from briki.errors import Error, OutOfRangeError, ShapeError, Unsupported, WrongTypeError
+from briki.errors import Error, OutOfRangeError, ShapeError, WrongTypeError
 
 if TYPE_CHECKING:
     from builtins import bool as Bool
@@ -219,8 +220,8 @@ class Tensor(Methods, InPlace):
     def retain_grad(self) -> None:
         _retain_grad(self._handle)
 
-    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> None:
-        raise Unsupported("register_hook: use retain_grad() to see a gradient, or autograd.Function to change it")
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> TensorHook:
+        return TensorHook(self, hook)
 
     def backward(
         self,

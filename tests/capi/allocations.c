@@ -127,6 +127,48 @@ static bk_error *compiled_module(const Subject *subject, float *result) {
     return error;
 }
 
+static bk_error *keep_gradient(void *user, bk_context *context, bk_tensor *grad, bk_tensor **replacement) {
+    (void)user, (void)context, (void)grad, (void)replacement;
+    return NULL;
+}
+
+// Spelled out, over two slices of a weight that has a hook.
+static bk_error *attention(const Subject *subject, float *result) {
+    static const struct {
+        const char *op, *attrs;
+        int inputs[2]; // earlier values, of which the weight is 1
+    } calls[] = {{"flatten", "start_dim=2", {1}}, {"slice", "stop=4", {2}},
+                 {"slice", "start=4", {2}},       {"transpose", "dim0=1 dim1=2", {4}},
+                 {"matmul", NULL, {3, 5}},        {"softmax", NULL, {6}},
+                 {"matmul", NULL, {7, 4}},        {"sum", NULL, {8}}};
+    bk_context *context = context_of(subject);
+    bk_tensor *values[COUNT(calls) + 3] = {0}, **loss = &values[COUNT(calls) + 1];
+    bk_hook *hook = NULL;
+    bk_error *error = bk_dict_get(subject->state, "0.weight", &values[1]);
+    error = error ? error : bk_tensor_add_hook(context, values[1], keep_gradient, NULL, NULL, &hook);
+    error = error ? error : bk_plan_enter(context, subject->plan, NULL, 0);
+    const bool has_entered = !error;
+    for (int i = 0; i < COUNT(calls) && !error; i++) {
+        bk_attrs *attrs = NULL;
+        bk_tensor *inputs[] = {values[calls[i].inputs[0]], values[calls[i].inputs[1]]};
+        error = bk_attrs_new(calls[i].attrs, &attrs);
+        error = error ? error : bk_call(context, calls[i].op, inputs, inputs[1] ? 2 : 1, attrs, &values[i + 2], 1);
+        bk_release(attrs);
+    }
+    error = error ? error : bk_gradients(context, loss, NULL, 1, &values[1], 1, 0, loss + 1);
+    for (bk_tensor **value = values; value <= loss; value++)
+        bk_release(*value);
+    if (has_entered && error)
+        bk_release(bk_plan_abort(context));
+    error = error ? error : bk_plan_leave(context, -1, NULL, 0, NULL);
+    error = error ? error : sum_up(subject, loss[1], result);
+    if (hook)
+        must(bk_hook_remove(hook));
+    bk_release(hook);
+    bk_release(loss[1]);
+    return error;
+}
+
 static bk_error *load(const Subject *subject, float *result) {
     bk_dict *loaded = NULL;
     bk_tensor *weight = NULL;
@@ -382,6 +424,7 @@ int main(int count, char **arguments) {
                    {"a deferred step", vouched_step},
                    {"compiled inference", compiled_inference},
                    {"a compiled module's backward", compiled_module},
+                   {"attention that is found and fused", attention},
                    {"a save", save},
                    {"a load", load},
                    {"reading a file of PyTorch's", load_pytorch},

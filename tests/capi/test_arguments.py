@@ -31,7 +31,10 @@ class Call:
         self.name, self.outputs = op["name"], int(bool(op["outputs"]))
 
     def inputs(self):
-        return [briki.ones(shape, dtype=fixed or self.dtype, device=tap.DEVICE) for shape, fixed in self.specs]
+        return [
+            None if shape is None else briki.ones(shape, dtype=fixed or self.dtype, device=tap.DEVICE)
+            for shape, fixed in self.specs
+        ]
 
     def replacing(self, position, value):
         return [value if at == position else each for at, each in enumerate(self.inputs())]
@@ -76,7 +79,7 @@ def test_inputs(op):
     assert call.error([]) and ("..." in op["inputs"] or call.error(call.inputs() * 9))
     for position, (shape, fixed) in enumerate(call.specs):
         others = [briki.ones(each, dtype=fixed or call.dtype, device=tap.DEVICE) for each in shapes]
-        others += [briki.ones(shape, dtype=each, device=tap.DEVICE) for each in TYPES.values()]
+        others += [briki.ones(shape, dtype=each, device=tap.DEVICE) for each in TYPES.values() if shape is not None]
         for other in (*others, None, 1, 1.0):
             call.error(call.replacing(position, other))
         if shape and sum(bool(each) for each, _ in call.specs) > 1 and op["name"] != "copy":

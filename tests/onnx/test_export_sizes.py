@@ -192,10 +192,12 @@ SIZED_BY_VALUES = ("nms", "nonzero", "unique")
 def test_an_op_knows_where_its_batch_goes(op):
     """Otherwise all later sizes would be read from the file's tensors, and declared dynamic."""
     (specs, attrs), dtype = working_sample(op)
-    inputs, shapes = [briki.ones(shape, dtype=own or dtype, device=tap.DEVICE) for shape, own in specs], []
+    inputs = [briki.ones(shape, dtype=own or dtype, device=tap.DEVICE) for shape, own in specs if shape is not None]
+    shapes = []
 
     def model(*tensors):
-        y = call(op["name"], *tensors, **attrs)
+        given = iter(tensors)
+        y = call(op["name"], *(None if shape is None else next(given) for shape, _ in specs), **attrs)
         shapes.append(str(y.shape))
         return y
 

@@ -7,6 +7,7 @@ import re
 import numpy as np
 
 import briki
+from briki import _context
 from briki.nn import functional as F
 from tests.plans.twins import CALLS, compare, settle
 from tests.support import tap
@@ -65,6 +66,11 @@ def baddbmm(x, q, k, v):
     return briki.baddbmm(x.bias[0], q, k.mT, beta=0.5, alpha=SCALE).softmax(-1).bmm(v)
 
 
+def einsum(x, q, k, v):
+    scores = briki.einsum("bhid,bhjd->bhij", q, k) * SCALE
+    return briki.einsum("bhij,bhjd->bhid", scores.softmax(-1), v).contiguous()
+
+
 def shared_keys(x, q, k, v):
     k, v = (each[:, :1, None].expand(B, 1, H, L, D).reshape(B, H, L, D) for each in (k, v))
     return (q @ k.mT * SCALE).softmax(-1) @ v
@@ -83,6 +89,7 @@ FUSED = {
     "merged heads, with dropout": merged_heads,
     "in place": in_place,
     "baddbmm": baddbmm,
+    "einsum": einsum,
     "repeated keys": shared_keys,
     "broadcast keys": lambda x, q, k, v: (q @ k[:1, :1].mT).softmax(-1) @ v[0],
     "rows filled throughout": lambda x, q, k, v: (q @ k.mT + x.bias).masked_fill(x.padding, -1e9).softmax(-1) @ v,
@@ -181,9 +188,9 @@ def test_the_query_key_and_value_are_not_copied():
     x = Inputs()
     with briki.no_grad():
         q, k, v = x.heads()
-        compiled = briki.compile(lambda: [attend(x, q, k, v) for attend in (swin, merged_heads, shared_keys)])
+        compiled = briki.compile(lambda: [attend(x, q, k, v) for attend in (swin, merged_heads, shared_keys, einsum)])
         settle(compiled)
-    origins = re.findall(r" (mul|contiguous|reshape) +map +map \[([\d, ]+)\]", compiled.explain())
+    origins = re.findall(r" (mul|reshape|einsum) +map +map \[([\d, ]+)\]", compiled.explain())
     assert all(math.prod(map(int, shape.split(","))) < q.numel() for _, shape in origins), compiled.explain()
 
 
@@ -205,6 +212,11 @@ def retained(loss, tensor, x):
     return tensor.grad
 
 
+def hooked(loss, tensor, x):
+    tensor.register_hook(lambda grad: grad * 3)
+    return briki.autograd.grad(loss, x.packed)[0]
+
+
 def second_derivative(loss, tensor, x):
     (first,) = briki.autograd.grad(loss, x.packed, create_graph=True)
     return briki.autograd.grad(first.square().sum(), tensor)[0]
@@ -216,6 +228,7 @@ def in_the_loss(loss, tensor, x):
 
 USES = {
     "retain_grad": retained,
+    "a hook": hooked,
     "grad": lambda loss, tensor, x: briki.autograd.grad(loss, tensor)[0],
     "a second derivative": second_derivative,
     "a term of the loss": in_the_loss,
@@ -293,6 +306,18 @@ def test_a_row_of_minus_infinity_gives_nan():
     assert out[3].isnan().all() and not out[:3].isnan().any() and heavy_jobs(compiled) == {"attention": 1}
 
 
+def test_padding_that_is_filled_may_hold_nan():
+    x = Inputs()
+    q, k, v = (each.detach() for each in x.heads())
+    q, k = q.masked_fill(x.padding.all(-1, keepdim=True), math.nan), k.masked_fill(x.padding.mT, math.nan)
+
+    def attend():
+        return (q @ k.mT).masked_fill(x.padding, -1e9).softmax(-1) @ v
+
+    assert not attend().isnan().any()
+    tap.close(briki.compile(attend)(), attend(), 1e-9)
+
+
 def test_a_scale_that_keeps_changing_needs_no_new_plans():
     q, k, v = (each.detach() for each in Inputs().heads())
     compiled = briki.compile(lambda scale: (q @ k.mT * scale).softmax(-1) @ v)
@@ -300,6 +325,15 @@ def test_a_scale_that_keeps_changing_needs_no_new_plans():
         scale = 0.41 + step / 100
         tap.close(compiled(scale), (q @ k.mT * scale).softmax(-1) @ v, 1e-9)
     assert heavy_jobs(compiled) == {"attention": 1}
+
+
+def test_the_arithmetic_is_counted_once():
+    q, k, v = (each.detach() for each in Inputs().heads())
+    compiled = briki.compile(lambda: (q @ k.mT).softmax(-1) @ v)
+    for _ in range(CALLS):
+        before = _context.get_mode(_context.FLOPS)
+        compiled()
+        assert _context.get_mode(_context.FLOPS) - before == 4 * B * H * L * L * D
 
 
 def test_half_types_with_a_wider_softmax():

@@ -145,12 +145,29 @@ static Terms collect_terms(Scope *scope, const Chain *chain, Device *device) {
         add_stage(scope, &terms, stage,
                   input ? in_batch(scope, to_device(scope, input, device), &stage->result, &chain->batch) : NULL);
     }
-    if (terms.filled && chain->has_finite_fill) { // a row that is filled throughout ignores its query
-        Tensor *blind = formula_with(scope, "filled: min(filled)", TENSORS(terms.filled),
-                                     OPTIONS(.compute = BK_F32, .axes = AXIS(terms.filled->rank - 1)));
-        terms.factor = FORMULA(scope, "blind, factor: blind ? 0 : factor", blind, or_number(scope, terms.factor, 1));
-    }
     return terms;
+}
+
+// Zeros in place of the tokens whose scores are all filled. `axis` is that of the other tokens in the scores.
+static Tensor *without_filled(Scope *scope, Tensor *tokens, Tensor *filled, int axis) {
+    if (scope->error)
+        return tokens;
+    const int last = filled->rank - 1;
+    Tensor *all =
+        formula_with(scope, "filled: min(filled)", TENSORS(filled), OPTIONS(.compute = BK_F32, .axes = AXIS(axis)));
+    return formula_with(scope, "x, all: all ? 0 : x",
+                        TENSORS(tokens, axis == last ? all : transpose(scope, all, axis, last)),
+                        OPTIONS(.compute = tokens->dtype));
+}
+
+// A bias cannot hide all that a fill does: a query whose row is filled with a finite value attends evenly, and a key
+// that is padding may hold anything, even NaN. A square mask that all matrices share marks no padding.
+static void hide_filled_tokens(Scope *scope, const Chain *chain, Tensor *filled, Tensor **inputs) {
+    const int rows = filled->rank - 2;
+    if (chain->has_finite_fill)
+        inputs[0] = without_filled(scope, inputs[0], filled, rows + 1);
+    if (shape_product(filled->shape, rows) > 1 || filled->shape[rows] != filled->shape[rows + 1])
+        inputs[1] = without_filled(scope, inputs[1], filled, rows);
 }
 
 // A job's scale is part of its plan. Any but the usual ones may change from call to call, and goes into the query.
@@ -196,6 +213,8 @@ Tensor *fuse_attention(Scope *scope, Spotter *spotter, const Stage *probabilitie
                                                             : dtype_lane(result.dtype);
     const Terms terms = collect_terms(scope, &chain, result.device);
     const double scale = prepare_inputs(scope, spotter, &terms, dtype, inputs);
+    if (terms.filled)
+        hide_filled_tokens(scope, &chain, terms.filled, inputs);
     if (terms.bias)
         inputs[3] = terms.bias->dtype == dtype ? terms.bias : cast(scope, terms.bias, dtype_lane(dtype));
     spotter->last_key = dropout ? dropout->key : 0;

@@ -1,6 +1,7 @@
 // The history of a fused result. Its gradient skips the scores and probabilities, which is wrong for a caller who wants
 // theirs. So the result keeps both histories for as long as the capture can still choose: each backward pass inside it
 // takes the one that it needs, and before the jobs run, the spelled-out one is dropped if nobody else can reach it.
+#include "core/autograd/hooks.h"
 #include "core/plan/attention/notes.h"
 
 static Edge held_edge(Scope *scope, Tensor *tensor) {
@@ -51,7 +52,7 @@ static bool needs_spelled(const Fork *fork, const Nodes *skipped) {
     bool needs = false;
     for (int i = 0; i < skipped->count; i++)
         for (int j = 0; j < skipped->items[i]->output_count; j++)
-            needs |= skipped->items[i]->sinks[j] != NULL;
+            needs |= skipped->items[i]->sinks[j] || hooks_exist(skipped->items[i]->hooks);
     for (int i = 0; i < COUNT_OF(fork->saved); i++)
         needs |= !reading_holds(fork->saved[i]);
     return needs;

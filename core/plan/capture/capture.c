@@ -137,6 +137,16 @@ static void *before_call(Scope *scope, const Op *op, Tensors inputs) {
     return capture->observer.tracer ? NULL : spotter_before_call(scope, &capture->spotter, op, inputs, trusts_host);
 }
 
+// A fused op does the arithmetic that has been counted for the products which it replaces.
+static void after_call(Scope *scope, void *pending, Attrs attrs, Tensor **result, bool in_place) {
+    Log *log = &capture_of(scope->context)->segment->log;
+    const double logged = log->flops;
+    const int64_t counted = scope->context->modes[BK_MODE_FLOPS];
+    spotter_after_call(scope, pending, attrs, result, in_place);
+    log->flops = MIN(log->flops, logged);
+    scope->context->modes[BK_MODE_FLOPS] = counted;
+}
+
 static void before_backward(Scope *scope, Tensors sources, bool creates_graph) {
     spotter_before_backward(scope, capture_of(scope->context)->spotter, sources, creates_graph);
 }
@@ -185,7 +195,7 @@ static const ObserverCalls observer_calls = {
     .keep_original = capture_keep_original,
     .submit = log_call,
     .before_call = before_call,
-    .after_call = spotter_after_call,
+    .after_call = after_call,
     .before_backward = before_backward,
 };
 

@@ -1,4 +1,5 @@
 // Building guards: listing what a capture uses from outside, so that a replay can find and check its successors.
+#include "core/autograd/hooks.h"
 #include "core/plan/capture/capture.h"
 
 void capture_start_entry(Scope *scope, Capture *capture, uint64_t key) {
@@ -54,6 +55,7 @@ int capture_add_guard(Scope *scope, Capture *capture, Tensor *tensor, int source
         guard.needs_grad = needs_grad(tensor);
         guard.is_leaf = !tensor_producer(tensor);
         guard.hook = tensor->hook;
+        guard.has_hooks = hooks_exist(tensor->hooks);
         guard.edge = (Edge){tensor->node, NULL, tensor->output};
     }
     if (scope->error || !scope_check_memory(scope, ARRAY_PUSH(&capture->entry->guards, guard)))

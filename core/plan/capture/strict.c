@@ -9,6 +9,7 @@ static Tensor *stand_in_for(Scope *scope, Capture *capture, int position) {
     stand_in->is_complex = input->is_complex;
     stand_in->requires_grad = needs_grad(input);
     const bool is_leaf = !tensor_producer(input);
+    stand_in->hooks = is_leaf ? retain(input->hooks) : NULL;
     stand_in->grad = is_leaf ? retain(input->grad) : NULL;
     const int number = capture_add_guard(scope, capture, stand_in, BY_ARGUMENT, position);
     if (number >= 0) {

@@ -49,7 +49,8 @@ typedef struct {
     TensorMeta view;
     bool needs_grad, is_leaf;
     const GradHook *hook;
-    Edge edge; // its history, only to be compared during the capture
+    bool has_hooks; // of the caller's, which no replay could run
+    Edge edge;      // its history, only to be compared during the capture
 
     bool grad_read, grad_set;
     Tensor *grad_before; // to put back at the end of a strict capture

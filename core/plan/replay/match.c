@@ -1,11 +1,13 @@
 // Finding the tensors for a replay, and checking an entry's guards on them.
+#include "core/autograd/hooks.h"
 #include "core/plan/replay/entry.h"
 
 bool guard_holds(const Guard *guard, const Tensor *tensor) {
     const Spec *spec = &guard->view.spec;
     if (tensor->dtype != spec->dtype || tensor->device != spec->device || tensor->rank != spec->rank ||
         tensor->is_complex != guard->view.is_complex || needs_grad(tensor) != guard->needs_grad ||
-        (guard->grad_set && tensor->hook != guard->hook))
+        (guard->grad_set && tensor->hook != guard->hook) ||
+        (tensor->hooks && !guard->has_hooks && hooks_exist(tensor->hooks)))
         return false;
     for (int axis = 0; axis < spec->rank; axis++)
         if (tensor->shape[axis] != spec->shape[axis] ||

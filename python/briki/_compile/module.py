@@ -8,7 +8,7 @@ from typing import Any
 from briki._compile.function import CompiledFunction
 from briki._compile.survey import Wrapper
 from briki.errors import WrongTypeError
-from briki.nn.modules.module import Module
+from briki.nn.modules.module import _REGISTRIES, Module
 
 
 class CompiledModule(Module, Wrapper):
@@ -19,8 +19,7 @@ class CompiledModule(Module, Wrapper):
     _compiled: CompiledFunction
 
     def __init__(self, module: Module) -> None:
-        shared = ("_parameters", "_buffers", "_modules", "_forward_pre_hooks", "_forward_hooks")
-        vars(self).update({name: vars(module)[name] for name in (*shared, "_non_persistent_buffers_set")})
+        vars(self).update({name: vars(module)[name] for name in (*_REGISTRIES, "_non_persistent_buffers_set")})
         vars(self).update(_orig_mod=module, _compiled=CompiledFunction(module))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -18,6 +18,7 @@ import numpy as np
 from briki import _context, _modes, _types
 from briki._library import Handle
 from briki._tensor import Tensor
+from briki.autograd._hooks import TensorHook
 
 # ---- Python code ----
 
@@ -49,6 +50,7 @@ STATEFUL_CODE = {
     **{id(each.__code__): "changes a setting of the whole process" for each in _SETTINGS},
     id(_modes.are_deterministic_algorithms_enabled.__code__): "reads a setting of the whole process",
     id(Tensor.retain_grad.__code__): "retains a gradient",
+    id(TensorHook.remove.__code__): "removes a hook",
 }
 # The variables of `_types` that trusted code reads.
 DEFAULTS = ("_default_dtype", "_current_gpu")

@@ -10,8 +10,8 @@ from briki import _types
 from briki._functions.conversions import parse_destination
 from briki._tensor import Tensor
 from briki._watch import note_change
-from briki.errors import Unsupported
 from briki.nn.modules import _state
+from briki.nn.modules._backward_hooks import BackwardHooks
 from briki.nn.modules._registry import Registry, RemovableHandle
 from briki.nn.parameter import Parameter
 
@@ -20,7 +20,7 @@ Hook = Callable[..., Any]
 Members = Callable[["Module"], Mapping[str, Any]]
 
 _MEMBERS = ("_parameters", "_buffers", "_modules")
-_REGISTRIES = (*_MEMBERS, "_forward_pre_hooks", "_forward_hooks")
+_REGISTRIES = (*_MEMBERS, "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 class Module:
@@ -32,6 +32,8 @@ class Module:
     _modules: Registry[str, Any]
     _forward_pre_hooks: Registry[int, tuple[Hook, bool]]  # the flag: the hook also takes keyword arguments
     _forward_hooks: Registry[int, tuple[Hook, bool]]
+    _backward_pre_hooks: Registry[int, tuple[Hook, bool]]
+    _backward_hooks: Registry[int, tuple[Hook, bool]]
     _non_persistent_buffers_set: set[str]
     _version = 1  # of the keys and values in this module's state, for `_load_from_state_dict`
 
@@ -51,18 +53,20 @@ class Module:
             raise NotImplementedError(f'Module [{type(self).__name__}] is missing the required "forward" function')
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not (self._forward_pre_hooks or self._forward_hooks):
+        if not (self._forward_pre_hooks or self._forward_hooks or self._backward_pre_hooks or self._backward_hooks):
             return self.forward(*args, **kwargs)
         for hook, with_kwargs in tuple(self._forward_pre_hooks.values()):
             if with_kwargs:
                 args, kwargs = hook(self, args, kwargs) or (args, kwargs)
             elif (changed := hook(self, args)) is not None:
                 args = changed if isinstance(changed, tuple) else (changed,)
+        backward = BackwardHooks(self, args) if self._backward_pre_hooks or self._backward_hooks else None
+        args = backward.on_inputs(args) if backward else args
         output = self.forward(*args, **kwargs)
         for hook, with_kwargs in tuple(self._forward_hooks.values()):
             changed = hook(self, args, kwargs, output) if with_kwargs else hook(self, args, output)
             output = output if changed is None else changed
-        return output
+        return backward.on_output(output) if backward else output
 
     def _add_hook(self, hooks: Registry[int, Any], hook: Hook, prepend: bool, with_kwargs: bool) -> RemovableHandle:
         handle = RemovableHandle(hooks)
@@ -79,7 +83,14 @@ class Module:
         return self._add_hook(self._forward_hooks, hook, prepend, with_kwargs)
 
     def register_full_backward_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
-        raise Unsupported("backward hooks: call retain_grad() on the output in a forward hook, or use autograd.grad")
+        """`hook(module, grad_input, grad_output)` may return other gradients for the positional inputs."""
+        return self._add_hook(self._backward_hooks, hook, prepend, False)
+
+    register_backward_hook = register_full_backward_hook
+
+    def register_full_backward_pre_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
+        """`hook(module, grad_output)` may return other gradients for the outputs."""
+        return self._add_hook(self._backward_pre_hooks, hook, prepend, False)
 
     # ---- Members ----
 
@@ -150,7 +161,7 @@ class Module:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        vars(self).update({name: Registry(self, state[name]) for name in _REGISTRIES})
+        vars(self).update({name: Registry(self, state.get(name, ())) for name in _REGISTRIES})
 
     # ---- Walks ----
 
