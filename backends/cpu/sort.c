@@ -23,7 +23,7 @@ typedef struct {
     int64_t rows, length, k;
     bool shares_rows; // all threads work on one row at a time
     Spread spread;
-    size_t histograms_at, parts_at;
+    size_t histograms_at, parts_at, dealt_values_at, dealt_indices_at;
 } Sort;
 
 typedef struct {
@@ -46,7 +46,10 @@ typedef struct {
     const Sort *kernel;
     const Launch *launch;
     int64_t row;
-    Digit digit; // of the first pass
+    // For a shared row: its first pass, and where that leaves the elements.
+    Digit digit;
+    char *dealt_values;
+    int64_t *dealt_indices;
 } Call;
 
 static Range widen(Range range, uint64_t key) { return (Range){MIN(range.low, key), MAX(range.high, key)}; }
@@ -108,22 +111,22 @@ static const char *row_of(const Call *call) {
     return (const char *)call->launch->args[0].pointer + call->row * self->length * dtype_size(self->dtype);
 }
 
-// Runs its statement for the `key` of each element `i` in a range of the call's row. Common types get their own loops.
-#define FOR_KEYS(call, start, end, ...)                                                                                \
+// Runs its statement for the `key` of each element `i` in a range of `values`. Common types get their own loops, in
+// which `dtype` is a constant.
+#define FOR_KEYS(sort, values, start, end, ...)                                                                        \
     do {                                                                                                               \
-        const void *row = row_of(call);                                                                                \
-        const uint64_t flip = (call)->kernel->flip;                                                                    \
-        const DType dtype = (call)->kernel->dtype;                                                                     \
-        if (dtype == BK_F32)                                                                                           \
+        const char *row = (values);                                                                                    \
+        const uint64_t flip = (sort)->flip;                                                                            \
+        if ((sort)->dtype == BK_F32)                                                                                   \
             FOR_TYPED_KEYS(BK_F32, start, end, __VA_ARGS__)                                                            \
-        else if (dtype == BK_I64)                                                                                      \
+        else if ((sort)->dtype == BK_I64)                                                                              \
             FOR_TYPED_KEYS(BK_I64, start, end, __VA_ARGS__)                                                            \
         else                                                                                                           \
-            FOR_TYPED_KEYS(dtype, start, end, __VA_ARGS__)                                                             \
+            FOR_TYPED_KEYS((sort)->dtype, start, end, __VA_ARGS__)                                                     \
     } while (0)
-#define FOR_TYPED_KEYS(dtype, start, end, ...)                                                                         \
-    for (int64_t i = (start), stop = (end); i < stop; i++) {                                                           \
-        const uint64_t key = ascending_key(row, dtype, i) ^ flip;                                                      \
+#define FOR_TYPED_KEYS(type, start, end, ...)                                                                          \
+    for (int64_t i = (start), stop = (end), dtype = (type); i < stop; i++) {                                           \
+        const uint64_t key = ascending_key(row, (DType)dtype, i) ^ flip;                                               \
         __VA_ARGS__;                                                                                                   \
     }
 
@@ -137,11 +140,11 @@ static void store_places(const Call *call, const SortEntry *entries, int64_t sta
     const char *row = row_of(call);
     char *values = (char *)call->launch->args[1].pointer + call->row * self->k * size;
     int64_t *indices = (int64_t *)call->launch->args[2].pointer + call->row * self->k;
-    for (int64_t place = start, stop = MIN(end, self->k); place < stop; place++) {
-        const uint64_t key = entries[place].key ^ flip, bits = key ^ (sign | (uint64_t)((int64_t)~key >> 63));
+    for (int64_t place = start, stop = MIN(end, self->k); place < stop; place++, entries++) {
+        const uint64_t key = entries->key ^ flip, bits = key ^ (sign | (uint64_t)((int64_t)~key >> 63));
         double value;
         memcpy(&value, &bits, sizeof value);
-        indices[place] = entries[place].index;
+        indices[place] = entries->index;
         if (dtype == BK_I64)
             ((int64_t *)values)[place] = (int64_t)(key ^ sign);
         else if (dtype == BK_F32 && value != 0 && value == value)
@@ -149,7 +152,7 @@ static void store_places(const Call *call, const SortEntry *entries, int64_t sta
         else if (dtype == BK_F64 && value != 0 && value == value)
             ((double *)values)[place] = value;
         else
-            memcpy(values + place * size, row + entries[place].index * size, (size_t)size);
+            memcpy(values + place * size, row + entries->index * size, (size_t)size);
     }
 }
 
@@ -164,7 +167,7 @@ static void sort_rows(void *context, int64_t task, int worker) {
     SortEntry *entries = (SortEntry *)call.launch->workspace + 2 * self->length * worker;
     const int64_t end = part_start(self->rows, self->spread.tasks, task + 1);
     for (call.row = part_start(self->rows, self->spread.tasks, task); call.row < end; call.row++) {
-        FOR_KEYS(&call, 0, self->length, entries[i] = (SortEntry){key, i});
+        FOR_KEYS(self, row_of(&call), 0, self->length, entries[i] = (SortEntry){key, i});
         sort_entries(entries, entries + self->length, self->length, histograms_of(&call, worker));
         store_places(&call, entries, 0, self->k);
     }
@@ -181,7 +184,8 @@ static void measure_part(void *context, int64_t part, int worker) {
     (void)worker;
     const Call *call = context;
     Range range = {UINT64_MAX, 0};
-    FOR_KEYS(call, first_of_part(call, part), first_of_part(call, part + 1), range = widen(range, key));
+    FOR_KEYS(call->kernel, row_of(call), first_of_part(call, part), first_of_part(call, part + 1),
+             range = widen(range, key));
     parts_of(call)[part].range = range;
 }
 
@@ -190,7 +194,8 @@ static void count_part(void *context, int64_t part, int worker) {
     const Call *call = context;
     const Digit digit = call->digit;
     int64_t *counts = memset(parts_of(call)[part].places, 0, sizeof(Histogram));
-    FOR_KEYS(call, first_of_part(call, part), first_of_part(call, part + 1), counts[bucket_of(digit, key)]++);
+    FOR_KEYS(call->kernel, row_of(call), first_of_part(call, part), first_of_part(call, part + 1),
+             counts[bucket_of(digit, key)]++);
 }
 
 static void deal_part(void *context, int64_t part, int worker) {
@@ -198,26 +203,47 @@ static void deal_part(void *context, int64_t part, int worker) {
     const Call *call = context;
     const Digit digit = call->digit;
     int64_t *places = parts_of(call)[part].places;
-    SortEntry *entries = call->launch->workspace;
-    FOR_KEYS(call, first_of_part(call, part), first_of_part(call, part + 1),
-             entries[places[bucket_of(digit, key)]++] = (SortEntry){key, i});
+    char *values = call->dealt_values;
+    int64_t *indices = call->dealt_indices;
+    FOR_KEYS(call->kernel, row_of(call), first_of_part(call, part), first_of_part(call, part + 1), {
+        const int64_t place = places[bucket_of(digit, key)]++, size = dtype_size((DType)dtype);
+        memcpy(values + place * size, row + i * size, (size_t)size);
+        indices[place] = i;
+    });
 }
 
-// Sorts the buckets that start in this task's share of the places. They take turns in one spare, which stays in cache.
+// Sorts the buckets that start in this task's share of the places. They take turns in the same memory, which stays in
+// cache.
 static void sort_buckets(void *context, int64_t task, int worker) {
     const Call *call = context;
     const Sort *self = call->kernel;
     const int64_t *ends = parts_of(call)[self->spread.threads - 1].places;
     const int64_t first = part_start(self->k, self->spread.tasks, task);
     const int64_t end = part_start(self->k, self->spread.tasks, task + 1);
-    SortEntry *entries = call->launch->workspace, *spare = NULL;
+    SortEntry *entries = NULL;
     for (int64_t bucket = 0, start = 0; start < end; start = ends[bucket++]) {
         if (start < first)
             continue;
-        spare = spare ? spare : entries + self->length + start;
-        sort_entries(entries + start, spare, ends[bucket] - start, histograms_of(call, worker));
+        const int64_t count = ends[bucket] - start, *indices = call->dealt_indices + start;
+        entries = entries ? entries : (SortEntry *)call->launch->workspace + 2 * start;
+        FOR_KEYS(self, call->dealt_values + start * dtype_size(self->dtype), 0, count,
+                 entries[i] = (SortEntry){key, indices[i]});
+        sort_entries(entries, entries + count, count, histograms_of(call, worker));
         store_places(call, entries, start, ends[bucket]);
     }
+}
+
+// The first pass goes into the results if they have room, since fresh memory costs more than a pass over it.
+static void place_first_pass(Call *call) {
+    const Sort *self = call->kernel;
+    const Arg *args = call->launch->args;
+    char *workspace = call->launch->workspace;
+    const bool has_room = self->k == self->length;
+    const int64_t first = call->row * self->length;
+    call->dealt_values =
+        has_room ? (char *)args[1].pointer + first * dtype_size(self->dtype) : workspace + self->dealt_values_at;
+    call->dealt_indices =
+        has_room ? (int64_t *)args[2].pointer + first : (int64_t *)(workspace + self->dealt_indices_at);
 }
 
 static void sort_shared_row(Call *call) {
@@ -236,6 +262,7 @@ static void sort_shared_row(Call *call) {
             parts[part].places[bucket] = place;
             place += count;
         }
+    place_first_pass(call);
     parallel_for(threads, threads, deal_part, call);
     parallel_for(threads, self->spread.tasks, sort_buckets, call);
 }
@@ -270,6 +297,9 @@ bk_error *prepare_sort(const Job *job, Kernel **kernel) {
     reserve_bytes(bytes, (self->shares_rows ? 1 : workers) * 2 * (size_t)self->length * sizeof(SortEntry));
     self->histograms_at = reserve_bytes(bytes, workers * MOST_PASSES * sizeof(Histogram));
     self->parts_at = reserve_bytes(bytes, self->shares_rows ? workers * sizeof(Part) : 0);
+    const size_t dealt = self->shares_rows && self->k < self->length ? (size_t)self->length : 0;
+    self->dealt_values_at = reserve_bytes(bytes, dealt * (size_t)dtype_size(self->dtype));
+    self->dealt_indices_at = reserve_bytes(bytes, dealt * sizeof(int64_t));
     self->base.run = run;
     strcpy(self->base.algorithm, "radix sort");
     *kernel = &self->base;

@@ -58,7 +58,9 @@ static void run_randint(Scope *scope, Call *call) {
 static void run_randperm(Scope *scope, Call *call) {
     const int64_t count = attr_int(call->attrs, "n");
     const Spec spec = factory_spec_shaped(scope, call, BK_I64, 1, &count);
-    Tensor *keys = draw_uniform(scope, &(Spec){BK_F64, 1, {count}, spec.device}, 0, 1);
+    // Whole numbers fill a radix sort's buckets evenly.
+    Tensor *keys = draw(scope, "key, i, span, none: uniform(key, i) * span", &(Spec){BK_I64, 1, {count}, spec.device},
+                        BK_F64, number(scope, 0x1p53), NULL);
     call->out[0] = cast(scope, call_named(scope, "argsort", TENSORS(keys), NO_ATTRS), spec.dtype);
 }
 
