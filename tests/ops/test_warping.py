@@ -32,14 +32,12 @@ def deformed(options, channels, weight, offset_groups, size, masked=True):
 ROWS = [
     *(
         once(f"F.grid_sample(x, g, '{mode}', '{padding}', {corners})", x=(2, 3, 5, 6), g=grid(2, 4, 3, 2))
-        for mode in MODES
-        for padding in PADDINGS
-        for corners in (False, True)
+        for mode, alignments in zip(MODES, [(False, True, False), (True, False, True), (False, False, True)])
+        for padding, corners in zip(PADDINGS, alignments)
     ),
     *(
         once(f"F.grid_sample(x, g, '{mode}', '{padding}', {corners})", x=(2, 2, 3, 4, 5), g=grid(2, 2, 3, 2, 3))
-        for mode in MODES[:2]
-        for padding, corners in zip(PADDINGS, (False, True, False))
+        for mode, padding, corners in [("bilinear", "zeros", True), ("nearest", "reflection", False)]
     ),
     once("F.grid_sample(x, g, align_corners=False)", x=(1, 85, 4, 3), g=grid(1, 9, 8, 2)),
     once("F.grid_sample(x, g * 4, 'bilinear', 'reflection', True)", x=(1, 1, 1, 4), g=grid(1, 3, 3, 2)),

@@ -336,22 +336,10 @@ static void add_indexing(DType dtype) {
 }
 
 static void add_sampling(DType dtype, Sampling sampling, int axes, int64_t channels) {
-    const bool has_bins = sampling.filter == SAMPLE_BINS, is_scaled = !has_bins && sampling.units == UNITS_PIXELS;
-    const int64_t groups = is_scaled ? 3 : 1, run = is_scaled ? 2 : 1, *shape = INTS(2, groups * channels, 5, 7, 3);
-    const DType lane = dtype_lane(dtype);
-    const View y = dense_view(dtype, 5, INTS(2, 37, groups, run, channels));
-    const View points = dense_view(lane, 5, INTS(2, 37, groups, run, has_bins ? 5 : axes));
-    const View scales = is_scaled ? dense_view(lane, 4, points.shape) : (View){0};
-    for (JobKind kind = JOB_SAMPLE; kind <= (has_bins ? JOB_SAMPLE_DATA_GRAD : JOB_SAMPLE_POINT_GRAD); kind++) {
-        const bool gives_dx = kind == JOB_SAMPLE_DATA_GRAD;
-        const View x = channels_last_view(gives_dx ? lane : dtype, 2 + axes, shape);
-        const View views[] = {gives_dx ? y : x, points, scales, gives_dx ? x : y, points, scales};
-        Job job = job_new(kind);
-        job.sampling = sampling;
-        job.view_count = kind == JOB_SAMPLE_POINT_GRAD ? 5 + is_scaled : 4;
-        memcpy(job.views, views, (size_t)job.view_count * sizeof *views);
-        add(job, "%s %s with filter %d", job_record(&job)->name, dtype_name(dtype), sampling.filter);
-    }
+    const JobKind last = sampling.filter == SAMPLE_BINS ? JOB_SAMPLE_DATA_GRAD : JOB_SAMPLE_POINT_GRAD;
+    for (JobKind kind = JOB_SAMPLE; kind <= last; kind++)
+        add(sampling_job(kind, dtype, sampling, axes, channels), "%s %s with filter %d", job_records[kind].name,
+            dtype_name(dtype), sampling.filter);
 }
 
 static void add_detection(void) {
@@ -365,17 +353,8 @@ static void add_detection(void) {
     job.views[0] = dense_view(BK_BOOL, 3, INTS(7, 30, 25));
     job.views[1] = dense_view(BK_I64, 2, INTS(2400, 3)); // fewer than are true
     add(job, "nonzero");
-    for (int grouped = 0; grouped < 2; grouped++) {
-        const View views[] = {dense_view(grouped ? BK_F64 : BK_F32, 2, INTS(grouped ? 1 : 700, 4)),
-                              grouped ? dense_view(BK_I64, 1, INTS(1)) : (View){0}, // random groups would not ascend
-                              {BK_F64},
-                              {BK_I64},
-                              dense_view(BK_BOOL, 1, INTS(grouped ? 1 : 700))};
-        job = job_new(JOB_SUPPRESS);
-        job.view_count = COUNT_OF(views);
-        memcpy(job.views, views, sizeof views);
-        add(job, "suppress%s", grouped ? " in groups" : "");
-    }
+    add(suppression_job(BK_F32, 700, false), "suppress");
+    add(suppression_job(BK_F64, 3000, true), "suppress in groups");
 }
 
 static void add_ffts(void) {

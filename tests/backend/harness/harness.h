@@ -43,6 +43,9 @@ typedef struct {
 } AttentionShape;
 
 Job attention_job(JobKind kind, DType dtype, const AttentionShape *shape);
+// Over two small images. Points in pixels come in groups, and with scales.
+Job sampling_job(JobKind kind, DType dtype, Sampling sampling, int axes, int64_t channels);
+Job suppression_job(DType dtype, int64_t count, bool grouped);
 
 // Add all inputs before the first output. Null strides are dense. Those that return an int give the position of an
 // instruction, whose lane follows from the type or from `a`.
@@ -88,6 +91,7 @@ Trial *trial_new(const Job *job);
 void trial_fill(Trial *trial, int arg, double low, double high);
 // Sets the out and statistics that an attention gradient reads. Call it again after changing the other inputs.
 void fill_attention_results(Trial *trial);
+void fill_boxes(Trial *trial); // of a suppression, with whole corners so that ratios are exact. trial_new does this
 void trial_free(Trial *trial);
 
 // Packs, runs and waits. Writing outside the outputs, the workspace or the packed weights is an error too.

@@ -118,6 +118,8 @@ static void make_views(Trial *trial) {
         fill_attention_results(trial);
     if (job->kind == JOB_GATHER || job->kind == JOB_SCATTER)
         trial_fill(trial, 1, 0, (double)job->views[job->kind == JOB_GATHER ? 0 : 2].shape[job->axis] - 1);
+    if (job->kind == JOB_SUPPRESS)
+        fill_boxes(trial);
     if (job->kind == JOB_SCATTER)
         trial_fill(trial, 2, 0, 1);
     double coarsest = fmax(tolerance_of(job->views[0].dtype), job->modes.tf32 ? 4e-3 : 0);
