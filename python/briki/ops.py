@@ -33,7 +33,7 @@ def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: floa
 
 def _numbered(boxes: Sequence[Tensor]) -> Tensor:
     """One table of all images' boxes, with the image first in each row."""
-    if not all(isinstance(each, Tensor) and each.dim() == 2 and each.shape[1] == 4 for each in boxes):
+    if not boxes or not all(isinstance(each, Tensor) and each.dim() == 2 and each.shape[1] == 4 for each in boxes):
         raise ArgumentError("roi_align: a list of boxes must hold a tensor of shape (L, 4) for each image")
     wide = [each.to(_types.promote_types(each.dtype, _types.float32)) for each in boxes]  # bfloat16 counts to 256 only
     return cat([cat([full_like(each[:, :1], image), each], 1) for image, each in enumerate(wide)])
@@ -80,10 +80,6 @@ class RoIAlign(Module):
 
 
 class DeformConv2d(Module):
-    _shown = (
-        "{in_channels}, {out_channels}, kernel_size={kernel_size}, stride={stride}, padding={padding}, "
-        "dilation={dilation}, groups={groups}"
-    )
     weight: Tensor
     bias: Tensor | None
 
@@ -113,3 +109,9 @@ class DeformConv2d(Module):
 
     def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
         return deform_conv2d(input, offset, self.weight, self.bias, self.stride, self.padding, self.dilation, mask)
+
+    def extra_repr(self) -> str:
+        text = f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, stride={self.stride}"
+        for name, usual in (("padding", (0, 0)), ("dilation", (1, 1)), ("groups", 1)):
+            text += "" if getattr(self, name) == usual else f", {name}={getattr(self, name)}"
+        return text + (", bias=False" if self.bias is None else "")

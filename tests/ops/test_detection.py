@@ -224,6 +224,15 @@ def test_types_under_autocast():
     assert [y.dtype for y in results] == [briki.float32, briki.bfloat16, briki.bfloat16]
 
 
+@tap.each(
+    ["DeformConv2d(4, 6, (3, 2), padding=1, groups=2, bias=False)", "DeformConv2d(2, 2, 1)", "RoIAlign(7, 0.5, 2)"]
+)
+def test_layers_look_like_torchvisions(expression):
+    layers = [eval(expression, vars(library)) for library in (ops, tap.peer("torchvision").ops)]
+    ours, theirs = ((repr(each), {name: tuple(x.shape) for name, x in each.state_dict().items()}) for each in layers)
+    assert ours == theirs, ours
+
+
 def test_windows_are_a_view():
     x = values([1, 2, 3, 4, 5])
     x.unfold(0, 2, 3)[:, 1] = 0

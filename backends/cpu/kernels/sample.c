@@ -75,7 +75,8 @@ ALWAYS_INLINE void spread_taps(PointTaps taps, real *dx, const real *dy, int64_t
         for (; c + FEWEST_IN_VECTORS <= channels; c += FEWEST_IN_VECTORS) {
             SIMD for (int lane = 0; lane < FEWEST_IN_VECTORS; lane++) to[c + lane] += weight * dy[c + lane];
         }
-        UNROLLED for (int lane = 0; lane < channels % MIN(FEWEST_IN_VECTORS, LANES); lane++) to[c + lane] += weight * dy[c + lane];
+        UNROLLED for (int lane = 0; lane < channels % MIN(FEWEST_IN_VECTORS, LANES); lane++) to[c + lane] +=
+            weight * dy[c + lane];
     }
 }
 
