@@ -88,52 +88,74 @@ static void find_means(const Worker *worker, const Block *block, real *means) {
         vec_store(means + row, reduce_rows(sums + row, block->queries - row, false));
 }
 
+// A block's rows, from some row on. Null leaves out dbias and dropout.
 typedef struct {
     real *scores, *dscores, *dbias;
-    const real *dropout_factors;
-    int64_t keys;
-    real shift, logarithm, mean, scale;
+    const real *statistics, *means, *dropout_factors; // the factors are those of one row
+    int64_t stride, dbias_stride;
+    real scale;
     bool adds_dbias;
-} Row;
+} Band;
 
-ALWAYS_INLINE void differentiate_vector(const Row *row, int64_t key, int count) {
-    const vec exponent = vec_load(row->scores + key) - row->shift - row->logarithm;
-    const vec probability = exp_or_zero(vec_at_most(exponent, (vec){0}));
-    const vec factor = row->dropout_factors ? vec_load(row->dropout_factors + key) : vec_splat(1);
-    const vec dscore = probability * (vec_load_first(row->dscores + key, count) * factor - row->mean);
-    vec_store(row->scores + key, probability * factor);
-    vec_store(row->dscores + key, dscore * row->scale);
-    if (row->dbias)
-        vec_store_first(row->dbias + key, row->adds_dbias ? vec_load_first(row->dbias + key, count) + dscore : dscore,
-                        count);
+ALWAYS_INLINE void differentiate_vectors(const Band *band, int rows, int64_t key, int count) {
+    const vec factor = rows == 1 && band->dropout_factors ? vec_load(band->dropout_factors + key) : vec_splat(1);
+    vec probabilities[BAND];
+    EACH_ROW(i) {
+        const real *statistics = band->statistics + 2 * (int64_t)i;
+        probabilities[i] =
+            vec_at_most(vec_load(band->scores + i * band->stride + key) - statistics[0] - statistics[1], (vec){0});
+    }
+    exp_or_zero(probabilities, rows);
+    EACH_ROW(i) {
+        real *dscores = band->dscores + i * band->stride + key;
+        const vec dscore = probabilities[i] * (vec_load_first(dscores, count) * factor - band->means[i]);
+        vec_store(band->scores + i * band->stride + key, probabilities[i] * factor);
+        vec_store(dscores, dscore * band->scale);
+        if (band->dbias) {
+            real *dbias = band->dbias + i * band->dbias_stride + key;
+            vec_store_first(dbias, band->adds_dbias ? vec_load_first(dbias, count) + dscore : dscore, count);
+        }
+    }
+}
+
+ALWAYS_INLINE void differentiate_rows(const Block *block, Band band, int64_t first, int rows) {
+    const int64_t keys = block->keys;
+    look_ahead(block->lookahead, block->first_query + first, rows, 1);
+    band.scores += first * band.stride;
+    band.dscores += first * band.stride;
+    band.dbias = band.dbias ? band.dbias + first * band.dbias_stride : NULL;
+    band.statistics += 2 * first;
+    band.means += first;
+    int64_t key = 0;
+    for (; key + LANES <= keys; key += LANES)
+        differentiate_vectors(&band, rows, key, LANES);
+    if (key < keys)
+        differentiate_vectors(&band, rows, key, (int)(keys - key));
 }
 
 // Turns scores into probabilities after dropout, and the gradients of those into the gradients of q k'.
 static void differentiate_softmax(const Worker *worker, const Block *block, const real *means) {
     const Backward *self = worker->kernel;
     const AttentionKernel *kernel = &self->shared;
-    const real *statistics = block_queries(block, ATTENTION_STATISTICS).data;
-    real *dbias = self->has_dbias ? (real *)block_queries(block, ATTENTION_DBIAS).data + block->first_key : NULL;
+    const bool drops = kernel->settings.dropout > 0;
     real factors[MAX_BLOCK_KEYS];
-    for (int64_t i = 0; i < block->queries; i++) {
-        const Row row = {scratch_at(worker, self->scores_at) + i * kernel->strides[BY_KEYS],
-                         scratch_at(worker, self->dscores_at) + i * kernel->strides[BY_KEYS],
-                         dbias ? dbias + i * kernel->keys : NULL,
-                         kernel->settings.dropout > 0 ? factors : NULL,
-                         block->keys,
-                         statistics[2 * i],
-                         statistics[2 * i + 1],
-                         means[i],
-                         (real)kernel->settings.scale,
-                         worker->adds_dbias};
-        look_ahead(block->lookahead, block->first_query + i, 1);
-        if (row.dropout_factors)
-            find_dropout_factors(block, i, factors);
-        int64_t key = 0;
-        for (; key + LANES <= row.keys; key += LANES)
-            differentiate_vector(&row, key, LANES);
-        if (key < row.keys)
-            differentiate_vector(&row, key, (int)(row.keys - key));
+    const Band band = {scratch_at(worker, self->scores_at),
+                       scratch_at(worker, self->dscores_at),
+                       self->has_dbias ? (real *)block_queries(block, ATTENTION_DBIAS).data + block->first_key : NULL,
+                       block_queries(block, ATTENTION_STATISTICS).data,
+                       means,
+                       drops ? factors : NULL,
+                       kernel->strides[BY_KEYS],
+                       kernel->keys,
+                       (real)kernel->settings.scale,
+                       worker->adds_dbias};
+    int64_t row = 0;
+    for (; !drops && row + BAND <= block->queries; row += BAND)
+        differentiate_rows(block, band, row, BAND);
+    for (; row < block->queries; row++) {
+        if (drops)
+            find_dropout_factors(block, row, factors);
+        differentiate_rows(block, band, row, 1);
     }
 }
 

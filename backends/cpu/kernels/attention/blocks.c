@@ -93,7 +93,7 @@ void multiply_block(const AttentionKernel *kernel, LeftFactor a, Panels b, int64
 }
 
 // A row of the block's bias as reals, in its own memory or in `spare`.
-static const real *bias_row(const Block *block, Matrix bias, int64_t row, real *spare) {
+ALWAYS_INLINE const real *bias_row(const Block *block, Matrix bias, int64_t row, real *spare) {
     const int64_t step = block->kernel->views[ATTENTION_BIAS].strides[4];
     char *start = (char *)bias.data + (row * bias.stride + block->first_key * step) * dtype_size(bias.dtype);
     if (step == 1 && bias.dtype == REAL_DTYPE)
@@ -107,43 +107,61 @@ static const real *bias_row(const Block *block, Matrix bias, int64_t row, real *
     return spare;
 }
 
-ALWAYS_INLINE vec finish_row(real *scores, int64_t seen, int64_t keys, real scale, const real *bias) {
-    const vec hidden = vec_splat(-INFINITY);
-    vec top = hidden;
+// `bias` may be null. Only the first `count` lanes are seen.
+ALWAYS_INLINE vec finish_vector(real *scores, real scale, const real *bias, int count) {
+    const bool is_whole = __builtin_constant_p(count) && count == LANES;
+    vec score = (is_whole ? vec_load(scores) : vec_load_first(scores, count)) * scale;
+    if (bias)
+        score += is_whole ? vec_load(bias) : vec_load_first(bias, count);
+    score = is_whole ? score : vec_select(lane_numbers() < count, score, vec_splat(-INFINITY));
+    vec_store(scores, score);
+    return score;
+}
+
+// Each of the rows sees its first `seen` keys.
+ALWAYS_INLINE void finish_rows(const Block *block, real *scores, vec *tops, const Matrix *bias, int64_t first, int rows,
+                               int64_t seen) {
+    const int64_t stride = block->kernel->strides[BY_KEYS], keys = block->keys;
+    const real scale = (real)block->kernel->settings.scale, *added[BAND];
+    real spare[BAND][MAX_BLOCK_KEYS];
+    vec top[BAND];
+    look_ahead(block->lookahead, block->first_query + first, rows, 0);
+    scores += first * stride;
+    EACH_ROW(i) {
+        top[i] = vec_splat(-INFINITY);
+        added[i] = bias ? bias_row(block, *bias, first + i, spare[i]) : NULL;
+    }
     int64_t key = 0;
-    for (; key + LANES <= seen; key += LANES) {
-        const vec score = vec_load(scores + key) * scale + (bias ? vec_load(bias + key) : (vec){0});
-        vec_store(scores + key, score);
-        top = vec_at_least(top, score);
+    for (; key + LANES <= seen; key += LANES)
+        EACH_ROW(i)
+        top[i] =
+            vec_at_least(top[i], finish_vector(scores + i * stride + key, scale, bias ? added[i] + key : NULL, LANES));
+    for (; key < keys; key += LANES) {
+        const int count = (int)MAX(seen - key, 0);
+        EACH_ROW(i)
+        top[i] =
+            vec_at_least(top[i], finish_vector(scores + i * stride + key, scale, bias ? added[i] + key : NULL, count));
     }
-    if (key < seen) {
-        const int rest = (int)(seen - key);
-        vec score = vec_load_first(scores + key, rest) * scale + (bias ? vec_load_first(bias + key, rest) : (vec){0});
-        score = vec_select(lane_numbers() < rest, score, hidden);
-        vec_store(scores + key, score);
-        top = vec_at_least(top, score);
-        key += LANES;
-    }
-    for (; key < keys; key += LANES)
-        vec_store(scores + key, hidden);
-    return top;
+    EACH_ROW(i) tops[first + i] = top[i];
+}
+
+ALWAYS_INLINE void finish_block(const Block *block, real *scores, vec *tops, const Matrix *bias) {
+    const int64_t keys = block->keys;
+    const int64_t seen_by_first = block->kernel->settings.causal ? block->first_query + 1 - block->first_key : keys;
+    int64_t row = 0;
+    for (; seen_by_first >= keys && row + BAND <= block->queries; row += BAND)
+        finish_rows(block, scores, tops, bias, row, BAND, keys);
+    for (; row < block->queries; row++)
+        finish_rows(block, scores, tops, bias, row, 1, MIN(seen_by_first + row, keys));
 }
 
 void finish_scores(const Block *block, real *scores, vec *tops) {
-    const AttentionKernel *kernel = block->kernel;
-    const Matrix bias = kernel->views[ATTENTION_BIAS].dtype ? block_queries(block, ATTENTION_BIAS) : (Matrix){0};
-    const real scale = (real)kernel->settings.scale;
-    const int64_t keys = block->keys,
-                  seen_by_first = kernel->settings.causal ? block->first_query + 1 - block->first_key : keys;
-    real spare[MAX_BLOCK_KEYS];
-    for (int64_t row = 0; row < block->queries; row++, scores += kernel->strides[BY_KEYS]) {
-        look_ahead(block->lookahead, block->first_query + row, 0);
-        const int64_t seen = MIN(seen_by_first + row, keys);
-        if (bias.data)
-            tops[row] = finish_row(scores, seen, keys, scale, bias_row(block, bias, row, spare));
-        else
-            tops[row] = finish_row(scores, seen, keys, scale, NULL);
+    if (!block->kernel->views[ATTENTION_BIAS].dtype) {
+        finish_block(block, scores, tops, NULL);
+        return;
     }
+    const Matrix bias = block_queries(block, ATTENTION_BIAS);
+    finish_block(block, scores, tops, &bias);
 }
 
 void find_dropout_factors(const Block *block, int64_t row, real *factors) {

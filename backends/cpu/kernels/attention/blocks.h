@@ -137,11 +137,36 @@ void finish_scores(const Block *block, real *scores, vec *tops);
 // What dropout multiplies a row of the block by, in whole vectors.
 void find_dropout_factors(const Block *block, int64_t row, real *factors);
 
-// For x up to about 0. Results that would be subnormal are 0, since many processors multiply those slowly.
-ALWAYS_INLINE vec exp_or_zero(vec x) {
-    vec power;
-    const vec fraction = split_modest(vec_at_least(x, vec_splat(MODEST_LOW)), &power);
-    return vec_select(x < MODEST_LOW, (vec){0}, power * fraction + power);
+// Rows are short, and an exponential is a long chain of steps. So loops take a band of rows side by side, and the last
+// few rows one by one. Their parameter `rows` is a constant.
+enum { BAND = 4 };
+#define EACH_ROW(i) UNROLLED for (int i = 0; (i) < rows; (i)++)
+
+// Keeps the compiler from sorting interleaved steps back into one chain after another.
+ALWAYS_INLINE vec in_order(vec value) {
+#ifdef __x86_64__
+    __asm__ volatile("" : "+v"(value));
+#endif
+    return value;
+}
+
+// In place, for x up to about 0. Results that would be subnormal are 0, since many processors multiply those slowly.
+ALWAYS_INLINE void exp_or_zero(vec *x, int rows) {
+    vec powers[BAND], sums[BAND];
+#if REAL_BITS == 32
+    static const float terms[] = {EXP_TERMS, 1, 1};
+    vec biased[BAND], rests[BAND];
+    EACH_ROW(i) biased[i] = x[i] * (real)M_LOG2E + (ROUNDER + EXPONENT_BIAS);
+    EACH_ROW(i) rests[i] = x[i] - (biased[i] - (ROUNDER + EXPONENT_BIAS)) * (real)M_LN2;
+    EACH_ROW(i) powers[i] = (vec)((vec_bits)biased[i] << FRACTION_BITS);
+    EACH_ROW(i) sums[i] = vec_splat(terms[0]);
+    UNROLLED for (int term = 1; term < COUNT_OF(terms); term++) {
+        EACH_ROW(i) sums[i] = in_order(sums[i] * rests[i] + terms[term]);
+    }
+#else
+    EACH_ROW(i) sums[i] = split_modest(x[i], &powers[i]) + 1;
+#endif
+    EACH_ROW(i) x[i] = vec_select(x[i] < MODEST_LOW, (vec){0}, sums[i] * powers[i]);
 }
 
 // Lane i of the result is the sum or the largest of the lanes of rows[i]. Only the first `count` rows are read.

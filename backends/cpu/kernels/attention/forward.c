@@ -7,15 +7,24 @@ typedef struct {
     AttentionKernel shared;
     int64_t tasks;
     size_t keys_bytes, block_bytes; // of a block of packed keys, and of that with its values
-    size_t lookahead_at, packed_at, queries_at, scores_at, narrow_at, sums_at; // in a worker's scratch memory
+    size_t worker_at, packed_at, queries_at, scores_at, narrow_at, sums_at; // in a worker's scratch memory
 } Forward;
 
 typedef struct {
     const Forward *kernel;
     const Arg *args;
     Scratch scratch;
-    int64_t packed[MAX_THREADS]; // the head of keys that each worker holds, plus one
 } Call;
+
+// What a worker keeps in its scratch memory from one task to the next.
+typedef struct {
+    int64_t packed_head; // of keys, or -1
+    Lookahead lookahead;
+} Worker;
+
+static Worker *worker_of(const Call *call, int thread) {
+    return (Worker *)(scratch_of_worker(call->scratch, thread) + call->kernel->worker_at);
+}
 
 // For each query of a block. The top is -inf until a key is seen, and the shift is then 0 rather than the top.
 typedef struct {
@@ -52,7 +61,9 @@ static void raise_tops(const Block *block, Running *running, const vec *tops, Ma
     for (int64_t row = 0; row < block->queries; row += LANES) {
         const vec old = block->first_key ? vec_load(running->tops + row) : vec_splat(-INFINITY);
         const vec top = vec_at_least(old, reduce_rows(tops + row, block->queries - row, true));
-        const vec shift = vec_select(top == -INFINITY, (vec){0}, top), factor = exp_or_zero(old - shift);
+        const vec shift = vec_select(top == -INFINITY, (vec){0}, top);
+        vec factor = old - shift;
+        exp_or_zero(&factor, 1);
         vec_store(running->tops + row, top);
         vec_store(running->shifts + row, shift);
         vec_store(running->totals + row, block->first_key ? vec_load(running->totals + row) * factor : (vec){0});
@@ -62,30 +73,47 @@ static void raise_tops(const Block *block, Running *running, const vec *tops, Ma
         scale_rows(sums, factors);
 }
 
-static void exponentiate(const Block *block, Running *running, real *scores) {
-    const AttentionKernel *kernel = block->kernel;
-    const int64_t keys = block->keys;
-    vec totals[MAX_BLOCK_QUERIES];
-    for (int64_t row = 0; row < block->queries; row++, scores += kernel->strides[BY_KEYS]) {
-        look_ahead(block->lookahead, block->first_query + row, 1);
-        const real shift = running->shifts[row];
-        vec total = {0};
-        for (int64_t key = 0; key < keys; key += LANES) {
-            const vec power = exp_or_zero(vec_load(scores + key) - shift);
-            vec_store(scores + key, power);
-            total += power;
-        }
-        totals[row] = total;
-        if (kernel->settings.dropout == 0)
-            continue;
-        real factors[MAX_BLOCK_KEYS];
-        find_dropout_factors(block, row, factors);
-        for (int64_t key = 0; key < keys; key += LANES)
-            vec_store(scores + key, vec_load(scores + key) * vec_load(factors + key));
+ALWAYS_INLINE void exponentiate_rows(const Block *block, const real *shifts, real *scores, vec *totals, int64_t first,
+                                     int rows) {
+    const int64_t stride = block->kernel->strides[BY_KEYS], keys = block->keys;
+    vec shift[BAND], total[BAND];
+    look_ahead(block->lookahead, block->first_query + first, rows, 1);
+    scores += first * stride;
+    EACH_ROW(i) {
+        shift[i] = vec_splat(shifts[first + i]);
+        total[i] = (vec){0};
     }
-    for (int64_t row = 0; row < block->queries; row += LANES)
+    for (int64_t key = 0; key < keys; key += LANES) {
+        vec powers[BAND];
+        EACH_ROW(i) powers[i] = vec_load(scores + i * stride + key) - shift[i];
+        exp_or_zero(powers, rows);
+        EACH_ROW(i) {
+            vec_store(scores + i * stride + key, powers[i]);
+            total[i] += powers[i];
+        }
+    }
+    EACH_ROW(i) totals[first + i] = total[i];
+}
+
+static void exponentiate(const Block *block, Running *running, real *scores) {
+    vec totals[MAX_BLOCK_QUERIES];
+    int64_t row = 0;
+    for (; row + BAND <= block->queries; row += BAND)
+        exponentiate_rows(block, running->shifts, scores, totals, row, BAND);
+    for (; row < block->queries; row++)
+        exponentiate_rows(block, running->shifts, scores, totals, row, 1);
+    for (row = 0; row < block->queries; row += LANES)
         vec_store(running->totals + row,
                   vec_load(running->totals + row) + reduce_rows(totals + row, block->queries - row, false));
+}
+
+static void drop_out(const Block *block, real *powers) {
+    real factors[MAX_BLOCK_KEYS];
+    for (int64_t row = 0; row < block->queries; row++, powers += block->kernel->strides[BY_KEYS]) {
+        find_dropout_factors(block, row, factors);
+        for (int64_t key = 0; key < block->keys; key += LANES)
+            vec_store(powers + key, vec_load(powers + key) * vec_load(factors + key));
+    }
 }
 
 static void store_results(const Block *block, Running *running, Matrix sums) {
@@ -125,6 +153,8 @@ static void attend(const Forward *self, Block block, char *scratch) {
         finish_scores(&block, scores, tops);
         raise_tops(&block, &running, tops, sums);
         exponentiate(&block, &running, scores);
+        if (kernel->settings.dropout > 0)
+            drop_out(&block, scores);
         const LeftFactor powers =
             as_left_factor(kernel, scratch_matrix(kernel, scores, block.queries, block.keys, BY_KEYS), BY_KEYS,
                            (real *)(scratch + self->narrow_at));
@@ -134,23 +164,22 @@ static void attend(const Forward *self, Block block, char *scratch) {
     store_results(&block, &running, sums);
 }
 
-static void run_task(void *context, int64_t task, int worker) {
-    Call *call = context;
+static void run_task(void *context, int64_t task, int thread) {
+    const Call *call = context;
     const Forward *self = call->kernel;
     const AttentionKernel *kernel = &self->shared;
-    char *scratch = scratch_of_worker(call->scratch, worker);
+    char *scratch = scratch_of_worker(call->scratch, thread);
+    Worker *worker = worker_of(call, thread);
     const int64_t blocks = kernel->heads * kernel->query_blocks, end = part_start(blocks, self->tasks, task + 1);
-    const int64_t first = part_start(blocks, self->tasks, task);
-    Lookahead *lookahead = (Lookahead *)(scratch + self->lookahead_at);
-    for (int64_t number = first; number < end; number++) {
+    for (int64_t number = part_start(blocks, self->tasks, task); number < end; number++) {
         const Head head = head_numbered(kernel, number / kernel->query_blocks);
-        if (call->packed[worker] != head.number / kernel->group + 1 || number % kernel->query_blocks == 0)
-            expect_head(kernel, call->args, head.number + 1, lookahead);
-        if (call->packed[worker] != head.number / kernel->group + 1) {
-            call->packed[worker] = head.number / kernel->group + 1;
+        const int64_t key_head = head.number / kernel->group, block = number % kernel->query_blocks;
+        if (worker->packed_head != key_head || block == 0)
+            expect_head(kernel, call->args, head.number + 1, &worker->lookahead);
+        if (worker->packed_head != key_head)
             pack_head(call, &head, scratch);
-        }
-        attend(self, block_of_queries(kernel, call->args, head, lookahead, number % kernel->query_blocks), scratch);
+        worker->packed_head = key_head;
+        attend(self, block_of_queries(kernel, call->args, head, &worker->lookahead, block), scratch);
     }
 }
 
@@ -158,6 +187,8 @@ static bk_error *run(const Kernel *base, const Launch *launch) {
     const Forward *self = (const Forward *)base;
     const AttentionKernel *kernel = &self->shared;
     Call call = {self, launch->args, scratch_borrow(kernel->threads, kernel->worker_bytes, launch->workspace)};
+    for (int thread = 0; thread < kernel->threads; thread++)
+        worker_of(&call, thread)->packed_head = -1;
     parallel_for(kernel->threads, self->tasks, run_task, &call);
     scratch_return(call.scratch);
     return NULL;
@@ -175,7 +206,7 @@ bk_error *prepare_attention(const Job *job, Kernel **result) {
     self->block_bytes =
         self->keys_bytes + panels_bytes(kernel->microkernel, kernel->block_keys, kernel->value_features);
     const int64_t rows = divide_up(kernel->queries, kernel->query_blocks);
-    self->lookahead_at = reserve_bytes(&kernel->worker_bytes, sizeof(Lookahead));
+    self->worker_at = reserve_bytes(&kernel->worker_bytes, sizeof(Worker));
     self->queries_at = reserve_rows(kernel, rows, BY_FEATURES);
     self->sums_at = reserve_rows(kernel, MAX(rows, GEMM_MAX_WIDTH), BY_FEATURES); // which packing borrows
     self->scores_at = reserve_rows(kernel, rows, BY_KEYS);

@@ -27,7 +27,10 @@ static inline void expect_matrix(Lookahead *lookahead, Matrix matrix) {
 }
 
 // Two loops over the rows each take a `half` of the strips.
-ALWAYS_INLINE void look_ahead(const Lookahead *lookahead, int64_t row, int half) {
-    for (int i = half; i < lookahead->count; i += 2)
-        __builtin_prefetch(lookahead->strips[i].first + row * lookahead->strips[i].stride, 0, 2);
+ALWAYS_INLINE void look_ahead(const Lookahead *lookahead, int64_t first_row, int rows, int half) {
+    for (int i = half; i < lookahead->count; i += 2) {
+        const int64_t stride = lookahead->strips[i].stride;
+        const char *first = lookahead->strips[i].first + first_row * stride;
+        UNROLLED for (int row = 0; row < rows; row++) __builtin_prefetch(first + row * stride, 0, 2);
+    }
 }
