@@ -103,6 +103,42 @@ ALWAYS_INLINE void take_turns(TileShape shape, Sums sums, Cursor *at, Turns turn
         EACH_ROW(i) SET_SUM(i, 0, add_sums(sums[i][0], sums[i][1]));
 }
 
+#if defined(__AVX512F__) && REAL_BITS == 32
+// A single vector would need a broadcast for each multiply-add, and more loads than a core can make. So one broadcast
+// takes two steps of `a`, and meets two steps of `b` that are interleaved over a pair of vectors.
+ALWAYS_INLINE void take_double_steps(TileShape shape, Sums sums, Cursor *at) {
+    enum { LOW = GEMM_MAX_HEIGHT, HIGH = 2 * GEMM_MAX_HEIGHT }; // the first registers of the two sets of sums
+    EACH_ROW(i) sums[i][1] = sums[i][2] = (vec){0};
+    do {
+        HIDE(at->sweep);
+        __builtin_prefetch(at->ahead, 0, 2);
+        at->ahead += at->sweep->prefetch.trickle.step;
+        int64_t offset = *at->k;
+        UNROLLED for (int64_t step = 0; step < GEMM_UNROLL; step += 2) {
+            const vec even = vec_load(at->b + step * LANES), odd = vec_load(at->b + (step + 1) * LANES);
+            const vec low = pinned(_mm512_unpacklo_ps(even, odd), VEC_REGISTERS - 2);
+            const vec high = pinned(_mm512_unpackhi_ps(even, odd), VEC_REGISTERS - 3);
+            EACH_ROW(i) {
+                HIDE(offset);
+                double words;
+                memcpy(&words, at->a[i] + offset + step * GROUP, sizeof words);
+                const vec factor = pinned((vec)_mm512_set1_pd(words), VEC_REGISTERS - 1);
+                sums[i][1] = pinned(multiply_add(sums[i][1], factor, low), LOW + i);
+                sums[i][2] = pinned(multiply_add(sums[i][2], factor, high), HIGH + i);
+            }
+        }
+        at->b += (int64_t)GEMM_UNROLL * LANES;
+        at->k += GEMM_UNROLL;
+    } while (__builtin_expect(at->k != at->sweep->turns_end, true));
+    EACH_ROW(i) {
+        const vec even = _mm512_shuffle_ps(sums[i][1], sums[i][2], _MM_SHUFFLE(2, 0, 2, 0));
+        const vec odd = _mm512_shuffle_ps(sums[i][1], sums[i][2], _MM_SHUFFLE(3, 1, 3, 1));
+        SET_SUM(i, 0, add_sums(sums[i][0], add_sums(even, odd)));
+    }
+}
+#define HAS_DOUBLE_STEPS
+#endif
+
 // A lone row waits for `b`, which memory delivers faster from several places at once: so the depth goes in quarters.
 ALWAYS_INLINE void take_quarters(TileShape shape, Sums sums, Cursor *at) {
     const int64_t quarter = at->sweep->gemm.depth / GEMM_UNROLL, b_stride = at->sweep->gemm.b_stride;
@@ -131,6 +167,10 @@ ALWAYS_INLINE void multiply_tile(TileShape shape, Sums sums, Cursor *at, int64_t
     const bool is_tall = shape.height + 1 >= gemm_height(shape.vectors); // the others are too rare to repay more code
     if (shape.height == 1)
         take_quarters(shape, sums, at);
+#ifdef HAS_DOUBLE_STEPS
+    else if (is_tall && shape.vectors == 1 && at->sweep->turns == DENSE_A_AND_B)
+        take_double_steps(shape, sums, at);
+#endif
     else if (is_tall && CAN_SHIFT_ADDRESSES && at->sweep->turns == DENSE_A_AND_B)
         take_turns(shape, sums, at, DENSE_A_AND_B);
     else if (is_tall && at->sweep->turns >= DENSE_B)
