@@ -99,6 +99,12 @@ def test_an_old_node_means_the_same_to_onnx_runtime(case):
         tap.close(run(x)[0], model(tensor(x)), 1e-5)
 
 
+@tap.each([("DFT(x)", 17, 20), ("DFT(x)", 20, 17), ("DFT(x, , axis)", 20, 17)])
+def test_a_transform_keeps_its_axis_in_another_opset(case):
+    model, x = loaded(f"(float[2, 3, 4, 2] x) => (float[] y) {{y = {case[0]}}}", case[1], axis=1), draw(2, 3, 4, 2)
+    tap.close(onnx_runtime(again(model, [tensor(x)], opset_version=case[2]))(x)[0], model(tensor(x)), 1e-4)
+
+
 def test_both_branches_are_kept():
     branches = "then_branch = a () => (float[] p) {p = Mul(x, k)}"
     branches += ", else_branch = b () => (float[] q) {q = Concat <axis = 0> (x, x)}"

@@ -117,6 +117,7 @@ static const struct {
 } additions[] = {
     {"HardSwish Trilu", 14},
     {"Reshape", 14, "allowzero"},
+    {"GRU LSTM RNN", 14, "layout"},
     {"BatchNormalization", 14, "training_mode"},
     {"CastLike", 15},
     {"Optional OptionalGetElement OptionalHasElement", OPTIONALS_OPSET},
@@ -124,6 +125,7 @@ static const struct {
     {"GridSample", 16},
     {"ScatterElements ScatterND", 16, "reduction"},
     {"LayerNormalization SequenceMap", 17},
+    {"BlackmanWindow DFT HammingWindow HannWindow MelWeightMatrix STFT", 17},
     {"OptionalGetElement OptionalHasElement", 18}, // which then began to take other values too
     {"BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CenterCropPad Mish", 18},
     {REDUCTIONS, 18, "noop_with_empty_axes"},
@@ -282,6 +284,22 @@ static void flatten_features(NodeCopy *copy) {
     copy->inputs[0] = NODE(writer, "Reshape", copy->inputs[0], shape);
 }
 
+// Opset 20 made the axis an input, and changed its default.
+static void move_transform_axis(NodeCopy *copy) {
+    enum { OPSET = 20, INPUT = 2 };
+    if (rises_to(copy, OPSET)) {
+        const Option axis = take(copy, "axis");
+        copy->inputs[INPUT] = add_values(copy->writer, BK_I64, 0, NULL, &(int64_t){axis.type ? axis.integer : 1});
+    } else if (falls_below(copy, OPSET)) {
+        int count = 0;
+        const double *axis = stored_values(copy, INPUT, &count);
+        if (copy->inputs[INPUT] && count != 1)
+            needs_opset(copy, "computed axis", OPSET);
+        put(copy, (Option){"axis", axis && count == 1 ? float_to_int(*axis) : -2, .type = PB_INT});
+        copy->inputs[INPUT] = NULL;
+    }
+}
+
 static void change_meanings(NodeCopy *copy) {
     if (rises_to(copy, 7))
         leave_opset_6(copy);
@@ -307,6 +325,8 @@ static void change_meanings(NodeCopy *copy) {
         take(copy, "num_outputs");
     if (is(copy, "GridSample") && find(copy, "mode"))
         rename_sampling_mode(copy);
+    if (is(copy, "DFT"))
+        move_transform_axis(copy);
     if (is(copy, "RoiAlign"))
         keep_roi_alignment(copy);
     if (is(copy, "GroupNormalization") && rises_to(copy, 21))
