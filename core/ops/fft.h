@@ -31,7 +31,7 @@ static inline double scale_exponent(const Fourier *fourier) {
 Fourier fourier_of(Scope *scope, const Op *op, Attrs attrs, int rank);
 
 // `x` holds pairs along its last axis if `is_paired`. So does the result, but for a one-sided inverse, which is real.
-Tensor *fourier_transform(Scope *scope, Tensor *x, bool is_paired, const Fourier *fourier);
+Tensor *fourier_transform(Scope *scope, Tensor *x, bool is_paired, const Fourier *given);
 
 // A shift of `extent` / 2, or for ifftshift of that rounded up.
 static inline int shift_rounding(const Op *op) { return op->name[0] == 'i'; }
