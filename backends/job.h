@@ -41,6 +41,10 @@ typedef struct {
     uint32_t packable;  // at most one: the weights, which Kernel.pack may rearrange ahead of time
     uint32_t prologues; // of inputs 0 and 1, those that may be offered a prologue
 
+    // Of its outputs, those that may lie anywhere and have any positive strides, but for a unit stride on the last
+    // axis.
+    uint32_t strided_outputs; // made of OUTPUT(number)
+
     bool epilogue;    // the first output may be offered one
     int channel_axis; // of the views that take offers
 
@@ -56,6 +60,7 @@ typedef struct {
 } JobRecord;
 
 #define INPUT(number) (1u << (number))
+#define OUTPUT(number) (1u << (number))
 #define CONVOLUTION(x, w, y) .inputs = 2, .outputs = 1, .channel_axis = 1, .is_convolution = true, .conv = {x, w, y}
 
 // One row for each kind: its constant, its name, its multiply-adds as an expression of `job` and `views`, and the rest
@@ -69,7 +74,7 @@ typedef struct {
        A row is the last axis, and is no longer than the backend's `longest_row`. Memory operands have the stride 0 or \
        1 along it. An output with the stride 0 stores a value that is the same all along a row. A reduced output sums \
        floats over all the other axes. A row's loads all come before its stores, and there is no CODE_CHECK. \
-       It passes row_map_fits() of common/rows.h. */ \
+       It passes row_map_fits() of rows.h. */ \
     ROW(JOB_ROW_MAP, "row map", 0, .inputs = 0) \
     \
     /* x, w -> y;  dy, w -> dx;  dy, x -> dw. \
@@ -100,9 +105,9 @@ typedef struct {
        (..., L, 2) and dbias are dense and have the lane's type, and dbias is summed over those of its first three \
        axes that have extent 1. The random key is left out without dropout. See Attention for the rest. */ \
     ROW(JOB_ATTENTION, "attention", attention_multiply_adds(views), .inputs = 5, .outputs = 2, \
-        .optional_outputs = 1, .numbers = INPUT(4)) \
+        .optional_outputs = 1, .numbers = INPUT(4), .strided_outputs = OUTPUT(0)) \
     ROW(JOB_ATTENTION_GRAD, "attention grad", 2 * attention_multiply_adds(views), .inputs = 8, .outputs = 4, \
-        .optional_outputs = 1, .numbers = INPUT(4)) \
+        .optional_outputs = 1, .numbers = INPUT(4), .strided_outputs = OUTPUT(0) | OUTPUT(1) | OUTPUT(2)) \
     \
     /* x -> y, taps;  dy, taps -> dx. \
        Dense and channels-last. `taps` (BK_U8, or BK_I32 for windows of over 256) holds the row-major position in \

@@ -4,6 +4,7 @@
 #include "backends/cpu/cpu.h"
 #include "backends/cpu/map/kernel.h"
 
+bk_error *prepare_row_map(const Job *job, Kernel **kernel);
 bk_error *prepare_indexing(const Job *job, Kernel **kernel); // gather and scatter
 bk_error *prepare_nonzero(const Job *job, Kernel **kernel);
 bk_error *prepare_fft(const Job *job, Kernel **kernel);
@@ -15,6 +16,7 @@ static inline Prepare plain_preparer(JobKind kind) {
     static const Prepare by_kind[JOB_KIND_COUNT] = {
         [JOB_MAP] = prepare_maps,         [JOB_NONZERO] = prepare_nonzero, [JOB_GATHER] = prepare_indexing,
         [JOB_SCATTER] = prepare_indexing, [JOB_FFT] = prepare_fft,         [JOB_TOP_K] = prepare_top_k,
+        [JOB_ROW_MAP] = prepare_row_map,
     };
     return by_kind[kind];
 }

@@ -2,9 +2,9 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "backends/common/rows.h"
 #include "backends/common/scalar.h"
 #include "backends/reference/reference.h"
+#include "backends/rows.h"
 
 typedef uint64_t wide;
 typedef double real;

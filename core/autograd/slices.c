@@ -13,7 +13,7 @@ static Tensor *new_whole(Scope *scope, const Spec *whole, const SliceGradient *p
         is_permuted |= part->slice.order[axis] != axis;
     }
     const Order order = is_permuted ? ROW_MAJOR : order_of(part->grad);
-    Tensor *made = is_covered ? tensor_new(scope, &spec, order) : tensor_full(scope, &spec, order, 0);
+    Tensor *made = is_covered ? tensor_new(scope, &spec, order) : tensor_zeros(scope, &spec, order);
     return is_permuted && !scope->error ? permute(scope, made, back) : made;
 }
 

@@ -36,7 +36,7 @@ static void store_sum(Scope *scope, Tensor *output, Tensors inputs, DType lane) 
         return;
     MapCall call = {.map = {output->rank, inputs.count, 1}};
     memcpy(call.map.shape, output->shape, sizeof call.map.shape);
-    int value = 0;
+    int value = inputs.count ? 0 : map_emit(&call.map, CODE_CONSTANT, lane, 0, 0, 0, 0);
     for (int i = 0; i < inputs.count; i++) {
         map_call_read(scope, &call, i, inputs.items[i]);
         const int loaded = map_emit(&call.map, CODE_LOAD, lane, i, 0, 0, 0);
@@ -72,6 +72,12 @@ static Tensor *filled(Scope *scope, Tensor *tensor, double value) {
 
 Tensor *tensor_full(Scope *scope, const Spec *spec, Order order, double value) {
     return filled(scope, tensor_new(scope, spec, order), value);
+}
+
+Tensor *tensor_zeros(Scope *scope, const Spec *spec, Order order) {
+    Tensor *zeros = tensor_new(scope, spec, order);
+    store_sum(scope, zeros, (Tensors){0}, dtype_lane(spec->dtype));
+    return scope->error ? failed_tensor() : zeros;
 }
 
 Tensor *tensor_full_like(Scope *scope, const Tensor *model, double value) {

@@ -17,4 +17,6 @@ void launch_fill(Scope *scope, Tensor *tensor, double value);
 void launch_add(Scope *scope, Tensor *tensor, Tensor *addend);
 
 Tensor *tensor_full(Scope *scope, const Spec *spec, Order order, double value);
+// Unlike a value that it is filled with, these zeros are part of the map's code, so a plan can count on them.
+Tensor *tensor_zeros(Scope *scope, const Spec *spec, Order order);
 Tensor *tensor_full_like(Scope *scope, const Tensor *model, double value);

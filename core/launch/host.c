@@ -1,10 +1,20 @@
 #include "core/launch/host.h"
 
+#include <math.h>
+
 #include "core/launch/elementwise.h"
 #include "core/launch/placement.h"
 #include "core/tensor/observer.h"
 
+// A plan takes a plain number as an input of each run, and keeps what it derives from it. New memory it cannot.
+static bool is_captured_number(Scope *scope, const Spec *spec, const void *data) {
+    return observer_of(scope) && !tracer_of(scope) && data && shape_product(spec->shape, spec->rank) == 1 &&
+           (spec->dtype != BK_I64 || fabs(load_float(data, BK_I64, 0)) < 0x1p53);
+}
+
 Tensor *tensor_from_host(Scope *scope, const Spec *spec, const void *data) {
+    if (is_captured_number(scope, spec, data))
+        return tensor_full(scope, spec, ROW_MAJOR, load_float(data, spec->dtype, 0));
     Observer *paused = capture_pause(scope);
     Tensor *tensor = tensor_new(scope, spec, ROW_MAJOR);
     capture_resume(scope, paused);

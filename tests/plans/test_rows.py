@@ -7,43 +7,9 @@ import numpy as np
 
 import briki
 from briki.nn import functional as F
+from tests.plans.tables import check
 from tests.support import tap
 from tests.support.table import SEEDS
-
-TOLERANCES = {briki.float64: 1e-10, briki.float32: 5e-5}
-
-
-def kernels(compiled):
-    """What the newest routine runs on each call, a line for each kernel."""
-    table = compiled.explain().split("each call: ")[1].splitlines()
-    return table[2 : 2 + int(table[0].split()[0])]
-
-
-def outcome(function, arrays, device, dtype, trains, wrap):
-    inputs = [briki.tensor(array, dtype=dtype, device=device, requires_grad=trains) for array in arrays]
-
-    def step(*tensors):
-        outputs = function(*tensors)
-        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-        if not trains:
-            return outputs
-        total = sum((output * output.detach().sin()).sum() for output in outputs)
-        return (*outputs, *briki.autograd.grad(total, tensors, allow_unused=True))
-
-    step = wrap(step)
-    return step, [step(*inputs) for _ in range(2)][-1]
-
-
-def check(function, *shapes, trains=False, dtype=briki.float32, about=""):
-    """Takes shapes or arrays. Gives the kernels."""
-    generator = np.random.default_rng(0)
-    arrays = [generator.standard_normal(shape) if isinstance(shape, tuple) else shape for shape in shapes]
-    _, expected = outcome(function, arrays, "reference", briki.float64, trains, lambda step: step)
-    compiled, results = outcome(function, arrays, tap.DEVICE, dtype, trains, briki.compile)
-    for number, (got, wanted) in enumerate(zip(results, expected)):
-        if wanted is not None:
-            tap.close(got, wanted, TOLERANCES[dtype], f"result {number}{about}", 1e-2)
-    return kernels(compiled)
 
 
 def norm(x, weight=None, bias=None):

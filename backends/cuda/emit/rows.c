@@ -1,6 +1,6 @@
 // A row map's struct, which kernels/row_map.cuh drives. Its rows are the looped positions, and its lanes are a
 // thread's share of a row.
-#include "backends/common/rows.h"
+#include "backends/rows.h"
 #include "backends/cuda/emit/emitter.h"
 
 static Name share_type(const Emitter *e, int operand, int width) {

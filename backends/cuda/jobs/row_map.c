@@ -1,9 +1,9 @@
 // Row maps: how many threads share a row, and how the sums of columns are finished. kernels/row_map.cuh runs the
 // result.
-#include "backends/common/rows.h"
 #include "backends/cuda/emit/emit.h"
 #include "backends/cuda/jobs.h"
 #include "backends/cuda/sources.h"
+#include "backends/rows.h"
 
 enum {
     LEAST_THREADS = 128,

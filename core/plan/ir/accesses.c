@@ -62,6 +62,20 @@ void step_unlink(Ir *ir, int position) {
     }
 }
 
+void rename_value(Ir *ir, int from, int to) {
+    while (ir->values.items[from].accesses.count && !ir->error) {
+        const int position = ir->values.items[from].accesses.items[0].step;
+        const Step *step = &ir->steps.items[position];
+        step_unlink(ir, position);
+        for (int i = 0; i < step_use_count(step); i++) {
+            bool writes;
+            Use *use = step_use(step, i, &writes);
+            use->value = use->value == from ? to : use->value;
+        }
+        step_link(ir, position);
+    }
+}
+
 bool same_part(const Ir *ir, int step, int other) {
     const Step *a = &ir->steps.items[step], *b = &ir->steps.items[other];
     return a->device == b->device && a->hoisted == b->hoisted;

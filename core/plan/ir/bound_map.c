@@ -46,6 +46,33 @@ bool operands_coincide(const BoundMap *a, int in_a, const BoundMap *b, int in_b)
            first->arg.integer == second->arg.integer;
 }
 
+// The bytes that an operand reaches, as offsets modulo `period`. False if they wrap around it.
+static bool find_span(const BoundMap *bound, int number, int64_t period, int64_t span[2]) {
+    const Map *map = &bound->map;
+    const int64_t size = dtype_size(map->operands[number].dtype);
+    span[0] = bound->uses[number].arg.integer % period;
+    span[1] = span[0] + size;
+    for (int axis = 0; axis < map->rank; axis++) {
+        const int64_t step = map->operands[number].strides[axis] * size;
+        if (step % period)
+            span[step > 0] += step * (map->shape[axis] - 1);
+    }
+    return span[0] >= 0 && span[1] <= period;
+}
+
+// Slices of one tensor lie apart within each step of the axis outside the one that was sliced.
+bool operands_are_disjoint(const BoundMap *a, int in_a, const BoundMap *b, int in_b) {
+    const Operand *operand = &a->map.operands[in_a];
+    for (int axis = -1; axis < a->map.rank; axis++) {
+        const int64_t period = axis < 0 ? INT64_MAX : llabs(operand->strides[axis]) * dtype_size(operand->dtype);
+        int64_t first[2], second[2];
+        if (period && find_span(a, in_a, period, first) && find_span(b, in_b, period, second) &&
+            (first[1] <= second[0] || second[1] <= first[0]))
+            return true;
+    }
+    return false;
+}
+
 bool is_plain_copy(const BoundMap *bound) {
     const Map *map = &bound->map;
     return map->input_count == 1 && map->output_count == 1 && map->length == 1 && bound->uses[0].value >= 0 &&

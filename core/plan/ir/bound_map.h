@@ -56,5 +56,7 @@ int64_t input_bytes(const BoundMap *bound);
 bool operand_is_full(const Map *map, int operand);
 // Whether two positions may share an element, as sliding windows do. Broadcast axes do not count.
 bool operand_overlaps(const Map *map, int operand);
+// Whether two operands that use the same value surely share no byte.
+bool operands_are_disjoint(const BoundMap *a, int in_a, const BoundMap *b, int in_b);
 // Whether the two address the same element at each position.
 bool operands_coincide(const BoundMap *a, int in_a, const BoundMap *b, int in_b);

@@ -25,6 +25,7 @@ typedef struct {
     bool invariant;      // rarely changes between replays: a weight in inference, or what is derived from such
     bool resident;       // a slot that is mostly the same storage in every replay
     bool written;        // a slot or a derived value that each replay writes
+    bool in_parts;       // a derived value that several hoisted steps write
     bool must_be_finite; // a folded weight: if it overflows as `finite_as`, the log is planned again without folding
     DType finite_as;
     ARRAY(Access) accesses;
@@ -76,6 +77,7 @@ static inline bool step_is_job(const Step *step) { return step->alive && !step->
 void step_unlink(Ir *ir, int position);
 void step_link(Ir *ir, int position);
 void add_access(Ir *ir, int number, Access access);
+void rename_value(Ir *ir, int from, int to); // in every step that uses it
 void step_kill(Ir *ir, int position);
 // Makes a dead step a map like step `model`, or gives a map another map.
 void step_set_map(Ir *ir, int position, int model, const BoundMap *bound);

@@ -1,6 +1,6 @@
 #include "core/plan/ir/row_map.h"
 
-#include "backends/common/rows.h"
+#include "backends/rows.h"
 
 static void merge_row_axes(Map *map) {
     for (int outer = map->rank - 3; outer >= 0; outer--) {

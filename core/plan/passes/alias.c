@@ -1,20 +1,6 @@
 // A copy that changes neither the type nor the order of a whole value is not needed: one value can serve as both.
 #include "core/plan/passes/passes.h"
 
-static void rename_value(Ir *ir, int from, int to) {
-    while (ir->values.items[from].accesses.count && !ir->error) {
-        const int position = ir->values.items[from].accesses.items[0].step;
-        const Step *step = &ir->steps.items[position];
-        step_unlink(ir, position);
-        for (int i = 0; i < step_use_count(step); i++) {
-            bool writes;
-            Use *use = step_use(step, i, &writes);
-            use->value = use->value == from ? to : use->value;
-        }
-        step_link(ir, position);
-    }
-}
-
 static void drop_copy(Ir *ir, int position) {
     const BoundMap *copy = ir->steps.items[position].maps;
     const Use from = copy->uses[0], to = copy->uses[1];

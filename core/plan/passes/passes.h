@@ -6,8 +6,10 @@
 void optimise_ir(Ir *ir); // runs all of them
 
 void drop_dead_work(Ir *ir);
-void hoist_invariant_work(Ir *ir);
+// With `may_grow`, also work whose results are larger than its inputs. Its readers can then no longer inline it.
+void hoist_invariant_work(Ir *ir, bool may_grow);
 void forward_copies(Ir *ir);
+void tile_sums(Ir *ir);
 void find_rolls(Ir *ir);
 void merge_neighbours(Ir *ir, bool may_sink); // with `may_sink`, a producer may move down to its reader
 void inline_producers(Ir *ir);

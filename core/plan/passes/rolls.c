@@ -1,6 +1,6 @@
 // Finding rolls: two copies that swap the two parts of every run of elements. As row maps, rolls along several axes
 // are one kernel, which its neighbours can absorb.
-#include "backends/common/rows.h"
+#include "backends/rows.h"
 #include "core/plan/ir/row_map.h"
 #include "core/plan/passes/passes.h"
 

@@ -1,6 +1,6 @@
 // Growing row maps. A map that reduces its rows, or a roll, absorbs the maps before and after it that run over the
 // same rows, so that each row is loaded once.
-#include "backends/common/rows.h"
+#include "backends/rows.h"
 #include "core/plan/ir/row_map.h"
 #include "core/plan/passes/passes.h"
 

@@ -55,10 +55,13 @@ static void hold(Location *location, uint64_t key, SharedValue *shared) {
     location->address = shared ? shared_buffer(shared)->data : NULL;
 }
 
+// Whether it is the runner's alone: each run rewrites it, or it changes in place while it is being derived.
+static bool is_private(const Value *value) { return value->written || value->in_parts; }
+
 // Tells whether the value is there, computed by this runner or another.
 static bool find(Runner *runner, int number, uint64_t key) {
     Location *location = &runner->locations[number];
-    if (runner->executable->values.items[number].written) // each run rewrites it, so it is this runner's alone
+    if (is_private(&runner->executable->values.items[number]))
         return false;
     if (!location->shared || location->key != key)
         hold(location, key, shared_find(key));
@@ -76,7 +79,10 @@ static void make_room(Scope *scope, Runner *runner, int number) {
 
 static void publish(Scope *scope, Runner *runner, int number, uint64_t key) {
     Location *location = &runner->locations[number];
-    if (scope->error || runner->executable->values.items[number].written)
+    const Value *value = &runner->executable->values.items[number];
+    if (value->in_parts) // what is made from it can still be shared
+        location->key = combine(location->key, key);
+    if (scope->error || is_private(value))
         return;
     hold(location, key, shared_publish(key, location->buffer));
     location->buffer = NULL;
@@ -107,6 +113,9 @@ static bool run_hoisted(Scope *scope, Runner *runner, int position, const Arg *n
     uint64_t key = action->recipe;
     for (; !outputs->writes; outputs++)
         key = use_key(runner, key, &outputs->use, numbers);
+    for (const ActionUse *output = outputs; output < end; output++)
+        key =
+            combine(combine(key, executable->values.items[output->use.value].bytes), (uint64_t)output->use.arg.integer);
     bool found = true;
     for (const ActionUse *output = outputs; output < end; output++)
         found &= find(runner, output->use.value, combine(key, (uint64_t)(output - outputs)));
@@ -116,6 +125,9 @@ static bool run_hoisted(Scope *scope, Runner *runner, int position, const Arg *n
         make_room(scope, runner, output->use.value);
     if (!scope->error)
         scope_check(scope, runner_run_action(runner, position, numbers));
+    // A GPU reports a fault only at its next wait. The result must not be kept before then, or later calls would pass.
+    if (!scope->error && action->may_fault)
+        scope_check(scope, action->device->backend->synchronize(action->device));
     for (const ActionUse *output = outputs; output < end && !scope->error; output++) {
         const int number = output->use.value;
         const Value *value = &executable->values.items[number];
@@ -151,6 +163,9 @@ static void pack_weights(Scope *scope, Runner *runner, int position, const Arg *
 bool runner_derive(Scope *scope, Runner *runner, const Arg *numbers) {
     const Executable *executable = runner->executable;
     runner->derived = false;
+    for (int i = 0; i < executable->values.count; i++)
+        if (executable->values.items[i].in_parts)
+            runner->locations[i].key = 0;
     for (int i = 0; i < executable->hoisted_count && !scope->error; i++)
         if (!run_hoisted(scope, runner, i, numbers))
             return false;

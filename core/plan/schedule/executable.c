@@ -29,8 +29,11 @@ static uint64_t hash_map(const Map *map) {
 
 // `first_use` is where the step's uses start among the action's.
 static void add_to_recipe(Action *action, const Step *step, int first_use) {
-    if (step->hoisted)
-        action->recipe = hash_map(&step->maps->map);
+    if (step->hoisted) {
+        action->recipe =
+            step->map_count ? hash_map(&step->maps->map) : hash_bytes(&step->job, job_key_bytes(&step->job), 0);
+        action->may_fault = !step->map_count || uses_instruction(step->maps, CODE_CHECK);
+    }
     if (action->packed < 0 || !step->job.constant_weights)
         return;
     const int input = job_weights(&step->job);
@@ -122,6 +125,7 @@ Executable *executable_build(Scope *scope, Ir *ir) {
     add_actions(ir, executable, false, step_of_action);
     for (int i = 0; i < ir->values.count && !ir->error; i++) {
         Value value = ir->values.items[i];
+        value.in_parts = value.role == ROLE_DERIVED && value.accesses.count > 1 && value.accesses.items[1].writes;
         memset(&value.accesses, 0, sizeof value.accesses);
         if (!ARRAY_PUSH(&executable->values, value))
             ir_check(ir, out_of_memory());

@@ -11,6 +11,7 @@ typedef struct {
     int first_use, use_count;
     int workspace, packed; // values, or NO_VALUE
     bool external, recordable;
+    bool may_fault;   // it is hoisted, and may find an index out of range
     bool on_the_side; // its result is not needed soon, so on a GPU it may overlap later actions
 
     JobKind kind;                         // of its first step
