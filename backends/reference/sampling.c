@@ -140,8 +140,10 @@ bk_error *reference_sample(const Job *job, const Arg *args) {
     bk_error *error = walk.sums ? NULL : out_of_memory();
     for (; walk.sums && !error && walk.point < point_count(job); walk.point++) {
         error = walk_point(&walk, job->sampling.orders, scale_of(&walk));
-        for (int64_t c = 0; c < walk.channels; walk.sums[c++] = 0)
+        for (int64_t c = 0; c < walk.channels; c++) {
             store_float(args[3].pointer, walk.x->dtype, walk.point * walk.channels + c, walk.sums[c]);
+            walk.sums[c] = 0;
+        }
     }
     free(walk.sums);
     return error;

@@ -332,6 +332,47 @@ static bk_error *filter_a_sequence(const Subject *subject, float *result) {
     return error;
 }
 
+// Warps an image with the gradient, and then selects from that.
+static bk_error *warp_and_select(const Subject *subject, float *result) {
+    enum { IMAGE = 1, WARPED = 7 };
+    static const struct {
+        const char *op, *attrs; // no op is the gradient of WARPED by IMAGE
+        int inputs[3];          // earlier results, counted from 1
+    } calls[] = {{"ones", "size=2,2,2,2"},
+                 {"ones", "size=2,2,1,1"},
+                 {"zeros", "size=2,5"},
+                 {"deform_conv", "", {IMAGE, IMAGE, 2}},
+                 {"grid_sample", "", {IMAGE, 4}},
+                 {"roi_align", "output_size=1", {5, 3}},
+                 {"sum", "", {6}},
+                 {NULL, ""},
+                 {"unfold", "kernel_size=2", {8}},
+                 {"reshape", "shape=4,4", {9}},
+                 {"sum", "dim=1", {10}},
+                 {"nms", "iou_threshold=0.5", {10, 11, 11}},
+                 {"unique", "dim=0", {10}}};
+    bk_context *context = context_of(subject);
+    bk_tensor *values[COUNT(calls) + 1] = {0};
+    bk_error *error = NULL;
+    for (int i = 0; i < COUNT(calls) && !error; i++) {
+        bk_attrs *attrs = NULL;
+        bk_tensor *inputs[3];
+        int count = 0;
+        for (; count < 3 && calls[i].inputs[count]; count++)
+            inputs[count] = values[calls[i].inputs[count]];
+        error = bk_attrs_new(calls[i].attrs, &attrs);
+        if (!error)
+            error = calls[i].op ? bk_call(context, calls[i].op, inputs, count, attrs, &values[i + 1], 1)
+                                : bk_gradients(context, &values[WARPED], NULL, 1, &values[IMAGE], 1, 0, &values[i + 1]);
+        error = error || i + 1 != IMAGE ? error : bk_tensor_set_requires_grad(values[IMAGE], 1);
+        bk_release(attrs);
+    }
+    error = error ? error : sum_up(subject, values[COUNT(calls)], result);
+    for (int i = 0; i < COUNT(values); i++)
+        bk_release(values[i]);
+    return error;
+}
+
 // ---- Failing them ----
 
 // What a child found, in memory that it shares with its parent.
@@ -425,6 +466,7 @@ int main(int count, char **arguments) {
                    {"compiled inference", compiled_inference},
                    {"a compiled module's backward", compiled_module},
                    {"attention that is found and fused", attention},
+                   {"warping and selecting", warp_and_select},
                    {"a save", save},
                    {"a load", load},
                    {"reading a file of PyTorch's", load_pytorch},
