@@ -96,6 +96,14 @@ def test_rows_of_any_length():
         check(lambda x, w: norm(x, w).softmax(-1), (3, length), (length,), trains=True, dtype=briki.float64)
 
 
+def test_overlapping_rows_are_not_taken_for_their_source():
+    def function(x):
+        windows = x.unfold(0, 32, 4)[:8]
+        return windows - windows.sum(-1, keepdim=True), x * 2, windows * 3, x * 4
+
+    check(function, (256,))
+
+
 SHAPE = (2, 4, 6, 16)
 VALUES = [
     *("a + b", "a * b.tanh()", "a * w", "a.clone()", "a.flip(1)", "a.flip(3)", "a[:1].expand(SHAPE) + 0"),

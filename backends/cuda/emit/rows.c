@@ -69,7 +69,10 @@ static void write_apply(Emitter *e, int width) {
     WRITE("INLINE void apply(const Loaded &in) {\n");
     declare_values(e, BY_LOOP);
     write_instructions(e, BY_LOOP);
-    WRITE("if (!in.counts) return;\n");
+    // One thread stores a row's own value, perhaps over an input that the others load. A reduction has waited for them.
+    bool must_wait = false;
+    FOR_OUTPUTS(i, map) must_wait |= !varies_along_row(map, &map->operands[i]) && !row_reduction_count(map);
+    WRITE("%sif (!in.counts) return;\n", must_wait ? "__syncthreads();\n" : "");
     FOR_OUTPUTS(i, map) {
         const Operand *output = &map->operands[i];
         const Name value = value_text(e, output->value), row = row_address(e, i, "in.at");
