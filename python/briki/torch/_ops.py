@@ -12,6 +12,7 @@ from torch.fx import Node
 
 import briki
 from briki import _functions
+from briki._functions import complex_numbers
 from briki._functions.elementwise import ElementwiseMethods
 from briki._functions.in_place import InPlace
 from briki._functions.methods import Methods
@@ -50,7 +51,7 @@ _REDEFINING = [
     *("squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_", "resize_", "resize_as_"),
     *("set_", "detach_", "requires_grad_"),
 ]
-_NOT_OPS = ["as_tensor", "from_numpy", "tensor", "new_tensor", *_REDEFINING]
+_NOT_OPS = ["as_tensor", "from_numpy", "tensor", "new_tensor", *_REDEFINING, *complex_numbers.__all__]
 # PyTorch's other names for a function or a method.
 _SYNONYMS = {
     "absolute": "abs", "negative": "neg", "multiply": "mul", "subtract": "sub", "divide": "div", "true_divide": "div",
