@@ -45,6 +45,6 @@ end
     for f in (attend, slope)
         compiled = compile(f)
         @test all(same(compiled(q, k, v), Array(f(q, k, v))) for _ in 1:4)
-        @test occursin(f === slope ? "attention grad [" : "attention [", Briki.explain(compiled))
+        @test occursin(f === slope ? "attention grad [" : "attention [", string(Briki.explain(compiled)))
     end
 end

@@ -133,7 +133,7 @@ static bk_error *keep_gradient(void *user, bk_context *context, bk_tensor *grad,
 }
 
 // Spelled out, over two slices of a weight that has a hook.
-static bk_error *attention(const Subject *subject, float *result) {
+static bk_error *attend(const Subject *subject, bool is_planned, float *result) {
     static const struct {
         const char *op, *attrs;
         int inputs[2]; // earlier values, of which the weight is 1
@@ -158,9 +158,10 @@ static bk_error *attention(const Subject *subject, float *result) {
     error = error ? error : bk_gradients(context, loss, NULL, 1, &values[1], 1, 0, loss + 1);
     for (bk_tensor **value = values; value <= loss; value++)
         bk_release(*value);
-    if (has_entered && error)
+    if (has_entered && (error || !is_planned))
         bk_release(bk_plan_abort(context));
-    error = error ? error : bk_plan_leave(context, -1, NULL, 0, NULL);
+    else if (has_entered)
+        error = bk_plan_leave(context, -1, NULL, 0, NULL);
     error = error ? error : sum_up(subject, loss[1], result);
     if (hook)
         must(bk_hook_remove(hook));
@@ -168,6 +169,8 @@ static bk_error *attention(const Subject *subject, float *result) {
     bk_release(loss[1]);
     return error;
 }
+
+static bk_error *attention(const Subject *subject, float *result) { return attend(subject, true, result); }
 
 static bk_error *load(const Subject *subject, float *result) {
     bk_dict *loaded = NULL;
@@ -408,6 +411,8 @@ static bool attempt(Action *action, const Subject *subject, long first, long las
         return false;
     if (action == vouched_step || action == compiled_module)
         cache_unplanned_kernels(subject);
+    if (action == attention)
+        must(attend(subject, false, &(float){0}));
     release_kept(client, 0);
     must(bk_device_trim(client->device));
     outcome->blocks = live_blocks;

@@ -59,9 +59,8 @@ def native_encoder_layer(x: Tensor, width: int, heads: int, *others: Any) -> Ten
 
     def attend(x: Tensor) -> Tensor:
         mask, mask_type = (*masks, None, None)[:2]
-        return native_attention(
-            x, x, x, width, heads, *projections, mask=mask, need_weights=False, mask_type=mask_type
-        )[0]
+        arguments = *projections, mask, False, False, mask_type
+        return native_attention(x, x, x, width, heads, *arguments)[0]
 
     def feed_forward(x: Tensor) -> Tensor:
         return F.linear((F.gelu if uses_gelu else F.relu)(F.linear(x, *tensors[4:6])), *tensors[6:])
