@@ -3,6 +3,7 @@
 import collections
 import math
 import re
+from random import Random
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from briki import _context
 from briki.nn import functional as F
 from tests.plans.twins import CALLS, compare, settle
 from tests.support import tap
+from tests.support.table import SEEDS
 
 B, H, L, D = 4, 3, 5, 8
 SCALE = D**-0.5
@@ -342,6 +344,64 @@ def test_half_types_with_a_wider_softmax():
     out = settle(compiled)[-1]
     assert out.dtype is briki.bfloat16 and heavy_jobs(compiled) == {"attention": 1}
     tap.close(out, (q.double() @ k.double().mT * SCALE).softmax(-1) @ v.double(), 2**-6)
+
+
+def random_attention(seed):
+    """A function that spells attention out over random shapes and steps, and the leaves that it reads."""
+    random, leaves = Random(seed), []
+    batch = [random.choice([1, 2, 3, 4]) for _ in range(random.randrange(4))]
+    queries, keys, features = (random.choice([1, 2, 4]) for _ in range(3))
+
+    def broadcast(shape):
+        return [random.choice([1, each, each]) for each in shape][random.choice([0, 0, 1]) :]
+
+    def operand(*shape):
+        order = random.sample(range(len(shape)), len(shape))
+        leaves.append(leaf := randn(*(shape[axis] for axis in order)).requires_grad_(random.random() < 0.8))
+        copy = random.choice([lambda x: x, briki.clone, lambda x: x * features**-0.5, lambda x: (x.mT / 2).mT])
+        return lambda: copy((leaf * 1.5).permute(*np.argsort(order).tolist()))
+
+    def regrouped(shape):
+        count = math.prod(shape[:-2])
+        first = random.choice([each for each in range(1, count + 1) if count % each == 0])
+        return [*random.choice([[count], [first, count // first], [first, 1, count // first]]), *shape[-2:]]
+
+    q, k = operand(*batch, queries, features), operand(*broadcast(batch), features, keys)
+    shape, steps = [*batch, queries, keys], []
+    for _ in range(random.randrange(5)):
+        leaves.append(other := randn(*broadcast(shape)).requires_grad_(random.random() < 0.5))
+        mask, shape = other.detach() > 0.5, random.choice([shape, regrouped(shape)])
+        step = random.choice(
+            [
+                lambda x, other=other: x + other,
+                lambda x, other=other: x.sub_(other, alpha=0.5),
+                lambda x, other=other: other * x,
+                lambda x: x / 3,
+                lambda x, mask=mask: x.masked_fill(mask, -1e6),
+            ]
+        )
+        steps.append((step, shape))
+    v, p = operand(*broadcast(shape[:-2]), keys, 3), random.choice([0, 0.3])
+
+    def attend():
+        scores = q() @ k()
+        for step, shape in steps:
+            scores = step(scores).reshape(shape)
+        return F.dropout(scores.softmax(-1), p) @ v()
+
+    return attend, [each for each in leaves if each.requires_grad]
+
+
+def test_random_spellings():
+    for seed in SEEDS:
+
+        def script(wrap, seed=seed):
+            attend, leaves = random_attention(seed)
+            yield (out := wrap(attend)())
+            if out.requires_grad:
+                yield from briki.autograd.grad(out.sin().sum(), leaves, allow_unused=True)
+
+        compare(script, paths=["default"], tolerance=1e-7, about=f", seed {seed}")
 
 
 if __name__ == "__main__":

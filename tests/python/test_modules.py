@@ -44,7 +44,7 @@ def test_a_new_layer(text):
 
 def test_arguments_are_pytorchs():
     torch, checked = tap.peer("torch"), 0
-    beyond = {"AvgPool1d": "divisor_override"}
+    beyond = {"AvgPool1d": "divisor_override", "multi_head_attention_forward": "batch_first"}
     for path in ("nn", "nn.functional", "nn.init", "nn.utils", "utils.data"):
         ours, theirs = (eval(f"library.{path}", {"library": library}) for library in (briki, torch))
         for name, value in vars(ours).items():
@@ -58,7 +58,8 @@ def test_arguments_are_pytorchs():
             by_position = [key for key, each in mine.items() if each.kind is each.POSITIONAL_OR_KEYWORD]
             assert by_position == list(wanted)[: len(by_position)], f"{name}: {by_position}"
             for key in mine.keys() - {"generator"}:
-                assert mine[key].default == wanted[key].default, f"{name}: {key}"
+                defaults = [getattr(each[key].default, "__name__", each[key].default) for each in (mine, wanted)]
+                assert defaults[0] == defaults[1], f"{name}: {key}"
             checked += 1
     assert checked > 120, checked
 
