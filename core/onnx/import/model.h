@@ -5,7 +5,8 @@
 #include "core/onnx/format.h"
 #include "core/onnx/operators/operator.h"
 
-enum { MAX_NODES = 200000, MAX_NESTING = 64 }; // the second of subgraphs and function calls together
+enum { MAX_NODES = 200000 };
+enum { MAX_NESTING = 64 }; // of subgraphs and function calls together
 
 typedef enum {
     SOURCE_INPUT, // of the model or of a subgraph

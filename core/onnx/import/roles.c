@@ -139,8 +139,7 @@ static void find_steering(Scope *scope, OnnxModel *model) {
         sweeps++;
 }
 
-// `users` has the current node of each graph around these. What a subgraph reads from outside lasts until its node
-// ends.
+// `users` has the current node at each depth. What a subgraph reads from outside must last until its node has ended.
 static void find_last_uses(OnnxModel *model, const Subgraph *graph, int *users) {
     OnnxValue *values = model->values.items;
     for (int position = graph->first; position < graph->end; position += 1 + model->nodes.items[position].inner_count) {
