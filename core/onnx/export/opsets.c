@@ -144,7 +144,7 @@ static const struct {
     {"GroupNormalization", 21},
     {"DequantizeLinear QuantizeLinear", 21, "block_size"},
     {"QuantizeLinear", 21, "output_dtype"},
-    {"RMSNormalization", 23},
+    {"Attention RMSNormalization RotaryEmbedding", 23},
     {"DequantizeLinear", 23, "output_dtype"},
     {"QuantizeLinear", 23, "precision"},
     {"Swish TensorScatter", 24},
@@ -173,6 +173,8 @@ static void leave_out_additions(NodeCopy *copy) {
         needs_opset(copy, "end", 15);
     if (falls_below(copy, 18) && (is(copy, "Pad") ? copy->inputs[3] != NULL : is(copy, "Resize") && find(copy, "axes")))
         needs_opset(copy, "axes", 18);
+    if (is(copy, "Attention") && falls_below(copy, 24) && copy->input_count > 6 && copy->inputs[6])
+        needs_opset(copy, "nonpad_kv_seqlen", 24);
     if (falls_below(copy, 19))
         take(copy, "saturate");
     if (falls_below(copy, 24))
