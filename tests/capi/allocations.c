@@ -132,23 +132,36 @@ static bk_error *keep_gradient(void *user, bk_context *context, bk_tensor *grad,
     return NULL;
 }
 
-// Spelled out, over two slices of a weight that has a hook.
-static bk_error *attend(const Subject *subject, bool is_planned, float *result) {
-    static const struct {
-        const char *op, *attrs;
-        int inputs[2]; // earlier values, of which the weight is 1
-    } calls[] = {{"flatten", "start_dim=2", {1}}, {"slice", "stop=4", {2}},
-                 {"slice", "start=4", {2}},       {"transpose", "dim0=1 dim1=2", {4}},
-                 {"matmul", NULL, {3, 5}},        {"softmax", NULL, {6}},
-                 {"matmul", NULL, {7, 4}},        {"sum", NULL, {8}}};
+typedef struct {
+    const char *op, *attrs;
+    int inputs[2]; // earlier values, of which the weight is 1
+} Program[8];
+
+// Spelled out, over two slices.
+static const Program attention_calls = {{"flatten", "start_dim=2", {1}}, {"slice", "stop=4", {2}},
+                                        {"slice", "start=4", {2}},       {"transpose", "dim0=1 dim1=2", {4}},
+                                        {"matmul", NULL, {3, 5}},        {"softmax", NULL, {6}},
+                                        {"matmul", NULL, {7, 4}},        {"sum", NULL, {8}}};
+static const Program row_calls = {{"flatten", "start_dim=1", {1}},
+                                  {"roll", "shifts=3 dims=0", {2}},
+                                  {"log_softmax", NULL, {3}},
+                                  {"mul", NULL, {4, 2}},
+                                  {"roll", "shifts=1 dims=0", {5}},
+                                  {"softmax", NULL, {6}},
+                                  {"mul", NULL, {7, 2}},
+                                  {"sum", NULL, {8}}};
+
+// Differentiates the calls by a weight that has a hook.
+static bk_error *differentiate(const Subject *subject, const Program calls, bool is_planned, float *result) {
+    enum { CALLS = sizeof(Program) / sizeof *calls };
     bk_context *context = context_of(subject);
-    bk_tensor *values[COUNT(calls) + 3] = {0}, **loss = &values[COUNT(calls) + 1];
+    bk_tensor *values[CALLS + 3] = {0}, **loss = &values[CALLS + 1];
     bk_hook *hook = NULL;
     bk_error *error = bk_dict_get(subject->state, "0.weight", &values[1]);
     error = error ? error : bk_tensor_add_hook(context, values[1], keep_gradient, NULL, NULL, &hook);
     error = error ? error : bk_plan_enter(context, subject->plan, NULL, 0);
     const bool has_entered = !error;
-    for (int i = 0; i < COUNT(calls) && !error; i++) {
+    for (int i = 0; i < CALLS && !error; i++) {
         bk_attrs *attrs = NULL;
         bk_tensor *inputs[] = {values[calls[i].inputs[0]], values[calls[i].inputs[1]]};
         error = bk_attrs_new(calls[i].attrs, &attrs);
@@ -170,7 +183,12 @@ static bk_error *attend(const Subject *subject, bool is_planned, float *result) 
     return error;
 }
 
-static bk_error *attention(const Subject *subject, float *result) { return attend(subject, true, result); }
+static bk_error *attention(const Subject *subject, float *result) {
+    return differentiate(subject, attention_calls, true, result);
+}
+static bk_error *row_maps(const Subject *subject, float *result) {
+    return differentiate(subject, row_calls, true, result);
+}
 
 static bk_error *load(const Subject *subject, float *result) {
     bk_dict *loaded = NULL;
@@ -411,8 +429,8 @@ static bool attempt(Action *action, const Subject *subject, long first, long las
         return false;
     if (action == vouched_step || action == compiled_module)
         cache_unplanned_kernels(subject);
-    if (action == attention)
-        must(attend(subject, false, &(float){0}));
+    if (action == attention || action == row_maps)
+        must(differentiate(subject, action == attention ? attention_calls : row_calls, false, &(float){0}));
     release_kept(client, 0);
     must(bk_device_trim(client->device));
     outcome->blocks = live_blocks;
@@ -471,6 +489,7 @@ int main(int count, char **arguments) {
                    {"compiled inference", compiled_inference},
                    {"a compiled module's backward", compiled_module},
                    {"attention that is found and fused", attention},
+                   {"rolls and softmaxes as row maps", row_maps},
                    {"warping and selecting", warp_and_select},
                    {"a save", save},
                    {"a load", load},
