@@ -1,8 +1,10 @@
 """Attention that is spelled out in products and a softmax is fused, and gives what the same calls give eagerly."""
 
 import collections
+import io
 import math
 import re
+import warnings
 from random import Random
 
 import numpy as np
@@ -306,6 +308,36 @@ def test_a_row_of_minus_infinity_gives_nan():
     compiled = briki.compile(lambda: (q @ k.mT).masked_fill(x.padding, -math.inf).softmax(-1) @ v)
     out = settle(compiled)[-1]
     assert out[3].isnan().all() and not out[:3].isnan().any() and heavy_jobs(compiled) == {"attention": 1}
+
+
+def test_such_a_row_can_be_cleared():
+    x = Inputs()
+    q, k, v = (each.detach() for each in x.heads())
+
+    def attend():
+        probabilities = (q @ k.mT + briki.where(x.padding, -math.inf, 0.0)).softmax(-1)
+        return briki.where(probabilities.isnan(), 0, probabilities) @ v
+
+    compiled = briki.compile(attend)
+    tap.close(compiled(), attend(), 1e-9)
+    assert not attend().isnan().any() and heavy_jobs(compiled) == {"attention": 1}
+
+
+def test_a_file_from_pytorch_with_a_mask_of_bools():
+    torch, x, file = tap.peer("torch"), Inputs(), io.BytesIO()
+    tap.peer("onnx")
+
+    class Attention(torch.nn.Module):
+        forward = staticmethod(lambda q, k, v, seen: torch.nn.functional.scaled_dot_product_attention(q, k, v, seen))
+
+    inputs = [*(each.detach().float().contiguous() for each in x.heads()), ~x.padding]
+    theirs = tuple(torch.tensor(tap.as_array(each)) for each in inputs)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that this exporter is the older one
+        torch.onnx.export(Attention(), theirs, file, dynamo=False)
+    compiled = briki.compile(briki.load_onnx(file.getvalue(), tap.DEVICE))
+    tap.close(compiled(*inputs), Attention()(*theirs), 1e-5)
+    assert heavy_jobs(compiled) == {"attention": 1} and "[4, 3, 5, 8]: mul" not in compiled.explain()
 
 
 def test_padding_that_is_filled_may_hold_nan():

@@ -94,6 +94,10 @@ static void find_scales(Scope *scope, OnnxModel *model) {
         const OnnxNode *node = &model->nodes.items[position];
         for (int i = 0; i < node->output_count; i++)
             makers[node->outputs[i]] = node;
+        // The same goes for the 0 that they put in place of NaN in the probabilities.
+        const OnnxNode *test = is_listed("Where", node->kind->name) ? makers[node->inputs[0]] : NULL;
+        if (test && is_listed("IsNaN", test->kind->name))
+            model->values.items[node->inputs[1]].steers |= follows_from_extents(model, makers, node->inputs[1], 0);
         for (int i = 0; i < node->input_count && is_listed("Div Mul", node->kind->name); i++) {
             const int value = node->inputs[i];
             if (value != ABSENT && makers[value] && is_listed("Div Pow Reciprocal Sqrt", makers[value]->kind->name))

@@ -220,7 +220,7 @@ Tensor *fuse_attention(Scope *scope, Spotter *spotter, const Stage *probabilitie
     spotter->last_key = dropout ? dropout->key : 0;
     Tensor *fused = call_named(scope, "attention", (Tensors){inputs, COUNT_OF(inputs)},
                                ATTRS(float_attr("scale", scale), float_attr("dropout_p", dropout ? dropout->number : 0),
-                                     int_attr("strict_rows", 1)));
+                                     int_attr("strict_rows", !stage_find(probabilities, STAGE_NO_NAN))));
     // As from any product, the caller gets a contiguous tensor that it may change.
     fused = reshape(scope, copy_laid_out(scope, fused, result.dtype, &(Layout){0}), result.rank, result.shape);
     return fork_history(scope, spotter, fused, product, probabilities->first_node, inputs);

@@ -11,9 +11,10 @@ typedef struct {
 } ReadTensor;
 
 typedef enum {
-    // These stand alone.
+    // These are no scores.
     STAGE_CONSTANT, // `number` in every element
     STAGE_COPY,     // `number` * input 0, in row-major order
+    STAGE_NAN_TEST, // which of the probabilities before it are NaN
     // These lead from the scores to the probabilities.
     STAGE_PRODUCT, // input 0 @ input 1
     STAGE_SCALE,   // times `number`, or times input 0
@@ -23,6 +24,7 @@ typedef enum {
     STAGE_KEEP,    // `number` where input 0 is false
     STAGE_SAME,    // a copy, perhaps in another type
     STAGE_SOFTMAX, //
+    STAGE_NO_NAN,  // zeros for a query that sees no key
     STAGE_DROPOUT, // with the probability `number` and the random `key`
 } StageKind;
 

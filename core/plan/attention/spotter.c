@@ -148,12 +148,22 @@ static Stage *subtraction(Scope *scope, const Pending *call) {
     return biased(scope, call, 0, -attr_float(call->attrs, "alpha"));
 }
 
+static Stage *nan_test(Scope *scope, const Pending *call) {
+    return stage_find(call->scores[0], STAGE_SOFTMAX) ? stage_new(scope, STAGE_NAN_TEST, call->scores[0]) : NULL;
+}
+
+// After the softmax only one fill is known: that of NaN with 0, which PyTorch's exports write for a mask of bools.
 static Stage *filled(Scope *scope, const Pending *call, StageKind kind, int input, int mask, int filler) {
-    Stage *before = scores_at(call, input, true);
+    Stage *before = scores_at(call, input, false);
     double value = 0;
-    return before && is_number(call, call->in[filler], &value)
-               ? stage_with(scope, call, kind, before, call->in[mask], value)
-               : NULL;
+    if (!before || !is_number(call, call->in[filler], &value))
+        return NULL;
+    if (!stage_find(before, STAGE_SOFTMAX))
+        return stage_with(scope, call, kind, before, call->in[mask], value);
+    const Stage *test = stage_of_storage(call->spotter, call->in[mask]);
+    const bool clears = test && test->kind == STAGE_NAN_TEST && test->before == before && kind == STAGE_FILL &&
+                        value == 0 && covers_storage(call->in[mask]);
+    return clears ? stage_new(scope, STAGE_NO_NAN, before) : NULL;
 }
 
 static Stage *masked_fill(Scope *scope, const Pending *call) { return filled(scope, call, STAGE_FILL, 0, 1, 2); }
@@ -187,25 +197,13 @@ typedef struct {
 
 // An op without a recogniser is a composition: the ops that it calls are looked at instead.
 static const Row rows[] = {
-    {"add", addition},
-    {"baddbmm"},
-    {"bmm", product},
-    {"clone", copy},
-    {"contiguous", copy},
-    {"div", division},
-    {"dropout", dropout},
-    {"einsum"},
-    {"fill", constant},
-    {"flatten", copy},
-    {"masked_fill", masked_fill},
-    {"matmul", product},
-    {"mm", product},
-    {"mul", multiplication},
-    {"reshape", copy},
-    {"softmax", softmax},
-    {"sub", subtraction},
-    {"to", copy},
-    {"where", choice},
+    {"add", addition},    {"baddbmm"},          {"bmm", product},
+    {"clone", copy},      {"contiguous", copy}, {"div", division},
+    {"dropout", dropout}, {"einsum"},           {"fill", constant},
+    {"flatten", copy},    {"isnan", nan_test},  {"masked_fill", masked_fill},
+    {"matmul", product},  {"mm", product},      {"mul", multiplication},
+    {"reshape", copy},    {"softmax", softmax}, {"sub", subtraction},
+    {"to", copy},         {"where", choice},
 };
 
 // ---- The observer's calls ----
@@ -258,7 +256,8 @@ void spotter_after_call(Scope *scope, void *pending, Attrs attrs, Tensor **resul
     Spotter *spotter = call->spotter;
     spotter->open_compositions -= !call->recognise;
     Tensor *y = call->result = call->recognise && !scope->error ? *result : NULL;
-    if (!y || !y->storage || !dtype_is_float(y->dtype) || !element_count(y) || !covers_storage(y))
+    if (!y || !y->storage || !(dtype_is_float(y->dtype) || call->recognise == nan_test) || !element_count(y) ||
+        !covers_storage(y))
         return;
     Scope inner;
     scope_nest(&inner, scope);

@@ -59,7 +59,7 @@ def native_encoder_layer(x: Tensor, width: int, heads: int, *others: Any) -> Ten
 
     def attend(x: Tensor) -> Tensor:
         mask, mask_type = (*masks, None, None)[:2]
-        arguments = *projections, mask, False, False, mask_type
+        arguments: tuple[Any, ...] = (*projections, mask, False, False, mask_type)
         return native_attention(x, x, x, width, heads, *arguments)[0]
 
     def feed_forward(x: Tensor) -> Tensor:
