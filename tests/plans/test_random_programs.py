@@ -29,6 +29,7 @@ VALUES = [
     *("F.avg_pool2d(a, 3, 1, 1)", "briki.cat([a[:, 4:], b[:, :4]], 1)", "F.pad(a[..., 1:], (0, 1))", "a.roll(1, 3)"),
     *("F.pixel_shuffle(a.reshape(2, 24, 3, 3), 2)", "a.flatten()[ORDER].view(SHAPE)", "F.group_norm(a, 2)"),
 ]
+CONSTANTS = ["briki.full_like(a, 0.5)", "ORDER.view(SHAPE).to(a.dtype).sin()"]
 WRITES = [
     *("a.mul_(0.5)", "a.add_(b * 0.5)", "a.relu_()", "a.copy_(b + 1)", "a[:, 1:4].tanh_()", "a[0].fill_(0.25)"),
     *("a[:, :3].add_(b[:, 3:].clone())", "a[..., ::2].copy_(b[..., 1::2] * 2)", "c.mul_(0.9)", "w[1].neg_()"),
@@ -80,7 +81,7 @@ def outcome(source, trains, wrap):
 @functools.cache
 def check(seed, trains):
     """Tells whether any call skipped its host code."""
-    statements = [VIEWS, VALUES, VALUES, VALUES, *([] if trains else [WRITES, WRITES])]
+    statements = [VIEWS, VALUES, VALUES, VALUES, *([] if trains else [WRITES, WRITES, CONSTANTS])]
     source = source_of(*draw_program(random.Random(seed), statements))
     return any(map(skips, compare(functools.partial(outcome, source, trains), about=f" of\n{source}\n")))
 
