@@ -19,10 +19,12 @@ export BatchNorm, InstanceNorm, GroupNorm, LayerNorm, MultiHeadAttention, Chain,
 export parameter, parameters, testmode!, trainmode!, vector_params, set_vars!
 export gradient, withgradient, backward!, custom_gradient, compile
 export SGD, Adam, AdamW, RMSProp, Schedule, GradScaler, zerograd!, step!, adjust!
-export BrikiNLPModel, accuracy, minibatch_next_train!, minibatch_next_test!, minibatch_random_train!
+export BrikiNLPModel, BrikiNLSModel, accuracy, minibatch_next_train!, minibatch_next_test!, minibatch_random_train!
 export reset_minibatch_train!, reset_minibatch_test!
 VERSION >= v"1.11" && include("public.jl")
 
+include("locate.jl")
+include("messages.jl")
 include("library.jl")
 include("devices.jl")
 include("memory.jl")
@@ -41,6 +43,7 @@ include("broadcast.jl")
 include("arithmetic.jl")
 include("reductions.jl")
 include("activations.jl")
+include("padding.jl")
 include("functional.jl")
 include("attention.jl")
 include("warping.jl")
@@ -75,6 +78,11 @@ include("quantize.jl")
 include("foreign.jl")
 include("distributed.jl")
 include("problem.jl")
+include("least_squares.jl")
+include("accelerate.jl")
+include("flux/hosted.jl")
+include("flux/import.jl")
+include("flux/export.jl")
 include("elementwise.jl") # last, so that it sees which names are taken
 
 function __init__()

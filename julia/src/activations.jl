@@ -13,12 +13,12 @@ Base.show(io::IO, ::MIME"text/plain", f::Activation) = print(io, nameof(f), " (a
 
 function activate(op::String, option::Union{Symbol,Nothing}, @nospecialize(x), @nospecialize value)
     settings = value === nothing ? Attributes() : [Attribute(option, value)]
-    return like_inputs(run_op(op, Any[x], settings, 1)[1], x)
+    return run_op(op, Any[x], settings, 1)[1]
 end
 
 function (f::Activation)(x::Data, value::Union{Real,Symbol,Nothing} = nothing)
     value === nothing || f.option !== nothing || refuse(:argument, f, " takes one argument")
-    return activate(f.op, f.option, x, value)
+    return like_first(activate(f.op, f.option, x, value), x)
 end
 (f::Activation)(x::Element, values...) = Element(f(x.tensor, values...))
 (f::Activation)(x::Real, values...) = of_number(f, float(x), values...)

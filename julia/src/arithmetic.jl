@@ -18,6 +18,12 @@ for (f, op) in UNARY_OPS
     end
 end
 Base.round(x::Tensor; options...) = isempty(options) ? call("round", require_number(round, x)) : round(read_number(x); options...)
+for f in (:round, :floor, :ceil, :trunc)
+    @eval Base.$f(::Type{T}, x::Tensor) where {T<:Integer} = $f(T, read_number(x))
+end
+Base.float(x::Tensor) = is_inexact(x) ? x : cast(Float32, x)
+Base.iszero(x::Tensor) = all(iszero, read_values(x))
+Base.clamp(x::Tensor, low::Real, high::Real) = call("clamp", require_number(clamp, x), low, high)
 Base.:-(x::Tensor) = promoting("neg", Any[x])
 Base.:+(x::Tensor) = x
 
@@ -47,16 +53,24 @@ on_host(value) = !(value isa Tensor) ? value : ndims(value) == 0 ? read_number(v
 # As keys, tensors go by identity, like their hash.
 Base.isequal(x::Tensor, y::Tensor) = x === y
 
+function require_inner_sizes(f, x::Data, y::Data)
+    is_exporting() || size(x, 2) == size(y, 1) ||
+        refuse(:shape, f, " cannot multiply sizes ", size(x), " and ", size(y), ": ", size(x, 2), " columns against ", size(y, 1), " rows")
+end
+
 # The library sees each matrix transposed, and (AB)ᵀ = BᵀAᵀ.
 function matrix_product(x::Data, y::Data)
     max(ndims(x), ndims(y)) <= 2 || refuse(:shape, "* takes matrices and vectors. Use batched_mul, or .* for elements")
+    require_inner_sizes(*, x, y)
     return call("matmul", y, ndims(x) == 1 ? reshape(x, :, 1) : x)
 end
 
 "Matrix products over the first two dimensions, broadcast over the others."
 function batched_mul(x::Data, y::Data)
     min(ndims(x), ndims(y)) >= 2 || refuse(:shape, "batched_mul takes matrices, not sizes ", size(x), " and ", size(y))
-    return like_inputs(call("matmul", y, x), x, y)
+    require_inner_sizes(batched_mul, x, y)
+    product = call("matmul", y, x)
+    return x isa Tensor || y isa Tensor ? product : like_inputs(product, Val(max(ndims(x), ndims(y))), x, y)
 end
 
 for (A, B) in ((Tensor, Tensor), (Tensor, AbstractArray), (AbstractArray, Tensor))

@@ -63,6 +63,17 @@ Base.zero(x::Element) = elementwise("zeros_like", x)
 Base.one(x::Element) = elementwise("ones_like", x)
 Base.clamp(x::Element, low::Operand, high::Operand) = elementwise("clamp", x, low, high)
 Base.ifelse(condition::Element, x::Operand, y::Operand) = elementwise("where", condition, x, y)
+Base.oftype(::Element, value::Operand) = value # a number takes the tensor's type anyway
+Base.iszero(x::Element) = x == 0
+Base.exp10(x::Element) = 10.0^x
+
+function composed_asinh(x::Element)
+    side = ifelse(x < 0, -one(x), one(x))
+    large, small = max(side * x, 1), min(side * x, 100) # so that the branch not taken stays finite
+    return side * ifelse(large > 100, log(large) + log1p(sqrt(1 + abs2(inv(large)))), log1p(small + small^2 / (1 + sqrt(1 + small^2))))
+end
+Base.asinh(x::Element) = composed_asinh(float(x))
+Base.acosh(x::Element) = log(x) + log1p(sqrt(x - 1) * sqrt(x + 1) / x)
 
 struct TensorStyle <: Broadcast.BroadcastStyle end
 
@@ -95,19 +106,21 @@ function Base.copy(@nospecialize tree::Broadcast.Broadcasted{TensorStyle})
     result = apply(tree.f, Any[value isa Tensor ? Element(value) : value for value in values])
     any(value -> value === result, values) && (result = copy(result))
     for (before, value) in zip(given, values)
-        value isa Tensor && before isa Union{AbstractArray,Broadcast.Broadcasted} && free!(value)
+        value isa Tensor && before isa Union{AbstractArray,Broadcast.Broadcasted} && !(before isa StandsForTensor) && free!(value)
     end
     return result
 end
 
-function Broadcast.materialize!(target::Tensor, @nospecialize tree::Broadcast.Broadcasted)
+Broadcast.materialize!(target::Tensor, @nospecialize tree::Broadcast.Broadcasted{<:Any}) = setting(() -> store!(target, tree), target)
+
+function store!(target::Tensor, @nospecialize tree::Broadcast.Broadcasted)
     tree.f === identity && !(tree.args[1] isa Broadcast.Broadcasted) && return call!("copy", target, tree.args[1])
     values = Broadcast.materialize(tree)
     call!("copy", target, values)
     values isa Tensor && free!(values)
     return target
 end
-Broadcast.materialize!(target::Tensor, value) = call!("copy", target, value)
+Broadcast.materialize!(target::Tensor, value) = setting(() -> call!("copy", target, value), target)
 
 function Broadcast.materialize!(target::AbstractArray, tree::Broadcast.Broadcasted{TensorStyle})
     return target .= take_array(copy(tree))

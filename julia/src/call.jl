@@ -55,7 +55,7 @@ end
 "Where the arrays among `inputs` go: to the first tensor's device."
 function device_among(inputs::Vector{Any}, fallback::Union{Device,Nothing} = nothing)
     for input in inputs
-        input isa Tensor && return device(input)
+        input isa Union{Tensor,StandsForTensor} && return device(input)
     end
     return fallback === nothing ? cpu() : fallback
 end
@@ -66,7 +66,7 @@ function with_operands(f, inputs::Vector{Any}, place::Device = device_among(inpu
     operands = Union{Tensor,Nothing}[operand(input, place) for input in inputs]
     result = f(Handles(operands))
     for (input, made) in zip(inputs, operands)
-        made === input || free!(made::Tensor)
+        made === input || input isa StandsForTensor || free!(made::Tensor)
     end
     return result
 end
@@ -110,9 +110,26 @@ end
 describe_ops() = take_text(@checked bk_ops_describe(_))
 
 "A function that was given only arrays gives an array."
-@inline like_inputs(result::Tensor, inputs...) = has_tensor(Any[inputs...]) ? result : take_array(result)
+@inline like_inputs(result::Tensor, inputs...) = as_array(result, first_held(inputs...))
 
-has_tensor(inputs::Vector{Any}) = any(each -> each isa Tensor, inputs)
+"The same with the `rank` of the array, whose type Julia can then infer."
+@inline function like_inputs(result::Tensor, ::Val{rank}, inputs...) where {rank}
+    T, given = promote_type(map(floating_type, inputs)...), like_inputs(result, inputs...)
+    return first_held(inputs...) !== nothing ? given : T === Union{} ? given::Array{<:Any,rank} : convert(Array{T,rank}, given)::Array{T,rank}
+end
+
+first_held() = nothing
+first_held(input, rest...) = input isa Union{Tensor,StandsForTensor} ? input : first_held(rest...)
+
+as_array(result::Tensor, ::Tensor) = result
+as_array(result::Tensor, ::Nothing) = take_array(result)
+
+floating_type(::AbstractArray{T}) where {T<:AbstractFloat} = T
+floating_type(_) = Union{}
+
+"For a result with as many dimensions as the first input."
+@inline like_first(result::Tensor, x::AbstractArray, rest...) = like_inputs(result, Val(ndims(x)), x, rest...)
+like_first(result::Tensor, ::Tensor, rest...) = result
 
 "Calls `f` on a tensor that nothing else refers to, and frees it unless it is the result."
 function consuming(f::F, tensor::Tensor) where {F}

@@ -17,11 +17,20 @@ Chain(; named...) = Chain(Any[values(named)...], Symbol[keys(named)...])
 "Whether `f` gives a tensor of its own and keeps no other, so that what it is given can be freed behind it."
 is_built_in(@nospecialize f) = f isa Union{Layer,Activation,typeof(flatten)}
 
+@noinline function at_layer(error::BrikiError, chain::Chain, position::Int)
+    layer, name = chain[position], isempty(chain.names) ? position : repr(chain.names[position])
+    return BrikiError(error.code, "in layer $name of the Chain, $(layer isa Layer ? layer : kind_of(layer)): $(error.message)")
+end
+
 function (chain::Chain)(@nospecialize x)
     disposable = false
     note_input(x)
-    for layer in chain.layers
-        y = layer(x)
+    for (position, layer) in enumerate(chain.layers)
+        y = try
+            layer(x)
+        catch cause
+            rethrow(cause isa BrikiError ? at_layer(cause, chain, position) : cause)
+        end
         disposable && is_built_in(layer) && free!(x::Tensor) # the next layer then reuses memory that is still in cache
         x, disposable = y, is_built_in(layer) && y isa Tensor
     end

@@ -11,6 +11,8 @@ for (f, op) in ((:zeros, "zeros"), (:ones, "ones"), (:rand, "rand"), (:randn, "r
     end
 end
 
+Base.rand(place::Device, size::Dims) = rand(place, Float32, size) # or Random's method would fit as well
+
 function Base.similar(tensor::Tensor, T::Type = eltype(tensor), size::Extents = size(tensor))
     return call("empty"; size = as_shape(size), dtype = T, device = device(tensor))
 end
@@ -20,13 +22,17 @@ Base.similar(tensor::Tensor, extent::Integer, size::Integer...) = similar(tensor
 
 Base.zero(tensor::Tensor) = call("zeros_like", tensor)
 Base.copy(tensor::Tensor) = call("clone", tensor)
-Base.fill!(tensor::Tensor, value::Real) = call!("fill", tensor, value)
-Random.rand!(tensor::Tensor) = call!("uniform", tensor)
-Random.randn!(tensor::Tensor) = call!("normal", tensor)
+
+"Calls `f`, which writes to `target`. Setting a parameter outside `gradient` is no step of a computation, and has no gradient."
+setting(f, target::Tensor) = is_parameter(target) && !context().differentiating ? nograd(f)::Tensor : f()
+
+Base.fill!(tensor::Tensor, value::Real) = setting(() -> call!("fill", tensor, value), tensor)
+Random.rand!(tensor::Tensor) = setting(() -> call!("uniform", tensor), tensor)
+Random.randn!(tensor::Tensor) = setting(() -> call!("normal", tensor), tensor)
 
 function Base.copyto!(target::Tensor, source::Union{Tensor,AbstractArray})
     length(source) == length(target) || refuse(:shape, "cannot copy a ", summary(source), " into a ", summary(target))
-    return call!("copy", target, reshape(source, size(target)))
+    return setting(() -> call!("copy", target, reshape(source, size(target))), target)
 end
 Base.copyto!(target::AbstractArray, source::Tensor) = copyto!(target, Array(source))
 

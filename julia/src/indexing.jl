@@ -73,10 +73,19 @@ function Base.view(tensor::Tensor, @nospecialize indices...)
     return part
 end
 Base.maybeview(tensor::Tensor, indices...) = all(is_run, indices) ? view(tensor, indices...) : tensor[indices...]
-Base.dotview(tensor::Tensor, indices...) = view(tensor, indices...)
+Base.dotview(tensor::Tensor, indices...) = setting(() -> view(tensor, indices...), tensor)
 Base.selectdim(tensor::Tensor, dim::Integer, index) = view(tensor, ntuple(d -> d == dim ? index : (:), max(dim, ndims(tensor)))...)
 
-function Base.setindex!(tensor::Tensor, value, @nospecialize indices...)
+"Views, one for each position along `dims`."
+function Base.eachslice(tensor::Tensor; dims::Integer, drop::Bool = true)
+    return Tensor[selectdim(tensor, dims, drop ? i : i:i) for i in 1:size(tensor, dims)]
+end
+Base.eachrow(tensor::Tensor) = eachslice(with_rank(tensor, 2); dims = 1)
+Base.eachcol(tensor::Tensor) = eachslice(tensor; dims = 2)
+
+Base.setindex!(tensor::Tensor, value, @nospecialize indices...) = setting(() -> store_at!(tensor, value, indices), tensor)
+
+function store_at!(tensor::Tensor, @nospecialize(value), @nospecialize indices::Tuple)
     part, lists = narrow(resolve_indices(tensor, indices, "view")...)
     length(lists) <= 1 || refuse(:unsupported, "assignment to a tensor takes at most one vector or mask")
     isempty(lists) && (value isa Real ? fill!(part, value) : copyto!(part, value))

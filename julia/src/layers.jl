@@ -12,17 +12,18 @@ mutable struct LayerCore <: Owner
     const settings::Attributes # with `kind`, what makes another like it
     const arguments::Vector{Any} # with `options`, how the user wrote it
     const options::Attributes
+    const has_negative_pad::Bool # which the library's layers do not take
     device::Device # where arrays go
     training::Union{Bool,Nothing} # nothing is the automatic mode
 end
 
 function LayerCore(handle::Handle, @nospecialize(activation), kind::String, settings::Attributes, arguments::Vector{Any},
-                   options::Attributes, place::Device, training::Union{Bool,Nothing} = nothing)
+                   options::Attributes, place::Device, training::Union{Bool,Nothing} = nothing; has_negative_pad::Bool = false)
     own(which) = take_state(@checked bk_layer_state(handle, which::Int32, _))
     parameters, buffers = own(PARAMETERS), own(BUFFERS)
     send_mode(handle, training)
     return manage(LayerCore(take_pointer!(handle), nothing, parameters, buffers, activation, kind, settings, arguments, options,
-                            place, training))
+                            has_negative_pad, place, training))
 end
 
 send_mode(layer::Owner, training::Bool) = @checked bk_layer_set_training(layer, training::Int32)
@@ -36,12 +37,14 @@ end
 "`fixed` are attributes in the library's terms, and `options` the user's keywords."
 function LayerCore(kind::String, arguments::Vector{Any}, @nospecialize(activation), options::Attributes, window::Vector{Int},
                    fixed::Attributes)
-    settings = append!(translate(resolve_pad(options, window, kind == "conv_transpose"), length(window)), fixed)
+    resolved = resolve_pad(options, window, kind == "conv_transpose")
+    has_negative_pad = is_negative(option(resolved, :pad, 0))
+    settings = append!(translate(has_negative_pad ? with_option(resolved, :pad, 0) : resolved, length(window)), fixed)
     place = cpu()
     for (name, value) in options
         name === :device && (place = device(value)::Device)
     end
-    return LayerCore(new_layer(kind, settings), activation, kind, settings, arguments, options, place)
+    return LayerCore(new_layer(kind, settings), activation, kind, settings, arguments, options, place; has_negative_pad)
 end
 
 "A layer of the library. Its tensors are its properties, such as `weight`, `bias` and `running_mean`."
@@ -66,8 +69,16 @@ function forward(own::LayerCore, inputs::Vector{Any}, count::Int)
     return Tensor[adopt(output) for output in outputs]
 end
 
+function forward_as_function(own::LayerCore, x::Data)
+    note_input(x)
+    options = filter(each -> !(each.first in (:bias, :device, :dtype)), own.options)
+    weights = isempty(own.parameters) ? () : (own.parameters["weight"], get(own.parameters, "bias", nothing))
+    isempty(weights) && push!(options, :kernel_size => own.arguments[1])
+    return windowed(own.kind, Any[as_tensor(x, own.device), weights...], Int[own.arguments[1]...], options)
+end
+
 function forward(own::LayerCore, inputs::Vector{Any})
-    y, f = forward(own, inputs, 1)[1], own.activation
+    y, f = own.has_negative_pad ? forward_as_function(own, inputs[1]) : forward(own, inputs, 1)[1], own.activation
     f === identity || (y = f isa Activation ? consuming(f, y) : consuming(z -> apply(own.activation, Any[Element(z)]), y))
     y.from_layer = true
     return y
@@ -110,20 +121,32 @@ end
 const Channels = Pair{<:Integer,<:Integer}
 const Window = Tuple{Integer,Vararg{Integer}}
 
-"`Dense(in => out, σ = identity; bias = true)` acts on the first dimension. Its weight has the size (in, out)."
-function Dense(sizes::Channels, @nospecialize(σ = identity); options...)
-    return make(Dense, "linear", Any[sizes], σ, options; in_features = sizes[1], out_features = sizes[2])
+"As in Flux, `init` is given the size of Flux's weight, and the bias then starts at zero."
+function initialized(layer::Layer, @nospecialize init)
+    init === nothing && return layer
+    wanted = layer isa Dense ? reverse(size(layer.weight)) : size(layer.weight)
+    values = init(wanted...)
+    values isa Data && size(values) == wanted || refuse(:shape, "init must give an array of size ", wanted, ", not a ", summary(values))
+    copyto!(layer.weight, layer isa Dense ? permutedims(values) : values)
+    layer.bias === nothing || fill!(layer.bias, 0)
+    return layer
+end
+
+"`Dense(in => out, σ = identity; bias = true, init)` acts on the first dimension. Its weight has the size (in, out)."
+function Dense(sizes::Channels, @nospecialize(σ = identity); init = nothing, options...)
+    return initialized(make(Dense, "linear", Any[sizes], σ, options; in_features = sizes[1], out_features = sizes[2]), init)
 end
 
 for (T, kind) in ((:Conv, "conv"), (:ConvTranspose, "conv_transpose"))
-    @eval function $T(window::Window, channels::Channels, @nospecialize(σ = identity); options...)
-        return make($T, $kind, Any[window, channels], σ, options, Int[window...]; in_channels = channels[1],
-                    out_channels = channels[2], kernel_size = reversed(window), dims = length(window))
+    @eval function $T(window::Window, channels::Channels, @nospecialize(σ = identity); init = nothing, options...)
+        layer = make($T, $kind, Any[window, channels], σ, options, Int[window...]; in_channels = channels[1],
+                     out_channels = channels[2], kernel_size = reversed(window), dims = length(window))
+        return initialized(layer, init)
     end
 end
 
-@doc "`Conv(window, in => out, σ = identity; bias = true, ...)`, with the keywords of [`conv`](@ref). It never flips." Conv
-@doc "`ConvTranspose(window, in => out, σ = identity; bias = true, ...)`: see [`conv_transpose`](@ref)." ConvTranspose
+@doc "`Conv(window, in => out, σ = identity; bias = true, init, ...)`, with the keywords of [`conv`](@ref). It never flips." Conv
+@doc "`ConvTranspose(window, in => out, σ = identity; bias = true, init, ...)`: see [`conv_transpose`](@ref)." ConvTranspose
 const CrossCor = Conv
 
 for (T, kind, setting) in ((:MaxPool, "max_pool", :kernel_size), (:MeanPool, "avg_pool", :kernel_size),
@@ -176,11 +199,12 @@ Upsample(mode::Symbol = :nearest; options...) = make(Upsample, "interpolate", An
 
 PixelShuffle(factor::Integer) = make(PixelShuffle, "pixel_shuffle", Any[factor], identity, (;); upscale_factor = factor)
 
-"`Embedding(count => width; padding)` gives a column for each index from 1. The column `padding` is not trained."
-function Embedding(sizes::Channels; padding::Union{Integer,Nothing} = nothing, options...)
+"`Embedding(count => width; padding, init)` gives a column for each index from 1. The column `padding` is not trained."
+function Embedding(sizes::Channels; padding::Union{Integer,Nothing} = nothing, init = nothing, options...)
     padding === nothing || padding >= 1 || refuse(:argument, "padding = ", padding, " must count from 1")
-    return make(Embedding, "embedding", Any[sizes], identity, options; num_embeddings = sizes[1], embedding_dim = sizes[2],
-                padding_idx = padding === nothing ? nothing : padding - 1)
+    layer = make(Embedding, "embedding", Any[sizes], identity, options; num_embeddings = sizes[1], embedding_dim = sizes[2],
+                 padding_idx = padding === nothing ? nothing : padding - 1)
+    return initialized(layer, init)
 end
 
 function (layer::Embedding)(indices::Data)

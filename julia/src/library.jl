@@ -5,21 +5,13 @@ const Pointer = Ptr{Cvoid}
 
 libbriki::String = ""
 
-function find_library()
-    named = get(ENV, "BRIKI_LIBRARY", "")
-    isempty(named) || return named
-    name = "libbriki." * Libdl.dlext
-    built = joinpath(dirname(dirname(@__DIR__)), "build", "lib", name)
-    return isfile(built) ? built : name
-end
-
 function load_library()
     path = find_library()
     abi_version = try
         Libdl.dlsym(Libdl.dlopen(path), :bk_abi_version)
     catch cause
         error("cannot load Briki's library: ", sprint(showerror, cause),
-              "\nRun ./dev build in a checkout, install the library, or name it in BRIKI_LIBRARY.")
+              "\nRun Pkg.build(\"Briki\"), or ./dev build in a checkout. Or install the library, or name it in BRIKI_LIBRARY.")
     end
     served = ccall(abi_version, Int32, ())
     served >= ABI_VERSION || error("$path serves ABI version $served, but this package needs $ABI_VERSION. Rebuild it.")
@@ -44,12 +36,7 @@ end
 const ERROR_CODES = (:argument, :shape, :type, :index, :device, :memory, :autograd, :capture, :unsupported, :io, :format,
                      :callback)
 
-function Base.showerror(io::IO, error::BrikiError)
-    print(io, "BrikiError: ", error.message)
-    if error.code === :index || (error.code === :shape && '[' in error.message)
-        print(io, "\nThe library counts from 0, and writes a Julia size in reverse: (4, 3) is [3, 4].")
-    end
-end
+Base.showerror(io::IO, error::BrikiError) = print(io, "BrikiError: ", error.message)
 
 @noinline refuse(code::Symbol, @nospecialize(words...)) = throw(BrikiError(code, string(words...)))
 
@@ -62,7 +49,7 @@ error_code(error::Pointer) = get(ERROR_CODES, @ccall(libbriki.bk_error_code(erro
     code, message = error_code(error), unsafe_string(@ccall libbriki.bk_error_message(error::Pointer)::Cstring)
     release(error)
     cause = code === :callback ? pop!(task_local_storage(), :briki_callback_error, nothing) : nothing
-    throw(cause === nothing ? BrikiError(code, message) : cause)
+    throw(cause === nothing ? BrikiError(code, in_julia_terms(code, message)) : cause)
 end
 
 "An error for a callback to return. The call that it fails throws `exception` itself."

@@ -11,10 +11,14 @@ end
 
 for name in (:SGD, :Adam, :AdamW, :RMSProp)
     @eval begin
-        "`$($(QuoteNode(name)))(model, lr; hyperparameters...)` trains the model's parameters, with PyTorch's keywords and defaults."
+        """
+        `$($(QuoteNode(name)))(model, lr; hyperparameters...)` trains the model's parameters, with PyTorch's keywords and defaults.
+        Without `model`, it trains that of its first `step!(optimizer, model, grads)`.
+        """
         function $name(@nospecialize(model), rate::Union{Real,Nothing} = nothing; options...)
-            model isa Real && refuse(:argument, "the model comes first: ", $(QuoteNode(name)), "(model, ", model, ")")
-            return add_group!(new_optimizer($(QuoteNode(name)), pushfirst!(attributes(options), :lr => rate)), model)
+            model isa Real && rate !== nothing && refuse(:argument, "the model comes first, and then the rate")
+            optimizer = new_optimizer($(QuoteNode(name)), pushfirst!(attributes(options), :lr => model isa Real ? model : rate))
+            return model isa Real ? optimizer : add_group!(optimizer, model)
         end
     end
 end
@@ -36,7 +40,8 @@ function push_group!(optimizer::Optimizer, group::Vector{Tensor}, overrides::Han
 end
 
 function Base.show(io::IO, optimizer::Optimizer)
-    print(io, optimizer.name, "(", sum(length, optimizer.groups), " tensors, lr = ", hyperparameter(optimizer, :lr), ")")
+    print(io, optimizer.name, "(", sum(length, optimizer.groups; init = 0), " tensors, lr = ",
+          isempty(optimizer.groups) ? option(optimizer.defaults, :lr, nothing) : hyperparameter(optimizer, :lr), ")")
 end
 
 function group_code(optimizer::Optimizer, group::Integer)
@@ -55,6 +60,7 @@ zerograd!(@nospecialize model) = foreach(tensor -> grad!(tensor, nothing), param
 Updates the parameters by what `backward!` has left in them, or by the model's `grads` from [`gradient`](@ref).
 """
 function step!(optimizer::Optimizer)
+    isempty(optimizer.groups) && refuse(:argument, "this optimizer has no model. Make it with ", optimizer.name, "(model, lr), or call step!(optimizer, model, grads)")
     require_gradients(optimizer)
     @checked_once bk_optimizer_step(context(), optimizer)
 end
@@ -78,6 +84,7 @@ function require_gradients(optimizer::Optimizer)
 end
 
 function step!(optimizer::Optimizer, @nospecialize(model), grads::State)
+    isempty(optimizer.groups) && add_group!(optimizer, model)
     found = inventory(model)
     trained, held = unique_state(found, true), Set{Pointer}(address(each) for each in held_tensors(optimizer))
     trained.names == grads.names || refuse(:argument, "the gradients are for ", grads.names, ", but the model has ", trained.names)

@@ -1,17 +1,15 @@
 # A network's loss as a function of one flat vector. The NLPModels extension only adds the type and the counters.
 
+needs_nlpmodels(arguments...; options...) = refuse(:argument, "BrikiNLPModel and BrikiNLSModel need `using NLPModels` first")
+
 """
-    BrikiNLPModel(model, train, test; loss_f = logitcrossentropy)
+    BrikiNLPModel(model, train, test = train; loss_f = logitcrossentropy, lvar = -Inf, uvar = Inf)
 
 An `AbstractNLPModel` whose variables are the model's parameters, and whose objective is `loss_f(model(x), y)` on the current
-minibatch. `train` and `test` iterate over pairs `(x, y)`. It needs `using NLPModels`.
+minibatch. `train` and `test` iterate over pairs `(x, y)`. A bound is a number, or a vector like `vector_params`. It needs
+`using NLPModels`.
 """
-function BrikiNLPModel end
-
-function BrikiNLPModel(arguments...; options...)
-    length(arguments) == 3 || refuse(:argument, "BrikiNLPModel(model, train, test) takes 3 arguments, not ", length(arguments))
-    refuse(:argument, "BrikiNLPModel(model, train, test) needs `using NLPModels` first")
-end
+BrikiNLPModel = needs_nlpmodels # until the extension puts its type here, whose supertype is NLPModels'
 
 "A place in an iterator of minibatches."
 mutable struct Cursor
@@ -65,7 +63,7 @@ mutable struct Problem
     lowest::Float64 # loss on this minibatch
 end
 
-function Problem(model, train, test; loss_f = logitcrossentropy)
+function Problem(model, train, test = train; loss_f = logitcrossentropy)
     trained = require_parameters(model; replaceable = true)
     T, place = eltype(trained[1]), device(trained[1])
     T in (Float32, Float64) && all(each -> eltype(each) === T, trained) ||
@@ -82,7 +80,7 @@ function start_minibatch!(problem::Problem)
     return problem
 end
 
-"Calls `f` with the loss at `w`, and gives the loss."
+"Calls `f` with the loss and the prediction at `w`, and gives the loss."
 function evaluate(f, problem::Problem, w::AbstractVector)
     modes = [name => mode(name) for name in (:tf32, :winograd, :workspace_limit)]
     return with_context(problem.context) do
@@ -92,10 +90,11 @@ function evaluate(f, problem::Problem, w::AbstractVector)
         seed!(problem.seed)
         before, (x, y), improved = copy.(problem.buffers), problem.train.current, false
         try
-            loss, _ = differentiating(() -> problem.loss_f(problem.model(x), y))
+            prediction, _ = differentiating(() -> problem.model(x))
+            loss, _ = differentiating(() -> problem.loss_f(prediction, y))
             loss isa Tensor || refuse(:type, "loss_f must give a tensor, not a ", typeof(loss))
             value = only(loss)
-            f(loss)
+            f(loss, prediction)
             improved = value < problem.lowest
             improved && (problem.lowest = value)
             return value
@@ -113,19 +112,29 @@ function require_length(problem::Problem, vectors::AbstractVector...)
     end
 end
 
+"The lower and upper bounds as vectors like the variables."
+function bounds(problem::Problem, lower, upper)
+    T, count = eltype(problem.parameters[1]), sum(length, problem.parameters)
+    lvar, uvar = (bound isa Real ? fill(T(bound), count) : Vector{T}(bound) for bound in (lower, upper))
+    require_length(problem, lvar, uvar)
+    crossed = findfirst(.!(lvar .<= uvar))
+    crossed === nothing || refuse(:argument, "variable ", crossed, " has lvar = ", lvar[crossed], " and uvar = ", uvar[crossed])
+    return lvar, uvar
+end
+
 "The loss at `w`."
-objective(problem::Problem, w::AbstractVector) = evaluate(identity, problem, w)
+objective(problem::Problem, w::AbstractVector) = evaluate(Returns(nothing), problem, w)
 
 "The loss at `w`, with its gradient in `g`."
 function objective!(problem::Problem, w::AbstractVector, g::AbstractVector)
     require_length(problem, w, g)
-    return evaluate(loss -> copyto!(g, flat(gradients(loss, nothing, problem.parameters, 0))), problem, w)
+    return evaluate((loss, _) -> copyto!(g, flat(gradients(loss, nothing, problem.parameters, 0))), problem, w)
 end
 
 "The Hessian at `w` times `v`, in `product`: exactly, as the gradient of the gradient along `v`."
 function hessian_product!(problem::Problem, w::AbstractVector, v::AbstractVector, product::AbstractVector)
     require_length(problem, w, v, product)
-    evaluate(problem, w) do loss
+    evaluate(problem, w) do loss, _
         slope = flat(gradients(loss, nothing, problem.parameters, RETAIN_GRAPH | CREATE_GRAPH))
         copyto!(product, flat(gradients(slope, convert(AbstractVector{eltype(slope)}, v), problem.parameters, 0)))
     end

@@ -9,4 +9,5 @@ public requires_grad, requires_grad!, grad, grad!, retain_grad!, pullback
 public Layer, children, State, state, part, save, load, load!, OnnxModel, load_onnx, save_onnx, describe_onnx, quantize
 public Optimizer, add_group!, hyperparameter, clipnorm!, clipvalue!, unscale!
 public explain, recapture!, ForeignOp, add_kernel!, world, local_device, Replica, nosync
-public Problem, objective, objective!, hessian_product!
+public Problem, objective, objective!, hessian_product!, least_squares, residual, residual!, jacobian_product!, transposed_product!
+public accelerate, from_flux, to_flux

@@ -8,12 +8,18 @@ function reduction(op::String, tensor::Tensor, dims; settings...)
     return call(op, tensor; dim, keepdim = true, settings...)
 end
 
-for (f, op) in ((:(Base.sum), "sum"), (:(Base.prod), "prod"), (:(Base.maximum), "amax"), (:(Base.minimum), "amin"),
-                (:(Base.count), "count_nonzero"), (:mean, "mean"))
-    @eval begin
-        $f(tensor::Tensor; dims = :) = reduction($op, tensor, dims)
-        $f(g, tensor::Tensor; dims = :) = consuming(mapped -> $f(mapped; dims), g.(tensor))
-    end
+function reduction_from(init, combine, op::String, tensor::Tensor, dims)
+    init === nothing && return reduction(op, tensor, dims)
+    # An empty tensor has no extreme, and its sum gives the size alone.
+    return isempty(tensor) ? reduction("sum", tensor, dims) .+ init : combine.(reduction(op, tensor, dims), init)
+end
+
+for (f, op, combine) in ((:sum, "sum", +), (:prod, "prod", *), (:maximum, "amax", max), (:minimum, "amin", min), (:count, "count_nonzero", +))
+    @eval Base.$f(tensor::Tensor; dims = :, init = nothing) = reduction_from(init, $combine, $op, tensor, dims)
+end
+mean(tensor::Tensor; dims = :) = reduction("mean", tensor, dims)
+for f in (:(Base.sum), :(Base.prod), :(Base.maximum), :(Base.minimum), :(Base.count), :mean)
+    @eval $f(g, tensor::Tensor; options...) = consuming(mapped -> $f(mapped; options...), g.(tensor))
 end
 
 # Over all dimensions these are for branching on, so they give a Bool.
@@ -33,6 +39,10 @@ from_one(positions::Tensor) = consuming(found -> call("add", found, 1), position
 # Linear indices, or positions along `dims`: a tensor cannot hold a CartesianIndex.
 Base.argmax(tensor::Tensor; dims = :) = from_one(reduction("argmax", tensor, dims))
 Base.argmin(tensor::Tensor; dims = :) = from_one(reduction("argmin", tensor, dims))
+
+Base.findmax(tensor::Tensor; dims = :) = maximum(tensor; dims), argmax(tensor; dims)
+Base.findmin(tensor::Tensor; dims = :) = minimum(tensor; dims), argmin(tensor; dims)
+Base.extrema(tensor::Tensor) = minimum(tensor), maximum(tensor)
 
 function only_axis(f, tensor::Tensor, dims)
     dims === nothing && ndims(tensor) != 1 && refuse(:argument, f, " of a ", summary(tensor), " needs dims")

@@ -39,6 +39,10 @@ function Base.circshift(tensor::Tensor, shifts)
     return call("roll", tensor; shifts = Any[shifts...], dims = axes_of(tensor, 1:length(shifts)))
 end
 
-function Base.repeat(tensor::Tensor, counts::Integer...)
-    return call("tile", tensor; dims = as_shape(counts))
+function Base.repeat(tensor::Tensor, counts::Integer...; inner = (), outer = counts)
+    wide = with_rank(tensor, length(inner))
+    for (dim, repeats) in enumerate(inner)
+        repeats == 1 || (wide = call("repeat_interleave", wide; repeats, dim = axis(wide, dim)))
+    end
+    return isempty(outer) && wide !== tensor ? wide : call("tile", wide; dims = as_shape(isempty(outer) ? 1 : outer))
 end

@@ -18,6 +18,9 @@ mutable struct Tensor <: Owner
     end
 end
 
+"An array that holds a tensor, so that code for arrays can run on that."
+abstract type StandsForTensor{T,N} <: AbstractArray{T,N} end
+
 adopt_or_nothing(pointer::Pointer) = pointer == C_NULL ? nothing : adopt(pointer)
 
 "The library's bf16, for `autocast` and `Briki.cast`. Its values come to Julia as `Float32`."

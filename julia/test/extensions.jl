@@ -1,11 +1,3 @@
-# These packages are no dependencies, so each case runs only where its own can be loaded.
-function found(title, packages...)
-    absent = [name for name in packages if Base.find_package(name) === nothing]
-    isempty(absent) || skip_case(title, "not installed: $(join(absent, ", "))")
-    isempty(absent) && foreach(name -> @eval(import $(Symbol(name))), packages)
-    return isempty(absent)
-end
-
 if found("Statistics", "Statistics")
     @case "Statistics" begin
         a = randn(3, 4)
@@ -51,7 +43,7 @@ if found("NLPModels", "NLPModels")
     @case "NLPModels" begin
         nlp = BrikiNLPModel(f64(small_network()), [small_batch(Float64)], [small_batch(Float64)])
         w, v = nlp.meta.x0, randn(60)
-        @test nlp isa NLPModels.AbstractNLPModel{Float64,Vector{Float64}}
+        @test nlp isa BrikiNLPModel && nlp isa NLPModels.AbstractNLPModel{Float64,Vector{Float64}}
         @test nlp.meta.hprod_available && !nlp.meta.hess_available
         @test NLPModels.objgrad(nlp, w) == (NLPModels.obj(nlp, w), NLPModels.grad(nlp, w))
         product = NLPModels.hprod(nlp, w, v; obj_weight = 2.0)
@@ -71,5 +63,20 @@ if found("JSOSolvers", "JSOSolvers", "NLPModels")
             println("# $solver: loss $before to $(stats.objective) in $(stats.iter) iterations")
             @test stats.objective < before / 10 && accuracy(set_vars!(nlp, stats.solution)) == 1
         end
+        bounded = BrikiNLPModel(small_network(), [batch]; lvar = -0.5, uvar = 0.5)
+        @test maximum(abs, JSOSolvers.tron(bounded; max_iter = 20, max_time = 600.0).solution) == 0.5
+        x = reshape(collect(range(-1, 1, 20)), 1, :)
+        for (solver, bounds) in (JSOSolvers.trunk => (;), JSOSolvers.tron => (; lvar = -3, uvar = 3))
+            nls = BrikiNLSModel(DEVICE(f64(Chain(Dense(1 => 6, tanh), Dense(6 => 1)))), [(x, sin.(3x))]; bounds...)
+            stats = solver(nls; max_iter = 60, max_time = 600.0)
+            println("# Gauss-Newton by $solver: loss $(NLPModels.obj(nls, nls.meta.x0)) to $(stats.objective) in $(stats.iter) iterations")
+            @test nls isa BrikiNLSModel && stats.objective < 1e-2 && NLPModels.neval_jprod_residual(nls) > 0
+        end
+    end
+end
+
+if found("Aqua", "Aqua")
+    @case "Aqua" begin
+        @test thrown(() -> Aqua.test_all(Briki; persistent_tasks = false)) === nothing # that check needs a registry
     end
 end

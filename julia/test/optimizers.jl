@@ -36,7 +36,7 @@ end
     step!(SGD(model.b, 1), model, slopes)
     step!(SGD((model, twin), 1), model, slopes)
     @test vector_params(model) == [0, -3, -1, -4] && Briki.grad(model.a) === nothing
-    @test refuses(() -> Adam(1e-3), :argument, "Adam(model, 0.001)")
+    @test refuses(() -> step!(Adam(1e-3)), :argument, "Adam(model, lr)")
 end
 
 @case "groups, adjust! and schedules" begin

@@ -37,3 +37,16 @@ end
     @test accuracy(problem; minibatch = true) == 1 && Array(model(x)) == zeros(2, 2) # still in training
     @test refuses(() -> Briki.Problem(model, [], train), :argument, "no minibatches")
 end
+
+@case "a least-squares problem's Jacobian products agree with finite differences" begin
+    x, y = first(small_batch(Float64)), randn(3, 8)
+    problem = Briki.least_squares(f64(small_network(BatchNorm(3, softplus))), [(x, y), (x[:, :, :, 1:4], y[:, 1:4])])
+    w, u = vector_params(problem), randn(24)
+    v, residual = randn(length(w)), w -> Briki.residual(problem, w)
+    @test Briki.objective(problem, w) ≈ sum(abs2, residual(w)) / 2 && same(residual(w), vec(Array(problem.model(x)) - y))
+    @test same(Briki.jacobian_product!(problem, w, v, zeros(24)), (residual(w + 1e-6v) - residual(w - 1e-6v)) / 2e-6; rtol = 1e-6)
+    @test same(Briki.transposed_product!(problem, w, u, similar(w)), finite_differences(w -> sum(residual(w) .* u), w); rtol = 1e-6)
+    @test Briki.bounds(problem, -1, abs.(v)) == (-ones(66), abs.(v)) && refuses(() -> Briki.bounds(problem, 1, 0), :argument, "lvar = 1.0")
+    minibatch_next_train!(problem)
+    @test refuses(() -> Briki.residual!(problem, w, u), :shape, "12 residuals")
+end

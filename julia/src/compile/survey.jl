@@ -91,7 +91,7 @@ function is_trusted(survey::Survey, @nospecialize value)
     T = typeof(value)
     by = author(survey, T.name.module)
     by === :user && return inherits_nothing(survey, T)
-    by === :own && return !(value isa Context) && (!is_closure(value) || (nfields(value) == 0 && nameof(value) in OWN_FUNCTIONS))
+    by === :own && return !(value isa Union{Context,Engine,Hosted}) && (!is_closure(value) || (nfields(value) == 0 && nameof(value) in OWN_FUNCTIONS))
     is_plain_type(T) && return true
     return value isa Function && nfields(value) == 0 && (nameof(value) in STANDARD_FUNCTIONS || any(f -> f === value, DRAWING_FUNCTIONS))
 end
@@ -172,7 +172,7 @@ function may_occur(survey::Survey, @nospecialize T)
     T isa TypeVar && return may_occur(survey, T.ub)
     T isa Union && return may_occur(survey, T.a) || may_occur(survey, T.b)
     T isa DataType || return true
-    T.name.wrapper <: IO && return false
+    T.name.wrapper <: Union{IO,StandsForTensor} && return false # only untrusted code makes the second
     T.name in survey.types || author(survey, T.name.module) !== :user || return false
     for parameter in T.parameters
         may_occur(survey, parameter) || return false

@@ -13,7 +13,7 @@ const STANDARD_FUNCTIONS = Set(Symbol.(split("""
     append! reshape vec permutedims transpose adjoint dropdims reverse circshift repeat cat vcat hcat hvcat vect stack
     typed_vcat typed_hcat typed_hvcat zeros ones fill fill! trues falses similar copy copyto! collect range ntuple detach
     sum prod maximum minimum count any all argmax argmin cumsum cumprod sort sortperm mean var std dot norm tril triu
-    reverse! findfirst findall hash bitcast enum_argument_error
+    findmax findmin extrema eachslice eachrow eachcol asinh acosh reverse! findfirst findall hash bitcast enum_argument_error
     iterate indexed_iterate rest map foreach filter reduce foldl foldr mapreduce mapfoldl enumerate zip splat
     broadcast broadcasted broadcasted_kwsyntax materialize materialize! literal_pow
     tuple getfield setfield! getproperty setproperty! dotgetproperty hasproperty isdefined isa <: typeof typeassert fieldtype

@@ -71,3 +71,11 @@ function run_julia(arguments::Cmd; environment...)
     output = IOBuffer()
     return success(pipeline(command; stdout = output, stderr = output)), String(take!(output))
 end
+
+"Imports packages that are no dependencies. Where one cannot be loaded, the cases under `title` are skipped."
+function found(title, packages...)
+    absent = [name for name in packages if Base.find_package(name) === nothing]
+    isempty(absent) || skip_case(title, "not installed: $(join(absent, ", "))")
+    isempty(absent) && foreach(name -> @eval(import $(Symbol(name))), packages)
+    return isempty(absent)
+end

@@ -1,0 +1,62 @@
+# One training step of a Flux loop, with and without `Briki.accelerate`: `julia tests/bench/flux.jl [batch size] [steps]`, in an
+# environment with Briki and Flux. Each side has one thread and they take turns. Processor time counts, so a busy machine will do.
+
+import Briki
+using Flux, LinearAlgebra, Printf, Random, Statistics
+
+function vgg16()
+    layers, channels = Any[], 3
+    for widths in ((64, 64), (128, 128), (256, 256, 256), (512, 512, 512), (512, 512, 512))
+        for width in widths
+            push!(layers, Conv((3, 3), channels => width, relu; pad = 1), BatchNorm(width))
+            channels = width
+        end
+        push!(layers, MaxPool((2, 2)))
+    end
+    return Chain([layers; Flux.flatten; Dense(512 => 4096, relu); Dropout(0.5); Dense(4096 => 4096, relu); Dropout(0.5); Dense(4096 => 10)])
+end
+
+normed(size, channels, σ = identity; stride = 1) = [Conv((size, size), channels; stride, pad = size ÷ 2, bias = false), BatchNorm(channels[2], σ)]
+add_relu(x, y) = relu.(x .+ y)
+
+function block((inputs, outputs), stride)
+    branch = Chain([normed(3, inputs => outputs, relu; stride); normed(3, outputs => outputs)])
+    return Parallel(add_relu, branch, stride == 1 ? identity : Chain(normed(1, inputs => outputs; stride)))
+end
+
+function resnet18()
+    stages = [[block(inputs => outputs, inputs == outputs ? 1 : 2), block(outputs => outputs, 1)] for (inputs, outputs) in (64 => 64, 64 => 128, 128 => 256, 256 => 512)]
+    return Chain([normed(3, 3 => 64, relu); stages...; GlobalMeanPool(); Flux.flatten; Dense(512 => 10)])
+end
+
+processor_seconds() = ccall(:clock, Clong, ()) / 1e6
+
+function train_step!(model, optimiser, x, y)
+    loss, grads = Flux.withgradient(m -> Flux.logitcrossentropy(m(x), y), model)
+    Flux.update!(optimiser, model, grads[1])
+    return loss
+end
+
+function compare(name, model, batch_size, steps)
+    x, y = rand(Float32, 32, 32, 3, batch_size), Flux.onehotbatch(rand(1:10, batch_size), 1:10)
+    models = (model, Briki.accelerate(deepcopy(model)))
+    optimisers, seconds, losses = map(m -> Flux.setup(Adam(3.0f-4), m), models), (Float64[], Float64[]), (Float32[], Float32[])
+    for step in 0:steps, side in 1:2 # the first compiles
+        GC.gc() # or one side would collect the other's garbage
+        Random.seed!(step)
+        start = processor_seconds()
+        push!(losses[side], train_step!(models[side], optimisers[side], x, y))
+        step > 0 && push!(seconds[side], processor_seconds() - start)
+    end
+    plain, fast = median.(seconds)
+    @printf("%s on %d images: Flux %.2f s, accelerated %.2f s, %.1f times as fast\n", name, batch_size, plain, fast, plain / fast)
+    println("  losses ", losses[1], "\n     and ", losses[2], "\n  ", Briki.explain(models[2]))
+end
+
+if abspath(PROGRAM_FILE) == @__FILE__
+    BLAS.set_num_threads(1)
+    Briki.threads!(1)
+    batch_size, steps = parse(Int, get(ARGS, 1, "64")), parse(Int, get(ARGS, 2, "3"))
+    compare("VGG-16", vgg16(), batch_size, steps)
+    compare("ResNet-18", resnet18(), batch_size, steps)
+end
