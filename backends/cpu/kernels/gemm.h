@@ -133,6 +133,15 @@ static inline int64_t gemm_panel_width(int64_t columns) {
     return divide_up(vectors, divide_up(vectors, GEMM_MAX_VECTORS)) * LANES;
 }
 
+// For a copy of short runs that lie `stride` apart: fetches one some way ahead. A core foresees little across pages.
+enum { RUNS_AHEAD = 16 };
+ALWAYS_INLINE void fetch_later_run(const real *run, int64_t count, int64_t stride) {
+    enum { FORESEEN_BYTES = 512, LINE = CACHE_LINE / sizeof(real) };
+    if (stride * (int64_t)sizeof(real) > FORESEEN_BYTES && count * (int64_t)sizeof(real) <= 2 * (int64_t)FORESEEN_BYTES)
+        for (int64_t i = 0; i < count; i += LINE)
+            __builtin_prefetch(run + RUNS_AHEAD * stride + i, 0, 2);
+}
+
 // Reads element (k, j) at from[k * depth_stride + j * column_stride], and is fast where either stride is 1.
 // A panel's rows are `columns` long, rounded up to whole vectors.
 void gemm_pack_panel(real *panel, const real *from, int64_t depth, int64_t columns, int64_t depth_stride,

@@ -45,6 +45,8 @@ void gemm_pack_panel(real *panel, const real *from, int64_t depth, int64_t colum
     const int64_t width = round_up(columns, LANES), whole = columns / LANES * LANES;
     if (column_stride == 1) {
         for (int64_t k = 0; k < depth; k++, panel += width, from += depth_stride) {
+            if (k + RUNS_AHEAD < depth)
+                fetch_later_run(from, columns, depth_stride);
             for (int64_t j = 0; j < whole; j += LANES)
                 vec_store(panel + j, vec_load(from + j));
             if (whole < columns)

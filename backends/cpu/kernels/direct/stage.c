@@ -106,6 +106,8 @@ static void stage_line(const Staging *staging, real *to, int64_t pitch, int64_t 
         return;
     }
     const real *from = (const real *)staging->source.data + offset;
+    if (gather->planar && stride == 1 && gather->options.channels > FEW_CHANNELS)
+        fetch_later_run(from, count, channel_stride);
     if (pitch == channels && stride == channels && (channels == 1 || channel_stride == 1))
         copy_values(to, from, count * channels);
     else if (channels > 1 && channel_stride == 1)
