@@ -8,5 +8,5 @@
 #define prepare_attention VARIANT(prepare_attention)
 #define prepare_attention_grad VARIANT(prepare_attention_grad)
 
-bk_error *prepare_attention(const Job *job, Kernel **kernel);
-bk_error *prepare_attention_grad(const Job *job, Kernel **kernel);
+bk_error *prepare_attention(const Job *job, Kernel **result);
+bk_error *prepare_attention_grad(const Job *job, Kernel **result);

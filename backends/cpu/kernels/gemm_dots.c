@@ -5,18 +5,6 @@
 
 enum { MAX_SUMS = VEC_REGISTERS };
 
-// Lane i of the result is the sum of the lanes of vectors[i].
-ALWAYS_INLINE vec sum_lanes(vec *vectors) {
-    UNROLLED for (int round = 1; round <= __builtin_ctz(LANES); round++) {
-        const int half = LANES >> round;
-        UNROLLED for (int i = 0; i < half; i++) {
-            vectors[i] =
-                INTERLEAVE(vectors[i], vectors[i + half], 0) + INTERLEAVE(vectors[i], vectors[i + half], LANES / 2);
-        }
-    }
-    return vectors[0];
-}
-
 // Starts at vector `first` of `b`. Rows past the last repeat it, and must not be stored.
 ALWAYS_INLINE void multiply_lanes(const Gemm *gemm, int64_t row, int64_t first, int height, int columns, vec *sums,
                                   Prefetch *prefetch) {
@@ -44,7 +32,7 @@ ALWAYS_INLINE void dot_tile(const Gemm *gemm, int64_t row, int height, int colum
     vec sums[MAX_SUMS];
     multiply_lanes(gemm, row, 0, height, columns, sums, prefetch);
     real totals[MAX_SUMS + LANES];
-    UNROLLED for (int i = 0; i < height * columns; i += LANES) vec_store(totals + i, sum_lanes(sums + i));
+    UNROLLED for (int i = 0; i < height * columns; i += LANES) vec_store(totals + i, reduce_lanes(sums + i, false));
     for (int i = 0; i < MIN(height, gemm->rows - row); i++) {
         real *c = gemm->c + gemm->c_rows[row + i];
         UNROLLED for (int j = 0; j < columns; j++) c[j] = totals[i * columns + j] + (gemm->accumulate ? c[j] : 0);

@@ -45,6 +45,19 @@ ALWAYS_INLINE vec swap_lanes(vec value, int bits) {
 #define INTERLEAVE(a, b, first) __builtin_shuffle(a, b, (vec_mask){ZIP(first)})
 #endif
 
+// Lane i of the result is the sum or the largest of the lanes of vectors[i]. It overwrites the vectors.
+ALWAYS_INLINE vec reduce_lanes(vec *vectors, bool takes_largest) {
+    UNROLLED for (int round = 1; round <= __builtin_ctz(LANES); round++) {
+        const int half = LANES >> round;
+        UNROLLED for (int i = 0; i < half; i++) {
+            const vec low = INTERLEAVE(vectors[i], vectors[i + half], 0),
+                      high = INTERLEAVE(vectors[i], vectors[i + half], LANES / 2);
+            vectors[i] = takes_largest ? vec_at_least(low, high) : low + high;
+        }
+    }
+    return vectors[0];
+}
+
 #if VEC_BYTES == 32 && REAL_BITS == 32
 // AVX2 has no cheap interleave across its two halves.
 ALWAYS_INLINE void transpose_square(vec *rows) {

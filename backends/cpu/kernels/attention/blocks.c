@@ -92,19 +92,20 @@ void multiply_block(const AttentionKernel *kernel, LeftFactor a, Panels b, int64
     multiply_panels(kernel->microkernel, product, b);
 }
 
-// A row of the block's bias as reals, in its own memory or in `spare`.
-ALWAYS_INLINE const real *bias_row(const Block *block, Matrix bias, int64_t row, real *spare) {
+// Some rows of the block's bias as reals, in their own memory or in `spare`.
+ALWAYS_INLINE Matrix bias_rows(const Block *block, Matrix bias, int64_t first, int rows, real *spare) {
     const int64_t step = block->kernel->views[ATTENTION_BIAS].strides[4];
-    char *start = (char *)bias.data + (row * bias.stride + block->first_key * step) * dtype_size(bias.dtype);
+    const Matrix copy = {spare, REAL_DTYPE, rows, block->keys, MAX_BLOCK_KEYS};
+    bias = rows_of(bias, first, rows);
+    bias.data = (char *)bias.data + block->first_key * step * dtype_size(bias.dtype);
+    bias.columns = block->keys;
     if (step == 1 && bias.dtype == REAL_DTYPE)
-        return (const real *)start;
+        return bias;
     if (step == 1)
-        convert_matrix((Matrix){spare, REAL_DTYPE}, (Matrix){start, bias.dtype, 1, block->keys}, true);
+        convert_matrix(copy, bias, true);
     else
-        for (int64_t key = 0; key < block->keys; key++)
-            spare[key] = bias.dtype == REAL_DTYPE ? ((const real *)start)[key * step]
-                                                  : (real)load_float(start, bias.dtype, key * step);
-    return spare;
+        gather_matrix(copy, bias, step);
+    return copy;
 }
 
 // `bias` may be null. Only the first `count` lanes are seen.
@@ -122,20 +123,21 @@ ALWAYS_INLINE vec finish_vector(real *scores, real scale, const real *bias, int 
 ALWAYS_INLINE void finish_rows(const Block *block, real *scores, vec *tops, const Matrix *bias, int64_t first, int rows,
                                int64_t seen) {
     const int64_t stride = block->kernel->strides[BY_KEYS], keys = block->keys;
-    const real scale = (real)block->kernel->settings.scale, *added[BAND];
-    real spare[BAND][MAX_BLOCK_KEYS];
+    const real scale = (real)block->kernel->settings.scale;
+    real spare[BAND * MAX_BLOCK_KEYS];
+    const Matrix own_bias = bias ? bias_rows(block, *bias, first, rows, spare) : (Matrix){0};
+    const real *added[BAND];
     vec top[BAND];
     look_ahead(block->lookahead, block->first_query + first, rows, 0);
     scores += first * stride;
     EACH_ROW(i) {
         top[i] = vec_splat(-INFINITY);
-        added[i] = bias ? bias_row(block, *bias, first + i, spare[i]) : NULL;
+        added[i] = bias ? (const real *)own_bias.data + i * own_bias.stride : NULL;
     }
     int64_t key = 0;
     for (; key + LANES <= seen; key += LANES)
         EACH_ROW(i)
-        top[i] =
-            vec_at_least(top[i], finish_vector(scores + i * stride + key, scale, bias ? added[i] + key : NULL, LANES));
+    top[i] = vec_at_least(top[i], finish_vector(scores + i * stride + key, scale, bias ? added[i] + key : NULL, LANES));
     for (; key < keys; key += LANES) {
         const int count = (int)MAX(seen - key, 0);
         EACH_ROW(i)

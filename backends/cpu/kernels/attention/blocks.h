@@ -169,17 +169,9 @@ ALWAYS_INLINE void exp_or_zero(vec *x, int rows) {
     EACH_ROW(i) x[i] = vec_select(x[i] < MODEST_LOW, (vec){0}, sums[i] * powers[i]);
 }
 
-// Lane i of the result is the sum or the largest of the lanes of rows[i]. Only the first `count` rows are read.
+// reduce_lanes where there may be only `count` rows.
 ALWAYS_INLINE vec reduce_rows(const vec *rows, int64_t count, bool takes_largest) {
-    vec parts[LANES];
-    UNROLLED for (int i = 0; i < LANES; i++) parts[i] = rows[MIN(i, count - 1)];
-    UNROLLED for (int round = 1; round <= __builtin_ctz(LANES); round++) {
-        const int half = LANES >> round;
-        UNROLLED for (int i = 0; i < half; i++) {
-            const vec low = INTERLEAVE(parts[i], parts[i + half], 0),
-                      high = INTERLEAVE(parts[i], parts[i + half], LANES / 2);
-            parts[i] = takes_largest ? vec_at_least(low, high) : low + high;
-        }
-    }
-    return parts[0];
+    vec copies[LANES];
+    UNROLLED for (int i = 0; i < LANES; i++) copies[i] = rows[MIN(i, count - 1)];
+    return reduce_lanes(copies, takes_largest);
 }

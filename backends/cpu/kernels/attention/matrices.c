@@ -87,6 +87,16 @@ void convert_matrix(Matrix to, Matrix from, bool pads) {
 #endif
 }
 
+void gather_matrix(Matrix to, Matrix from, int64_t step) {
+    for (int64_t row = 0; row < from.rows; row++) {
+        const void *source = rows_of(from, row, 1).data;
+        real *target = rows_of(to, row, 1).data;
+        for (int64_t j = 0; j < from.columns; j++)
+            target[j] = from.dtype == REAL_DTYPE ? ((const real *)source)[j * step]
+                                                 : (real)load_float(source, from.dtype, j * step);
+    }
+}
+
 ALWAYS_INLINE void pack_pairs(real *to, int64_t stride, Matrix from, DType dtype) {
     const int64_t size = dtype_size(dtype);
     for (int64_t row = 0; row < from.rows; row += 2, to += stride)

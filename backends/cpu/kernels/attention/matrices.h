@@ -4,6 +4,7 @@
 #include "backends/cpu/kernels/gemm.h"
 
 #define convert_matrix VARIANT(convert_matrix)
+#define gather_matrix VARIANT(gather_matrix)
 #define pack_steps VARIANT(pack_steps)
 #define pack_panels VARIANT(pack_panels)
 #define pack_transposed VARIANT(pack_transposed)
@@ -25,6 +26,9 @@ static inline Matrix rows_of(Matrix matrix, int64_t first, int64_t count) {
 // Copies `from` to the start of `to`, and with `pads` fills each row's last vector with zeros. Unless the two types are
 // the same, one is `real`.
 void convert_matrix(Matrix to, Matrix from, bool pads);
+
+// The same into reals and without padding, where the columns of `from` lie `step` apart.
+void gather_matrix(Matrix to, Matrix from, int64_t step);
 
 // Makes each row of `from`, or for a microkernel of bf16 each pair of rows, one step of words. Those lie `stride`
 // apart.
