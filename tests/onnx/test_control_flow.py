@@ -118,10 +118,12 @@ def test_a_scripted_model_trains_as_in_pytorch():
     tap.close(model.get_parameter("weight").grad, network.weight.grad)
 
 
-def test_a_weight_that_a_branch_hands_out_stays_one_parameter():
-    branches = "then_branch = a () => (float[2] p) {p = Identity(w)}, else_branch = b () => (float[2] q) {q = Neg(w)}"
-    model = loaded(f"(bool c) => (float[2] y) {{v = If(c) <{branches}> y = Mul(v, w)}}", w=np.float32([1, 3]))
-    model(tensor(True)).sum().backward()
+def test_a_weight_that_a_loop_hands_on_stays_one_parameter():
+    body = "g (int64 i, bool c, float[2] v) => (bool c, float[2] p) {p = Identity(w)}"
+    model = loaded(
+        f"(int64 n) => (float[2] y) {{u = Loop(n, , w) <body = {body}> y = Mul(u, w)}}", w=np.float32([1, 3])
+    )
+    model(tensor(2)).sum().backward()
     tap.equal(model.get_parameter("w").grad, [2, 6])
 
 

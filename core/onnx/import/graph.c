@@ -106,9 +106,9 @@ static void load_outputs(Loader *loader, const Pb__Graph *graph, OnnxPorts *outp
 }
 
 // `to` then counts as known, until assign_roles() finds that something which it is handed is not.
-static void add_handover(Loader *loader, int from, int to) {
+static void add_handover(Loader *loader, int from, int to, bool chosen) {
     OnnxModel *model = loader->model;
-    scope_check_memory(loader->scope, ARRAY_PUSH(&model->handovers, (Handover){from, to, model->nodes.count}));
+    scope_check_memory(loader->scope, ARRAY_PUSH(&model->handovers, (Handover){from, to, model->nodes.count, chosen}));
     model->values.items[to].known = true;
 }
 
@@ -117,7 +117,7 @@ static void wire_inputs(Loader *loader, const OnnxNode *node, Wiring wiring, con
     for (int i = 0; i < first; i++) // the host makes these
         loader->model->values.items[inputs[i].value].known = true;
     for (int i = first; i < first + wiring.carried; i++)
-        add_handover(loader, node->inputs[i], inputs[i].value);
+        add_handover(loader, node->inputs[i], inputs[i].value, false);
 }
 
 static void wire_outputs(Loader *loader, const OnnxNode *node, Wiring wiring, const Subgraph *graph) {
@@ -126,11 +126,11 @@ static void wire_outputs(Loader *loader, const OnnxNode *node, Wiring wiring, co
         loader->model->values.items[outputs++->value].read = true;
     for (int i = 0; i < wiring.carried; i++) {
         const int input = graph->inputs.items[wiring.counts ? i + 2 : i].value;
-        add_handover(loader, outputs[i].value, input);
-        add_handover(loader, input, node->outputs[i]);
+        add_handover(loader, outputs[i].value, input, false);
+        add_handover(loader, input, node->outputs[i], false);
     }
     for (int i = 0; wiring.chooses && i < node->output_count; i++)
-        add_handover(loader, outputs[i].value, node->outputs[i]);
+        add_handover(loader, outputs[i].value, node->outputs[i], true);
 }
 
 static bool require_ports(Loader *loader, const char *name, const char *noun, int count, int wanted) {
@@ -149,7 +149,9 @@ static Subgraph *load_subgraph(Loader *loader, const OnnxNode *node, Wiring wiri
     load_inputs(loader, from->graph, &graph->inputs);
     if (require_ports(loader, from->name, "input", graph->inputs.count, wiring.input_count))
         wire_inputs(loader, node, wiring, graph->inputs.items);
+    loader->loops += !wiring.chooses;
     load_nodes(loader, from->graph);
+    loader->loops -= !wiring.chooses;
     load_outputs(loader, from->graph, &graph->outputs);
     if (require_ports(loader, from->name, "output", graph->outputs.count, wiring.output_count))
         wire_outputs(loader, node, wiring, graph);
@@ -190,9 +192,9 @@ static Tensor *constant_of(Loader *loader, Scope *scope, const OnnxNode *node) {
 }
 
 // PyTorch's exporter stores equal weights once, and brings the others back with Identity. They must train apart.
-// In a subgraph, Identity only hands a value out.
+// Saved checkpoints have a key for each copy, also in a branch. In a loop's body, Identity only hands a value on.
 static const OnnxValue *repeated_vector(const Loader *loader, const OnnxNode *node) {
-    const OnnxValue *value = node->kind == operator_find("Identity") && !loader->depth
+    const OnnxValue *value = node->kind == operator_find("Identity") && !loader->loops
                                  ? &loader->model->values.items[node->inputs[0]]
                                  : NULL;
     return value && value->source == SOURCE_INITIALIZER && value->tensor && value->tensor->rank == 1 ? value : NULL;

@@ -11,6 +11,7 @@ static void destroy_model(void *data) {
     free(model->values.items);
     free(model->nodes.items);
     free(model->handovers.items);
+    free(model->mirrors.items);
     free(model);
 }
 

@@ -39,7 +39,15 @@ static inline bool is_state(const OnnxValue *value) { return value->tensor && !v
 typedef struct {
     int from, to;
     int position; // of the first node that comes after that
+    bool chosen;  // `from` is the result of one of several branches
 } Handover;
+
+// A number that the host computes with, but that is one of the layer's buffers too. The host's copy follows the buffer.
+typedef struct {
+    Tensor *on_host, *buffer;
+    Version *version;      // of the buffer
+    _Atomic uint64_t seen; // the version that `on_host` has
+} Mirror;
 
 typedef struct {
     Scope memory; // owns the names, lists and tensors
@@ -48,6 +56,7 @@ typedef struct {
     ARRAY(OnnxValue) values;
     ARRAY(OnnxNode) nodes;
     ARRAY(Handover) handovers; // in order
+    ARRAY(Mirror) mirrors;
     OnnxPorts inputs, outputs;
     Tensor *first_state; // shows where the layer has been moved to. Null if it has no state
 } OnnxModel;
@@ -61,6 +70,7 @@ typedef struct {
     Dict *visible;    // its strings map the name of each value that is in scope to its number
     Dict *files;      // its strings' names identify the files of external data that have been opened
     int depth;        // of the subgraph that is being loaded
+    int loops;        // how many of the subgraphs around a node are not branches
     int64_t repeated_bytes, external_bytes;
     double file_bytes; // the sizes of `files` together, which sparse ones could take past any integer
 } Loader;
@@ -108,6 +118,13 @@ void assign_roles(Loader *loader, Layer *layer);
 Pb__Model *onnx_read(Scope *scope, const char *path);
 // `path` is null for a model without external data.
 Layer *onnx_load_message(Scope *scope, const Pb__Model *from, const char *path, Device *device);
+
+// ---- mirrors.c ----
+
+// Gives the buffer, which the model holds. Null if the scope fails.
+Tensor *add_mirror(Loader *loader, Tensor *on_host);
+// Before a pass.
+void refresh_mirrors(Scope *scope, const OnnxModel *model);
 
 // ---- Running ----
 

@@ -131,16 +131,47 @@ static bool sweep_steering(OnnxModel *model) {
     return changed;
 }
 
+static void spread_steering(OnnxModel *model) {
+    int sweeps = 0;
+    while (sweeps < MOST_SWEEPS && sweep_steering(model))
+        sweeps++;
+}
+
 static void find_steering(Scope *scope, OnnxModel *model) {
+    for (int i = 0; i < model->nodes.count; i++)
+        model->nodes.items[i].steers = false;
     for (int i = 0; i < model->values.count; i++) {
         OnnxValue *value = &model->values.items[i];
         value->steers =
             value->known && (value->read || (value->quantization && may_be_one_number(scope, value->tensor)));
     }
-    find_scales(scope, model);
-    int sweeps = 0;
-    while (sweeps < MOST_SWEEPS && sweep_steering(model))
-        sweeps++;
+    spread_steering(model);
+}
+
+// Counts as known whatever is so along some choice of branches.
+static void widen_known(OnnxModel *model) {
+    OnnxValue *values = model->values.items;
+    for (int position = 0, next = 0; position <= model->nodes.count; position++) {
+        for (; next < model->handovers.count && model->handovers.items[next].position == position; next++) {
+            const Handover *handover = &model->handovers.items[next];
+            values[handover->to].known |= handover->chosen && values[handover->from].known;
+        }
+        const OnnxNode *node = position < model->nodes.count ? &model->nodes.items[position] : NULL;
+        for (int i = 0; node && !node->kind->wiring && i < node->output_count; i++)
+            values[node->outputs[i]].known |= gives_known(model, node);
+    }
+}
+
+// Settings are not state: scalars, and what leads to something that the host reads, even along only one branch.
+// This decides the keys of checkpoints, so it must not change for a model that loads.
+static void find_settings(Scope *scope, OnnxModel *model) {
+    find_known(model);
+    widen_known(model);
+    find_steering(scope, model);
+    for (int i = 0; i < model->values.count; i++) {
+        OnnxValue *value = &model->values.items[i];
+        value->on_host = value->tensor && (value->steers || value->tensor->rank == 0);
+    }
 }
 
 // `users` has the current node at each depth. What a subgraph reads from outside must last until its node has ended.
@@ -177,39 +208,44 @@ static void list_drops(OnnxModel *model) {
 }
 
 // Takes the tensor's memory to the device, and makes it part of the layer's state.
-static void add_state(Loader *loader, Layer *layer, int number) {
+static void add_state(Loader *loader, Layer *layer, int number, Tensor *tensor) {
     OnnxModel *model = loader->model;
     const OnnxValue *value = &model->values.items[number];
-    const bool learns = value->source == SOURCE_INITIALIZER && dtype_is_float(value->tensor->dtype) &&
-                        !value->statistic && !value->quantization;
+    const bool learns = value->source == SOURCE_INITIALIZER && dtype_is_float(tensor->dtype) && !value->statistic &&
+                        !value->quantization;
     Scope scope;
     scope_nest(&scope, loader->scope);
-    tensor_set_data(&scope, value->tensor, to_device(&scope, value->tensor, model->device));
-    scope_check(&scope, tensor_set_requires_grad(value->tensor, learns));
+    tensor_set_data(&scope, tensor, to_device(&scope, tensor, model->device));
+    scope_check(&scope, tensor_set_requires_grad(tensor, learns));
     Text name = {0};
     text_add(&name, "%s", value->name);
     while (!name.failed &&
            (dict_get(layer->parameters, text_chars(&name)) || dict_get(layer->buffers, text_chars(&name))))
         text_add(&name, "_%d", number); // two branches may use one name
-    scope_check(&scope, name.failed
-                            ? out_of_memory()
-                            : dict_set(learns ? layer->parameters : layer->buffers, text_chars(&name), value->tensor));
+    scope_check(&scope, name.failed ? out_of_memory()
+                                    : dict_set(learns ? layer->parameters : layer->buffers, text_chars(&name), tensor));
     text_free(&name);
-    model->first_state = model->first_state ? model->first_state : value->tensor;
+    model->first_state = model->first_state ? model->first_state : tensor;
     scope_check(loader->scope, scope_close(&scope));
 }
 
 void assign_roles(Loader *loader, Layer *layer) {
     OnnxModel *model = loader->model;
     mark_inputs(model);
-    find_known(model);
+    find_settings(loader->scope, model);
+    find_known(model); // narrows it again
     find_steering(loader->scope, model);
+    find_scales(loader->scope, model);
+    spread_steering(model);
     list_drops(model);
     for (int i = 0; i < model->values.count && !loader->scope->error; i++) {
         OnnxValue *value = &model->values.items[i];
-        value->on_host = value->tensor && (value->steers || value->tensor->rank == 0);
         value->file_dtype = value->tensor ? value->tensor->dtype : 0;
-        if (is_state(value))
-            add_state(loader, layer, i);
+        if (!is_state(value))
+            continue;
+        value->on_host = value->steers;
+        Tensor *state = value->on_host ? add_mirror(loader, value->tensor) : value->tensor;
+        if (state)
+            add_state(loader, layer, i, state);
     }
 }

@@ -222,6 +222,7 @@ static Arguments take_outputs(Scope *scope, const Pass *pass, int count) {
 static Arguments run_pass(Scope *scope, Layer *layer, Arguments inputs, int output_count, Watcher *watcher) {
     const OnnxModel *model = layer->data;
     check_call(scope, model, inputs, output_count);
+    refresh_mirrors(scope, model);
     Pass pass = {model, scope_allocate(scope, (size_t)model->values.count, sizeof(Slot)),
                  .training = layer_trains(scope, layer), watcher};
     if (scope->error)

@@ -18,7 +18,7 @@ bool guard_holds(const Guard *guard, const Tensor *tensor) {
 
 bool dependencies_hold(const PlanEntry *entry) {
     for (int i = 0; i < entry->dependencies.count; i++)
-        if (entry->dependencies.items[i].version->value != entry->dependencies.items[i].value)
+        if (version_value(entry->dependencies.items[i].version) != entry->dependencies.items[i].value)
             return false;
     return true;
 }
