@@ -13,6 +13,9 @@ if found("ChainRulesCore", "ChainRulesCore")
         own, dx, dw, dbias = back(ChainRulesCore.Thunk(() -> 2y))
         @test own === dbias === ChainRulesCore.NoTangent() && back(ChainRulesCore.ZeroTangent())[2] isa ChainRulesCore.ZeroTangent
         @test same(dw, finite_differences(w -> sum(abs2, reference_conv(x, w; stride = (2, 1))), w); rtol = 1e-5)
+        q, k = randn(4, 3, 2), randn(4, 5, 2)
+        y, back = ChainRulesCore.rrule(Briki.attention, q, k, k; nheads = 2)
+        @test same(back(2y)[2], finite_differences(q -> sum(abs2, Briki.attention(q, k, k; nheads = 2)), q); rtol = 1e-5)
     end
 end
 
