@@ -128,6 +128,16 @@ def test_schedules_in_turn():
     check_resuming(warm_up_then_decay, ORDERS)
 
 
+@tap.each(["warm restarts", "warm restarts that lengthen", "one cycle"])
+def test_a_cycle_after_a_warm_up(name):
+    def seen(lib):
+        optimizer, parts = make(lib, [("LinearLR", 0.01, 1.0, 3), *CASES[name]])
+        scheduler = lib.optim.lr_scheduler.SequentialLR(optimizer, parts, [3])
+        return [scheduler.step() or scheduler.get_last_lr() for _ in range(15)]
+
+    tap.close(seen(briki), seen(tap.peer("torch")), 1e-12)
+
+
 def test_a_warm_up_of_no_epochs_leaves_the_decay_alone():
     """PyTorch applies the warm-up's first factor for good, and so trains at a hundredth of these rates."""
     optimizer, parts = make(briki, [("LinearLR", 0.01, 1.0, 0), ("CosineAnnealingLR", 6)])

@@ -343,9 +343,12 @@ class SequentialLR(LRScheduler):
             # Past a milestone, a script's own schedule goes on from the rate in force, unless it has a closed form.
             if not self.last_epoch or isinstance(current, _Chainable) or hasattr(current, "_get_closed_form_lr"):
                 for group, rate in zip(self.optimizer.param_groups, current.base_lrs, strict=False):
-                    group["lr"] = rate
+                    group["lr"] = rate if self.last_epoch else group["initial_lr"]  # which a later OneCycleLR sets
             current.last_epoch, current._step_count = -1, 0
-        current.step()
+        if isinstance(current, CosineAnnealingWarmRestarts) and self.last_epoch in self._milestones:
+            current.step(0)  # it keeps a count of its own
+        else:
+            current.step()
         return current.get_last_lr()
 
     def state_dict(self) -> dict[str, Any]:
