@@ -99,7 +99,7 @@ FUSED = {
     "rows filled throughout": lambda x, q, k, v: (q @ k.mT + x.bias).masked_fill(x.padding, -1e9).softmax(-1) @ v,
     "where": lambda x, q, k, v: briki.where(~x.future, q @ k.mT, lowest(q)).softmax(-1) @ v,
     "two masks": lambda x, q, k, v: (
-        briki.where(x.padding, -1e4, (q @ k.mT).masked_fill(x.future, -math.inf)).softmax(-1) @ v
+        briki.where(x.padding, -1e7, (q @ k.mT).masked_fill(x.future, -math.inf)).softmax(-1) @ v
     ),
     "only the values learn": lambda x, q, k, v: (q.detach() @ k.detach().mT).softmax(-1) @ v,
 }
@@ -135,7 +135,7 @@ NOT_FUSED = {
     "softmax over the queries": lambda x, q, k, v: (q @ k.mT).softmax(-2) @ v,
     "transposed probabilities": lambda x, q, k, v: (q @ k.mT).softmax(-1).mT @ v,
     "a small filler": lambda x, q, k, v: (q @ k.mT).masked_fill(x.future, 0).softmax(-1) @ v,
-    "a filler that is scaled": lambda x, q, k, v: ((q @ k.mT).masked_fill(x.future, -1e4) * 1e-4).softmax(-1) @ v,
+    "a filler that is scaled": lambda x, q, k, v: ((q @ k.mT).masked_fill(x.future, -1e9) * 1e-9).softmax(-1) @ v,
     "a factor for each key": lambda x, q, k, v: (q @ k.mT * x.bias).softmax(-1) @ v,
     "detached scores": lambda x, q, k, v: (q @ k.mT).detach().softmax(-1) @ v,
     "probabilities without a gradient": without_gradient,
@@ -338,6 +338,17 @@ def test_a_file_from_pytorch_with_a_mask_of_bools():
     compiled = briki.compile(briki.load_onnx(file.getvalue(), tap.DEVICE))
     tap.close(compiled(*inputs), Attention()(*theirs), 1e-5)
     assert heavy_jobs(compiled) == {"attention": 1} and "[4, 3, 5, 8]: mul" not in compiled.explain()
+
+
+@tap.each([-1e4, -1e6])
+def test_large_scores_do_not_outweigh_a_mild_fill(fill):
+    x = Inputs()
+    q, k, v = (each.detach() for each in x.heads())
+
+    def attend():
+        return (q * -fill @ k.mT).masked_fill(x.future, fill).softmax(-1) @ v
+
+    tap.close(briki.compile(attend)(), attend(), 1e-9)
 
 
 def test_padding_that_is_filled_may_hold_nan():

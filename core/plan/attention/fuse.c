@@ -4,8 +4,9 @@
 
 enum { MOST_BATCH_AXES = MAX_RANK - 2, JOB_BATCH_AXES = 3 };
 
-// A score that is filled with this or less gets no weight beside real ones, so a bias of that value does the same.
-static const double HIDING_SCORE = -1e4;
+// A bias does what a fill does only if real scores are small beside it, and those of trained models pass 10,000.
+// Near these values, scores have no digits after the point in f32, and overflow in f16.
+static double hiding_score(DType dtype) { return dtype == BK_F16 ? -6e4 : -1e7; }
 
 // ---- Batch axes ----
 
@@ -81,13 +82,14 @@ static bool is_fill(const Stage *stage) { return stage->kind == STAGE_FILL || st
 
 // Whether what the stage at `position` fills in still hides its keys when it reaches the softmax.
 static bool hides_keys(const Chain *chain, int position) {
+    const double bound = hiding_score(chain->stages[position]->result.dtype);
     double value = chain->stages[position]->number;
     while (++position < chain->count) {
         const Stage *stage = chain->stages[position];
         if (stage->kind == STAGE_SCALE || stage->kind == STAGE_DIVIDE)
             value *= stage->inputs[0].tensor ? NAN : stage->number;
     }
-    return value <= HIDING_SCORE;
+    return value <= bound;
 }
 
 static bool read_chain(const Stage *last, const Spec *product, Chain *chain) {
