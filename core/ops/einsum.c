@@ -211,15 +211,27 @@ static void choose_pair(const Contraction *self, int *first, int *second) {
         }
 }
 
+// Whether an operand has an axis that is summed by itself, rather than in a product with another.
+static bool has_plain_sum(const Equation *equation, int count) {
+    Labels seen = 0, shared = labels_of(&equation->output);
+    for (int i = 0; i < count; i++) {
+        shared |= seen & labels_of(&equation->inputs[i]);
+        seen |= labels_of(&equation->inputs[i]);
+    }
+    return seen & ~shared;
+}
+
 Tensor *einsum(Scope *scope, const char *text, Tensors operands) {
     Equation equation;
     int ranks[MAX_OPERANDS_OF_EINSUM] = {0};
     for (int i = 0; i < MIN(operands.count, MAX_OPERANDS_OF_EINSUM); i++)
         ranks[i] = operands.items[i]->rank;
-    const DType dtype = promoted_type(operands);
+    DType dtype = promoted_type(operands);
     if (!equation_parse(scope, text, ranks, operands.count, &equation) ||
         !REQUIRE(scope, dtype != BK_BOOL, BK_ERROR_TYPE, "cannot sum bools. Convert them first."))
         return failed_tensor();
+    if (!dtype_is_float(dtype) && has_plain_sum(&equation, operands.count))
+        dtype = BK_I64; // as in sum
     Contraction self = {scope, .count = operands.count, .output = equation.output};
     for (int i = 0; i < self.count; i++)
         self.terms[i] = (Term){cast(scope, operands.items[i], dtype), equation.inputs[i]};

@@ -15,6 +15,7 @@ ROWS = [
     Row("bk.einsum('bn,anm,bm,a->ba', a, b, c, d)", a=(2, 3), b=(4, 3, 5), c=(2, 5), d=(4,)),
     Row("bk.einsum('ij,jk->ik', a, b)", a=(2, 0), b=(0, 3)),
     Row("bk.einsum('ij,kj->ik', a, b)", a=typed("int64", 2, 3), b=typed("int64", 4, 3)),
+    Row("(bk.einsum('ij->i', a * 90), bk.einsum('ij->ji', a), bk.einsum('ii', a * 90))", a=typed("uint8", 3, 3)),
 ]
 
 if __name__ == "__main__":

@@ -43,7 +43,8 @@ static void run_einsum(Task *task) {
         return;
     for (int i = 0; i < count; i++)
         operands[i] = task_input(task, i);
-    task->out[0] = einsum(task->scope, equation->text, (Tensors){operands, count});
+    Tensor *y = einsum(task->scope, equation->text, (Tensors){operands, count});
+    task->out[0] = dtype_is_float(y->dtype) ? y : cast(task->scope, y, operands[0]->dtype); // ONNX widens no sum
 }
 
 const Operator product_operators[] = {
