@@ -232,7 +232,7 @@ static void add_matmuls(DType dtype) {
 // shapes bring out each arrangement of its teams, both ways to hold the weights, and every ragged edge.
 static void add_linear(void) {
     static const int64_t shapes[][3] = {{40003, 24, 72},  {9001, 200, 40}, {1500, 136, 520},
-                                        {130, 1000, 520}, {7000, 392, 96}, {30000, 96, 32}};
+                                        {130, 1000, 520}, {4500, 392, 40}, {23000, 96, 32}};
     for (int i = 0; i < 2 * COUNT_OF(shapes); i++) {
         const int64_t *shape = shapes[i / 2];
         Job job = matmul_job(i % 4 < 2 ? BK_F16 : BK_BF16, 1, shape[0], shape[1], shape[2], false, i % 2);
