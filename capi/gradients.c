@@ -135,7 +135,6 @@ bk_error *bk_tensor_add_hook(bk_context *context, bk_tensor *tensor, bk_gradient
                              bk_destructor destructor, void *user, bk_hook **hook) {
     EXPECT(context, context_kind);
     EXPECT_TENSOR(tensor);
-    EXPECT_REAL(&tensor, 1);
     EXPECT_POINTER(function);
     EXPECT_POINTER(hook);
     Scope scope;

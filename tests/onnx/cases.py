@@ -10,6 +10,8 @@ FOLDERS = ("node", "pytorch-converted", "pytorch-operator", "simple")
 
 def cases():
     data = Path(tap.peer("onnx").__file__).parent / "backend/test/data"
+    if not (data / "node").is_dir():
+        tap.skip("this build of onnx has no test data")
     return [case for folder in FOLDERS for case in sorted((data / folder).iterdir())]
 
 

@@ -178,7 +178,6 @@ REFUSALS = {
     "Doubling.apply(z.clone().requires_grad_())": ["complex"],
     "z.clone().requires_grad_().backward(briki.view_as_real(z))": ["complex"],
     "briki.amp.GradScaler('cpu').scale(z)": ["complex"],
-    "z.clone().requires_grad_().register_hook(print)": ["complex", "view_as_real"],
     "x.imag": ["complex"],
     "briki.view_as_complex(x.view(2, 2).T)": ["strides"],
     "briki.view_as_complex(x)": ["[4]", "2"],

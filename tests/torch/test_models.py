@@ -81,7 +81,8 @@ def test_a_model(compile, case):
 @tap.each(["after", "first"])
 @like_eager
 def test_encoder_layers_with_masks_in_inference(compile, norm):
-    layer = nn.TransformerEncoderLayer(8, 2, 16, activation="gelu", batch_first=True, norm_first=norm == "first")
+    activation = "relu" if tap.DEVICE.startswith("cuda") else "gelu"  # there PyTorch's fast path approximates GELU
+    layer = nn.TransformerEncoderLayer(8, 2, 16, activation=activation, batch_first=True, norm_first=norm == "first")
     function = compile(placed(layer).eval())
     padding = torch.tensor([[0, 0, 0, 1, 1], [0] * 5], device=tap.DEVICE).bool()
     future = torch.ones(5, 5, device=tap.DEVICE).triu(1).bool()

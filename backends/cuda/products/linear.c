@@ -162,8 +162,10 @@ static bool complete(const Gpu *gpu, const Problem *p, Tiling *t) {
     const int64_t rounds = divide_up(tiles, MAX(1, gpu->processors / t->groups));
     t->splits = divide_up(tiles, rounds);
     t->stages = (int)MIN((gpu->shared_bytes - fixed_bytes) / stage_bytes, MOST_STAGES);
-    if (t->n / 2 + LOOP_REGISTERS > registers || t->stages < FEWEST_STAGES || t->teams > rounds * phases ||
-        (t->keeps_weights && rounds == 1))
+    const bool folds_all =
+        !p->reduces || t->n <= count * GROUP_THREADS; // a reduction ends with a thread for each output
+    if (t->n / 2 + LOOP_REGISTERS > registers || !folds_all || t->stages < FEWEST_STAGES ||
+        t->teams > rounds * phases || (t->keeps_weights && rounds == 1))
         return false;
     t->stages = (int)MIN(t->stages, MAX(rounds * steps, 2));
     t->shared_bytes = (int)fixed_bytes + t->stages * stage_bytes;

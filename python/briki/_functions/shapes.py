@@ -144,9 +144,14 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
 
 
 @numpy_keywords
-def tensor_split(input: Tensor, indices_or_sections: Any, dim: int = 0) -> tuple[Tensor, ...]:
+def tensor_split(
+    input: Tensor, indices_or_sections: Any = None, dim: int = 0, *, indices: Any = None, sections: Any = None
+) -> tuple[Tensor, ...]:
     """Into so many parts of nearly one size, or at the given indices."""
-    extent, cuts = input.shape[_axis("tensor_split", input, dim)], indices_or_sections
+    given = [each for each in (indices_or_sections, indices, sections) if each is not None]
+    if len(given) != 1:
+        raise ArgumentError("tensor_split: give either the indices or the number of sections")
+    extent, cuts = input.shape[_axis("tensor_split", input, dim)], given[0]
     cuts = cuts.tolist() if hasattr(cuts, "tolist") else cuts
     if not isinstance(cuts, Sequence):
         if (count := index_of(cuts)) <= 0:

@@ -243,6 +243,7 @@ static void add_linear(void) {
     static const Layer windowed[] = {
         {"linear 3x3", {2, 7, 64, 64, .extent = {17, 19}, .size = {3, 3}, .pad = {1, 1}}},
         {"linear strided", {2, 9, 64, 64, .extent = {29, 30}, .size = {3, 3}, .stride = {2, 2}, .pad = {1, 1}}},
+        {"linear in rounds", {2, 3, 64, 64, .extent = {90, 101}, .size = {2, 2}, .stride = {2, 1}, .pad = {1, 1}}},
         {"linear uneven",
          {2, 12, 64, 64, .extent = {23, 31}, .size = {2, 4}, .stride = {1, 3}, .dilation = {2, 1}, .pad = {2, -1},
           .more_pad_after = {0, 3}}},

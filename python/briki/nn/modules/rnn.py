@@ -68,6 +68,10 @@ class _Recurrent(Module):
 
 
 class RNNBase(_Recurrent):
+    """What `LSTM`, `GRU` and `RNN` are instances of."""
+
+
+class _Stack(RNNBase):
     def __init__(
         self,
         input_size: int,
@@ -117,15 +121,15 @@ class RNNBase(_Recurrent):
         return output, tuple(last) if self._op == "lstm" else last[0]
 
 
-class LSTM(RNNBase):
+class LSTM(_Stack):
     _op = "lstm"
 
 
-class GRU(RNNBase):
+class GRU(_Stack):
     _op = "gru"
 
 
-class RNN(RNNBase):
+class RNN(_Stack):
     _op = "rnn"
 
     def __init__(
