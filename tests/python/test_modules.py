@@ -45,11 +45,12 @@ def test_a_new_layer(text):
 def test_arguments_are_pytorchs():
     torch, checked = tap.peer("torch"), 0
     beyond = {"AvgPool1d": "divisor_override", "multi_head_attention_forward": "batch_first"}
+    never_called = ("Any", "Tensor", "RNNBase", "RNNCellBase")  # the last two serve isinstance
     for path in ("nn", "nn.functional", "nn.init", "nn.utils", "utils.data"):
         ours, theirs = (eval(f"library.{path}", {"library": library}) for library in (briki, torch))
         for name, value in vars(ours).items():
             peer = getattr(theirs, name, None)
-            if name[0] == "_" or not (inspect.isclass(peer) or inspect.isfunction(peer)) or name in ("Any", "Tensor"):
+            if name[0] == "_" or not (inspect.isclass(peer) or inspect.isfunction(peer)) or name in never_called:
                 continue
             mine, wanted = (dict(inspect.signature(each).parameters) for each in (value, peer))
             if "args" in wanted or "input" in mine.keys() - wanted.keys():

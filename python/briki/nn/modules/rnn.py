@@ -68,10 +68,6 @@ class _Recurrent(Module):
 
 
 class RNNBase(_Recurrent):
-    """What `LSTM`, `GRU` and `RNN` are instances of."""
-
-
-class _Stack(RNNBase):
     def __init__(
         self,
         input_size: int,
@@ -121,15 +117,15 @@ class _Stack(RNNBase):
         return output, tuple(last) if self._op == "lstm" else last[0]
 
 
-class LSTM(_Stack):
+class LSTM(RNNBase):
     _op = "lstm"
 
 
-class GRU(_Stack):
+class GRU(RNNBase):
     _op = "gru"
 
 
-class RNN(_Stack):
+class RNN(RNNBase):
     _op = "rnn"
 
     def __init__(
@@ -186,8 +182,8 @@ class RNNCell(RNNCellBase):
         hidden_size: int,
         bias: bool = True,
         nonlinearity: str = "tanh",
-        *args: Any,
-        **kwargs: Any,
+        device: DeviceLike | None = None,
+        dtype: _types.dtype | None = None,
     ) -> None:
-        super().__init__(input_size, hidden_size, bias, *args, **kwargs)
+        super().__init__(input_size, hidden_size, bias, device, dtype)
         self.nonlinearity = _checked_nonlinearity(nonlinearity)
