@@ -56,6 +56,17 @@ def test_types_and_text():
     tap.close(briki.randn(4000, dtype=briki.complex64).abs().square().mean(), 1, 0.05)
 
 
+def test_powers_of_zero_and_exponentials_that_overflow():
+    zero = placed([0j], requires_grad=True)
+    for power in (zero ** (2 + 1j), zero ** placed([2 + 0j]), 0 ** placed([0.5 - 1j]), zero.sqrt()):
+        assert power.tolist() == [0]
+    assert placed([1000 + 0j, complex(-np.inf, np.inf)]).exp().tolist() == [np.inf, 0]
+    assert placed([complex(np.inf, 1)]).sqrt().tolist() == [np.inf]
+    one = zero**0
+    one.real.sum().backward()
+    assert one.tolist() == [1] and zero.grad.tolist() == [0]
+
+
 def test_a_change_in_place_through_a_view_has_its_gradient():
     a, b = noise(4), noise(2)
     z, w = placed(a, requires_grad=True), placed(b, requires_grad=True)

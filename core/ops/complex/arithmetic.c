@@ -15,6 +15,9 @@ static const Op formula_ops[] = {
     PART("complex_mul_imag", "a~, b~, c~, d~", "a, b, c, d: a * d + b * c"),
     PART("complex_div_real", "a~, b~, c~, d~", QUOTIENT "(wide ? a + b * r : a * r + b) / (p + q * r)"),
     PART("complex_div_imag", "a~, b~, c~, d~", QUOTIENT "(wide ? b - a * r : b * r - a) / (p + q * r)"),
+    // A zero factor wins over an infinite or undefined one, so that a power of 0 is 0.
+    PART("complex_exp_real", "a~, b~", "a, b: e = exp(a); e * cos(e == 0 ? 0 : b)"),
+    PART("complex_exp_imag", "a~, b~", "a, b: e = exp(a); (e == inf && b == 0 ? 0 : e) * sin(e == 0 ? 0 : b)"),
     // Scaled against overflow. Its gradient at 0 is 0.
     PART("complex_abs", "a~, b~",
          "a, b: top = detach(maximum(abs(a), abs(b))); s = top == 0 || top == inf ? 1 : top; u = a / s; v = b / s; "
@@ -50,8 +53,8 @@ static Tensor *magnitude(Scope *scope, Parts x) {
 }
 
 static Parts exponential(Scope *scope, Parts x) {
-    Tensor *cosine = REAL_CALL(scope, "cos", x.imag), *sine = REAL_CALL(scope, "sin", x.imag);
-    return by_real(scope, "mul", (Parts){cosine, sine}, REAL_CALL(scope, "exp", x.real));
+    Tensor *real = REAL_CALL(scope, "complex_exp_real", x.real, x.imag);
+    return (Parts){real, REAL_CALL(scope, "complex_exp_imag", x.real, x.imag)};
 }
 
 static Parts logarithm(Scope *scope, Parts x) {
@@ -87,8 +90,9 @@ static Tensor *lower_pow(const Lowering *self) {
     Tensor *base = input(self, 0), *exponent = input(self, 1);
     if (!exponent->device && !exponent->is_complex && !tracer_of(scope)) { // in a trace, a number may be a symbol
         const double value = exponent->dtype == BK_F64 ? exponent->value.real : (double)exponent->value.integer;
-        if (value == 0)
-            return REAL_CALL(scope, "ones_like", base);
+        if (value == 0) // the real power keeps a gradient
+            return from_parts(scope,
+                              both_parts_of(scope, REAL_CALL(scope, "pow", parts_of(scope, base).real, exponent)));
         if (value == trunc(value) && fabs(value) <= HIGHEST_POWER_BY_PRODUCTS)
             return from_parts(scope, whole_power(scope, parts_of(scope, base), (int)value));
     }
