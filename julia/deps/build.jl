@@ -20,7 +20,8 @@ function missing_needs()
     compiler = split(get(ENV, "CC", "cc"))
     absent = [tool for tool in (compiler[1], "scons", "protoc-c") if Sys.which(tool) === nothing]
     compiler[1] in absent && return absent
-    has(header) = success(pipeline(`$compiler -E -x $(endswith(header, ".hh") ? "c++" : "c") -idirafter /usr/include -include $header -`; stdin = devnull))
+    language(header) = endswith(header, ".hh") ? "c++" : "c"
+    has(header) = success(pipeline(`$compiler -E -x $(language(header)) -idirafter /usr/include -include $header -`; stdin = devnull))
     return [absent; ["the headers of $library" for (header, library) in HEADERS if !has(header)]]
 end
 
@@ -57,7 +58,7 @@ function unpack_sources(folder)
         walker = LibGit2.GitRevWalker(repository)
         for name in LibGit2.ref_list(repository)
             target = LibGit2.peel(LibGit2.GitReference(repository, name))
-            target isa LibGit2.GitCommit && push!(walker, LibGit2.GitHash(target))
+            target isa LibGit2.GitCommit && LibGit2.push!(walker, LibGit2.GitHash(target))
         end
         for id in sort!(walker; by = LibGit2.Consts.SORT_TIME)
             tree = LibGit2.GitTree(LibGit2.GitCommit(repository, id))
@@ -73,7 +74,8 @@ function provide_library()
     isempty(named) || error("BRIKI_LIBRARY names $named, which cannot be loaded. Correct or unset it, and run Pkg.build(\"Briki\").")
     mktempdir() do folder
         unpack_sources(folder)
-        isfile(joinpath(folder, "SConstruct")) || give_up("its C sources did not come with the package. Add it from a git URL of the whole repository")
+        isfile(joinpath(folder, "SConstruct")) ||
+            give_up("its C sources did not come with the package. Add it from a git URL of the whole repository")
         scons(folder, "install", "prefix=$BUILT_PREFIX")
     end
 end

@@ -35,10 +35,15 @@ function Briki.run_in_parts(engine::Engine, chain::Lux.Chain, (x, ps, st)::Tuple
     return x, after
 end
 
+# This keeps LuxLib from its loops over elements, in the functions that have no method below.
+LuxLib.Traits.ArrayInterface.fast_scalar_indexing(::Type{<:Traced}) = false
+
+Lux.LuxOps.rsqrt(x::Briki.Element) = Briki.rsqrt(x)
+
 const OptionalVector = Union{Nothing,AbstractVector}
 const Training = LuxLib.API.TrainingType
 
-is_training(training, x::Traced) = training === nothing ? NNlib.within_gradient(x) : training isa Union{Val{true},Lux.Static.True}
+is_training(training, x::Traced) = training === nothing ? NNlib.within_gradient(x) : training isa Union{Val{true},Lux.True}
 
 "The bias is for the last dimension but one."
 biased(σ, x::Traced, bias) = σ.(bias === nothing ? x : x .+ reshape(bias, ntuple(d -> d == max(ndims(x) - 1, 1) ? (:) : 1, ndims(x))))
@@ -50,14 +55,11 @@ for f in (:fast_activation, :fast_activation!!)
     @eval LuxLib.$f(σ::F, x::Traced) where {F} = σ.(x)
 end
 LuxLib.fused_dense_bias_activation(σ::F, weight::Traced{<:Any,2}, x::AbstractMatrix, bias::OptionalVector) where {F} = biased(σ, weight * x, bias)
-function LuxLib.fused_conv_bias_activation(σ::F, weight::Traced{T,N}, x::AbstractArray{S,N}, bias::OptionalVector, dims::NNlib.ConvDims) where {F,S,T,N}
+function LuxLib.fused_conv_bias_activation(σ::F, weight::Traced{T,N}, x::AbstractArray{S,N}, bias::OptionalVector,
+                                           dims::NNlib.ConvDims) where {F,S,T,N}
     return biased(σ, NNlib.conv(x, weight, dims), bias)
 end
 LuxLib.Impl.∇conv_data(x::Traced, weight::Traced, dims::NNlib.ConvDims) = NNlib.∇conv_data(x, weight, dims)
-function LuxLib.batched_matmul(x::Traced{S,N}, y::Traced{T,N}; options...) where {S,T,N}
-    isempty(options) || Briki.refuse(:unsupported, "it chooses the dimensions of batched_matmul")
-    return NNlib.batched_mul(x, y)
-end
 
 for (f, op) in ((:batchnorm, "batch_norm"), (:instancenorm, "instance_norm"))
     @eval function LuxLib.$f(x::Traced, scale::OptionalVector, bias::OptionalVector, mean::OptionalVector, variance::OptionalVector,

@@ -13,10 +13,13 @@ for name in NNlib.ACTIVATIONS
     @eval NNlib.$name(x::Tensor, options::Real...) = NNlib.$name.(x, options...)
 end
 
+"Pairs of operands of which at least one is a `T`."
+mixed(T) = ((T, T), (T, Array), (Array, T))
+
 geometry(dims::ConvDims) = (; stride = NNlib.stride(dims), pad = NNlib.padding(dims), dilation = NNlib.dilation(dims))
 conv_options(dims::ConvDims) = (; geometry(dims)..., groups = NNlib.groupcount(dims), flips = !NNlib.flipkernel(dims))
 
-for (X, W) in ((Traced, Traced), (Traced, Array), (Array, Traced))
+for (X, W) in mixed(Traced)
     @eval begin
         NNlib.conv(x::$X{S,N}, w::$W{T,N}, dims::ConvDims) where {S,T,N} = Briki.convolve(x, w; conv_options(dims)...)
         function NNlib.∇conv_data(x::$X{S,N}, w::$W{T,N}, dims::ConvDims) where {S,T,N}
@@ -52,7 +55,7 @@ NNlib.batched_adjoint(x::Traced{<:Any,3}) = PermutedDimsArray(x, (2, 1, 3))
 NNlib.dropout(generator::AbstractRNG, x::Traced, p::Real; dims = :) = p == 0 ? x : x .* Briki.dropout_mask(generator, x, p, dims)
 NNlib.within_gradient(::Union{Tensor,Traced}) = Briki.mode(:grad) != 0
 
-for (X, G) in ((Traced, Traced), (Traced, Array), (Array, Traced)), N in 4:5
+for (X, G) in mixed(Traced), N in 4:5
     @eval NNlib.grid_sample(x::$X{T,$N}, grid::$G; padding_mode = :zeros) where {T} = on_tensors(Briki.grid_sample, x, grid; padding_mode)
 end
 NNlib.unfold(x::Traced{T,N}, size::NTuple{K}; options...) where {T,K,N} = on_tensors(Briki.unfold, x, size; options...)
@@ -64,7 +67,7 @@ for f in (:upsample_nearest, :upsample_linear, :pixel_shuffle, :gather, :dropout
           :grid_sample, :unfold, :fold)
     @eval NNlib.$f(x::Tensor, arguments...; options...) = on_arrays(NNlib.$f, x, arguments...; options...)
 end
-for f in (:conv, :depthwiseconv, :∇conv_data, :batched_mul, :DenseConvDims, :DepthwiseConvDims), (X, W) in ((Tensor, Tensor), (Tensor, Array), (Array, Tensor))
+for f in (:conv, :depthwiseconv, :∇conv_data, :batched_mul, :DenseConvDims, :DepthwiseConvDims), (X, W) in mixed(Tensor)
     @eval NNlib.$f(x::$X, w::$W, arguments::ConvDims...; options...) = on_arrays(NNlib.$f, x, w, arguments...; options...)
 end
 for f in (:maxpool, :meanpool, :PoolDims), Window in (PoolDims, Tuple{Vararg{Integer}})

@@ -63,7 +63,8 @@ Zygote.@adjoint Briki.unwrapped(fast::Accelerated) = Briki.unwrapped(fast), grad
 Zygote.@adjoint Briki.with_engine(model, engine::Engine) = Briki.with_engine(model, engine), grad -> (grad, nothing)
 Zygote.@adjoint Briki.with_accelerated_parts(engine::Engine, model) = Briki.with_accelerated_parts(engine, model), grad -> (nothing, grad)
 Zygote.z2d(grad::NamedTuple, fast::Accelerated) = Zygote.z2d(grad, Briki.unwrapped(fast))
-Zygote.z2d(grad::NamedTuple{names,<:Tuple{Vararg{Union{Number,Nothing}}}}, fast::Accelerated) where {names} = Zygote.z2d(grad, Briki.unwrapped(fast))
+Zygote.z2d(grad::NamedTuple{names,<:Tuple{Vararg{Union{Number,Nothing}}}}, fast::Accelerated) where {names} =
+    Zygote.z2d(grad, Briki.unwrapped(fast))
 
 ChainRulesCore.@non_differentiable Briki.engine_of(::Any)
 ChainRulesCore.@non_differentiable Briki.chain_runs(::Engine, ::Int)

@@ -80,6 +80,7 @@ end
 function require_labels(labels::Array{<:Integer}, classes::Integer, ignore)
     for label in labels
         1 <= label <= classes || label == ignore ||
-            refuse(:index, "logitcrossentropy: the label ", label, " is not between 1 and ", classes, label == 0 ? ". Labels count from 1: add 1, or use onehotbatch" : "")
+            refuse(:index, "logitcrossentropy: the label ", label, " is not between 1 and ", classes,
+                   label == 0 ? ". Labels count from 1: add 1, or use onehotbatch" : "")
     end
 end

@@ -25,7 +25,8 @@ function in_julia_terms(code::Symbol, message::String)
     code in (:shape, :index) || return message
     rank = maximum(shape -> length(extents_in(shape.match)), eachmatch(SHAPE, message); init = 0)
     number(text) = something(tryparse(Int128, text), 0)
-    message = replace(message, r"(?<=\baxis |every axis but )-?\d+" => axis -> number(axis) < 0 ? -number(axis) : rank > number(axis) ? rank - number(axis) : axis,
+    dimension(axis) = axis < 0 ? -axis : axis < rank ? rank - axis : axis
+    message = replace(message, r"(?<=\baxis |every axis but )-?\d+" => dimension ∘ number,
                       r"(?<=\bindex )-?\d+(?= is out of range)|(?<=\btensor )\d+(?= has)" => position -> number(position) + 1,
                       SHAPE => shape -> (size = reverse(extents_in(shape)); replace(string((size...,)), r"(?<=[( ])-1\b" => ":")))
     return replace(message, PHRASES...)

@@ -60,7 +60,8 @@ zerograd!(@nospecialize model) = foreach(tensor -> grad!(tensor, nothing), param
 Updates the parameters by what `backward!` has left in them, or by the model's `grads` from [`gradient`](@ref).
 """
 function step!(optimizer::Optimizer)
-    isempty(optimizer.groups) && refuse(:argument, "this optimizer has no model. Make it with ", optimizer.name, "(model, lr), or call step!(optimizer, model, grads)")
+    isempty(optimizer.groups) &&
+        refuse(:argument, "this optimizer has no model. Make it with ", optimizer.name, "(model, lr), or call step!(optimizer, model, grads)")
     require_gradients(optimizer)
     @checked_once bk_optimizer_step(context(), optimizer)
 end

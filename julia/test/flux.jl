@@ -89,7 +89,7 @@ if found("Flux", "Flux")
         twin = DEVICE(Briki.from_flux(attention))
         @test twin isa MultiHeadAttention && agree(Array.(twin(tokens)), attention(tokens)) && agree(Briki.to_flux(twin), attention)
         @test follows_flux(Flux.PairwiseFusion(+, Flux.Dense(2 => 2), Flux.Dense(2 => 3)), randn(2, 4), randn(2, 4))
-        @test follows_flux(Flux.Chain(x -> Float64.(x), Flux.Dropout(0.5), Flux.Dense(2 => 2)), rand(UInt8, 2, 4))
+        @test follows_flux(Flux.Chain(x -> Float64.(x), Flux.Dropout(0.5), Flux.Dense(2 => 2)), rand(Bool, 2, 4))
         @test thrown(() -> Briki.accelerate(Flux.Embedding(6 => 3))([0])) isa BoundsError
     end
 
@@ -114,7 +114,7 @@ if found("Flux", "Flux")
             Random.seed!(3)
             optimiser = Flux.setup(Flux.Adam(0.01), trained)
             Flux.freeze!(optimiser.layers[1].bias)
-            Flux.train!((m, x) -> sum(abs2, m(x)) + sum(abs2, m[5].γ), trained, [randn(3, n) for n in (5, 5, 3, 8, 5)], optimiser)
+            Flux.train!((m, x) -> sum(abs2, m(x)) + sum(abs2, m[2].weight), trained, [randn(3, n) for n in (5, 5, 3, 8, 5)], optimiser)
             trained
         end
         @test agree(Flux.state(runs[2]), Flux.state(runs[1]); rtol = 1e-7) && runs_whole(runs[2])

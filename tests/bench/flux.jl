@@ -16,7 +16,10 @@ function vgg16()
     return Chain([layers; Flux.flatten; Dense(512 => 4096, relu); Dropout(0.5); Dense(4096 => 4096, relu); Dropout(0.5); Dense(4096 => 10)])
 end
 
-normed(size, channels, σ = identity; stride = 1) = [Conv((size, size), channels; stride, pad = size ÷ 2, bias = false), BatchNorm(channels[2], σ)]
+function normed(size, channels, σ = identity; stride = 1)
+    return [Conv((size, size), channels; stride, pad = size ÷ 2, bias = false), BatchNorm(channels[2], σ)]
+end
+
 add_relu(x, y) = relu.(x .+ y)
 
 function block((inputs, outputs), stride)
@@ -25,7 +28,8 @@ function block((inputs, outputs), stride)
 end
 
 function resnet18()
-    stages = [[block(inputs => outputs, inputs == outputs ? 1 : 2), block(outputs => outputs, 1)] for (inputs, outputs) in (64 => 64, 64 => 128, 128 => 256, 256 => 512)]
+    stage(inputs, outputs) = [block(inputs => outputs, inputs == outputs ? 1 : 2), block(outputs => outputs, 1)]
+    stages = stage.((64, 64, 128, 256), (64, 128, 256, 512))
     return Chain([normed(3, 3 => 64, relu); stages...; GlobalMeanPool(); Flux.flatten; Dense(512 => 10)])
 end
 
@@ -56,7 +60,7 @@ end
 if abspath(PROGRAM_FILE) == @__FILE__
     BLAS.set_num_threads(1)
     Briki.threads!(1)
-    batch_size, steps = parse(Int, get(ARGS, 1, "64")), parse(Int, get(ARGS, 2, "3"))
+    batch_size, steps = parse(Int, get(ARGS, 1, "128")), parse(Int, get(ARGS, 2, "3"))
     compare("VGG-16", vgg16(), batch_size, steps)
     compare("ResNet-18", resnet18(), batch_size, steps)
 end

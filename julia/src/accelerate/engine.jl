@@ -24,7 +24,7 @@ const RECORDS = WeakKeyDict{Engine,Record}()
 
 function record_of(engine::Engine)
     return get!(RECORDS, engine) do
-        Record(ReentrantLock(), Handle(@checked bk_plan_new(_)), Dict{Any,String}(), Dict{Any,Engine}(), nothing => nothing, "", false, nothing, Any[])
+        Record(ReentrantLock(), Handle(@checked bk_plan_new(_)), Dict(), Dict(), nothing => nothing, "", false, nothing, Any[])
     end
 end
 
@@ -65,7 +65,8 @@ function attempt(engine::Engine, @nospecialize(model), @nospecialize(inputs::Tup
         record.has_run, record.reason = true, nothing
         return run
     catch cause
-        cause isa Union{InterruptException,OutOfMemoryError} || (cause isa BrikiError && cause.code in (:memory, :device)) ? rethrow() : nothing
+        is_fatal = cause isa BrikiError ? cause.code in (:memory, :device) : cause isa Union{InterruptException,OutOfMemoryError}
+        is_fatal && rethrow()
         rewind_generators!(mirror)
         return Refusal(signature, cause isa BrikiError ? cause.message : first(split(sprint(showerror, cause; context = :limit => true), '\n')))
     end
@@ -146,7 +147,8 @@ end
 
 function store_gradients!(grads::IdDict{Tensor,Any}, seeds::Vector{Pair{Tensor,Any}}, sources::Vector{Tensor}, place::Device)
     roots = Tensor[root for (root, _) in seeds]
-    given = Tensor[as_tensor(reshape(convert(Array{eltype(root)}, seed isa Number ? fill(seed) : seed), size(root)), place) for (root, seed) in seeds]
+    like_root(root, seed) = reshape(convert(Array{eltype(root)}, seed isa Number ? fill(seed) : seed), size(root))
+    given = Tensor[as_tensor(like_root(root, seed), place) for (root, seed) in seeds]
     arrays = Any[place == cpu() && ndims(source) > 1 ? Array{eltype(source)}(undef, size(source)) : nothing for source in sources]
     targets = Tensor[array === nothing ? similar(source) : share_or_upload(array, place) for (array, source) in zip(arrays, sources)]
     reached = zeros(Int32, length(sources))

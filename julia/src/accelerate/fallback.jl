@@ -40,7 +40,7 @@ function with_accelerated_parts(engine::Engine, @nospecialize model)
             part, place, before = parts[i], joined(path, string(name)), length(places)
             wrapped = part isa Union{Tuple,NamedTuple,Array} ? replace_layers(part, place) : wrap_layer(part, part_engine(engine, record, place))
             (wrapped === nothing || wrapped === part) && continue
-            part isa Union{Tuple,NamedTuple,Array} || (may_look_at_type(reach, part) ? continue : push!(places, place))
+            part isa Union{Tuple,NamedTuple,Array} || (may_look_at_type(reach, part, wrapped) ? continue : push!(places, place))
             parts[i] = wrapped
             with_contents(holder, parts) === nothing && (parts[i] = part; resize!(places, before))
         end
@@ -54,13 +54,14 @@ function describe!(lines::Vector{String}, engine::Engine, indent::String, title:
     record = record_of(engine)
     heading = string(indent, title, record.kind)
     if record.reason === nothing
-        push!(lines, record.has_run ? "$heading: runs in Briki on $(engine.device)" : "$(heading)has not been called yet")
+        push!(lines, record.has_run ? "$heading: runs in Briki on $(engine.device)" : "$heading$(isempty(record.kind) ? "" : ": ")has not run yet")
         return record.has_run ? [title => record] : Pair{String,Record}[]
     end
     is_chain = !isempty(record.last_parts) && first(record.last_parts) isa UnitRange
     push!(lines, is_chain ? "$heading: runs in parts" : "$heading: stays with its framework, because $(record.reason)")
     label(place) = place isa String ? "$place, " : length(place) == 1 ? "layer $(only(place)), " : "layers $place, "
-    return reduce(vcat, [describe!(lines, record.parts[place], indent * "  ", label(place)) for place in record.last_parts]; init = Pair{String,Record}[])
+    found = [describe!(lines, record.parts[place], indent * "  ", label(place)) for place in record.last_parts]
+    return reduce(vcat, found; init = Pair{String,Record}[])
 end
 
 function explain(engine::Engine; kernels::Bool = false)

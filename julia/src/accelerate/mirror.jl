@@ -60,7 +60,8 @@ function reflect!(mirror::Mirror, @nospecialize(given), is_input::Bool, depth::I
     twin = !ismutable(value) && are_identical(inside, copies) ? value : with_contents(value, copies)
     twin === nothing && value !== nothing && refuse(:type, "the fields of ", nameof(typeof(value)), " have types that only an Array fits")
     moded = in_mode(twin, mirror.differentiating)
-    return Reflection(value, moded, moded === twin ? parts : Reflection[Reflection(part.original, now, part.parts) for (part, now) in zip(parts, contents(moded))])
+    moded === twin || (parts = Reflection[Reflection(part.original, now, part.parts) for (part, now) in zip(parts, contents(moded))])
+    return Reflection(value, moded, parts)
 end
 
 "Whether a value that is taken as a whole has floating arrays, whose gradients would be lost."
@@ -94,7 +95,8 @@ function result_tensors!(found::Vector{Tensor}, @nospecialize value)
     is_result(value) && return push!(found, untraced(value))
     value isa AbstractArray{<:Number} && !(owner_of(value) isa Traced) && return found
     inside = contents(value)
-    is_hidden = inside === nothing ? value isa AbstractArray{<:Number} || hides_arrays(value) : ismutable(value) && !(value isa Array) && holds_any(is_result, value)
+    is_hidden = inside === nothing ? value isa AbstractArray{<:Number} || hides_arrays(value) :
+                ismutable(value) && !(value isa Array) && holds_any(is_result, value)
     is_hidden && refuse(:unsupported, "it gives its results in a ", nameof(typeof(value)))
     foreach(part -> result_tensors!(found, part), something(inside, Any[]))
     return found

@@ -46,7 +46,8 @@ end
 
 function add_callee!(reach::Reach, @nospecialize value)
     T = value isa Type ? Base.unwrap_unionall(value) : typeof(value)
-    T isa DataType && (value isa Function || is_user_code(T.name.module)) && !any(known -> known.name === T.name, reach.callees) && push!(reach.callees, T)
+    T isa DataType && (value isa Function || is_user_code(T.name.module)) || return
+    any(known -> known.name === T.name, reach.callees) || push!(reach.callees, T)
     return nothing
 end
 
@@ -75,25 +76,25 @@ end
 
 upper_bound(@nospecialize T) = T isa TypeVar ? upper_bound(T.ub) : T isa Core.TypeofVararg ? Any : Base.unwrap_unionall(T)
 
-is_named(T::DataType, names) = T <: Function && isdefined(T, :instance) && nameof(T.instance) in names
+callee_name(T::DataType) = nameof(T <: Function && isdefined(T, :instance) ? T.instance : T)
 
 "Why the gradient of code that starts at these types may be other than that of its ops, or `nothing`."
 function find_gradient_rule(types, rule_functions::Tuple)
     reach = Reach(types)
     ruled = types_with_rules(rule_functions, union(reach.homes, [Main]))
     for T in reach.callees
-        is_named(T, GRADIENT_CONTROLS) && !is_user_code(T.name.module) && return "it uses `$(nameof(T.instance))`"
+        callee_name(T) in GRADIENT_CONTROLS && !is_user_code(T.name.module) && return "it uses `$(callee_name(T))`"
         S = T
         while S !== Any
-            S.name in ruled && return "`$(T <: Function && isdefined(T, :instance) ? nameof(T.instance) : nameof(T))` has a gradient rule of its own"
+            S.name in ruled && return "`$(callee_name(T))` has a gradient rule of its own"
             S = supertype(S)
         end
     end
     return nothing
 end
 
-"Whether the code could tell `part` from a wrapper of it."
-function may_look_at_type(reach::Reach, @nospecialize part)
-    any(T -> is_named(T, (:fieldnames, :nameof, :hasfield, :fieldtype)), reach.callees) && return true
-    return any(T -> T isa Type && part isa T && !(Any <: T) && nameof(Base.unwrap_unionall(T) isa DataType ? T : Any) !== :AbstractLuxLayer, reach.named_types)
+"Whether the code could tell `part` from `wrapped`."
+function may_look_at_type(reach::Reach, @nospecialize(part), @nospecialize wrapped)
+    any(T -> callee_name(T) in (:fieldnames, :nameof, :hasfield, :fieldtype), reach.callees) && return true
+    return any(T -> T isa Type && part isa T && !(wrapped isa T), reach.named_types)
 end

@@ -58,7 +58,9 @@ function with_contents(@nospecialize(value), parts::Vector{Any})
 end
 
 "The same with some fields replaced."
-with_fields(@nospecialize(value); fields...) = with_contents(value, Any[get(fields, name, getfield(value, name)) for name in fieldnames(typeof(value))])
+function with_fields(@nospecialize(value); fields...)
+    return with_contents(value, Any[get(fields, name, getfield(value, name)) for name in fieldnames(typeof(value))])
+end
 
 function part_names(@nospecialize value)
     value isa Dict && return Any[keys(value)...]

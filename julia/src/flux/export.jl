@@ -35,7 +35,9 @@ function export_layer(state::FluxExport, chain::Chain)
     layers = Tuple(Any[export_layer(state, each) for each in chain.layers])
     return state.flux.Chain(isempty(chain.names) ? layers : NamedTuple{Tuple(chain.names)}(layers))
 end
-export_layer(state::FluxExport, skip::SkipConnection) = state.flux.SkipConnection(export_layer(state, skip.layers), export_layer(state, skip.connection))
+function export_layer(state::FluxExport, skip::SkipConnection)
+    return state.flux.SkipConnection(export_layer(state, skip.layers), export_layer(state, skip.connection))
+end
 function export_layer(state::FluxExport, parallel::Parallel)
     return state.flux.Parallel(export_layer(state, parallel.connection), Tuple(Any[export_layer(state, each) for each in parallel.layers]))
 end
@@ -54,7 +56,8 @@ end
 function flux_options(layer::Layer, known::Symbol...; window::Vector{Int} = Int[])
     options = resolve_pad(core(layer).options, window, layer isa ConvTranspose)
     for (name, _) in options
-        name in (known..., :bias, :device, :dtype, :init) || refuse(:unsupported, "Flux's ", nameof(typeof(layer)), " has nothing like `", name, "` in ", layer)
+        name in (known..., :bias, :device, :dtype) ||
+            refuse(:unsupported, "Flux's ", nameof(typeof(layer)), " has nothing like `", name, "` in ", layer)
     end
     return (; (name => value isa AbstractVector ? Tuple(value) : value for (name, value) in options if name in known)...)
 end
@@ -72,7 +75,8 @@ export_layer(state::FluxExport, layer::Embedding) =
 
 function export_layer(state::FluxExport, layer::Union{Conv,ConvTranspose})
     options = flux_options(layer, :stride, :pad, :dilation, :groups, :outpad; window = window_of(layer.weight))
-    return flux_type(state, layer)(export_array(state, layer.weight, :flipped), export_array(state, layer.bias), flux_activation(state, layer); options...)
+    weight, bias = export_array(state, layer.weight, :flipped), export_array(state, layer.bias)
+    return flux_type(state, layer)(weight, bias, flux_activation(state, layer); options...)
 end
 
 function export_layer(state::FluxExport, layer::Union{MaxPool,MeanPool})

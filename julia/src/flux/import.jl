@@ -51,7 +51,10 @@ function import_array(state::FluxImport, array::AbstractArray, form::Symbol = :p
     return tensor
 end
 
-in_form(array::AbstractArray, form::Symbol) = form === :transposed ? permutedims(array) : form === :flipped ? reverse(array; dims = ntuple(identity, ndims(array) - 2)) : array
+function in_form(array::AbstractArray, form::Symbol)
+    form === :flipped && return reverse(array; dims = ntuple(identity, ndims(array) - 2))
+    return form === :transposed ? permutedims(array) : array
+end
 
 function hosted(state::FluxImport, @nospecialize layer)
     arrays, tensors, types = Any[], State(), Base.IdSet{DataType}()
@@ -132,7 +135,8 @@ function import_as(::Union{Val{:BatchNorm},Val{:InstanceNorm}}, state::FluxImpor
 end
 
 function import_as(::Val{:GroupNorm}, state::FluxImport, layer)
-    return with_arrays(state, GroupNorm(layer.chs, layer.G, import_activation(layer.λ); layer.affine, eps = layer.ϵ); weight = layer.γ, bias = layer.β)
+    twin = GroupNorm(layer.chs, layer.G, import_activation(layer.λ); layer.affine, eps = layer.ϵ)
+    return with_arrays(state, twin; weight = layer.γ, bias = layer.β)
 end
 
 function import_as(::Val{:LayerNorm}, state::FluxImport, layer)
