@@ -48,7 +48,8 @@ tracked(model, inputs...; options...) = Briki.attempt(Briki.Engine(DEVICE), mode
               x -> cat(x, 2x, ones(4, 3); dims = 3), x -> [v x[:, :, 1]], x -> reduce(vcat, [x[:, :, 1], x[:, :, 2]]), x -> stack(eachslice(x; dims = 2)),
               x -> x ./ sum(abs2, x) .- maximum(x; dims = 2), x -> repeat(x; inner = (2, 1, 1), outer = (1, 2, 1)), x -> reverse(cumsum(x; dims = 1); dims = 2),
               x -> (y = zero(x); y[1:2, :, :] = x[3:4, :, :]; y .+= x), x -> dropdims(sum(x; dims = 1); dims = 1), x -> Float32.(x) .* 0.5,
-              x -> (sum(x) > 0 ? x : -x, (; total = sum(x), rank = ndims(x))), x -> x .+ randn!(similar(x)), x -> map(sin, x))
+              x -> (sum(x) > 0 ? x : -x, (; total = sum(x), rank = ndims(x))), x -> x .+ randn!(similar(x)), x -> map(sin, x),
+              x -> stack(Any[x[:, :, 1], 2x[:, :, 2]]; dims = 2))
         fast = fast_twin(f)
         @test agree((Random.seed!(2); fast(x)), (Random.seed!(2); f(x))) && runs_whole(fast)
     end

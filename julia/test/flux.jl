@@ -52,7 +52,7 @@ function flux_layers()
         F.Upsample(scale = (2, 3)) => image, F.Upsample(:bilinear; scale = (2, 1.5)) => image, F.Upsample(:bilinear; size = (5, 11)) => image,
         F.Upsample(:trilinear; scale = 2) => volume, F.PixelShuffle(2) => image,
         F.Chain(a = F.SkipConnection(F.Dense(5 => 5), +), b = F.Parallel(vcat, F.Dense(5 => 2), identity), c = F.softmax) => rows,
-        F.Chain([F.flatten, x -> F.leakyrelu.(x, 0.2), F.logsoftmax]) => image,
+        F.Chain([F.flatten, x -> Flux.leakyrelu.(x, 0.2), F.logsoftmax]) => image,
         F.RNN(9 => 2) => line, F.LSTM(9 => 2) => line, F.GRU(9 => 2) => line, F.GRUv3(9 => 2) => line]
 end
 
@@ -114,7 +114,7 @@ if found("Flux", "Flux")
             Random.seed!(3)
             optimiser = Flux.setup(Flux.Adam(0.01), trained)
             Flux.freeze!(optimiser.layers[1].bias)
-            Flux.train!((m, x) -> sum(abs2, m(x)) + sum(abs2, m[2].weight), trained, [randn(3, n) for n in (5, 5, 3, 8, 5)], optimiser)
+            Flux.train!((m, x) -> sum(abs2, m(x) .- 1) + sum(abs2, m[2].weight), trained, [randn(3, n) for n in (5, 5, 3, 8, 5)], optimiser)
             trained
         end
         @test agree(Flux.state(runs[2]), Flux.state(runs[1]); rtol = 1e-7) && runs_whole(runs[2])

@@ -80,3 +80,10 @@ for f in (:vcat, :hcat), N in 1:2
     @eval Base.reduce(::typeof($f), parts::Vector{<:Traced{<:Any,$N}}) = Traced($f(promoted(parts...)...))
 end
 Base.stack(parts::Union{Vector{<:Traced},Slices{<:Traced},Tuple{Traced,Vararg{Traced}}}; dims = :) = Traced(stack(promoted(parts...); dims))
+
+# Where `stack` of a `Vector{Any}` ends up, as in Flux's recurrent layers.
+@static if isdefined(Base, :_dim_stack!)
+    function Base._dim_stack!(::Val{dims}, whole::Traced, first_part, rest) where {dims}
+        return overwrite!(whole, stack(promoted(first_part, rest...); dims))
+    end
+end
