@@ -13,7 +13,7 @@ end
 function follows_flux(@nospecialize(layer), @nospecialize(inputs...); whole::Bool = true)
     model = varied(layer)
     fast = Briki.accelerate(deepcopy(model); device = DEVICE)
-    return agree(trained_results(fast, inputs), trained_results(model, inputs)) && (!whole || runs_whole(fast))
+    return agree(trained_results(fast, inputs), trained_results(model, inputs)) && (!whole || always_ran_whole(fast))
 end
 
 "Converts there and back. A step of descent shows the gradients of the weights."

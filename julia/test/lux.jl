@@ -10,7 +10,7 @@ function follows_lux(@nospecialize(model), @nospecialize(x); whole::Bool = true)
     fast = Briki.accelerate(model; device = DEVICE)
     ps, st = Briki.map_arrays((_, array) -> array .+ 0.3 .* rand(size(array)...), Lux.setup(Xoshiro(1), fast))
     expected = lux_results(model, x, ps, st)
-    return all(_ -> agree(lux_results(fast, x, ps, st), expected), 1:2) && (!whole || runs_whole(fast))
+    return all(_ -> agree(lux_results(fast, x, ps, st), expected), 1:2) && (!whole || always_ran_whole(fast))
 end
 
 function lux_layers()

@@ -1,7 +1,7 @@
 # Taking any value apart and putting it together with other parts, as a model with other arrays. No constructor runs.
 
 const FRAMEWORKS = (:Flux, :NNlib, :Lux, :LuxCore, :LuxLib, :Zygote, :ZygoteRules, :ChainRules, :ChainRulesCore, :MLUtils, :MLCore,
-                    :OneHotArrays, :Functors, :Optimisers, :MLDataDevices, :Static, :Statistics)
+                    :OneHotArrays, :Functors, :Optimisers, :MLDataDevices, :Static, :Statistics, :WeightInitializers)
 
 is_user_code(home::Module) = !(nameof(Base.moduleroot(home)) in FRAMEWORKS) && author(home) === :user
 

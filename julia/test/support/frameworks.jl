@@ -36,3 +36,10 @@ end
 
 "Zygote misreads a method that has been interpreted."
 stop_interpreting() = @ccall jl_set_module_compile((@__MODULE__)::Any, 1::Cint)::Cvoid
+
+"With a gradient as well as without."
+function always_ran_whole(fast)
+    refusals = Briki.record_of(Briki.engine_of(fast)).refusals
+    foreach(reason -> println("# ", reason), values(refusals))
+    return isempty(refusals)
+end
