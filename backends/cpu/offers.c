@@ -15,8 +15,8 @@ static uint16_t append(Map *map, Instruction instruction) {
 }
 
 static Map plain_copy(const Job *job, const View *view, DType lane) {
-    const int64_t channels = view->shape[job->kind == JOB_MATMUL ? 2 : 1];
-    const int64_t shape[] = {shape_product(view->shape, view->rank) / channels, channels}, strides[] = {channels, 1};
+    const int64_t channels = view->shape[job_record(job)->channel_axis];
+    const int64_t shape[] = {view_elements(view) / channels, channels}, strides[] = {channels, 1};
     Map map = copy_map(2, shape, view->dtype, strides, view->dtype, strides, REDUCE_NONE);
     map.code[0].lane = (uint8_t)lane;
     return map;

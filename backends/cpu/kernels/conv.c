@@ -37,7 +37,8 @@ static WeightGradPlan best_weight_grad(const Job *job, const Microkernel *microk
     // as it does where dy has too few channels to fill a vector.
     const Problem from_dy = describe_for(job, true, microkernel);
     plan_weight_grad(job, &from_dy, 0, microkernel, &rival);
-    return rival.cycles && rival.cycles * (from_dy.taps > 1 ? 1.5 : 1) < plan.cycles ? rival : plan;
+    const double least_gain = from_dy.taps > 1 ? 1.5 : 1;
+    return rival.cycles && rival.cycles * least_gain < plan.cycles ? rival : plan;
 }
 
 static bk_error *prepare_weight_grad(const Job *job, Kernel **kernel) {

@@ -5,8 +5,8 @@
 //
 // Every offer can run this way. Most are also *simple*, and then a kernel may apply `run->simple` in registers
 // instead. After a simple epilogue it calls fusion_rest on the stored tile, which takes the statistics, if any.
-// A view of another type than the kernel's tiles is *converted*: it has a fusion even without an offer, which is never
-// simple. Its tiles lie in scratch memory, from where an epilogue stores them in the view.
+// A view of another type than the kernel's tiles is *converted*: it has a fusion even without an offer. Unless that
+// is simple (see fusion_new_typed), its tiles lie in scratch memory, from where an epilogue stores them in the view.
 // Every function here accepts the null that stands for "no offer", and does nothing with it.
 #pragma once
 
@@ -85,7 +85,7 @@ typedef struct {
 
 // Whether a view needs converting for tiles of reals. Input 1 of other jobs holds weights or a pooling's taps.
 static inline bool is_converted(const Job *job, int offer) {
-    return (offer != 1 || job->kind == JOB_CONV_WEIGHT_GRAD) && view_of_offer(job, offer)->dtype != REAL_DTYPE;
+    return (offer != 1 || job_record(job)->prologues & INPUT(1)) && view_of_offer(job, offer)->dtype != REAL_DTYPE;
 }
 
 // Whether an input reaches tiles of reals through a fusion.

@@ -11,3 +11,8 @@
 bool is_depthwise(const Job *job);                            // of a convolution
 bk_error *prepare_depthwise(const Job *job, Kernel **kernel); // in all three directions
 bk_error *prepare_max_pool(const Job *job, Kernel **kernel);  // and its gradient
+
+// Where vector `index` of some channels starts. The last overlaps the one before it, so that it needs no mask.
+static inline int64_t vector_start(int64_t channels, int64_t index) {
+    return MAX(MIN(index * LANES, channels - LANES), 0);
+}

@@ -9,6 +9,7 @@
 #include "backends/cpu/kernels/boxed/box.h"
 #include "backends/cpu/kernels/fusion.h"
 #include "backends/cpu/kernels/narrow/narrow.h"
+#include "backends/cpu/kernels/sliding.h"
 #include "base/hash.h"
 
 enum { HEIGHT, WIDTH, AXES };
@@ -52,9 +53,6 @@ static int64_t filter_length(const WindowShape *shape) {
     return shape->size * window_steps(shape->kind, shape->size) + 1;
 }
 
-// The last vector overlaps the one before it, so that it needs no mask.
-static int64_t vector_start(const Boxed *self, int64_t vector) { return MIN(vector * LANES, self->channels - LANES); }
-
 static int64_t box_rows(const WindowShape *shape, int64_t rows) {
     return (round_up(rows, TILE_ROWS) - 1) * shape->stride + shape->size;
 }
@@ -91,7 +89,7 @@ static bk_error *pack(const Kernel *kernel, const void *weights, void *packed) {
     const Boxed *self = (const Boxed *)kernel;
     const WindowShape *shape = &self->shape;
     for (int64_t lane = 0; lane < round_up(self->channels, LANES); lane++) {
-        const int64_t channel = vector_start(self, lane / LANES) + lane % LANES;
+        const int64_t channel = vector_start(self->channels, lane / LANES) + lane % LANES;
         uint32_t *to = (uint32_t *)packed + lane / LANES * filter_length(shape) * LANES + lane % LANES;
         float total = 0, row[MAX_WINDOW];
         for (int line = 0; line < shape->size; line++) {
@@ -148,7 +146,7 @@ static void convolve_patch(const Call *call, const Patch *patch, int64_t first, 
 
     vec sums[TILE_ROWS * MAX_PATCH_WIDTH];
     for (int64_t vector = first; vector < end; vector++) {
-        const int64_t channel = vector_start(self, vector);
+        const int64_t channel = vector_start(self->channels, vector);
         const char *source = (const char *)call->launch->args[0].pointer + channel * size;
         const BoxFinish finish = finish_of(call, channel);
         // Staging keeps a tile ahead, so that its loads overlap the arithmetic.

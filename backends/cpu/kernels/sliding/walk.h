@@ -6,6 +6,7 @@
 #pragma once
 
 #include "backends/cpu/kernels/fusion.h"
+#include "backends/cpu/kernels/sliding.h"
 
 #define walk_new VARIANT(walk_new)
 #define walk_begin VARIANT(walk_begin)
@@ -109,9 +110,4 @@ ALWAYS_INLINE void fetch_ahead(const Line *line, int64_t offset, int64_t count) 
         _Pragma("GCC unroll 8") for (int64_t done = 0; done < count; done += CACHE_LINE / sizeof(real))
             __builtin_prefetch(at + done, 0, 2);
     }
-}
-
-// Where vector `index` of some channels starts. The last overlaps the one before it, so that it needs no mask.
-static inline int64_t vector_start(int64_t channels, int64_t index) {
-    return MAX(MIN(index * LANES, channels - LANES), 0);
 }
