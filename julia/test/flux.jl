@@ -69,7 +69,8 @@ end
 
 reversed_gradient(x) = x
 
-if found("Flux", "Flux")
+has_flux = found("Flux", "Flux") # by itself, so that what follows sees Flux's methods
+if has_flux
     stop_interpreting()
     Flux.ChainRulesCore.rrule(::typeof(reversed_gradient), x) = x, dy -> (Flux.NoTangent(), -dy)
 
@@ -143,6 +144,20 @@ if found("Flux", "Flux")
         @test thrown(() -> fast(x[:, 1:2, :, :])) isa DimensionMismatch && (fast(x); runs_whole(fast))
         Flux.testmode!(fast)
         @test Flux.jacobian(fast, x)[1] ≈ Flux.jacobian(model, x)[1]
+    end
+
+    @case "a converted model compiles, and goes into files" begin
+        model = Flux.Chain(Flux.Conv((3, 2), 1 => 2, Flux.relu), Flux.BatchNorm(2), x -> tanh.(x), Flux.flatten, Flux.Dense(12 => 3), Flux.Scale(3))
+        x, y, twin = randn(Float32, 5, 3, 1, 4), [1, 2, 3, 1], DEVICE(Briki.from_flux(model))
+        optimizer = Adam(twin, 0.02)
+        train! = compile((x, y) -> (zerograd!(optimizer); loss = logitcrossentropy(twin(x), y); backward!(loss); step!(optimizer); loss))
+        losses = [only(train!(x, y)) for _ in 1:20]
+        trained, folder = Briki.to_flux(twin), mktempdir()
+        @test losses[end] < losses[1] / 2 && same(nograd(() -> twin(x)), trained(x); rtol = 1e-5)
+        Briki.save(joinpath(folder, "twin.safetensors"), twin)
+        @test agree(Briki.to_flux(Briki.load!(Briki.from_flux(model), joinpath(folder, "twin.safetensors"))), trained)
+        Briki.save_onnx(joinpath(folder, "twin.onnx"), twin, x; dynamic = (; input = 4 => "batch"))
+        @test same(Briki.load_onnx(joinpath(folder, "twin.onnx"))(x[:, :, :, 1:3]), trained(x)[:, 1:3]; rtol = 1e-5)
     end
 
     @case "what cannot run in Briki stays with Flux" begin

@@ -29,7 +29,8 @@ function lux_layers()
         L.Chain(L.FlattenLayer(), L.SkipConnection(L.Dense(5 => 5), +), L.Parallel(vcat, L.Dense(5 => 2), L.NoOpLayer()), L.softmax) => rows]
 end
 
-if found("Lux", "Lux", "Zygote")
+has_lux = found("Lux", "Lux", "Zygote") # by itself, so that what follows sees Lux's methods
+if has_lux
     stop_interpreting()
     for (layer, x) in lux_layers()
         global LAYER, INPUT = layer, x
