@@ -1,5 +1,4 @@
 # `accelerate` without a framework: models that are written for arrays, against those same arrays and finite differences.
-include("support/frameworks.jl")
 
 struct Affine{W<:AbstractMatrix,B}
     weight::W

@@ -1,5 +1,4 @@
 # Against the real Flux, where it can be loaded. `accelerate.jl` has what needs none.
-include("support/frameworks.jl")
 
 "In Float64, with other values than the initial zeros and ones."
 varied(@nospecialize model) = Briki.map_arrays((_, array) -> array .+ 0.3 .* rand(size(array)...), model)

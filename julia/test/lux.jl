@@ -1,5 +1,4 @@
 # Against the real Lux, where it can be loaded.
-include("support/frameworks.jl")
 
 function lux_results(@nospecialize(model), @nospecialize(x), @nospecialize(ps), @nospecialize st)
     (y, after), grads = zygote_results(Zygote, model, x, ps, st; seed = value -> (seed_for(value[1]), nothing))

@@ -7,6 +7,7 @@ using Briki, LinearAlgebra, Random
 
 include("support/tap.jl")
 include("support/references.jl")
+include("support/frameworks.jl")
 
 const DEVICE = device(get(ENV, "BRIKI_DEVICE", "cpu"))
 const SUITES = sort!([first(splitext(name)) for name in readdir(@__DIR__) if endswith(name, ".jl") && name != "runtests.jl"])
