@@ -58,7 +58,7 @@ static bool check_weights(Scope *scope, Tensor *const *in, int64_t heads, int64_
             return false;
         const int64_t parts = in[PACKED_WEIGHT] ? 3 : 1;
         widths[i] = weight->shape[0] / parts;
-        REQUIRE(scope, widths[i] && weight->shape[0] % (parts * heads) == 0, BK_ERROR_SHAPE,
+        REQUIRE(scope, widths[i] && weight->shape[0] % parts == 0 && widths[i] % heads == 0, BK_ERROR_SHAPE,
                 "the rows of the weight %s cannot be shared among %" PRId64 " heads%s.", SHAPE_TEXT(weight), heads,
                 parts > 1 ? " for each of query, key and value" : "");
     }

@@ -70,6 +70,8 @@ static Tensor *pad_from_inside(Scope *scope, Tensor *x, int axis, int64_t before
 }
 
 Tensor *pad_axes(Scope *scope, Tensor *x, const int64_t *before, const int64_t *after, PadMode mode, double value) {
+    if (scope->error) // x may then have more axes than the paddings
+        return failed_tensor();
     if (mode == PAD_CONSTANT)
         return pad_constant(scope, x, before, after, value);
     Spec result = spec_of(x);

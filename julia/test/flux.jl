@@ -55,11 +55,11 @@ function flux_layers()
         F.RNN(9 => 2) => line, F.LSTM(9 => 2) => line, F.GRU(9 => 2) => line, F.GRUv3(9 => 2) => line]
 end
 
-struct Scaled{L,A}
+struct ScaledByFlux{L,A}
     inner::L
     gain::A
 end
-(layer::Scaled)(x::AbstractArray) = layer.inner(x) .* layer.gain .+ 0.1 .* randn(size(layer.gain))
+(layer::ScaledByFlux)(x::AbstractArray) = layer.inner(x) .* layer.gain .+ 0.1 .* randn(size(layer.gain))
 
 struct ByElement{L}
     inner::L
@@ -109,7 +109,7 @@ if has_flux
 
     @case "training follows Flux with tied and frozen weights, and changing batches" begin
         shared, table = Flux.Dense(4 => 4, tanh), randn(Float32, 4, 3)
-        model = Flux.f64(Flux.Chain(Flux.Dense(table), shared, Flux.Dropout(0.2), Scaled(shared, rand(4)), Flux.BatchNorm(4), Flux.Dense(table')))
+        model = Flux.f64(Flux.Chain(Flux.Dense(table), shared, Flux.Dropout(0.2), ScaledByFlux(shared, rand(4)), Flux.BatchNorm(4), Flux.Dense(table')))
         runs = map((deepcopy(model), Briki.accelerate(deepcopy(model); device = DEVICE))) do trained
             Random.seed!(3)
             optimiser = Flux.setup(Flux.Adam(0.01), trained)
