@@ -5,6 +5,10 @@
 
 bk_error *gpu_prepare_maps(Gpu *gpu, const Job *job, Kernel **kernel);
 bk_error *gpu_prepare_attention(Gpu *gpu, const Job *job, Kernel **kernel);
+// Whether this view of an attention job is (outer, batch, heads, tokens, features).
+static inline bool holds_tokens(int view) {
+    return view != ATTENTION_BIAS && view != ATTENTION_KEY && view != ATTENTION_STATISTICS && view != ATTENTION_DBIAS;
+}
 // Declines what cuDNN has no fused kernel for.
 bk_error *gpu_prepare_cudnn_attention(Gpu *gpu, const Job *job, Kernel **kernel);
 bk_error *gpu_prepare_row_map(Gpu *gpu, const Job *job, Kernel **kernel);

@@ -48,13 +48,13 @@ static View per_query(const Job *job, int64_t width) {
 }
 
 static bool is_fit_for_cudnn(const Gpu *gpu, const Job *job) {
-    static const int token_views[] = {ATTENTION_Q,    ATTENTION_K,  ATTENTION_V,  ATTENTION_OUT,
-                                      ATTENTION_DOUT, ATTENTION_DQ, ATTENTION_DK, ATTENTION_DV};
     bool fits = gpu->architecture >= 80 && nv.cudnnGetVersion() >= FIRST_SOUND_VERSION &&
                 dtype_size(job->views[ATTENTION_Q].dtype) == 2 && !job->views[ATTENTION_BIAS].dtype &&
                 !job->attention.causal && job->attention.dropout == 0 && job->attention.scale > 0;
-    for (int i = 0; i < COUNT_OF(token_views) && token_views[i] < job->view_count; i++) {
-        const View *view = &job->views[token_views[i]], merged = four_axes(view);
+    for (int i = 0; i < job->view_count; i++) {
+        if (!holds_tokens(i))
+            continue;
+        const View *view = &job->views[i], merged = four_axes(view);
         fits &= view->shape[0] == 1 || view->shape[1] == 1 || view->strides[0] == view->shape[1] * view->strides[1];
         fits &= view->alignment == 16 && merged.shape[1] == job->views[ATTENTION_Q].shape[2] && merged.shape[2] > 1 &&
                 merged.shape[3] <= WIDEST_HEAD && merged.shape[3] % 8 == 0;

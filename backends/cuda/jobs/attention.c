@@ -6,7 +6,7 @@
 
 typedef enum { FORWARD, QUERY_GRAD, KEY_GRAD } Pass;
 
-enum { LEADING_AXES = 3, ALL_LEADING = 7, TOKENS = 3, FEATURES = 4 }; // of a view
+enum { LEADING_AXES = 3, TOKENS = 3, FEATURES = 4 };  // of a view
 enum { NOTES = ATTENTION_DBIAS + 1, NOTE_LANES = 4 }; // the Arg that passes between the gradient's kernels
 enum { GROUP = 16 };                                  // tokens of one warp, and features of one product
 enum { WIDEST_CHUNK_BYTES = 512 }; // of the sums that a token has in one block: wider results take several blocks
@@ -24,10 +24,6 @@ typedef struct {
 } Tiling;
 
 static int lane_bytes(const Job *job) { return dtype_size(dtype_lane(job->views[ATTENTION_Q].dtype)); }
-
-static bool holds_tokens(int view) {
-    return view != ATTENTION_BIAS && view != ATTENTION_KEY && view != ATTENTION_STATISTICS && view != ATTENTION_DBIAS;
-}
 
 // The longest vectors in which all tokens can be moved.
 static int common_lanes(const Job *job) {

@@ -5,14 +5,6 @@
 
 enum { OLDEST_ARCHITECTURE = 61, CUDNN_WITHOUT_PASCAL = 91100 };
 
-static int attribute(const Gpu *gpu, CUdevice_attribute name) {
-    int value = 0;
-    CUdevice handle;
-    if (nv.cuDeviceGet(&handle, gpu->ordinal) == CUDA_SUCCESS)
-        nv.cuDeviceGetAttribute(&value, name, handle);
-    return value;
-}
-
 // For tests: generates code and picks kernels as for an older card. One before 8.0 also goes without the driver's
 // pools, as a virtual slice of it does.
 static bk_error *imitate(Gpu *gpu, const char *wanted) {
@@ -47,14 +39,14 @@ bk_error *read_card(Gpu *gpu) {
     TRY(DRIVER(cuDeviceGetName, gpu->model, sizeof gpu->model, handle));
     TRY(DRIVER(cuDeviceTotalMem, &gpu->total_bytes, handle));
     gpu->architecture = gpu->real_architecture = card_architecture(gpu->ordinal);
-    gpu->processors = attribute(gpu, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
-    gpu->shared_bytes = MAX(attribute(gpu, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
-                            attribute(gpu, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK));
-    gpu->has_pools = attribute(gpu, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED);
+    gpu->processors = card_attribute(gpu->ordinal, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+    gpu->shared_bytes = MAX(card_attribute(gpu->ordinal, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
+                            card_attribute(gpu->ordinal, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK));
+    gpu->has_pools = card_attribute(gpu->ordinal, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED);
     if (gpu->architecture < OLDEST_ARCHITECTURE)
         return fail(BK_ERROR_DEVICE, "%s has compute capability %d.%d, but 6.1 or later is needed", gpu->model,
                     gpu->architecture / 10, gpu->architecture % 10);
-    if (attribute(gpu, CU_DEVICE_ATTRIBUTE_COMPUTE_MODE) == CU_COMPUTEMODE_PROHIBITED)
+    if (card_attribute(gpu->ordinal, CU_DEVICE_ATTRIBUTE_COMPUTE_MODE) == CU_COMPUTEMODE_PROHIBITED)
         return fail(BK_ERROR_DEVICE, "%s is closed to computing. Run `nvidia-smi -c DEFAULT` as root", gpu->model);
     const char *imitated = getenv("BRIKI_CUDA_IMITATE");
     if (imitated && *imitated)

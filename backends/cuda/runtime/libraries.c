@@ -21,14 +21,17 @@ enum { OLDEST_DRIVER = 12030, CUDNN_GENERATION = 9 };
 
 Nvidia nv;
 
-int card_architecture(int ordinal) {
-    int major = 0, minor = 0;
+int card_attribute(int ordinal, CUdevice_attribute name) {
+    int value = 0;
     CUdevice handle;
-    if (nv.cuDeviceGet(&handle, ordinal) == CUDA_SUCCESS) {
-        nv.cuDeviceGetAttribute(&major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, handle);
-        nv.cuDeviceGetAttribute(&minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, handle);
-    }
-    return 10 * major + minor;
+    if (nv.cuDeviceGet(&handle, ordinal) == CUDA_SUCCESS)
+        nv.cuDeviceGetAttribute(&value, name, handle);
+    return value;
+}
+
+int card_architecture(int ordinal) {
+    return 10 * card_attribute(ordinal, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+           card_attribute(ordinal, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
 }
 
 const char *toolkit_cure(void) {

@@ -74,8 +74,9 @@ bk_error *load_cufft(void); // after the toolkit, and only for programs that hav
 
 enum { OLDEST_FOR_NEW_TOOLKITS = 75 }; // CUDA 13 and cuDNN 9.11 have dropped older cards
 
-// 90 for compute capability 9.0, or 0 if the driver does not say.
-int card_architecture(int ordinal);
+// Each is 0 if the driver does not say.
+int card_attribute(int ordinal, CUdevice_attribute name);
+int card_architecture(int ordinal); // 90 for compute capability 9.0
 // Names the wheels that suit this driver and its cards.
 const char *toolkit_cure(void);
 

@@ -32,8 +32,8 @@ def _open(device: DeviceLike | None) -> Handle:
 
 
 @cache
-def _gpus() -> dict[str, str]:
-    return {each.name: each.description for each in devices() if each.available and each.name.startswith("cuda")}
+def _gpus() -> set[str]:
+    return {each.name for each in devices() if each.available and each.name.startswith("cuda")}
 
 
 def is_available() -> bool:
