@@ -1,6 +1,7 @@
 #include "core/io/header.h"
 
 #include "core/io/json.h"
+#include "core/io/nested/nested.h"
 
 #define METADATA "__metadata__"
 // Briki's own metadata, which dictionaries do not show.
@@ -49,28 +50,35 @@ void header_format(Scope *scope, const Header *header, Text *json) {
         scope_check(scope, json_check("the header", json->chars, json->length, BK_ERROR_ARGUMENT));
 }
 
-// How many there are, or -1 unless it is a list of sizes. Only the first `capacity` are kept.
-static int read_sizes(const cJSON *list, int64_t *sizes, int capacity) {
-    if (!cJSON_IsArray(list))
-        return -1;
-    int count = 0;
-    for (const cJSON *item = list->child; item; item = item->next, count++) {
-        const double value = item->valuedouble;
-        if (!cJSON_IsNumber(item) || !(value >= 0 && value < 0x1p53) || value != (double)(int64_t)value)
-            return -1;
-        if (count < capacity)
-            sizes[count] = (int64_t)value;
-    }
-    return count;
+// -1 unless it is a whole number, in any notation, that JSON's other readers hold exactly.
+static int64_t read_size(const Nested *number) {
+    const double value = number->kind == BK_VALUE_INT     ? (double)number->integer
+                         : number->kind == BK_VALUE_FLOAT ? number->real
+                                                          : -1;
+    return value >= 0 && value < 0x1p53 && value == (double)(int64_t)value ? (int64_t)value : -1;
 }
 
-static const char *describe(Scope *scope, const char *type, const cJSON *shape) {
+// How many there are, or -1 unless it is a list of sizes. Only the first `capacity` are kept.
+static int read_sizes(const Nested *list, int64_t *sizes, int capacity) {
+    if (list->kind != BK_VALUE_LIST)
+        return -1;
+    for (int i = 0; i < list->count; i++) {
+        const int64_t size = read_size(item_at(list, i));
+        if (size < 0)
+            return -1;
+        if (i < capacity)
+            sizes[i] = size;
+    }
+    return (int)list->count;
+}
+
+static const char *describe(Scope *scope, const char *type, const Nested *shape) {
     Text text = {0};
     text_add(&text, "{\"dtype\": ");
     text_add_json(&text, type);
     text_add(&text, ", \"shape\": [");
-    for (const cJSON *size = shape->child; size; size = size->next)
-        text_add(&text, "%" PRId64 "%s", (int64_t)size->valuedouble, size->next ? ", " : "");
+    for (int i = 0; i < shape->count; i++)
+        text_add(&text, "%s%" PRId64, i ? ", " : "", read_size(item_at(shape, i)));
     text_add(&text, "]}");
     char *kept = scope_check_memory(scope, !text.failed) ? scope_allocate(scope, text.length + 1, 1) : NULL;
     if (kept)
@@ -79,14 +87,14 @@ static const char *describe(Scope *scope, const char *type, const cJSON *shape) 
     return kept;
 }
 
-static bk_error *read_entry(Scope *scope, const cJSON *item, Entry *entry) {
+static bk_error *read_entry(Scope *scope, const Nested *item, Entry *entry) {
     Spec *spec = &entry->spec;
     int64_t offsets[2];
-    const char *type = cJSON_GetStringValue(cJSON_GetObjectItemCaseSensitive(item, "dtype"));
-    const cJSON *shape = cJSON_GetObjectItemCaseSensitive(item, "shape");
+    const Nested *dtype = json_member(item, "dtype"), *shape = json_member(item, "shape");
+    const char *type = dtype->kind == BK_VALUE_STRING ? dtype->chars : NULL;
     spec->rank = read_sizes(shape, spec->shape, MAX_RANK);
-    if (!type || spec->rank < 0 ||
-        read_sizes(cJSON_GetObjectItemCaseSensitive(item, "data_offsets"), offsets, 2) != 2 || offsets[1] < offsets[0])
+    if (!type || spec->rank < 0 || read_sizes(json_member(item, "data_offsets"), offsets, 2) != 2 ||
+        offsets[1] < offsets[0])
         return fail(BK_ERROR_FORMAT, "it lacks a valid dtype, shape or data_offsets");
     entry->begin = offsets[0];
     entry->end = offsets[1];
@@ -108,44 +116,47 @@ static bk_error *read_entry(Scope *scope, const cJSON *item, Entry *entry) {
     return NULL;
 }
 
-static bk_error *read_metadata(const cJSON *object, Dict *strings, Dict *ties) {
-    if (!object || cJSON_IsNull(object))
+static bk_error *read_metadata(const Nested *object, Dict *strings, Dict *ties) {
+    if (object->kind == BK_VALUE_NONE)
         return NULL;
-    if (!cJSON_IsObject(object))
+    if (object->kind != BK_VALUE_DICT)
         return fail(BK_ERROR_FORMAT, "the header's " METADATA " is not a JSON object");
-    for (const cJSON *item = object->child; item; item = item->next) {
-        if (!cJSON_IsString(item))
-            return fail(BK_ERROR_FORMAT, "the metadata \"%.200s\" is not a string", item->string);
-        if (is_tie(item->string))
-            TRY(dict_set_string(ties, item->string + strlen(TIE_PREFIX), item->valuestring));
-        else if (strcmp(item->string, FORMAT_KEY) != 0)
-            TRY(dict_set_string(strings, item->string, item->valuestring));
-        else if (strcmp(item->valuestring, FORMAT_VERSION) != 0)
+    for (int i = 0; i < object->count; i++) {
+        const char *name = key_at(object, i)->chars;
+        const Nested *item = item_at(object, i);
+        if (item->kind != BK_VALUE_STRING)
+            return fail(BK_ERROR_FORMAT, "the metadata \"%.200s\" is not a string", name);
+        if (is_tie(name))
+            TRY(dict_set_string(ties, name + strlen(TIE_PREFIX), item->chars));
+        else if (strcmp(name, FORMAT_KEY) != 0)
+            TRY(dict_set_string(strings, name, item->chars));
+        else if (strcmp(item->chars, FORMAT_VERSION) != 0)
             return fail(BK_ERROR_UNSUPPORTED,
                         "it is a checkpoint of format %.20s, and Briki " BK_VERSION " reads format " FORMAT_VERSION
                         ". Install a newer release",
-                        item->valuestring);
+                        item->chars);
     }
     return NULL;
 }
 
-static Header read_document(Scope *scope, const cJSON *root) {
+static Header read_document(Scope *scope, const Nested *root) {
     Dict *strings = scope_own(scope, dict_new()), *ties = scope_own(scope, dict_new());
     Dict *names = scope_own(scope, dict_new());
-    Header header = {scope_allocate(scope, (size_t)cJSON_GetArraySize(root) + 1, sizeof(Entry)), 0, strings};
+    Header header = {scope_allocate(scope, (size_t)root->count + 1, sizeof(Entry)), 0, strings};
     if (!scope->error)
-        scope_check(scope, read_metadata(cJSON_GetObjectItemCaseSensitive(root, METADATA), strings, ties));
-    for (const cJSON *item = root->child; item; item = item->next) {
-        if (!REQUIRE(scope, !dict_get_string(names, item->string), BK_ERROR_FORMAT, "the header has \"%.200s\" twice",
-                     item->string) ||
-            !scope_check(scope, dict_set_string(names, item->string, "")))
+        scope_check(scope, read_metadata(json_member(root, METADATA), strings, ties));
+    for (int i = 0; i < root->count; i++) {
+        const char *name = key_at(root, i)->chars;
+        if (!REQUIRE(scope, !dict_get_string(names, name), BK_ERROR_FORMAT, "the header has \"%.200s\" twice", name) ||
+            !scope_check(scope, dict_set_string(names, name, "")))
             break;
-        if (strcmp(item->string, METADATA) == 0)
+        if (strcmp(name, METADATA) == 0)
             continue;
         Entry *entry = &header.entries[header.count++];
-        entry->name = names->strings.items[names->strings.count - 1].name;
+        entry->name = name;
         entry->tied_to = dict_get_string(ties, entry->name);
-        scope_check(scope, error_prefix(read_entry(scope, item, entry), "the tensor \"%.200s\"", entry->name));
+        scope_check(scope,
+                    error_prefix(read_entry(scope, item_at(root, i), entry), "the tensor \"%.200s\"", entry->name));
     }
     return header;
 }
@@ -185,10 +196,9 @@ static void check_tiling(Scope *scope, const Header *header, int64_t data_bytes)
 
 Header header_parse(Scope *scope, const char *json, size_t length, int64_t data_bytes) {
     Header header = {0};
-    cJSON *root = json_parse(scope, "the header", json, length);
+    const Nested *root = json_parse(scope, "the header", json, length);
     if (!scope->error)
         header = read_document(scope, root);
-    cJSON_Delete(root);
     check_tiling(scope, &header, data_bytes);
     return header;
 }

@@ -1,6 +1,5 @@
 #include "core/io/json.h"
 
-#include <errno.h>
 #include <stdio.h>
 
 enum { MAX_VALUES = 4000000, MAX_NESTING = 16 };
@@ -80,19 +79,4 @@ bk_error *json_check(const char *subject, const char *json, size_t length, int32
             return fail(code, "%s has more than the limit of %d values", subject, MAX_VALUES);
     }
     return NULL;
-}
-
-cJSON *json_parse(Scope *scope, const char *subject, const char *json, size_t length) {
-    if (scope->error || !scope_check(scope, json_check(subject, json, length, BK_ERROR_FORMAT)))
-        return NULL;
-    const char *end = json;
-    errno = 0; // the parser's only sign of having run out of memory
-    cJSON *root = cJSON_ParseWithLengthOpts(json, length, &end, false);
-    if (!root && errno == ENOMEM)
-        scope_check(scope, out_of_memory());
-    while (root && end < json + length && strchr(" \t\r\n", *end))
-        end++;
-    if (!cJSON_IsObject(root) || end != json + length)
-        refuse(scope, BK_ERROR_FORMAT, "%s is not valid JSON, at byte %td", subject, end - json);
-    return root;
 }

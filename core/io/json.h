@@ -1,7 +1,5 @@
-// JSON from a file, within limits. Errors start with `subject`, such as "the header".
+// Writing JSON, and the limits on JSON in a file. nested/nested.h has the parser.
 #pragma once
-
-#include <cjson/cJSON.h>
 
 #include "base/text.h"
 #include "core/context.h"
@@ -18,7 +16,5 @@ void text_add_json_bytes(Text *text, const char *bytes, size_t count);
 void text_add_real(Text *text, double real, bool is_brief);
 
 // Refuses what the parser lets through: bad text, and documents whose trees would exhaust the stack or the memory.
+// Errors start with `subject`, such as "the header".
 bk_error *json_check(const char *subject, const char *json, size_t length, int32_t code);
-
-// The document must be an object. The caller gives the result to cJSON_Delete, even if the scope has failed.
-cJSON *json_parse(Scope *scope, const char *subject, const char *json, size_t length);

@@ -1,6 +1,7 @@
 #include "core/io/shards.h"
 
 #include "core/io/json.h"
+#include "core/io/nested/nested.h"
 
 #define BYTE_ORDER_MARK "\xef\xbb\xbf"
 
@@ -20,16 +21,16 @@ const char *shards_read_index(Scope *scope, const InputFile *file, const char *s
 // The shard of each tensor, as strings.
 static Dict *read_weight_map(Scope *scope, const char *index) {
     Dict *homes = scope_own(scope, dict_new());
-    cJSON *root = json_parse(scope, "the index", index, strlen(index));
-    const cJSON *map = cJSON_GetObjectItemCaseSensitive(root, "weight_map");
-    if (REQUIRE(scope, cJSON_IsObject(map), BK_ERROR_FORMAT, "the index's weight_map is not a JSON object"))
-        for (const cJSON *item = map->child; item && !scope->error; item = item->next)
-            if (REQUIRE(scope, cJSON_IsString(item) && !strchr(item->valuestring, '/'), BK_ERROR_FORMAT,
-                        "the shard of \"%.200s\" is not the name of a file beside the index", item->string) &&
-                REQUIRE(scope, !dict_get_string(homes, item->string), BK_ERROR_FORMAT, "the index has \"%.200s\" twice",
-                        item->string))
-                scope_check(scope, dict_set_string(homes, item->string, item->valuestring));
-    cJSON_Delete(root);
+    const Nested *map = json_member(json_parse(scope, "the index", index, strlen(index)), "weight_map");
+    REQUIRE(scope, map->kind == BK_VALUE_DICT, BK_ERROR_FORMAT, "the index's weight_map is not a JSON object");
+    for (int i = 0; !scope->error && i < map->count; i++) {
+        const char *name = key_at(map, i)->chars;
+        const Nested *shard = item_at(map, i);
+        if (REQUIRE(scope, shard->kind == BK_VALUE_STRING && !strchr(shard->chars, '/'), BK_ERROR_FORMAT,
+                    "the shard of \"%.200s\" is not the name of a file beside the index", name) &&
+            REQUIRE(scope, !dict_get_string(homes, name), BK_ERROR_FORMAT, "the index has \"%.200s\" twice", name))
+            scope_check(scope, dict_set_string(homes, name, shard->chars));
+    }
     return homes;
 }
 

@@ -12,5 +12,9 @@ Nested *nested_unpack(Scope *scope, const Dict *checkpoint, Device *device);
 Dict *nested_flatten(Scope *scope, const Nested *value);
 
 // Any JSON, with objects as dictionaries. An integer that does not fit in 64 bits becomes a string of its digits.
-// cJSON would round integers, end strings at NUL and refuse halves of surrogate pairs, all of which Python saves.
+// Strings may hold NUL and halves of surrogate pairs, since Python saves those.
 Nested *nested_parse_json(Scope *scope, const char *json);
+// A file's header or index: an object that passes json_check, whose strings are UTF-8 and whose numbers stay numbers.
+const Nested *json_parse(Scope *scope, const char *subject, const char *json, size_t length);
+// A none if `object` is no object, or lacks the key.
+const Nested *json_member(const Nested *object, const char *key);

@@ -2,6 +2,7 @@
 #include <errno.h>
 
 #include "base/platform.h"
+#include "core/io/json.h"
 #include "core/io/nested/nested.h"
 
 // A dictionary takes three levels of JSON, as in {"dict": [[key, item]]}, and some kinds take more.
@@ -9,12 +10,14 @@ enum { MAX_JSON_NESTING = 6 * MAX_VALUE_NESTING };
 
 typedef struct {
     Scope *scope;
+    const char *subject;
+    bool is_from_python; // see nested_parse_json
     const char *start, *at;
     int64_t count;
 } Parser;
 
 static bool expect(Parser *parser, bool condition) {
-    return REQUIRE(parser->scope, condition, BK_ERROR_FORMAT, "it is not valid JSON, at byte %td",
+    return REQUIRE(parser->scope, condition, BK_ERROR_FORMAT, "%s is not valid JSON, at byte %td", parser->subject,
                    parser->at - parser->start);
 }
 
@@ -60,7 +63,9 @@ static void parse_escape(Parser *parser, Text *text) {
         code = 0x10000 + ((code - 0xd800) << 10) + (second - 0xdc00);
         parser->at += strlen("\\uXXXX");
     }
-    add_character(text, code);
+    const bool is_half = code >= 0xd800 && code < 0xe000;
+    if (expect(parser, !is_half || parser->is_from_python))
+        add_character(text, code);
 }
 
 // After the opening quote.
@@ -81,15 +86,15 @@ static Nested *parse_number(Parser *parser) {
     const char *start = parser->at;
     const size_t whole = strspn(start, "-0123456789"), length = strspn(start, "-+0123456789.eE");
     char *end;
+    errno = 0;
+    const int64_t integer = strtoll(start, &end, 10);
+    const bool fits = errno != ERANGE;
     Nested *value;
-    if (whole < length) {
+    if (whole < length || (!fits && !parser->is_from_python))
         value = nested_real(parser->scope, parse_double(start, &end));
-    } else {
-        errno = 0;
-        const int64_t integer = strtoll(start, &end, 10);
-        value = errno == ERANGE ? nested_string(parser->scope, start, length)
-                                : nested_integer(parser->scope, BK_VALUE_INT, integer);
-    }
+    else
+        value =
+            fits ? nested_integer(parser->scope, BK_VALUE_INT, integer) : nested_string(parser->scope, start, length);
     if (expect(parser, length && end == start + length))
         parser->at = end;
     return value;
@@ -112,10 +117,10 @@ static Nested *parse_container(Parser *parser, int32_t kind, const char *closer,
 
 static Nested *parse_value(Parser *parser, int depth) {
     Scope *scope = parser->scope;
-    if (!REQUIRE(scope, depth <= MAX_JSON_NESTING, BK_ERROR_FORMAT, "it nests deeper than the limit of %d",
-                 MAX_VALUE_NESTING) ||
+    if (!REQUIRE(scope, depth <= MAX_JSON_NESTING, BK_ERROR_FORMAT, "%s nests deeper than the limit of %d",
+                 parser->subject, MAX_VALUE_NESTING) ||
         !REQUIRE(scope, ++parser->count <= MAX_NESTED_VALUES, BK_ERROR_UNSUPPORTED,
-                 "it has more than the limit of %d values", MAX_NESTED_VALUES) ||
+                 "%s has more than the limit of %d values", parser->subject, MAX_NESTED_VALUES) ||
         take(parser, "null"))
         return nested_none();
     if (take(parser, "\""))
@@ -128,9 +133,25 @@ static Nested *parse_value(Parser *parser, int depth) {
     return is_true || take(parser, "false") ? nested_integer(scope, BK_VALUE_BOOL, is_true) : parse_number(parser);
 }
 
-Nested *nested_parse_json(Scope *scope, const char *json) {
-    Parser parser = {scope, json, json};
+static Nested *parse_document(Scope *scope, const char *subject, const char *json, bool is_from_python) {
+    Parser parser = {scope, subject, is_from_python, json, json};
     Nested *value = parse_value(&parser, 0);
     take(&parser, ""); // skips the space at the end
     return expect(&parser, !*parser.at) ? value : nested_none();
+}
+
+Nested *nested_parse_json(Scope *scope, const char *json) { return parse_document(scope, "it", json, true); }
+
+const Nested *json_parse(Scope *scope, const char *subject, const char *json, size_t length) {
+    char *terminated = scope_allocate(scope, length + 1, 1);
+    if (!terminated || !scope_check(scope, json_check(subject, json, length, BK_ERROR_FORMAT)))
+        return nested_none();
+    const Nested *root = parse_document(scope, subject, memcpy(terminated, json, length), false);
+    REQUIRE(scope, root->kind == BK_VALUE_DICT, BK_ERROR_FORMAT, "%s is not a JSON object", subject);
+    return root;
+}
+
+const Nested *json_member(const Nested *object, const char *key) {
+    const Nested *found = object->kind == BK_VALUE_DICT ? nested_find(object, key) : NULL;
+    return found ? found : nested_none();
 }
