@@ -7,7 +7,7 @@ mapfile -t known < <(basename -s .c tests/fuzz/*.c)
 known+=(objects structure)
 (($#)) || set -- "${known[@]}"
 
-need_packages clang libclang-rt-dev
+need_packages clang libclang-rt-dev libcjson-dev
 need_python fuzz
 export PYTHONPATH=$PYTHONPATH:$root
 for target; do

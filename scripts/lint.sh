@@ -10,7 +10,7 @@ check() {
 }
 
 lint_c() {
-    need_packages clang-tidy libopenmpi-dev
+    need_packages clang-tidy libcjson-dev libopenmpi-dev
     check clang-format xargs clang-format --dry-run --Werror < <(sources '*.c' '*.cpp' '*.h')
     build isas="$(one_isa)" compile_commands
     check clang-tidy python scripts/tidy.py build/compile_commands.json "$cores" ${TIDY_ONLY:+"$TIDY_ONLY"}

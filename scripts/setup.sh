@@ -107,8 +107,7 @@ need_cuda() {
 }
 
 build() {
-    need_packages gcc g++ libc6-dev scons pkg-config libffi-dev libcjson-dev libkissfft-dev libprotobuf-c-dev \
-        protobuf-c-compiler zlib1g-dev
+    need_packages gcc libc6-dev scons pkg-config libffi-dev libprotobuf-c-dev protobuf-c-compiler zlib1g-dev
     need_cuda
     (cd "$root" && scons -Q -j "$cores" "$@")
 }

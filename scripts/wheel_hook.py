@@ -10,7 +10,7 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-NEEDS = "a C and C++ compiler, libffi, cJSON, KISS FFT, zlib and protobuf-c with their headers: see docs/install.md"
+NEEDS = "a C compiler, and libffi, zlib and protobuf-c with their headers: see docs/install.md"
 
 
 def platform_tag(libraries: list[Path]) -> str:

@@ -32,7 +32,7 @@ def make_environment(arguments: Mapping[str, str]) -> Any:
     options.Add(BoolVariable("coverage", "count the lines of capi and core that run", False))
     options.Add("isas", "the instruction sets to build CPU kernels for, parted by commas (default: all)", "")
     options.Add("prefix", "where `scons install` puts the library", "/usr/local")
-    tools = ["gcc", "g++", "gnulink", "install", "textfile", "compilation_db"]
+    tools = ["gcc", "gnulink", "install", "textfile", "compilation_db"]
     env = Environment(variables=options, tools=tools, ENV=dict(os.environ))
     Help(options.GenerateHelpText(env))
 

@@ -5,14 +5,13 @@ import LibGit2
 include("../src/locate.jl")
 
 const UUID = Base.UUID("ab6503ad-79b1-48bf-b8e2-dd3db685e453")
-const HEADERS = ["ffi.h" => "libffi", "cjson/cJSON.h" => "cJSON", "zlib.h" => "zlib", "protobuf-c/protobuf-c.h" => "protobuf-c",
-                 "kissfft/kissfft.hh" => "KISS FFT, or a C++ compiler"]
+const HEADERS = ["ffi.h" => "libffi", "zlib.h" => "zlib", "protobuf-c/protobuf-c.h" => "protobuf-c"]
 
 function give_up(cause)
     error("""
         Briki's library cannot be built: $cause.
         On Debian or Ubuntu, install what that needs with
-            sudo apt-get install gcc g++ libc6-dev scons libffi-dev libcjson-dev libkissfft-dev zlib1g-dev libprotobuf-c-dev protobuf-c-compiler
+            sudo apt-get install gcc libc6-dev scons libffi-dev zlib1g-dev libprotobuf-c-dev protobuf-c-compiler
         or set BRIKI_LIBRARY to the path of a $LIBRARY_FILE that was built elsewhere. Then run Pkg.build("Briki").""")
 end
 
@@ -20,8 +19,7 @@ function missing_needs()
     compiler = split(get(ENV, "CC", "cc"))
     absent = [tool for tool in (compiler[1], "scons", "protoc-c") if Sys.which(tool) === nothing]
     compiler[1] in absent && return absent
-    language(header) = endswith(header, ".hh") ? "c++" : "c"
-    has(header) = success(pipeline(`$compiler -E -x $(language(header)) -idirafter /usr/include -include $header -`; stdin = devnull))
+    has(header) = success(pipeline(`$compiler -E -x c -include $header -`; stdin = devnull))
     return [absent; ["the headers of $library" for (header, library) in HEADERS if !has(header)]]
 end
 

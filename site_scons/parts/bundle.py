@@ -47,7 +47,6 @@ def bundle(target: list[Any], source: list[Any], env: Any) -> None:
         output("strip", "-S", "-o", folder / re.sub(r"\.\d+", "", built.name), built.abspath)
     if env["PLATFORM"] == "posix":
         adopt_needs(folder / "libbriki.so")
-        copy_notice("libkissfft", folder)  # it is compiled in
 
 
 folder = env.Command(env.Dir("$BUILD/bundle"), [env["LIBRARY"], env["PLUGINS"]], env.Action(bundle, "building $TARGET"))

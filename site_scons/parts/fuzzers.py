@@ -29,6 +29,6 @@ for harness in env.Objects(["tests/fuzz/*.c"]):
         [for_fuzzing(harness), library],
         LINK="clang",
         LINKFLAGS=[*env["LINKFLAGS"], *SANITIZERS],
-        LIBS=env["LIBRARY"][0].get_build_env()["LIBS"],
+        LIBS=[*env["LIBRARY"][0].get_build_env()["LIBS"], "cjson"],
     )
     env.Alias(f"fuzz/{name}", program)

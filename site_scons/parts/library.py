@@ -48,17 +48,10 @@ cpu = env.Objects(
     ["backends/cpu/*.c", "backends/cpu/chain/*.c", "backends/cpu/fft/*.c", "backends/cpu/map/**/*.c"],
     CPPDEFINES=[*env["CPPDEFINES"], *(f"HAVE_{isa.upper()}" for isa in isas)],
 )
-# The only C++: KISS FFT has double precision as a template. The C compiler's driver builds it, by the file's ending.
-kiss = env.Objects(
-    ["backends/cpu/fft/*.cpp"],
-    SHCXX=env["SHCC"],
-    SHCXXCOMSTR=env["SHCCCOMSTR"],
-    CXXFLAGS=["-O3", "-g1", "-fvisibility=hidden", "-idirafter/usr/include", *(["-fcx-limited-range"] * is_gcc)],
-)
 
 # Plug-ins and the backends' tests link these too.
 env["BASE_OBJECTS"] = env.Objects(["base/*.c", "backends/common/*.c"])
-env["BACKEND_OBJECTS"] = [*env.Objects(["backends/reference/*.c"]), *cpu, *kiss, *kernels]
+env["BACKEND_OBJECTS"] = [*env.Objects(["backends/reference/*.c"]), *cpu, *kernels]
 
 generated = env.Dir("$BUILD/generated")
 schema_source, schema_header = env.Command(
@@ -81,7 +74,7 @@ env["LIBRARY"] = env.SharedLibrary(
     "$BUILD/lib/briki",
     [env["BASE_OBJECTS"], env["BACKEND_OBJECTS"], env["CORE_OBJECTS"]],
     SHLIBVERSION="1",
-    LIBS=[*env["LIBS"], "ffi", "cjson", "protobuf-c", "z", "stdc++"],
+    LIBS=[*env["LIBS"], "ffi", "protobuf-c", "z"],
     # The pool's threads and the fork handlers outlive any dlclose.
     LINKFLAGS=[*env["LINKFLAGS"], f"-Wl,--version-script={exports.path}", "-Wl,-z,nodelete"],
 )

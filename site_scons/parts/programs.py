@@ -30,9 +30,8 @@ def finding_library(path: str, *libraries: str) -> dict[str, Any]:
 
 # These reach below the C API, so they link the backends themselves.
 backends = [env.Objects(["tests/backend/harness/*.c"]), env["BASE_OBJECTS"], env["BACKEND_OBJECTS"]]
-needs = {"LIBS": [*env["LIBS"], "stdc++"]}
-programs("tests/backend/*.c", "tests/backend", "tests", [backends, env.Objects(["tests/backend/cuda/*.c"])], **needs)
-programs("tests/bench/*.c", "tests/bench", "benchmarks", backends, **needs)
+programs("tests/backend/*.c", "tests/backend", "tests", [backends, env.Objects(["tests/backend/cuda/*.c"])])
+programs("tests/bench/*.c", "tests/bench", "benchmarks", backends)
 
 subjects = {source.parent.name for source in root.glob("tests/*/*.c")} - {"backend", "bench", "fixtures", "fuzz"}
 for subject in sorted(subjects):

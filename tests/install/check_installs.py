@@ -32,7 +32,7 @@ for _ in range(50):
 briki.save(model.state_dict(), "model.safetensors")
 model.load_state_dict(briki.load("model.safetensors"))
 assert (model(x).argmax(1) == y).all()
-loaded = {line.split()[-1] for line in open("/proc/self/maps") if "briki" in line.rpartition("/")[2] or "cjson" in line}
+loaded = {line.split()[-1] for line in open("/proc/self/maps") if "briki" in line.rpartition("/")[2] or "protobuf-c" in line}
 assert len(loaded) > 2 and all(path.startswith(sys.prefix) for path in loaded), loaded
 """
 
@@ -84,7 +84,7 @@ def test_what_the_wheel_holds():
         names = archive.namelist()
         metadata = archive.read(next(name for name in names if name.endswith("/METADATA"))).decode()
     plugins = [f"briki/{path.name}" for path in ROOT.glob("build/lib/libbriki_*.so")]
-    notices = [f"briki/licenses/{name}.txt" for name in ("libcjson", "libkissfft")]
+    notices = [f"briki/licenses/{name}.txt" for name in ("libffi", "libprotobuf-c")]
     assert {"briki/libbriki.so", "briki/py.typed", *notices, *plugins} <= set(names), names
     assert all(name.startswith("briki") and "__pycache__" not in name for name in names)
     assert any("nvidia-cudnn" in line and "extra == 'cuda'" in line for line in metadata.splitlines()), metadata

@@ -105,6 +105,6 @@ bk_error *prepare_fft(const Job *job, Kernel **kernel) {
     self->spread = spread_work((int)threads, self->elements, LEAST_TASK_ELEMENTS);
     self->base.workspace_bytes = (size_t)(self->spread.threads * self->worker_pairs) * sizeof(Pair);
     self->base.run = run;
-    strcpy(self->base.algorithm, "KISS FFT");
+    strcpy(self->base.algorithm, "Cooley-Tukey");
     return deliver(&self->base, error, kernel);
 }

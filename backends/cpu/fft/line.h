@@ -1,15 +1,15 @@
 // The forward transform of one line of any length, in n log n time.
 #pragma once
 
-#include "backends/cpu/fft/kiss.h"
+#include "backends/cpu/fft/smooth.h"
 #include "base/error.h"
 
 typedef struct {
     int64_t length;
     int64_t radix;  // the product of the length's prime factors above 5
     int64_t padded; // the length of Bluestein's convolution, or 0 where that is not used
-    Kiss *kiss;     // for `padded`, or else for length / radix unless that is 1
-    Pair *factors;  // the roots of unity, or Bluestein's chirp
+    Pair *roots;    // of unity: `padded` of them, or else `length`
+    Pair *chirp;    // Bluestein's
     Pair *filter;   // the spectrum of the chirp's conjugate, over `padded`
 } LinePlan;
 
