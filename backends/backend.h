@@ -122,6 +122,7 @@ extern const Backend reference_backend, cpu_backend;
 
 // The CPU pool's size: BRIKI_NUM_THREADS, or the cores allowed.
 int cpu_thread_count(void);
+bk_error *cpu_check_thread_count(int64_t count);
 bk_error *cpu_set_thread_count(int count);
 void cpu_use_openmp(bk_parallel_region region, bk_thread_number thread_number);
 

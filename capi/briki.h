@@ -35,6 +35,7 @@ typedef struct bk_error bk_error;
 typedef struct bk_hook bk_hook;
 typedef struct bk_layer bk_layer;
 typedef struct bk_loan bk_loan;
+typedef struct bk_model bk_model;
 typedef struct bk_optimizer bk_optimizer;
 typedef struct bk_plan bk_plan;
 typedef struct bk_recording bk_recording;
@@ -106,7 +107,8 @@ BK_CHECKED bk_error *bk_device_reset_peak(bk_device *device);
 /* Gives cached memory back to the system. */
 BK_CHECKED bk_error *bk_device_trim(bk_device *device);
 
-/* The size of the process's CPU thread pool. */
+/* The size of the process's CPU thread pool, which a context uses whole unless it has BK_MODE_THREADS. Contexts compute
+ * side by side as long as their threads together fit in it. */
 BK_CHECKED bk_error *bk_threads_set(int32_t count);
 BK_API int32_t bk_threads_get(void);
 /* Runs CPU kernels on the host's OpenMP threads, whose spinning would otherwise take cores from Briki's own. Give
@@ -127,7 +129,8 @@ enum {
     BK_MODE_WORKSPACE_LIMIT = 6, /* bytes of scratch memory for one GPU kernel; 1 GiB by default */
     BK_MODE_CAPTURING = 7,       /* read only: 1 between bk_plan_begin and bk_plan_end */
     BK_MODE_FLOPS = 8,           /* a running count of the flops in convolutions and matrix products */
-    BK_MODE_DEFERRING = 9        /* read only: 1 between bk_plan_enter and bk_plan_leave, unless the call is eager */
+    BK_MODE_DEFERRING = 9,       /* read only: 1 between bk_plan_enter and bk_plan_leave, unless the call is eager */
+    BK_MODE_THREADS = 10         /* CPU threads for its calls, counting the caller; 0 (default) for bk_threads_get() */
 };
 
 enum { BK_TF32_CONVOLUTIONS = 2 };
@@ -357,7 +360,7 @@ BK_CHECKED bk_error *bk_value_load(bk_context *context, bk_device *device, const
 enum { BK_PARAMETERS = 1, BK_BUFFERS = 2, BK_UNIQUE = 4 /* a tied tensor appears once */ };
 
 /* `kind` is a layer with parameters ("conv", "linear", "batch_norm", ...), a container ("sequential",
- * "residual"), or the name of any op. */
+ * "residual", "concat"), or the name of any op. */
 BK_CHECKED bk_error *bk_layer_new(bk_context *context, const char *kind, const bk_attrs *attrs, bk_layer **layer);
 /* For a binding whose own modules hold their tensors: those that bk_layer_new would make for a kind with parameters.
  * Nothing is drawn, so tensors whose initial values are random have none until bk_layer_initialize. */
@@ -382,6 +385,39 @@ BK_CHECKED bk_error *bk_layer_set_tensor(bk_layer *layer, const char *name, bk_t
 BK_CHECKED bk_error *bk_layer_state(const bk_layer *layer, int32_t which, bk_dict **state);
 /* Moves every tensor, and converts the floating ones. A null device or a `dtype` of 0 stays as it is. */
 BK_CHECKED bk_error *bk_layer_to(bk_context *context, bk_layer *layer, bk_device *device, int32_t dtype);
+
+/* ---- Models: layers compiled for inference ----
+ *
+ * A model computes what its layer would in eval mode and without gradients, whatever mode the layer is in. It sees
+ * changes to the weights, and plans each size of input when it first meets it. Any number of threads may run it at
+ * once. In the calls that run it, a null context stands for the default modes. */
+
+BK_CHECKED bk_error *bk_layer_compile(bk_layer *layer, bk_model **model);
+/* bk_device_open, bk_onnx_load and bk_layer_compile in one. */
+BK_CHECKED bk_error *bk_model_open(const char *path, const char *device, bk_model **model);
+/* Gives new tensors. Asking for fewer outputs than the layer has skips the later ones, here and in the next call. */
+BK_CHECKED bk_error *bk_model_run(bk_context *context, bk_model *model, bk_tensor *const *inputs, int32_t input_count,
+                                  bk_tensor **outputs, int32_t output_count);
+/* Stores them instead in `outputs`, which must have their shapes and types, though any floating type will do for
+ * another. With bk_tensor_wrap, the model reads and writes the caller's memory. A steady run allocates nothing, unless
+ * values decide the model's sizes or branches. After an error `outputs` may have been written in part. */
+BK_CHECKED bk_error *bk_model_run_into(bk_context *context, bk_model *model, bk_tensor *const *inputs,
+                                       int32_t input_count, bk_tensor *const *outputs, int32_t output_count);
+/* The same for the only input and the first output of an ONNX model, as row-major arrays on the host, of the types that
+ * the file declares. Sizes must be exact. The extent of one dynamic axis follows from `input_bytes`. */
+BK_CHECKED bk_error *bk_model_predict(bk_context *context, bk_model *model, const void *input, int64_t input_bytes,
+                                      void *output, int64_t output_bytes);
+
+/* What the file of an ONNX model declares; other layers declare nothing. Any out-parameter may be null. */
+BK_CHECKED bk_error *bk_model_count(const bk_model *model, int32_t *inputs, int32_t *outputs);
+/* `shape` and `axis_names` need room for BK_MAX_RANK values. A dynamic axis has the extent -1, and its name if it has
+ * one; the other names are null. An open type is 0, and an open rank -1. The strings live as long as the model. */
+BK_CHECKED bk_error *bk_model_input(const bk_model *model, int32_t index, const char **name, int32_t *dtype,
+                                    int32_t *rank, int64_t *shape, const char **axis_names);
+BK_CHECKED bk_error *bk_model_output(const bk_model *model, int32_t index, const char **name, int32_t *dtype,
+                                     int32_t *rank, int64_t *shape, const char **axis_names);
+/* bk_plan_explain for the sizes that it has run. */
+BK_CHECKED bk_error *bk_model_explain(bk_model *model, bk_text **text);
 
 /* ---- ONNX ---- */
 
@@ -447,6 +483,9 @@ BK_CHECKED bk_error *bk_attrs_set_numbers(bk_context *context, bk_attrs *attrs, 
 
 /* "sgd", "adam", "adamw" or "rmsprop". `defaults` holds hyperparameters under PyTorch's names. */
 BK_CHECKED bk_error *bk_optimizer_new(const char *kind, const bk_attrs *defaults, bk_optimizer **optimizer);
+/* The same, with all of the layer's parameters as its first group. A tied one appears once. */
+BK_CHECKED bk_error *bk_optimizer_from_layer(bk_context *context, const char *kind, const bk_attrs *defaults,
+                                             const bk_layer *layer, bk_optimizer **optimizer);
 BK_CHECKED bk_error *bk_optimizer_add_group(bk_context *context, bk_optimizer *optimizer, bk_tensor *const *parameters,
                                             int32_t count, const bk_attrs *overrides);
 /* Changes hyperparameters of one group, or of all if `group` is -1. Plans see the change. */

@@ -39,3 +39,4 @@ bk_error *hand_over(Scope *scope, Tensor *const *tensors, int count, bk_tensor *
 
 // Takes over the contents of `text`.
 bk_error *hand_over_text(Text *text, bk_text **handle);
+bk_error *hand_over_explanation(bk_plan *plan, bk_text **text);

@@ -20,6 +20,11 @@ static bool mode_takes(int32_t mode, int64_t value) {
 
 bk_error *bk_context_set(bk_context *context, int32_t mode, int64_t value) {
     EXPECT(context, context_kind);
+    if (mode == BK_MODE_THREADS) {
+        TRY(value ? error_prefix(cpu_check_thread_count(value), "%s", __func__) : NULL);
+        context->threads = (int)value;
+        return NULL;
+    }
     if (!mode_takes(mode, value))
         return fail(BK_ERROR_ARGUMENT, "%s: mode %d cannot be set to %" PRId64, __func__, mode, value);
     context->modes[mode] = value;
@@ -29,12 +34,12 @@ bk_error *bk_context_set(bk_context *context, int32_t mode, int64_t value) {
 bk_error *bk_context_get(const bk_context *context, int32_t mode, int64_t *value) {
     EXPECT(context, context_kind);
     EXPECT_POINTER(value);
-    if (mode < 0 || mode > BK_MODE_DEFERRING)
+    if (mode < 0 || mode > BK_MODE_THREADS)
         return fail(BK_ERROR_ARGUMENT, "%s: there is no mode %d", __func__, mode);
     if (mode == BK_MODE_CAPTURING || mode == BK_MODE_DEFERRING)
         *value = context->observer && capture_is_strict(context) == (mode == BK_MODE_CAPTURING);
     else
-        *value = context->modes[mode];
+        *value = mode == BK_MODE_THREADS ? context->threads : context->modes[mode];
     return NULL;
 }
 

@@ -1,4 +1,5 @@
 #include "capi/check.h"
+#include "core/layers/layer.h"
 #include "core/optim/scaler.h"
 
 static bk_error *close_as(Scope *scope, const char *name) { return error_prefix(scope_close(scope), "%s", name); }
@@ -17,6 +18,21 @@ bk_error *bk_optimizer_new(const char *kind, const bk_attrs *defaults, bk_optimi
     Scope scope;
     scope_open(&scope, NULL);
     Optimizer *made = optimizer_new(&scope, kind, attrs_of(defaults));
+    if (!scope.error)
+        *optimizer = retain(made);
+    return close_as(&scope, kind);
+}
+
+bk_error *bk_optimizer_from_layer(bk_context *context, const char *kind, const bk_attrs *defaults,
+                                  const bk_layer *layer, bk_optimizer **optimizer) {
+    EXPECT(context, context_kind);
+    EXPECT_POINTER(kind);
+    EXPECT_OR_NULL(defaults, attrs_kind);
+    EXPECT(layer, layer_kind);
+    EXPECT_POINTER(optimizer);
+    Scope scope;
+    scope_open(&scope, context);
+    Optimizer *made = optimizer_for_layer(&scope, kind, attrs_of(defaults), layer);
     if (!scope.error)
         *optimizer = retain(made);
     return close_as(&scope, kind);

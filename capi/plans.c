@@ -210,15 +210,19 @@ bk_error *bk_plan_count_watch(bk_plan *plan) {
     return NULL;
 }
 
-bk_error *bk_plan_explain(bk_context *context, bk_plan *plan, bk_text **text) {
-    EXPECT(context, context_kind);
-    EXPECT(plan, plan_kind);
-    EXPECT_POINTER(text);
+bk_error *hand_over_explanation(bk_plan *plan, bk_text **text) {
     Text table = {0};
     bk_error *error = plan_explain(plan, &table);
     if (error)
         text_free(&table);
     return error ? error : hand_over_text(&table, text);
+}
+
+bk_error *bk_plan_explain(bk_context *context, bk_plan *plan, bk_text **text) {
+    EXPECT(context, context_kind);
+    EXPECT(plan, plan_kind);
+    EXPECT_POINTER(text);
+    return hand_over_explanation(plan, text);
 }
 
 void bk_plans_notify(uint64_t token) { plans_notify(token); }

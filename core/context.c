@@ -1,5 +1,7 @@
 #include "core/context.h"
 
+#include <stdalign.h>
+
 #include "base/hash.h"
 #include "base/platform.h"
 
@@ -37,12 +39,38 @@ int64_t generator_draw(Generator *generator) {
     return (int64_t)mix_bits(mix_bits(generator->seed + GOLDEN_GAMMA) ^ mix_bits(draw));
 }
 
+void reserve_free(Reserve *reserve) {
+    free(reserve->memory);
+    free(reserve->owned.items);
+}
+
+// Null if there is no room.
+static void *reserve_take(Reserve *reserve, size_t bytes) {
+    const size_t start = (size_t)round_up((int64_t)reserve->wanted, alignof(max_align_t));
+    reserve->wanted = start + bytes;
+    return reserve->memory && reserve->wanted <= reserve->capacity ? memset(reserve->memory + start, 0, bytes) : NULL;
+}
+
+static void reserve_renew(Reserve *reserve, ObjectList owned) {
+    if (reserve->wanted > reserve->capacity) {
+        free(reserve->memory);
+        reserve->memory = malloc(reserve->wanted); // without it, the next scope uses the heap
+        reserve->capacity = reserve->memory ? reserve->wanted : 0;
+    }
+    reserve->wanted = 0;
+    reserve->owned = owned;
+    reserve->owned.count = 0;
+}
+
 bk_error *scope_close(Scope *scope) {
     for (int i = scope->far.count - 1; i >= 0; i--)
         release(scope->far.items[i]);
     for (int i = scope->near_count - 1; i >= 0; i--)
         release(scope->near[i]);
-    free(scope->far.items);
+    if (scope->reserve)
+        reserve_renew(scope->reserve, scope->far);
+    else
+        free(scope->far.items);
     return scope->error;
 }
 
@@ -61,6 +89,9 @@ void *scope_allocate(Scope *scope, size_t count, size_t item_bytes) {
     if (scope->error)
         return NULL;
     const bool fits = !__builtin_mul_overflow(count, item_bytes, &bytes) && bytes < SIZE_MAX / 2;
+    void *reserved = fits && scope->reserve ? reserve_take(scope->reserve, bytes) : NULL;
+    if (reserved)
+        return reserved;
     Object *header = scope_own(scope, fits ? object_new(&scratch_kind, sizeof *header + bytes) : NULL);
     return header ? header + 1 : NULL;
 }

@@ -17,6 +17,8 @@ typedef struct {
 struct bk_context {
     Object object;
     int64_t modes[MODE_COUNT];
+    int threads;    // BK_MODE_THREADS
+    bool evaluates; // a model is running, so layers are in eval mode whatever their own says
     Generator *generator;
     Observer *observer; // set while calls are captured instead of run: see core/tensor/observer.h
 };
@@ -25,8 +27,24 @@ extern const ObjectKind context_kind;
 
 bk_error *context_new(const Context *sibling, Context **context);
 
+static inline int context_threads(const Context *context) {
+    return context->threads ? context->threads : cpu_thread_count();
+}
+
 // The key of the next random op.
 int64_t generator_draw(Generator *generator);
+
+typedef ARRAY(void *) ObjectList;
+
+// Memory that one scope after another uses in place of the heap, so that a call which repeats allocates nothing. It
+// grows to what the last scope wanted. Zeroed, it is empty.
+typedef struct {
+    char *memory;
+    size_t capacity, wanted;
+    ObjectList owned;
+} Reserve;
+
+void reserve_free(Reserve *reserve);
 
 // Once a scope has failed, every function that takes it does nothing, and any tensor that it returns is a harmless
 // placeholder. So code checks `scope->error` only before it changes something that outlives the call.
@@ -38,7 +56,8 @@ typedef struct {
     const char *origin; // the name of that op, for a plan to tell its kernels by
     int near_count;
     void *near[24];
-    ARRAY(void *) far;
+    ObjectList far;
+    Reserve *reserve; // may be null
 } Scope;
 
 static inline void scope_open(Scope *scope, Context *context) {
@@ -49,6 +68,13 @@ static inline void scope_open(Scope *scope, Context *context) {
     scope->near_count = 0;
     scope->far.items = NULL;
     scope->far.count = scope->far.capacity = 0;
+    scope->reserve = NULL;
+}
+
+static inline void scope_open_on(Scope *scope, Context *context, Reserve *reserve) {
+    scope_open(scope, context);
+    scope->far = reserve->owned;
+    scope->reserve = reserve;
 }
 
 // For temporaries that should not live as long as `outer`. End it with scope_check(outer, scope_close(inner)).

@@ -8,7 +8,7 @@ enum { CACHE_LINE = 64, MAX_THREADS = 256 };
 
 // Runs task(context, index, worker) for each index below `count`, on at most `threads` threads, and returns when
 // all are done. `worker` is below `threads`, and picks scratch memory. Which worker gets which index varies, and all
-// run on the caller when the pool is busy, so results must depend on the index alone. Each worker starts on its own
+// run on the caller if no worker is free, so results must depend on the index alone. Each worker starts on its own
 // run of consecutive indices, so that it meets the data that it wrote in the kernel before.
 typedef void (*Task)(void *context, int64_t index, int worker);
 void parallel_for(int threads, int64_t count, Task task, void *context);

@@ -1,6 +1,7 @@
-// One caller at a time owns the pool. It deals the indices into one run for each worker and offers each its run.
-// Whoever finishes takes the far half of what another has left, so that runs stay long. The caller withdraws the
-// offers that nobody has taken up, so that it never waits for a thread that is asleep or has no core.
+// A caller hires free workers into a team, so several callers can compute side by side. It deals the indices into one
+// run for each member and offers each its run. Whoever finishes takes the far half of what another has left, so that
+// runs stay long. The caller withdraws the offers that nobody has taken up, so that it never waits for a thread that is
+// asleep or has no core.
 #include "backends/cpu/pool.h"
 
 #include <pthread.h>
@@ -10,6 +11,7 @@
 #include <stdlib.h>
 
 #include "backends/cpu/cpu.h"
+#include "base/lock.h"
 #include "base/platform.h"
 
 #define SPIN_SECONDS 4e-4 // spans the gap between two eager calls; waking a thread takes a tenth of it
@@ -18,10 +20,11 @@
 enum { IDLE, OFFERED, WORKING };
 enum { SPINS_PER_LOOK = 128, SPINS_BEFORE_YIELDING = 32768, WORKER_STACK_BYTES = 2 << 20 };
 
-typedef struct {
+typedef struct Worker {
     alignas(CACHE_LINE) atomic_int state;
     atomic_bool asleep;
-    int team; // how many runs the indices were dealt into
+    int place, team_size;
+    struct Worker *const *team; // the caller has place 0
     Task task;
     void *context;
     _Atomic uint64_t run;          // the next index in the low half, and the end in the high half
@@ -31,14 +34,22 @@ typedef struct {
     double last_move;
 } Worker;
 
-static Worker workers[MAX_THREADS]; // number 0 is the caller
-static atomic_bool pool_is_busy;
-static int started = 1; // belongs to the pool's owner
+static Worker workers[MAX_THREADS];
 static atomic_int chosen_count;
+
 static struct {
-    bk_parallel_region region;
+    SpinLock lock; // guards all of this, except that a caller frees its workers without it
+    int started, next_to_poach;
+    atomic_bool is_hired[MAX_THREADS];
+    pthread_t last_caller[MAX_THREADS];
+} roster;
+
+static struct {
+    _Atomic bk_parallel_region region;
+    atomic_bool is_busy; // the rest belongs to whoever has set this
     bk_thread_number thread_number;
-} openmp; // belongs to the pool's owner
+    Worker members[MAX_THREADS];
+} openmp;
 
 static inline void pause_briefly(void) {
 #if defined(__x86_64__)
@@ -64,24 +75,24 @@ static bool take_from(Worker *owner, bool far_half, int64_t *first, int64_t *end
     return true;
 }
 
-static bool take_index(int self, int64_t *index) {
-    Worker *worker = &workers[self];
+static bool take_index(Worker *worker, int64_t *index) {
     int64_t end;
     if (take_from(worker, false, index, &end))
         return true;
-    for (int turn = 1; turn < worker->team; turn++)
-        if (take_from(&workers[(self + turn) % worker->team], true, index, &end)) {
+    for (int turn = 1; turn < worker->team_size; turn++)
+        if (take_from(worker->team[(worker->place + turn) % worker->team_size], true, index, &end)) {
             atomic_store_explicit(&worker->run, make_run(*index + 1, end), memory_order_relaxed);
             return true;
         }
     return false;
 }
 
-static void take_indices(int self) {
-    const Task task = workers[self].task;
-    void *context = workers[self].context;
-    for (int64_t index; take_index(self, &index);)
-        task(context, index, self);
+static void take_indices(Worker *worker) {
+    const Task task = worker->task;
+    void *context = worker->context;
+    const int place = worker->place;
+    for (int64_t index; take_index(worker, &index);)
+        task(context, index, place);
 }
 
 // Where no core is idle, the system wakes a thread on its waker's core, and may leave the two there for a long time.
@@ -132,7 +143,7 @@ static void *serve(void *argument) {
             sleep_until_woken(worker);
         } else if (atomic_compare_exchange_strong(&worker->state, &expected, WORKING)) {
             atomic_store_explicit(&worker->core, current_core(), memory_order_relaxed);
-            take_indices((int)(worker - workers));
+            take_indices(worker);
             atomic_store_explicit(&worker->state, IDLE, memory_order_release);
         }
     }
@@ -141,9 +152,9 @@ static void *serve(void *argument) {
 
 // A child of fork has none of the threads, and starts its own when it needs them.
 static void forget_workers(void) {
-    started = 1;
+    roster.started = 0;
     openmp.region = NULL; // GNU's hangs after a fork
-    atomic_store(&pool_is_busy, false);
+    openmp.is_busy = false;
 }
 
 __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, forget_workers); }
@@ -184,62 +195,109 @@ static void withdraw_or_await(Worker *worker) {
     }
 }
 
-static void deal_indices(int team, int64_t count, Task task, void *context) {
+static void deal_indices(Worker *const *team, int size, int64_t count, Task task, void *context) {
     const int core = current_core();
-    for (int i = 0; i < team; i++) {
-        Worker *worker = &workers[i];
+    for (int i = 0; i < size; i++) {
+        Worker *worker = team[i];
+        worker->place = i;
+        worker->team_size = size;
         worker->team = team;
         worker->task = task;
         worker->context = context;
         atomic_store_explicit(&worker->callers_core, core, memory_order_relaxed);
-        atomic_store_explicit(&worker->run, make_run(part_start(count, team, i), part_start(count, team, i + 1)),
+        atomic_store_explicit(&worker->run, make_run(part_start(count, size, i), part_start(count, size, i + 1)),
                               memory_order_relaxed);
     }
 }
 
-static void run_on_own_threads(int team) {
-    // A worker that falls asleep just now may miss its offer. That costs only time: the others take its run.
-    for (int i = 1; i < team; i++)
-        atomic_store_explicit(&workers[i].state, OFFERED, memory_order_release);
-    for (int i = 1; i < team; i++)
-        if (atomic_load(&workers[i].asleep))
-            wake(&workers[i]);
+static bool is_free(int number) { return !atomic_load_explicit(&roster.is_hired[number], memory_order_acquire); }
 
-    take_indices(0);
-    for (int i = 1; i < team; i++)
-        withdraw_or_await(&workers[i]);
+static Worker *hire(int number, pthread_t caller) {
+    atomic_store_explicit(&roster.is_hired[number], true, memory_order_relaxed);
+    roster.last_caller[number] = caller;
+    return &workers[number];
 }
 
-static void serve_in_region(void *team) {
-    const int self = openmp.thread_number();
-    if (self < *(const int *)team)
-        take_indices(self);
+// Fills a team from place 1, and gives its size. A caller gets its last workers back if it can, since their caches hold
+// its data. Other callers' workers are poached last, and in turn, so that teams which fit side by side soon settle.
+static int hire_team(Worker **team, int wanted) {
+    const pthread_t caller = pthread_self();
+    const int pool_size = cpu_thread_count(), most = MAX(pool_size, wanted) - 1;
+    int size = 1;
+    spin_lock(&roster.lock);
+    for (int i = 0; i < MIN(roster.started, most) && size < wanted; i++)
+        if (pthread_equal(roster.last_caller[i], caller) && is_free(i))
+            team[size++] = hire(i, caller);
+    while (size < wanted && roster.started < most && start_worker(&workers[roster.started]))
+        team[size++] = hire(roster.started++, caller);
+    for (int turn = 0, usable = MIN(roster.started, most); turn < usable && size < wanted; turn++) {
+        roster.next_to_poach = (roster.next_to_poach + 1) % usable;
+        if (is_free(roster.next_to_poach))
+            team[size++] = hire(roster.next_to_poach, caller);
+    }
+    spin_unlock(&roster.lock);
+    return size;
+}
+
+// False if no worker is free.
+static bool run_on_own_threads(int wanted, int64_t count, Task task, void *context) {
+    Worker caller, *team[MAX_THREADS];
+    team[0] = &caller;
+    const int size = hire_team(team, wanted);
+    if (size == 1)
+        return false;
+    deal_indices(team, size, count, task, context);
+    // A worker that falls asleep just now may miss its offer. That costs only time: the others take its run.
+    for (int i = 1; i < size; i++)
+        atomic_store_explicit(&team[i]->state, OFFERED, memory_order_release);
+    for (int i = 1; i < size; i++)
+        if (atomic_load(&team[i]->asleep))
+            wake(team[i]);
+
+    take_indices(&caller);
+    for (int i = 1; i < size; i++)
+        withdraw_or_await(team[i]);
+    for (int i = 1; i < size; i++) // only now, since each member looks at the others' runs until it is done
+        atomic_store_explicit(&roster.is_hired[team[i] - workers], false, memory_order_release);
+    return true;
+}
+
+static void serve_in_region(void *size) {
+    const int place = openmp.thread_number();
+    if (place < *(const int *)size)
+        take_indices(&openmp.members[place]);
+}
+
+// False if another caller has the host's threads. A second region would double their number.
+static bool run_on_openmp(int size, int64_t count, Task task, void *context) {
+    if (atomic_exchange_explicit(&openmp.is_busy, true, memory_order_acquire))
+        return false;
+    const bk_parallel_region region = openmp.region;
+    Worker *team[MAX_THREADS];
+    for (int i = 0; i < size; i++)
+        team[i] = &openmp.members[i];
+    deal_indices(team, size, count, task, context);
+    if (region) // always of one size, since GNU's ends the threads that a smaller one leaves out
+        region(serve_in_region, &size, (unsigned)cpu_thread_count(), 0);
+    atomic_store_explicit(&openmp.is_busy, false, memory_order_release);
+    return region;
 }
 
 void parallel_for(int threads, int64_t count, Task task, void *context) {
-    int team = (int)MIN(MIN(threads, MAX_THREADS), count);
-    if (team <= 1 || count > UINT32_MAX || atomic_exchange_explicit(&pool_is_busy, true, memory_order_acquire)) {
-        for (int64_t index = 0; index < count; index++)
-            task(context, index, 0);
+    const int size = (int)MIN(MIN(threads, MAX_THREADS), count);
+    if (size > 1 && count <= UINT32_MAX &&
+        (openmp.region ? run_on_openmp : run_on_own_threads)(size, count, task, context))
         return;
-    }
-    while (!openmp.region && started < team && start_worker(&workers[started]))
-        started++;
-    team = openmp.region ? team : MIN(team, started);
-    deal_indices(team, count, task, context);
-    if (openmp.region) // always of one size, since GNU's ends the threads that a smaller one leaves out
-        openmp.region(serve_in_region, &team, (unsigned)cpu_thread_count(), 0);
-    else
-        run_on_own_threads(team);
-    atomic_store_explicit(&pool_is_busy, false, memory_order_release);
+    for (int64_t index = 0; index < count; index++)
+        task(context, index, 0);
 }
 
 void cpu_use_openmp(bk_parallel_region region, bk_thread_number thread_number) {
-    while (atomic_exchange_explicit(&pool_is_busy, true, memory_order_acquire))
+    while (atomic_exchange_explicit(&openmp.is_busy, true, memory_order_acquire))
         sched_yield();
     openmp.region = region;
     openmp.thread_number = thread_number;
-    atomic_store_explicit(&pool_is_busy, false, memory_order_release);
+    atomic_store_explicit(&openmp.is_busy, false, memory_order_release);
 }
 
 // 0 if the variable is not set, and -1 if it is not a thread count.
@@ -268,9 +326,14 @@ int cpu_thread_count(void) {
     return atomic_load(&chosen_count);
 }
 
+bk_error *cpu_check_thread_count(int64_t count) {
+    if (count >= 1 && count <= MAX_THREADS)
+        return NULL;
+    return fail(BK_ERROR_ARGUMENT, "the number of threads must be from 1 to %d, not %" PRId64, MAX_THREADS, count);
+}
+
 bk_error *cpu_set_thread_count(int count) {
-    if (count < 1 || count > MAX_THREADS)
-        return fail(BK_ERROR_ARGUMENT, "the number of threads must be from 1 to %d, not %d", MAX_THREADS, count);
+    TRY(cpu_check_thread_count(count));
     atomic_store(&chosen_count, count);
     return NULL;
 }

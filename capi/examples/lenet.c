@@ -62,23 +62,6 @@ static bk_layer *make_lenet(void) {
     return model;
 }
 
-static bk_optimizer *make_adam(const bk_layer *model) {
-    bk_optimizer *adam;
-    bk_dict *state;
-    bk_tensor *parameters[16];
-    int64_t count;
-    check(bk_layer_state(model, BK_PARAMETERS | BK_UNIQUE, &state));
-    check(bk_dict_count(state, &count, NULL));
-    for (int i = 0; i < count; i++)
-        check(bk_dict_at(state, i, NULL, &parameters[i]));
-    check(bk_optimizer_new("adam", NULL, &adam));
-    check(bk_optimizer_add_group(context, adam, parameters, (int32_t)count, NULL));
-    for (int i = 0; i < count; i++)
-        bk_release(parameters[i]);
-    bk_release(state);
-    return adam;
-}
-
 // One pass over the data, which trains if there is an optimizer. Gives the percentage of right answers.
 static double run_epoch(bk_layer *model, bk_optimizer *adam, const unsigned char *images, const unsigned char *labels,
                         int count) {
@@ -126,7 +109,8 @@ int main(int argc, char **argv) {
     check(bk_random_set(context, 1, 0));
     check(bk_device_open("auto", &device));
     bk_layer *model = make_lenet();
-    bk_optimizer *adam = make_adam(model);
+    bk_optimizer *adam;
+    check(bk_optimizer_from_layer(context, "adam", NULL, model, &adam));
     bk_attrs *changes = attrs(NULL);
     for (long epoch = 0; epoch < epochs; epoch++) {
         const double rate = 2e-3 * (double)(epochs - epoch) / (double)epochs;

@@ -31,7 +31,7 @@ void submit_map(Scope *scope, Device *device, MapCall *call) {
 static JobModes job_modes(const Context *context, const Job *job) {
     const int64_t tf32 = context->modes[BK_MODE_TF32];
     return (JobModes){.workspace_limit = context->modes[BK_MODE_WORKSPACE_LIMIT],
-                      .threads = cpu_thread_count(),
+                      .threads = context_threads(context),
                       .tf32 = tf32 == BK_TF32_CONVOLUTIONS ? job_record(job)->is_convolution : tf32 != 0,
                       .deterministic = context->modes[BK_MODE_DETERMINISTIC] != 0,
                       .winograd = context->modes[BK_MODE_WINOGRAD] != 0};

@@ -2,6 +2,7 @@
 #include <stdio.h>
 
 #include "core/autograd/autograd.h"
+#include "core/layers/containers.h"
 #include "core/layers/initial_values.h"
 #include "core/layers/layer.h"
 #include "core/ops/rnn.h"
@@ -337,12 +338,9 @@ void layer_initialize(Scope *scope, const char *kind, Attrs attrs, const Dict *t
 }
 
 Layer *layer_new(Scope *scope, const char *kind, Attrs attrs) {
-    const bool sequential = strcmp(kind, "sequential") == 0;
-    if (sequential || strcmp(kind, "residual") == 0) {
-        Attr none[MAX_ATTRS];
-        attrs_resolve(scope, NULL, attrs, none);
-        return layer_make(scope, sequential ? &sequential_layer : &residual_layer, NULL);
-    }
+    const Container *container = container_find(kind);
+    if (container)
+        return container_new(scope, container, attrs);
     const Op *op = op_find(kind);
     if (!op || op->internal) {
         refuse(scope, BK_ERROR_ARGUMENT, "there is no such layer or op. bk_ops_describe lists the ops");

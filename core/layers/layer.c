@@ -54,7 +54,7 @@ bk_error *layer_add(Layer *container, const char *name, Layer *child) {
     snprintf(position, sizeof position, "%d", container->children.count);
     name = name ? name : position;
     if (!container->type->is_container)
-        return fail(BK_ERROR_ARGUMENT, "only \"sequential\" and \"residual\" layers take children");
+        return fail(BK_ERROR_ARGUMENT, "only \"sequential\", \"residual\" and \"concat\" layers take children");
     if (!*name || strchr(name, '.'))
         return fail(BK_ERROR_ARGUMENT, "a child's name must not be empty or hold a dot, as \"%s\" does", name);
     for (int i = 0; i < container->children.count; i++)
@@ -97,6 +97,8 @@ void layer_set_automatic(Layer *layer) {
 }
 
 bool layer_trains(const Scope *scope, const Layer *layer) {
+    if (scope->context->evaluates)
+        return false;
     return layer->automatic ? scope->context->modes[BK_MODE_GRAD] != 0 : layer->training;
 }
 

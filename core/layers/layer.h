@@ -54,5 +54,3 @@ bk_error *layer_set_tensor(Layer *layer, const char *name, Tensor *tensor);
 // `which` is a sum of BK_PARAMETERS, BK_BUFFERS and BK_UNIQUE. The scope owns the result.
 Dict *layer_state(Scope *scope, const Layer *layer, int which);
 void layer_to(Scope *scope, Layer *layer, Device *device, DType dtype);
-
-extern const LayerType sequential_layer, residual_layer;

@@ -3,6 +3,7 @@
 
 #include "core/autograd/autograd.h"
 #include "core/autograd/views.h"
+#include "core/layers/layer.h"
 
 void state_release(State *state) {
     release(state->step);
@@ -106,6 +107,19 @@ void optimizer_add_group(Scope *scope, Optimizer *optimizer, Tensors parameters,
             (Parameter){retain(parameters.items[i]), optimizer->groups.count};
     version_advance(optimizer->version);
     optimizer->groups.items[optimizer->groups.count++] = group;
+}
+
+Optimizer *optimizer_for_layer(Scope *scope, const char *kind, Attrs defaults, const Layer *layer) {
+    Optimizer *optimizer = optimizer_new(scope, kind, defaults);
+    const Dict *state = scope->error ? NULL : layer_state(scope, layer, BK_PARAMETERS | BK_UNIQUE);
+    const int count = state ? state->tensors.count : 0;
+    Tensor **parameters = scope_allocate(scope, (size_t)count, sizeof(Tensor *));
+    if (!REQUIRE(scope, count, BK_ERROR_ARGUMENT, "the layer has no parameters"))
+        return NULL;
+    for (int i = 0; i < count; i++)
+        parameters[i] = state->tensors.items[i].tensor;
+    optimizer_add_group(scope, optimizer, (Tensors){parameters, count}, NO_ATTRS);
+    return optimizer;
 }
 
 static void read_rates(const Rule *rule, const Settings *settings, double values[MAX_RATES]) {

@@ -44,6 +44,7 @@ struct bk_optimizer {
 extern const ObjectKind optimizer_kind;
 
 Optimizer *optimizer_new(Scope *scope, const char *kind, Attrs defaults);
+Optimizer *optimizer_for_layer(Scope *scope, const char *kind, Attrs defaults, const bk_layer *layer);
 void optimizer_add_group(Scope *scope, Optimizer *optimizer, Tensors parameters, Attrs overrides);
 // `changes` holds one set for each group. All are checked before any is made.
 void optimizer_set(Scope *scope, Optimizer *optimizer, const Attrs *changes);

@@ -13,7 +13,7 @@ void plans_notify(uint64_t token) {
 }
 
 Conditions conditions_now(const Context *context, uint64_t key, int input_count) {
-    Conditions conditions = {key, notices, input_count, cpu_thread_count()};
+    Conditions conditions = {key, notices, input_count, context_threads(context)};
     memcpy(conditions.modes, context->modes, sizeof conditions.modes);
     return conditions;
 }

@@ -35,6 +35,7 @@ from briki._modes import (
     set_grad_enabled,
     set_num_threads,
     use_deterministic_algorithms,
+    use_threads,
 )
 from briki._types import (
     Size,

@@ -11,7 +11,7 @@ from briki._library import OUT, Handle, checked, declare
 
 # BK_MODE_*
 GRAD, AUTOCAST_CPU, AUTOCAST_CUDA, TF32, DETERMINISTIC, WINOGRAD, WORKSPACE_LIMIT = range(7)
-CAPTURING, FLOPS, DEFERRING = range(7, 10)
+CAPTURING, FLOPS, DEFERRING, THREADS = range(7, 11)
 
 create = checked("bk_context_new", c_void_p, OUT)
 set_mode_of = checked("bk_context_set", c_void_p, c_int32, c_int64)

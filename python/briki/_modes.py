@@ -141,11 +141,24 @@ def are_deterministic_algorithms_enabled() -> bool:
     return switches["deterministic"]
 
 
-def set_num_threads(count: int, /) -> None:
+def _thread_count(function: str, count: int) -> int:
     if not 0 < count < 2**31:
-        raise ArgumentError(f"set_num_threads: the count must be positive, not {count}")
-    _threads_set(count)
+        raise ArgumentError(f"{function}: the count must be positive, not {count}")
+    return count
+
+
+def set_num_threads(count: int, /) -> None:
+    """Sizes the process's pool of CPU threads."""
+    _threads_set(_thread_count("set_num_threads", count))
+
+
+class use_threads(Mode):
+    """Gives this thread's calls `count` CPU threads, itself among them, and leaves the rest of the pool to others."""
+
+    def __init__(self, count: int, /) -> None:
+        super().__init__(_context.THREADS, _thread_count("use_threads", count))
 
 
 def get_num_threads() -> int:
-    return int(_threads_get())
+    """The number that this thread's calls use."""
+    return get_mode(_context.THREADS) or int(_threads_get())

@@ -73,6 +73,55 @@ static void check_callers(void) {
     tap_ok(right == CALLERS, "eight threads can call at once");
 }
 
+typedef struct {
+    atomic_int *inside;
+    int expected;
+    atomic_int met;
+} Meeting;
+
+// Waits until `expected` tasks are running at once, which needs as many threads.
+static void meet(void *context, int64_t index, int worker) {
+    (void)index, (void)worker;
+    Meeting *meeting = context;
+    ++*meeting->inside;
+    for (const double end = seconds_now() + 10; *meeting->inside < meeting->expected && seconds_now() < end;)
+        nanosleep(&(struct timespec){0, 100000}, NULL);
+    meeting->met += *meeting->inside >= meeting->expected;
+}
+
+static void *meet_in_threes(void *meeting) {
+    parallel_for(3, 3, meet, meeting);
+    return NULL;
+}
+
+static void call_while_inside(void *seen, int64_t index, int worker) {
+    (void)worker;
+    Round round = {.threads = 3, .nap_nanoseconds = 1000000};
+    if (index == 0) {
+        parallel_for(round.threads, 20, visit, &round);
+        *(unsigned *)seen = round.workers_seen;
+    }
+}
+
+static void check_teams(void) {
+    const int before = cpu_thread_count();
+    atomic_int inside = 0;
+    Meeting meeting = {&inside, 6};
+    pthread_t other;
+    if (cpu_set_thread_count(6) || pthread_create(&other, NULL, meet_in_threes, &meeting))
+        tap_abandon("cannot start a thread");
+    meet_in_threes(&meeting);
+    pthread_join(other, NULL);
+    tap_ok(meeting.met == 6, "two teams of three run side by side in a pool of six");
+
+    unsigned seen = 0;
+    if (cpu_set_thread_count(3))
+        tap_abandon("cannot shrink the pool");
+    parallel_for(3, 3, call_while_inside, &seen);
+    tap_ok(seen == 1, "a second caller gets no worker beyond the pool's size");
+    release(cpu_set_thread_count(before));
+}
+
 static void check_sleep(void) {
     nanosleep(&(struct timespec){0, 50000000}, NULL);
     const clock_t before = clock();
@@ -137,6 +186,7 @@ int main(void) {
     many_rounds(&all_right);
     tap_ok(all_right, "each index runs once, also in a nested loop");
     check_callers();
+    check_teams();
     check_sleep();
     check_moving();
     check_fork();

@@ -47,6 +47,7 @@ def sample(kind):
         "bk_value": lambda: new("bk_value_from_dict", new("bk_dict_new")),
         "bk_plan": lambda: new("bk_plan_new"),
         "bk_layer": lambda: new("bk_layer_new", context, b"sequential", None),
+        "bk_model": lambda: new("bk_layer_compile", sample("bk_layer")),
         "bk_optimizer": lambda: new("bk_optimizer_new", b"sgd", None),
         "bk_scaler": lambda: new("bk_scaler_new", context, None),
     }

@@ -2,49 +2,30 @@
 
 import ctypes
 import time
-from ctypes import c_char_p, c_int32, c_void_p
+from ctypes import c_char_p, c_void_p
 
 import numpy as np
 
 import briki
-from briki._call import adopt, new_attrs, tensor_array
+from briki._call import tensor_array
 from briki._context import context
 from briki._dict import assign, new_dict, strings_of, tensors_of
 from briki._library import OUT, Handle, checked
 from briki._types import open_device
+from tests.layers.handles import (
+    PARAMETERS,
+    UNIQUE,
+    add,
+    forward,
+    layer,
+    move,
+    noise,
+    set_automatic,
+    set_tensor,
+    set_training,
+    state,
+)
 from tests.support import tap
-
-PARAMETERS, BUFFERS, UNIQUE = 1, 2, 4
-_new = checked("bk_layer_new", c_void_p, c_char_p, c_void_p, OUT)
-_forward = checked("bk_layer_forward", c_void_p, c_void_p, c_void_p, c_int32, OUT, c_int32)
-_state = checked("bk_layer_state", c_void_p, c_int32, OUT)
-add = checked("bk_layer_add", c_void_p, c_char_p, c_void_p)
-move = checked("bk_layer_to", c_void_p, c_void_p, c_void_p, c_int32)
-set_training = checked("bk_layer_set_training", c_void_p, c_int32)
-set_automatic = checked("bk_layer_set_automatic", c_void_p)
-set_tensor = checked("bk_layer_set_tensor", c_void_p, c_char_p, c_void_p)
-
-
-def layer(kind, *children, **attrs):
-    _new(context(), kind.encode(), new_attrs(**attrs), made := Handle())
-    for child in children:
-        add(made, None, child)
-    return made
-
-
-def forward(handle, *inputs):
-    _forward(context(), handle, tensor_array(inputs, "input"), len(inputs), output := Handle(), 1)
-    return adopt(output)
-
-
-def state(handle, which=PARAMETERS | BUFFERS):
-    _state(handle, which, found := Handle())
-    return tensors_of(found)
-
-
-def noise(*shape):
-    return briki.tensor(np.random.default_rng(0).standard_normal(shape), device=tap.DEVICE)
-
 
 CHANNELS = {"in_channels": 4, "out_channels": 6}
 CASES = [
@@ -130,6 +111,18 @@ def test_containers():
     tap.equal(forward(layer("sequential", layer("mul"), layer("neg")), hidden, hidden), -hidden * hidden)
 
 
+@tap.each([1, -1, 0])
+def test_concat_joins_what_each_child_makes_of_the_input(dim):
+    x = noise(2, 3, 4).requires_grad_()
+    got = forward(
+        layer("concat", layer("sequential"), layer("sin"), layer("neg"), **({} if dim == 1 else {"dim": dim})), x
+    )
+    values = tap.as_array(x)
+    tap.close(got, np.concatenate([values, np.sin(values), -values], dim), 1e-14)
+    got.sum().backward()
+    tap.close(x.grad, np.cos(values), 1e-14)
+
+
 @tap.each(["eager", "compiled"])
 def test_dropout_follows_the_mode(mode):
     model, x = layer("sequential", layer("dropout", p=0.5)), briki.ones(200, device=tap.DEVICE)
@@ -185,6 +178,11 @@ def test_bad_layers():
         (lambda: forward(layer("sequential", wide, wide), briki.ones(2, 3)), ['layer "1"', "linear", "[2, 5]"]),
         (lambda: forward(wide, briki.ones(3), briki.ones(3)), ["one input"]),
         (lambda: forward(layer("sequential")), ["empty"]),
+        (lambda: forward(layer("residual", wide, shortcut="side"), briki.ones(2, 3)), ['no child named "side"']),
+        (lambda: forward(layer("residual", wide, shortcut="0"), briki.ones(2, 3)), ["shortcut gives [2, 5]"]),
+        (lambda: forward(layer("concat"), briki.ones(2, 3)), ["needs a child"]),
+        (lambda: forward(layer("concat", wide, inner, dim=0), briki.ones(2, 3)), ["cat", "[2, 5]", "[2, 3]"]),
+        (lambda: forward(layer("concat", inner, wide), briki.ones(2, 4)), ['layer "1"', "linear"]),
     ]:
         with tap.raises(briki.Error, *words):
             action()

@@ -15,18 +15,9 @@ typedef struct {
 
 static inline Trainer trainer_new(Client *client) {
     Trainer trainer = {client, small_network(client)};
-    bk_dict *parameters = NULL;
-    bk_tensor *tensors[16];
-    const char *name = NULL;
-    int64_t count = 0, strings = 0;
-    must(bk_layer_state(trainer.network, BK_PARAMETERS, &parameters));
-    must(bk_dict_count(keep(client, parameters), &count, &strings));
-    for (int i = 0; i < count; i++) {
-        must(bk_dict_at(parameters, i, &name, &tensors[i]));
-        keep(client, tensors[i]);
-    }
-    must(bk_optimizer_new("adam", attrs_of(client, "lr=0.01"), &trainer.optimizer));
-    must(bk_optimizer_add_group(client->context, keep(client, trainer.optimizer), tensors, (int32_t)count, NULL));
+    must(bk_optimizer_from_layer(client->context, "adam", attrs_of(client, "lr=0.01"), trainer.network,
+                                 &trainer.optimizer));
+    keep(client, trainer.optimizer);
     return trainer;
 }
 

@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 
 import briki
-from briki import distributed
+from briki import _context, distributed
 from briki.errors import Error
 from briki.utils.data import worker_info
 from briki.utils.data._channel import Channel, Incoming, Outgoing, pack
@@ -109,6 +109,7 @@ def _start(setup: Setup, number: int) -> Fetcher:
     for library in filter(None, (briki, sys.modules.get("torch"))):
         library.manual_seed(seed)
         library.set_num_threads(1)
+    _context.set_mode(_context.THREADS, 0)  # the parent may have forked inside use_threads
     distributed._initialized, distributed._known_membership = setup.job
     worker_info._current = worker_info.WorkerInfo(number, setup.num_workers, seed, setup.fetcher.dataset)
     if setup.worker_init_fn:
