@@ -59,7 +59,7 @@ static void load_initializers(Loader *loader, const Pb__Graph *graph) {
         Scope scope;
         scope_nest(&scope, loader->scope);
         const Pb__Tensor *from = graph->initializers[i];
-        Tensor *tensor = model_keep(loader, (has_four_bits(from) ? load_four_bits : load_tensor)(loader, &scope, from));
+        Tensor *tensor = model_keep(loader, load_initializer(loader, &scope, graph, i));
         if (!scope_check(loader->scope, scope_close(&scope)))
             return;
         const int value = define(loader, from->name, SOURCE_INITIALIZER, tensor);

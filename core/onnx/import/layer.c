@@ -1,7 +1,5 @@
 // A model as a layer.
-#include "core/io/file.h"
 #include "core/onnx/import/model.h"
-#include "core/onnx/import/wire.h"
 #include "core/onnx/onnx.h"
 #include "core/tensor/observer.h"
 
@@ -34,7 +32,8 @@ static void load_opset(Loader *loader, const Pb__Model *from) {
     loader->model->opset = (int)MIN(MAX(opset, OLDEST_OPSET), NEWEST_OPSET);
 }
 
-Layer *onnx_load_message(Scope *scope, const Pb__Model *from, const char *path, Device *device) {
+static Layer *load_model(Scope *scope, const Pb__Model *from, const StoredModel *stored, const char *path,
+                         Device *device) {
     capture_interrupt(scope, "loads a model");
     OnnxModel *model = scope->error ? NULL : calloc(1, sizeof *model);
     if (!model) {
@@ -44,8 +43,13 @@ Layer *onnx_load_message(Scope *scope, const Pb__Model *from, const char *path, 
     scope_open(&model->memory, NULL);
     model->device = device;
     Layer *layer = layer_make(scope, &onnx_layer, model);
-    Loader loader = {
-        scope, model, path, scope_own(scope, dict_new()), scope_own(scope, dict_new()), scope_own(scope, dict_new())};
+    Loader loader = {scope,
+                     model,
+                     stored,
+                     path,
+                     scope_own(scope, dict_new()),
+                     scope_own(scope, dict_new()),
+                     scope_own(scope, dict_new())};
     if (scope->error || !scope_check(scope, device_open("reference", &model->host)))
         return NULL;
     layer->training = false;
@@ -57,37 +61,39 @@ Layer *onnx_load_message(Scope *scope, const Pb__Model *from, const char *path, 
     return scope->error ? NULL : layer;
 }
 
-static Pb__Model *decode_message(Scope *scope, const void *data, size_t bytes) {
-    Pb__Model *model = unpack_model(scope, data, bytes);
-    if (model)
-        inline_functions(scope, model);
-    return model;
+Layer *onnx_load_message(Scope *scope, const Pb__Model *from, const char *path, Device *device) {
+    return load_model(scope, from, NULL, path, device);
 }
 
 Pb__Model *onnx_read(Scope *scope, const char *path) {
     InputFile file;
     if (!scope_check(scope, file_open(path, &file)))
         return NULL;
-    char start[64];
-    const size_t bytes = (size_t)file.size, peeked = MIN(bytes, sizeof start);
-    if (scope_check(scope, file_read(&file, 0, start, peeked)) && scope_check(scope, check_model_start(start, peeked)))
-        scope_check(scope, check_model_size(bytes));
-    Scope reading;
-    scope_nest(&reading, scope);
-    void *data = scope->error ? NULL : scope_allocate(&reading, bytes, 1);
-    const bool read = data && scope_check(scope, file_read(&file, 0, data, bytes));
+    Pb__Model *model = unpack_model(scope, &(StoredModel){&file, .size = file.size});
     file_close(&file);
-    Pb__Model *model = read ? decode_message(scope, data, bytes) : NULL;
-    scope_check(scope, scope_close(&reading));
+    if (model)
+        inline_functions(scope, model);
     return scope->error ? NULL : model;
 }
 
+static Layer *load_stored(Scope *scope, StoredModel stored, const char *path, Device *device) {
+    Pb__Model *model = unpack_outline(scope, &stored);
+    if (model)
+        inline_functions(scope, model);
+    return load_model(scope, model, &stored, path, device);
+}
+
 Layer *onnx_load(Scope *scope, const char *path, Device *device) {
-    return onnx_load_message(scope, onnx_read(scope, path), path, device);
+    InputFile file;
+    if (!scope_check(scope, file_open(path, &file)))
+        return NULL;
+    Layer *layer = load_stored(scope, (StoredModel){&file, .size = file.size}, path, device);
+    file_close(&file);
+    return layer;
 }
 
 Layer *onnx_decode(Scope *scope, const void *data, size_t bytes, Device *device) {
-    return onnx_load_message(scope, decode_message(scope, data, bytes), NULL, device);
+    return load_stored(scope, (StoredModel){.memory = data, .size = (int64_t)bytes}, NULL, device);
 }
 
 static void describe_ports(const OnnxModel *model, OnnxPorts ports, Text *json) {

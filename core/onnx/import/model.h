@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/layers/layer.h"
-#include "core/onnx/format.h"
+#include "core/onnx/import/wire.h"
 #include "core/onnx/operators/operator.h"
 
 enum { MAX_NODES = 200000 };
@@ -65,12 +65,13 @@ typedef struct {
 typedef struct {
     Scope *scope;
     OnnxModel *model;
-    const char *path; // null for bytes
-    Dict *missing;    // its strings' names are what the model needs and Briki lacks
-    Dict *visible;    // its strings map the name of each value that is in scope to its number
-    Dict *files;      // its strings' names identify the files of external data that have been opened
-    int depth;        // of the subgraph that is being loaded
-    int loops;        // how many of the subgraphs around a node are not branches
+    const StoredModel *stored; // null if the message has all its values
+    const char *path;          // null for bytes
+    Dict *missing;             // its strings' names are what the model needs and Briki lacks
+    Dict *visible;             // its strings map the name of each value that is in scope to its number
+    Dict *files;               // its strings' names identify the files of external data that have been opened
+    int depth;                 // of the subgraph that is being loaded
+    int loops;                 // how many of the subgraphs around a node are not branches
     int64_t repeated_bytes, external_bytes;
     double file_bytes; // the sizes of `files` together, which sparse ones could take past any integer
 } Loader;
@@ -100,10 +101,11 @@ void inline_functions(Scope *scope, Pb__Model *model);
 static inline bool has_four_bits(const Pb__Tensor *tensor) {
     return tensor->type == PB_UINT4 || tensor->type == PB_INT4;
 }
-// 4-bit integers become bytes. Only DequantizeLinear may read them, since it cannot tell the difference.
-Tensor *load_four_bits(Loader *loader, Scope *scope, const Pb__Tensor *tensor);
 // On the host. Null if the scope fails or something is missing. The model does not hold it yet.
 Tensor *load_tensor(Loader *loader, Scope *scope, const Pb__Tensor *tensor);
+// Likewise, but a large one may be on the model's device already. 4-bit integers become bytes: only DequantizeLinear
+// may read them, since it cannot tell the difference.
+Tensor *load_initializer(Loader *loader, Scope *scope, const Pb__Graph *graph, size_t position);
 const Pb__Attribute *find_attribute(const Pb__Node *node, const char *name); // null if it is absent
 // Checks the attributes against the operator's list, and adds the defaults.
 void load_options(Loader *loader, const Pb__Node *from, OnnxNode *node);

@@ -241,6 +241,8 @@ void assign_roles(Loader *loader, Layer *layer) {
     for (int i = 0; i < model->values.count && !loader->scope->error; i++) {
         OnnxValue *value = &model->values.items[i];
         value->file_dtype = value->tensor ? value->tensor->dtype : 0;
+        if (value->tensor && (value->on_host || value->steers) && value->tensor->device != model->host)
+            tensor_set_data(loader->scope, value->tensor, to_device(loader->scope, value->tensor, model->host));
         if (!is_state(value))
             continue;
         value->on_host = value->steers;

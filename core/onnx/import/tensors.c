@@ -8,6 +8,21 @@
 #include "core/onnx/import/model.h"
 
 enum { MAX_EXTERNAL_COPIES = 4, SPARE_EXTERNAL_BYTES = 64 << 20 };
+enum { LARGE_BYTES = 16 << 10 }; // such a tensor is most likely a weight, which the host need not see
+enum { IN_MESSAGE = -1 };
+
+// A tensor's message, and where it goes.
+typedef struct {
+    const Pb__Tensor *message;
+    int64_t raw_offset; // of its raw values in the stored model, or IN_MESSAGE
+    Device *device;     // for a large one. It has host memory
+} TensorSource;
+
+// Makes the tensor, and gives the memory that its values are to be read into. Null if it is empty, or the scope fails.
+static void *make_room(Scope *scope, const Spec *spec, Tensor **tensor) {
+    *tensor = tensor_new(scope, spec, ROW_MAJOR);
+    return scope->error ? NULL : (*tensor)->storage->buffer->data;
+}
 
 static const char *external_entry(const Pb__Tensor *tensor, const char *key) {
     for (size_t i = 0; i < tensor->n_external; i++)
@@ -82,8 +97,7 @@ static bk_error *count_external_bytes(Loader *loader, const InputFile *file, siz
     return NULL;
 }
 
-static bk_error *read_open_range(Loader *loader, Scope *scope, const InputFile *file, size_t offset, size_t bytes,
-                                 void **values) {
+static bk_error *check_range(Loader *loader, const InputFile *file, size_t offset, size_t bytes) {
     static const char pointer[] = "version https://git-lfs";
     char start[sizeof pointer] = "";
     TRY(file_read(file, 0, start, MIN((size_t)file->size, sizeof start - 1)));
@@ -92,21 +106,22 @@ static bk_error *read_open_range(Loader *loader, Scope *scope, const InputFile *
     if (offset + bytes > (size_t)file->size)
         return fail(BK_ERROR_FORMAT, "it is truncated: it has %" PRId64 " bytes, but the tensor ends at %zu",
                     file->size, offset + bytes);
-    TRY(count_external_bytes(loader, file, bytes));
-    *values = scope_allocate(scope, bytes, 1);
-    return *values ? file_read(file, (int64_t)offset, *values, bytes) : NULL;
+    return count_external_bytes(loader, file, bytes);
 }
 
 static bk_error *read_range(Loader *loader, Scope *scope, const char *path, size_t offset, size_t bytes,
-                            void **values) {
+                            const Spec *spec, Tensor **tensor) {
     InputFile file;
     TRY(file_open(path, &file));
-    bk_error *error = read_open_range(loader, scope, &file, offset, bytes, values);
+    bk_error *error = check_range(loader, &file, offset, bytes);
+    void *values = error ? NULL : make_room(scope, spec, tensor);
+    if (values)
+        error = file_read(&file, (int64_t)offset, values, bytes);
     file_close(&file);
     return error;
 }
 
-static const void *external_values(Loader *loader, Scope *scope, const Pb__Tensor *tensor, size_t bytes) {
+static Tensor *read_external(Loader *loader, Scope *scope, const Pb__Tensor *tensor, const Spec *spec, size_t bytes) {
     const char *location = external_entry(tensor, "location");
     const size_t offset = external_number(scope, tensor, "offset", 0);
     const size_t length = external_number(scope, tensor, "length", bytes);
@@ -118,12 +133,12 @@ static const void *external_values(Loader *loader, Scope *scope, const Pb__Tenso
         !REQUIRE(scope, length == bytes, BK_ERROR_FORMAT, "it needs %zu bytes, but has %zu", bytes, length))
         return NULL;
     char *path = find_external(scope, loader->path, location);
-    void *values = NULL;
+    Tensor *made = NULL;
     if (path)
-        scope_check(scope, error_prefix(read_range(loader, scope, path, offset, bytes, &values), "external data \"%s\"",
-                                        location));
+        scope_check(scope, error_prefix(read_range(loader, scope, path, offset, bytes, spec, &made),
+                                        "external data \"%s\"", location));
     free(path);
-    return values;
+    return made;
 }
 
 static const void *listed_values(Scope *scope, const Pb__Tensor *tensor, DType dtype, size_t count) {
@@ -146,32 +161,38 @@ static const void *listed_values(Scope *scope, const Pb__Tensor *tensor, DType d
     return values;
 }
 
-// Kernels count on a bool being 0 or 1.
-static const void *as_bools(Scope *scope, const uint8_t *bytes, size_t count) {
-    uint8_t *bools = scope_allocate(scope, count, 1);
-    for (size_t i = 0; bools && i < count; i++)
-        bools[i] = bytes[i] != 0;
-    return bools;
+static Tensor *read_raw(Loader *loader, Scope *scope, TensorSource source, const Spec *spec, size_t bytes) {
+    const ProtobufCBinaryData *raw = &source.message->raw;
+    if (!REQUIRE(scope, raw->len == bytes, BK_ERROR_FORMAT, "it needs %zu bytes, but has %zu", bytes, raw->len))
+        return NULL;
+    if (source.raw_offset == IN_MESSAGE)
+        return tensor_from_host(scope, spec, raw->data);
+    Tensor *made;
+    void *values = make_room(scope, spec, &made);
+    if (values)
+        scope_check(scope, read_stored(loader->stored, source.raw_offset, values, bytes));
+    return made;
 }
 
-static Tensor *read_tensor(Loader *loader, Scope *scope, const Pb__Tensor *tensor, Spec spec) {
+static Tensor *read_tensor(Loader *loader, Scope *scope, TensorSource source, Spec spec) {
+    const Pb__Tensor *tensor = source.message;
     for (int axis = 0; axis < spec.rank; axis++)
         spec.shape[axis] = tensor->shape[axis];
     if (!check_shape(scope, spec.dtype, spec.rank, spec.shape))
         return NULL;
     const size_t count = (size_t)shape_product(spec.shape, spec.rank), bytes = count * (size_t)dtype_size(spec.dtype);
-    const void *values = tensor->raw.data;
-    if (tensor->is_external)
-        values = external_values(loader, scope, tensor, bytes);
-    else if (!tensor->has_raw)
-        values = listed_values(scope, tensor, spec.dtype, count);
-    else
-        REQUIRE(scope, tensor->raw.len == bytes, BK_ERROR_FORMAT, "it needs %zu bytes, but has %zu", bytes,
-                tensor->raw.len);
-    return tensor_from_host(scope, &spec, spec.dtype == BK_BOOL ? as_bools(scope, values, count) : values);
+    spec.device = bytes >= LARGE_BYTES ? source.device : loader->model->host;
+    Tensor *made = tensor->is_external ? read_external(loader, scope, tensor, &spec, bytes)
+                   : tensor->has_raw   ? read_raw(loader, scope, source, &spec, bytes)
+                                     : tensor_from_host(scope, &spec, listed_values(scope, tensor, spec.dtype, count));
+    uint8_t *bools = made && !scope->error && spec.dtype == BK_BOOL ? made->storage->buffer->data : NULL;
+    for (size_t i = 0; bools && i < count; i++) // kernels count on a bool being 0 or 1
+        bools[i] = bools[i] != 0;
+    return made;
 }
 
-Tensor *load_tensor(Loader *loader, Scope *scope, const Pb__Tensor *tensor) {
+static Tensor *load_from(Loader *loader, Scope *scope, TensorSource source) {
+    const Pb__Tensor *tensor = source.message;
     const DType dtype = load_type(loader, tensor->type);
     if (tensor->n_shape > MAX_RANK)
         note_missing(loader, "tensors of more than %d axes", MAX_RANK);
@@ -181,14 +202,14 @@ Tensor *load_tensor(Loader *loader, Scope *scope, const Pb__Tensor *tensor) {
         return NULL;
     Scope inner;
     scope_nest(&inner, scope);
-    const Spec spec = {dtype, (int)tensor->n_shape, .device = loader->model->host};
-    Tensor *made = read_tensor(loader, &inner, tensor, spec);
+    Tensor *made = read_tensor(loader, &inner, source, (Spec){dtype, (int)tensor->n_shape});
     if (!inner.error)
         scope_own(scope, retain(made));
     return scope_check(scope, error_prefix(scope_close(&inner), "tensor \"%s\"", or_empty(tensor->name))) ? made : NULL;
 }
 
-Tensor *load_four_bits(Loader *loader, Scope *scope, const Pb__Tensor *tensor) {
+static Tensor *load_four_bits(Loader *loader, Scope *scope, TensorSource source) {
+    const Pb__Tensor *tensor = source.message;
     if (tensor->n_shape > MAX_RANK) {
         note_missing(loader, "tensors of more than %d axes", MAX_RANK);
         return NULL;
@@ -203,7 +224,8 @@ Tensor *load_four_bits(Loader *loader, Scope *scope, const Pb__Tensor *tensor) {
     as_bytes.type = onnx_type_of(BK_U8);
     as_bytes.n_shape = 1;
     as_bytes.shape = &(int64_t){divide_up(count, 2)};
-    Tensor *packed = load_tensor(loader, scope, &as_bytes);
+    source.message = &as_bytes;
+    Tensor *packed = load_from(loader, scope, source);
     int8_t *values = packed ? scope_allocate(scope, (size_t)count, 1) : NULL;
     if (!values)
         return NULL;
@@ -213,4 +235,16 @@ Tensor *load_four_bits(Loader *loader, Scope *scope, const Pb__Tensor *tensor) {
         values[i] = (int8_t)(spec.dtype == BK_I8 && bits >= 8 ? bits - 16 : bits);
     }
     return tensor_from_host(scope, &spec, values);
+}
+
+Tensor *load_tensor(Loader *loader, Scope *scope, const Pb__Tensor *tensor) {
+    return load_from(loader, scope, (TensorSource){tensor, IN_MESSAGE, loader->model->host});
+}
+
+Tensor *load_initializer(Loader *loader, Scope *scope, const Pb__Graph *graph, size_t position) {
+    const OnnxModel *model = loader->model;
+    const TensorSource source = {graph->initializers[position],
+                                 loader->stored && !loader->depth ? loader->stored->raw_offsets[position] : IN_MESSAGE,
+                                 model->device->backend->host_memory ? model->device : model->host};
+    return (has_four_bits(source.message) ? load_four_bits : load_from)(loader, scope, source);
 }
