@@ -41,6 +41,19 @@ stand_in_rule(::typeof(stopped), x) = zero(x)
 fast_twin(model) = Briki.accelerate(deepcopy(model); device = DEVICE)
 tracked(model, inputs...; options...) = Briki.attempt(Briki.Engine(DEVICE), model, inputs, values(options), (stand_in_rule,))
 
+"Fails where a model would fall back on arrays, which give the same numbers."
+function accelerated_value(model, inputs...)
+    fast = fast_twin(model)
+    value = fast(inputs...)
+    return runs_whole(fast) ? value : error("it did not run on ", DEVICE)
+end
+
+@case "the model's arrays and its results are on the device that was asked for" begin
+    layer, x = affine(3, 2), randn(3, 4)
+    @test accelerated_value(x -> device.((x, layer.weight, layer.bias, layer(x), similar(x))), x) == ntuple(_ -> DEVICE, 5)
+    @test device(tracked(layer, x).results.original) == DEVICE
+end
+
 @case "functions of arrays give the same on tensors" begin
     x, v = randn(4, 3, 2), randn(4)
     for f in (x -> x[2:3, :, end] .* x[[1, 1], :, 1], x -> permutedims(x, (3, 1, 2)), x -> reshape(x, :, 2)', x -> x .* v .+ 0.5 ./ (1 .+ x .^ 2),
@@ -89,7 +102,7 @@ end
         model = Stack((first = affine(3, 2), average = Averaging(zeros(2)), layer))
         fast, x = fast_twin(model), randn(3, 4)
         @test all(_ -> same((Random.seed!(1); fast(x)), (Random.seed!(1); model(x))), 1:2) && same(fast.layers.average.total, model.layers.average.total)
-        @test all(occursin(string(Briki.explain(fast))), [reason, "layers.first, Affine: runs in Briki"])
+        @test all(occursin(string(Briki.explain(fast))), [reason, "layers.first, Affine: runs in Briki on $DEVICE"])
     end
     fast = fast_twin(affine(3, 2))
     @test thrown(() -> fast(randn(2))) isa MethodError && size(fast(randn(3, 1))) == (2, 1) && runs_whole(fast)
@@ -110,12 +123,59 @@ end
     run = tracked((x, w) -> Briki.convolve(x, w; flips = true, geometry...), x, w)
     dx, dw = Briki.pull_back(run, seed)[2]
     @test same(run.results.copy, y) && sum(dw .* w) ≈ sum(y .* seed) ≈ sum(dx .* x)
-    @test same(fast_twin((y, w) -> Briki.convolve_transposed(y, w, (7, 6); flips = true, geometry...))(seed, w), dx)
-    norm = fast_twin((x, running) -> Briki.normalize_channels("batch_norm", x, nothing, nothing, running; training = true, momentum = 0.5, eps = 1e-5))
-    normalized, (running_mean, _) = norm(x, (zeros(2), ones(2)))
+    @test same(accelerated_value((y, w) -> Briki.convolve_transposed(y, w, (7, 6); flips = true, geometry...), seed, w), dx)
+    norm(x, running) = Briki.normalize_channels("batch_norm", x, nothing, nothing, running; training = true, momentum = 0.5, eps = 1e-5)
+    normalized, (running_mean, _) = accelerated_value(norm, x, (zeros(2), ones(2)))
     @test same(normalized, standardized(x, (1, 2, 4))) && same(running_mean, vec(average(x; dims = (1, 2, 4))) / 2)
-    @test same(fast_twin(x -> Briki.standardize(x, 1:2, 1e-5))(x), standardized(x, (1, 2))) && same(fast_twin(x -> Briki.standardize(x, 3, 1e-5))(x), standardized(x, 3))
-    @test same(fast_twin(x -> Briki.dropout_mask(Xoshiro(1), x, 0.25, (1, 3)))(x), (rand(Xoshiro(1), 7, 1, 2, 1) .> 0.25) ./ 0.75)
+    @test all(dims -> same(accelerated_value(x -> Briki.standardize(x, dims, 1e-5), x), standardized(x, dims)), (1:2, 3))
+    @test same(accelerated_value(x -> Briki.dropout_mask(Xoshiro(1), x, 0.25, (1, 3)), x), (rand(Xoshiro(1), 7, 1, 2, 1) .> 0.25) ./ 0.75)
+end
+
+"Convolution, batch norm, ReLU, pooling and a product. Like Flux's layers, it trains inside a gradient."
+struct ConvNet{P,R}
+    trained::P
+    running::R
+end
+
+function (net::ConvNet)(x::Briki.Traced)
+    (; kernel, scale, shift, weight), training = net.trained, Briki.mode(:grad) != 0
+    y = Briki.convolve(x, kernel; flips = true)
+    y, after = Briki.normalize_channels("batch_norm", y, scale, shift, net.running; training, momentum = 0.5, eps = 1e-5)
+    training && foreach(copyto!, net.running, after)
+    return weight * reshape(Briki.on_tensors(maxpool, relu.(y), (2, 2)), :, size(x, 4))
+end
+
+"The same by loops, and the batch's mean and unbiased variance. It normalises by those unless it is given `running` ones."
+function reference_net((; kernel, scale, shift, weight), x, running = nothing)
+    y, by_channel = reference_conv(x, reverse(kernel; dims = (1, 2))), values -> reshape(values, 1, 1, :)
+    mean = vec(average(y; dims = (1, 2, 4)))
+    variance, count = vec(average((y .- by_channel(mean)) .^ 2; dims = (1, 2, 4))), length(y) ÷ length(mean)
+    centre, spread = map(by_channel, something(running, (mean, variance)))
+    z = max.((y .- centre) ./ sqrt.(spread .+ 1e-5) .* by_channel(scale) .+ by_channel(shift), 0)
+    return product(weight, reshape(reference_pool(maximum, z, (2, 2)), :, size(x, 4))), (mean, variance .* count ./ (count - 1))
+end
+
+for (T, rtol) in (Float64 => 1e-7, Float32 => 1e-4)
+    run_case("a training loop in $T sees each update, in training and in test mode", quote
+        trained = (kernel = randn($T, 3, 2, 2, 3), scale = rand($T, 3) .+ 1, shift = randn($T, 3), weight = randn($T, 2, 6))
+        fast, wide = Briki.accelerate(ConvNet(trained, (zeros($T, 3), ones($T, 3))); device = DEVICE), array -> Float64.(array)
+        x, running, losses = randn($T, 4, 5, 2, 3), (zeros(3), ones(3)), Float64[]
+        for step in 1:6
+            weights, direction = map(wide, trained), map(array -> randn(size(array)), trained)
+            run = Briki.attempt(Briki.engine_of(fast), Briki.unwrapped(fast), (x,), (;), (stand_in_rule,))
+            y, (expected, batch) = run.results.copy, reference_net(weights, wide(x))
+            running = map((old, new) -> (old + new) / 2, running, batch)
+            @test y isa Matrix{$T} && same(y, expected; rtol = $rtol) && all(same.(fast.running, running; rtol = $rtol))
+            grads = Briki.pull_back(run, 2y)[1].trained
+            loss_along(t) = sum(abs2, reference_net(map((w, d) -> w + only(t) * d, weights, direction), wide(x))[1])
+            @test map(typeof, grads) == map(typeof, trained)
+            @test same([sum(map((g, d) -> sum(wide(g) .* d), grads, direction))], finite_differences(loss_along, [0.0]); rtol = $rtol)
+            foreach((w, g) -> w .-= g ./ 1000, trained, grads)
+            push!(losses, sum(abs2, y))
+            @test same(fast(x), reference_net(map(wide, trained), wide(x), running)[1]; rtol = $rtol) && runs_whole(fast)
+        end
+        @test last(losses) < first(losses)
+    end)
 end
 
 "Layers with the names and fields of Flux's."

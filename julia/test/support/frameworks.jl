@@ -16,7 +16,7 @@ function agree(@nospecialize(actual), @nospecialize(expected); rtol = 1e-9)
     return isempty(differing)
 end
 
-runs_whole(fast) = (report = string(Briki.explain(fast)); occursin(r"^[^\n]*: runs in Briki on \w+(:\d+)?$", report) || (println("# ", report); false))
+runs_whole(fast) = (report = string(Briki.explain(fast)); occursin(Regex("^.*: runs in Briki on $DEVICE\$"), report) || (println("# ", report); false))
 
 "A gradient in which each element differs."
 seed_for(@nospecialize y) = Briki.map_arrays((_, array) -> reshape(cos.(1:length(array)), size(array)), y)
