@@ -1,7 +1,7 @@
 """Runs the examples of README.md and docs/.
 
-A page's `python` blocks run in order, as one script. Each `c` block that has a `main` is compiled and run. A block
-after the line `<!-- not run -->` is left out.
+A page's `python` blocks run in order, as one script. Each `c` block that has a `main` is compiled and run, beside
+a `classifier.onnx` from a 3 x 224 x 224 image to 1000 scores. A block after the line `<!-- not run -->` is left out.
 """
 
 import re
@@ -11,6 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import briki
+from briki import nn
 from tests.support import tap
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -49,6 +51,8 @@ def test_c(code):
     flags = ["-Wall", "-Werror", f"-I{ROOT}/capi", f"-L{library}", f"-Wl,-rpath,{library}", "-lbriki", "-lm"]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "example.c").write_text(code)
+        classifier = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 1000))
+        briki.onnx.export(classifier, briki.zeros(1, 3, 224, 224), Path(folder, "classifier.onnx"))
         run(["cc", "example.c", "-o", "example", *flags], folder)
         run(["./example"], folder)
 
