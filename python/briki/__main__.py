@@ -5,12 +5,15 @@ from __future__ import annotations
 import argparse
 import os
 import platform
+import signal
 import sys
 
 import numpy as np
 
 import briki
 from briki import _library
+from briki._bench.command import bench
+from briki._bench.options import add_options
 from briki._convert import convert
 from briki._samples import read_batches
 from briki.onnx._quantize import quantize_file
@@ -60,6 +63,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m briki")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("doctor", help="say which devices work, and what the others lack")
+    add_options(commands.add_parser("bench", help="time an ONNX model, beside ONNX Runtime and OpenVINO"))
     converting = commands.add_parser("convert", help="write a file's weights as safetensors")
     converting.add_argument("source", metavar="IN", help="a PyTorch, safetensors or ONNX file")
     converting.add_argument("target", metavar="OUT")
@@ -76,6 +80,13 @@ def main() -> int:
         return quantize(options)
     if options.command == "doctor":
         return doctor()
+    if options.command == "bench":
+        try:
+            return bench(options)
+        except (briki.Error, MemoryError) as error:
+            sys.exit(f"bench: {error}")
+        except KeyboardInterrupt:
+            return 128 + signal.SIGINT
     try:
         count = convert(options.source, options.target, options.key, options.strip_prefix)
     except briki.Error as error:
