@@ -108,7 +108,7 @@ bk_error *bk_layer_to(bk_context *context, bk_layer *layer, bk_device *device, i
     EXPECT(context, context_kind);
     EXPECT(layer, layer_kind);
     EXPECT_OR_NULL(device, device_kind);
-    if (dtype && !dtype_is_float(dtype))
+    if (dtype && !(dtype_is_valid(dtype) && dtype_is_float(dtype)))
         return fail(BK_ERROR_TYPE, "%s: dtype is %d, which is not a floating type", __func__, dtype);
     Scope scope;
     scope_open(&scope, context);
