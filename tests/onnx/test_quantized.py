@@ -221,12 +221,16 @@ FUSED = {
 }
 
 
-@tap.each(FUSED)
-def test_an_operator_of_onnx_runtime(nodes):
+def fused(nodes):
     weights = {"w": rng.integers(0, 256, (9, 5), np.uint8), "zw": rng.integers(0, 256, 5, np.uint8), "bias": draw(5)}
     weights |= {"sw": rng.uniform(0.01, 0.02, 5).astype("f"), "whole": rng.integers(-9000, 9000, 5, np.int32)}
     weights |= {"s0": np.float32(0.0213), "s1": np.float32(0.0371), "z0": np.uint8(99)}
-    file, x = microsoft(f"(float[4,9] x) => (float[] y) {{{nodes}}}", **weights), draw(4, 9)
+    return microsoft(f"(float[4,9] x) => (float[] y) {{{nodes}}}", **weights)
+
+
+@tap.each(FUSED)
+def test_an_operator_of_onnx_runtime(nodes):
+    file, x = fused(nodes), draw(4, 9)
     for got in results(briki.load_onnx(file, tap.DEVICE), x):
         tap.close(got, as_written(file)(x)[0])
 
