@@ -20,7 +20,8 @@ Base.cconvert(::Type{Pointer}, context::Context) = context.handle
 
 is_exporting() = context().exporting
 
-const MODES = [:grad, :autocast_cpu, :autocast_cuda, :tf32, :deterministic, :winograd, :workspace_limit, :capturing, :flops]
+const MODES = [:grad, :autocast_cpu, :autocast_cuda, :tf32, :deterministic, :winograd, :workspace_limit, :capturing, :flops,
+               :deferring, :threads]
 
 function mode_code(name::Symbol)
     position = findfirst(==(name), MODES)

@@ -27,6 +27,16 @@ end
     @test refuses(() -> Briki.mode!(:turbo, 1), :argument, "tf32")
 end
 
+@case "a task can have its own number of threads" begin
+    x = rand(300, 300)
+    Briki.withmode(:threads, 1) do
+        @test (Briki.mode(:threads), fetch(Threads.@spawn Briki.mode(:threads))) == (1, 0)
+        @test Array(on(x) * on(x)) ≈ x * x
+    end
+    @test Briki.mode(:threads) == 0
+    @test refuses(() -> Briki.mode!(:threads, 1000), :argument, "from 1 to 256")
+end
+
 @case "threads train, share a model and collect at once" begin
     passed, output = run_julia(`--threads=4 -O0 $(joinpath(@__DIR__, "support", "threads.jl"))`)
     @test (passed, output) == (true, "8 tasks agree\n")

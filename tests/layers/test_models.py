@@ -230,7 +230,7 @@ def test_the_example_that_classifies_an_image():
     runtime, source = tap.peer("onnxruntime"), ROOT / "capi/examples/classify.c"
     if not shutil.which("cc"):
         tap.skip("there is no C compiler")
-    assert len(source.read_text().splitlines()) <= 15
+    assert len(source.read_text().splitlines()) <= 15 and source.read_text() in (ROOT / "docs/c.md").read_text()
     draws, library = np.random.default_rng(0), ROOT / "build/lib"
     text = """(float[n, 3, 224, 224] x) => (float[n, 1000] y) {
         a = Conv <strides = [32, 32]> (x, w) b = Relu(a) c = GlobalAveragePool(b) y = Flatten(c)}"""
