@@ -3,7 +3,7 @@
 import math
 from xml.sax.saxutils import escape
 
-WIDTH, LEFT, RIGHT, TOP, BAR, ROW = 720, 100, 50, 64, 13, 36
+WIDTH, LEFT, RIGHT, TOP, BAR, ROW = 720, 110, 50, 64, 13, 36
 SERIES = {True: ("training", "#1f5fa8"), False: ("inference", "#e08a1e")}
 
 

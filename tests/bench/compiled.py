@@ -16,6 +16,7 @@ import briki
 from briki import nn
 from briki.nn import functional as F
 from tests.bench.networks import NETWORKS
+from tests.bench.tables import markdown
 
 RESNET = NETWORKS["resnet18"]
 
@@ -83,9 +84,8 @@ def mixup_step(device, is_pure):
 def impure(device):
     data, steps = batch(device), {"pure": mixup_step(device, True), "impure": mixup_step(device, False)}
     times = take_turns({name: lambda step=step: step(*data) for name, step in steps.items()}, device)
-    for name, step in steps.items():
-        print(f"{name}: {1e3 * times[name]:.2f} ms;", "; ".join(step.explain().splitlines()[:2]))
-    print(f"impure / pure: {times['impure'] / times['pure']:.3f}")
+    yield "A training step with mixup and a weight average, with fixed numbers", f"{1e3 * times['pure']:.1f} ms"
+    yield "The same with a random weight, a counter, a warm-up and a hook", f"{1e3 * times['impure']:.1f} ms"
 
 
 def module(device):
@@ -108,7 +108,7 @@ def module(device):
 
     wraps = {"eager": (same, same), "compiled module": (briki.compile, same), "compiled step": (same, briki.compile)}
     for name, taken in take_turns({name: step_of(*wrap) for name, wrap in wraps.items()}, device).items():
-        print(f"{name}: {1e3 * taken:.2f} ms")
+        yield f"A plain training step, {name}", f"{1e3 * taken:.1f} ms"
 
 
 def serve(device, wrap, sizes):
@@ -124,13 +124,13 @@ def serve(device, wrap, sizes):
 
 
 def serving(device):
-    print(f"one size: {serve(device, briki.compile, [(224, 224)] * 4)[1]:.0f} MB")
+    yield "Serving images of one size, compiled", f"{serve(device, briki.compile, [(224, 224)] * 4)[1]:.0f} MB"
     for seed, step in enumerate((1, 32)):
         draws = random.Random(seed)
         sizes = [(draws.randrange(160, 321, step), draws.randrange(160, 321, step)) for _ in range(300)]
         for name, wrap in {"compiled": briki.compile, "eager": lambda model: model}.items():
             taken, peak = serve(device, wrap, sizes)
-            print(f"300 images of {len(set(sizes))} sizes, {name}: {taken:.2f} s, {peak:.0f} MB")
+            yield f"Serving 300 images of {len(set(sizes))} sizes, {name}", f"{taken:.2f} s, {peak:.0f} MB"
 
 
 def main():
@@ -139,8 +139,8 @@ def main():
     parser.add_argument("jobs", nargs="*", default=list(jobs), help=" ".join(jobs))
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
-    for name in options.jobs:
-        jobs[name](options.device)
+    rows = [row for name in options.jobs for row in jobs[name](options.device)]
+    print(markdown(["ResNet-18", "time, and peak memory"], rows))
 
 
 if __name__ == "__main__":

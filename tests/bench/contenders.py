@@ -1,8 +1,8 @@
-"""Sets one library up to run a network or a single layer, and measures it."""
+"""Sets one library up to run a job, and measures it."""
 
+import contextlib
 import importlib
-import io
-import math
+import os
 import re
 import time
 from dataclasses import dataclass
@@ -10,102 +10,36 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.bench.networks import NETWORKS
+from briki._bench import engines
+from briki._bench.timing import Runner
+from tests.bench.jobs import build_model, draw_input
+from tests.bench.networks import EVERY_NETWORK, TORCHVISION
 
-OURS = ("briki", "briki-eager", "briki-backend")
-PEERS = ("torch", "torch-nchw", "torch-compile", "onnxruntime")
-
-
-@dataclass(frozen=True)
-class Layer:
-    kind: str
-    arguments: tuple  # inputs and outputs; then a convolution's size, stride and padding
-    options: tuple  # pairs of a name and a value
-    input_shape: tuple
-    is_first: bool  # no gradient flows to its input
-
-    def __str__(self):
-        def crossed(extents):
-            return "x".join(map(str, extents))
-
-        inputs, outputs, *window = self.arguments
-        words = [self.kind, f"{inputs}>{outputs}"]
-        if window:
-            options = dict(self.options)
-            settings = {"s": max(window[1]), "d": max(options["dilation"]), "g": options["groups"]}
-            words += [f"k{crossed(window[0])}", *(f"{key}{value}" for key, value in settings.items() if value > 1)]
-        return " ".join([*words, "on", crossed((self.input_shape[0], *self.input_shape[2:]))])
+OURS = ("briki", "briki-eager", "briki-backend", "briki-onnx")
+PEERS = ("torch", "torch-nchw", "torch-compile", "onnxruntime", "openvino")
+ENGINES = {"briki-onnx": engines.Briki, **engines.PEERS}  # they run an ONNX file
+UNDER_DYNAMO = ("briki-backend", "torch-compile")
 
 
-@dataclass(frozen=True)
-class Job:
-    network: str
-    training: bool
-    device: str
-    precision: str
-    threads: int
-    layer: Layer | None = None  # runs alone, in place of the network
-
-    def __str__(self):
-        return str(self.layer or f"{self.network}:{'train' if self.training else 'infer'}")
-
-    def suits(self, contender):
-        return contender != "onnxruntime" or (self.device, self.training, self.precision) == ("cpu", False, "f32")
-
-    def input_shape(self):
-        return self.layer.input_shape if self.layer else NETWORKS[self.network].input_shape(self.device, self.training)
+def can_run(name, job):
+    if name in ENGINES:
+        return not job.training and ENGINES[name].runs(job.device, job.precision)
+    is_torch_needed = job.network in TORCHVISION and not job.layer
+    return job.precision != "int8" and not (is_torch_needed and name in ("briki", "briki-eager"))
 
 
-def build_model(lib, job):
-    """The same values in every library, scaled so that activations neither die nor explode."""
-    if job.layer:
-        model = getattr(lib.nn, job.layer.kind)(*job.layer.arguments, **dict(job.layer.options))
-    else:
-        model = lib.nn.Sequential(*NETWORKS[job.network].layers(lib))
-    random, state = np.random.default_rng(7), model.state_dict()
-    for name, tensor in state.items():
-        if tensor.is_floating_point():
-            shape = tuple(tensor.shape)
-            noise = random.random(shape, np.float32) - 0.5
-            middle = 0.75 * name.endswith(("weight", "running_var"))
-            values = noise * math.sqrt(12 / math.prod(shape[1:])) if len(shape) > 1 else middle + noise / 4
-            state[name] = lib.tensor(values)
-    # Without quiet residual branches, ResNet-50's first gradient in f32 is 2% or more off that in f64, in any library.
-    for name, module in model.named_modules():
-        if name.endswith("branches.0") and len(module) and hasattr(module[-1], "running_var"):
-            state[f"{name}.{len(module) - 1}.weight"] *= 0.2
-    model.load_state_dict(state)
-    return model.train(job.training)
+def uses_torch(name):
+    return name.startswith("torch") or name in UNDER_DYNAMO
 
 
-def draw_input(job):
-    return np.random.default_rng(8).standard_normal(job.input_shape(), np.float32)
+class Compiled(Exception):
+    """Halts a step where it would run what has been compiled."""
 
 
-def list_layers(job):
-    """The network's convolutions and dense layers, each with the number of times that it occurs."""
-    torch = importlib.import_module("torch")
-    model, counts = torch.nn.Sequential(*NETWORKS[job.network].layers(torch)), {}
-
-    def note(module, inputs):
-        if isinstance(module, torch.nn.Linear):
-            arguments, names = (module.in_features, module.out_features), ()
-        else:
-            arguments = (module.in_channels, module.out_channels, module.kernel_size, module.stride, module.padding)
-            names = ("dilation", "groups")
-        options = (*((name, getattr(module, name)) for name in names), ("bias", module.bias is not None))
-        layer = Layer(type(module).__name__, arguments, options, tuple(inputs[0].shape), not counts)
-        counts[layer] = counts.get(layer, 0) + 1
-
-    for module in model.modules():
-        if type(module).__name__.startswith(("Conv", "Linear")):
-            module.register_forward_pre_hook(note)
-    model.to("meta")(torch.empty(job.input_shape(), device="meta"))
-    return counts
-
-
-class Framework:
+class Framework(Runner):
     """Briki or PyTorch. `step` gives the loss or the output."""
+
+    only_compiles = False
 
     def __init__(self, name, job):
         self.name, self.job, self.is_ours = name, job, name in ("briki", "briki-eager")
@@ -125,13 +59,35 @@ class Framework:
             self.model = self.model.to(memory_format=self.layout)
             self.x = self.x.contiguous(memory_format=self.layout)
         self.forward = self.model
-        if name in ("torch-compile", "briki-backend"):
+        if name in UNDER_DYNAMO:
             lib.compiler.reset()
-            backend = importlib.import_module("briki.torch").backend if name in OURS else "inductor"
-            self.forward = lib.compile(self.model, backend=backend)
+            lib._functorch.config.force_non_lazy_backward_lowering = True  # for `compile`
+            inductor = lib._dynamo.lookup_backend("inductor")
+            backend = importlib.import_module("briki.torch").backend if name in OURS else inductor
+            self.forward = lib.compile(self.model, backend=self.haltable(backend))
         step = self.infer if not job.training else self.layer_gradients() if job.layer else self.training_step()
         step = lib.compile(step) if name == "briki" else step
         self.step = lambda: step(self.x)
+
+    def haltable(self, backend):
+        def compile_graph(graph, inputs):
+            compiled = backend(graph, inputs)
+
+            def run(*arguments):
+                if self.only_compiles:
+                    raise Compiled
+                return compiled(*arguments)
+
+            return run
+
+        return compile_graph
+
+    def compile(self):
+        """Does all of torch.compile's work that runs nothing, so that it needs neither the GPU nor a quiet machine."""
+        self.only_compiles = True
+        with contextlib.suppress(Compiled):
+            self.step()
+        self.only_compiles = False
 
     def autocast(self):
         return self.lib.autocast(self.job.device, dtype=self.lib.bfloat16, enabled=self.job.precision == "bf16")
@@ -142,6 +98,8 @@ class Framework:
 
     def output_shape(self):
         """Found without running the model, which would hide the cost of the first step."""
+        if self.job.network in TORCHVISION and not self.job.layer:
+            return (len(self.x), 1000)
         twin = build_model(self.lib, self.job).to("meta")
         return tuple(twin(self.lib.empty(self.job.input_shape(), device="meta")).shape)
 
@@ -163,9 +121,9 @@ class Framework:
     def training_step(self):
         lib, shape, random = self.lib, self.output_shape(), np.random.default_rng(9)
         fused = {} if self.is_ours else {"fused": True}
-        if NETWORKS[self.job.network].classifies:
+        if (network := EVERY_NETWORK[self.job.network]).classifies:
             target, criterion = random.integers(shape[1], size=shape[0]), lib.nn.functional.cross_entropy
-            optimizer = lib.optim.SGD(self.model.parameters(), lr=1e-3, momentum=0.9, **fused)
+            optimizer = lib.optim.SGD(self.model.parameters(), lr=network.rate, momentum=0.9, **fused)
         else:
             target, criterion = random.random(shape, np.float32), lib.nn.functional.l1_loss
             fused |= {"capturable": True} if fused and self.job.device != "cpu" else {}
@@ -193,7 +151,18 @@ class Framework:
     def filters(self):
         return self.read(tuple(parameter for parameter in self.model.parameters() if parameter.dim() > 1))
 
-    def warmed_up(self):
+    def outputs(self):
+        return self.read(self.step())
+
+    def rest(self):
+        """Leaves the GPU's memory to the others."""
+        if self.job.device != "cpu" and uses_torch(self.name):
+            self.model.zero_grad()
+            self.lib.cuda.empty_cache()
+        if self.job.device != "cpu" and self.name in OURS:
+            importlib.import_module("briki").cuda.empty_cache()
+
+    def settle(self):
         """On a GPU, PyTorch is at its best as a CUDA graph."""
         if self.job.device != "cpu" and self.name in PEERS:
             self.model.zero_grad()
@@ -203,81 +172,73 @@ class Framework:
             self.step = graph.replay
 
 
-def export_onnx(job):
-    torch, file = importlib.import_module("torch"), io.BytesIO()
-    torch.onnx.export(build_model(torch, job), (torch.tensor(draw_input(job)),), file, input_names=["x"], dynamo=False)
-    return file.getvalue()
-
-
-class OnnxRuntime:
-    def __init__(self, model, job):
-        onnxruntime, x = importlib.import_module("onnxruntime"), draw_input(job)
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = job.threads
-        session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-        self.step = lambda: session.run(None, {"x": x})
-
-    def read(self, result):
-        return result
-
-    def wait(self):
-        pass
-
-    def warmed_up(self):
-        pass
-
-
 def resident_bytes(field):
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 @dataclass
 class Start:
-    """What the first steps gave, and what they cost."""
+    """What the first three steps gave, and what they cost."""
 
     results: list
     updates: list  # how far the third step moved each filter
-    seconds: float
-    peak_bytes: int  # of the model, the batch and two steps
+    seconds: float  # of the first. For an ONNX file, with loading it
+    bytes: int = 0  # training's peak, or what inference holds
 
 
 class Contender:
-    """The end of a pipe that does the work."""
+    """What a worker holds. With `cache`, an empty folder, it starts cold and measures its memory too."""
 
-    def __init__(self, name):
-        self.name = name
+    def __init__(self, name, job, file, cache):
+        self.name, self.job, self.file, self.is_cold = name, job, file, cache is not None
+        if self.is_cold:
+            os.environ |= {"TORCHINDUCTOR_CACHE_DIR": f"{cache}/inductor", "BRIKI_CACHE_DIR": f"{cache}/briki"}
         # Now, so that their code counts towards neither the first step nor the memory.
-        importlib.import_module("briki" if name in OURS else name if name == "onnxruntime" else "torch._dynamo")
+        if name in ENGINES:
+            self.library = ENGINES[name].library()
+        else:
+            self.library = importlib.import_module("torch" if uses_torch(name) else "briki")
+        if uses_torch(name):
+            importlib.import_module("torch._dynamo")
+        self.idle_bytes = resident_bytes("VmRSS") if self.is_cold and job.device == "cpu" else 0
+        self.runner = None if name in ENGINES else Framework(name, job)
 
-    def layers(self, job):
-        return list_layers(job)
+    def version(self):
+        return re.match(r"\d+\.\d+", self.library.__version__)[0]
 
-    def start(self, job):
-        exported = export_onnx(job) if self.name == "onnxruntime" else None
-        idle_bytes = resident_bytes("VmRSS")
-        runner = self.runner = OnnxRuntime(exported, job) if exported else Framework(self.name, job)
-        Path("/proc/self/clear_refs").write_text("5")  # resets VmHWM
+    def compile(self):
+        self.runner.compile()
+
+    def used_bytes(self):
+        if self.job.device != "cpu":
+            return self.library.cuda.max_memory_allocated()
+        return resident_bytes("VmHWM" if self.job.training else "VmRSS") - self.idle_bytes
+
+    def start(self):
+        job, inputs = self.job, {"x": draw_input(self.job)} if self.name in ENGINES else None
         began = time.perf_counter()
-        results = runner.read(runner.step())
+        if inputs:
+            self.runner = ENGINES[self.name](engines.Task(self.file, inputs, job.precision, job.device, job.threads))
+        runner = self.runner
+        results = runner.outputs()
         seconds = time.perf_counter() - began
-        results += runner.read(runner.step())
-        on_host = job.device == "cpu"
-        peak_bytes = resident_bytes("VmHWM") - idle_bytes if on_host else runner.lib.cuda.max_memory_allocated()
+        if self.is_cold and job.device != "cpu":  # the first step's trials of kernels take extra memory
+            self.library.cuda.reset_peak_memory_stats()
+        results += runner.outputs()
+        used = self.used_bytes() if self.is_cold else 0
         learns = job.training and not job.layer
         before = runner.filters() if learns else []
-        results += runner.read(runner.step())
+        results += runner.outputs()
         updates = [np.linalg.norm(new - old) for new, old in zip(runner.filters(), before)] if learns else []
-        runner.warmed_up()
-        return Start(results, updates, seconds, peak_bytes)
+        if not inputs:
+            runner.rest()
+        return Start(results, updates, seconds, used)
+
+    def settle(self):
+        if self.name not in ENGINES:
+            self.runner.settle()
+        if self.job.device != "cpu" or not self.job.training:
+            self.runner.lap(0.05)
 
     def lap(self, seconds):
-        """The seconds for one step, over a run of at least `seconds`."""
-        self.runner.step()  # wakes the threads
-        self.runner.wait()
-        began, steps = time.perf_counter(), 0
-        while time.perf_counter() - began < seconds:
-            for _ in range(1 + steps // 4):  # lets a GPU's queue fill
-                self.runner.step()
-                steps += 1
-            self.runner.wait()
-        return (time.perf_counter() - began) / steps
+        return self.runner.lap(seconds)

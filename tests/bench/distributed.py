@@ -14,9 +14,11 @@ from itertools import pairwise
 
 import numpy as np
 
+from tests.bench.tables import markdown
 from tests.distributed.launch import mpirun
 
 BATCH = 32
+TITLES = {"briki": "Briki", "briki-eager": "Briki, eager", "gloo": "PyTorch with gloo"}
 
 
 def resnet18(nn):
@@ -93,11 +95,12 @@ def main():
     if args.be:
         be_a_rank(*args.be, args.side, args.steps)
         return
-    for contender in args.contenders.split(","):
-        rates = []
-        for ranks in args.ranks.split(","):
-            rates.append(measure(contender, ranks, args))
-            print(f"{contender:12} {ranks:>2} ranks {rates[-1]:7.1f} images/s {rates[-1] / rates[0]:6.2f}x", flush=True)
+    sizes = [int(ranks) for ranks in args.ranks.split(",")]
+    rows = [
+        [TITLES[contender], *(f"{measure(contender, ranks, args):.1f}" for ranks in sizes)]
+        for contender in args.contenders.split(",")
+    ]
+    print(markdown(["images a second, by ranks", *sizes], rows))
 
 
 if __name__ == "__main__":

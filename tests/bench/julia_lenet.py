@@ -10,6 +10,7 @@ import time
 
 import briki
 from tests.bench.networks import lenet
+from tests.bench.tables import markdown
 from tests.support import julia, tap
 
 STEPS = 10  # in one round
@@ -55,7 +56,6 @@ def python_round():
 
 def main(rounds):
     starts = [seconds(lambda: julia.run(julia.command("-O2", "-e", FIRST_GRADIENT))) for _ in range(3)]
-    print(f"from starting Julia to the first gradient: {statistics.median(starts):.2f} s", flush=True)
     words = julia.command("-O2", "-e", ROUNDS, julia.ROOT / "julia/examples/lenet.jl")
     run, pairs = python_round(), []
     with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as child:
@@ -63,8 +63,12 @@ def main(rounds):
             print(file=child.stdin, flush=True)
             pairs.append((float(child.stdout.readline()), seconds(run)))
     own, other = (1000 * statistics.median(times) / STEPS for times in zip(*pairs[1:]))
-    ratio = statistics.median(first / second for first, second in pairs[1:])
-    print(f"a step: {own:.2f} ms from Julia, {other:.2f} ms from Python; median ratio {ratio:.3f}")
+    rows = [
+        ["From starting Julia to the first gradient, once precompiled", f"{statistics.median(starts):.2f} s"],
+        ["A compiled training step from Julia", f"{own:.2f} ms"],
+        ["The same from Python", f"{other:.2f} ms"],
+    ]
+    print(markdown(["LeNet on 128 images", "time"], rows))
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ import torch
 from PIL import Image
 
 import briki
+from tests.bench.tables import markdown
 
 BATCH, CROP = 32, 224
 
@@ -63,7 +64,7 @@ def main():
     parser.add_argument("--workers", default="0,1,2")
     parser.add_argument("--images", type=int, default=512)
     parser.add_argument("--rounds", type=int, default=5)
-    options = parser.parse_args()
+    options, rows = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as folder:
         paths = write_photos(folder)
         for workers in map(int, options.workers.split(",")):
@@ -72,8 +73,9 @@ def main():
                 [seconds_per_image(lib, paths, options.images, workers) for lib in libraries]
                 for _ in range(options.rounds)
             ]
-            for lib, (wall, cpu) in zip(libraries, np.median(rounds, 0), strict=True):
-                print(f"{workers} workers, {lib.__name__}: {1 / wall:.0f} images a second, {1e3 * cpu:.2f} CPU ms each")
+            wall, cpu = np.median(rounds, 0).T
+            rows.append([workers, *(f"{1 / each:,.0f}" for each in wall), *(f"{1e3 * each:.2f}" for each in cpu)])
+    print(markdown(["workers", "images a second", "PyTorch's", "ms of processor time an image", "PyTorch's"], rows))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""The networks that `compare.py` times. Each is built from `torch` or `briki`, so that both run the same source."""
+"""The networks that `compare.py` times: our own, which `torch` and `briki` build from one source, and torchvision's."""
 
 import functools
+import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -154,28 +155,57 @@ def odd(lib):
 
 @dataclass(frozen=True)
 class Network:
+    title: str
     layers: Callable
     sample: tuple
     batches: tuple  # to train and to infer on a CPU, and then on a GPU
     classifies: bool = True  # trained with cross-entropy and SGD; otherwise with the L1 loss and Adam
+    rate: float = 1e-3  # of SGD
+
+    def build(self, lib):
+        return lib.nn.Sequential(*self.layers(lib))
 
     def input_shape(self, device, training):
         return (self.batches[2 * (device != "cpu") + (not training)], *self.sample)
 
 
+resnet18 = functools.partial(resnet, depths=(2, 2, 2, 2), bottleneck=False)
 resnet50 = functools.partial(resnet, depths=(3, 4, 6, 3), bottleneck=True)
 IMAGE = (3, 224, 224)
 NETWORKS = {
-    "lenet": Network(lenet, (1, 28, 28), (128, 128, 128, 128)),
-    "resnet18": Network(functools.partial(resnet, depths=(2, 2, 2, 2), bottleneck=False), IMAGE, (8, 1, 128, 32)),
-    "srresnet": Network(srresnet, (3, 24, 24), (4, 4, 32, 32), classifies=False),
-    "mobilenet2": Network(mobilenet2, IMAGE, (8, 1, 128, 32)),
-    "volume3d": Network(volume3d, (1, 32, 32, 32), (2, 2, 32, 32)),
-    "resnet50": Network(resnet50, IMAGE, (4, 1, 64, 32)),
-    "resnext50": Network(functools.partial(resnet50, groups=32), IMAGE, (4, 1, 64, 32)),
-    "efficientnet0": Network(efficientnet0, IMAGE, (4, 1, 64, 32)),
-    "unet": Network(unet, (3, 128, 128), (2, 1, 32, 16), classifies=False),
-    "dncnn": Network(dncnn, (1, 50, 50), (4, 4, 128, 64), classifies=False),
-    "audio1d": Network(audio1d, (1, 16000), (8, 1, 128, 32)),
-    "odd": Network(odd, (3, 101, 75), (7, 3, 127, 33)),
+    "lenet": Network("LeNet", lenet, (1, 28, 28), (128, 128, 128, 128)),
+    "resnet18": Network("ResNet-18", resnet18, IMAGE, (8, 1, 128, 32)),
+    "srresnet": Network("SRResNet", srresnet, (3, 24, 24), (4, 4, 32, 32), classifies=False),
+    "mobilenet2": Network("MobileNetV2", mobilenet2, IMAGE, (8, 1, 128, 32)),
+    "volume3d": Network("3-D network", volume3d, (1, 32, 32, 32), (2, 2, 32, 32)),
+    "resnet50": Network("ResNet-50", resnet50, IMAGE, (4, 1, 64, 32)),
+    "resnext50": Network("ResNeXt-50", functools.partial(resnet50, groups=32), IMAGE, (4, 1, 64, 32)),
+    "efficientnet0": Network("EfficientNet-B0", efficientnet0, IMAGE, (4, 1, 64, 32)),
+    "unet": Network("U-Net", unet, (3, 128, 128), (2, 1, 32, 16), classifies=False),
+    "dncnn": Network("DnCNN", dncnn, (1, 50, 50), (4, 4, 128, 64), classifies=False),
+    "audio1d": Network("1-D audio", audio1d, (1, 16000), (8, 1, 128, 32)),
+    "odd": Network("Odd sizes", odd, (3, 101, 75), (7, 3, 127, 33)),
 }
+
+
+def from_torchvision(title, maker, **options):
+    def layers(_):
+        return [getattr(importlib.import_module("torchvision.models"), maker)(**options)]
+
+    return Network(title, layers, IMAGE, (8, 1, 128, 32), rate=1e-4)
+
+
+# Without dropout and stochastic depth, for which the contenders would draw different numbers.
+VIT_S = {"image_size": 224, "patch_size": 16, "num_layers": 12, "num_heads": 6, "hidden_dim": 384, "mlp_dim": 1536}
+SWIN_T = {"patch_size": [4, 4], "embed_dim": 96, "depths": [2, 2, 6, 2], "num_heads": [3, 6, 12, 24]}
+TORCHVISION = {
+    "tv-resnet50": from_torchvision("ResNet-50", "resnet50"),
+    "tv-regnet": from_torchvision("RegNetY-800MF", "regnet_y_800mf"),
+    "tv-mobilenet3": from_torchvision("MobileNetV3", "mobilenet_v3_large", dropout=0),
+    "tv-efficientnet": from_torchvision("EfficientNet-B0", "efficientnet_b0", dropout=0, stochastic_depth_prob=0),
+    "tv-convnext": from_torchvision("ConvNeXt-T", "convnext_tiny", stochastic_depth_prob=0),
+    "tv-vit": from_torchvision("ViT-S/16", "VisionTransformer", **VIT_S),
+    "tv-swin": from_torchvision("Swin-T", "SwinTransformer", **SWIN_T, window_size=[7, 7], stochastic_depth_prob=0),
+}
+EVERY_NETWORK = NETWORKS | TORCHVISION
+GROUPS = {"main": list(NETWORKS)[:5], "own": list(NETWORKS), "torchvision": list(TORCHVISION)}
