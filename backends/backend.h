@@ -25,6 +25,9 @@ struct Kernel {
     // equal `packing` share the packed form of one view.
     bk_error *(*pack)(const Kernel *kernel, const void *weights, void *packed);
     bk_error *(*pack_chain)(const Kernel *kernel, const Arg *args, void *packed); // a chain has this instead
+    // May be null. Undoes `pack` bit for bit, so that the core need not keep the weights. It needs `packed_suffices`.
+    void (*unpack)(const Kernel *kernel, const void *packed, void *weights);
+    bool packed_suffices; // `run` reads only the packed form, so the weights' Arg may be null
     size_t workspace_bytes, packed_bytes;
     uint64_t packing;
     char algorithm[64]; // for explain()

@@ -136,6 +136,7 @@ static bk_error *plan(Widened *self, const Job *job, const Job *wide) {
     if (base->packed_bytes) {
         self->inner_packed_at = reserve_bytes(&base->packed_bytes, self->inner->packed_bytes);
         base->pack = pack;
+        base->packed_suffices = true;
         base->packing = hash_bytes("widened", sizeof "widened", self->inner->packing);
     }
     base->run = run;

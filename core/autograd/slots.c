@@ -11,6 +11,8 @@ bk_error *tensor_set_requires_grad(Tensor *tensor, bool requires_grad) {
         release(tensor->base);
         tensor->base = NULL;
         tensor->untracked_view = false;
+        if (tensor->storage)
+            tensor->storage->is_parameter = true;
     }
     tensor->requires_grad = requires_grad;
     return NULL;

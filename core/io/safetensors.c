@@ -51,13 +51,13 @@ static Header header_of(Scope *scope, const Dict *dict) {
 
 static void write_values(Scope *scope, const OutputFile *file, Tensor *tensor) {
     Device *device = tensor->device;
-    const size_t size = (size_t)dtype_size(tensor->dtype), bytes = (size_t)element_count(tensor) * size;
+    const size_t bytes = (size_t)(element_count(tensor) * dtype_size(tensor->dtype));
     if (!bytes)
         return;
     const Placement place = place_dense(scope, tensor, ROW_MAJOR);
-    if (scope->error)
+    const char *values = placed_address(scope, &place, tensor->dtype);
+    if (!values)
         return;
-    const char *values = (const char *)place.buffer->data + place.offset * (int64_t)size;
     if (device->backend->host_memory) {
         scope_check(scope, file_write(file, values, bytes));
         return;

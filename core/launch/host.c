@@ -84,6 +84,6 @@ bk_loan *tensor_lend(Scope *scope, Tensor *tensor, void **data) {
     if (scope->error || !scope_check(scope, device_share_memory(tensor->device)))
         return NULL;
     loan->buffer = storage_buffer(tensor->storage);
-    *data = loan->buffer->data ? (char *)loan->buffer->data + tensor->offset * dtype_size(tensor->dtype) : NULL;
-    return loan;
+    *data = placed_address(scope, &(Placement){loan->buffer, tensor->offset}, tensor->dtype);
+    return scope->error ? NULL : loan;
 }

@@ -3,6 +3,7 @@
 #include "core/launch/elementwise.h"
 #include "core/launch/submit.h"
 #include "core/tensor/observer.h"
+#include "core/tensor/original.h"
 
 static bool lies_dense(const Tensor *tensor, const Placement *place, Order order) {
     int64_t stride = 1;
@@ -78,15 +79,26 @@ static Buffer *swap_layout(Scope *scope, Storage *storage, Buffer *buffer, DType
 }
 
 void storage_lay_out(Scope *scope, Storage *storage, DType dtype, Layout layout) {
-    Buffer *buffer = scope->error ? NULL : scope_own(scope, storage_buffer(storage));
+    if (scope->error)
+        return;
+    Scope own; // so that no reference to either buffer stays behind
+    scope_nest(&own, scope);
+    Buffer *buffer = scope_own(&own, storage_buffer(storage));
     if (buffer && !layout_equals(buffer->layout, layout))
-        swap_layout(scope, storage, buffer, dtype, layout);
+        swap_layout(&own, storage, buffer, dtype, layout);
+    scope_check(scope, scope_close(&own));
+}
+
+char *placed_address(Scope *scope, const Placement *place, DType dtype) {
+    if (scope->error || !scope_check(scope, restore_original(place->buffer)) || !place->buffer->data)
+        return NULL;
+    return (char *)place->buffer->data + place->offset * dtype_size(dtype);
 }
 
 static bool can_map_into(const Tensor *tensor, const Buffer *source, const void *data, size_t bytes) {
-    const uintptr_t from = (uintptr_t)source->data, to = (uintptr_t)data;
+    const uintptr_t from = buffer_address(source), to = (uintptr_t)data;
     return tensor->device->backend->host_memory && to % (uintptr_t)dtype_size(tensor->dtype) == 0 &&
-           (to + bytes <= from || from + source->bytes <= to);
+           (!from || to + bytes <= from || from + source->bytes <= to);
 }
 
 static void map_into(Scope *scope, const Tensor *tensor, const Placement *source, void *data, size_t bytes) {
@@ -99,8 +111,7 @@ static void map_into(Scope *scope, const Tensor *tensor, const Placement *source
 }
 
 void copy_to_host(Scope *scope, Tensor *tensor, void *data) {
-    const int64_t size = dtype_size(tensor->dtype);
-    const size_t bytes = (size_t)(element_count(tensor) * size);
+    const size_t bytes = (size_t)(element_count(tensor) * dtype_size(tensor->dtype));
     Placement place = place_for_reading(scope, tensor);
     if (place.buffer && !lies_dense(tensor, &place, ROW_MAJOR)) {
         if (can_map_into(tensor, place.buffer, data, bytes)) { // which saves a copy and a pass over it
@@ -109,9 +120,9 @@ void copy_to_host(Scope *scope, Tensor *tensor, void *data) {
         }
         place = place_copy(scope, tensor, (Layout){0});
     }
-    if (!scope->error)
-        scope_check(scope, tensor->device->backend->download(tensor->device, data,
-                                                             (char *)place.buffer->data + place.offset * size, bytes));
+    const char *values = placed_address(scope, &place, tensor->dtype);
+    if (values)
+        scope_check(scope, tensor->device->backend->download(tensor->device, data, values, bytes));
 }
 
 // A buffer that is pending in another context's capture gets its values first.

@@ -12,6 +12,9 @@ Placement place_dense(Scope *scope, Tensor *tensor, Order order);
 // A dense copy in `layout`.
 Placement place_copy(Scope *scope, Tensor *tensor, Layout layout);
 
+// The address of the first element, for use outside a kernel. Null if there is none, or if the scope fails.
+char *placed_address(Scope *scope, const Placement *place, DType dtype);
+
 // Gives the storage a buffer with another layout, and the same values.
 void storage_lay_out(Scope *scope, Storage *storage, DType dtype, Layout layout);
 void submit_copy(Scope *scope, DType dtype, int rank, const int64_t *shape, const Placement *to, const Placement *from);

@@ -3,6 +3,7 @@
 #include "base/hash.h"
 #include "core/launch/kernel_cache.h"
 #include "core/tensor/observer.h"
+#include "core/tensor/original.h"
 
 Binding binding_of(const Placement *place, DType dtype) {
     return (Binding){place->buffer, {.integer = place->offset * dtype_size(dtype)}};
@@ -42,19 +43,32 @@ void count_flops(Context *context, double flops) {
     *count = (int64_t)((uint64_t)*count + (uint64_t)float_to_int(flops));
 }
 
-static const void *packed_weights(Scope *scope, const Submission *submission, const Kernel *kernel, const Arg *args) {
-    const int input = job_weights(submission->job);
-    const uint64_t key = hash_bytes(&submission->job->views[input], sizeof(View),
-                                    mix_bits(kernel->packing) ^ (uint64_t)submission->bindings[input].arg.integer);
-    const uint64_t revision = submission->weights ? submission->weights->revision : 0;
-    Buffer *packed = submission->weights ? storage_find_packed(submission->weights, key) : NULL;
+static Arg bound_arg(Scope *scope, const Binding *binding) {
+    if (!binding->buffer)
+        return binding->arg;
+    return (Arg){placed_address(scope, &(Placement){binding->buffer, binding->arg.integer}, BK_U8)};
+}
+
+static const void *packed_weights(Scope *scope, const Submission *submission, const Kernel *kernel) {
+    const View *view = &submission->job->views[job_weights(submission->job)];
+    const Binding *binding = &submission->bindings[job_weights(submission->job)];
+    Storage *storage = submission->weights;
+    const uint64_t key = hash_bytes(view, sizeof *view, mix_bits(kernel->packing) ^ (uint64_t)binding->arg.integer);
+    const uint64_t revision = storage ? storage->revision : 0;
+    Buffer *packed = storage ? storage_find_packed(storage, key) : NULL;
     if (packed)
         return scope_own(scope, packed) ? packed->data : NULL;
+    // Any other operand of a product is likely to be read again, and would only have to be unpacked.
+    const bool drops = storage && storage->is_parameter && kernel->unpack &&
+                       dense_bytes(view) == binding->buffer->bytes && is_sole_user(storage, binding->buffer);
+    const void *weights = bound_arg(scope, binding).pointer;
     packed = buffer_in_scope(scope, submission->device, kernel->packed_bytes, (Layout){0});
-    if (!packed || !scope_check(scope, kernel->pack(kernel, args[input].pointer, packed->data)))
+    if (!packed || !scope_check(scope, kernel->pack(kernel, weights, packed->data)))
         return NULL;
-    if (submission->weights)
-        storage_keep_packed(submission->weights, key, revision, packed);
+    if (storage)
+        storage_keep_packed(storage, key, revision, packed);
+    if (drops)
+        drop_original(storage, binding->buffer, revision, kernel, packed);
     return packed->data;
 }
 
@@ -65,15 +79,12 @@ static void run(Scope *scope, const Submission *submission, const Kernel *kernel
     Arg *args = count <= COUNT_OF(few) ? few : scope_allocate(scope, (size_t)count, sizeof *args);
     if (!args)
         return;
-    for (int i = 0; i < count; i++) {
-        const Binding *binding = &submission->bindings[i];
-        args[i] = binding->arg;
-        if (binding->buffer)
-            args[i].pointer = binding->buffer->data ? (char *)binding->buffer->data + binding->arg.integer : NULL;
-    }
     Launch launch = {args};
     if (kernel->packed_bytes && submission->job)
-        launch.packed = packed_weights(scope, submission, kernel, args);
+        launch.packed = packed_weights(scope, submission, kernel);
+    const int unread = launch.packed && kernel->packed_suffices ? job_weights(submission->job) : -1;
+    for (int i = 0; i < count; i++)
+        args[i] = i == unread ? (Arg){0} : bound_arg(scope, &submission->bindings[i]);
     if (submission->external && device->backend->is_gpu)
         scope_check(scope, device->backend->stream(device, &launch.stream));
     if (scope->error ||

@@ -30,6 +30,8 @@ static void destroy_buffer(void *object) {
     if (!buffer->foreign)
         buffer_deallocate(buffer);
     release(buffer->promise);
+    release(buffer->packer);
+    release(buffer->packed);
     free(buffer);
 }
 
@@ -102,25 +104,25 @@ Storage *storage_new(Buffer *buffer, int64_t count) {
     return storage;
 }
 
-static void lock(Storage *storage) {
+void storage_lock(Storage *storage) {
     if (!spin_lock(&storage->lock))
         storage->packed = NULL; // not even safe to free
 }
 
-static void unlock(Storage *storage) { spin_unlock(&storage->lock); }
+void storage_unlock(Storage *storage) { spin_unlock(&storage->lock); }
 
 Buffer *storage_buffer(Storage *storage) {
-    lock(storage);
+    storage_lock(storage);
     Buffer *buffer = retain(storage->buffer);
-    unlock(storage);
+    storage_unlock(storage);
     return buffer;
 }
 
 Buffer *storage_exchange(Storage *storage, Buffer *buffer) {
-    lock(storage);
+    storage_lock(storage);
     Buffer *old = storage->buffer;
     hold(storage, buffer);
-    unlock(storage);
+    storage_unlock(storage);
     return old;
 }
 
@@ -140,12 +142,12 @@ bool storage_is_pinned(Storage *storage) { return storage->foreign || storage->l
 
 Buffer *storage_find_packed(Storage *storage, uint64_t key) {
     Buffer *found = NULL;
-    lock(storage);
+    storage_lock(storage);
     const Packed *packed = storage->packed;
     if (packed && packed->revision == storage->revision && !storage_is_pinned(storage))
         for (int i = 0; i < PACKED_FORMS && !found; i++)
             found = packed->keys[i] == key ? retain(packed->forms[i]) : NULL;
-    unlock(storage);
+    storage_unlock(storage);
     return found;
 }
 
@@ -154,7 +156,7 @@ void storage_keep_packed(Storage *storage, uint64_t key, uint64_t revision, Buff
         return;
     Packed *stale = NULL;
     Buffer *evicted = NULL;
-    lock(storage);
+    storage_lock(storage);
     if (!storage->packed || storage->packed->revision != revision) {
         stale = storage->packed;
         storage->packed = calloc(1, sizeof(Packed)); // without one, the next call packs again
@@ -167,7 +169,7 @@ void storage_keep_packed(Storage *storage, uint64_t key, uint64_t revision, Buff
         packed->forms[packed->next] = retain(form);
         packed->next = (packed->next + 1) % PACKED_FORMS;
     }
-    unlock(storage);
+    storage_unlock(storage);
     free_packed(stale);
     release(evicted);
 }

@@ -20,10 +20,10 @@ struct Promise {
     void (*fulfil)(Scope *scope, Promise *promise); // does that work now, if it can be done ahead of its end
 };
 
-typedef struct {
+typedef struct Buffer {
     Object object;
     Device *device;
-    void *data; // null on "meta", when empty, and while only a capture knows the buffer
+    void *data; // null on "meta", when empty, while only a capture knows the buffer, and while it is `dropped`
     size_t bytes;
     Layout layout;
     bool foreign; // the caller's memory, given back through `destructor`
@@ -32,6 +32,13 @@ typedef struct {
     atomic_bool pending; // it has no values yet, because a capture has only logged how to compute them
     Promise *promise;    // which says how
     Storage *holder;     // while it is pending: the storage that still shows it, if any
+
+    // See original.h.
+    atomic_bool dropped; // its values are only in `packed`, which `packer` made
+    atomic_int restores;
+    SpinLock lock; // guards the next two
+    const Kernel *packer;
+    struct Buffer *packed;
 } Buffer;
 
 struct Storage {
@@ -45,6 +52,8 @@ struct Storage {
     atomic_int loans;          // while not 0, someone may write through a raw address
     bool foreign;              // its buffer is the caller's memory
     atomic_bool stays_plain;   // it has been viewed in a way that only plain order allows
+    atomic_bool
+        is_parameter; // a leaf on it has asked for gradients, so it is likely a weight. Only speed depends on it
     Packed *packed;
 };
 
@@ -57,6 +66,9 @@ bk_error *buffer_wrap(Device *device, void *data, size_t bytes, bk_destructor de
 
 // Takes over the reference to `buffer`, even when it fails and returns null.
 Storage *storage_new(Buffer *buffer, int64_t count);
+
+void storage_lock(Storage *storage);
+void storage_unlock(Storage *storage);
 
 // A new reference, since another thread may give the storage another buffer.
 Buffer *storage_buffer(Storage *storage);
@@ -76,8 +88,11 @@ bool storage_is_pinned(Storage *storage);
 Buffer *storage_find_packed(Storage *storage, uint64_t key);
 void storage_keep_packed(Storage *storage, uint64_t key, uint64_t revision, Buffer *form);
 
+// 0 if it has no memory now. Unlike `data`, this can be read while another thread restores the original.
+static inline uintptr_t buffer_address(const Buffer *buffer) { return buffer->dropped ? 0 : (uintptr_t)buffer->data; }
+
 static inline bool buffers_overlap(const Buffer *a, const Buffer *b) {
-    const uintptr_t first = (uintptr_t)a->data, second = (uintptr_t)b->data;
+    const uintptr_t first = buffer_address(a), second = buffer_address(b);
     return first && second && first < second + b->bytes && second < first + a->bytes;
 }
 

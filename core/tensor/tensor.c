@@ -178,6 +178,8 @@ Tensor *detach(Scope *scope, const Tensor *tensor) {
 void tensor_show(Tensor *tensor, const Tensor *source) {
     Storage *old = tensor->storage;
     tensor->storage = retain(source->storage);
+    if (old && old->is_parameter && tensor->storage)
+        tensor->storage->is_parameter = true;
     tensor->dtype = source->dtype;
     tensor->device = source->device;
     set_geometry(tensor, source->rank, source->shape, source->strides, source->offset);

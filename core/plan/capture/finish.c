@@ -45,7 +45,7 @@ static void describe_storage(const Capture *capture, int number) {
     meta->value = memory ? memory->value : NO_VALUE;
     if (memory && !meta->is_made) {
         meta->offset = memory->port.offset;
-        meta->alignment = (int)((uintptr_t)buffer->data % 16);
+        meta->alignment = (int)(buffer_address(buffer) % 16);
         meta->written = memory->written;
         meta->lent = storage->loans > 0;
         meta->movable = true;

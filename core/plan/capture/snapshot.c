@@ -1,6 +1,7 @@
 // The host may overwrite an array after a call that reads it has been logged, so that call reads a copy.
 #include "core/plan/capture/segment.h"
 #include "core/tensor/observer.h"
+#include "core/tensor/original.h"
 
 enum { ALIGNMENT = 16 }; // the most that a job says of an address
 enum { MOST_SNAPSHOT_BYTES = 512 << 20 };
@@ -59,7 +60,7 @@ static void take_snapshot(Scope *scope, Segment *segment, int number, int64_t lo
 
 bool bind_snapshot(Scope *scope, Segment *segment, const Submission *submission, int position, Binding *binding) {
     const int number = submission->job ? segment_buffer(scope, segment, binding->buffer) : -1;
-    if (number < 0)
+    if (number < 0 || !scope_check(scope, restore_original(binding->buffer))) // a loan may only be starting
         return false;
     int64_t low, high;
     find_reach(submission, position, &low, &high);

@@ -103,8 +103,9 @@ static const Port *build(Scope *scope, Capture *capture, Tensors results) {
         return NULL;
     capture->entry->routine =
         retain(routine_for(scope, segment->routines, &segment->log, segment->numbers.items, &segment->call));
-    for (int i = 0; i < segment->log.ports.count; i++)
-        scope_own(scope, retain(ports[segment->log.ports.items[i]].buffer));
+    for (int i = 0; i < segment->log.values.count; i++)
+        if (segment->log.values.items[i].role == ROLE_RESULT)
+            scope_own(scope, retain(ports[i].buffer));
     return ports;
 }
 

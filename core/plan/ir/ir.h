@@ -26,11 +26,16 @@ typedef struct {
     bool resident;       // a slot that is mostly the same storage in every replay
     bool written;        // a slot or a derived value that each replay writes
     bool in_parts;       // a derived value that several hoisted steps write
+    bool used_by_runs;   // and not only by hoisted steps and by packing
+    bool transient;      // a derived value that is made when it is to be packed, and freed after that
     bool must_be_finite; // a folded weight: if it overflows as `finite_as`, the log is planned again without folding
     DType finite_as;
     ARRAY(Access) accesses;
     size_t offset; // of a temporary, in the arena. Of a slot, its port's offset at capture
 } Value;
+
+// Whether a derived value is one runner's alone: each run rewrites it, or deriving it changes it in place.
+static inline bool is_private(const Value *value) { return value->written || value->in_parts; }
 
 typedef struct {
     bool alive;

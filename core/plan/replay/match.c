@@ -29,7 +29,7 @@ static bool storage_fits(const StorageMeta *meta, Storage *storage, int64_t shif
     const bool same_layout = layout_equals(buffer->layout, meta->layout), pinned = storage_is_pinned(storage);
     const bool in_place = !shift && buffer->bytes == meta->bytes, pending = buffer->pending;
     const uintptr_t address =
-        (same_layout && !pending ? (uintptr_t)buffer->data : 0) + (uintptr_t)(shift * dtype_size(meta->dtype));
+        (same_layout && !pending ? buffer_address(buffer) : 0) + (uintptr_t)(shift * dtype_size(meta->dtype));
     release(buffer);
     if (pending || (int)(address % 16) != meta->alignment)
         return false;

@@ -138,7 +138,7 @@ static bool describe_pass(Scope *scope, BackwardPass *pass) {
 }
 
 static int alignment_of(const Port *port) {
-    return (int)(((uintptr_t)port->buffer->data + (uintptr_t)port->offset) % 16);
+    return (int)((buffer_address(port->buffer) + (uintptr_t)port->offset) % 16);
 }
 
 // ---- Capturing it ----

@@ -157,8 +157,10 @@ bk_error *executable_explain(Executable *executable, int number_count, Text *tex
     if (heaviest && device->backend->measure_peaks)
         TRY(device->backend->measure_peaks(device, heaviest->dtype, &heaviest->modes, &peaks));
     size_t derived = 0;
-    for (int i = 0; i < executable->values.count; i++)
-        derived += executable->values.items[i].role == ROLE_DERIVED ? executable->values.items[i].bytes : 0;
+    for (int i = 0; i < executable->values.count; i++) {
+        const Value *value = &executable->values.items[i];
+        derived += value->role == ROLE_DERIVED && !value->transient ? value->bytes : 0;
+    }
     text_add(text, "%s: peak %.0f GFLOP/s and %.0f GB/s; arena %.1f MB, derived weights %.1f MB\n", device->name,
              peaks.flops_per_second / 1e9, peaks.bytes_per_second / 1e9, (double)executable->arena_bytes / 1e6,
              (double)derived / 1e6);

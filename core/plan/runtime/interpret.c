@@ -20,7 +20,8 @@ static void run_call(Scope *scope, LogReader *call, const Port *ports, const Arg
             continue;
         const Port *port = &ports[uses[i].value];
         bindings[i] = (Binding){port->buffer, {.integer = port->offset + uses[i].arg.integer}};
-        scope_check(scope, buffer_allocate(port->buffer));
+        if (port->buffer->pending)
+            scope_check(scope, buffer_allocate(port->buffer));
     }
     // A storage's revision already counts the log's writes, so it cannot key what is packed before them.
     const int weights = call->job.constant_weights ? uses[job_weights(&call->job)].value : NO_VALUE;

@@ -354,7 +354,7 @@ static bool try_run(Scope *scope, RoutineCache *cache, Routine *routine, const P
     Buffer *arena = take_arena(scope, cache, runner);
     if (!scope->error)
         runner_place(scope, runner, log, ports, arena ? arena->data : NULL);
-    const bool folds_safely = scope->error || !stale || runner_derive(scope, runner, numbers);
+    const bool folds_safely = scope->error || !stale || runner_derive(scope, runner, ports, numbers);
     if (!folds_safely) {
         assumptions.avoids_folding = true;
         replan(scope, cache, routine, numbers, &assumptions);
@@ -362,6 +362,8 @@ static bool try_run(Scope *scope, RoutineCache *cache, Routine *routine, const P
         runner->derived = scope_check(scope, runner_run(runner, numbers));
         settle_ports(log, ports, !scope->error);
         runner_observe_updates(runner, log, ports);
+        if (runner->derived && runner->holds_twice)
+            runner_drop_originals(runner, ports);
     }
     give_back(scope, cache, routine, runner, arena, stale);
     return folds_safely;

@@ -95,14 +95,21 @@ static void place_result(Scope *scope, Location *location, Buffer *result) {
     release(last);
 }
 
+void runner_place_port(Scope *scope, Runner *runner, int number, const Port *ports) {
+    const Port *port = &ports[number];
+    runner->locations[number].address = placed_address(scope, &(Placement){port->buffer, port->offset}, BK_U8);
+}
+
 void runner_place(Scope *scope, Runner *runner, const Log *log, const Port *ports, char *arena) {
     const Executable *executable = runner->executable;
     for (int i = 0; i < log->ports.count && !scope->error; i++) {
         const int number = log->ports.items[i];
         if (log->values.items[number].role == ROLE_RESULT)
             place_result(scope, &runner->locations[number], ports[number].buffer);
-        if (!scope->error)
-            runner->locations[number].address = (char *)ports[number].buffer->data + ports[number].offset;
+        if (executable->values.items[number].used_by_runs)
+            runner_place_port(scope, runner, number, ports);
+        else
+            runner->locations[number].address = NULL;
     }
     if (runner->arena == arena)
         return;
@@ -122,8 +129,10 @@ bool runner_bind(Runner *runner, int number, const Arg *numbers) {
     for (int i = action->first_use; i < action->first_use + action->use_count; i++) {
         const Use *use = &executable->uses.items[i].use;
         Arg arg = use->number ? numbers[use->arg.integer] : use->arg;
-        if (use->value >= 0)
-            arg.pointer = runner->locations[use->value].address + use->arg.integer;
+        if (use->value >= 0) {
+            char *address = runner->locations[use->value].address;
+            arg.pointer = address ? address + use->arg.integer : NULL;
+        }
         changed |= arg.integer != runner->args[i].integer;
         runner->args[i] = arg;
     }

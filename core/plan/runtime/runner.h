@@ -31,14 +31,17 @@ typedef struct {
     Arg *args;          // for each use
     const void *arena;  // where it was at the last run
     bool derived;       // the derived values are up to date
+    bool has_derived;   // at some time
+    bool holds_twice;   // see runner_drop_originals()
     int stale_runs;     // how many runs in a row had to derive them again
     int unchanged_runs; // how many runs in a row saw no change in the inputs that are assumed to vary
 } Runner;
 
 Runner *runner_new(Scope *scope, Executable *executable); // the caller owns it; null if the scope fails
 
-// Gives every value but the derived ones its address.
+// Gives an address to every value but the derived ones, and those that only they are made from.
 void runner_place(Scope *scope, Runner *runner, const Log *log, const Port *ports, char *arena);
+void runner_place_port(Scope *scope, Runner *runner, int number, const Port *ports);
 // A result is spare once only the runner holds it. The next run reuses its address, which saves patching a graph.
 bool runner_has_spare_results(const Runner *runner, const Log *log);
 void runner_drop_spare_results(Runner *runner);
@@ -53,7 +56,9 @@ bk_error *runner_run(Runner *runner, const Arg *numbers);
 // Looks at the watched inputs, and tells whether the derived values are out of date.
 bool runner_observe(Runner *runner, const Log *log, const Port *ports, const Arg *numbers);
 // False if folding gave a value that is not finite, so that it would change results.
-bool runner_derive(Scope *scope, Runner *runner, const Arg *numbers);
+bool runner_derive(Scope *scope, Runner *runner, const Port *ports, const Arg *numbers);
+// Tries again to drop the originals of packed weights that other threads were using.
+void runner_drop_originals(Runner *runner, const Port *ports);
 // After a run that updated weights together with their casts: those casts are not stale.
 void runner_observe_updates(Runner *runner, const Log *log, const Port *ports);
 
@@ -68,6 +73,7 @@ void runner_count_forms(const Runner *runner, FormCount *count);
 // ---- In shared.c: derived values by key, for as long as some runner holds them ----
 
 SharedValue *shared_find(uint64_t key);
-SharedValue *shared_publish(uint64_t key, Buffer *buffer); // takes over the buffer; null when out of memory
+// Takes over the buffer, and drops it if another thread was first. Null when out of memory.
+SharedValue *shared_publish(uint64_t key, Buffer *buffer);
 Buffer *shared_buffer(const SharedValue *value);
 void shared_release(SharedValue *value);

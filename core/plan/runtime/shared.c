@@ -18,13 +18,18 @@ static void lock(void) {
         memset(buckets, 0, sizeof buckets);
 }
 
-SharedValue *shared_find(uint64_t key) {
-    lock();
+static SharedValue *find_locked(uint64_t key) {
     SharedValue *value = buckets[key % BUCKETS];
     while (value && value->key != key)
         value = value->next;
     if (value)
         value->holders++;
+    return value;
+}
+
+SharedValue *shared_find(uint64_t key) {
+    lock();
+    SharedValue *value = find_locked(key);
     spin_unlock(&table_lock);
     return value;
 }
@@ -36,10 +41,16 @@ SharedValue *shared_publish(uint64_t key, Buffer *buffer) {
         return NULL;
     }
     lock();
+    SharedValue *earlier = find_locked(key);
     *value = (SharedValue){key, buffer, 1, buckets[key % BUCKETS]};
-    buckets[key % BUCKETS] = value;
+    if (!earlier)
+        buckets[key % BUCKETS] = value;
     spin_unlock(&table_lock);
-    return value;
+    if (!earlier)
+        return value;
+    release(buffer);
+    free(value);
+    return earlier;
 }
 
 Buffer *shared_buffer(const SharedValue *value) { return value->buffer; }

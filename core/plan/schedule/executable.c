@@ -1,6 +1,7 @@
 #include "core/plan/schedule/executable.h"
 
 #include "base/hash.h"
+#include "core/tensor/original.h"
 
 static int scratch_value(Ir *ir, Role role, Device *device, size_t bytes) {
     return bytes ? ir_add_value(ir, (Value){role, device, bytes}) : NO_VALUE;
@@ -38,6 +39,7 @@ static void add_to_recipe(Action *action, const Step *step, int first_use) {
         return;
     const int input = job_weights(&step->job);
     action->weights[action->weight_count++] = first_use + input;
+    action->dense_weight_bytes = dense_bytes(&step->job.views[input]);
     action->recipe =
         hash_bytes(&step->job.views[input], sizeof(View), mix_bits(action->recipe) ^ action->kernel->packing);
 }
@@ -130,8 +132,8 @@ Executable *executable_build(Scope *scope, Ir *ir) {
         if (!ARRAY_PUSH(&executable->values, value))
             ir_check(ir, out_of_memory());
     }
-    const bool built = scope_check(scope, retain(ir->error)) &&
-                       scope_check(scope, lay_out_arena(executable, ir, step_of_action)) &&
-                       scope_check(scope, order_actions(executable));
+    const bool built =
+        scope_check(scope, retain(ir->error)) && scope_check(scope, lay_out_arena(executable, ir, step_of_action)) &&
+        scope_check(scope, find_sources_of_packing(executable)) && scope_check(scope, order_actions(executable));
     return built ? executable : NULL;
 }

@@ -17,6 +17,8 @@ typedef struct {
     JobKind kind;                         // of its first step
     uint64_t recipe;                      // a hash of how it derives its outputs, or packs its weights
     int weights[MAX_CHAIN], weight_count; // which of its uses it packs
+    size_t dense_weight_bytes;            // of the last of those: see dense_bytes()
+    int packed_by; // of a hoisted action whose results are transient: the action that they are for. Otherwise -1
 
     int graph_count; // on the first action of a run that is launched as one: the length of that run
     int first_wait, wait_count;
@@ -72,6 +74,7 @@ typedef struct {
 // The parts of executable_build().
 StepGroup group_from(Ir *ir, int position); // the caller owns the kernel
 bk_error *lay_out_arena(Executable *executable, const Ir *ir, const int *step_of_action);
+bk_error *find_sources_of_packing(Executable *executable);
 bk_error *order_actions(Executable *executable);
 void describe_step(const Step *step, Action *action, Text *text);
 

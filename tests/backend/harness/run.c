@@ -64,6 +64,8 @@ static Stage stage_new(const Trial *trial, bool misalign) {
     void *packed = place(&stage.blocks[count + 1], NULL, kernel->packed_bytes, 0);
     if (kernel->packed_bytes)
         must(kernel->pack(kernel, stage.args[1].pointer, packed));
+    if (kernel->packed_suffices)
+        stage.args[1].pointer = NULL;
     stage.launch = (Launch){.args = stage.args, .workspace = workspace, .packed = kernel->packed_bytes ? packed : NULL};
     return stage;
 }
@@ -92,11 +94,25 @@ static bk_error *run_and_wait(const Kernel *kernel, const Launch *launch, int ti
     return test_device()->backend->synchronize(test_device());
 }
 
+// Weights with gaps between them are never unpacked.
+static bool unpacks_exactly(const Trial *trial, const void *packed) {
+    const Buffer *weights = &trial->buffers[1];
+    if (!trial->kernel->unpack || weights->count != view_elements(&trial->job.views[1]))
+        return true;
+    char *unpacked = poisoned(buffer_bytes(weights));
+    trial->kernel->unpack(trial->kernel, packed, buffer_origin(weights, unpacked));
+    const bool exact = memcmp(unpacked, buffer_start(weights, weights->values), buffer_bytes(weights)) == 0;
+    free(unpacked);
+    return exact;
+}
+
 bk_error *trial_run(Trial *trial) {
     if (!trial->kernel)
         return fail(BK_ERROR_UNSUPPORTED, "the backend declined the job");
     Stage stage = stage_new(trial, true);
     bk_error *error = run_and_wait(trial->kernel, &stage.launch, 1);
+    if (!error && !unpacks_exactly(trial, stage.launch.packed))
+        error = fail(BK_ERROR_DEVICE, "unpacking did not give the weights back");
     const char *damaged = stage_free(&stage, trial);
     if (!damaged)
         return error;

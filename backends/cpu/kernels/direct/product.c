@@ -277,6 +277,10 @@ static bk_error *pack_product(const Kernel *kernel, const void *weights, void *p
     return NULL;
 }
 
+static void unpack_product(const Kernel *kernel, const void *packed, void *weights) {
+    unpack_all_weights(&((const Product *)kernel)->plan, packed, weights);
+}
+
 // Covers all that decides the packed form of one view.
 static uint64_t packing_identity(const ProductPlan *plan) {
     const Gather *gather = &plan->gather;
@@ -321,6 +325,8 @@ static void lay_out(Product *product) {
     product->workers_at = reserve_bytes(total, MAX(1, (size_t)plan->threads * product->worker_bytes));
     if (plan->packing == PACK_ONCE) {
         product->kernel.pack = pack_product;
+        product->kernel.unpack = packs_every_weight(plan) ? unpack_product : NULL;
+        product->kernel.packed_suffices = true;
         product->kernel.packed_bytes = packed_bytes;
         product->kernel.packing = packing_identity(plan);
     }

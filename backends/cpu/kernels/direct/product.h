@@ -7,6 +7,8 @@
 #define product_new VARIANT(product_new)
 #define pack_weights VARIANT(pack_weights)
 #define pack_all_weights VARIANT(pack_all_weights)
+#define packs_every_weight VARIANT(packs_every_weight)
+#define unpack_all_weights VARIANT(unpack_all_weights)
 
 typedef enum {
     PACK_ONCE,  // by Kernel.pack
@@ -80,3 +82,6 @@ static inline int64_t correction_offset(const ProductPlan *plan, const Panel *pa
 }
 
 void pack_all_weights(const ProductPlan *plan, const void *weights, real *packed);
+// Taps that meet only padding are left out. If none is, the second undoes packing.
+bool packs_every_weight(const ProductPlan *plan);
+void unpack_all_weights(const ProductPlan *plan, const real *packed, void *weights);

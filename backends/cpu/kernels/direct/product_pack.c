@@ -129,3 +129,56 @@ void pack_all_weights(const ProductPlan *plan, const void *weights, real *packed
     if (plan->gather.options.zero_point)
         parallel_for(threads, plan->gather.problem.groups * plan->group_panels, find_corrections, &packer);
 }
+
+// ---- Unpacking ----
+
+bool packs_every_weight(const ProductPlan *plan) {
+    const Gather *gather = &plan->gather;
+    int64_t taps = 0;
+    for (const Phase *phase = gather->phases; phase < gather->phases + gather->phase_count; phase++)
+        taps += phase->tap_count;
+    return taps == gather->problem.taps && !gather->problem.bundled;
+}
+
+ALWAYS_INLINE void copy_elements(int size, char *to, int64_t to_step, const char *from, int64_t from_step,
+                                 int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        memcpy(to + i * to_step, from + i * from_step, (size_t)size);
+}
+
+// A step of the depth holds `lanes` source channels for each column in turn. A byte that was widened comes first.
+static void unpack_tap(const ProductPlan *plan, const Panel *panel, int64_t tap, const real *from, char *weights) {
+    enum { STEPS_IN_CACHE = 64 };
+    const Problem *problem = &plan->gather.problem;
+    const int size = dtype_size(microkernel_of(plan)->stored);
+    const int64_t lanes = plan->gather.options.lanes, slot = packed_size(microkernel_of(plan));
+    const int64_t row_bytes = panel->row * (int64_t)sizeof(real);
+    const int64_t step = lanes * problem->weight_strides.source_channel * size;
+    for (int64_t first = 0; first < problem->source_channels; first += STEPS_IN_CACHE * lanes) {
+        const int64_t channels = MIN(STEPS_IN_CACHE * lanes, problem->source_channels - first);
+        for (int64_t j = 0; j < panel->columns; j++)
+            for (int64_t lane = 0; lane < MIN(lanes, channels); lane++) {
+                char *to = weights + weight_offset(problem, panel->group, tap, first + lane, panel->column + j) * size;
+                const char *start = (const char *)from + first / lanes * row_bytes + (j * lanes + lane) * slot;
+                const int64_t count = divide_up(channels - lane, lanes);
+                if (size == 1)
+                    copy_elements(1, to, step, start, row_bytes, count);
+                else if (size == 2)
+                    copy_elements(2, to, step, start, row_bytes, count);
+                else
+                    copy_elements(sizeof(real), to, step, start, row_bytes, count);
+            }
+    }
+}
+
+void unpack_all_weights(const ProductPlan *plan, const real *packed, void *weights) {
+    const Gather *gather = &plan->gather;
+    const int64_t tap_depth = divide_up(gather->problem.source_channels, gather->options.lanes);
+    for (int64_t index = 0; index < gather->problem.groups * plan->group_panels; index++) {
+        const Panel panel = panel_at(plan, index);
+        for (const Phase *phase = gather->phases; phase < gather->phases + gather->phase_count; phase++)
+            for (int64_t i = 0; i < phase->tap_count; i++)
+                unpack_tap(plan, &panel, phase->taps[i],
+                           packed + panel.offset + (phase->depth_before + i * tap_depth) * panel.row, weights);
+    }
+}

@@ -175,6 +175,40 @@ void pack_filters(const Scheme *scheme, const real *weights, real *packed) {
     parallel_for(scheme->threads, filter_tasks(scheme), prepare_filters_task, &run);
 }
 
+static Filters packed_patch(const Scheme *scheme, const real *packed, Patch patch) {
+    const int64_t width = round_up(patch.columns, LANES);
+    const int64_t index =
+        patch.column / scheme->outputs.block * channel_blocks(&scheme->inputs) + patch.row / scheme->inputs.block;
+    return (Filters){(real *)packed + index * packed_block(scheme), patch.rows, width, width, patch.rows * width};
+}
+
+void unpack_filters(const Scheme *scheme, const real *packed, real *weights) {
+    for (int64_t output_block = 0; output_block < channel_blocks(&scheme->outputs); output_block++)
+        for (int64_t input_block = 0; input_block < channel_blocks(&scheme->inputs); input_block++) {
+            const Patch patch = patch_at(scheme, input_block, output_block);
+            int64_t column_stride;
+            const Filters from = packed_patch(scheme, packed, patch);
+            const Filters to = filters_in_place(scheme, weights, patch, &column_stride);
+            for (int64_t tap = 0; tap < scheme_taps(scheme); tap++)
+                transpose_block(to.data + tap * to.tap_stride, column_stride, from.data + tap * from.tap_stride,
+                                from.row_stride, patch.rows, patch.columns);
+        }
+}
+
+void panel_from_packed(const Scheme *scheme, const real *packed, Block columns, real *panel) {
+    const int64_t taps = scheme_taps(scheme), width = round_up(columns.channels, LANES);
+    for (int64_t input_block = 0; input_block < channel_blocks(&scheme->inputs); input_block++)
+        for (int64_t j = 0; j < width; j += LANES) {
+            const Patch patch = patch_at(scheme, input_block, (columns.channel + j) / scheme->outputs.block);
+            const Filters from = packed_patch(scheme, packed, patch);
+            const real *column = from.data + columns.channel + j - patch.column;
+            for (int64_t tap = 0; tap < taps; tap++)
+                for (int64_t i = 0; i < patch.rows; i++)
+                    vec_store(panel + (tap * scheme->inputs.count + patch.row + i) * width + j,
+                              vec_load(column + tap * from.tap_stride + i * from.row_stride));
+        }
+}
+
 // ---- Tiles ----
 
 static real *scratch_of(const Run *run, int worker) { return (real *)scratch_of_worker(run->scratch, worker); }

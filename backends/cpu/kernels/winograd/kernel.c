@@ -9,7 +9,7 @@
 #include "backends/cpu/kernels/winograd/redo.h"
 #include "base/hash.h"
 
-enum { OFFERS = 3, RESULT = 2, WHEREVER_POSSIBLE = 2 };
+enum { OFFERS = 3, RESULT = 2, WHEREVER_POSSIBLE = 2, MOST_ARGS = JOB_MAX_VIEWS + OFFERS * MAP_MAX_OPERANDS };
 
 typedef struct {
     Kernel kernel;
@@ -22,7 +22,9 @@ typedef struct {
     size_t fusion_offsets[OFFERS], image_offset, filters_offset, staging_offset, marks_offset, scheme_offset;
     bool converts_result, keeps_result; // the latter: whole in the workspace, since its tiles overlap
     size_t result_offset;
-    int64_t packed_count; // the scheme's. The folded filters follow
+    int64_t packed_count;   // the scheme's. The folded filters follow
+    size_t unpacked_offset; // after the direct kernel's workspace
+    int arg_count;
 } Winograd;
 
 static void destroy(void *object) {
@@ -50,6 +52,10 @@ static bk_error *pack(const Kernel *kernel, const void *weights, void *packed) {
     return NULL;
 }
 
+static void unpack(const Kernel *kernel, const void *packed, void *weights) {
+    unpack_filters(&((const Winograd *)kernel)->scheme, packed, weights);
+}
+
 static Source source_of(const Winograd *self, const Launch *launch, const FusionRun *const *offers, int view) {
     const Source source = {launch->args[view].pointer, offers[view], in_workspace(launch, self->staging_offset)};
     if (view != self->folded_view)
@@ -70,7 +76,7 @@ static bool convolve(const Winograd *self, const Launch *launch, const FusionRun
     Operands operands = {.input = source_of(self, launch, offers, 0),
                          .output =
                              self->folded_view == RESULT ? (Sink){in_workspace(launch, self->image_offset)} : result,
-                         .weights = launch->args[1].pointer,
+                         .weights = self->kernel.packed_suffices ? NULL : launch->args[1].pointer,
                          .packed = self->scheme.constant_weights ? launch->packed : NULL,
                          .workspace = in_workspace(launch, self->scheme_offset),
                          .marks = clear_marks(self, launch)};
@@ -101,6 +107,16 @@ static bool find_weight_grad(const Winograd *self, const Launch *launch, const F
     return true;
 }
 
+static bk_error *run_directly(const Winograd *self, const Launch *launch) {
+    Arg args[MOST_ARGS];
+    memcpy(args, launch->args, (size_t)self->arg_count * sizeof *args);
+    if (self->kernel.packed_suffices) {
+        args[1].pointer = in_workspace(launch, self->unpacked_offset);
+        unpack(&self->kernel, launch->packed, args[1].pointer);
+    }
+    return self->direct->run(self->direct, &(Launch){.args = args, .workspace = launch->workspace});
+}
+
 static bk_error *run(const Kernel *kernel, const Launch *launch) {
     const Winograd *self = (const Winograd *)kernel;
     const FusionRun *offers[OFFERS];
@@ -108,7 +124,7 @@ static bk_error *run(const Kernel *kernel, const Launch *launch) {
         offers[i] = fusion_begin(self->fusions[i], launch->args, in_workspace(launch, self->fusion_offsets[i]));
     // The transforms spread a NaN over its tile and make NaN of infinities, but cannot hide either.
     if (!(self->scheme.kind == JOB_CONV_WEIGHT_GRAD ? find_weight_grad : convolve)(self, launch, offers))
-        return self->direct->run(self->direct, &(Launch){.args = launch->args, .workspace = launch->workspace});
+        return run_directly(self, launch);
     fusion_end(offers[EPILOGUE]);
     return NULL;
 }
@@ -226,7 +242,14 @@ static bk_error *complete(Winograd *self, const Job *job) {
     self->marks_offset = reserve_bytes(&bytes, mark_count(scheme) * sizeof(Mark));
     const int64_t redo = (gradient ? redo_taps_workspace : redo_tiles_workspace)(scheme);
     self->scheme_offset = reserve_bytes(&bytes, MAX(memory.workspace, redo) * sizeof(real));
-    self->kernel.workspace_bytes = MAX(bytes, self->direct->workspace_bytes);
+    size_t direct_bytes = self->direct->workspace_bytes;
+    if (memory.packed && job->kind == JOB_CONV && !scheme->whole_filters && self->folded_view < 0) {
+        self->kernel.packed_suffices = true;
+        self->kernel.unpack = unpack;
+        self->unpacked_offset = reserve_bytes(&direct_bytes, (size_t)view_bytes(&job->views[1]));
+    }
+    self->kernel.workspace_bytes = MAX(bytes, direct_bytes);
+    self->arg_count = job_arg_count(job);
     self->kernel.run = run;
     if (memory.packed) {
         self->packed_count = memory.packed;

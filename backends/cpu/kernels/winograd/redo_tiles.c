@@ -37,6 +37,10 @@ static void pack_panel(const Run *run, Block block, real *panel) {
     const Scheme *scheme = run->scheme;
     const int64_t taps = scheme_taps(scheme), inputs = scheme->inputs.count, outputs = scheme->outputs.count;
     const real *weights = run->operands->weights;
+    if (!weights) {
+        panel_from_packed(scheme, run->operands->packed, block, panel);
+        return;
+    }
     if (scheme->kind == JOB_CONV) {
         gemm_pack_panel(panel, weights + block.channel * taps * inputs, taps * inputs, block.channels, 1,
                         taps * inputs);

@@ -6,6 +6,8 @@
 #define choose_scheme VARIANT(choose_scheme)
 #define convolution_memory VARIANT(convolution_memory)
 #define pack_filters VARIANT(pack_filters)
+#define unpack_filters VARIANT(unpack_filters)
+#define panel_from_packed VARIANT(panel_from_packed)
 #define run_convolution VARIANT(run_convolution)
 #define weight_grad_memory VARIANT(weight_grad_memory)
 #define run_weight_grad VARIANT(run_weight_grad)
@@ -122,7 +124,7 @@ typedef struct {
 typedef struct {
     Source input, other;
     Sink output;
-    real *weights;
+    real *weights; // null if `packed` stands in for them
     const real *packed;
     real *workspace;
     Mark *marks; // `mark_count` of them, all clear
@@ -139,6 +141,10 @@ static inline int64_t mark_count(const Scheme *scheme) {
 Memory convolution_memory(const Scheme *scheme, bool has_prologue);
 void pack_filters(const Scheme *scheme, const real *weights, real *packed);
 bool run_convolution(const Scheme *scheme, const Operands *operands);
+
+// Both need a convolution whose packed filters are only reordered: they are not `whole_filters`.
+void unpack_filters(const Scheme *scheme, const real *packed, real *weights);
+void panel_from_packed(const Scheme *scheme, const real *packed, Block columns, real *panel);
 
 Memory weight_grad_memory(const Scheme *scheme, bool has_prologue);
 bool run_weight_grad(const Scheme *scheme, const Operands *operands);
