@@ -186,6 +186,13 @@ bk_error *gpu_prepare(Device *device, const Job *job, Kernel **kernel) {
     return NULL;
 }
 
+bk_error *gpu_prepare_chain(Device *device, const Job *jobs, int count, int *taken, Kernel **kernel) {
+    ON_GPU((Gpu *)device);
+    *kernel = NULL;
+    *taken = MIN(count, 2);
+    return gpu_prepare_pair((Gpu *)device, &jobs[0], &jobs[1], kernel);
+}
+
 bk_error *gpu_accepts(Device *device, const Job *job, bool *accepted) {
     ON_GPU((Gpu *)device);
     *accepted = false;
@@ -221,6 +228,7 @@ BK_API const Backend bk_plugin_backend = {
     .has_fault = gpu_has_fault,
     .prepare = gpu_prepare,
     .accepts = gpu_accepts,
+    .prepare_chain = gpu_prepare_chain,
     .measure_peaks = gpu_measure_peaks,
     .stream = gpu_stream,
     .order = gpu_order,

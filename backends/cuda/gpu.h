@@ -85,6 +85,7 @@ void describe_card(const Gpu *gpu, Text *description);
 // Sets up what preparing kernels needs, once the properties are filled in.
 bk_error *gpu_init_planning(Gpu *gpu);
 bk_error *gpu_prepare(Device *device, const Job *job, Kernel **kernel);
+bk_error *gpu_prepare_chain(Device *device, const Job *jobs, int count, int *taken, Kernel **kernel);
 bk_error *gpu_accepts(Device *device, const Job *job, bool *accepted);
 bk_error *gpu_measure_peaks(Device *device, DType dtype, const JobModes *modes, Peaks *peaks);
 

@@ -28,6 +28,8 @@ int64_t best_columns(int64_t count, int64_t fewest, int64_t most, int threads);
 bk_error *gpu_prepare_product(Gpu *gpu, const Job *job, Kernel **kernel);
 // Does not ask cuDNN or cuBLASLt, whose engines take long to plan and time.
 bk_error *gpu_accepts_product(Gpu *gpu, const Job *job, bool *accepted);
+// A convolution and the job that takes its result. It declines unless one kernel for both is faster.
+bk_error *gpu_prepare_pair(Gpu *gpu, const Job *job, const Job *next, Kernel **kernel);
 
 // ---- The table of kinds ----
 
@@ -80,6 +82,8 @@ typedef struct {
 
 // cuDNN or cuBLASLt, with copies before it and the epilogue after it where it needs them. Takes no prologue.
 bk_error *gpu_prepare_library(Gpu *gpu, const Job *job, Kernel **kernel);
+// The same convolution with more channels, as `gpu_prepare_product` makes it. Both x and y have over FEW_CHANNELS.
+bk_error *gpu_prepare_padded(Gpu *gpu, const Job *job, Kernel **kernel);
 bool library_knows_epilogue(const Job *job);
 
 // Takes over `first`, and gives a kernel that moves on to the tuned job's if it is run often.
@@ -97,10 +101,13 @@ bk_error *gpu_prepare_cublas(Gpu *gpu, const Job *job, const LibraryEpilogue *fu
 // it cannot do, or for which it has too few tilings.
 bk_error *gpu_prepare_depthwise(Gpu *gpu, const Job *job, int config, Kernel **kernel);
 bk_error *gpu_prepare_gemm(Gpu *gpu, const Job *job, int config, Kernel **kernel);
+bk_error *gpu_prepare_by_strips(Gpu *gpu, const Job *job, int config, Kernel **kernel);
 bk_error *gpu_prepare_halo(Gpu *gpu, const Job *job, int config, Kernel **kernel);
 bk_error *gpu_prepare_linear(Gpu *gpu, const Job *job, int config, Kernel **kernel);
 bk_error *gpu_prepare_by_rows(Gpu *gpu, const Job *job, int config, Kernel **kernel);
 bk_error *gpu_prepare_by_columns(Gpu *gpu, const Job *job, int config, Kernel **kernel);
+// A convolution and the max pooling of its result, in one kernel. It may decline too.
+bk_error *gpu_prepare_pooled_gemm(Gpu *gpu, const Job *job, const Job *pool, Kernel **kernel);
 
 // How many blocks fit on one processor at once, given what each of them takes.
 static inline int resident_blocks(const Gpu *gpu, int shared_bytes, int registers) {

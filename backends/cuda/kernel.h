@@ -38,6 +38,7 @@ typedef struct {
     Text definitions;     // go between the prelude and the template
     const char *template; // one of sources.h
     int arg_count;
+    int first_arg; // of the job whose offers are being emitted: 0 unless it follows another in a chain
     Sizes sizes;
     unsigned grid[3], threads, shared_bytes; // an extent of 0 is 1
     size_t workspace_bytes;

@@ -109,6 +109,7 @@ static void check_kinds_of_kernel(Gpu *gpu, Case *const *cases, int count) {
                                             "map several f16",
                                             "row map norm gradient bf16 of 768",
                                             "conv stem f32 tf32",
+                                            "weight grad first 7x7 bf16 tuned masked",
                                             "conv 3x3 f16 tuned",
                                             "weight grad stem bf16 tuned",
                                             "conv depthwise bf16 tuned normalised"};
@@ -144,6 +145,29 @@ static void check_convolutions(Gpu *gpu, Case *const *cases, int count) {
         release(kernel);
     }
     tap_ok(!failed, "sm_%d: cuDNN plans %d convolutions", gpu->architecture, planned);
+}
+
+static void check_pooled_convolution(Gpu *gpu) {
+    Job jobs[] = {window_job(JOB_CONV, BK_F16, &(Geometry){2, 4, 1, 20, .extent = {28, 28}, .size = {5, 5}}),
+                  window_job(JOB_MAX_POOL, BK_F16, &(Geometry){2, 4, 20, .extent = {24, 24}, .size = {2, 2}, .stride = {2, 2}})};
+    Kernel *kernel;
+    int taken;
+    must(gpu_prepare_chain(&gpu->device, jobs, COUNT_OF(jobs), &taken, &kernel));
+    if (kernel)
+        must(generated_ready(kernel));
+    tap_ok((kernel != NULL) == has_tensor_cores(gpu, BK_F16), "sm_%d: a convolution and its pooling are %s",
+           gpu->architecture, kernel ? kernel->algorithm : "two kernels");
+    release(kernel);
+}
+
+// Too large for the reference backend, so tests/gpu runs it.
+static void check_padded_convolutions(Gpu *gpu) {
+    static Case padded = {"padded channels"};
+    for (JobKind kind = JOB_CONV; kind <= JOB_CONV_WEIGHT_GRAD; kind++) {
+        padded.job = window_job(kind, BK_F16, &(Geometry){2, 64, 75, 150, 3, .extent = {25, 18}, .size = {3, 3}});
+        padded.job.modes.tune = true;
+        check_cases(gpu, (Case *[]){&padded}, 1);
+    }
 }
 
 static size_t claimed_version;
@@ -218,6 +242,8 @@ int main(int argument_count, char **arguments) {
     if (!is_old) {
         describe(&hopper, &h100);
         check_cases(&hopper, cases, count);
+        check_pooled_convolution(&hopper);
+        check_padded_convolutions(&hopper);
         check_refusals(&hopper);
         check_faulty_versions(&hopper);
     }
@@ -226,6 +252,8 @@ int main(int argument_count, char **arguments) {
             continue;
         describe(&others[i], &other_cards[i]);
         check_kinds_of_kernel(&others[i], cases, count);
+        check_pooled_convolution(&others[i]);
+        check_padded_convolutions(&others[i]);
         check_convolutions(&others[i], cases, count);
     }
     return tap_done();

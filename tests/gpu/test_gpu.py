@@ -1,5 +1,6 @@
 """What only a GPU has: its caches, its memory, its modes, and tensors too large for 32-bit offsets."""
 
+import copy
 import tempfile
 from pathlib import Path
 
@@ -34,6 +35,79 @@ TRAINING = """
 def need_gpu():
     if not tap.DEVICE.startswith("cuda"):
         tap.skip("runs with BRIKI_DEVICE=cuda")
+
+
+POOLED = {
+    "digits": (lambda: nn.Sequential(nn.Conv2d(1, 20, 5), nn.MaxPool2d(2)), (37, 1, 28, 28)),
+    "ragged": (lambda: nn.Sequential(nn.Conv2d(3, 21, 3, 2, 1), nn.SiLU(), nn.MaxPool2d((2, 4))), (5, 3, 45, 38)),
+    "many channels": (lambda: nn.Sequential(nn.Conv2d(20, 50, 5), nn.MaxPool2d(2), nn.ReLU()), (9, 20, 12, 13)),
+    "volume": (lambda: nn.Sequential(nn.Conv3d(1, 32, 3, padding=1), nn.ReLU(), nn.MaxPool3d(2)), (9, 1, 31, 32, 30)),
+    "line": (lambda: nn.Sequential(nn.Conv1d(2, 200, 7), nn.MaxPool1d(16)), (3, 2, 1000)),
+}
+
+
+@tap.each({f"{name} {dtype}": (*case, dtype) for name, case in POOLED.items() for dtype in ("float32", "bfloat16")})
+def test_a_convolution_pools_its_own_result(case):
+    """Small whole numbers make every sum exact, and many maxima equal."""
+    need_gpu()
+    make, shape, dtype = case[0], case[1], getattr(briki, case[2])
+    model, x = make(), briki.randint(-2, 3, shape).float()
+    with briki.no_grad():
+        for parameter in model.parameters():
+            parameter.copy_(briki.randint(-1, 2, parameter.shape))
+    twin, model = copy.deepcopy(model).to("cpu", briki.float64), model.to("cuda", dtype)
+    close = {"rtol": 2**-7 if dtype == briki.bfloat16 else 1e-5, "atol": 1e-6, "equal_nan": True}
+
+    def with_gradient(model, x):
+        y = model(x)
+        return y.detach(), briki.autograd.grad((y[..., 1:] * y[..., :-1].detach().sign()).sum(), model[0].weight)[0]
+
+    if len(model) == 2:  # an activation before the pool would be kept for the gradient
+        compiled = briki.compile(lambda x: with_gradient(model, x))
+        for got, wanted in zip(compiled(x.to("cuda", dtype)), with_gradient(twin, x.to("cpu", briki.float64))):
+            assert briki.allclose(got.to("cpu", briki.float64), wanted, **close)
+        assert "pooled" in compiled.explain(), compiled.explain()
+    x.view(-1)[::1009] = float("nan")
+    compiled = briki.compile(model)
+    with briki.no_grad():
+        got = compiled(x.to("cuda", dtype)).to("cpu", briki.float64)
+        assert briki.allclose(got, twin(x.to("cpu", briki.float64)), **close)
+    assert "pooled" in compiled.explain(), compiled.explain()
+
+
+AWKWARD = {
+    "7x7 over colours": ((3, 64, 7, 2, 3), (24, 3, 190, 175)),
+    "3x3 over colours": ((3, 32, 3, 2, 1), (24, 3, 190, 175)),
+    "9x9 to colours": ((64, 3, 9, 1, 4), (12, 64, 90, 95)),
+    "both odd": ((19, 37, 5, 1, 2), (40, 19, 51, 38)),
+    "odd inputs": ((75, 64, 3, 1, 1), (40, 75, 25, 18)),
+    "odd outputs": ((64, 75, 3, 2, 1), (40, 64, 45, 38)),
+    "odd groups": ((75, 150, 3, 2, 1, 1, 3), (127, 75, 25, 18)),
+}
+
+
+@tap.each({f"{name}, {form}": (*case, form) for name, case in AWKWARD.items() for form in ("tuned", "deterministic")})
+def test_large_convolutions_of_awkward_channels(case):
+    """Sums of small whole numbers are exact in f32, so each result is the CPU's, rounded to bf16."""
+    need_gpu()
+    (inputs, outputs, size, *window), shape, form = case
+    groups = window[3] if len(window) > 3 else 1
+    x, weight = briki.randint(-1, 2, shape).float(), briki.randint(-1, 2, (outputs, inputs // groups, size, size)).float()
+
+    def passes(x, weight):
+        x, weight = x.detach().requires_grad_(inputs > 4), weight.detach().requires_grad_()
+        y = F.conv2d(x, weight, None, *window)
+        y.backward(y.detach().sign())
+        return [y.detach().relu(), weight.grad, *([x.grad] if inputs > 4 else [])]
+
+    briki.use_deterministic_algorithms(form == "deterministic")
+    try:
+        found = briki.compile(passes)(x.to("cuda", briki.bfloat16), weight.to("cuda", briki.bfloat16))
+    finally:
+        briki.use_deterministic_algorithms(False)
+    briki.backends.cpu.winograd = False
+    for got, exact in zip(found, passes(x, weight)):
+        assert briki.allclose(got.cpu().float(), exact, rtol=2**-8, atol=0)
 
 
 def test_a_deterministic_run_repeats_whatever_the_cache_holds():

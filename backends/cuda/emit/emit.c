@@ -184,7 +184,7 @@ static void write_apply(Emitter *e) {
         else
             WRITE("{ %s y[LANES]; EACH(i, LANES) y[i] = %s; y%d.set(y); }\n", cuda_type(value->lane),
                   value_text(e, output->value).chars, i);
-        if (e->walk->role == ROLE_PROLOGUE)
+        if (e->walk->role == ROLE_PROLOGUE || e->walk->role == ROLE_LINK)
             WRITE("return y%d;\n", i);
         else
             write_access(e, i, name("y%d", i).chars, "in.at", "store", "scatter");

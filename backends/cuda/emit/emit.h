@@ -16,6 +16,7 @@ typedef enum {
     ROLE_MAP,
     ROLE_PROLOGUE,
     ROLE_EPILOGUE, // the kernel sets `in.x0`
+    ROLE_LINK,     // an epilogue that hands its output on, as a prologue does
     ROLE_ROWS,
 } MapRole;
 

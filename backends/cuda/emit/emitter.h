@@ -41,7 +41,9 @@ static inline int64_t stride_of(const Emitter *e, int operand, int axis) {
 }
 
 // Whether the kernel hands this operand over in registers.
-static inline bool is_fed(const Emitter *e, int operand) { return e->walk->role == ROLE_EPILOGUE && operand == 0; }
+static inline bool is_fed(const Emitter *e, int operand) {
+    return (e->walk->role == ROLE_EPILOGUE || e->walk->role == ROLE_LINK) && operand == 0;
+}
 
 static inline int operand_varies(const Emitter *e, int operand) {
     int varies = is_fed(e, operand) ? BY_LANE | BY_LOOP : stride_of(e, operand, e->last) ? BY_LANE : 0;

@@ -43,7 +43,7 @@ static void emit_offer(Recipe *recipe, const Job *job, const Map *offer, int fir
     copy.operands[0].alignment = copy.operands[1].alignment = (uint8_t)view->alignment;
     const Map *map = offer ? offer : &copy;
     for (int i = 0; i < map_operand_count(map); i++)
-        walk.args[i] = offer ? first_arg + i : view_index;
+        walk.args[i] = recipe->first_arg + (offer ? first_arg + i : view_index);
     walk.fixed[walk.fixed_count++] = 1;
     walk.looped[walk.looped_count++] = 0;
     emit_map(&recipe->definitions, map, &walk);
@@ -52,6 +52,12 @@ static void emit_offer(Recipe *recipe, const Job *job, const Map *offer, int fir
 void emit_prologue(Recipe *recipe, const Job *job, int input, const char *name, int lanes) {
     emit_offer(recipe, job, job->prologues[input], job_offer_args(job, input), input,
                (Walk){.name = name, .role = ROLE_PROLOGUE, .lanes = lanes});
+}
+
+void emit_link(Recipe *recipe, const Job *job, int lanes) {
+    emit_offer(recipe, job, job->epilogue, job_offer_args(job, 2), job_input_count(job),
+               (Walk){.name = "Link", .role = ROLE_LINK, .lanes = lanes});
+    recipe->first_arg += job_arg_count(job);
 }
 
 int loaded_streams(const Map *offer) {

@@ -34,31 +34,18 @@ KERNEL(1) {
             epilogue.centre();
             Epilogue::Loaded out;
             epilogue.load(out, pixel);
-            Lane<T> best[LANES];
-            int best_tap[LANES];
-            EACH(i, LANES) best[i] = Max<Lane<T>>().value, best_tap[i] = 0;
-            bool empty = true;
+            Maxima<T, LANES> maxima;
 #pragma unroll 1
             for (int first = 0; first < TAPS; first += CHUNK) {
                 Prologue::Loaded in[CHUNK];
                 EACH(t, CHUNK) if (const offset source = source_of(pixel, first + t); source >= 0)
                     prologue.load(in[t], source);
-                EACH(t, CHUNK) if (source_of(pixel, first + t) >= 0) {
-                    const auto x = prologue.apply(in[t]);
-                    EACH(i, LANES) if (const auto value = x.get(i); empty || value > best[i] || value != value) {
-                        best[i] = value;
-                        best_tap[i] = first + t;
-                    }
-                    empty = false;
-                }
+                EACH(t, CHUNK) if (source_of(pixel, first + t) >= 0) maxima.add(prologue.apply(in[t]), first + t);
             }
-            out.x0.set(best);
+            out.x0.set(maxima.values);
             epilogue.apply(out);
-            if (KEEPS_TAPS) {
-                Vec<Tap, LANES> taps;
-                taps.set(best_tap);
-                taps.store(address<Tap>(words.at[2]) + (pixel * VECTORS + vector) * LANES);
-            }
+            if (KEEPS_TAPS)
+                maxima.store_taps(address<Tap>(words.at[2]) + (pixel * VECTORS + vector) * LANES);
         }
     }
     epilogue.finish(Fold{ROWS, COLUMNS, row, column, blockIdx.y, blockIdx.x, gridDim.x, words.at}, VECTORS, PIXELS);

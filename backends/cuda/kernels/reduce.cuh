@@ -41,6 +41,24 @@ template <class L, bool largest> struct Extreme {
 template <class L> using Max = Extreme<L, true>;
 template <class L> using Min = Extreme<L, false>;
 
+// Max pooling of a vector of channels: the first of equal values wins, and the last NaN.
+template <class T, int N> struct Maxima {
+    Lane<T> values[N];
+    int taps[N] = {};
+    bool is_empty = true;
+    INLINE Maxima() { EACH(i, N) values[i] = Max<Lane<T>>().value; }
+    INLINE void add(const Vec<T, N> &x, int tap) {
+        EACH(i, N) if (const auto value = x.get(i); is_empty || value > values[i] || value != value)
+            values[i] = value, taps[i] = tap;
+        is_empty = false;
+    }
+    template <class Tap> INLINE void store_taps(Tap *to) const {
+        Vec<Tap, N> narrow;
+        narrow.set(taps);
+        narrow.store(to);
+    }
+};
+
 // Whether to centre an accumulator that has taken `count` values, and was last centred after `centred`. Its shift stays
 // the mean of about an eighth of its values or more, so no outlier makes the deviations much larger than they need be.
 INLINE bool is_due_for_centring(int count, int centred) { return count >= 8 && count >= min(8 * centred, centred + 64); }

@@ -11,7 +11,7 @@ enum {
     DEEPEST_HALO = 2400,
 };
 // Numbers of multiplications. An eager job with fewer than the first is never tuned.
-enum { WORTH_WARMING = 1 << 24, SMALL_PRODUCT = 1 << 26, LARGE_PRODUCT = 1 << 30 };
+enum { WORTH_WARMING = 1 << 24, SMALL_PRODUCT = 1 << 26, WORTH_PADDING = 1 << 28, LARGE_PRODUCT = 1 << 30 };
 // Numbers of elements, and of output times input channels.
 enum { LARGE_OUTPUT = 1 << 22, SMALL_FILTER = 64 * 64 };
 
@@ -20,11 +20,11 @@ typedef struct {
     int count;
 } Candidates;
 
-// The libraries pad channels that do not fill 16 bytes, with extra passes over memory.
+// The libraries are slow on channels that do not fill 16 bytes.
 static bool has_unaligned_channels(const Job *job) {
     const View *w = conv_views(job).w;
     const int lanes = 16 / dtype_size(w->dtype);
-    return job->kind != JOB_MATMUL && (w->shape[0] % lanes || w->shape[1] % lanes);
+    return job->kind != JOB_MATMUL && (w->shape[0] / job->window.groups % lanes || w->shape[1] % lanes);
 }
 
 static int64_t depth_of(const Job *job) {
@@ -48,12 +48,20 @@ static bool gemm_has_a_chance(const Job *job) {
     return depth_of(job) <= DEEPEST_GEMM && (job->kind != JOB_MATMUL || multiplications(job) < LARGE_PRODUCT);
 }
 
+// Whether padding the channels may cost less than gathering them.
+static bool is_worth_padding(const Job *job) {
+    const View *w = conv_views(job).w;
+    return job->modes.tune && has_unaligned_channels(job) && !job_has_prologue(job) && w->dtype != BK_F64 &&
+           !is_full_f32(job) && MIN(w->shape[0] / job->window.groups, w->shape[1]) > FEW_CHANNELS &&
+           depth_of(job) > WIDEST_GATHER && multiplications(job) >= WORTH_PADDING;
+}
+
 // Whether the own kernels that were found need no timing against the libraries.
 static bool own_kernel_wins(const Job *job) {
     const int64_t depth = depth_of(job);
-    if (job->modes.tune && has_unaligned_channels(job) && depth > WIDEST_GATHER &&
-        multiplications(job) >= LARGE_PRODUCT)
-        return false; // padding the channels may cost less than gathering them
+    if (is_worth_padding(job) || (job->modes.tune && has_unaligned_channels(job) && depth > WIDEST_GATHER &&
+                                  multiplications(job) >= LARGE_PRODUCT))
+        return false;
     if (has_unaligned_channels(job) || (job->kind == JOB_MATMUL && multiplications(job) <= SMALL_PRODUCT))
         return !job->modes.tune || depth <= DEEPEST_GEMM;
     return dtype_size(job->views[0].dtype) == 2 && depth <= SHALLOW && !library_knows_epilogue(job);
@@ -84,14 +92,18 @@ static void drop_candidates(Candidates *candidates) {
 
 // Sets `*is_settled` if the libraries need not be asked.
 static bk_error *find_own(Gpu *gpu, const Job *job, Candidates *candidates, bool *is_settled) {
-    static const Maker specialists[] = {gpu_prepare_depthwise, gpu_prepare_by_columns, gpu_prepare_by_rows};
+    static const Maker specialists[] = {gpu_prepare_depthwise, gpu_prepare_by_columns, gpu_prepare_by_strips,
+                                        gpu_prepare_by_rows};
     for (int i = 0; i < COUNT_OF(specialists); i++) {
         TRY(consider(gpu, job, specialists[i], candidates));
-        if ((*is_settled = candidates->count))
+        *is_settled = job->modes.deterministic || !is_worth_padding(job);
+        if (candidates->count)
             return NULL;
     }
+    if ((*is_settled = job_has_prologue(job)))
+        return consider(gpu, job, gpu_prepare_gemm, candidates);
     // Timings differ from run to run, so a deterministic job never chooses by timing.
-    if ((*is_settled = job_has_prologue(job)) || (job->modes.deterministic && !own_kernel_wins(job)))
+    if (job->modes.deterministic && !own_kernel_wins(job))
         return NULL;
     const bool tune = job->modes.tune;
     if (tune && multiplications(job) > SMALL_PRODUCT)
@@ -111,7 +123,13 @@ static bk_error *find_candidates(Gpu *gpu, const Job *job, Candidates *candidate
     if (is_settled)
         return NULL;
     Kernel *kernel = NULL;
-    bk_error *error = gpu_prepare_library(gpu, job, &kernel);
+    bk_error *error = is_worth_padding(job) ? gpu_prepare_padded(gpu, job, &kernel) : NULL;
+    if (!error && kernel && (int64_t)kernel->workspace_bytes > job->modes.workspace_limit) {
+        release(kernel);
+        kernel = NULL;
+    }
+    if (!error && !kernel)
+        error = gpu_prepare_library(gpu, job, &kernel);
     if (!error && !job->modes.tune && !job->modes.deterministic && job->kind != JOB_MATMUL &&
         multiplications(job) >= WORTH_WARMING)
         error = warming_new(gpu, job, kernel, &kernel);
@@ -164,4 +182,14 @@ bk_error *gpu_prepare_product(Gpu *gpu, const Job *job, Kernel **kernel) {
                         dtype_name(conv.x->dtype), SHAPE_TEXT(conv.x), SHAPE_TEXT(conv.w),
                         LIST_TEXT(job->window.stride, spatial), LIST_TEXT(job->window.pad_before, spatial),
                         LIST_TEXT(job->window.dilation, spatial), job->window.groups);
+}
+
+bk_error *gpu_prepare_pair(Gpu *gpu, const Job *job, const Job *next, Kernel **kernel) {
+    if (job->kind != JOB_CONV || next->kind != JOB_MAX_POOL)
+        return NULL;
+    // Only where the gemm kernel would take the convolution alone too, without a timing.
+    const View *w = &job->views[1];
+    const bool suits_gemm = has_unaligned_channels(job) && own_kernel_wins(job) && w->shape[0] > FEW_CHANNELS &&
+                            (w->shape[1] > FEW_CHANNELS || depth_of(job) <= WIDEST_GATHER);
+    return suits_gemm && w->rank <= 5 ? gpu_prepare_pooled_gemm(gpu, job, next, kernel) : NULL;
 }

@@ -120,8 +120,8 @@ static void add_row_maps(void) {
 
 // ---- Offers ----
 
-typedef enum { BARE, BIAS_RELU, RESIDUAL_RELU, STATISTICS, NORMALISED, GATED } Offer;
-static const char *const offer_names[] = {"", " bias relu", " residual relu", " statistics", " normalised", " gated"};
+typedef enum { BARE, BIAS_RELU, RESIDUAL_RELU, STATISTICS, NORMALISED, GATED, MASKED } Offer;
+static const char *const offer_names[] = {"", " bias relu", " residual relu", " statistics", " normalised", " gated", " masked"};
 
 static Map offer_map(const View *view, Offer offer) {
     Map map = test_offer(view);
@@ -130,7 +130,7 @@ static Map offer_map(const View *view, Offer offer) {
         value = add_code(&map, CODE_MUL, value, add_input(&map, view->dtype, NULL));
     else if (offer != STATISTICS)
         value = add_code(&map, CODE_ADD, value, add_input(&map, view->dtype, INTS(0, 1)));
-    if (offer == RESIDUAL_RELU)
+    if (offer == RESIDUAL_RELU || offer == MASKED)
         value = add_code(&map, CODE_ADD, value, add_input(&map, view->dtype, NULL));
     test_output(&map, offer == STATISTICS ? value : add_code(&map, CODE_RELU, value, 0), view->dtype, REDUCE_NONE,
                 NULL);
@@ -142,10 +142,11 @@ static Map offer_map(const View *view, Offer offer) {
 static void add_offered(Job job, Offer offer, const char *name) {
     Case *made = add(job, "%s %s %s%s%s%s", job_record(&job)->name, name, dtype_name(job.views[0].dtype),
                      job.modes.tf32 ? " tf32" : "", job.modes.tune ? " tuned" : "", offer_names[offer]);
-    const int input = job.kind == JOB_CONV_WEIGHT_GRAD;
+    const int input = job.kind == JOB_CONV_WEIGHT_GRAD && offer == NORMALISED;
+    const bool is_prologue = offer == NORMALISED || offer == MASKED;
     if (offer)
-        made->maps[0] = offer_map(&job.views[offer == NORMALISED ? input : job_input_count(&job)], offer);
-    if (offer == NORMALISED)
+        made->maps[0] = offer_map(&job.views[is_prologue ? input : job_input_count(&job)], offer);
+    if (is_prologue)
         made->job.prologues[input] = made->maps;
     else if (offer)
         made->job.epilogue = made->maps;
@@ -254,6 +255,34 @@ static void add_linear(void) {
             job.modes.tune = job.modes.deterministic = true;
             add_offered(job, STATISTICS, windowed[i].name);
         }
+}
+
+// Images whose channels are gathered singly. tests/gpu has those that are large enough to take several rounds.
+static void add_first_layers(void) {
+    static const Layer firsts[] = {
+        {"first 7x7", {2, 2, 3, 24, .extent = {70, 55}, .size = {7, 7}, .stride = {2, 2}, .pad = {3, 3}}},
+        {"first volume", {3, 2, 1, 32, .extent = {9, 13, 17}, .size = {3, 3, 3}, .pad = {1, 1, 1}}},
+        {"first 9x9", {2, 3, 3, 136, .extent = {13, 11}, .size = {9, 9}, .pad = {4, 4}}},
+        {"first 3x3", {2, 5, 3, 24, .extent = {31, 40}, .size = {3, 3}, .stride = {2, 2}, .pad = {1, 1}}},
+        {"first line", {1, 2, 2, 20, .extent = {900}, .size = {31}, .stride = {3}, .dilation = {2}, .pad = {-4}}},
+        {"first of 21", {2, 3, 21, 37, .extent = {13, 19}, .size = {3, 3}, .pad = {1, 1}}},
+        {"last dilated", {2, 3, 40, 2, .extent = {21, 26}, .size = {3, 5}, .dilation = {2, 3}, .pad = {1, 4}}},
+    };
+    for (int i = 0; i < 2 * COUNT_OF(firsts); i++) {
+        const Layer *layer = &firsts[i / 2];
+        const bool is_last = layer->geometry.outputs <= FEW_CHANNELS;
+        const DType dtype = i % 2 ? BK_BF16 : i % 4 ? BK_F32 : BK_F16;
+        Job forward = window_job(is_last ? JOB_CONV_DATA_GRAD : JOB_CONV, dtype, &layer->geometry);
+        Job backward = window_job(JOB_CONV_WEIGHT_GRAD, dtype, &layer->geometry);
+        const bool is_first = layer->geometry.inputs <= FEW_CHANNELS;
+        if (i % 2 && is_first)
+            forward.views[0] = backward.views[1] = dense_view(dtype, forward.views[0].rank, forward.views[0].shape);
+        forward.modes.tune = backward.modes.tune = true;
+        add_offered(forward, i % 2 ? STATISTICS : BIAS_RELU, layer->name);
+        add_offered(backward, BARE, layer->name);
+        if (i % 2 && is_first)
+            add_offered(backward, MASKED, layer->name);
+    }
 }
 
 // With enough pixels for tall tiles.
@@ -386,6 +415,7 @@ int make_cases(const char *filter, Case **cases) {
     add_random_numbers();
     add_gelu();
     add_linear();
+    add_first_layers();
     add_tall_depthwise();
     add_attention();
     add_row_maps();
