@@ -8,6 +8,8 @@ static void note_fork(void) { generation++; }
 
 __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, note_fork); }
 
+unsigned process_generation(void) { return generation; }
+
 bool spin_lock(SpinLock *lock) {
     unsigned holder;
     while ((holder = atomic_exchange_explicit(&lock->holder, generation, memory_order_acquire)) == generation)

@@ -16,6 +16,9 @@ typedef struct {
     pthread_mutex_t mutex;
 } Mutex;
 
+// Grows in the child of each fork.
+unsigned process_generation(void);
+
 // Both give false if the lock was taken over, so that what it guards may be half changed.
 bool spin_lock(SpinLock *lock);
 bool mutex_lock(Mutex *mutex);

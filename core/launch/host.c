@@ -4,6 +4,7 @@
 
 #include "core/launch/elementwise.h"
 #include "core/launch/placement.h"
+#include "core/tensor/claims.h"
 #include "core/tensor/observer.h"
 
 // A plan takes a plain number as an input of each run, and keeps what it derives from it. New memory it cannot.
@@ -77,6 +78,7 @@ bk_loan *tensor_lend(Scope *scope, Tensor *tensor, void **data) {
     }
     if (!scope_own(scope, loan) || !loan)
         return NULL;
+    respect_claims(scope, tensor->storage, true); // the borrower may write
     const bool stays_plain = tensor->storage->stays_plain;
     place_for_reading(scope, tensor);
     tensor->storage->stays_plain = stays_plain;

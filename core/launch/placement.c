@@ -2,6 +2,7 @@
 
 #include "core/launch/elementwise.h"
 #include "core/launch/submit.h"
+#include "core/tensor/claims.h"
 #include "core/tensor/observer.h"
 #include "core/tensor/original.h"
 
@@ -81,6 +82,7 @@ static Buffer *swap_layout(Scope *scope, Storage *storage, Buffer *buffer, DType
 void storage_lay_out(Scope *scope, Storage *storage, DType dtype, Layout layout) {
     if (scope->error)
         return;
+    respect_claims(scope, storage, false);
     Scope own; // so that no reference to either buffer stays behind
     scope_nest(&own, scope);
     Buffer *buffer = scope_own(&own, storage_buffer(storage));
@@ -135,8 +137,9 @@ static void use_buffer(Scope *scope, const Tensor *tensor, Buffer *buffer) {
             SHAPE_TEXT(tensor));
 }
 
-static Buffer *current_buffer(Scope *scope, Tensor *tensor) {
+static Buffer *current_buffer(Scope *scope, Tensor *tensor, bool writes) {
     capture_touch(scope, tensor);
+    respect_claims(scope, tensor->storage, writes);
     Buffer *buffer = scope->error ? NULL : scope_own(scope, storage_buffer(tensor->storage));
     if (buffer && (scope->context->observer || buffer->pending))
         use_buffer(scope, tensor, buffer);
@@ -146,7 +149,7 @@ static Buffer *current_buffer(Scope *scope, Tensor *tensor) {
 Placement place_for_reading(Scope *scope, Tensor *tensor) {
     if (!tensor->storage)
         tensor = launch_copy(scope, tensor, (Layout){0});
-    Placement place = {scope->error ? NULL : current_buffer(scope, tensor)};
+    Placement place = {scope->error ? NULL : current_buffer(scope, tensor, false)};
     if (place.buffer && !place_in_layout(tensor, place.buffer->layout, &place)) {
         // A capture leaves outside storage as it found it.
         const bool may_change = !scope->context->observer || place.buffer->pending;
@@ -161,13 +164,13 @@ Placement place_for_reading(Scope *scope, Tensor *tensor) {
 }
 
 Placement place_for_writing(Scope *scope, Tensor *tensor, bool replaces) {
-    Placement place = {scope->error ? NULL : current_buffer(scope, tensor)};
+    Placement place = {scope->error ? NULL : current_buffer(scope, tensor, true)};
     if (!place.buffer)
         return place;
     if (!place_in_layout(tensor, place.buffer->layout, &place)) {
         tensor->storage->stays_plain = true;
         swap_layout(scope, tensor->storage, place.buffer, tensor->dtype, (Layout){0});
-        place.buffer = current_buffer(scope, tensor);
+        place.buffer = current_buffer(scope, tensor, true);
         place_in_layout(tensor, (Layout){0}, &place);
     } else if (replaces && place.buffer->pending && covers_storage(tensor) && tensor->storage->version &&
                (place.buffer = buffer_in_scope(scope, tensor->device, place.buffer->bytes, place.buffer->layout))) {
@@ -205,7 +208,7 @@ void prefer_channels_last(Scope *scope, Tensor *filters) {
 Placement place_row_major_for_writing(Scope *scope, Tensor *tensor) {
     if (!REQUIRE(scope, tensor->storage && is_contiguous(tensor), BK_ERROR_ARGUMENT,
                  "a kernel's output of shape %s is not contiguous", SHAPE_TEXT(tensor)) ||
-        !current_buffer(scope, tensor))
+        !current_buffer(scope, tensor, true))
         return (Placement){0};
     storage_lay_out(scope, tensor->storage, tensor->dtype, (Layout){0});
     return place_for_writing(scope, tensor, false);

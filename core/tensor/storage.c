@@ -87,6 +87,7 @@ static void destroy_storage(void *object) {
     hold(storage, NULL);
     release(buffer);
     free_packed(storage->packed);
+    free(storage->claims.items);
     free(storage);
 }
 
@@ -105,8 +106,10 @@ Storage *storage_new(Buffer *buffer, int64_t count) {
 }
 
 void storage_lock(Storage *storage) {
-    if (!spin_lock(&storage->lock))
-        storage->packed = NULL; // not even safe to free
+    if (spin_lock(&storage->lock))
+        return;
+    storage->packed = NULL; // not even safe to free
+    memset(&storage->claims, 0, sizeof storage->claims);
 }
 
 void storage_unlock(Storage *storage) { spin_unlock(&storage->lock); }

@@ -2,6 +2,7 @@
 // elements channels-last, which only kernels see.
 #pragma once
 
+#include "base/array.h"
 #include "base/lock.h"
 #include "core/context.h"
 
@@ -41,9 +42,17 @@ typedef struct Buffer {
     struct Buffer *packed;
 } Buffer;
 
+// See claims.h.
+typedef struct {
+    Promise *promise;
+    const Context *context;
+    unsigned generation;
+    bool writes;
+} Claim;
+
 struct Storage {
     Object object;
-    SpinLock lock; // guards `buffer` and `packed`
+    SpinLock lock; // guards `buffer`, `packed` and `claims`
     Buffer *buffer;
     int64_t count;             // of elements
     _Atomic uint64_t version;  // counts writes through ops: autograd compares it
@@ -54,6 +63,8 @@ struct Storage {
     atomic_bool stays_plain;   // it has been viewed in a way that only plain order allows
     atomic_bool
         is_parameter; // a leaf on it has asked for gradients, so it is likely a weight. Only speed depends on it
+    atomic_bool is_claimed;
+    ARRAY(Claim) claims;
     Packed *packed;
 };
 

@@ -228,7 +228,7 @@ end
     @test only(settled(compile(x -> (y = 2x; fetch(@async only(y .+ 1)) * y); device = DEVICE), [1.0])) == 6
     waiting = compile(x -> (y = 2x; Briki.synchronize(DEVICE); y .+ 1); device = DEVICE)
     @test only(settled(waiting, [1.0])) == 3 && !is_skipped(waiting)
-    total = on([0.0])
+    total = on([0.0]) .+ 0 # the library's own memory, as on any device but the CPU
     sharing = compile(x -> (y = total .* x; wait(Threads.@spawn total .+= 1); y + total))
     @test [only(sharing([2.0])) for _ in 1:4] == 1:3:10
 end

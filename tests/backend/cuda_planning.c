@@ -148,8 +148,9 @@ static void check_convolutions(Gpu *gpu, Case *const *cases, int count) {
 }
 
 static void check_pooled_convolution(Gpu *gpu) {
-    Job jobs[] = {window_job(JOB_CONV, BK_F16, &(Geometry){2, 4, 1, 20, .extent = {28, 28}, .size = {5, 5}}),
-                  window_job(JOB_MAX_POOL, BK_F16, &(Geometry){2, 4, 20, .extent = {24, 24}, .size = {2, 2}, .stride = {2, 2}})};
+    Job jobs[] = {
+        window_job(JOB_CONV, BK_F16, &(Geometry){2, 4, 1, 20, .extent = {28, 28}, .size = {5, 5}}),
+        window_job(JOB_MAX_POOL, BK_F16, &(Geometry){2, 4, 20, .extent = {24, 24}, .size = {2, 2}, .stride = {2, 2}})};
     Kernel *kernel;
     int taken;
     must(gpu_prepare_chain(&gpu->device, jobs, COUNT_OF(jobs), &taken, &kernel));

@@ -92,7 +92,10 @@ def test_large_convolutions_of_awkward_channels(case):
     need_gpu()
     (inputs, outputs, size, *window), shape, form = case
     groups = window[3] if len(window) > 3 else 1
-    x, weight = briki.randint(-1, 2, shape).float(), briki.randint(-1, 2, (outputs, inputs // groups, size, size)).float()
+    x, weight = (
+        briki.randint(-1, 2, shape).float(),
+        briki.randint(-1, 2, (outputs, inputs // groups, size, size)).float(),
+    )
 
     def passes(x, weight):
         x, weight = x.detach().requires_grad_(inputs > 4), weight.detach().requires_grad_()

@@ -60,6 +60,48 @@ def test_a_tensor_is_handed_in_the_middle_of_a_call_to_a_thread_that(use):
             assert (result.tolist(), seen) == ([6 * number + 3], [2 * number])
 
 
+def add_one_in_a_plan(total):
+    add_one = briki.compile(lambda: total.add_(1) * 1)
+    settle(add_one)
+    total.zero_()
+    return add_one
+
+
+WRITERS = {
+    "an op": lambda total: lambda: total.add_(1),
+    "a plan": add_one_in_a_plan,
+    "a copy": lambda total: lambda: total.copy_(values([total.item() + 1])),
+}
+
+
+@tap.each(WRITERS)
+def test_a_call_has_read_a_tensor_before_another_thread_changes_it_by(make_writer):
+    total = values([0]) + 0
+    with ThreadPoolExecutor(1) as pool:
+        write = pool.submit(make_writer, total).result(60)
+
+        @briki.compile
+        def step(x):
+            before = total * x
+            pool.submit(write).result(60)
+            return before + total
+
+        assert [step(values([2])).item() for _ in range(2 * CALLS)] == [3 * call + 1 for call in range(2 * CALLS)]
+
+
+@tap.each({"reads it": lambda x: x.tolist(), "computes with it": lambda x: (x + 0).tolist()})
+def test_a_call_has_changed_a_tensor_before_another_thread(use):
+    total = values([0]) + 0
+    with ThreadPoolExecutor(1) as pool:
+
+        @briki.compile
+        def step(x):
+            total.add_(x)
+            return pool.submit(use, total).result(60)
+
+        assert [step(ones(1)) for _ in range(2 * CALLS)] == [[call + 1] for call in range(2 * CALLS)]
+
+
 def test_a_logging_thread_reads_losses_while_steps_go_on():
     losses, weight = queue.Queue(), values([0])
 

@@ -29,7 +29,8 @@ int job_lanes(const Job *job);
 int loaded_streams(const Map *offer);
 bool epilogue_is_usable(const Job *job);
 void emit_prologue(Recipe *recipe, const Job *job, int input, const char *name, int lanes);
-// Defines Link, for the epilogue of a job that hands its result to the next in a chain, and moves on to that job's Args.
+// Defines Link, for the epilogue of a job that hands its result to the next in a chain, and moves on to that job's
+// Args.
 void emit_link(Recipe *recipe, const Job *job, int lanes);
 // Defines Epilogue. A group of `splits` blocks shares `columns` vectors of channels.
 void emit_epilogue(Recipe *recipe, const Job *job, int lanes, int64_t columns, int64_t groups, int64_t splits);

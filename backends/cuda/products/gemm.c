@@ -105,7 +105,8 @@ static bool describe_strips(Problem *p) {
     p->columns = taps * p->strip;
     const bool is_gathered = p->image.shape[1] <= FEW_CHANNELS || (p->patch_lanes == 1 && p->image.shape[1] % 2);
     p->patch_lanes = 1;
-    return is_gathered && p->outputs > FEW_CHANNELS && taps > 2 * stride && elements * stride <= LONGEST_STRIP && (taps - 1) * llabs(p->window.dilation[last]) <= p->grid.shape[last + 2];
+    return is_gathered && p->outputs > FEW_CHANNELS && taps > 2 * stride && elements * stride <= LONGEST_STRIP &&
+           (taps - 1) * llabs(p->window.dilation[last]) <= p->grid.shape[last + 2];
 }
 
 // A first layer has no data gradient, so only its weight gradient reads dy. That takes vectors of channels.
@@ -179,7 +180,9 @@ static Recipe write_recipe(const Job *job, const Problem *p, const Tiling *t) {
 static bk_error *new_tiled(Gpu *gpu, Recipe *recipe, const Problem *p, const Tiling *t, Kernel **kernel) {
     TRY(generated_new(gpu, recipe, kernel));
     snprintf((*kernel)->algorithm, sizeof(*kernel)->algorithm, "gemm %dx%dx%d%s", t->m, t->n, t->k,
-             p->strip ? ", strips" : p->pool ? ", pooled" : "");
+             p->strip  ? ", strips"
+             : p->pool ? ", pooled"
+                       : "");
     return NULL;
 }
 
@@ -223,12 +226,14 @@ static bk_error *prepare_problem(Gpu *gpu, const Job *job, const Problem *p, int
 
 bk_error *gpu_prepare_gemm(Gpu *gpu, const Job *job, int config, Kernel **kernel) {
     Problem p = {0};
-    return describe_problem(job, &p) && describe_prologue(job, &p) ? prepare_problem(gpu, job, &p, config, kernel) : NULL;
+    return describe_problem(job, &p) && describe_prologue(job, &p) ? prepare_problem(gpu, job, &p, config, kernel)
+                                                                   : NULL;
 }
 
 bk_error *gpu_prepare_by_strips(Gpu *gpu, const Job *job, int config, Kernel **kernel) {
     Problem p = {0};
-    const bool fits = job->kind != JOB_MATMUL && describe_problem(job, &p) && describe_strips(&p) && describe_prologue(job, &p);
+    const bool fits =
+        job->kind != JOB_MATMUL && describe_problem(job, &p) && describe_strips(&p) && describe_prologue(job, &p);
     return fits ? prepare_problem(gpu, job, &p, config, kernel) : NULL;
 }
 

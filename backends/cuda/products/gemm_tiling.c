@@ -96,7 +96,8 @@ static bool complete(const Gpu *gpu, const Problem *p, Tiling *t) {
     t->stages = gathers ? 1 : (int)MIN(steps == 1 ? 3 : 4, 1 + (is_crowded || sums_pixels ? 3 : steps - 1));
     while (t->stages > 2 && shared_bytes(p, t) > gpu->shared_bytes / (is_crowded ? 2 : 1) - RESERVED_SHARED_BYTES)
         t->stages--;
-    const bool prefetches = sums_pixels && p->strip && p->strip <= PREFETCHED_ELEMENTS; // the next strips, as it multiplies
+    const bool prefetches =
+        sums_pixels && p->strip && p->strip <= PREFETCHED_ELEMENTS; // the next strips, as it multiplies
     if (prefetches || (p->prologue && !gathers))
         t->stages = 2;
     t->shared_bytes = shared_bytes(p, t);
@@ -116,7 +117,8 @@ static bool complete(const Gpu *gpu, const Problem *p, Tiling *t) {
     const int strips = p->strip ? strip_places(p, sums_pixels ? t->k : t->m) * strip_phases(p) : 0;
     const double fetching =
         (p->strip ? (double)round_up(strips, WARP_THREADS) * p->strip * UNROLLED_GATHER_CYCLES
-                  : patch * (gathers ? gathering : FETCH_CYCLES_PER_BYTE * size + FETCH_CYCLES_PER_VECTOR / p->patch_lanes)) +
+                  : patch * (gathers ? gathering
+                                     : FETCH_CYCLES_PER_BYTE * size + FETCH_CYCLES_PER_VECTOR / p->patch_lanes)) +
         (t->keeps_b ? 0 : dense * (FETCH_CYCLES_PER_BYTE * size + FETCH_CYCLES_PER_VECTOR / p->dense_lanes));
     const double reading = (double)(t->m * t->warps_n + t->n * t->warps_m) * t->k * size / SHARED_BYTES_PER_CYCLE;
     const double step =

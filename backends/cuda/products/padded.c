@@ -15,10 +15,9 @@ static bool is_padded(const Stack *s) { return s->rows != s->padded_rows || s->c
 static Stack pad_view(View *view, int64_t groups, bool is_weights) {
     const int64_t lanes = 16 / dtype_size(view->dtype), taps = shape_product(view->shape + 2, view->rank - 2);
     const int64_t columns = view->shape[1] / (is_weights ? 1 : groups), outputs = view->shape[0] / groups;
-    const Stack stack = is_weights
-                            ? (Stack){groups, outputs * taps, columns, round_up(outputs, lanes) * taps,
-                                      round_up(columns, lanes)}
-                            : (Stack){view_elements(view) / columns, 1, columns, 1, round_up(columns, lanes)};
+    const Stack stack =
+        is_weights ? (Stack){groups, outputs * taps, columns, round_up(outputs, lanes) * taps, round_up(columns, lanes)}
+                   : (Stack){view_elements(view) / columns, 1, columns, 1, round_up(columns, lanes)};
     view->shape[0] = is_weights ? groups * round_up(outputs, lanes) : view->shape[0];
     view->shape[1] = (is_weights ? 1 : groups) * stack.padded_columns;
     if (is_padded(&stack))

@@ -1,5 +1,6 @@
 #include "core/plan/capture/segment.h"
 
+#include "core/tensor/claims.h"
 #include "core/tensor/observer.h"
 
 enum {
@@ -9,8 +10,11 @@ enum {
 
 static void segment_clear(Segment *segment) {
     for (int i = 0; i < segment->buffers.count; i++) {
-        release(segment->buffers.items[i].port.buffer);
-        release(segment->buffers.items[i].port.storage);
+        const Port *port = &segment->buffers.items[i].port;
+        if (port->storage && port->storage->is_claimed)
+            storage_drop_claim(port->storage, &segment->promise);
+        release(port->buffer);
+        release(port->storage);
     }
     segment->buffers.count = segment->used.count = segment->numbers.count = segment->keys.count = 0;
     segment->snapshot_bytes = 0;
@@ -133,6 +137,8 @@ static Use use_of_memory(Scope *scope, Segment *segment, const Binding *binding,
     if (number < 0)
         return (Use){NO_VALUE};
     LoggedBuffer *memory = &segment->buffers.items[number];
+    if (memory->port.storage && !segment->strict && (memory->value < 0 || (writes && !memory->written)))
+        scope_check_memory(scope, storage_claim(memory->port.storage, &segment->promise, scope->context, writes));
     if (memory->value < 0) {
         memory->value = segment->used.count;
         memory->port.offset = binding->buffer->pending ? 0 : binding->arg.integer;

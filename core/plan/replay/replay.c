@@ -1,5 +1,6 @@
 // Running an entry whose tensors have been found.
 #include "core/plan/replay/entry.h"
+#include "core/tensor/claims.h"
 #include "core/tensor/complex.h"
 
 static void place_found_storages(Scope *scope, const PlanEntry *entry, const Match *match, Port *ports) {
@@ -139,6 +140,9 @@ void entry_run(Scope *scope, Plan *plan, const PlanEntry *entry, const Match *ma
     const Log *log = routine_log(entry->routine);
     Port *ports = scope_allocate(scope, (size_t)log->values.count, sizeof *ports);
     Tensor **grads = scope_allocate(scope, 3 * (size_t)entry->guards.count, sizeof(Tensor *));
+    for (int i = 0; i < entry->storages.count; i++)
+        if (!entry->storages.items[i].is_made && match->storages[i])
+            respect_claims(scope, match->storages[i], entry->storages.items[i].written);
     place_found_storages(scope, entry, match, ports);
     if (scope->error)
         return;

@@ -121,7 +121,8 @@ static void add_row_maps(void) {
 // ---- Offers ----
 
 typedef enum { BARE, BIAS_RELU, RESIDUAL_RELU, STATISTICS, NORMALISED, GATED, MASKED } Offer;
-static const char *const offer_names[] = {"", " bias relu", " residual relu", " statistics", " normalised", " gated", " masked"};
+static const char *const offer_names[] = {"",       " bias relu", " residual relu", " statistics", " normalised",
+                                          " gated", " masked"};
 
 static Map offer_map(const View *view, Offer offer) {
     Map map = test_offer(view);
