@@ -173,11 +173,31 @@ void *pages_map_code(const void *code, size_t bytes) {
 
 void pages_unmap(void *pages, size_t bytes) { munmap(pages, bytes); }
 
-bool library_folder(char *path, size_t capacity) {
+// The shared library or the program that holds this code. Null in a program that was linked with -static.
+static const char *own_file(void) {
     static const char anchor;
-    Dl_info info;
+    Dl_info own;
+    if (!dladdr(&anchor, &own))
+        return NULL;
+#ifdef __linux__
+    Dl_info program; // whose name is only argv[0]
+    if (dladdr((const void *)getauxval(AT_PHDR), &program) && program.dli_fbase == own.dli_fbase)
+        return "/proc/self/exe";
+#endif
+    return own.dli_fname;
+}
+
+#ifdef __APPLE__
+// Threads, and the handlers for fork and exit, outlive any dlclose. Elsewhere a flag of the linker sees to that.
+__attribute__((constructor)) static void stay_loaded(void) {
+    dlopen(own_file(), RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
+}
+#endif
+
+bool library_folder(char *path, size_t capacity) {
+    const char *file = own_file();
     char resolved[PATH_MAX];
-    if (!dladdr(&anchor, &info) || !realpath(info.dli_fname, resolved))
+    if (!file || !realpath(file, resolved))
         return false;
     const int length = (int)(strrchr(resolved, '/') - resolved);
     return snprintf(path, capacity, "%.*s", length, resolved) < (int)capacity;
@@ -217,13 +237,17 @@ const char *trusted_variable(const char *name) {
 
 bk_error *plugin_open(const char *name, const char *symbol, void **address) {
     char folder[PATH_MAX], path[PATH_MAX + 64];
+    if (!own_file())
+        return fail(BK_ERROR_DEVICE, "a program that is linked with -static cannot load the %s plug-in", name);
     if (!library_folder(folder, sizeof folder))
         return fail(BK_ERROR_DEVICE, "cannot tell which folder libbriki is in, where its plug-ins are");
     snprintf(path, sizeof path, "%s/libbriki_%s" LIBRARY_SUFFIX, folder, name);
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     void *found = library ? dlsym(library, symbol) : NULL;
     if (!found)
-        return fail(BK_ERROR_DEVICE, "the %s plug-in did not load (%s)", name, dlerror());
+        return fail(BK_ERROR_DEVICE,
+                    "the %s plug-in, which belongs beside libbriki or the program that holds it, did not load (%s)",
+                    name, dlerror());
     *address = found;
     return NULL;
 }

@@ -34,7 +34,7 @@ void *pages_map(size_t bytes);
 void *pages_map_code(const void *code, size_t bytes);
 void pages_unmap(void *pages, size_t bytes);
 
-// The folder of the shared object that holds this code. False if it is unknown or does not fit.
+// The folder of the shared library or the program that holds this code. False if it is unknown or does not fit.
 bool library_folder(char *path, size_t capacity);
 
 // The folder that dlopen found `library` in, with room for PATH_MAX bytes. False if it is unknown.
@@ -46,7 +46,7 @@ const char *program_path(void);
 // For variables that choose code to load. "" if it is unset, or if the program has more privileges than its user.
 const char *trusted_variable(const char *name);
 
-// Opens the plug-in "libbriki_<name>" beside the library and finds `symbol` in it.
+// Opens the plug-in "libbriki_<name>" in the library_folder, and finds `symbol` in it.
 bk_error *plugin_open(const char *name, const char *symbol, void **address);
 
 // Where exit handlers are not told the status, a failing exit calls it too. False if there is no memory.

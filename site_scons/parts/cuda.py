@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from SCons.Script import Import, Return
+from SCons.Script import Action, Import, Return
 
 Import("env")
 
@@ -36,7 +36,7 @@ def embed(target: list[Any], source: list[Any], env: Any) -> None:
 
 
 folders = include_folders()
-if folders is None or env["PLATFORM"] != "posix":
+if folders is None or env["FOR_MACOS"]:
     Return()
 
 env["CUDA_CFLAGS"] = [
@@ -46,7 +46,7 @@ env["CUDA_CFLAGS"] = [
 kernels = env.Command(
     "$BUILD/generated/backends/cuda/sources.c",
     env.Glob("#backends/cuda/kernels/*.cuh"),
-    env.Action(embed, "building $TARGET"),
+    Action(embed, "building $TARGET"),
 )
 env["CUDA_OBJECTS"] = [*env.Objects(["backends/cuda/**/*.c"], CFLAGS=env["CUDA_CFLAGS"]), *env.SharedObject(kernels)]
 
@@ -54,7 +54,7 @@ exports = env.File("#backends/cuda/exports.map")
 plugin = env.SharedLibrary(
     "$BUILD/lib/briki_cuda",
     [env["CUDA_OBJECTS"], env["BASE_OBJECTS"]],
-    LINKFLAGS=[*env["LINKFLAGS"], f"-Wl,--version-script={exports.path}", "-Wl,-z,nodelete"],
+    LINKFLAGS=[*env["LINKFLAGS"], f"-Wl,--version-script={exports.path}", *env["STAYING_LOADED"]],
 )
 env.Depends(plugin, exports)
 env["CUDA_PLUGIN"] = plugin

@@ -1,8 +1,8 @@
 """libbriki: the C API, the core, and the backends that need no plug-in."""
 
-import subprocess
-
 from SCons.Script import Action, Import
+
+from dependencies import LIBRARIES, ask_compiler
 
 Import("env")
 
@@ -15,16 +15,19 @@ ISA_FLAGS = {
     "aarch64": {"neon": []},
 }
 
-machine = subprocess.check_output([*env["cc"].split(), "-dumpmachine"], text=True).split("-")[0]
-is_gcc = "clang" not in subprocess.check_output([*env["cc"].split(), "--version"], text=True)
-isas = ISA_FLAGS.get(machine.replace("arm64", "aarch64"), {"portable": []})
+is_gcc = "clang" not in ask_compiler(env, "--version")
+isas = ISA_FLAGS.get(env["MACHINE"], {"portable": []})
 if env["isas"]:
     isas = {name: isas[name] for name in env["isas"].split(",")}
 
 # GCC would spill pointers into vector registers, and reloading one then waits behind every queued multiply-add.
-if machine == "x86_64" and is_gcc:
+if env["MACHINE"] == "x86_64" and is_gcc:
     no_vector_spills = "-mtune-ctrl=^inter_unit_moves_to_vec,^inter_unit_moves_from_vec"
     isas = {name: [*flags, no_vector_spills] for name, flags in isas.items()}
+
+# Clang warns of each `omp simd` loop that it leaves scalar.
+if not is_gcc:
+    isas = {name: [*flags, "-Wno-pass-failed"] for name, flags in isas.items()}
 
 # Inline checks of every address in the unrolled loops would take many minutes to compile. ASan's calls cover them.
 if "address" in env["sanitize"] and is_gcc:
@@ -64,19 +67,20 @@ with_schema = {"CPPPATH": [*env["CPPPATH"], generated]}
 core = [
     *env.Objects(["core/*.c", *(f"core/{part.name}/**/*.c" for part in env.Glob("#core/*") if part.name != "onnx")]),
     *env.Objects(["core/onnx/**/*.c"], **with_schema),
-    *env.SharedObject("$BUILD/obj/core/onnx/schema.os", schema_source, CPPDEFINES=["NDEBUG"], **with_schema),
+    *env.SharedObject("$BUILD/obj/core/onnx/schema", schema_source, CPPDEFINES=["NDEBUG"], **with_schema),
 ]
 # abidiff reads the public functions' types from their debug information.
 env["CORE_OBJECTS"] = [*core, *env.Objects(["capi/*.c"], CFLAGS=[*env["CFLAGS"], "-g2"])]
 
 exports = env.File("#capi/exports.map")
+# macOS has no versions of symbols. There, -fvisibility=hidden alone limits the exports.
+naming = "-Wl,-install_name,@rpath/${TARGET.file}" if env["FOR_MACOS"] else f"-Wl,--version-script={exports.path}"
 env["LIBRARY"] = env.SharedLibrary(
     "$BUILD/lib/briki",
     [env["BASE_OBJECTS"], env["BACKEND_OBJECTS"], env["CORE_OBJECTS"]],
     SHLIBVERSION="1",
-    LIBS=[*env["LIBS"], "ffi", "protobuf-c", "z"],
-    # The pool's threads and the fork handlers outlive any dlclose.
-    LINKFLAGS=[*env["LINKFLAGS"], f"-Wl,--version-script={exports.path}", "-Wl,-z,nodelete"],
+    LIBS=[*env["LIBS"], *LIBRARIES],
+    LINKFLAGS=[*env["LINKFLAGS"], naming, *env["STAYING_LOADED"]],
 )
 env.Depends(env["LIBRARY"], exports)
 env.Alias("library", env["LIBRARY"])

@@ -11,7 +11,7 @@ Import("env")
 
 def find_mpi() -> dict[str, Any] | None:
     """The flags for compiling and for linking, or None."""
-    if not shutil.which("pkg-config") or env["cc"].count("-linux-"):  # a cross compiler cannot use the host's MPI
+    if not shutil.which("pkg-config") or env["IS_CROSS"]:  # a cross compiler cannot use the host's MPI
         return None
     for package in ("mpi-c", "ompi-c", "mpich"):
         found = subprocess.run(
@@ -29,7 +29,7 @@ if mpi := find_mpi():
         [env.Objects(["backends/mpi/*.c"], CFLAGS=[*env["CFLAGS"], "-O3", *includes]), env["BASE_OBJECTS"]],
         LIBS=[*mpi["LIBS"], *env["LIBS"]],
         LIBPATH=mpi["LIBPATH"],
-        LINKFLAGS=[*env["LINKFLAGS"], *mpi["LINKFLAGS"], "-Wl,-z,nodelete"],
+        LINKFLAGS=[*env["LINKFLAGS"], *mpi["LINKFLAGS"], *env["STAYING_LOADED"]],
     )
     env["MPI_PLUGIN"] = plugin
     env.Alias("mpi", plugin)

@@ -24,7 +24,7 @@ def programs(
 
 def finding_library(path: str, *libraries: str) -> dict[str, Any]:
     """Links against libbriki, which is at `path` from the program."""
-    origin = env.Literal(f"\\$$ORIGIN/{path}")
+    origin = env.Literal(f"{env['ORIGIN']}/{path}")
     return {"LIBS": [env["LIBRARY"], *libraries, *env["LIBS"]], "RPATH": [origin]}
 
 

@@ -25,8 +25,12 @@ def test_the_header_compiles_alone(compiler):
     run(*compiler, "-pedantic", "-Wall", "-Wextra", "-Werror", "-fsyntax-only", HEADER)
 
 
+def declared_functions():
+    return set(re.findall(r"^BK_(?:API|CHECKED) [^(]*?(bk_\w+)\(", HEADER.read_text(), re.MULTILINE))
+
+
 def undeclared_and_missing(library):
-    declared = set(re.findall(r"^BK_(?:API|CHECKED) [^(]*?(bk_\w+)\(", HEADER.read_text(), re.MULTILINE))
+    declared = declared_functions()
     exported = set(re.findall(r"^\w+ [^A] (\w+)", run("nm", "-D", "--defined-only", library), re.MULTILINE))
     return exported - declared, declared - exported
 

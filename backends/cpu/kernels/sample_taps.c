@@ -72,7 +72,7 @@ void locate_points(const Sampler *sampler, const real *points, Block *block) {
             EACH_POINT(i, count) at[i] = cells[i] + (real)(tap - cubic);
             if (cubic && sampling->padding != OUTSIDE_ZEROS)
                 move_inside(sampling, extent, count, at, (BlockValues){0});
-            EACH_POINT(i, count) along[i] = (int32_t)((at[i] >= 0) & (at[i] < (real)extent) ? at[i] : OUTSIDE);
+            EACH_POINT(i, count) along[i] = (int32_t)(((at[i] >= 0) & (at[i] < (real)extent)) ? at[i] : OUTSIDE);
             for (int earlier = 0; earlier < known; earlier++) {
                 const int32_t *from = block->pixels[earlier];
                 int32_t *to = block->pixels[tap * known + earlier];

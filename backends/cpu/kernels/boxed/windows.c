@@ -29,7 +29,9 @@ ALWAYS_INLINE void add_row(WindowShape shape, vec sums[TILE_ROWS][WIDE_TILE], co
     }
 }
 
-ALWAYS_INLINE void slide(WindowShape shape, const vec *box, const vec *filters, vec *to, int64_t tiles) {
+// Only some instruction sets use it: see WINDOWS.
+__attribute__((unused)) ALWAYS_INLINE void slide(WindowShape shape, const vec *box, const vec *filters, vec *to,
+                                                 int64_t tiles) {
     for (; tiles > 0; tiles--, box += (int64_t)shape.tile_width * shape.stride, to += shape.tile_width) {
         __asm__("" : "+r"(filters)); // or the compiler hoists more taps than it has registers for
         vec sums[TILE_ROWS][WIDE_TILE];
