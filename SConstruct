@@ -4,5 +4,5 @@ from toolchain import make_environment
 
 env = make_environment(ARGUMENTS)
 Export("env")
-for part in ("library", "cuda", "mpi", "programs", "fixtures", "fuzzers", "install", "bundle"):
+for part in ("library", "static", "cuda", "mpi", "programs", "fixtures", "fuzzers", "install", "bundle"):
     SConscript(f"site_scons/parts/{part}.py", must_exist=False)

@@ -74,7 +74,7 @@ function provide_library()
         unpack_sources(folder)
         isfile(joinpath(folder, "SConstruct")) ||
             give_up("its C sources did not come with the package. Add it from a git URL of the whole repository")
-        scons(folder, "install", "prefix=$BUILT_PREFIX")
+        scons(folder, "install_shared", "prefix=$BUILT_PREFIX")
     end
 end
 

@@ -1,40 +1,39 @@
-"""`scons install`: the header, the library with its plug-ins, and a pkg-config file."""
+"""`scons install`: the header, the libraries with their plug-ins, and the files for CMake and pkg-config.
+
+`scons install_shared` leaves the static library out.
+"""
 
 import re
 from pathlib import Path
-from typing import Any
 
 from SCons.Script import Import
 
+from dependencies import find_licences
+
 Import("env")
 
-PKG_CONFIG = """\
-prefix=${{pcfiledir}}/../..
-includedir=${{prefix}}/include
-libdir=${{prefix}}/lib
-
-Name: briki
-Description: A neural-network runtime
-Version: {version}
-Cflags: -I${{includedir}}
-Libs: -L${{libdir}} -lbriki
-"""
-
-
-def describe(target: list[Any], source: list[Any], env: Any) -> None:
-    version = re.search(r'#define BK_VERSION "(.+)"', source[0].get_text_contents())[1]
-    Path(target[0].abspath).write_text(PKG_CONFIG.format(version=version))
-
-
 header, prefix = env.File("#capi/briki.h"), env.Dir("#").Dir(str(Path(env["prefix"]).expanduser()))
-description = env.Command("$BUILD/briki.pc", header, env.Action(describe, "building $TARGET"))
+facts = {
+    "@VERSION@": re.search(r'#define BK_VERSION "(.+)"', header.get_text_contents())[1],
+    "@LIBRARY@": env["LIBRARY"][0].name,
+    "@SONAME@": env["SONAME_PREFIX"] + env["LIBRARY"][0].name,
+}
+package = {
+    name: env.Substfile(f"$BUILD/package/{name}", f"#site_scons/package/{name}.in", SUBST_DICT=facts)
+    for name in ("briki.pc", "briki-config.cmake", "briki-config-version.cmake")
+}
+notices = prefix.Dir("share/licenses/briki")
 env["PLUGINS"] = [*env.get("CUDA_PLUGIN", []), *env.get("MPI_PLUGIN", [])]
-env.Alias(
-    "install",
-    [
-        env.Install(prefix.Dir("include"), header),
-        env.InstallVersionedLib(prefix.Dir("lib"), env["LIBRARY"]),
-        env.Install(prefix.Dir("lib"), env["PLUGINS"]),
-        env.Install(prefix.Dir("lib/pkgconfig"), description),
-    ],
-)
+shared = [
+    env.Install(prefix.Dir("include"), header),
+    env.InstallVersionedLib(prefix.Dir("lib"), env["LIBRARY"]),
+    env.Install(prefix.Dir("lib"), env["PLUGINS"]),
+    env.Install(prefix.Dir("lib/pkgconfig"), package.pop("briki.pc")),
+    env.Install(prefix.Dir("lib/cmake/briki"), list(package.values())),
+    env.InstallAs(notices.File("briki.txt"), "#LICENSE"),
+]
+env.Alias("install_shared", shared)
+env.Alias("install", [shared, env.Alias("static")])
+if "STATIC_LIBRARY" in env:
+    env.Alias("install", env.Install(prefix.Dir("lib"), env["STATIC_LIBRARY"]))
+    env.Alias("install", [env.InstallAs(notices.File(name), str(path)) for name, path in find_licences().items()])
