@@ -6,6 +6,7 @@ tools=${BRIKI_TOOLS:-$root/.tools}
 cores=$(getconf _NPROCESSORS_ONLN)
 if command -v nproc >/dev/null; then cores=$(env -u OMP_NUM_THREADS nproc); fi
 export PYTHONPATH=$root/python:$tools/cuda${PYTHONPATH:+:$PYTHONPATH}
+export CCACHE_NOHASHDIR=1 # so that the copies which the installs' tests build are not compiled again
 
 say() { echo "dev: $*" >&2; }
 die() { say "$@" && exit 1; }
@@ -104,6 +105,31 @@ need_cuda() {
         wheels=cuda12
     fi
     need_nvidia_wheels "$wheels" "$tools/cuda"
+}
+
+# Sets BRIKI_SYSROOT to glibc 2.28 with a libffi and a zlib for it, if there is micromamba to fetch them.
+need_sysroot() {
+    local name package prefix=$tools/glibc-2.28
+    local sysroot=$prefix/$HOSTTYPE-conda-linux-gnu/sysroot
+    if [[ ${BRIKI_SYSROOT:-} ]]; then
+        return
+    elif [[ ! -f $sysroot/usr/lib64/libz.a ]]; then
+        if ! command -v micromamba >/dev/null; then
+            say "without micromamba, this builds for the system's own glibc, and not for 2.28"
+            export BRIKI_SYSROOT=/
+            return
+        fi
+        say "installing glibc 2.28 in $prefix"
+        micromamba create -q -y -p "$prefix" --override-channels -c conda-forge \
+            "sysroot_linux-${HOSTTYPE#x86_}=2.28" libffi zlib >&2
+        for name in libffi zlib; do # a package's licence stays in micromamba's cache
+            package=$(sed -n 's/.*"extracted_package_dir": "\(.*\)".*/\1/p' "$prefix/conda-meta/$name"-*.json)
+            install -Dm644 "$package/info/licenses/LICENSE" "$sysroot/usr/share/licenses/$name/LICENSE"
+        done
+        cp "$prefix"/include/*.h "$sysroot/usr/include"
+        cp "$prefix"/lib/lib{ffi,z}.a "$sysroot/usr/lib64"
+    fi
+    export BRIKI_SYSROOT=$sysroot AUDITWHEEL_PLAT=manylinux_2_28_$HOSTTYPE
 }
 
 build() {

@@ -69,7 +69,7 @@ list_suites() (
 )
 
 if [[ -z $built ]]; then
-    need_packages abigail-tools perl g++ qemu-user dataset-fashion-mnist openmpi-bin libopenmpi-dev
+    need_packages abigail-tools ccache perl g++ qemu-user dataset-fashion-mnist openmpi-bin libopenmpi-dev
     [[ ${BRIKI_REQUIRE_PEERS:-} != 1 ]] || need_peers
     need_python test
     build

@@ -1,4 +1,4 @@
-"""Has SCons build the libraries that go into the wheel, and tags the wheel with the systems that they run on."""
+"""Has SCons build the libraries that go into the wheel. `./dev wheel` then has auditwheel tag it."""
 
 import os
 import re
@@ -13,12 +13,6 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 NEEDS = "a C compiler, and libffi, zlib and protobuf-c with their headers: see docs/install.md"
 
 
-def platform_tag(libraries: list[Path]) -> str:
-    plain = re.sub(r"[-.]", "_", sysconfig.get_platform())
-    glibc = [int(minor) for each in libraries for minor in re.findall(rb"\0GLIBC_2\.(\d+)", each.read_bytes())]
-    return plain.replace("linux", f"manylinux_2_{max(glibc)}") if glibc else plain
-
-
 class LibraryHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         command = [sys.executable, "-m", "SCons", "-Q", f"--jobs={os.cpu_count() or 1}", "bundle"]
@@ -27,4 +21,4 @@ class LibraryHook(BuildHookInterface):
         bundle = Path(self.root, "build", "bundle")
         if version != "editable":  # an editable package finds build/lib by itself
             build_data["force_include"][str(bundle)] = "briki"
-        build_data.update(pure_python=False, tag=f"py3-none-{platform_tag(list(bundle.glob('lib*.so*')))}")
+        build_data.update(pure_python=False, tag="py3-none-" + re.sub(r"[-.]", "_", sysconfig.get_platform()))

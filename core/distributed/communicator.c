@@ -1,5 +1,6 @@
 #include "core/distributed/communicator.h"
 
+#include <dlfcn.h>
 #include <stdio.h>
 
 #include "base/platform.h"
@@ -14,6 +15,13 @@ enum { DEFAULT_TIMEOUT = 1800 };
 static bk_error *join_job(Communicator *communicator) {
     if (!started_by_mpi())
         return NULL;
+#ifdef MPI_LIBRARY // a wheel's plug-in cannot link to it, since PyPI allows only the libraries that every system has
+    if (!dlopen(MPI_LIBRARY, RTLD_NOW | RTLD_GLOBAL))
+        return fail(BK_ERROR_DEVICE,
+                    "a launcher started this process, so Briki needs MPI (%s). Install that one, or build Briki from "
+                    "its sources for another",
+                    dlerror());
+#endif
     void *symbol;
     TRY(error_prefix(plugin_open("mpi", TRANSPORT_PLUGIN_SYMBOL, &symbol),
                      "a launcher started this process, so Briki needs MPI. Install it (Debian: libopenmpi-dev), and "
