@@ -19,12 +19,14 @@ CHECKPOINT = ROOT / "tests/fixtures/pytorch.pth"
 
 @functools.cache
 def prefix():
-    run("scons", "-Q", "install", f"prefix={SCRATCH / 'staged'}", cwd=checkout())
+    named, sandbox = SCRATCH / "named", SCRATCH / "sandbox"
+    run("scons", "-Q", "install", f"prefix={named}", f"--install-sandbox={sandbox}", cwd=checkout())
+    assert not named.exists(), list(named.rglob("*"))
     for example in ("classify.c", "lenet.c"):
         shutil.copy(checkout() / "capi/examples" / example, SCRATCH)
     shutil.copytree(checkout() / "tests/install/project", SCRATCH / "project")
     shutil.rmtree(checkout())
-    return (SCRATCH / "staged").rename(SCRATCH / "moved")
+    return (sandbox / named.relative_to("/")).rename(SCRATCH / "moved")
 
 
 def pkg_config(*options):
