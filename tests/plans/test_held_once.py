@@ -25,7 +25,7 @@ def network():
         tap.skip("only the CPU packs weights")
     briki.manual_seed(0)
     convolutions = nn.Conv2d(WIDTH, WIDTH, 1), nn.ReLU(), nn.Conv2d(WIDTH, WIDTH, 3, padding=1), nn.ReLU()
-    return nn.Sequential(*convolutions, nn.AdaptiveAvgPool2d(3), nn.Flatten(), nn.Linear(9 * WIDTH, WIDTH)).eval()
+    return nn.Sequential(*convolutions, nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(16 * WIDTH, WIDTH)).eval()
 
 
 def image(batch=1, side=8):

@@ -5,10 +5,12 @@
 #include <sys/stat.h>
 
 #include "core/io/file.h"
+#include "core/launch/elementwise.h"
 #include "core/onnx/import/model.h"
 
 enum { MAX_EXTERNAL_COPIES = 4, SPARE_EXTERNAL_BYTES = 64 << 20 };
 enum { LARGE_BYTES = 16 << 10 }; // such a tensor is most likely a weight, which the host need not see
+enum { TWO_HUGE_PAGES = 4 << 20 };
 enum { IN_MESSAGE = -1 };
 
 // A tensor's message, and where it goes.
@@ -20,7 +22,13 @@ typedef struct {
 
 // Makes the tensor, and gives the memory that its values are to be read into. Null if it is empty, or the scope fails.
 static void *make_room(Scope *scope, const Spec *spec, Tensor **tensor) {
-    *tensor = tensor_new(scope, spec, ROW_MAJOR);
+    const bool is_huge = shape_product(spec->shape, spec->rank) * dtype_size(spec->dtype) >= TWO_HUGE_PAGES;
+    // Getting fresh pages takes longer than reading into them, above all in a virtual machine. A fill gets them on all
+    // threads. Its memory then goes to a storage that has never been written.
+    const Tensor *filled =
+        is_huge && context_threads(scope->context) > 1 ? tensor_full(scope, spec, ROW_MAJOR, 0) : NULL;
+    *tensor = filled && !scope->error ? tensor_on_buffer(scope, spec, filled->storage->buffer)
+                                      : tensor_new(scope, spec, ROW_MAJOR);
     return scope->error ? NULL : (*tensor)->storage->buffer->data;
 }
 
