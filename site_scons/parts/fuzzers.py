@@ -7,7 +7,8 @@ from SCons.Script import Import
 
 Import("env")
 
-INSTRUMENTED = ("base/", "core/dict.c", "core/io/", "core/onnx/", "core/ops/", "core/tensor/", "tests/fuzz/")
+CORE_PARTS = ("io", "launch", "layers", "onnx", "ops", "plan", "tensor")
+INSTRUMENTED = ("base/", "capi/", "core/context.c", *(f"core/{part}/" for part in CORE_PARTS), "tests/fuzz/")
 SANITIZERS = ["-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all"]
 
 

@@ -25,6 +25,7 @@ import numpy as np
 import briki
 from tests.io.files import ROOT, archive, legacy, tar, tensor_pickle
 from tests.onnx.cases import fuzzing_seeds
+from tests.onnx.test_quantized import FUSED, GRAPHS, between_pairs, fused
 
 FIXTURES = ROOT / "tests/fixtures"
 SCRATCH = tempfile.NamedTemporaryFile()  # noqa: SIM115
@@ -175,6 +176,11 @@ def safetensors_seeds():
     return [CHECKPOINT, *(json.dumps(header).encode() + b"\0" + values for header, values in parts)]
 
 
+def onnx_seeds():
+    quantised = [between_pairs(nodes, dtype) for nodes, _ in GRAPHS.values() for dtype in ("uint8", "int16")]
+    return [*fuzzing_seeds(), *quantised, *map(fused, FUSED.values())]
+
+
 TARGETS = {"objects": fuzz_objects, "structure": fuzz_structure}
 MUTATORS = {"objects": mutate_pickle, "structure": mutate_json}
 SEEDS = {
@@ -182,7 +188,8 @@ SEEDS = {
     "objects": pytorch_seeds,
     "structure": structure_seeds,
     "safetensors": safetensors_seeds,
-    "onnx": fuzzing_seeds,
+    "onnx": onnx_seeds,
+    "model": onnx_seeds,
 }
 
 
