@@ -227,11 +227,12 @@ Port *segment_seal(Scope *scope, Segment *segment) {
 
 // A null routine interprets the log.
 static void segment_run(Scope *scope, Segment *segment, Routine *routine, const Port *ports) {
-    for (const LoggedBuffer *memory = segment->buffers.items; memory < segment->buffers.items + segment->buffers.count;
-         memory++)
+    for (int i = 0; i < segment->buffers.count; i++) {
+        const LoggedBuffer *memory = &segment->buffers.items[i];
         if (memory->value < 0 && memory->port.buffer->pending && reference_count(memory->port.buffer) > 1 &&
             !scope->error && scope_check(scope, buffer_allocate(memory->port.buffer)))
             memory->port.buffer->pending = false; // no call wrote it, so it is merely uninitialised
+    }
     if (scope->error)
         return;
     if (routine) {

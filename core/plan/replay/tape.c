@@ -83,8 +83,8 @@ Tape *tape_new(Scope *scope, Plan *plan, PlanEntry *entry, const Match *match) {
 
 static bool check_saved(Scope *scope, const Tape *tape) {
     const History *history = &tape->entry->history;
-    for (const SavedTemplate *saved = history->saved.items; saved < history->saved.items + history->saved.count;
-         saved++) {
+    for (int i = 0; i < history->saved.count; i++) {
+        const SavedTemplate *saved = &history->saved.items[i];
         const int storage_id = saved->value.exists ? saved->value.storage_id : NO_STORAGE;
         if (storage_id != NO_STORAGE && tape->match.storages[storage_id]->version != tape->versions[storage_id])
             return REQUIRE(scope, false, BK_ERROR_AUTOGRAD,
