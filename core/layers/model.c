@@ -272,5 +272,8 @@ bk_error *model_run_on_arrays(Context *context, Model *model, Device *device, co
     Wrapper from, to;
     const Request request = {INTO_ARRAYS, TENSORS(wrap(input, model->host, &from)),
                              TENSORS(wrap(output, model->host, &to)), 1, device};
-    return run_request(context, model, &request, NULL);
+    bk_error *error = run_request(context, model, &request, NULL);
+    storage_deinit(&from.storage);
+    storage_deinit(&to.storage);
+    return error;
 }

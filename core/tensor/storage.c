@@ -81,13 +81,17 @@ static void hold(Storage *storage, Buffer *buffer) {
     storage->buffer = buffer;
 }
 
+void storage_deinit(Storage *storage) {
+    free_packed(storage->packed);
+    free(storage->claims.items);
+}
+
 static void destroy_storage(void *object) {
     Storage *storage = object;
     Buffer *buffer = storage->buffer;
     hold(storage, NULL);
     release(buffer);
-    free_packed(storage->packed);
-    free(storage->claims.items);
+    storage_deinit(storage);
     free(storage);
 }
 

@@ -77,6 +77,8 @@ bk_error *buffer_wrap(Device *device, void *data, size_t bytes, bk_destructor de
 
 // Takes over the reference to `buffer`, even when it fails and returns null.
 Storage *storage_new(Buffer *buffer, int64_t count);
+// Frees what a storage has gathered while in use. One that lives on the stack needs this at its end.
+void storage_deinit(Storage *storage);
 
 void storage_lock(Storage *storage);
 void storage_unlock(Storage *storage);
