@@ -117,7 +117,8 @@ def recorded_promises() -> set[Promise]:
 
 
 def main() -> None:
-    promises, lines = sorted(current_promises()), []
+    still_kept = recorded_promises() & current_promises(dir)  # with members that have moved to a base class
+    promises, lines = sorted(current_promises() | still_kept), []
     for owner in dict(promises):
         words, start = " ".join(word for each, word in promises if each == owner), f"{owner}: "
         wrapped = textwrap.wrap(words, 120 - len(start), break_long_words=False, break_on_hyphens=False)
