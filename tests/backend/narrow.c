@@ -160,6 +160,25 @@ static void check_infinity_stays_local(void) {
     judge(trial);
 }
 
+// Lines long enough for vectors, whose words run on from tap to tap, but not past the window.
+static void check_first_layer(void) {
+    const int64_t size = PICK(2, 3, 5, 7);
+    const Geometry geometry = {2,
+                               PICK(1, 2),
+                               PICK(1, 2, 3),
+                               PICK(20, 64),
+                               .extent = {random_int(7, 9), random_int(30, 90)},
+                               .size = {PICK(1, 3), size},
+                               .stride = {1, PICK(1, 2, 2, 4)},
+                               .dilation = {1, PICK(1, 1, 2)},
+                               .pad = {1, random_int(-1, size)}};
+    check_layer(&geometry);
+    const Job job = window_job(JOB_CONV, BK_BF16, &geometry);
+    Trial *trial = trial_new(&job);
+    store_float(trial->buffers[0].values, BK_BF16, random_int(0, view_elements(&job.views[0]) - 1), INFINITY);
+    judge(trial);
+}
+
 static int run_cases(const char *extensions, int rounds) {
     setenv("BRIKI_CPU_EXTENSIONS", extensions, true);
     check_nan_stays_local();
@@ -174,6 +193,8 @@ static int run_cases(const char *extensions, int rounds) {
         check_bytes(random_matmul(BK_U8), random_int(0, 1));
         check_sliding();
     }
+    for (int i = 0; i < rounds / 2; i++)
+        check_first_layer();
     TAP_NOTE("%d on twins, %d by Winograd, %d in boxes, %d paired, %d with prologues", on_twins, by_winograd, in_boxes,
              paired, prologues_taken);
     const bool has_twins = strcmp(extensions, "twins") == 0;

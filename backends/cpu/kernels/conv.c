@@ -23,7 +23,12 @@ static bool takes_prologue(const Job *job, int input, const Problem *problem) {
 static Problem describe_for(const Job *job, bool transposed, const Microkernel *microkernel) {
     if (job->kind == JOB_MATMUL)
         return describe_matmul(job);
-    return (is_narrow(microkernel) ? describe_unbundled_conv : describe_conv)(job, transposed);
+    if (!is_narrow(microkernel))
+        return describe_conv(job, transposed);
+    Problem problem = describe_unbundled_conv(job, transposed);
+    if (job->kind == JOB_CONV && !job_has_prologue(job))
+        fold_last_axis(&problem, microkernel->group);
+    return problem;
 }
 
 // Its cycles are 0 if the microkernel cannot take the job.

@@ -1,6 +1,7 @@
 #include "backends/cpu/kernels/words.h"
 
 #if REAL_BITS == 32
+#include "backends/cpu/kernels/map/elements.h"
 #include "backends/cpu/kernels/narrow/elements.h"
 
 typedef uint32_t Word __attribute__((may_alias));
@@ -45,6 +46,65 @@ void interleave_words(real *to, int64_t count, int group, Elements from, int64_t
         interleave(BYTES, (Word *)to, count, from.at, stride, part_stride, parts);
     else
         interleave(packing, (Word *)to, count, from.at, stride, part_stride, parts);
+}
+
+static uint32_t word_at_border(Packing packing, const void *line, const Taps *taps, int64_t index) {
+    uint32_t word = 0;
+    for (int part = 0; part < taps->parts; part++) {
+        const int64_t at = index * taps->step + taps->shifts[part];
+        const bool is_inside = at >= 0 && at < taps->length;
+        word |= (is_inside ? element_at(packing, line, at * taps->stride + taps->offsets[part]) : taps->padding)
+                << part * 32 / taps->group;
+    }
+    return word;
+}
+
+ALWAYS_INLINE void tap_inside(Packing packing, Word *to, int64_t count, const void *line, const Taps *taps,
+                              int64_t first, int64_t stride) {
+    const int group = packing == BYTES ? 4 : 2, bits = 32 / group;
+    const uint32_t kept = taps->parts == group ? UINT32_MAX : (1U << taps->parts * bits) - 1;
+    int64_t starts[4];
+    UNROLLED for (int part = 0; part < group; part++) {
+        const int read = part < taps->parts ? part : 0;
+        starts[part] = (first * taps->step + taps->shifts[read]) * taps->stride + taps->offsets[read];
+    }
+    int64_t i = 0;
+    // A vector of words takes the low part of each lane of a whole load, which must end before the last element does.
+    const int size = packing == HALVES ? 2 : 1;
+    const bool has_vectors = packing <= BYTES && (stride == 1 || stride == 2) && count >= LANES + stride - 1;
+    for (const int64_t last = count - LANES - (stride - 1); has_vectors && i < count - (stride - 1); i += LANES) {
+        i = MIN(i, last);
+        vec_bits words = {0};
+        UNROLLED for (int part = 0; part < group; part++) {
+            const char *from = (const char *)line + (starts[part] + i * stride) * size;
+            words |= ((vec_bits)load_elements(from, (int)stride * size) & ((1U << bits) - 1)) << part * bits;
+        }
+        vec_store((real *)to + i, (vec)(words & kept));
+    }
+    for (; i < count; i++) {
+        uint32_t word = 0;
+        UNROLLED for (int part = 0; part < group; part++) word |= element_at(packing, line, starts[part] + i * stride)
+                                                                  << part * bits;
+        to[i] = word & kept;
+    }
+}
+
+void tap_words(real *to, int64_t first, int64_t count, Elements line, const Taps *taps) {
+    const Packing packing = packing_of(taps->group, line);
+    const int64_t low = taps->shifts[0], high = taps->shifts[taps->parts - 1], stride = taps->step * taps->stride;
+    Word *words = (Word *)to;
+    for (; count && first * taps->step + low < 0; count--)
+        *words++ = word_at_border(packing, line.at, taps, first++);
+    for (; count && (first + count - 1) * taps->step + high >= taps->length; count--)
+        words[count - 1] = word_at_border(packing, line.at, taps, first + count - 1);
+#define CASE(known, known_stride)                                                                                      \
+    if (packing == (known) && stride == (known_stride))                                                                \
+        tap_inside(known, words, count, line.at, taps, first, known_stride);                                           \
+    else
+    CASE(HALVES, 1)
+    CASE(HALVES, 2) CASE(BYTES, 1) CASE(BYTES, 2) CASE(HALVES, stride) CASE(BYTES, stride)
+        tap_inside(UNSIGNED_TO_SHORTS, words, count, line.at, taps, first, stride);
+#undef CASE
 }
 
 // For runs so short that a call to memcpy would cost more than the work. Pads to a whole word.

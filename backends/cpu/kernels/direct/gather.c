@@ -57,7 +57,8 @@ static void shape_box(Gather *gather) {
     const GatherOptions *options = &gather->options;
     const int group = options->microkernel->group;
     const bool lacks_word = options->channels < group && !options->computed;
-    gather->planar = (problem->source_channel_stride != 1 || lacks_word) && !is_lanewise(options);
+    gather->planar =
+        (problem->source_channel_stride != 1 || lacks_word || problem->folded.size) && !is_lanewise(options);
     gather->staged_groups = count_staged_groups(gather);
     int64_t pitch = gather->planar
                         ? group
@@ -93,7 +94,7 @@ static void shape_padded(Gather *gather) {
     }
     if (problem->source_channel_stride != 1)
         options->staged |= options->lanes > 1 || options->channels > FEW_CHANNELS;
-    options->staged |= options->channels % options->lanes != 0;
+    options->staged |= options->channels % options->lanes != 0 || problem->folded.size;
     gather->block_positions = gather->block_rows * gather->phase_count;
     gather->busy_phases = gather->phase_count;
     gather->phase_rows = gather->block_rows;
@@ -142,7 +143,8 @@ double gather_cycles(const Gather *gather) {
     const double channels = (double)options->channels, positions = (double)gather->box_positions;
     const double lines = positions / (double)last->length, groups = (double)gather->staged_groups;
     if (gather->planar)
-        return channels * (COPIED_LINE * lines + COPIED_VECTOR * in_vectors(positions));
+        return channels / (gather->problem.folded.size ? options->microkernel->group : 1) *
+               (COPIED_LINE * lines + COPIED_VECTOR * in_vectors(positions));
     const double position = options->computed ? COMPUTED_VECTOR * in_vectors(channels)
                                               : COPIED_VECTOR * in_vectors(channels / options->microkernel->group);
     return (lines * (options->computed ? COMPUTED_LINE : COPIED_LINE) + positions) / groups + positions * position;

@@ -58,6 +58,18 @@ Problem describe_conv(const Job *job, bool transposed) {
     return problem;
 }
 
+void fold_last_axis(Problem *problem, int group) {
+    Axis *last = &problem->axes[problem->rank - 1];
+    const int64_t channels = problem->source_channels, size = last->size;
+    if (problem->transposed || problem->groups > 1 || channels > FEW_CHANNELS ||
+        divide_up(size * channels, group) == size * divide_up(channels, group))
+        return;
+    problem->folded = *last;
+    *last = plain_axis(last->target, 0);
+    problem->taps /= size;
+    problem->source_channels = problem->weight_strides.tap = size * channels;
+}
+
 Problem describe_matmul(const Job *job) {
     const View *a = &job->views[0], *b = &job->views[1];
     const int64_t batch = a->shape[0], rows = a->shape[1], depth = a->shape[2], columns = b->shape[2];

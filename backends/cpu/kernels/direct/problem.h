@@ -7,6 +7,7 @@
 #define describe_conv VARIANT(describe_conv)
 #define describe_unbundled_conv VARIANT(describe_unbundled_conv)
 #define describe_matmul_as_weights VARIANT(describe_matmul_as_weights)
+#define fold_last_axis VARIANT(fold_last_axis)
 #define describe_matmul VARIANT(describe_matmul)
 
 enum { MAX_AXES = MAX_SPATIAL + 1 };
@@ -38,12 +39,19 @@ typedef struct {
     struct {
         int64_t group, tap, source_channel, target_channel;
     } weight_strides;
+    // If its size is not 0, the window along the last axis counts as source channels: these are tap by tap the
+    // source's own. See fold_last_axis.
+    Axis folded;
 } Problem;
 
 // From x to y, or from dy to dx if `transposed`, whichever of the three convolution jobs this is.
 Problem describe_conv(const Job *job, bool transposed);
 Problem describe_unbundled_conv(const Job *job, bool transposed);
 Problem describe_matmul(const Job *job);
+
+// So few channels would leave much of each word empty. If that saves steps, makes all that the window covers along the
+// last axis the channels of a window one wide.
+void fold_last_axis(Problem *problem, int group);
 
 // A product of one transposed and one row-major matrix, as a weight gradient whose positions are the depth.
 Problem describe_matmul_as_weights(const Job *job);

@@ -59,7 +59,9 @@ static void try_spans(const Job *job, ProductPlan *plan, double multiplying, Pro
     const int64_t turns = divide_up(gather->blocks * plan->spans, plan->threads); // of a block and a span, each
     const int64_t groups = divide_up(span, plan->group_panels), weights = packed_count(plan) / panels * span;
     // Both in words.
-    const int64_t source = (int64_t)((double)(gather->box_positions * problem->source_channels) * word_share(job, 0));
+    const int64_t repeats = problem->folded.size ? divide_up(problem->folded.size, problem->folded.stride) : 1;
+    const int64_t source =
+        (int64_t)((double)(gather->box_positions * problem->source_channels) * word_share(job, 0)) / repeats;
     const int64_t target = (int64_t)((double)(gather->block_positions * plan->width) * word_share(job, 2));
     const int64_t fetches = fits_cache(weights) ? divide_up(plan->spans, plan->threads) : turns;
 
@@ -148,7 +150,7 @@ ProductPlan plan_product(const Job *job, const Problem *problem, const Microkern
     lanewise.lanes = LANES;
     ProductPlan best = {0};
     try_cuts(job, problem, problem->bundled ? lanewise : plain, false, &best);
-    if (!problem->bundled && job->constant_weights != CONSTANT_FOR_ANY_SIZE)
+    if (!problem->bundled && !problem->folded.size && job->constant_weights != CONSTANT_FOR_ANY_SIZE)
         try_cuts(job, problem, plain, true, &best);
     if (!narrow && problem->target_channels % LANES && problem->target_channels < 2 * (int64_t)LANES)
         try_cuts(job, problem, lanewise, false, &best);

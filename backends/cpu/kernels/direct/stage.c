@@ -9,6 +9,7 @@ typedef struct {
     int64_t channels; // at each position of the box
     int group_shift;  // from elements to words
     vec padding;
+    Taps taps; // of the plane that is being filled, if the last axis is folded
 } Staging;
 
 // Lines are short, and a call to memset would cost more than the work.
@@ -119,11 +120,30 @@ static void stage_line(const Staging *staging, real *to, int64_t pitch, int64_t 
                 to[i * pitch + channel] = from[i * stride + channel * channel_stride];
 }
 
+// The elements of the word that starts with the folded channel `first`.
+static Taps folded_taps(const Gather *gather, int64_t first, int parts) {
+    const Problem *problem = &gather->problem;
+    const Axis *axis = &problem->folded;
+    const int64_t channels = problem->source_channels / axis->size;
+    Taps taps = {gather->options.microkernel->group, parts, axis->source, axis->stride, axis->source_stride,
+                 gather->options.zero_point};
+    for (int part = 0; part < parts; part++) {
+        taps.shifts[part] = (first + part) / channels * axis->dilation - axis->pad;
+        taps.offsets[part] = (first + part) % channels * problem->source_channel_stride;
+    }
+    return taps;
+}
+
 // NOLINTNEXTLINE(misc-no-recursion): once for each axis
 static void stage_axis(const Staging *staging, int i, real *to, int64_t offset) {
     const Problem *problem = &staging->gather->problem;
     const Axis *axis = &problem->axes[i];
     const GatherAxis *own = &staging->gather->axes[i];
+    if (REAL_BITS == 32 && staging->taps.parts && i == problem->rank - 1) {
+        const Elements line = {staging->source.data, dtype_size(staging->gather->options.microkernel->stored)};
+        tap_words(to, staging->block->origin[i], own->length, elements_from(line, offset), &staging->taps);
+        return;
+    }
     const int64_t step = own->length == own->block ? own->step : 1, stride = step * axis->source_stride;
     const int64_t pitch = own->pitch >> staging->group_shift;
     for (int64_t piece = 0; piece < own->pieces; piece++, to += own->length * pitch) {
@@ -168,8 +188,10 @@ const void *gather_source(const Gather *gather, const Block *block, Source sourc
         stage_axis(&staging, 0, box, offset);
     for (int64_t first = 0; gather->planar && first < options->channels; first += word) {
         staging.channels = MIN(word, options->channels - first);
+        if (problem->folded.size)
+            staging.taps = folded_taps(gather, first, (int)staging.channels);
         stage_axis(&staging, 0, box + first / word * gather->channel_pitch,
-                   offset + first * problem->source_channel_stride);
+                   offset + (problem->folded.size ? 0 : first * problem->source_channel_stride));
     }
     return box;
 }
