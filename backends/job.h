@@ -305,7 +305,8 @@ typedef struct {
     const Map *prologues[2];
     // The epilogue's input 0 is the job's first output as the bare job would store it, and its output 0 is stored
     // in that same memory. Further outputs are stored elsewhere, or reduced over the rows. Where a backend converts
-    // results, the two may differ in type, and the view has that of output 0.
+    // results, the two may differ in type, and the view has that of output 0. The rows of output 0 may then also
+    // lie further apart than the view says, as part of a concatenation.
     const Map *epilogue;
 } Job;
 

@@ -50,7 +50,7 @@ bk_error *cpu_prepare(const Job *job, Kernel **kernel) {
     const Prepare plain = plain_preparer(job->kind);
     if (plain)
         return job_has_offer(job) ? NULL : plain(job, kernel);
-    if (!offers_have_room(job))
+    if (!offers_have_room(job) || (spread_stride(job) && !has_narrow_inputs(job)))
         return NULL;
     if (has_narrow_inputs(job))
         TRY(set->f32->prepare_for_narrow(job, kernel));

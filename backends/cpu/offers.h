@@ -18,6 +18,13 @@ static inline bool has_narrow_inputs(const Job *job) {
     return dtype_size(job->views[MAX(job_weights(job), 0)].dtype) < (int)sizeof(float);
 }
 
+// From one row of the first output to the next, if the epilogue stores them further apart than the view says. Else 0.
+static inline int64_t spread_stride(const Job *job) {
+    const Map *map = job->epilogue;
+    const int64_t stride = map && map->shape[0] > 1 ? map->operands[map->input_count].strides[0] : 0;
+    return map && stride > map->shape[1] ? stride : 0;
+}
+
 // Whether offer_for_tiles can add its instructions to each offer.
 bool offers_have_room(const Job *job);
 

@@ -179,6 +179,25 @@ static void check_first_layer(void) {
     judge(trial);
 }
 
+// Without taps or offers, halves and bytes are pooled as they are.
+static void check_plain_pooling(void) {
+    Geometry geometry = random_geometry();
+    geometry.inputs = PICK(32, 64, 72, 150);
+    geometry.groups = geometry.batch = 1;
+    for (int i = 0; i < 2; i++) {
+        Job job = window_job(JOB_MAX_POOL, i ? BK_U8 : BK_BF16, &geometry);
+        job.view_count = 2;
+        Trial *trial = trial_new(&job);
+        trial_fill(trial, 0, i ? 0 : -3, i ? UINT8_MAX : 1);
+        for (int rare = 0; rare < 4 && !i; rare++)
+            store_float(trial->buffers[0].values, BK_BF16, random_int(0, view_elements(&job.views[0]) - 1),
+                        (rare % 2 ? -1 : 1) * (rare < 2 ? INFINITY : NAN));
+        if (!i) // a NaN with its sign set would be the least of all, as an integer
+            *(uint16_t *)trial->buffers[0].values = 0xffc0;
+        judge(trial);
+    }
+}
+
 static int run_cases(const char *extensions, int rounds) {
     setenv("BRIKI_CPU_EXTENSIONS", extensions, true);
     check_nan_stays_local();
@@ -193,8 +212,10 @@ static int run_cases(const char *extensions, int rounds) {
         check_bytes(random_matmul(BK_U8), random_int(0, 1));
         check_sliding();
     }
-    for (int i = 0; i < rounds / 2; i++)
+    for (int i = 0; i < rounds / 2; i++) {
         check_first_layer();
+        check_plain_pooling();
+    }
     TAP_NOTE("%d on twins, %d by Winograd, %d in boxes, %d paired, %d with prologues", on_twins, by_winograd, in_boxes,
              paired, prologues_taken);
     const bool has_twins = strcmp(extensions, "twins") == 0;

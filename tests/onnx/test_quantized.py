@@ -100,6 +100,7 @@ GRAPHS = {
     "max pooling of a negative scale": ("n = Mul(a, negative) r = MaxPool<kernel_shape=[2,2]>(n)", 0),
     "equal parts": ("r = Concat<axis=1>(a, a)", 0),
     "unequal parts": ("c = Concat<axis=1>(a, b, x) r = Concat<axis=1>(c, a)", 0),
+    "convolutions as parts": (f"{CONV} d = Conv<pads=[1,1,1,1]>(b, w) p = Relu(d) r = Concat<axis=1>(c, a, p)", 2),
     "zero padding": ("r = Pad(a, pads)", 0),
     "other padding": ("r = Pad(a, pads, six)", 0),
     "reflection": ('r = Pad<mode="reflect">(a, pads)', 0),

@@ -15,6 +15,23 @@ def test_parts_are_stored_where_a_copy_would_put_them():
     assert len(check(function, (3, 8), (3, 8))) == 3
 
 
+@tap.each({"plain": lambda y, x: y.relu(), "curved": lambda y, x: F.silu(y), "residual": lambda y, x: y + x[:, :40]})
+def test_convolutions_in_bf16_store_into_a_concatenation(finish):
+    """Small whole numbers make the sums exact."""
+    x, first, second = (
+        briki.randint(-2, 3, shape).to(tap.DEVICE, briki.bfloat16)
+        for shape in ((2, 48, 21, 19), (40, 48, 1, 1), (75, 48, 1, 3))
+    )
+
+    def function(x):
+        parts = [F.conv2d(x, second, padding=(0, 1)), finish(F.conv2d(x, first), x), F.conv2d(x, first[:7])]
+        return F.max_pool2d(briki.cat(parts, 1), 2)
+
+    compiled = briki.compile(function)
+    tap.close(compiled(x), function(x), 2**-8)
+    assert tap.DEVICE != "cpu" or " cat " not in compiled.explain(), compiled.explain()
+
+
 def test_a_target_that_is_still_read_is_not_written_early():
     def function(x, y):
         target, parts = x + 1, briki.cat([x[:2].exp(), y[:2].sin()])

@@ -5,6 +5,7 @@
 
 #include "backends/cpu/jobs.h"
 #include "backends/cpu/map/program.h"
+#include "backends/cpu/offers.h"
 #include "base/hash.h"
 
 enum { LEAST_PASSED_BYTES = 128 << 10 };
@@ -95,7 +96,7 @@ bk_error *chain_add_portion(Chain *chain, int link, int64_t channel, Job job, in
     if (job.epilogue) {
         const View *output = output_view(&job);
         epilogue = *job.epilogue;
-        epilogue.shape[1] = output->shape[1];
+        epilogue.shape[1] = epilogue.operands[epilogue.input_count].strides[0] = output->shape[1];
         epilogue.shape[0] = shape_product(output->shape, output->rank) / output->shape[1];
         job.epilogue = &epilogue;
     }
@@ -146,7 +147,7 @@ static bool has_one_channel_each(const Job *job) { return job->views[1].shape[1]
 // Jobs that do little arithmetic for their memory, and as well on a small portion as on the whole.
 static bool can_link(const Job *job, bool is_last) {
     const View *weights = &job->views[1];
-    if (job_has_prologue(job))
+    if (job_has_prologue(job) || spread_stride(job))
         return false;
     for (int i = 1; job->epilogue && i < job->epilogue->output_count; i++)
         if (!is_last || job->epilogue->operands[job->epilogue->input_count + i].reduce)

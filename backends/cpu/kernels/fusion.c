@@ -23,7 +23,7 @@ struct Fusion {
     bool stores_elsewhere; // an epilogue's output 0 is the view, and not the tile
     bool only_converts;    // there is no offer, so both operands' Arg is the view's
     bool is_narrow;        // the job is, whose products flush subnormals anyway
-    int64_t tile_size;
+    int64_t tile_size, spread_stride;
     uint8_t kinds[MAP_MAX_OPERANDS];
     Span steps[MAP_MAX_OPERANDS];
     int streams[MAX_OFFER_STREAMS], stream_count;
@@ -56,7 +56,10 @@ static void describe_operands(const Map *map, Fusion *fusion, AccessPattern *acc
         const Operand *operand = &map->operands[i];
         const bool is_tile = i == map->input_count || (i == 0 && fusion->is_epilogue);
         const bool has_strides = operand->kind != OPERAND_SCALAR;
-        const int64_t down = is_tile ? fusion->channels : has_strides && map->shape[0] > 1 ? operand->strides[0] : 0;
+        const int64_t row_stride = has_strides && map->shape[0] > 1 ? operand->strides[0] : 0;
+        const int64_t down = !is_tile                     ? row_stride
+                             : i && fusion->spread_stride ? fusion->spread_stride
+                                                          : fusion->channels;
         // A lone channel's stride means nothing, so it is set to let the rows fold.
         const int64_t along = is_tile ? 1 : fusion->channels == 1 ? down : has_strides ? operand->strides[1] : 0;
         fusion->kinds[i] = operand->kind;
@@ -97,6 +100,8 @@ static bk_error *make_parts(const Map *map, bool may_be_simple, Fusion *fusion) 
     // Microkernels scale only integer sums.
     if (fusion->is_simple && fusion->stores_elsewhere && map->operands[0].dtype != BK_I32)
         fusion->is_simple = !fusion_scales(fusion);
+    if (fusion->is_simple && fusion->spread_stride) // they step through a residual as through their result
+        fusion->is_simple = form.residual == ABSENT;
     if (fusion->is_simple) {
         fusion->source = form.source;
         fusion->residual = form.residual;
@@ -170,6 +175,7 @@ bk_error *fusion_new_typed(const Job *job, int offer, int64_t slots, DType tile_
                      .only_converts = !offered,
                      .is_narrow = has_narrow_inputs(job),
                      .tile_size = dtype_size(tile_type),
+                     .spread_stride = offer == EPILOGUE ? spread_stride(job) : 0,
                      .channels = map->shape[1],
                      .slots = MAX(slots, 1)};
     bk_error *error = make_parts(map, may_be_simple, made);

@@ -102,8 +102,10 @@ void tap_words(real *to, int64_t first, int64_t count, Elements line, const Taps
         tap_inside(known, words, count, line.at, taps, first, known_stride);                                           \
     else
     CASE(HALVES, 1)
-    CASE(HALVES, 2) CASE(BYTES, 1) CASE(BYTES, 2) CASE(HALVES, stride) CASE(BYTES, stride)
-        tap_inside(UNSIGNED_TO_SHORTS, words, count, line.at, taps, first, stride);
+    CASE(HALVES, 2)
+    CASE(BYTES, 1)
+    CASE(BYTES, 2)
+    CASE(HALVES, stride) CASE(BYTES, stride) tap_inside(UNSIGNED_TO_SHORTS, words, count, line.at, taps, first, stride);
 #undef CASE
 }
 

@@ -72,6 +72,17 @@ static int import(Fuser *fuser, int side, int position) {
     return value;
 }
 
+// A copy of stored integers stores what they were made from, and so needs no lane of integers.
+static int import_output(Fuser *fuser, int side, const Operand *output) {
+    const Instruction *value = &fuser->sources[side]->map.code[output->value];
+    const bool copies = side && !output->reduce && value->code == CODE_LOAD && value->lane == BK_I64;
+    const int origin = copies ? stored_by(fuser->sources[0], fuser->sources[1], value->a) : -1;
+    const Operand *stored = origin < 0 ? NULL : &fuser->sources[0]->map.operands[origin];
+    return stored && stored->dtype == output->dtype && !dtype_is_float(output->dtype)
+               ? import(fuser, 0, stored->value)
+               : import(fuser, side, output->value);
+}
+
 static bool reduce_alike(const Map *map, const Operand *a, const Operand *b) {
     for (int axis = 0; axis < map->rank && a->reduce && b->reduce; axis++)
         if (map->shape[axis] > 1 && !a->strides[axis] != !b->strides[axis])
@@ -112,7 +123,7 @@ static bool fuse(Fuser *fuser, const uint32_t kept[2]) {
                 continue; // not wanted, or overwritten
             outputs[count] = source->map.operands[operand];
             uses[count] = source->uses[operand];
-            if ((outputs[count++].value = import(fuser, side, source->map.operands[operand].value)) < 0)
+            if ((outputs[count++].value = import_output(fuser, side, &source->map.operands[operand])) < 0)
                 return false;
         }
     }

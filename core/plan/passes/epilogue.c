@@ -40,6 +40,17 @@ static int add_primary_output(Ir *ir, int position) {
 
 static bool only_copies(const Map *map) { return map->output_count == 1 && map->length == 1 && map->input_count == 1; }
 
+// An output whose rows lie apart in a wider tensor, as in a concatenation. -1 if there is none.
+static int find_spread_output(const BoundMap *epilogue) {
+    const Map *map = &epilogue->map;
+    FOR_OUTPUTS(i, map) {
+        const Operand *output = &map->operands[i];
+        if (!output->reduce && map->shape[0] > 1 && output->strides[0] > map->shape[1] && output->strides[1] == 1)
+            return i;
+    }
+    return -1;
+}
+
 // Makes it output 0 of the epilogue, and the job's own.
 static void put_first(Step *step, int primary) {
     BoundMap *epilogue = step->epilogue;
@@ -50,15 +61,18 @@ static void put_first(Step *step, int primary) {
     map->operands[primary] = map->operands[first];
     epilogue->uses[primary] = epilogue->uses[first];
     map->operands[first] = operand;
-    map->operands[first].strides[0] = map->shape[1];
+    if (map->shape[0] == 1)
+        map->operands[first].strides[0] = map->shape[1];
+    step->job.views[step->read_count].alignment = operand.alignment;
     step->job.views[step->read_count].dtype = operand.dtype;
     step->uses[step->read_count] = epilogue->uses[0] = epilogue->uses[first] = use;
 }
 
-// Where no output has the raw result's type, a backend may need no memory for that result at all.
+// Where no output has the raw result's type and place, a backend may need no memory for that result at all.
 static bool settle_converted(Ir *ir, int position) {
     Step *step = &ir->steps.items[position];
-    const int primary = find_primary_output(step->epilogue, true);
+    const int dense = find_primary_output(step->epilogue, true);
+    const int primary = dense >= 0 ? dense : find_spread_output(step->epilogue);
     if (primary < 0 || !step->device->backend->converts_results)
         return false;
     const Step before = *step;

@@ -15,7 +15,8 @@ typedef struct {
     ProductPlan plan;
     void (*microkernel)(const Gemm *gemm);
     Panel *panels;
-    int64_t target_size; // of an element
+    int64_t target_size;   // of an element
+    int64_t target_stride; // in memory: more than the problem's, if the epilogue spreads the rows
     bool finishes_in_registers;
     Fusion *prologue, *epilogue;
     size_t prologue_at, epilogue_at, packed_at, workers_at; // in the workspace
@@ -68,7 +69,7 @@ static GemmFinish finish_of(const Run *run, const Visit *visit, int64_t target_o
                         .low = simple->low,
                         .high = simple->high,
                         .narrow = plan->sums_pitch ? run->target + offset : NULL,
-                        .narrow_stride = problem->target_stride,
+                        .narrow_stride = run->product->target_stride,
                         .scale = scales ? simple->scale + channel : NULL,
                         .offset = bias};
 }
@@ -149,10 +150,11 @@ static void finish_rows(const Run *run, const Visit *visit, int64_t columns, int
     const int64_t offset = row * problem->target_stride + panel->group * problem->target_group_stride + panel->column +
                            panel->columns - columns;
     const bool in_scratch = sums_wait_in_scratch(run->product);
-    const int64_t pitch = in_scratch ? gather->target_pitch : problem->target_stride;
+    const int64_t pitch = in_scratch ? gather->target_pitch : run->product->target_stride;
+    const int64_t spread_offset = offset + row * (run->product->target_stride - problem->target_stride);
     const Tile tile = {.data = in_scratch
                                    ? visit->sums + (row - visit->block.target_row) * pitch + panel->columns - columns
-                                   : (real *)(run->target + offset * run->product->target_size),
+                                   : (real *)(run->target + spread_offset * run->product->target_size),
                        .stride = pitch,
                        .row = offset / problem->target_stride,
                        .rows = extent * own->target_rows,
@@ -166,7 +168,7 @@ static void finish_rows(const Run *run, const Visit *visit, int64_t columns, int
 static void visit_panel(const Run *run, Visit *visit, real *sums) {
     const Gather *gather = &run->product->plan.gather;
     const Problem *problem = &gather->problem;
-    const int64_t target_offset = visit->block.target_row * problem->target_stride +
+    const int64_t target_offset = visit->block.target_row * run->product->target_stride +
                                   visit->panel.group * problem->target_group_stride + visit->panel.column;
     visit->sums = sums ? sums : (real *)run->target + target_offset;
     for (int64_t phase = 0; phase < gather->phase_count; phase++)
@@ -353,6 +355,7 @@ static bk_error *build_product(const Job *job, Product *product) {
     TRY(fusion_new_typed(job, EPILOGUE, plan->runs * (plan->gather.problem.stacked_groups ? plan->spans : 1),
                          microkernel->sums, is_narrow(microkernel), &product->epilogue));
     product->target_size = dtype_size(job->views[2].dtype);
+    product->target_stride = MAX(spread_stride(job), plan->gather.problem.target_stride);
     product->finishes_in_registers = fusion_is_simple(product->epilogue) && !is_lanewise(&plan->gather.options) &&
                                      (microkernel->sums == BK_I32 || !fusion_scales(product->epilogue));
     if (plan->sums_pitch && product->finishes_in_registers)

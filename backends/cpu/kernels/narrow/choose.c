@@ -5,6 +5,7 @@
 #include "backends/cpu/kernels/narrow/narrow.h"
 #include "backends/cpu/kernels/sliding.h"
 #include "backends/cpu/kernels/winograd.h"
+#include "backends/cpu/offers.h"
 #include "backends/cpu/widened.h"
 
 // f32 holds whole numbers up to 2^24. The zero point is taken off tile by tile, which needs channels last.
@@ -34,10 +35,15 @@ bk_error *prepare_narrow(const Job *job, Kernel **kernel) {
     if (job->kind == JOB_ATTENTION || job->kind == JOB_ATTENTION_GRAD)
         return (job->kind == JOB_ATTENTION ? prepare_attention : prepare_attention_grad)(job, kernel);
     const Microkernel *narrow = has_dense_products(job) ? microkernel_for(job->views[0].dtype) : NULL;
-    if (narrow && (narrow->sums == BK_I32 || direct_cycles(job, narrow) <= cycles_in_f32(job)))
+    const bool takes_words = narrow && (narrow->sums == BK_I32 || direct_cycles(job, narrow) <= cycles_in_f32(job));
+    if (spread_stride(job) && (!takes_words || job->kind != JOB_CONV || job->views[2].dtype == narrow->sums))
+        return NULL; // only these products keep their sums apart from the view
+    if (takes_words)
         return job->kind == JOB_CONV_WEIGHT_GRAD ? prepare_with_wide_result(job, prepare_dot_products, kernel)
                                                  : prepare_dot_products(job, kernel);
     if (job_record(job)->is_convolution && is_depthwise(job))
         TRY(prepare_boxed(job, kernel));
+    if (job->kind == JOB_MAX_POOL)
+        TRY(prepare_narrow_pool(job, kernel));
     return *kernel ? NULL : prepare_widened(job, kernel);
 }

@@ -4,6 +4,7 @@
 #include "backends/cpu/kernels/gemm.h"
 
 #define prepare_narrow VARIANT(prepare_narrow)
+#define prepare_narrow_pool VARIANT(prepare_narrow_pool)
 #define microkernel_for VARIANT(microkernel_for)
 #define name_dot_product VARIANT(name_dot_product)
 #define spin_microkernel VARIANT(spin_microkernel)
@@ -16,3 +17,6 @@ const char *name_dot_product(DType stored);
 
 // Multiplies panels that stay in the first cache, for about that many steps. Gives how many flops that was.
 double spin_microkernel(DType stored, int64_t rounds);
+
+// Declines taps, offers, and pixels that are shorter than a vector.
+bk_error *prepare_narrow_pool(const Job *job, Kernel **kernel);
