@@ -17,10 +17,11 @@ from tests.plans.twins import PATHS, settle
 from tests.support import tap
 
 WIDTH = 256
+briki.backends.cpu.winograd = False  # whether it can unpack depends on the machine, so it has a test of its own
 
 
 def network():
-    """Nearly all of its memory is weights, for a product, a direct convolution and Winograd."""
+    """Nearly all of its memory is weights, for a product and for convolutions."""
     if tap.DEVICE != "cpu":
         tap.skip("only the CPU packs weights")
     briki.manual_seed(0)
@@ -52,6 +53,12 @@ def assert_held_once(action, weights):
     kept = action()
     assert in_use() - before < 0.25 * size, f"{in_use() - before} more bytes, beside {size} of weights"
     return kept
+
+
+def assert_brought_back(model, weights):
+    before = in_use()
+    assert_same_bits(model.state_dict(), weights)
+    assert in_use() - before > 0.9 * sum(value.nbytes for value in weights.values()), "the originals had stayed"
 
 
 @briki.no_grad()
@@ -213,11 +220,27 @@ def test_other_sizes():
 
 
 @tap.each({"NaN": np.nan, "a huge value": 1e8})
-def test_pixels_that_winograd_must_compute_directly(value):
-    _, compiled, twin = served()
-    x = image()
-    x[0, :, 0, 0] = value
-    assert_same_results(compiled, twin, x)
+def test_winograd_computes_odd_pixels_from_its_packed_form(value):
+    """From the third size on, filters are only reordered beforehand, on any machine."""
+    if tap.DEVICE != "cpu":
+        tap.skip("only the CPU packs weights")
+    model, x = nn.Conv2d(WIDTH, WIDTH, 3, padding=1), image(1, 32)
+    twin = copy.deepcopy(model)
+    weights, odd = weights_of(twin), x.clone()
+    odd[0, :, 0, 0] = value
+    expected = twin(odd)
+    briki.backends.cpu.winograd = True
+    try:
+        compiled = serving(model, image(1, 1))
+        with briki.no_grad():
+            compiled(image(2, 1))
+            found = compiled(odd)
+    finally:
+        briki.backends.cpu.winograd = False
+    assert "winograd" in compiled.explain()
+    tap.close(found, expected, 1e-4)
+    tap.close(found[..., 2:, 2:], expected[..., 2:, 2:], 1e-4, "the pixels that the odd one does not reach")
+    assert_brought_back(model, weights)
 
 
 def test_a_weight_with_a_second_use():
@@ -275,9 +298,7 @@ def test_threads_that_start_together_end_up_with_one_copy():
         list(pool.map(serve, range(3)))
     with briki.no_grad():
         settle(compiled, x)
-    before = in_use()
-    assert_same_bits(model.state_dict(), weights)
-    assert in_use() - before > 0.9 * sum(value.nbytes for value in weights.values()), "no original was brought back"
+    assert_brought_back(model, weights)
 
 
 if __name__ == "__main__":
