@@ -32,8 +32,11 @@ static bool is_copied(const Job *job, int number) {
         return false;
     if (job->kind == JOB_MATMUL)
         return number < 2 || !job->epilogue;
+    // An image of few channels is small, and has too little in each line to be converted line by line.
+    const bool is_thin = number < 2 && view->shape[1] <= FEW_CHANNELS && dtype_is_float(view->dtype) &&
+                         job->window.groups == 1 && !job->prologues[number];
     if (job_record(job)->is_convolution)
-        return number == conv_views(job).w_arg || !is_channels_last(view);
+        return number == conv_views(job).w_arg || !is_channels_last(view) || is_thin;
     return view->dtype == job->views[0].dtype; // other kernels read no narrow data themselves
 }
 
