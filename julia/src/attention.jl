@@ -9,6 +9,12 @@ end
 
 swap_heads(x::Data) = call("transpose", x; dim0 = ndims(x) - 3, dim1 = ndims(x) - 2)
 
+"The arrays among `inputs` as tensors, on the device of the first tensor."
+function on_one_device(inputs...)
+    place = device_among(Any[inputs...])
+    return map(input -> input isa AbstractArray ? as_tensor(input, place) : input, inputs)
+end
+
 "The bias and the mask as one input of the op."
 attention_mask(bias, mask) = bias === nothing ? mask : mask === nothing ? bias : call("where", mask, bias, -Inf)
 
@@ -20,7 +26,8 @@ heads than `q`. With `causal`, a query sees no later key. `scale` is by default 
 """
 function attention(q::Data, k::Data, v::Data, bias = nothing; mask = nothing, nheads::Integer = 1, kv_heads::Integer = nheads,
                    causal::Bool = false, dropout::Real = 0, scale = nothing)
-    heads = call("attention", split_heads(q, nheads), split_heads(k, kv_heads), split_heads(v, kv_heads), attention_mask(bias, mask);
+    queries, keys, values, added, kept = on_one_device(q, k, v, bias, mask)
+    heads = call("attention", split_heads(queries, nheads), split_heads(keys, kv_heads), split_heads(values, kv_heads), attention_mask(added, kept);
                  is_causal = causal, dropout_p = dropout, scale, enable_gqa = true, strict_rows = true)
     y = reshape(swap_heads(heads), size(heads, 1) * nheads, size(heads, 2), size(heads)[4:end]...)
     return like_inputs(y, q, k, v, bias, mask)
@@ -35,12 +42,12 @@ and keys count only where `mask` is true. Where the weights are not needed, `Bri
 function dot_product_attention(q::Data, k::Data, v::Data, bias = nothing; mask = nothing, nheads::Integer = 1, fdrop = identity)
     size(q)[3:end] == size(k)[3:end] == size(v)[3:end] ||
         refuse(:shape, "the batch dimensions of ", size(q), ", ", size(k), " and ", size(v), " differ")
-    queries, keys = split_heads(q, nheads), split_heads(k, nheads)
+    queries, keys, values = map(x -> split_heads(x, nheads), on_one_device(q, k, v, bias, mask)[1:3])
     scores = call("mul", call("matmul", queries, call("transpose", keys; dim0 = -2, dim1 = -1)), 1 / sqrt(size(queries, 1)))
     scores = bias === nothing ? scores : call("add", scores, bias)
     weights = call("softmax", mask === nothing ? scores : call("where", mask, scores, -Inf))
     fdrop === identity && return attention(q, k, v, bias; mask, nheads), like_inputs(weights, q, k, v, bias, mask)
     weights = fdrop(like_inputs(weights, q, k, v, bias, mask))
-    heads = call("matmul", weights, split_heads(v, nheads))
+    heads = call("matmul", weights, values)
     return like_inputs(reshape(swap_heads(heads), size(v, 1), size(q)[2:end]...), weights), weights
 end
