@@ -210,8 +210,9 @@ def test_a_malformed_graph(case):
 @tap.each(FAILING)
 def test_a_graph_that_fails_when_it_runs(case):
     model = with_nodes(case[0])
-    with tap.raises(*case[1:]):
-        model(tensor(draw(2)))
+    is_late = case[1] is OutOfRangeError and tap.DEVICE.startswith("cuda") and "Gather" in case[0]
+    with tap.raises(*((OutOfRangeError, "index 2") if is_late else case[1:])):  # a GPU reports it at the next wait
+        model(tensor(draw(2))).cpu()
 
 
 def chain(length, calls, last="y = Neg(x)"):
