@@ -152,14 +152,7 @@ struct Warpgroup {
     INLINE void store(T *result) const {
         const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
         T *corner = result + (16 * warp + lane % 16) * RESULT_PITCH + lane / 16 * 8;
-        EACH(j, BLOCK_N / 16) {
-            u32 pairs[4];
-            EACH(i, 4) pairs[i] = pack_halves<T>(sums[8 * j + 2 * i], sums[8 * j + 2 * i + 1]);
-            asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                             shared_address(corner + 16 * j)),
-                         "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
-                         : "memory");
-        }
+        store_sums<false>(corner, 16, sums);
     }
 };
 

@@ -42,6 +42,22 @@ template <bool transposed> INLINE void load_blocks(u32 (&r)[4], const void *row)
                      : "r"(shared_address(row)));
 }
 
+// A warp's sums as halves, 16 by 16 at a time and `step` apart, on compute capability 9.0. Each lane names one row.
+template <bool transposed, class Half, int N> INLINE void store_sums(Half *row, int step, const f32 (&sums)[N]) {
+    EACH(j, N / 8) {
+        u32 r[4];
+        EACH(i, 4) r[i] = pack_halves<Half>(sums[8 * j + 2 * i], sums[8 * j + 2 * i + 1]);
+#define STORE(form)                                                                                                    \
+    asm volatile("stmatrix.sync.aligned.m8n8.x4" form ".shared.b16 [%0], {%1, %2, %3, %4};"                            \
+                 ::"r"(shared_address(row + j * step)), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory")
+        if constexpr (transposed)
+            STORE(".trans");
+        else
+            STORE("");
+#undef STORE
+    }
+}
+
 // The hardware would truncate, which shrinks every product a little.
 INLINE u32 round_to_tf32(u32 bits) {
 #if __CUDA_ARCH__ >= 900
