@@ -1,7 +1,7 @@
 """Measures the figures of docs/performance.md, and writes them there, in its chart and in the README.
 
     ./dev bench page --cpu            the CPU's tables
-    ./dev bench page --gpu            the GPU's, and that of threads
+    ./dev bench page --gpu            the GPU's
     ./dev bench page int8 pytorch     some tables
 
 Every row is saved and written as soon as it is measured. To measure on a machine that was handed a built tree, run
@@ -96,7 +96,7 @@ def hold_contests(names, notebook, folder):
         (name, Contest(job, SECTIONS[name].names_for(job), SECTIONS[name].is_cold))
         for name in names
         for job in SECTIONS[name].jobs
-        if job.threads <= CORES and not is_done(name, job)
+        if not is_done(name, job)
     ]
     outcomes = run_all([contest for _, contest in todo], folder)
     for number, (outcome, (name, contest)) in enumerate(zip(outcomes, todo), 1):

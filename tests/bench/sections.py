@@ -127,7 +127,8 @@ def jobs_of(group, modes, device="cpu", precision="f32"):
 BOTH, TRAIN, INFER = (True, False), (True,), (False,)
 FILE_ENGINES = ("briki-onnx", "onnxruntime", "openvino")
 MODEL = Job("tv-resnet50", False, "cpu", "f32", CORES)
-RANKS = ",".join(str(ranks) for ranks in (1, 2, 4, 8, 16) if ranks <= CORES)
+COUNTS = [count for count in (1, 2, 4, 8, 16) if count <= CORES]  # of threads or ranks
+RANKS = ",".join(map(str, COUNTS))
 SCALED = [("mobilenet2", True), ("lenet", True), ("resnet18", False), ("mobilenet2", False)]
 
 # In the order of measuring, which puts the README's figures first.
@@ -143,6 +144,7 @@ ON_THE_CPU = {
     "int8": Section(jobs_of("torchvision", INFER, precision="int8"), FILE_ENGINES, (None, "onnx-int8")),
     "cpu-start": ColdStarts(jobs_of("resnet18", TRAIN), ("briki", "briki-eager", "torch", "torch-compile")),
     "cpu-bf16": Section(jobs_of("main", BOTH, precision="bf16"), ("briki", "torch", "openvino")),
+    "threads": Scaling([Job(*job, "cpu", "f32", threads) for job in SCALED for threads in COUNTS], ("briki",)),
     "c-start": script("startup", os.environ.get("BRIKI_ONNXRUNTIME", ".tools/onnxruntime"), "resnet50"),
     "serving": Program(("build/examples/throughput", MODEL)),
     "accuracy": script("accuracy"),
@@ -158,10 +160,5 @@ ON_THE_GPU = {
         jobs_of("torchvision", TRAIN, "cuda", "bf16"), ("briki-backend", "torch-compile"), ("gpu-pytorch-train", None)
     ),
     "gpu-start": ColdStarts(jobs_of("resnet18", TRAIN, "cuda", "bf16"), ("briki", "torch-compile")),
-    # With the GPU's tables, since such a machine has the cores.
-    "threads": Scaling(
-        [Job(*job, "cpu", "f32", threads) for job in SCALED for threads in (1, 4, 8, 16)],
-        ("briki",),
-    ),
 }
 SECTIONS = ON_THE_CPU | ON_THE_GPU
