@@ -118,6 +118,8 @@ static void check_kinds_of_kernel(Gpu *gpu, Case *const *cases, int count) {
     int kept = 0;
     for (int i = 0; i < count; i++) {
         Case **best = &by_kind[cases[i]->job.kind];
+        if (cases[i]->needs_tensor_cores && !has_tensor_cores(gpu, cases[i]->job.views[0].dtype))
+            continue;
         if (is_among(cases[i], templates, COUNT_OF(templates)))
             chosen[kept++] = cases[i];
         else if (!*best || (!strstr((*best)->name, " f16") && strstr(cases[i]->name, " f16")))

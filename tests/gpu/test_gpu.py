@@ -1,6 +1,7 @@
 """What only a GPU has: its caches, its memory, its modes, and tensors too large for 32-bit offsets."""
 
 import copy
+import re
 import tempfile
 from pathlib import Path
 
@@ -30,6 +31,12 @@ TRAINING = """
         step(x)
     print(hashlib.sha1(b"".join(p.detach().cpu().numpy().tobytes() for p in model.parameters())).hexdigest())
 """
+
+
+def assert_pooled(compiled):
+    """Older cards have no tensor cores for these types, and so run two kernels."""
+    is_recent = int(re.search(r"capability (\d+)", briki.cuda.get_device_name(tap.DEVICE))[1]) >= 8
+    assert ("pooled" in compiled.explain()) == is_recent, compiled.explain()
 
 
 def need_gpu():
@@ -66,13 +73,13 @@ def test_a_convolution_pools_its_own_result(case):
         compiled = briki.compile(lambda x: with_gradient(model, x))
         for got, wanted in zip(compiled(x.to("cuda", dtype)), with_gradient(twin, x.to("cpu", briki.float64))):
             assert briki.allclose(got.to("cpu", briki.float64), wanted, **close)
-        assert "pooled" in compiled.explain(), compiled.explain()
+        assert_pooled(compiled)
     x.view(-1)[::1009] = float("nan")
     compiled = briki.compile(model)
     with briki.no_grad():
         got = compiled(x.to("cuda", dtype)).to("cpu", briki.float64)
         assert briki.allclose(got, twin(x.to("cpu", briki.float64)), **close)
-    assert "pooled" in compiled.explain(), compiled.explain()
+    assert_pooled(compiled)
 
 
 AWKWARD = {

@@ -145,6 +145,7 @@ static void add_offered(Job job, Offer offer, const char *name) {
                      job.modes.tf32 ? " tf32" : "", job.modes.tune ? " tuned" : "", offer_names[offer]);
     const int input = job.kind == JOB_CONV_WEIGHT_GRAD && offer == NORMALISED;
     const bool is_prologue = offer == NORMALISED || offer == MASKED;
+    made->needs_tensor_cores = offer == MASKED;
     if (offer)
         made->maps[0] = offer_map(&job.views[is_prologue ? input : job_input_count(&job)], offer);
     if (is_prologue)

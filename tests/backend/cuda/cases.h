@@ -9,6 +9,7 @@ typedef struct {
     char name[96];
     Job job;
     Map maps[MAX_CASE_MAPS];
+    bool needs_tensor_cores; // a card that has none for the job's type declines its offers
 } Case;
 
 // Those whose names contain `filter`, which may be null.
