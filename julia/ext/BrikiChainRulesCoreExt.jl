@@ -2,17 +2,20 @@
 module BrikiChainRulesCoreExt
 
 using Briki
-using ChainRulesCore: ChainRulesCore, AbstractZero, NoTangent, ZeroTangent, unthunk
+using ChainRulesCore: ChainRulesCore, AbstractThunk, AbstractZero, NoTangent, ZeroTangent, unthunk
 
 const Differentiable = Union{Briki.Activation, typeof(Briki.attention),
                              map(typeof, (conv, conv_transpose, maxpool, meanpool, batchnorm, instancenorm, groupnorm, layernorm,
                                           softmax, logsoftmax, batched_mul, logitcrossentropy, logitbinarycrossentropy,
                                           binarycrossentropy, mse, mae, huber_loss))...}
 
+"A thunk may give another."
+forced(tangent) = tangent isa AbstractThunk ? forced(unthunk(tangent)) : tangent
+
 function ChainRulesCore.rrule(f::Differentiable, x::AbstractArray, arguments...; options...)
     y, back = Briki.pullback(f, x, arguments...; options...)
     function briki_pullback(tangent)
-        dy = unthunk(tangent)
+        dy = forced(tangent)
         grads = dy isa AbstractZero ? map(_ -> ZeroTangent(), (x, arguments...)) : back(dy)
         return (NoTangent(), map(each -> something(each, NoTangent()), grads)...)
     end

@@ -5,7 +5,8 @@ import Briki, Zygote
 using Briki: Accelerated, Engine, Run
 using Zygote: AContext, ChainRulesCore
 
-unpack(tangent) = Zygote.wrap_chainrules_output(ChainRulesCore.unthunk(tangent))
+unpack(tangent) = Zygote.wrap_chainrules_output(tangent)
+unpack(thunk::ChainRulesCore.AbstractThunk) = unpack(ChainRulesCore.unthunk(thunk)) # which may give another, as in Lux's `Recurrence`
 
 # Zygote sums the gradients of mutable values, and those of implicit parameters, in its context. An immutable holder gets a copy of
 # the sum so far, which would count a first call again with the second. So there the gradient is given as it is.

@@ -13,6 +13,7 @@ if found("ChainRulesCore", "ChainRulesCore")
         own, dx, dw, dbias = back(ChainRulesCore.Thunk(() -> 2y))
         @test own === dbias === ChainRulesCore.NoTangent() && back(ChainRulesCore.ZeroTangent())[2] isa ChainRulesCore.ZeroTangent
         @test same(dw, finite_differences(w -> sum(abs2, reference_conv(x, w; stride = (2, 1))), w); rtol = 1e-5)
+        @test back(ChainRulesCore.Thunk(() -> ChainRulesCore.Thunk(() -> 2y)))[3] == dw
         q, k = randn(4, 3, 2), randn(4, 5, 2)
         y, back = ChainRulesCore.rrule(Briki.attention, q, k, k; nheads = 2)
         @test same(back(2y)[2], finite_differences(q -> sum(abs2, Briki.attention(q, k, k; nheads = 2)), q); rtol = 1e-5)
@@ -27,6 +28,13 @@ if found("Zygote", "Zygote")
         @test same(dx, finite_differences(x -> loss(x, w, scale), x); rtol = 1e-5)
         @test same(dw, finite_differences(w -> loss(x, w, scale), w); rtol = 1e-5)
         @test same(dscale, finite_differences(scale -> loss(x, w, scale), scale); rtol = 1e-5)
+    end
+
+    @case "an accelerated model takes a gradient that is a thunk of a thunk" begin
+        x, Thunk = randn(3, 2), Zygote.ChainRulesCore.Thunk
+        fast = Briki.accelerate(x -> x .* x; device = DEVICE)
+        _, (_, dx) = zygote_results(Zygote, fast, x; seed = y -> Thunk(() -> Thunk(() -> ones(3, 2))))
+        @test same(dx, 2x) && runs_whole(fast)
     end
 end
 

@@ -28,7 +28,9 @@ function zygote_results(zygote::Module, @nospecialize(f), @nospecialize(inputs..
 end
 
 function plain_gradient(zygote::Module, @nospecialize given)
-    grad = zygote.wrap_chainrules_output(zygote.ChainRulesCore.unthunk(given isa Ref ? given[] : given))
+    given isa Ref && return plain_gradient(zygote, given[])
+    given isa zygote.ChainRulesCore.AbstractThunk && return plain_gradient(zygote, zygote.ChainRulesCore.unthunk(given))
+    grad = zygote.wrap_chainrules_output(given)
     grad isa AbstractArray{<:Number} && return collect(grad)
     inside = grad isa Union{Tuple,NamedTuple,Array} ? Briki.contents(grad) : nothing
     return inside === nothing ? grad : Briki.with_contents(grad, Any[plain_gradient(zygote, each) for each in inside])
