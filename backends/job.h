@@ -52,6 +52,8 @@ typedef struct {
     bool linear_channels;    // each output channel is linear in one slice of the weights, so its scale can move there
     int weight_channel_axis; // which axis those slices lie along
 
+    int row_axis; // unless 0, each position on this axis of the one output follows from the same of input 0 alone
+
     bool runs_aside; // its result is not needed soon, so on a GPU it may overlap later kernels
     bool is_convolution;
     struct {
@@ -92,7 +94,7 @@ typedef struct {
        and its batch stride may be 0. */ \
     ROW(JOB_MATMUL, "matmul", (double)view_elements(&views[2]) * (double)views[0].shape[2], .inputs = 2, .outputs = 1, \
         .packable = INPUT(1), .prologues = INPUT(0), .epilogue = true, .channel_axis = 2, \
-        .batched_weights = true, .linear_channels = true, .weight_channel_axis = 2) \
+        .batched_weights = true, .linear_channels = true, .weight_channel_axis = 2, .row_axis = 1) \
     \
     /* JOB_CONV and JOB_MATMUL also come as integer products, for a backend with `integer_kernels`: input 0 is BK_U8, \
        input 1 is BK_I8, and the BK_I32 result is the exact sum of (x - zero_point) * w. Padding adds nothing to it. \

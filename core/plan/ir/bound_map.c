@@ -140,7 +140,7 @@ bool suits_offer(const BoundMap *bound) {
     return map->rank == 2 && !uses_instruction(bound, CODE_CHECK);
 }
 
-static bool split_axis(Map *map, int axis, int64_t inner) {
+bool split_axis(Map *map, int axis, int64_t inner) {
     if (map->rank == MAX_RANK)
         return false;
     const size_t moved = (size_t)(map->rank++ - axis) * sizeof(int64_t);

@@ -27,6 +27,9 @@ typedef struct {
 // Copies a dense (rows, channels) matrix from one place to another.
 BoundMap matrix_copy(int64_t rows, int64_t channels, DType dtype, int alignment, Use from, Use to);
 
+// Makes two axes of one, the second of which has the extent `inner`. False if the map has too many.
+bool split_axis(Map *map, int axis, int64_t inner);
+
 // Rewrites `other` over the space of `base`, whose axes may be split for it, so that the two named operands address
 // the same element everywhere. False, with both in any state, if strides cannot say that.
 bool align_maps(BoundMap *base, int base_operand, BoundMap *other, int other_operand);

@@ -2,6 +2,7 @@
 
 void optimise_ir(Ir *ir) {
     drop_dead_work(ir);
+    drop_unread_parts(ir);
     hoist_invariant_work(ir, false);
     find_rolls(ir);
     forward_copies(ir);

@@ -6,6 +6,7 @@
 void optimise_ir(Ir *ir); // runs all of them
 
 void drop_dead_work(Ir *ir);
+void drop_unread_parts(Ir *ir);
 // With `may_grow`, also work whose results are larger than its inputs. Its readers can then no longer inline it.
 void hoist_invariant_work(Ir *ir, bool may_grow);
 void forward_copies(Ir *ir);
