@@ -2,7 +2,8 @@
 suites=(tests/*/*.c tests/{autograd,errors,fuzz,layers,ops,properties}/test_*.py
     tests/capi/test_{allocations,arguments,handles}.py
     tests/io/test_{bad_files,checkpoints,dlpack,nested_values,pytorch_files}.py
-    tests/nn/test_recurrent.py tests/python/test_complex.py tests/plans/test_{changes,compile,held_once,rows,stale}.py
+    tests/nn/test_recurrent.py tests/python/test_complex.py
+    tests/plans/test_{changes,compile,held_once,rows,stale,unread}.py
     tests/onnx/test_{backend,control_flow,integer_products,quantized,quantizer,sequences_and_spectra}.py)
 folder=build/asan
 launcher=(setarch -R) # older sanitizers cannot start under a newer kernel's address randomisation
