@@ -1,6 +1,7 @@
 """The libraries that libbriki uses, for the builds that take them in."""
 
 import subprocess
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ LICENCES = {
 
 
 def ask_compiler(env: Any, *words: str) -> str:
-    return subprocess.check_output([*env["cc"].split(), *words], text=True).strip()
+    with tempfile.TemporaryDirectory() as folder:  # Zig leaves an empty a.o wherever it is asked
+        return subprocess.check_output([*env["cc"].split(), *words], text=True, cwd=folder).strip()
 
 
 def find_archives(env: Any, *flags: str) -> list[Any]:
