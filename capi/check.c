@@ -32,6 +32,10 @@ bk_error *check_real(bk_tensor *const *tensors, int32_t count, const char *funct
     return NULL;
 }
 
+bk_error *check_output_count(int32_t count, const char *function) {
+    return count > 0 ? NULL : fail(BK_ERROR_ARGUMENT, "%s: output_count is %d, but must be 1 or more", function, count);
+}
+
 bk_error *hand_over(Scope *scope, Tensor *const *tensors, int count, bk_tensor **to) {
     for (int i = 0; i < count && !scope->error; i++)
         to[i] = retain(tensors[i]);

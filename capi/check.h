@@ -9,6 +9,7 @@ bk_error *check_tensors(bk_tensor *const *tensors, int32_t count, bool may_be_nu
                         const char *argument);
 
 bk_error *check_real(bk_tensor *const *tensors, int32_t count, const char *function, const char *argument);
+bk_error *check_output_count(int32_t count, const char *function);
 
 // Each returns an error from the function that it stands in.
 #define EXPECT(handle, kind)                                                                                           \

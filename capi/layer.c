@@ -54,8 +54,7 @@ bk_error *bk_layer_forward(bk_context *context, bk_layer *layer, bk_tensor *cons
     EXPECT(layer, layer_kind);
     EXPECT_INPUTS(inputs, input_count);
     EXPECT_POINTER(outputs);
-    if (output_count < 1)
-        return fail(BK_ERROR_ARGUMENT, "%s: output_count is %d, but must be 1 or more", __func__, output_count);
+    TRY(check_output_count(output_count, __func__));
     Scope scope;
     scope_open(&scope, context);
     Tensor **results = scope_allocate(&scope, (size_t)output_count, sizeof(Tensor *));

@@ -27,10 +27,6 @@ bk_error *bk_model_open(const char *path, const char *device, bk_model **model) 
     return error;
 }
 
-static bk_error *check_output_count(int32_t count, const char *function) {
-    return count > 0 ? NULL : fail(BK_ERROR_ARGUMENT, "%s: output_count is %d, but must be 1 or more", function, count);
-}
-
 bk_error *bk_model_run(bk_context *context, bk_model *model, bk_tensor *const *inputs, int32_t input_count,
                        bk_tensor **outputs, int32_t output_count) {
     EXPECT_OR_NULL(context, context_kind);
