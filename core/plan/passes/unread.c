@@ -31,14 +31,17 @@ static Place place_of(const Step *step, int position) {
     return (Place){use, NULL, view, view->rank, dtype_size(view->dtype), view->shape, view->strides};
 }
 
-static void move_place(const Place *place, int64_t bytes) {
-    place->use->arg.integer += bytes;
-    const int known = place->operand ? place->operand->alignment : place->view->alignment;
-    const int alignment = known ? 1 << __builtin_ctzll((uint64_t)bytes | (uint64_t)known) : 0;
+static void set_alignment(const Place *place, int alignment) {
     if (place->operand)
         place->operand->alignment = (uint8_t)alignment;
     else
         place->view->alignment = (int16_t)alignment;
+}
+
+static void move_place(const Place *place, int64_t bytes) {
+    place->use->arg.integer += bytes;
+    const int known = place->operand ? place->operand->alignment : place->view->alignment;
+    set_alignment(place, known ? 1 << __builtin_ctzll((uint64_t)bytes | (uint64_t)known) : 0);
 }
 
 // ---- Finding the part ----
@@ -124,10 +127,7 @@ static void shrink_value(Ir *ir, int number, Part part) {
                 if (place.strides[axis] * place.size % part.period == 0)
                     place.strides[axis] = place.strides[axis] * place.size / part.period * kept / place.size;
             place.use->arg.integer = 0;
-            if (place.operand)
-                place.operand->alignment = 16;
-            else
-                place.view->alignment = 16;
+            set_alignment(&place, 16);
             move_place(&place, offset / part.period * kept + offset % part.period - part.start);
         }
     }
