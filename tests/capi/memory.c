@@ -36,7 +36,7 @@ int main(void) {
         const char *mode = (const char *[]){"eager", "compiled", "deferred"}[i];
         const int steps = i == 1 ? 100000 : 10000;
         trainer.planning = i == 2 ? DEFERRED : STRICT;
-        growth(&trainer, plans[i], 100, 0, 0);
+        growth(&trainer, plans[i], 2500, 0, 0); // a GPU's driver grows its own tables for about this long
         const int64_t steady = growth(&trainer, plans[i], steps, 0, 0);
         tap_ok(steady < 2 * steps, "%d %s steps add %ld bytes", steps, mode, (long)steady);
         if (strcmp(bk_device_name(client.device), "cpu") != 0) {

@@ -196,7 +196,7 @@ bk_error *gpu_measure_peaks(Device *device, DType dtype, const JobModes *modes, 
     enum { SIDE = 4096, COPIED = 64 << 20 };
     Gpu *gpu = (Gpu *)device;
     double seconds = 0;
-    const View matrix = dense_matrix(dtype, SIDE);
+    const View matrix = dense_matrix(dtype_is_float(dtype) ? dtype : BK_F32, SIDE); // products are of floats
     const Job product = {.kind = JOB_MATMUL, .view_count = 3, .modes = *modes, .views = {matrix, matrix, matrix}};
     const Footprint matrices = job_footprint(gpu, &product);
     TRY(time_job(gpu, &product, &matrices, &seconds));

@@ -142,7 +142,9 @@ static bk_error *find_candidates(Gpu *gpu, const Job *job, Candidates *candidate
     return NULL;
 }
 
-static bk_error *check_axes(const Job *job) {
+static bk_error *check_product(const Job *job) {
+    if (!dtype_is_float(job->views[0].dtype))
+        return fail(BK_ERROR_UNSUPPORTED, "a GPU has no products of %s", dtype_name(job->views[0].dtype));
     const int spatial = job->views[0].rank - 2;
     if (job->kind != JOB_MATMUL && spatial > 3)
         return fail(BK_ERROR_UNSUPPORTED, "a GPU convolves along 1 to 3 axes, not %d. Use the CPU", spatial);
@@ -154,7 +156,7 @@ static bool takes_epilogue(const Job *job) {
 }
 
 bk_error *gpu_accepts_product(Gpu *gpu, const Job *job, bool *accepted) {
-    TRY(check_axes(job));
+    TRY(check_product(job));
     if (!takes_epilogue(job))
         return NULL;
     Candidates candidates = {0};
@@ -166,7 +168,7 @@ bk_error *gpu_accepts_product(Gpu *gpu, const Job *job, bool *accepted) {
 }
 
 bk_error *gpu_prepare_product(Gpu *gpu, const Job *job, Kernel **kernel) {
-    TRY(check_axes(job));
+    TRY(check_product(job));
     if (!takes_epilogue(job))
         return NULL;
     Candidates candidates = {0};

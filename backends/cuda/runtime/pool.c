@@ -6,17 +6,14 @@
 #include "base/array.h"
 
 enum { SIZE_CLASSES = 13, LARGEST_LISTED = MEMORY_ALIGNMENT << (SIZE_CLASSES - 1), LIST_LENGTH = 64 };
-
-typedef struct {
-    CUdeviceptr address;
-    size_t bytes;
-} Block;
+// Plain allocations come in 16 sizes to an octave, and a request takes a spare block of up to four sizes more.
+enum { GRADE_BITS = 4, GRADES = 64 << GRADE_BITS, GRADES_SEARCHED = 5 };
 
 struct Pool {
     pthread_mutex_t lock;
     CUmemoryPool driver_pool;
     pthread_mutex_t plain_lock; // taken after `lock`; guards `spare`
-    ARRAY(Block) spare;
+    ARRAY(CUdeviceptr) spare[GRADES];
     _Atomic int64_t plain_bytes;
     int64_t in_use, peak;
     struct {
@@ -48,34 +45,44 @@ bk_error *pool_new(Gpu *gpu) {
 
 // ---- Without the driver's pool ----
 
+static size_t grade_bytes(int grade) {
+    return (size_t)(1 << GRADE_BITS | grade % (1 << GRADE_BITS)) << (grade >> GRADE_BITS);
+}
+
+// The smallest that holds `bytes`.
+static int grade_of(size_t bytes) {
+    const size_t last = MAX(bytes, (size_t)MEMORY_ALIGNMENT) - 1;
+    const int octave = 63 - __builtin_clzll(last) - GRADE_BITS;
+    return (octave - 1) * (1 << GRADE_BITS) + (int)(last >> octave) + 1;
+}
+
 // A spare block may still be in use, but only by work that is ahead in the one queue.
 static CUresult allocate_plain(Pool *pool, size_t bytes, CUdeviceptr *address) {
+    const int least = grade_of(bytes);
     LOCKED(&pool->plain_lock);
-    for (int i = pool->spare.count; i--;) {
-        const Block block = pool->spare.items[i];
-        if (block.bytes >= bytes && block.bytes <= bytes + bytes / 4) {
-            pool->spare.items[i] = pool->spare.items[--pool->spare.count];
-            *address = block.address;
+    for (int grade = least; grade < least + GRADES_SEARCHED; grade++)
+        if (pool->spare[grade].count) {
+            *address = pool->spare[grade].items[--pool->spare[grade].count];
             return CUDA_SUCCESS;
         }
-    }
-    const CUresult result = nv.cuMemAlloc(address, bytes);
-    pool->plain_bytes += result == CUDA_SUCCESS ? (int64_t)bytes : 0;
+    const CUresult result = nv.cuMemAlloc(address, grade_bytes(least));
+    pool->plain_bytes += result == CUDA_SUCCESS ? (int64_t)grade_bytes(least) : 0;
     return result;
 }
 
-static void give_up_plain(Gpu *gpu, Block block) {
+static void give_up_plain(Gpu *gpu, CUdeviceptr address, int grade) {
     nv.cuStreamSynchronize(gpu->queue);
-    nv.cuMemFree(block.address);
-    gpu->pool->plain_bytes -= (int64_t)block.bytes;
+    nv.cuMemFree(address);
+    gpu->pool->plain_bytes -= (int64_t)grade_bytes(grade);
 }
 
 static void free_plain(Gpu *gpu, CUdeviceptr address) {
-    Block block = {address};
-    nv.cuMemGetAddressRange(NULL, &block.bytes, address);
+    size_t bytes = 0;
+    nv.cuMemGetAddressRange(NULL, &bytes, address);
+    const int grade = grade_of(bytes);
     LOCKED(&gpu->pool->plain_lock);
-    if (!ARRAY_PUSH(&gpu->pool->spare, block))
-        give_up_plain(gpu, block);
+    if (!ARRAY_PUSH(&gpu->pool->spare[grade], address))
+        give_up_plain(gpu, address, grade);
 }
 
 // ---- Either way ----
@@ -91,8 +98,9 @@ static void release_cached(Gpu *gpu) {
     if (gpu->has_pools)
         nv.cuMemPoolTrimTo(pool->driver_pool, 0);
     LOCKED(&pool->plain_lock);
-    while (pool->spare.count)
-        give_up_plain(gpu, pool->spare.items[--pool->spare.count]);
+    for (int grade = 0; grade < GRADES; grade++)
+        while (pool->spare[grade].count)
+            give_up_plain(gpu, pool->spare[grade].items[--pool->spare[grade].count], grade);
 }
 
 void gpu_trim(Device *device) {
@@ -110,7 +118,7 @@ bk_error *scratch_allocate(Gpu *gpu, size_t bytes, void **memory) {
             release_cached(gpu);
         result = gpu->has_pools
                      ? nv.cuMemAllocFromPoolAsync(&address, MAX(bytes, 1), gpu->pool->driver_pool, gpu->queue)
-                     : allocate_plain(gpu->pool, MAX(bytes, 1), &address);
+                     : allocate_plain(gpu->pool, bytes, &address);
     }
     if (result == CUDA_SUCCESS)
         memcpy(memory, &address, sizeof *memory);
