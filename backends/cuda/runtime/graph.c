@@ -129,7 +129,10 @@ static bk_error *record_leaf(void *user, const Kernel *kernel, const Launch *lau
     } else {
         Nodes all = {0};
         bk_error *error = list_nodes(recording, &all);
-        stored = stored && append_nodes(&graph->nodes, all.items, all.count);
+        int known = 0; // the driver tends to list nodes as they were made, which spares a search for each old one
+        while (known < MIN(all.count, graph->nodes.count) && all.items[known] == graph->nodes.items[known])
+            known++;
+        stored = stored && append_nodes(&graph->nodes, all.items + known, all.count - known);
         free(all.items);
         TRY(error);
     }
