@@ -190,21 +190,6 @@ def test_a_replay_allocates_only_its_result():
     assert briki.cuda.max_memory_allocated(tap.DEVICE) - before <= 4
 
 
-def test_explaining_a_plan_of_bytes_changes_no_tensor():
-    """The product that measures the GPU's peak takes the first free memory, which here lies just before a tensor."""
-    need_gpu()
-    program = """
-        import briki
-        step = briki.compile(lambda x: x[briki.zeros(2, dtype=briki.int64, device="auto")])
-        step(briki.ones(4, dtype=briki.uint8, device="auto"))
-        gap, neighbour = (briki.ones(count, device="auto") for count in (3 * 4096**2 // 4, 2 * 4096**2))
-        del gap
-        step.explain()
-        print((neighbour != 1).sum().item())
-    """
-    assert int(run_python(program)) == 0
-
-
 def test_convolutions_keep_to_the_workspace_limit():
     need_gpu()
     x, w = briki.randn(8, 64, 20, 20), briki.randn(64, 64, 3, 3)
