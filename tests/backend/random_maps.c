@@ -193,6 +193,76 @@ static void check_stores_against_the_grain(void) {
     trial_check(trial, "and both passes are right");
 }
 
+// Counts the map in `*found` if its algorithm has the word `wanted`.
+static bool matches_with(const Map *map, const char *wanted, int *found) {
+    const Job job = map_job(map, 1);
+    Trial *trial = trial_new(&job);
+    fill_exactly(trial);
+    if (random_int(0, 1))
+        run_in_place(trial, map);
+    *found += strstr(trial_algorithm(trial), wanted) != NULL;
+    const bool matches = trial_matches(trial);
+    if (!matches)
+        note_map(map);
+    trial_free(trial);
+    return matches;
+}
+
+// (images, pixels, groups, channels), as in a group norm, with inputs for each group and for each channel.
+static void check_expanded_inputs(void) {
+    int expanded = 0, matching = 0, count = 0;
+    for (; count < 100 && matching == count; count++) {
+        const int64_t groups = random_int(2, 33), width = random_int(2, 20);
+        Map map = test_map(4, INTS(random_int(1, 3), 9000 / (groups * width) + 9, groups, width));
+        Draft draft = {&map, random_int(0, 3) ? BK_F32 : BK_F64};
+        draft_input(&draft, OPERAND_MEMORY, random_type(draft.lane), NULL);
+        draft_input(&draft, OPERAND_MEMORY, random_type(draft.lane), INTS(groups * random_int(0, 1), 0, 1, 0));
+        draft_input(&draft, OPERAND_MEMORY, random_type(draft.lane), INTS(0, 0, width * random_int(0, 1), 1));
+        draft_instructions(&draft, (int)random_int(2, 8));
+        test_output(&map, draft_pick(&draft), random_type(draft.lane), REDUCE_NONE, NULL);
+        if (random_int(0, 1))
+            test_output(&map, draft_pick(&draft), draft.lane, REDUCE_SUM, INTS(groups * width, 0, width, 1));
+        matching += matches_with(&map, "expanded", &expanded);
+    }
+    tap_ok(matching == count && expanded == count, "%d maps with small inputs expanded", expanded);
+}
+
+static void check_short_sums(void) {
+    static const DType lanes[] = {BK_F32, BK_F32, BK_F64, BK_I64};
+    int unrolled = 0, matching = 0, count = 0;
+    for (; count < 150 && matching == count; count++) {
+        Map map = test_map(4, INTS(70, 2, 65, 2));
+        const uint32_t axes = (uint32_t)(const int[]){2, 8, 10}[count % 3];
+        map.shape[axes == 2 ? 1 : 3] = axes == 10 ? 2 : random_int(2, 4);
+        Draft draft = {&map, lanes[count % COUNT_OF(lanes)]};
+        add_inputs(&draft, (int)random_int(1, 3));
+        draft_instructions(&draft, (int)random_int(0, 5));
+        for (int64_t i = random_int(1, 3) - 1; i >= 0; i--) {
+            const bool sums = !i || random_int(0, 1);
+            int64_t strides[MAX_RANK];
+            random_strides(&map, sums ? axes : 0, false, strides);
+            test_output(&map, draft_pick(&draft), draft.lane, sums ? REDUCE_SUM : REDUCE_NONE, strides);
+        }
+        matching += matches_with(&map, "unrolled", &unrolled);
+    }
+    tap_ok(matching == count && unrolled == count, "%d short sums unrolled", unrolled);
+}
+
+static void check_repeats(DType dtype) {
+    bool all_match = true;
+    for (int64_t times = 2; times <= 17; times++) {
+        Map map = test_map(2, INTS(1003, times));
+        test_output(&map, test_input(&map, OPERAND_MEMORY, dtype, INTS(1, 0)), dtype, REDUCE_NONE, NULL);
+        const Job job = map_job(&map, 1);
+        Trial *trial = trial_new(&job);
+        trial_fill(trial, 0, 0, 255);
+        trial->tolerance = DBL_MIN;
+        all_match &= trial_matches(trial);
+        trial_free(trial);
+    }
+    tap_ok(all_match, "repeats of each %s", dtype_name(dtype));
+}
+
 // Large enough to be prefetched.
 static void check_large_sums(void) {
     Map map = test_map(2, INTS(11000, 147));
@@ -241,6 +311,8 @@ int main(void) {
     check_many_maps();
     check_large_sums();
     check_stores_against_the_grain();
+    check_expanded_inputs();
+    check_short_sums();
     check_crowded_registers(20, false);
     check_crowded_registers(50, false);
     check_crowded_registers(20, true);
@@ -249,8 +321,10 @@ int main(void) {
     check_family("programs on all types", 450, 4000, 5, 10, false);
     check_family("reductions of all types", 300, 6000, 4, 5, true);
     check_reductions_of_bf16();
-    check_moves(BK_U8);
-    check_moves(BK_BF16);
-    check_moves(BK_F32);
+    static const DType sizes[] = {BK_U8, BK_BF16, BK_F32, BK_F64};
+    for (int i = 0; i < COUNT_OF(sizes); i++) {
+        check_moves(sizes[i]);
+        check_repeats(sizes[i]);
+    }
     return tap_done();
 }

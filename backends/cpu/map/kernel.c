@@ -1,8 +1,8 @@
 #include "backends/cpu/map/kernel.h"
 
 #include "backends/common/scalar.h"
-#include "backends/cpu/map/halves.h"
 #include "backends/cpu/map/layout.h"
+#include "backends/cpu/map/rewrites.h"
 
 // Work is counted in plain operations on one element.
 enum { LEAST_TASK_WORK = 64 << 10 };
@@ -243,8 +243,9 @@ static bk_error *lay_out(MapKernel *kernel, const Job *job) {
 
 bk_error *prepare_maps(const Job *job, Kernel **kernel) {
     static const ObjectKind kind = {"kernel", destroy};
-    if (groups_share_lines(job->maps))
-        return prepare_halves(job, kernel);
+    TRY(prepare_rewritten(job, kernel));
+    if (*kernel)
+        return NULL;
     MapKernel *made = object_new(&kind, sizeof *made + (size_t)job->map_count * sizeof(Layout));
     if (!made)
         return out_of_memory();

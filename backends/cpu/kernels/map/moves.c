@@ -147,6 +147,21 @@ ALWAYS_INLINE void interleave(Block block, int count, int size) {
     move_plainly(block, (size_t)size);
 }
 
+// From one dense column to one dense run of rows that are shorter than a vector.
+ALWAYS_INLINE void repeat_elements(Block block, int size) {
+    const int count = (int)block.columns;
+    const int64_t bytes = (int64_t)LANES * size;
+    vec_mask positions[LANES];
+    for (int j = 0; j < count; j++) // the reciprocal is exact enough for numbers this small
+        positions[j] = (lane_numbers() + j * LANES) * ((1 << 16) / count + 1) >> 16;
+    for (; block.rows >= LANES; block.rows -= LANES, block.from.at += bytes) {
+        const vec values = load_elements(block.from.at, size);
+        for (int j = 0; j < count; j++, block.to.at += bytes)
+            store_elements(block.to.at, vec_permute(values, positions[j]), size);
+    }
+    fill_rows(block, size);
+}
+
 #ifdef __AVX512F__
 // From dense rows to every `stride`th element.
 ALWAYS_INLINE void spread_rows(Block block, int stride, int size) {
@@ -180,6 +195,8 @@ ALWAYS_INLINE void move(Span to, Span from, int64_t rows, int64_t columns, int s
     const bool has_squares = transposes && block.rows > 2 && block.columns > 2;
     if (to_stride == 1 && from_stride == 1 && block.columns * size < LONG_RUN_BYTES)
         copy_rows(block, size);
+    else if (transposes && from_stride == 0 && block.columns < LANES && block.to.row_step == block.columns * size)
+        repeat_elements(block, size);
     else if (to_stride == 1 && from_stride == 0)
         fill_rows(block, size);
     else if (transposes && is_few(block.columns) && block.to.row_step == block.columns * size)
