@@ -1,5 +1,5 @@
-// The CPU's convolutions, products and pooling on bf16, f16 and bytes against the reference. The suite runs itself
-// again with plain twins for the processor's dot products, and with none.
+// The CPU's convolutions, products, pooling and resampling on bf16, f16 and bytes against the reference. The suite runs
+// itself again with plain twins for the processor's dot products, and with none.
 #include <math.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -198,6 +198,23 @@ static void check_plain_pooling(void) {
     }
 }
 
+// Halves are converted in registers, unless their rows are so short that they are transposed.
+static void check_resampling(void) {
+    const DType dtype = random_half();
+    const int64_t inner = PICK(1, 5, 16, 40, 64, 119), from = random_int(2, 20), to = random_int(1, 40);
+    Job job = job_new(JOB_RESAMPLE);
+    job.view_count = 2;
+    job.views[0] = dense_view(dtype, 3, INTS(3, from, inner));
+    job.views[1] = dense_view(dtype, 3, INTS(3, to, inner));
+    job.resample = (Resample){(int32_t)PICK(RESAMPLE_NEAREST, RESAMPLE_LINEAR, RESAMPLE_ADAPTIVE),
+                              .scale = (double)from / (double)to};
+    Trial *trial = trial_new(&job);
+    failures += inner > 4 && strstr(trial_algorithm(trial), "in f32");
+    if (job.resample.mode == RESAMPLE_NEAREST)
+        store_float(trial->buffers[0].values, dtype, random_int(0, inner - 1), random_int(0, 1) ? NAN : -INFINITY);
+    judge(trial);
+}
+
 static int run_cases(const char *extensions, int rounds) {
     setenv("BRIKI_CPU_EXTENSIONS", extensions, true);
     check_nan_stays_local();
@@ -216,6 +233,8 @@ static int run_cases(const char *extensions, int rounds) {
         check_first_layer();
         check_plain_pooling();
     }
+    for (int i = 0; i < rounds; i++)
+        check_resampling();
     TAP_NOTE("%d on twins, %d by Winograd, %d in boxes, %d paired, %d with prologues", on_twins, by_winograd, in_boxes,
              paired, prologues_taken);
     const bool has_twins = strcmp(extensions, "twins") == 0;

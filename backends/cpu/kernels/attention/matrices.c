@@ -1,58 +1,6 @@
 #include "backends/cpu/kernels/attention/matrices.h"
 
-#include "backends/cpu/kernels/map/elements.h"
-
-// ---- Vectors of one type, as the bits of an element in each lane ----
-
-#define EACH_LANE(lane) for (int lane = 0; (lane) < LANES; (lane)++)
-
-ALWAYS_INLINE vec load_bits(const char *from, int count, DType dtype) {
-    const int size = dtype_size(dtype);
-    return count == LANES ? load_elements(from, size) : load_first_elements(from, count, size);
-}
-
-#if REAL_BITS == 32
-ALWAYS_INLINE vec widen(vec bits, DType dtype) {
-    if (dtype == BK_BF16)
-        return (vec)((vec_bits)bits << 16);
-#if defined(__AVX512F__)
-    return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)bits));
-#elif defined(__AVX2__)
-    return _mm256_cvtph_ps(_mm256_castsi256_si128((__m256i)pack_elements(bits, 2)));
-#else
-    vec value = {0};
-    EACH_LANE(lane) value[lane] = f16_to_float((uint16_t)((vec_bits)bits)[lane]);
-    return value;
-#endif
-}
-
-ALWAYS_INLINE vec narrow(vec value, DType dtype) {
-    vec_bits bits = (vec_bits)value;
-    if (dtype == BK_BF16) {
-        const vec_bits nearest_even = bits + 0x7fff + (bits >> 16 & 1);
-        return (vec)((vec_bits)vec_select(value == value, (vec)nearest_even, vec_splat(__builtin_nanf(""))) >> 16);
-    }
-#if defined(__AVX512F__)
-    return (vec)_mm512_cvtepu16_epi32(_mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
-#elif defined(__AVX2__)
-    return (vec)_mm256_cvtepu16_epi32(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
-#else
-    EACH_LANE(lane) bits[lane] = float_to_f16(value[lane]);
-    return (vec)bits;
-#endif
-}
-#endif
-
-// The first `count` elements, as the bits of type `wanted`. The other lanes are 0.
-ALWAYS_INLINE vec load_as(DType wanted, const char *from, int count, DType dtype) {
-    const vec bits = load_bits(from, count, dtype);
-#if REAL_BITS == 32
-    if (wanted != dtype)
-        return wanted == BK_F32 ? widen(bits, dtype) : narrow(bits, wanted);
-#endif
-    (void)wanted;
-    return bits;
-}
+#include "backends/cpu/kernels/conversions.h"
 
 // ---- Converting and packing ----
 

@@ -3,6 +3,7 @@
 #include "backends/cpu/kernels/boxed.h"
 #include "backends/cpu/kernels/conv.h"
 #include "backends/cpu/kernels/narrow/narrow.h"
+#include "backends/cpu/kernels/resample.h"
 #include "backends/cpu/kernels/sliding.h"
 #include "backends/cpu/kernels/winograd.h"
 #include "backends/cpu/offers.h"
@@ -43,6 +44,8 @@ bk_error *prepare_narrow(const Job *job, Kernel **kernel) {
                                                  : prepare_dot_products(job, kernel);
     if (job_record(job)->is_convolution && is_depthwise(job))
         TRY(prepare_boxed(job, kernel));
+    if (job->kind == JOB_RESAMPLE && dtype_is_float(job->views[0].dtype))
+        TRY(prepare_resample(job, kernel));
     if (job->kind == JOB_MAX_POOL)
         TRY(prepare_narrow_pool(job, kernel));
     return *kernel ? NULL : prepare_widened(job, kernel);
