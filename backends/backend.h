@@ -65,6 +65,7 @@ typedef struct {
     bool integer_kernels;  // it takes integer products and pools bytes. Otherwise the core does those in floats
     bool converts_results; // it may be offered an epilogue whose output 0 has another type than its input 0
     int round_trip_cost;   // of storing an element and loading it again, in additions
+    int most_repeats;      // a depthwise layer with up to this many outputs for each input runs on a repeated input
     int longest_row;       // of a JOB_ROW_MAP; 0 if it takes none
 
     // The same immortal device each time. Its error says what is missing, where it was looked for, and the cure.

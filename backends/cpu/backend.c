@@ -73,6 +73,7 @@ const Backend cpu_backend = {
     .lends_scalars = true,
     .fuses_epilogues = true,
     .round_trip_cost = 8,
+    .most_repeats = 8,
     .longest_row = 4096, // longer ones may be too few to keep all threads busy
     .open = open_device,
     .device_count = host_device_count,

@@ -46,6 +46,8 @@ Tensor *broadcast_zeros(Scope *scope, const Spec *spec);
 // A vector, shaped to lie along `axis` of a tensor of rank `rank`. Null stays null.
 Tensor *along_axis(Scope *scope, Tensor *vector, int axis, int rank);
 Tensor *move_axis(Scope *scope, Tensor *x, int from, int to);
+// Repeats the whole axis, or each of its elements. The result may be a view.
+Tensor *repeat_axis(Scope *scope, Tensor *x, int axis, int64_t times, bool each);
 // Turns the axes from `first` on into one.
 Tensor *merge_from(Scope *scope, Tensor *x, int first);
 // Converts and broadcasts `source` into `target`, which is fresh, and notes no gradient.

@@ -117,6 +117,17 @@ static Tensor *pad_first(Scope *scope, Tensor *x, PadMode mode, Geometry *geomet
     return pad_axes(scope, x, before, after, mode, 0);
 }
 
+// Gives each output channel a copy of its input channel, so that a depthwise kernel can take the layer.
+static Tensor *repeat_channels(Scope *scope, Tensor *x, const Tensor *weight, Window *window) {
+    const int64_t repeats = weight->shape[0] / window->groups;
+    const int last = x->rank - 1;
+    if (scope->error || weight->shape[1] > 1 || window->groups == 1 || repeats == 1 ||
+        repeats > x->device->backend->most_repeats)
+        return x;
+    window->groups = weight->shape[0];
+    return move_axis(scope, repeat_axis(scope, move_axis(scope, x, 1, last), last, repeats, true), last, 1);
+}
+
 static void run_conv(Scope *scope, Call *call) {
     Geometry geometry = {0};
     int64_t shape[MAX_RANK];
@@ -128,6 +139,7 @@ static void run_conv(Scope *scope, Call *call) {
     const PadMode mode = (PadMode)attr_int(call->attrs, "padding_mode");
     if (mode != PAD_CONSTANT)
         x = pad_first(scope, x, mode, &geometry);
+    x = repeat_channels(scope, x, call->in[1], &geometry.window);
     Tensor *y = direction(scope, &op_forward, TENSORS(x, call->in[1], call->in[2]), &geometry.window, shape);
     call->out[0] = batched_like(scope, y, call->in[0]);
 }

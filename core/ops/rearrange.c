@@ -52,8 +52,7 @@ static bool grow_axis(Scope *scope, const Tensor *x, int axis, int64_t times, Sp
                    "%" PRId64 " repeats of input %s are too many.", times, SHAPE_TEXT(x));
 }
 
-// Repeats the whole axis, or each of its elements. The result may be a view.
-static Tensor *repeat_axis(Scope *scope, Tensor *x, int axis, int64_t times, bool each) {
+Tensor *repeat_axis(Scope *scope, Tensor *x, int axis, int64_t times, bool each) {
     Spec result = spec_of(x);
     const int64_t extent = x->shape[axis];
     if (!grow_axis(scope, x, axis, times, &result))

@@ -25,6 +25,8 @@ ROWS = [
     Row("F.conv2d(x, w, groups=18, padding=1)", x=(2, 18, 6, 7), w=(18, 1, 3, 3)),
     Row("F.conv2d(x, w, b, groups=5, stride=2, padding=2)", x=(2, 5, 9, 8), w=(5, 1, 5, 5), b=(5,)),
     Row("F.conv2d(x, w, groups=4)", x=(2, 4, 5, 5), w=(12, 1, 3, 3)),
+    Row("F.conv2d(x, w, b, groups=9, stride=2, padding=2)", x=(9, 8, 7), w=(18, 1, 5, 5), b=(18,)),
+    Row("F.conv2d(x, w, groups=2)", x=(2, 2, 5, 5), w=(18, 1, 3, 3)),
     Row("F.conv2d(x, w, b)", x=(3, 5, 6), w=(2, 3, 2, 2), b=(2,)),
     Row("F.conv2d(x, w, b)", x=(0, 3, 5, 5), w=(4, 3, 3, 3), b=(4,)),
     Row("F.conv2d(x, w, b, padding=1)", x=constant(2, 3, 5, 5), w=(4, 3, 3, 3), b=(4,)),
