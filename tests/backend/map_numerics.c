@@ -76,6 +76,31 @@ static void check_sweep(Code code, double reach, int64_t count) {
     trial_free(trial);
 }
 
+// Arguments whose exact result is a float, and the floats nearest to the zeros of sin and cos.
+static void check_delicate_arguments(Code code) {
+    Map map = test_map(1, INTS(COUNT));
+    const int a = test_input(&map, OPERAND_MEMORY, BK_F32, NULL), b = test_input(&map, OPERAND_MEMORY, BK_F32, NULL);
+    test_output(&map, test_code(&map, code, a, b, 0), BK_F32, REDUCE_NONE, NULL);
+    const Job job = map_job(&map, 1);
+    Trial *trial = trial_new(&job);
+    float *as = trial->buffers[0].values, *bs = trial->buffers[1].values;
+    for (int i = 0; i < COUNT; i++) {
+        bs[i] = code == CODE_POW ? (float)random_int(0, 6) : (float)random_real(-3, 3);
+        as[i] = code == CODE_POW    ? (float)random_int(-15, 15)
+                : code == CODE_FMOD ? bs[i] * (float)random_int(-1, 1 << i % 31)
+                                    : (float)(M_PI_2 * (double)random_int(-1, 1 << i % 21));
+    }
+    must(trial_run(trial));
+    double worst = 0;
+    for (int i = 0; i < COUNT; i++) {
+        const float wanted = (float)reference_float_instruction(code, as[i], bs[i], 0);
+        const float got = ((float *)trial->buffers[2].result)[i];
+        worst = fmax(worst, signbit(got) == signbit(wanted) ? error_in_ulps(got, wanted, BK_F32) : INFINITY);
+    }
+    tap_ok(worst <= (code != CODE_POW && code != CODE_FMOD), "%s of delicate arguments (%.1f)", code_name(code), worst);
+    trial_free(trial);
+}
+
 static void check_random_numbers(DType dtype) {
     Map map = test_map(2, INTS(37, 53));
     const int key = test_input(&map, OPERAND_SCALAR, BK_I64, NULL),
@@ -182,6 +207,9 @@ int main(void) {
         check_sweep(generated[i], 5, 100000);
         check_sweep(generated[i], 80, 30000);
     }
+    static const Code through_f64[] = {CODE_SIN, CODE_COS, CODE_TAN, CODE_POW, CODE_FMOD};
+    for (int i = 0; i < COUNT_OF(through_f64); i++)
+        check_delicate_arguments(through_f64[i]);
     for (int across = 0; across < 2; across++) {
         check_lone_mean(BK_F32, 1000.1, across);
         check_lone_mean(BK_BF16, 3e38, across);

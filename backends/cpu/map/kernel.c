@@ -192,10 +192,10 @@ static void destroy(void *object) {
 
 static int64_t work_per_element(const Map *map) {
     static const uint8_t extra[CODE_COUNT] = {
-        [CODE_UNIFORM] = 10, [CODE_SQRT] = 3,  [CODE_RSQRT] = 6,  [CODE_DIV] = 2,   [CODE_EXP] = 6,
-        [CODE_EXPM1] = 8,    [CODE_LOG] = 10,  [CODE_LOG1P] = 14, [CODE_TANH] = 10, [CODE_ERF] = 12,
-        [CODE_SIGMOID] = 8,  [CODE_SIN] = 200, [CODE_COS] = 200,  [CODE_TAN] = 200, [CODE_POW] = 200,
-        [CODE_ATAN2] = 200,  [CODE_FMOD] = 200};
+        [CODE_UNIFORM] = 10, [CODE_SQRT] = 3, [CODE_RSQRT] = 6,  [CODE_DIV] = 2,   [CODE_EXP] = 6,
+        [CODE_EXPM1] = 8,    [CODE_LOG] = 10, [CODE_LOG1P] = 14, [CODE_TANH] = 10, [CODE_ERF] = 12,
+        [CODE_SIGMOID] = 8,  [CODE_SIN] = 40, [CODE_COS] = 40,   [CODE_TAN] = 80,  [CODE_POW] = 80,
+        [CODE_ATAN2] = 80,   [CODE_FMOD] = 40};
     int64_t work = map->output_count;
     for (int i = 0; i < map->length; i++)
         work += extra[map->code[i].code] + (map->code[i].code == CODE_LOAD);

@@ -8,6 +8,7 @@
 #include "backends/common/scalar.h"
 #include "backends/cpu/kernels/map/elementary.h"
 #include "backends/cpu/kernels/map/map.h"
+#include "backends/cpu/kernels/map/through_f64.h"
 
 // The compiler vectorises the plain rows of the table. The rest call the C library, unless they are replaced below.
 #pragma GCC diagnostic ignored "-Wunused-function"
@@ -45,6 +46,45 @@ ELEMENTARY(log1p)
 ELEMENTARY(tanh)
 ELEMENTARY(sigmoid)
 
+#if REAL_BITS == 32
+// In pieces, since `to` may be an argument that the C library still needs.
+#define THROUGH_F64(name, arity, is_usual, usual, otherwise)                                                           \
+    static void vector_##name(void *to, const void *first, const void *second, const void *third, int64_t count) {     \
+        enum { PIECE = 256 };                                                                                          \
+        const real *as = first, *bs = (arity) > 1 ? second : first;                                                    \
+        real results[PIECE];                                                                                           \
+        (void)third;                                                                                                   \
+        for (int64_t done = 0; done < count; done += PIECE, as += PIECE, bs += PIECE) {                                \
+            const int length = (int)MIN(PIECE, count - done);                                                          \
+            int unusual = 0;                                                                                           \
+            _Pragma("omp simd reduction(|:unusual)") for (int i = 0; i < length; i++) {                                \
+                const real a = as[i], b = bs[i];                                                                       \
+                (void)b;                                                                                               \
+                results[i] = (real)(usual);                                                                            \
+                unusual |= !(is_usual);                                                                                \
+            }                                                                                                          \
+            for (int i = 0; unusual && i < length; i++) {                                                              \
+                const real a = as[i], b = bs[i];                                                                       \
+                (void)b;                                                                                               \
+                results[i] = (is_usual) ? results[i] : (otherwise);                                                    \
+            }                                                                                                          \
+            memcpy((real *)to + done, results, (size_t)length * sizeof(real));                                         \
+        }                                                                                                              \
+    }
+
+THROUGH_F64(sin, 1, is_usual_angle(a), shifted_sine(a, 0), sin(a))
+THROUGH_F64(cos, 1, is_usual_angle(a), shifted_sine(a, 0.5), cos(a))
+THROUGH_F64(tan, 1, is_usual_angle(a), shifted_sine(a, 0) / shifted_sine(a, 0.5), tan(a))
+THROUGH_F64(atan2, 2, is_usual_direction(a, b), direction(a, b), atan2(a, b))
+THROUGH_F64(fmod, 2, is_usual_division(a, b), left_over(a, b), fmod(a, b))
+#endif
+
+#if REAL_BITS == 32 && VEC_BYTES >= 32 // with fewer lanes, the C library is faster
+THROUGH_F64(pow, 2, is_usual_power(a, b), usual_power(a, b), pow(a, b))
+#else
+#define vector_pow compute_pow
+#endif
+
 COMPUTE(compute_square, real, real, 1, a *a)
 COMPUTE(compute_cube, real, real, 1, a *a *a)
 
@@ -52,10 +92,7 @@ static void compute_power(void *to, const void *bases, const void *exponents, co
     const real *powers = exponents, first = powers[0];
     real_bits differs = 0;
     _Pragma("omp simd reduction(|:differs)") for (int64_t i = 0; i < count; i++) differs |= powers[i] != first;
-    const Compute compute = differs      ? compute_pow
-                            : first == 2 ? compute_square
-                            : first == 3 ? compute_cube
-                                         : compute_pow;
+    const Compute compute = differs ? vector_pow : first == 2 ? compute_square : first == 3 ? compute_cube : vector_pow;
     compute(to, bases, exponents, third, count);
 }
 
@@ -126,6 +163,11 @@ const Arithmetic real_arithmetic = {
             [CODE_SIGMOID] = vector_sigmoid,
 #if REAL_BITS == 32
             [CODE_ERF] = vector_erf,
+            [CODE_SIN] = vector_sin,
+            [CODE_COS] = vector_cos,
+            [CODE_TAN] = vector_tan,
+            [CODE_ATAN2] = vector_atan2,
+            [CODE_FMOD] = vector_fmod,
 #endif
         },
     .load = {DTYPES(LOAD_ENTRY)},
