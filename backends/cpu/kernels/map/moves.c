@@ -183,6 +183,30 @@ ALWAYS_INLINE void spread_rows(Block block, int stride, int size) {
 }
 #endif
 
+// Such as one filter's taps by its channels. The processor foresees none of its accesses, so this fetches the memory
+// that follows on both sides, where the next such block is likely to lie.
+static bool is_small_and_dense(Block block) {
+    enum { MOST_BYTES = 64 << 10 };
+    return block.to.row_step == block.columns * SIZE && block.from.column_step == block.rows * SIZE &&
+           block.rows * block.columns * SIZE <= MOST_BYTES;
+}
+
+static void transpose_fetching(Block block) {
+    enum { PIECE = LANES };
+    const bool is_high = block.rows > block.columns;
+    const int64_t length = MAX(block.rows, block.columns), line_bytes = MIN(block.rows, block.columns) * SIZE;
+    for (int64_t first = 0, fetched = length * line_bytes; first < length; first += PIECE) {
+        const int64_t count = MIN(PIECE, length - first), row = is_high ? first : 0, column = first - row;
+        for (; fetched < (length + first + count) * line_bytes; fetched += CACHE_LINE) {
+            __builtin_prefetch(block.from.at + fetched, 0, 2);
+            __builtin_prefetch(block.to.at + fetched, 0, 2);
+        }
+        transpose_block((real *)span_from(block.to, row, column).at, block.columns,
+                        (const real *)span_from(block.from, row, column).at, block.rows,
+                        is_high ? block.columns : count, is_high ? count : block.rows);
+    }
+}
+
 // Shuffles pay only where a vector has many lanes.
 static bool is_few(int64_t count) { return LANES >= 2 * FEW && count >= 2 && count <= FEW; }
 #define WITH_FEW(function, block, count, size)                                                                         \
@@ -203,6 +227,8 @@ ALWAYS_INLINE void move(Span to, Span from, int64_t rows, int64_t columns, int s
         WITH_FEW(interleave, block, block.columns, size);
     else if (to_stride == 1 && is_few(from_stride))
         WITH_FEW(thin_rows, block, from_stride, size);
+    else if (has_squares && size == SIZE && is_small_and_dense(block))
+        transpose_fetching(block);
     else if (has_squares && size == SIZE)
         transpose_block((real *)block.to.at, block.to.row_step / SIZE, (const real *)block.from.at, from_stride,
                         block.columns, block.rows);
