@@ -126,19 +126,23 @@ static void run_round(Round *round) {
     round->count = 0;
 }
 
-static double marked_share(const Mark *marks, int64_t count) {
+// For each pixel, in the direct kernel's multiply-adds. Here they take twice as long, and no less than finding the
+// pixel.
+static int64_t redo_cost(const Mark *marks, int64_t count, int64_t other_channels) {
+    enum { FINDING = 10 };
     int64_t marked = 0;
     for (int64_t i = 0; i < count; i++)
         marked += is_marked(marks + i);
-    return (double)marked / (double)count;
+    return marked * MAX(2 * divide_up(other_channels, LANES), FINDING);
 }
 
 bool redo_taps(const Scheme *scheme, const Operands *operands) {
     const int64_t inputs = scheme->inputs.count, outputs = scheme->outputs.count, taps = scheme_taps(scheme);
     const Mark *mark = operands->marks;
-    const double share = marked_share(mark, inputs * taps) + marked_share(mark + inputs * taps, outputs * taps);
-    if (share == 0 || share > 0.5) // beyond that, the direct kernel may do it all faster
-        return share == 0;
+    const int64_t cost =
+        redo_cost(mark, inputs * taps, outputs) + redo_cost(mark + inputs * taps, outputs * taps, inputs);
+    if (!cost || cost > taps * inputs * divide_up(outputs, LANES)) // the direct kernel would do it all faster
+        return !cost;
     Round round = {scheme,
                    operands,
                    layout_of(scheme),
