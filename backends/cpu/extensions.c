@@ -16,6 +16,8 @@ static unsigned detect(void) {
     if (highest >= 1)
         __get_cpuid_count(7, 1, &a, &b, &c, &d);
     found |= a & bit_AVX512BF16 ? EXTENSION_AVX512_BF16 : 0;
+    // On Intel's cores it is no faster than f32. On Sapphire Rapids it is half as fast.
+    found |= a & bit_AVX512BF16 && !__builtin_cpu_is("intel") ? EXTENSION_BF16_PRODUCTS : 0;
     found |= a & bit_AVXVNNI ? EXTENSION_AVX_VNNI : 0;
     return found;
 }

@@ -11,7 +11,7 @@ static const struct {
     {EXTENSION_TWINS, {"bf16 twin", BK_BF16, BK_F32, .group = 2, .cost = 1, bf16_twin}},
     {EXTENSION_TWINS, {"vnni twin", BK_U8, BK_I32, .group = 4, .cost = 1, bytes_twin}},
 #if defined(__AVX512F__)
-    {EXTENSION_AVX512_BF16, {"avx512-bf16", BK_BF16, BK_F32, .group = 2, .cost = 1, bf16_panel}},
+    {EXTENSION_BF16_PRODUCTS, {"avx512-bf16", BK_BF16, BK_F32, .group = 2, .cost = 1, bf16_panel}},
     {EXTENSION_AVX512_VNNI, {"avx512-vnni", BK_U8, BK_I32, .group = 4, .cost = 1, bytes_panel}},
 #elif defined(__AVX2__)
     {EXTENSION_AVX_VNNI, {"avx-vnni", BK_U8, BK_I32, .group = 4, .cost = 1, bytes_panel}},
