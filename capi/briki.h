@@ -427,9 +427,9 @@ BK_CHECKED bk_error *bk_onnx_load(bk_context *context, const char *path, bk_devi
 /* The same from memory, for a model without external data. */
 BK_CHECKED bk_error *bk_onnx_decode(bk_context *context, const void *data, int64_t bytes, bk_device *device,
                                     bk_layer **layer);
-/* The JSON is {"opset", "inputs", "outputs"}, with lists of {"name", "dtype", "shape"}. A dynamic extent is its name,
- * and what the file leaves open is null. A port may also have "sequence": true and "optional": true. Any out-parameter
- * may be null. */
+/* The JSON is {"opset", "quantized", "inputs", "outputs"}. The last two are lists of {"name", "dtype", "shape"}. A
+ * dynamic extent is its name, and what the file leaves open is null. A port may also have "sequence": true and
+ * "optional": true. Any out-parameter may be null. */
 BK_CHECKED bk_error *bk_onnx_describe(const bk_layer *layer, int32_t *input_count, int32_t *output_count,
                                       bk_text **json);
 /* bk_layer_forward for a model that takes or gives more than tensors. `inputs` is a list or a tuple, and `outputs` a

@@ -125,7 +125,10 @@ void onnx_describe(const Layer *layer, int *input_count, int *output_count, Text
     const OnnxModel *model = layer->data;
     *input_count = model->inputs.count;
     *output_count = model->outputs.count;
-    text_add(json, "{\"opset\": %d, \"inputs\": [", model->opset);
+    bool is_quantized = false;
+    for (int i = 0; i < model->nodes.count; i++)
+        is_quantized |= model->nodes.items[i].kind->quantizes;
+    text_add(json, "{\"opset\": %d, \"quantized\": %s, \"inputs\": [", model->opset, is_quantized ? "true" : "false");
     describe_ports(model, model->inputs, json);
     text_add(json, "], \"outputs\": [");
     describe_ports(model, model->outputs, json);

@@ -63,15 +63,10 @@ def _chosen_precisions(asked: list[str] | None, device: briki.device) -> list[st
     return [precision for precision in suited if precision in (asked or suited)]
 
 
-def _declared_precision(model: Any, path: str) -> str:
+def _declared_precision(model: Any) -> str:
     """int8, f16, bf16 or f32: what the file itself computes in."""
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            # The quantiser knows. No layer has an empty name, so it refuses before it does any work.
-            quantize_file(path, os.path.join(folder, "none"), [[briki.zeros(1)] * len(model.inputs)], [""], None)
-        except briki.Error as refusal:
-            if "quantised already" in str(refusal):
-                return "int8"
+    if model._is_quantized:
+        return "int8"
     types = {weight.dtype for weight in model.parameters()} | {port["dtype"] for port in model.inputs + model.outputs}
     return "bf16" if briki.bfloat16 in types else "f16" if briki.float16 in types else "f32"
 
@@ -86,7 +81,7 @@ class _Bench:
         self.batches = make_batches(model.inputs, options.samples, dict(options.shape))
         axes = named_axes(model.inputs, self.batches[0])
         self.task = Task(options.model, self.batches[0], "f32", str(device), threads, axes)
-        self.declared = _declared_precision(model, options.model)
+        self.declared = _declared_precision(model)
         self.has_open_axes = any(not isinstance(n, int) for port in model.inputs for n in port["shape"] or ())
         self.expected: list[np.ndarray | None] = []
         self.alarms: list[str] = []

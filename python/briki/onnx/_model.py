@@ -58,6 +58,7 @@ class OnnxModel(Module):
         _describe(layer, None, None, description)
         ports = json.loads(text_of(description))
         self.opset: int = ports["opset"]
+        self._is_quantized: bool = ports["quantized"]
         self.inputs: list[dict[str, Any]] = ports["inputs"]
         self.outputs: list[dict[str, Any]] = ports["outputs"]
         for port in self.inputs + self.outputs:
