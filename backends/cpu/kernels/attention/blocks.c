@@ -63,9 +63,12 @@ void expect_head(const AttentionKernel *kernel, const Arg *args, int64_t number,
     if (number >= kernel->heads)
         return;
     const Head head = head_numbered(kernel, number);
-    for (int view = 0; view < kernel->view_count; view++)
-        if (kernel->views[view].shape[3] >= kernel->queries && view != ATTENTION_BIAS && view != ATTENTION_STATISTICS)
+    for (int view = 0; view < kernel->view_count; view++) {
+        const View *own = &kernel->views[view];
+        const bool has_gaps = own->strides[3] > own->shape[4], has_rows = own->strides[3] && own->strides[4] == 1;
+        if (own->dtype && own->shape[3] >= kernel->queries && (view == ATTENTION_BIAS ? has_rows : has_gaps))
             expect_matrix(lookahead, head_matrix(kernel, args, view, &head));
+    }
 }
 
 LeftFactor as_left_factor(const AttentionKernel *kernel, Matrix matrix, Spacing spacing, real *spare) {

@@ -1,5 +1,5 @@
 // Fetches what the next head will read and write, a row for each row of this head's scores. Where heads are
-// interleaved, each is short pieces of long rows, which a core does not foresee by itself.
+// interleaved, each is short pieces of long rows, which a core does not foresee by itself. A bias is seldom in cache.
 #pragma once
 
 #include "backends/cpu/kernels/attention/matrices.h"
@@ -18,7 +18,7 @@ typedef struct {
 static inline void expect_matrix(Lookahead *lookahead, Matrix matrix) {
     enum { MOST_BYTES = 64 << 10 }; // more would crowd the cache
     const int64_t size = dtype_size(matrix.dtype), bytes = matrix.columns * size;
-    if (matrix.stride <= matrix.columns || matrix.rows * bytes > MOST_BYTES)
+    if (matrix.rows * bytes > MOST_BYTES)
         return;
     for (int64_t byte = 0; byte < bytes && lookahead->count < MAX_STRIPS; byte += CACHE_LINE) {
         lookahead->strips[lookahead->count].first = (const char *)matrix.data + byte;
