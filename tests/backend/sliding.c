@@ -86,11 +86,12 @@ int main(void) {
                 all_match = random_job_matches(kind, i < 30 ? BK_F32 : BK_F64, offers, i);
             tap_ok(all_match, "%s, %s", names[kind], manners[offers]);
         }
-    const Geometry wide = {2, 2, 20, .extent = {19, 40}, .size = {17, 17}, .stride = {1, 3}};
-    for (JobKind kind = JOB_MAX_POOL; kind <= JOB_MAX_POOL_GRAD; kind++) {
-        const Job job = window_job(kind, BK_F32, &wide);
-        check_job(&job, "%s, with more than 256 taps", names[kind]);
-    }
+    for (int channels = 3; channels <= 20; channels += 17)
+        for (JobKind kind = JOB_MAX_POOL; kind <= JOB_MAX_POOL_GRAD; kind++) {
+            const Geometry wide = {2, 2, channels, .extent = {19, 40}, .size = {17, 17}, .stride = {1, 3}};
+            const Job job = window_job(kind, BK_F32, &wide);
+            check_job(&job, "%s, with more than 256 taps and %d channels", names[kind], channels);
+        }
     const Job long_sum = window_job(JOB_CONV_WEIGHT_GRAD, BK_F32, &(Geometry){1, 1, 2, 2, 2, {400000}, {3}});
     Trial *trial = trial_new(&long_sum);
     trial_fill(trial, 0, 0.1, 0.1);

@@ -29,8 +29,14 @@ ALWAYS_INLINE vec_mask raise_tap(vec_mask tap, vec_mask wins, vec_mask number) {
 #endif
 }
 
+ALWAYS_INLINE vec load(const real *from, int lanes) {
+    return lanes == LANES ? vec_load(from) : vec_load_first(from, lanes);
+}
+
 ALWAYS_INLINE vec_mask load_taps(const char *from, DType type, int lanes) {
     vec_mask taps = {0};
+    if (REAL_BITS == 32 && type == BK_I32)
+        return (vec_mask)load((const real *)from, lanes);
 #if defined(__AVX512F__) && REAL_BITS == 32
     if (type == BK_U8)
         return (vec_mask)_mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8((1U << lanes) - 1, from));
@@ -44,6 +50,10 @@ ALWAYS_INLINE vec_mask load_taps(const char *from, DType type, int lanes) {
 }
 
 ALWAYS_INLINE void store_taps(char *to, vec_mask taps, DType type, int lanes) {
+    if (REAL_BITS == 32 && type == BK_I32 && lanes == LANES) {
+        vec_store((real *)to, (vec)taps);
+        return;
+    }
 #if defined(__AVX512F__) && REAL_BITS == 32
     if (type == BK_U8) {
         _mm_mask_storeu_epi8(to, (1U << lanes) - 1, _mm512_cvtepi32_epi8((__m512i)taps));
@@ -94,10 +104,6 @@ typedef struct {
 } Manner;
 
 #define FOR_TAPS(t) _Pragma("GCC unroll 9") for (int64_t t = 0; t < count; t++)
-
-ALWAYS_INLINE vec load(const real *from, int lanes) {
-    return lanes == LANES ? vec_load(from) : vec_load_first(from, lanes);
-}
 
 ALWAYS_INLINE vec_mask splat_bits(real_bits bits) { return (vec_mask){0} + bits; }
 
@@ -206,8 +212,10 @@ static void gradient_stretch(const Stretch *stretch) {
 
 static void dispatch(const Stretch *stretch, bool gradient, DType tap_type) {
     const bool is_narrow = stretch->line->channels < LANES;
-    if (is_narrow || tap_type == BK_I32)
-        run_stretch(stretch, (Manner){gradient, is_narrow, tap_type, ANY});
+    if (is_narrow)
+        run_stretch(stretch, (Manner){gradient, true, tap_type, ANY});
+    else if (tap_type == BK_I32)
+        run_stretch(stretch, (Manner){gradient, false, BK_I32, ANY});
     else if (gradient)
         gradient_stretch(stretch);
     else if (tap_type)
