@@ -1,5 +1,6 @@
 // Depthwise convolution and max pooling on seeded random geometries, bare and with offers.
 #include <math.h>
+#include <string.h>
 
 #include "tests/backend/harness/programs.h"
 
@@ -19,6 +20,21 @@ static Geometry random_geometry(bool pools, bool is_usual) {
         const int64_t extent = axis == g.rank - 1 ? PICK(1, 5, 7, 8, 14, 15, 19, 28, 37, 112, 300) : random_int(1, 9);
         g.extent[axis] = MAX(MIN(extent, axis ? room / 3 : room), MAX(span - 2 * g.pad[axis], 1));
         room /= g.extent[axis];
+    }
+    return g;
+}
+
+// Few channels and no stride. Images are large enough to be cut into boxes both ways.
+static Geometry random_filter(void) {
+    Geometry g = {.rank = (int)random_int(1, 2), .batch = random_int(1, 2)};
+    g.inputs = g.outputs = g.groups = PICK(1, 1, 2, 3, 3, 5, 12);
+    for (int axis = 0; axis < g.rank; axis++) {
+        g.size[axis] = PICK(1, 2, 3, 5, 11);
+        g.dilation[axis] = PICK(1, 1, 2);
+        const int64_t span = (g.size[axis] - 1) * g.dilation[axis] + 1;
+        g.pad[axis] = random_int(0, span + 1);
+        g.more_pad_after[axis] = random_int(0, 1);
+        g.extent[axis] = span + (axis == g.rank - 1 ? PICK(16, 23, 61, 800 / g.inputs) : PICK(0, 3, 35));
     }
     return g;
 }
@@ -71,6 +87,31 @@ static bool random_job_matches(JobKind kind, DType dtype, Offers offers, int num
     return matches;
 }
 
+// Every third reads an image that is not channels-last, and so has no prologue.
+static bool random_filter_matches(JobKind kind, DType dtype, Offers offers, int number, int *filters) {
+    const Geometry geometry = random_filter();
+    Job job = window_job(kind, dtype, &geometry);
+    job.modes.threads = (int32_t)PICK(1, 3, 16);
+    Map maps[3];
+    if (offers != BARE)
+        add_offers(&job, offers, maps);
+    if (kind == JOB_CONV && geometry.inputs <= FEW_CHANNELS && number % 3 == 0) {
+        View *x = &job.views[0];
+        for (int axis = 0; axis < x->rank; axis++)
+            x->strides[axis] = shape_product(x->shape + axis + 1, x->rank - axis - 1);
+        job.prologues[0] = NULL;
+    }
+    Trial *trial = trial_new(&job);
+    fill_exactly(trial);
+    const bool is_filter = trial->kernel && !strcmp(trial->kernel->algorithm, "filter");
+    const bool matches = (!trial->kernel && job_has_offer(&job)) || trial_matches(trial);
+    *filters += is_filter;
+    if (!matches)
+        TAP_NOTE("%s to %s", SHAPE_TEXT(&job.views[0]), SHAPE_TEXT(&job.views[2]));
+    trial_free(trial);
+    return matches;
+}
+
 int main(void) {
     require_backend("cpu");
     static const char *const names[] = {[JOB_CONV] = "depthwise convolution",
@@ -85,6 +126,14 @@ int main(void) {
             for (int i = 0; i < 40 && all_match; i++)
                 all_match = random_job_matches(kind, i < 30 ? BK_F32 : BK_F64, offers, i);
             tap_ok(all_match, "%s, %s", names[kind], manners[offers]);
+        }
+    for (JobKind kind = JOB_CONV; kind <= JOB_CONV_DATA_GRAD; kind++)
+        for (Offers offers = BARE; offers <= RANDOM_OFFERS; offers++) {
+            bool all_match = true;
+            int filters = 0;
+            for (int i = 0; i < 30 && all_match; i++)
+                all_match = random_filter_matches(kind, i < 24 ? BK_F32 : BK_F64, offers, i, &filters);
+            tap_ok(all_match && filters >= 10, "%s of a few channels, %s", names[kind], manners[offers]);
         }
     for (int channels = 3; channels <= 20; channels += 17)
         for (JobKind kind = JOB_MAX_POOL; kind <= JOB_MAX_POOL_GRAD; kind++) {

@@ -27,6 +27,8 @@ ROWS = [
     Row("F.conv2d(x, w, groups=4)", x=(2, 4, 5, 5), w=(12, 1, 3, 3)),
     Row("F.conv2d(x, w, b, groups=9, stride=2, padding=2)", x=(9, 8, 7), w=(18, 1, 5, 5), b=(18,)),
     Row("F.conv2d(x, w, groups=2)", x=(2, 2, 5, 5), w=(18, 1, 3, 3)),
+    Row("F.conv2d(x, w, b, groups=3, padding=5)", x=(2, 3, 9, 17), w=(3, 1, 11, 11), b=(3,)),
+    Row("F.conv1d(x, w, dilation=2)", x=(2, 1, 40), w=(1, 1, 7)),
     Row("F.conv2d(x, w, b)", x=(3, 5, 6), w=(2, 3, 2, 2), b=(2,)),
     Row("F.conv2d(x, w, b)", x=(0, 3, 5, 5), w=(4, 3, 3, 3), b=(4,)),
     Row("F.conv2d(x, w, b, padding=1)", x=constant(2, 3, 5, 5), w=(4, 3, 3, 3), b=(4,)),

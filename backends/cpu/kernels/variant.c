@@ -9,6 +9,10 @@
 #include "backends/cpu/kernels/sliding.h"
 
 static bk_error *prepare_any_conv(const Job *job, Kernel **kernel) {
+    if (is_filter(job))
+        TRY(prepare_filter(job, kernel));
+    if (*kernel)
+        return NULL;
     if (!is_depthwise(job))
         return prepare_conv(job, kernel);
     TRY(prepare_depthwise(job, kernel));

@@ -17,9 +17,11 @@ static bool is_exact_in_f32(const Job *job) {
 }
 
 static bool has_dense_products(const Job *job) {
-    if (job_record(job)->is_convolution)
-        return !is_depthwise(job) || (job->views[0].dtype == BK_U8 && !is_exact_in_f32(job));
-    return job->kind == JOB_MATMUL;
+    if (!job_record(job)->is_convolution)
+        return job->kind == JOB_MATMUL;
+    if (job->views[0].dtype == BK_U8)
+        return !is_depthwise(job) || !is_exact_in_f32(job);
+    return !is_depthwise(job) && !is_filter(job);
 }
 
 static double cycles_in_f32(const Job *job) {
