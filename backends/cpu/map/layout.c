@@ -132,7 +132,8 @@ static void cut_panels(const Map *map, int64_t grain, Layout *layout) {
         *(across ? &highest : &widest) = MIN(across ? highest : widest, most_cells);
     for (int i = 0; i < map_operand_count(map); i++)
         if (is_transposed(map, i, layout->row_axis, layout->column_axis)) {
-            const int64_t fitting = program->max_elements / MIN(layout->rows, WIDEST_VECTOR);
+            // A panel of fewer rows would share its cache lines with another thread's.
+            const int64_t fitting = MIN(program->max_elements, grain) / MIN(layout->rows, WIDEST_VECTOR);
             widest = MIN(widest, MAX(fitting, WIDEST_VECTOR));
             widest = layout->rows > WIDEST_VECTOR ? MIN(widest, TRANSPOSED_COLUMNS) : widest;
             highest = layout->columns > widest ? MIN(highest, TRANSPOSED_ROWS) : highest;
