@@ -7,9 +7,10 @@
 #include "backends/cpu/kernels/narrow/narrow.h"
 #include "backends/cpu/kernels/resample.h"
 #include "backends/cpu/kernels/sliding.h"
+#include "backends/cpu/kernels/winograd.h"
 
 static bk_error *prepare_any_conv(const Job *job, Kernel **kernel) {
-    if (is_filter(job))
+    if (is_filter(job) && job->modes.winograd != WHEREVER_POSSIBLE)
         TRY(prepare_filter(job, kernel));
     if (*kernel)
         return NULL;

@@ -7,6 +7,8 @@
 #define prepare_winograd VARIANT(prepare_winograd)
 #define winograd_cycles VARIANT(winograd_cycles)
 
+enum { WHEREVER_POSSIBLE = 2 }; // the mode that forces it
+
 // Makes a kernel only if it expects to take fewer cycles of wall-clock time than `rival_cycles`.
 // The job has no prologue for weights, and no epilogue for their gradient.
 bk_error *prepare_winograd(const Job *job, double rival_cycles, Kernel **kernel);

@@ -9,7 +9,7 @@
 #include "backends/cpu/kernels/winograd/redo.h"
 #include "base/hash.h"
 
-enum { OFFERS = 3, RESULT = 2, WHEREVER_POSSIBLE = 2, MOST_ARGS = JOB_MAX_VIEWS + OFFERS * MAP_MAX_OPERANDS };
+enum { OFFERS = 3, RESULT = 2, MOST_ARGS = JOB_MAX_VIEWS + OFFERS * MAP_MAX_OPERANDS };
 
 typedef struct {
     Kernel kernel;
