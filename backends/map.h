@@ -72,6 +72,14 @@ static inline int map_operand_count(const Map *map) { return map ? map->input_co
 
 #define FOR_OUTPUTS(i, map) for (int i = (map)->input_count; i < map_operand_count(map); i++)
 
+// Whether every operand walks the two axes as it would walk one.
+static inline bool axes_merge(const Map *map, int outer, int inner) {
+    for (int i = 0; i < map_operand_count(map); i++)
+        if (map->operands[i].strides[outer] != map->operands[i].strides[inner] * map->shape[inner])
+            return false;
+    return true;
+}
+
 static inline bool map_reduces(const Map *map) {
     for (int i = map->input_count; i < map_operand_count(map); i++)
         if (map->operands[i].reduce)

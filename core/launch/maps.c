@@ -38,13 +38,6 @@ static int compare_axes(const Map *map, int a, int b) {
     return 0;
 }
 
-bool axes_merge(const Map *map, int outer, int inner) {
-    for (int i = 0; i < map_operand_count(map); i++)
-        if (map->operands[i].strides[outer] != map->operands[i].strides[inner] * map->shape[inner])
-            return false;
-    return true;
-}
-
 void map_normalize(Map *map) {
     int order[MAX_RANK], count = 0;
     for (int axis = 0; axis < map->rank; axis++) {

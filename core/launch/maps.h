@@ -7,9 +7,6 @@
 // argument is -1.
 int map_emit(Map *map, int code, DType lane, int a, int b, int c, double constant);
 
-// Whether every operand walks the two axes as it would walk one.
-bool axes_merge(const Map *map, int outer, int inner);
-
 // Drops axes of extent 1, sorts the rest by stride and merges neighbours.
 void map_normalize(Map *map);
 

@@ -97,8 +97,7 @@ static bool random_filter_matches(JobKind kind, DType dtype, Offers offers, int 
         add_offers(&job, offers, maps);
     if (kind == JOB_CONV && geometry.inputs <= FEW_CHANNELS && number % 3 == 0) {
         View *x = &job.views[0];
-        for (int axis = 0; axis < x->rank; axis++)
-            x->strides[axis] = shape_product(x->shape + axis + 1, x->rank - axis - 1);
+        *x = dense_view(x->dtype, x->rank, x->shape);
         job.prologues[0] = NULL;
     }
     Trial *trial = trial_new(&job);

@@ -7,13 +7,6 @@
 #include "backends/cpu/kernels/direct/weight_grad.h"
 #include "backends/cpu/kernels/winograd.h"
 
-static bool has_unit_strides(const Job *job) {
-    for (int i = 0; i < job->views[0].rank - 2; i++)
-        if (job->window.stride[i] != 1)
-            return false;
-    return true;
-}
-
 // A prologue is computed again for each box that holds an element, so it pays only where boxes hardly overlap.
 static bool takes_prologue(const Job *job, int input, const Problem *problem) {
     return !job->prologues[input] ||

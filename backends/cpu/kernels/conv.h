@@ -20,3 +20,10 @@ bk_error *prepare_with_words(const Job *job, const Microkernel *microkernel, Ker
 
 // Without Winograd. Infinite if the microkernel cannot take the job.
 double direct_cycles(const Job *job, const Microkernel *microkernel);
+
+static inline bool has_unit_strides(const Job *job) {
+    for (int i = 0; i < job->views[0].rank - 2; i++)
+        if (job->window.stride[i] != 1)
+            return false;
+    return true;
+}

@@ -36,14 +36,6 @@ static bk_error *run(const Kernel *kernel, const Launch *launch) {
     return NULL;
 }
 
-// Whether the step along `outer` takes up where all of `inner` leaves off, in every operand.
-static bool axes_merge(const Map *map, int outer, int inner) {
-    for (const Operand *operand = map->operands; operand < map->operands + map_operand_count(map); operand++)
-        if (operand->kind != OPERAND_SCALAR && operand->strides[outer] != operand->strides[inner] * map->shape[inner])
-            return false;
-    return true;
-}
-
 static void merge_axes(Map *map) {
     int last = 0;
     for (int axis = 1; axis < map->rank; axis++) {

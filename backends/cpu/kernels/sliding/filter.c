@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "backends/cpu/kernels/conv.h"
 #include "backends/cpu/kernels/fusion.h"
 #include "backends/cpu/kernels/sliding.h"
 
@@ -200,11 +201,9 @@ bool is_filter(const Job *job) {
     const View *source = &job->views[0], *weights = &job->views[1];
     const int64_t channels = job->window.groups;
     if (job->kind == JOB_CONV_WEIGHT_GRAD || source->rank > 4 || weights->shape[0] != channels ||
-        weights->shape[1] > 1 || channels > LANES * 3 / 4 || job->prologues[1] || spread_stride(job))
+        weights->shape[1] > 1 || channels > LANES * 3 / 4 || job->prologues[1] || spread_stride(job) ||
+        !has_unit_strides(job))
         return false;
-    for (int i = 0; i < source->rank - 2; i++)
-        if (job->window.stride[i] != 1)
-            return false;
     const bool fills_a_vector = job->views[2].shape[source->rank - 1] * channels >= LANES;
     return fills_a_vector && (is_channels_last(source) || (!job->prologues[0] && dtype_is_float(source->dtype)));
 }
