@@ -19,6 +19,7 @@ static unsigned detect(void) {
     // On Intel's cores it is no faster than f32. On Sapphire Rapids it is half as fast.
     found |= a & bit_AVX512BF16 && !__builtin_cpu_is("intel") ? EXTENSION_BF16_PRODUCTS : 0;
     found |= a & bit_AVXVNNI ? EXTENSION_AVX_VNNI : 0;
+    found |= __builtin_cpu_is("amd") ? EXTENSION_SPARE_ADDERS : 0;
     return found;
 }
 #else
