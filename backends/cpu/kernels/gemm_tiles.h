@@ -8,46 +8,10 @@
 //     Stored, load_stored, store_stored  the type of GemmFinish.narrow, and its first lanes to and from floats
 #pragma once
 
-#include "backends/cpu/kernels/gemm.h"
-
-#include <math.h>
-
-#include "backends/cpu/kernels/gemm_prefetch.h"
+#include "backends/cpu/kernels/gemm_sweep.h"
 
 // NEON's addresses have no room for both an index and a constant.
 enum { CAN_SHIFT_ADDRESSES = VEC_BYTES > 16 };
-
-typedef vec Sums[GEMM_MAX_HEIGHT][GEMM_MAX_VECTORS];
-
-// Constant once inlined, but for `tail`: the lanes in use in the last vector.
-typedef struct {
-    int height, vectors, tail;
-} TileShape;
-
-typedef enum { NO_TURNS, ANY_TURNS, DENSE_B, DENSE_A_AND_B } Turns;
-
-// What every tile of a call needs, worked out once. A core that runs two threads gives each so few instructions that
-// their number decides the speed, so a tile only tests what it finds here.
-typedef struct {
-    Gemm gemm;
-    const real *bias;
-    int64_t end_row;
-    const int64_t *turns_end, *depth_end; // in a_depth
-    Turns turns;
-    enum { BARE, AT_LEAST, BETWEEN, LEAKY } activation;
-    bool adds;
-    int tail;
-    Prefetch prefetch;
-} Sweep;
-
-// Hides what a variable holds. The compiler would work out, ahead of time, more values than it has registers for.
-#define HIDE(variable) __asm__ volatile("" : "+r"(variable))
-
-#define EACH_ROW(i) UNROLLED for (int i = 0; (i) < shape.height; (i)++)
-#define EACH_VECTOR(j) UNROLLED for (int64_t j = 0; (j) < shape.vectors; (j)++)
-#define EACH_STEP(k) UNROLLED for (int64_t k = 0; (k) < GEMM_UNROLL; (k)++)
-#define SET_SUM(i, j, value) (sums[i][j] = pinned(value, (int64_t)(i)*shape.vectors + (j)))
-#define RARELY(condition) __builtin_expect(!!(condition), 0)
 
 // A single vector has too few sums to hide the latency of its arithmetic, so odd steps go to a second set.
 ALWAYS_INLINE bool has_two_sets(TileShape shape) { return VEC_REGISTERS == 32 && shape.vectors == 1; }
@@ -183,22 +147,6 @@ ALWAYS_INLINE void multiply_tile(TileShape shape, Sums sums, Cursor *at, int64_t
     }
 }
 
-ALWAYS_INLINE void add_rows(TileShape shape, Sums sums, const real *matrix, const int64_t *rows) {
-    HIDE(rows);
-    EACH_ROW(i) EACH_VECTOR(j) {
-        const real *from = matrix + rows[i] + j * LANES;
-        SET_SUM(i, j, add_sums(sums[i][j], j < shape.vectors - 1 ? vec_load(from) : vec_load_first(from, shape.tail)));
-    }
-}
-
-ALWAYS_INLINE void store_rows(TileShape shape, int tail, Sums sums, real *matrix, const int64_t *rows) {
-    HIDE(rows);
-    EACH_ROW(i) {
-        real *to = matrix + rows[i];
-        EACH_VECTOR(j) vec_store_first(to + j * LANES, sums[i][j], j < shape.vectors - 1 ? LANES : tail);
-    }
-}
-
 ALWAYS_INLINE int64_t narrow_offset(const GemmFinish *finish, int64_t row_of_c) {
     return (int64_t)((uint64_t)row_of_c / GEMM_MAX_WIDTH) * finish->narrow_stride;
 }
@@ -229,21 +177,6 @@ ALWAYS_INLINE void scale_integers(TileShape shape, Sums sums, const GemmFinish *
     }
 }
 
-ALWAYS_INLINE void activate(TileShape shape, Sums sums, const Sweep *sweep) {
-    const GemmFinish *finish = &sweep->gemm.finish;
-    if (!SUMS_ARE_INTEGERS && RARELY(sweep->activation == LEAKY)) {
-        EACH_VECTOR(j) {
-            const vec slope = vec_load(finish->slope + j * LANES);
-            EACH_ROW(i) SET_SUM(i, j, vec_select(sums[i][j] < 0, sums[i][j] * slope, sums[i][j]));
-        }
-    } else if (sweep->activation != BARE) {
-        const vec low = vec_splat(finish->low), high = vec_splat(finish->high);
-        EACH_ROW(i) EACH_VECTOR(j) SET_SUM(i, j, vec_at_least(sums[i][j], low));
-        if (sweep->activation == BETWEEN)
-            EACH_ROW(i) EACH_VECTOR(j) SET_SUM(i, j, vec_at_most(sums[i][j], high));
-    }
-}
-
 ALWAYS_INLINE void finish_tile(TileShape shape, Sums sums, const Sweep *sweep, int64_t row) {
     const Gemm *gemm = &sweep->gemm;
     const GemmFinish *finish = &gemm->finish;
@@ -259,17 +192,13 @@ ALWAYS_INLINE void finish_tile(TileShape shape, Sums sums, const Sweep *sweep, i
     }
     if (SUMS_ARE_INTEGERS && stores_narrow)
         scale_integers(shape, sums, finish);
-    activate(shape, sums, sweep);
+    activate(shape, sums, sweep, !SUMS_ARE_INTEGERS);
     if (stores_narrow && RARELY(shape.tail != LANES))
         store_narrow_rows(shape, shape.tail, sums, finish, rows);
     else if (stores_narrow)
         store_narrow_rows(shape, LANES, sums, finish, rows);
-    else if (!RARELY(shape.tail != LANES))
-        store_rows(shape, LANES, sums, gemm->c, rows);
-    else if (VEC_BYTES == 32 && shape.tail == LANES / 2)
-        store_rows(shape, LANES / 2, sums, gemm->c, rows);
     else
-        store_rows(shape, shape.tail, sums, gemm->c, rows);
+        store_tile(shape, sums, gemm->c, rows);
 }
 
 ALWAYS_INLINE void run_tiles(int height, int vectors, Sweep *sweep, int64_t row, int64_t end) {
@@ -300,22 +229,6 @@ static void (*const microkernels[GEMM_MAX_VECTORS + 1][GEMM_MAX_HEIGHT + 1])(Swe
     GEMM_TILES(ENTRY)
 };
 // clang-format on
-
-static void plan_sweep(const Gemm *gemm, int vectors, Sweep *sweep) {
-    static const real zeros[GEMM_MAX_WIDTH];
-    const GemmFinish *finish = &gemm->finish;
-    sweep->gemm = *gemm;
-    sweep->bias = finish->bias ? finish->bias : zeros;
-    sweep->turns_end = gemm->a_depth + (gemm->depth & -GEMM_UNROLL);
-    sweep->depth_end = gemm->a_depth + gemm->depth;
-    sweep->turns = gemm->depth < GEMM_UNROLL                    ? NO_TURNS
-                   : gemm->b_stride != (int64_t)vectors * LANES ? ANY_TURNS
-                   : gemm->dense_turns                          ? DENSE_A_AND_B
-                                                                : DENSE_B;
-    sweep->activation = !finish->clamp ? (finish->slope ? LEAKY : BARE) : finish->high == INFINITY ? AT_LEAST : BETWEEN;
-    sweep->adds = gemm->accumulate || finish->addend;
-    sweep->tail = (int)gemm->columns - (vectors - 1) * LANES;
-}
 
 static void multiply_panel(const Gemm *gemm) {
     if (gemm->rows <= 0)

@@ -20,7 +20,8 @@ typedef struct {
     bool finishes_in_registers;
     Fusion *prologue, *epilogue;
     size_t prologue_at, epilogue_at, packed_at, workers_at; // in the workspace
-    size_t worker_bytes, late_panel_at, sums_at;            // each worker's box, a piece of a panel, and a block's sums
+    size_t worker_bytes, late_panel_at, sums_at,
+        scaled_at; // each worker's box, a piece of a panel, a block's sums, and its scaled rows
 } Product;
 
 typedef struct {
@@ -42,6 +43,7 @@ typedef struct {
     const void *source;
     real *sums; // of the block's first row and the panel's first column
     real *late_panel;
+    const real *scaled; // the block's rows for a paired product, if they are fit for one
     int64_t slot;
     const real *next_weights; // of the panel that follows, if they are worth fetching ahead
     Streams *streams;         // for the next block
@@ -98,6 +100,20 @@ static void find_weights(const Run *run, const Visit *visit, const Phase *phase,
     }
 }
 
+static void multiply_balanced(const Run *run, const Visit *visit, Gemm *gemm, int64_t begin) {
+    const Balanced weights = balanced_weights(&run->product->plan, run->packed);
+    const int64_t column = visit->panel.column;
+    if (is_balanced(weights, column) && visit->scaled) {
+        paired_panel(gemm, visit->scaled, weights, begin, column);
+        return;
+    }
+    if (is_balanced(weights, column)) {
+        restore_weights(weights, column, begin, gemm->depth, visit->late_panel);
+        gemm->b = visit->late_panel;
+    }
+    gemm_panel(gemm);
+}
+
 static void multiply_phase(const Run *run, const Visit *visit, const Phase *phase, int64_t target_offset) {
     const ProductPlan *plan = &run->product->plan;
     Gemm gemm = {.rows = phase == plan->gather.phases ? visit->rows
@@ -115,7 +131,8 @@ static void multiply_phase(const Run *run, const Visit *visit, const Phase *phas
         return;
     const int64_t pieces = divide_up(phase->depth, MAX_DEPTH);
     const int64_t depth =
-        pieces > 1 ? round_up(divide_up(phase->depth, pieces), MAX(LANES, GEMM_UNROLL)) : phase->depth;
+        pieces > 1 ? round_up(divide_up(phase->depth, pieces), MAX(LANES, plan->paired ? PAIRED_TURN : GEMM_UNROLL))
+                   : phase->depth;
     int64_t begin = 0;
     do {
         gemm.depth = MIN(depth, phase->depth - begin);
@@ -127,7 +144,10 @@ static void multiply_phase(const Run *run, const Visit *visit, const Phase *phas
             gemm.finish = finish_of(run, visit, target_offset);
         if (begin == phase->depth && plan->gather.options.zero_point)
             gemm.finish.bias = run->packed + correction_offset(plan, &visit->panel);
-        run->product->microkernel(&gemm);
+        if (pairs_steps(plan))
+            multiply_balanced(run, visit, &gemm, begin - gemm.depth);
+        else
+            run->product->microkernel(&gemm);
         gemm.accumulate = true;
     } while (begin < phase->depth);
 }
@@ -198,6 +218,13 @@ static void find_source(const Run *run, Visit *visit, bool is_new_block, real *b
         visit->source = box + place * gather->options.channels / gather->options.microkernel->group;
 }
 
+static void scale_source(const Run *run, Visit *visit, real *to) {
+    const Phase *phase = run->product->plan.gather.phases;
+    const Gemm source = {
+        .rows = visit->rows, .a = visit->source, .a_rows = phase->source_rows, .a_depth = phase->source_depth};
+    visit->scaled = scale_rows(&source, balanced_weights(&run->product->plan, run->packed), to) ? to : NULL;
+}
+
 // Whether the epilogue takes the `columns` that have gathered before the panel `next` is multiplied.
 static bool finishes_before(const Product *product, const Panel *next, int64_t columns) {
     if (product->plan.gather.problem.stacked_groups && !next->column)
@@ -236,6 +263,8 @@ static void run_task(void *context, int64_t index, int worker) {
             visit.panel = product->panels[panel];
             if (panel == first || visit.panel.column == 0)
                 find_source(run, &visit, panel == first, (real *)scratch);
+            if (pairs_steps(plan) && panel == first)
+                scale_source(run, &visit, (real *)(scratch + product->scaled_at));
             const bool leaves_span = next_span_follows && block + 1 == end_block && panel + 1 == end;
             const bool fetch_ahead = run->packed && (block == first_block || !weights_stay || leaves_span);
             const int64_t next = panel + 1 < end || leaves_span ? panel + 1 : first;
@@ -294,7 +323,8 @@ static uint64_t packing_identity(const ProductPlan *plan) {
                              problem->transposed,
                              gather->options.clipped,
                              gather->options.zero_point,
-                             microkernel_of(plan)->group};
+                             microkernel_of(plan)->group,
+                             plan->paired};
     uint64_t hash = hash_bytes(facts, sizeof facts, hash_bytes("panels", 6, 0));
     for (const Phase *phase = gather->phases; phase < gather->phases + gather->phase_count; phase++)
         hash = hash_bytes(phase->taps, (size_t)phase->tap_count * sizeof *phase->taps, hash);
@@ -313,11 +343,15 @@ static int64_t spanned_rows(const Gather *gather) {
 
 static void lay_out(Product *product) {
     const ProductPlan *plan = &product->plan;
-    const size_t packed_bytes = (size_t)(packed_count(plan) + correction_count(plan)) * sizeof(real);
+    const int64_t factors = plan->paired ? factor_count(balanced_weights(plan, NULL)) : correction_count(plan);
+    const size_t packed_bytes = (size_t)(packed_count(plan) + factors) * sizeof(real);
+    const int64_t scaled_count =
+        plan->paired ? paired_tiles(plan->gather.block_rows) * scaled_tile_count(packed_depth(plan)) : 0;
     const int64_t late_count = MIN(MAX_DEPTH, packed_depth(plan)) * packed_row(plan, plan->width);
     reserve_bytes(&product->worker_bytes, (size_t)plan->gather.box_count * sizeof(real));
-    product->late_panel_at =
-        reserve_bytes(&product->worker_bytes, plan->packing == PACK_LATE ? (size_t)late_count * sizeof(real) : 0);
+    product->late_panel_at = reserve_bytes(
+        &product->worker_bytes, plan->packing == PACK_LATE || plan->paired ? (size_t)late_count * sizeof(real) : 0);
+    product->scaled_at = reserve_bytes(&product->worker_bytes, (size_t)scaled_count * sizeof(real));
     product->sums_at =
         reserve_bytes(&product->worker_bytes, (size_t)(spanned_rows(&plan->gather) * plan->sums_pitch) * sizeof(real));
     size_t *total = &product->kernel.workspace_bytes;
@@ -373,8 +407,11 @@ static bk_error *build_product(const Job *job, Product *product) {
     product->microkernel = form ? forms[form].microkernel : microkernel->run;
     (void)snprintf(product->kernel.algorithm, sizeof product->kernel.algorithm, "%s%s%s %dx%d, %dx%d tasks, %s",
                    is_narrow(microkernel) ? microkernel->name : "", is_narrow(microkernel) ? " " : "",
-                   plan->gather.options.clipped ? "clipped" : forms[form].name, (int)plan->gather.block_rows,
-                   (int)plan->width, (int)plan->runs, (int)plan->spans, packings[plan->packing]);
+                   plan->paired                   ? "paired"
+                   : plan->gather.options.clipped ? "clipped"
+                                                  : forms[form].name,
+                   (int)plan->gather.block_rows, (int)plan->width, (int)plan->runs, (int)plan->spans,
+                   packings[plan->packing]);
     return NULL;
 }
 

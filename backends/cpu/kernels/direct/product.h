@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cpu/kernels/direct/lookahead.h"
+#include "backends/cpu/kernels/paired.h"
 
 #define plan_product VARIANT(plan_product)
 #define product_new VARIANT(product_new)
@@ -26,6 +27,7 @@ typedef struct {
     int64_t runs, spans;
     int threads;
     Packing packing;
+    bool paired; // see paired.h
     double cycles;
 } ProductPlan;
 
@@ -33,6 +35,8 @@ ProductPlan plan_product(const Job *job, const Problem *problem, const Microkern
 bk_error *product_new(const Job *job, const ProductPlan *plan, Kernel **kernel);
 
 static inline const Microkernel *microkernel_of(const ProductPlan *plan) { return plan->gather.options.microkernel; }
+
+static inline bool pairs_steps(const ProductPlan *plan) { return CAN_PAIR && plan->paired; }
 
 // The packed values for one step of the depth and `columns` target channels.
 static inline int64_t packed_row(const ProductPlan *plan, int64_t columns) {
@@ -75,6 +79,10 @@ void pack_weights(const ProductPlan *plan, const Panel *panel, const Phase *phas
 static inline int64_t correction_count(const ProductPlan *plan) {
     const Problem *problem = &plan->gather.problem;
     return plan->gather.options.zero_point ? problem->groups * packed_row(plan, problem->target_channels) : 0;
+}
+
+static inline Balanced balanced_weights(const ProductPlan *plan, const real *packed) {
+    return (Balanced){(real *)packed, packed_depth(plan), plan->gather.problem.target_channels};
 }
 
 static inline int64_t correction_offset(const ProductPlan *plan, const Panel *panel) {

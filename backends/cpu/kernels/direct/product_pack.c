@@ -128,6 +128,8 @@ void pack_all_weights(const ProductPlan *plan, const void *weights, real *packed
     parallel_for(threads, plan->gather.problem.groups * plan->group_panels * packer.pieces, pack_piece, &packer);
     if (plan->gather.options.zero_point)
         parallel_for(threads, plan->gather.problem.groups * plan->group_panels, find_corrections, &packer);
+    if (pairs_steps(plan))
+        balance_weights(balanced_weights(plan, packed), threads);
 }
 
 // ---- Unpacking ----
@@ -171,6 +173,17 @@ static void unpack_tap(const ProductPlan *plan, const Panel *panel, int64_t tap,
     }
 }
 
+static void scale_back(const ProductPlan *plan, const Panel *panel, Balanced balanced, real *weights) {
+    const Problem *problem = &plan->gather.problem;
+    const int64_t channels = problem->source_channels;
+    for (int64_t j = panel->column; j < panel->column + panel->columns; j++)
+        for (int64_t i = 0; i < problem->taps; i++)
+            for (int64_t channel = 0; channel < channels; channel++) {
+                real *weight = weights + weight_offset(problem, 0, plan->gather.phases->taps[i], channel, j);
+                *weight = *weight * column_scales(balanced)[j] * step_scales(balanced)[i * channels + channel];
+            }
+}
+
 void unpack_all_weights(const ProductPlan *plan, const real *packed, void *weights) {
     const Gather *gather = &plan->gather;
     const int64_t tap_depth = divide_up(gather->problem.source_channels, gather->options.lanes);
@@ -180,5 +193,7 @@ void unpack_all_weights(const ProductPlan *plan, const real *packed, void *weigh
             for (int64_t i = 0; i < phase->tap_count; i++)
                 unpack_tap(plan, &panel, phase->taps[i],
                            packed + panel.offset + (phase->depth_before + i * tap_depth) * panel.row, weights);
+        if (pairs_steps(plan) && is_balanced(balanced_weights(plan, packed), panel.column))
+            scale_back(plan, &panel, balanced_weights(plan, packed), weights);
     }
 }

@@ -1,7 +1,9 @@
 // Picks the blocks, panels, tasks and packing of a product by their estimated cycles.
+#include "backends/cpu/extensions.h"
 #include "backends/cpu/kernels/direct/clipping.h"
 #include "backends/cpu/kernels/direct/costs.h"
 #include "backends/cpu/kernels/direct/product.h"
+#include "backends/cpu/kernels/winograd.h"
 
 static double packing_cycles(const ProductPlan *plan, int64_t count) {
     enum { PICKED_ELEMENT_CYCLES = 3 };
@@ -19,7 +21,9 @@ static double panel_cycles(const ProductPlan *plan) {
     const int64_t depth = divide_up(packed_depth(plan), gather->busy_phases);
     if (gather->problem.bundled)
         return bundle_cycles(&gather->problem, gather->block_rows, depth) * (double)gather->phase_count;
-    double (*const cycles)(int64_t, int64_t, int64_t) = is_lanewise(&plan->gather.options) ? dots_cycles : gemm_cycles;
+    double (*const cycles)(int64_t, int64_t, int64_t) = pairs_steps(plan)                    ? paired_cycles
+                                                        : is_lanewise(&plan->gather.options) ? dots_cycles
+                                                                                             : gemm_cycles;
     const int64_t whole = columns / plan->width;
     const double all = (double)whole * cycles(gather->phase_rows, plan->width, depth) +
                        (rest ? cycles(gather->phase_rows, rest, depth) : 0);
@@ -67,11 +71,14 @@ static void try_spans(const Job *job, ProductPlan *plan, double multiplying, Pro
 
     // Only whole rows are fetched ahead.
     const double waiting = plan->spans == 1 ? PREFETCHED_WAIT : UNFORESEEN_WAIT;
-    const double staging =
-        gather_cycles(gather) + far_cycles(source) * (problem->groups > 1 ? waiting : PREFETCHED_WAIT);
+    const double staging = gather_cycles(gather) +
+                           (pairs_steps(plan) ? scaling_cycles(gather->block_rows, packed_depth(plan)) : 0) +
+                           far_cycles(source) * (problem->groups > 1 ? waiting : PREFETCHED_WAIT);
     const double buffered_stores = 0.5; // a store waits less than a load
     const double storing = far_cycles(target) * waiting * buffered_stores;
-    const int64_t working_set = source * groups * plan->source_memory.count + target * span * plan->target_memory.count;
+    const int64_t working_set = source * groups * plan->source_memory.count +
+                                target * span * plan->target_memory.count +
+                                (plan->paired ? gather->block_rows * packed_depth(plan) : 0);
     const double each = multiplying * crowding(working_set) + storing + finishing_cycles(plan) +
                         VISIT_CYCLES * (double)gather->busy_phases;
     const double turn = each * (double)span + staging * (double)groups + VISIT_CYCLES;
@@ -120,13 +127,15 @@ static void try_width(const Job *job, ProductPlan *plan, int64_t width, ProductP
     }
 }
 
+static ProductPlan start_plan(const Job *job, const Problem *problem, GatherOptions options) {
+    return (ProductPlan){{*problem, .options = options}, memory_behind(job, 0), memory_behind(job, EPILOGUE)};
+}
+
 static void try_cuts(const Job *job, const Problem *problem, GatherOptions options, bool clipped, ProductPlan *best) {
-    ProductPlan plan = {.gather = {*problem, .options = options}};
+    ProductPlan plan = start_plan(job, problem, options);
     const bool lanewise = is_lanewise(&options);
     if (clipped && !clipping_start(&plan.gather))
         return;
-    plan.source_memory = memory_behind(job, 0);
-    plan.target_memory = memory_behind(job, EPILOGUE);
     const int64_t columns = problem->target_channels;
     const int64_t width =
         lanewise && !problem->bundled ? gemm_panel_width(columns * LANES) / LANES : gemm_panel_width(columns);
@@ -135,6 +144,27 @@ static void try_cuts(const Job *job, const Problem *problem, GatherOptions optio
         try_width(job, &plan, width, best);
         if (!lanewise && width > 2 * (int64_t)LANES && job->constant_weights != CONSTANT_FOR_ANY_SIZE)
             try_width(job, &plan, 2 * (int64_t)LANES, best);
+    }
+}
+
+// Rows are scaled a vector at a time, and all by the same factors. Balancing the weights pays only if they last, and
+// weights that serve any size must suit a single row too.
+static bool can_pair(const Job *job, const Problem *problem) {
+    return CAN_PAIR && job->constant_weights == true && !problem->transposed && problem->groups == 1 &&
+           problem->source_channel_stride == 1 && problem->source_channels >= PAIRED_TURN &&
+           (problem->taps == 1 || problem->source_channels % PAIRED_TURN == 0);
+}
+
+static void try_pairs(const Job *job, const Problem *problem, GatherOptions options, ProductPlan *best) {
+    if (job->modes.winograd == WHEREVER_POSSIBLE)
+        best->cycles = 0;
+    else if (!job->modes.winograd || !(cpu_extensions() & EXTENSION_SPARE_ADDERS))
+        return;
+    ProductPlan plan = start_plan(job, problem, options);
+    plan.paired = true;
+    for (Cut cut = {0}; gather_next_cut(&plan.gather, MAX(1, job->modes.threads), &cut);) {
+        gather_shape(&plan.gather, cut);
+        try_width(job, &plan, PAIRED_WIDTH, best);
     }
 }
 
@@ -154,6 +184,8 @@ ProductPlan plan_product(const Job *job, const Problem *problem, const Microkern
         try_cuts(job, problem, plain, true, &best);
     if (!narrow && problem->target_channels % LANES && problem->target_channels < 2 * (int64_t)LANES)
         try_cuts(job, problem, lanewise, false, &best);
+    if (!narrow && can_pair(job, problem))
+        try_pairs(job, problem, plain, &best);
     // Inference writes the same memory again and again, while training keeps what it writes.
     best.target_is_far = !job->constant_weights ||
                          problem->positions * problem->target_stride * dtype_size(job->views[2].dtype) > SHARED_BUDGET;
