@@ -21,17 +21,23 @@ typedef struct {
     Kernel *inner;
     size_t inner_at;
     int view_count, input_count, arg_count;
-    int weights; // the input that is packed, or -1
+    int weights; // the input whose copy is packed, or -1
     size_t inner_packed_at;
     Copy copies[JOB_MAX_VIEWS];
 } Widened;
+
+// A few columns are faster in other forms, which want f32.
+static bool is_widened_when_packed(const Job *job) {
+    enum { LEAST_COLUMNS = 32 };
+    return job->kind == JOB_MATMUL && job->views[1].dtype != BK_F32 && job->views[1].shape[2] >= LEAST_COLUMNS;
+}
 
 static bool is_copied(const Job *job, int number) {
     const View *view = &job->views[number];
     if (view->dtype == BK_F32 || job->kind == JOB_MAX_POOL || job->kind == JOB_MAX_POOL_GRAD)
         return false;
     if (job->kind == JOB_MATMUL)
-        return number < 2 || !job->epilogue;
+        return number == 0 || (number == 1 ? !is_widened_when_packed(job) : !job->epilogue);
     // An image of few channels is small, and has too little in each line to be converted line by line.
     const bool is_thin = number < 2 && view->shape[1] <= FEW_CHANNELS && dtype_is_float(view->dtype) &&
                          job->window.groups == 1 && !job->prologues[number];
@@ -46,7 +52,7 @@ static int packed_input(const Job *job) {
 
 Job widened_job(const Job *job) {
     Job wide = *job;
-    wide.constant_weights = packed_input(job) < 0 ? 0 : job->constant_weights;
+    wide.constant_weights = packed_input(job) < 0 && !is_widened_when_packed(job) ? 0 : job->constant_weights;
     wide.modes.winograd = dtype_is_float(job->views[0].dtype) ? job->modes.winograd : 0; // whose sums are not exact
     for (int i = 0; i < job->view_count; i++)
         if (is_copied(job, i)) {
@@ -78,6 +84,8 @@ static bk_error *convert(const Copy *copy, const void *view, void *memory, bool 
 // The wide weights stay beside the inner kernel's packed ones, since Winograd reads both.
 static bk_error *pack(const Kernel *kernel, const void *weights, void *packed) {
     const Widened *self = (const Widened *)kernel;
+    if (self->weights < 0)
+        return self->inner->pack(self->inner, weights, packed);
     const Copy *copy = &self->copies[self->weights];
     TRY(convert(copy, weights, packed, true));
     if (!self->inner->packed_bytes)
@@ -136,7 +144,7 @@ static bk_error *plan(Widened *self, const Job *job, const Job *wide) {
         if (wide->views[i].dtype != job->views[i].dtype)
             TRY(plan_copy(self, job, i));
     self->inner_at = reserve_bytes(&base->workspace_bytes, self->inner->workspace_bytes);
-    if (base->packed_bytes) {
+    if (base->packed_bytes || self->inner->packed_bytes) {
         self->inner_packed_at = reserve_bytes(&base->packed_bytes, self->inner->packed_bytes);
         base->pack = pack;
         base->packed_suffices = true;

@@ -81,8 +81,8 @@ bk_error *prepare_matmul(const Job *job, Kernel **kernel) {
     const Problem problem = describe_matmul(job);
     const ProductPlan plan = plan_product(job, &problem, &real_microkernel);
     const View *a = &job->views[0], *b = &job->views[1];
-    if (!job->epilogue && !is_converted(job, EPILOGUE) && a->shape[0] == 1 && a->strides[1] == 1 &&
-        b->strides[2] == 1 && b->strides[1] >= b->shape[2]) {
+    if (!job->epilogue && !is_converted(job, EPILOGUE) && b->dtype == REAL_DTYPE && a->shape[0] == 1 &&
+        a->strides[1] == 1 && b->strides[2] == 1 && b->strides[1] >= b->shape[2]) {
         // Only this form can share a long depth among threads.
         const Problem as_weights = describe_matmul_as_weights(job);
         WeightGradPlan rival = {0};

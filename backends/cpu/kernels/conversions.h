@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cpu/kernels/map/elements.h"
+#include "base/dtype.h"
 
 #define EACH_LANE(lane) for (int lane = 0; (lane) < LANES; (lane)++)
 

@@ -67,9 +67,8 @@ static void describe_operands(const Map *map, Fusion *fusion, AccessPattern *acc
         fusion->reduces_channels |= operand->reduce && along == 0;
         access->levels[i] = (down ? LEVEL_ROW : 0) | (along ? LEVEL_COLUMN : 0);
         access->dense_columns[i] = along == 1;
-        const bool streams =
-            operand->kind == OPERAND_MEMORY && operand->dtype == REAL_DTYPE && along == 1 && down == fusion->channels;
-        if (streams && !is_tile && fusion->stream_count < MAX_OFFER_STREAMS)
+        const bool streams = operand->kind == OPERAND_MEMORY && along == 1 && down == fusion->channels;
+        if (streams && (!is_tile || (i && fusion->stores_elsewhere)) && fusion->stream_count < MAX_OFFER_STREAMS)
             fusion->streams[fusion->stream_count++] = i;
         folds &= down == 0 || down == along * fusion->channels;
     }
@@ -281,7 +280,8 @@ const FusionRun *fusion_begin(const Fusion *fusion, const Arg *args, void *works
     *running =
         (Running){{.has_rest = fusion->parts[REST].program != NULL, .stream_count = fusion->stream_count}, fusion};
     for (int i = 0; i < fusion->stream_count; i++)
-        running->base.streams[i] = args[fusion->streams[i]].pointer;
+        running->base.streams[i] =
+            (OfferStream){args[fusion->streams[i]].pointer, fusion->steps[fusion->streams[i]].column_step};
     if (fusion->is_simple)
         running->base.simple = make_simple(fusion, args, workspace);
     FOR_PARTS(part, fusion)

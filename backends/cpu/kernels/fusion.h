@@ -26,7 +26,7 @@
 #define fusion_rest VARIANT(fusion_rest)
 #define fusion_end VARIANT(fusion_end)
 
-enum { MAX_OFFER_STREAMS = 4 };
+enum { MAX_OFFER_STREAMS = 6 };
 enum { SIMPLE_PADDING = 64 }; // how far past the last channel the arrays of a Simple may be read
 
 // y = activation((x - shift) * scale + bias + residual), where a null array leaves its term out.
@@ -76,10 +76,16 @@ typedef struct {
 
 typedef struct Fusion Fusion;
 
+// An array that is laid out like a view, in any type, for a kernel to prefetch.
+typedef struct {
+    const char *at;
+    int64_t size; // of an element
+} OfferStream;
+
 typedef struct {
     Simple simple;                          // all null, which is y = x, unless the offer is simple
     bool has_rest;                          // false when fusion_rest would do nothing
-    const real *streams[MAX_OFFER_STREAMS]; // the other operands that lie like the view, for a kernel to prefetch
+    OfferStream streams[MAX_OFFER_STREAMS]; // the operands that are not the tile
     int stream_count;
 } FusionRun;
 

@@ -12,6 +12,7 @@
 #define lanewise_panel VARIANT(lanewise_panel)
 #define dots_cycles VARIANT(dots_cycles)
 #define gemm_pack_panel VARIANT(gemm_pack_panel)
+#define gemm_pack_halves VARIANT(gemm_pack_halves)
 #define transpose_block VARIANT(transpose_block)
 
 // The widest panel, and the tallest tile of any panel.
@@ -146,6 +147,9 @@ ALWAYS_INLINE void fetch_later_run(const real *run, int64_t count, int64_t strid
 // A panel's rows are `columns` long, rounded up to whole vectors.
 void gemm_pack_panel(real *panel, const real *from, int64_t depth, int64_t columns, int64_t depth_stride,
                      int64_t column_stride);
+// The same from bf16 or f16, for f32 only.
+void gemm_pack_halves(real *panel, const uint16_t *from, DType dtype, int64_t depth, int64_t columns,
+                      int64_t depth_stride, int64_t column_stride);
 
 // to[j * to_stride + i] = from[i * from_stride + j], for i below `rows` and j below `columns`.
 void transpose_block(real *to, int64_t to_stride, const real *from, int64_t from_stride, int64_t rows, int64_t columns);

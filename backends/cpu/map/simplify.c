@@ -58,6 +58,24 @@ static void drop_early_casts(Map *map, const Facts *facts) {
     }
 }
 
+// A value that is both stored as a half and read as one is rounded only once.
+static void store_casts(Map *map) {
+    bool is_read[MAP_MAX_CODE] = {0};
+    FOR_OUTPUTS(i, map) is_read[map->operands[i].value] = true;
+    for (int i = map->length - 1; i >= 0; i--) {
+        Instruction *reader = &map->code[i];
+        for (int number = 0; is_read[i] && number < code_arity(reader->code); number++)
+            is_read[*argument(reader, number)] = true;
+        if (!is_read[i] || !is_cast_within_lane(map, reader) || reader->b != BK_BF16)
+            continue;
+        FOR_OUTPUTS(j, map) {
+            Operand *output = &map->operands[j];
+            if (output->value == reader->a && output->dtype == BK_BF16 && !output->reduce)
+                output->value = (int16_t)i;
+        }
+    }
+}
+
 static void insert(Map *map, int position, Instruction instruction) {
     for (int i = map->length++; i > position; i--) {
         map->code[i] = map->code[i - 1];
@@ -93,6 +111,7 @@ void simplify(Map *map, const Program *program, Facts *facts) {
     find_facts(map, facts);
     drop_idle_casts(map, facts);
     drop_early_casts(map, facts);
+    store_casts(map);
     find_facts(map, facts);
     if (!program->access.generate)
         return;

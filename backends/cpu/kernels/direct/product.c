@@ -89,7 +89,7 @@ static void find_weights(const Run *run, const Visit *visit, const Phase *phase,
         const int64_t next_depth = plan->gather.options.clipped ? gemm->depth : left ? left : packed_depth(plan);
         const int64_t steps = MIN(MAX_DEPTH, next_depth);
         gemm->upcoming_bytes = visit->next_weights ? steps * panel->row * (int64_t)sizeof(real) : 0;
-    } else if (!is_narrow(microkernel_of(plan)) && problem->taps == 1 && problem->weight_strides.target_channel == 1 &&
+    } else if (plan->weight_type == REAL_DTYPE && problem->taps == 1 && problem->weight_strides.target_channel == 1 &&
                !is_lanewise(&plan->gather.options) && panel->columns == panel->row &&
                gemm->rows <= 2 * (int64_t)GEMM_MAX_HEIGHT) {
         gemm->b = (const real *)run->weights + weight_offset(problem, panel->group, 0, begin, panel->column);
@@ -361,7 +361,7 @@ static void lay_out(Product *product) {
     product->workers_at = reserve_bytes(total, MAX(1, (size_t)plan->threads * product->worker_bytes));
     if (plan->packing == PACK_ONCE) {
         product->kernel.pack = pack_product;
-        product->kernel.unpack = packs_every_weight(plan) ? unpack_product : NULL;
+        product->kernel.unpack = packs_every_weight(plan) && !widens_weights(plan) ? unpack_product : NULL;
         product->kernel.packed_suffices = true;
         product->kernel.packed_bytes = packed_bytes;
         product->kernel.packing = packing_identity(plan);

@@ -27,6 +27,7 @@ typedef struct {
     int64_t runs, spans;
     int threads;
     Packing packing;
+    DType weight_type;
     bool paired; // see paired.h
     double cycles;
 } ProductPlan;
@@ -35,6 +36,11 @@ ProductPlan plan_product(const Job *job, const Problem *problem, const Microkern
 bk_error *product_new(const Job *job, const ProductPlan *plan, Kernel **kernel);
 
 static inline const Microkernel *microkernel_of(const ProductPlan *plan) { return plan->gather.options.microkernel; }
+
+// A matrix product in f32 takes halves, and widens them as it packs them.
+static inline bool widens_weights(const ProductPlan *plan) {
+    return REAL_BITS == 32 && plan->weight_type != microkernel_of(plan)->stored && dtype_is_float(plan->weight_type);
+}
 
 static inline bool pairs_steps(const ProductPlan *plan) { return CAN_PAIR && plan->paired; }
 

@@ -25,15 +25,21 @@ static void pack_bundle(const Problem *problem, const Panel *panel, const Phase 
                 *to++ = weights[bundled_weight_offset(problem, panel->group, phase->taps[k], lane, swap)];
 }
 
-static void pack_rows(const Problem *problem, const Panel *panel, const Phase *phase, int64_t begin, int64_t end,
-                      const real *weights, real *to) {
+static void pack_rows(const ProductPlan *plan, const Panel *panel, const Phase *phase, int64_t begin, int64_t end,
+                      const void *weights, real *to) {
+    const Problem *problem = &plan->gather.problem;
+    const int64_t along = problem->weight_strides.source_channel, across = problem->weight_strides.target_channel;
     const int64_t channels = problem->source_channels;
     for (int64_t k = begin; k < end;) {
         const int64_t limit = phase->tap_count == problem->taps ? end : MIN(end, round_up(k + 1, channels));
         const WeightRun run = weight_run(problem, channels, k, limit);
         const int64_t offset = weight_offset(problem, panel->group, phase->taps[run.tap], run.channel, panel->column);
-        gemm_pack_panel(to + (k - begin) * panel->row, weights + offset, run.length, panel->columns,
-                        problem->weight_strides.source_channel, problem->weight_strides.target_channel);
+        real *rows = to + (k - begin) * panel->row;
+        if (widens_weights(plan))
+            gemm_pack_halves(rows, (const uint16_t *)weights + offset, plan->weight_type, run.length, panel->columns,
+                             along, across);
+        else
+            gemm_pack_panel(rows, (const real *)weights + offset, run.length, panel->columns, along, across);
         k += run.length;
     }
 }
@@ -68,9 +74,10 @@ void pack_weights(const ProductPlan *plan, const Panel *panel, const Phase *phas
         pack_words(plan, panel, phase, begin, end, weights, to);
     else if (problem->bundled)
         pack_bundle(problem, panel, phase, begin, end, weights, to);
+    else if (is_lanewise(&plan->gather.options))
+        pack_for_dots(problem, panel, phase, begin, end, weights, to);
     else
-        (is_lanewise(&plan->gather.options) ? pack_for_dots : pack_rows)(problem, panel, phase, begin, end, weights,
-                                                                         to);
+        pack_rows(plan, panel, phase, begin, end, weights, to);
 }
 
 typedef struct {

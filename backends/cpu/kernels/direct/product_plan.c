@@ -128,7 +128,10 @@ static void try_width(const Job *job, ProductPlan *plan, int64_t width, ProductP
 }
 
 static ProductPlan start_plan(const Job *job, const Problem *problem, GatherOptions options) {
-    return (ProductPlan){{*problem, .options = options}, memory_behind(job, 0), memory_behind(job, EPILOGUE)};
+    return (ProductPlan){{*problem, .options = options},
+                         memory_behind(job, 0),
+                         memory_behind(job, EPILOGUE),
+                         .weight_type = job->views[1].dtype};
 }
 
 static void try_cuts(const Job *job, const Problem *problem, GatherOptions options, bool clipped, ProductPlan *best) {
@@ -182,7 +185,8 @@ ProductPlan plan_product(const Job *job, const Problem *problem, const Microkern
     try_cuts(job, problem, problem->bundled ? lanewise : plain, false, &best);
     if (!problem->bundled && !problem->folded.size && job->constant_weights != CONSTANT_FOR_ANY_SIZE)
         try_cuts(job, problem, plain, true, &best);
-    if (!narrow && problem->target_channels % LANES && problem->target_channels < 2 * (int64_t)LANES)
+    if (!narrow && job->views[1].dtype == REAL_DTYPE && problem->target_channels % LANES &&
+        problem->target_channels < 2 * (int64_t)LANES)
         try_cuts(job, problem, lanewise, false, &best);
     if (!narrow && can_pair(job, problem))
         try_pairs(job, problem, plain, &best);

@@ -91,14 +91,19 @@ static real *target_at(const Patch *patch, int64_t pixel) {
     return (real *)patch->run->launch->args[walk->request.target].pointer + pixel * walk->channels + patch->channel;
 }
 
+static void add_ahead(Line *line, OfferStream stream, int64_t offset) {
+    if (line->ahead_count < MAX_AHEAD)
+        line->ahead[line->ahead_count++] = (OfferStream){stream.at + offset * stream.size, stream.size};
+}
+
 // Adds the memory behind a view, from `pixel` on: its own, and that of the offer on it.
 static void look_ahead(const Patch *patch, int view, int offer, int64_t pixel, Line *line) {
     const int64_t offset = pixel * patch->channels;
     const FusionRun *run = patch->run->offers[offer];
-    if ((!run || offer == EPILOGUE) && line->ahead_count < MAX_AHEAD)
-        line->ahead[line->ahead_count++] = (const real *)patch->run->launch->args[view].pointer + offset;
-    for (int i = 0; run && i < run->stream_count && line->ahead_count < MAX_AHEAD; i++)
-        line->ahead[line->ahead_count++] = run->streams[i] + offset;
+    if (!run || (offer == EPILOGUE && !patch->run->walk->converts_target))
+        add_ahead(line, (OfferStream){patch->run->launch->args[view].pointer, sizeof(real)}, offset);
+    for (int i = 0; run && i < run->stream_count; i++)
+        add_ahead(line, run->streams[i], offset);
 }
 
 // The same targets some lines down, or in a later patch if there is one line, and the sources that are new to them.
@@ -133,7 +138,7 @@ static void run_line(const Patch *patch, int64_t height, int64_t pixel, int64_t 
     const Walk *walk = patch->run->walk;
     const Axis *across = &walk->axes[WIDTH];
     SourceRow *rows = (SourceRow *)(patch->scratch + walk->rows_at);
-    const real *ahead[MAX_AHEAD];
+    OfferStream ahead[MAX_AHEAD];
     Line line = {.rows = rows,
                  .row_count = list_rows(patch, height, rows),
                  .source_stride = walk->offers[walk->request.source] ? walk->ring_stride : walk->channels,

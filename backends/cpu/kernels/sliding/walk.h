@@ -47,7 +47,7 @@ typedef struct {
     int64_t channel, channels;
     // Memory that later lines need, in runs as long as this line's targets would be if they were dense. The operation
     // prefetches them as it goes, because the processor does not follow a walk.
-    const real **ahead;
+    OfferStream *ahead;
     int ahead_count;
 } Line;
 
@@ -106,8 +106,9 @@ static inline int64_t block_width(const Walk *walk, int64_t block) {
 // `count` elements, from `offset` on in each run.
 ALWAYS_INLINE void fetch_ahead(const Line *line, int64_t offset, int64_t count) {
     for (int i = 0; i < line->ahead_count; i++) {
-        const real *at = line->ahead[i] + offset;
-        _Pragma("GCC unroll 8") for (int64_t done = 0; done < count; done += CACHE_LINE / sizeof(real))
+        const int64_t size = line->ahead[i].size;
+        const char *at = line->ahead[i].at + offset * size;
+        _Pragma("GCC unroll 8") for (int64_t done = 0; done < count * size; done += CACHE_LINE)
             __builtin_prefetch(at + done, 0, 2);
     }
 }

@@ -297,18 +297,15 @@ static void supply_filters(const Run *run, int worker, int64_t input_block, int6
 }
 
 static void fetch_inputs(const Run *run, Range tiles, Fetch *fetch) {
-    fetch_image(&run->layout.input_grid, source_memory(&run->operands->input),
-                (Block){tiles, 0, run->scheme->inputs.count}, fetch);
+    fetch_source(&run->layout.input_grid, &run->operands->input, (Block){tiles, 0, run->scheme->inputs.count}, fetch);
 }
 
 // What the transforms after a block's last product touch: its output, and the next input if this one is done with.
 static void fetch_images(const Run *run, const Work *work, Block block, bool is_last, Fetch *fetch) {
     const Scheme *scheme = run->scheme;
-    const Sink *sink = &run->operands->output;
     if (is_last && !scheme->shared_inputs && work->index + 1 < scheme->tile_blocks)
         fetch_inputs(run, tiles_at(run, work->index + 1), fetch);
-    fetch_image(&run->layout.output_grid, sink->simple ? sink->epilogue->simple.residual : NULL, block, fetch);
-    fetch_image(&run->layout.output_grid, sink->view, block, fetch);
+    fetch_sink(&run->layout.output_grid, &run->operands->output, block, fetch);
 }
 
 static void make_outputs(Run *run, const Work *work, int64_t output_block, bool is_last, const Sink *sink) {

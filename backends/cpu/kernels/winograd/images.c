@@ -82,9 +82,6 @@ static void visit_rows(const Grid *grid, const Strip *strip, Place place, Tile t
 
 static void run_offer(void *run, const Tile *tile) { fusion_tile(run, tile); }
 static void run_rest(void *run, const Tile *tile) { fusion_rest(run, tile); }
-static void fetch_rows(void *fetch, const Tile *tile) {
-    fetch_add(fetch, tile->data, tile->rows, tile->channels, tile->stride);
-}
 
 static Place place_in_staging(const Grid *grid, real *staging, const Strip *strip, Block block) {
     const int64_t pixel = round_up(block.channels, LANES), row = (strip->end[WIDTH] - strip->first[WIDTH]) * pixel;
@@ -258,11 +255,42 @@ bool box_to_tile(const Grid *grid, const real *box, Block block, const Sink *sin
     return !any_lane(copy.poison != 0);
 }
 
-void fetch_image(const Grid *grid, const real *view, Block block, Fetch *fetch) {
-    for (int64_t tile = block.tiles.first; view && tile < block.tiles.end && fetch->count < MAX_FETCHES;) {
+typedef struct {
+    Fetch *fetch;
+    OfferStream stream;
+    int64_t channels; // of the image
+} Fetching;
+
+static void fetch_rows(void *context, const Tile *tile) {
+    const Fetching *fetching = context;
+    const int64_t size = fetching->stream.size, pixel = fetching->channels * size;
+    fetch_bytes(fetching->fetch, fetching->stream.at + tile->row * pixel + tile->channel * size, tile->rows,
+                tile->channels * size, tile->row_step * pixel);
+}
+
+static void fetch_stream(const Grid *grid, OfferStream stream, Block block, Fetch *fetch) {
+    for (int64_t tile = block.tiles.first; tile < block.tiles.end && fetch->count < MAX_FETCHES;) {
         const Strip strip = strip_at(grid, tile, block.tiles.end - tile);
-        visit_rows(grid, &strip, place_in_view(grid, view, &strip, block.channel), (Tile){.channels = block.channels},
-                   fetch_rows, fetch);
+        // Only the place's strides count.
+        visit_rows(grid, &strip, place_in_view(grid, (const real *)stream.at, &strip, 0),
+                   (Tile){.channel = block.channel, .channels = block.channels}, fetch_rows,
+                   &(Fetching){fetch, stream, grid->channels});
         tile += strip.tiles;
     }
+}
+
+static void fetch_image(const Grid *grid, const real *view, const FusionRun *offer, Block block, Fetch *fetch) {
+    const bool is_flat = grid->transform.points[DEPTH] == 1; // in a volume, so many runs cost more than they save
+    for (int i = 0; offer && is_flat && i < offer->stream_count; i++)
+        fetch_stream(grid, offer->streams[i], block, fetch);
+    if (view)
+        fetch_stream(grid, (OfferStream){(const char *)view, sizeof(real)}, block, fetch);
+}
+
+void fetch_source(const Grid *grid, const Source *source, Block block, Fetch *fetch) {
+    fetch_image(grid, source->prologue ? NULL : source->view, source->prologue, block, fetch);
+}
+
+void fetch_sink(const Grid *grid, const Sink *sink, Block block, Fetch *fetch) {
+    fetch_image(grid, sink->view, sink->epilogue, block, fetch);
 }

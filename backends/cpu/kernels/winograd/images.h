@@ -7,7 +7,8 @@
 #define order_tiles VARIANT(order_tiles)
 #define image_to_points VARIANT(image_to_points)
 #define points_to_image VARIANT(points_to_image)
-#define fetch_image VARIANT(fetch_image)
+#define fetch_source VARIANT(fetch_source)
+#define fetch_sink VARIANT(fetch_sink)
 #define tile_to_box VARIANT(tile_to_box)
 #define box_to_tile VARIANT(box_to_tile)
 
@@ -74,11 +75,6 @@ static inline int64_t staging_count(const Grid *grid) {
     return columns * grid->axes[DEPTH].span * grid->axes[HEIGHT].span * round_up(grid->channels, LANES);
 }
 
-// What a source reads, as far as is known.
-static inline const real *source_memory(const Source *source) {
-    return source->prologue ? source->prologue->simple.source : source->view;
-}
-
 typedef struct {
     real *view; // null if the epilogue converts the results, which then pass through `staging`
     const FusionRun *epilogue;
@@ -133,8 +129,9 @@ static inline int64_t tap_in_box(const Axis *axes, int64_t tap) {
     return pixel_in_box(axes, tap, axes[HEIGHT].taps, axes[WIDTH].taps);
 }
 
-// Ignores a null view.
-void fetch_image(const Grid *grid, const real *view, Block block, Fetch *fetch);
+// Each adds all that a block's transform and offer will touch.
+void fetch_source(const Grid *grid, const Source *source, Block block, Fetch *fetch);
+void fetch_sink(const Grid *grid, const Sink *sink, Block block, Fetch *fetch);
 
 // Where row `row` of the matrices lies, for a transform.
 static inline Place place_of_points(const Transform *transform, Points points, int64_t row) {

@@ -7,8 +7,8 @@
 // Steps of the depth between two bursts of fetches.
 enum { STRETCH = VEC_BYTES == 64 ? 16 : 32 };
 
-void fetch_add(Fetch *fetch, const real *data, int64_t rows, int64_t length, int64_t stride) {
-    struct Pieces pieces = {(const char *)data, length * (int64_t)sizeof(real), stride * (int64_t)sizeof(real), rows};
+void fetch_bytes(Fetch *fetch, const char *at, int64_t rows, int64_t length, int64_t stride) {
+    struct Pieces pieces = {at, length, stride, rows};
     if (length == stride)
         pieces = (struct Pieces){pieces.at, pieces.bytes * rows, 0, 1};
     for (int i = fetch->count - 1; i >= MAX(0, fetch->count - MAX_POINTS) && pieces.count == 1; i--) {

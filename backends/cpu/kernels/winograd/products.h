@@ -6,10 +6,10 @@
 
 #define multiply_points VARIANT(multiply_points)
 #define product_cycles VARIANT(product_cycles)
-#define fetch_add VARIANT(fetch_add)
+#define fetch_bytes VARIANT(fetch_bytes)
 #define fetch_now VARIANT(fetch_now)
 
-enum { MAX_BLOCK_TILES = 144, MAX_FETCHES = 96 };
+enum { MAX_BLOCK_TILES = 144, MAX_FETCHES = 256 };
 
 typedef struct {
     int64_t first, end;
@@ -46,8 +46,12 @@ typedef struct {
 
 static inline void fetch_clear(Fetch *fetch) { fetch->lines = fetch->count = 0; }
 
-// `rows` runs of `length` elements. What does not fit in the list is dropped.
-void fetch_add(Fetch *fetch, const real *data, int64_t rows, int64_t length, int64_t stride);
+// `rows` runs of `length`. What does not fit in the list is dropped.
+void fetch_bytes(Fetch *fetch, const char *at, int64_t rows, int64_t length, int64_t stride);
+
+static inline void fetch_add(Fetch *fetch, const real *data, int64_t rows, int64_t length, int64_t stride) {
+    fetch_bytes(fetch, (const char *)data, rows, length * (int64_t)sizeof(real), stride * (int64_t)sizeof(real));
+}
 
 // For what no product can fetch: loads alone would wait for far fewer lines at a time.
 void fetch_now(const Fetch *fetch);

@@ -83,11 +83,11 @@ static Range tiles_at(const Run *run, const Progress *at) {
 static void fetch_images(const Run *run, Progress next, Fetch *fetch) {
     const Range tiles = tiles_at(run, &next);
     if (next.o == next.output_blocks.first)
-        fetch_image(&run->layout.input_grid, source_memory(&run->operands->input),
-                    block_at(tiles, &run->scheme->inputs, next.i), fetch);
+        fetch_source(&run->layout.input_grid, &run->operands->input, block_at(tiles, &run->scheme->inputs, next.i),
+                     fetch);
     if (next.i == next.input_blocks.first)
-        fetch_image(&run->layout.output_grid, source_memory(&run->operands->other),
-                    block_at(tiles, &run->scheme->outputs, next.o), fetch);
+        fetch_source(&run->layout.output_grid, &run->operands->other, block_at(tiles, &run->scheme->outputs, next.o),
+                     fetch);
 }
 
 static void transform_block(const Grid *grid, const Source *source, Block block, const TileOrder *order, Points points,
