@@ -2,6 +2,15 @@
 
 enum { MOST_ADDED = 3 };
 
+DType picked_type(const Job *job) {
+    const DType dtype = job->views[0].dtype;
+    bool picks = job->kind == JOB_MAX_POOL || job->kind == JOB_MAX_POOL_GRAD;
+    for (int i = 0; job->kind == JOB_MAX_POOL_GRAD && i < job->views[0].rank - 2; i++)
+        picks &= (job->window.size[i] - 1) * job->window.dilation[i] < job->window.stride[i];
+    // A chain may pass values that are not rounded yet.
+    return picks && dtype_is_float(dtype) && view_of_offer(job, EPILOGUE)->dtype == dtype ? dtype : 0;
+}
+
 bool offers_have_room(const Job *job) {
     for (int offer = 0; offer <= EPILOGUE; offer++)
         if (offer_of(job, offer) && offer_of(job, offer)->length + MOST_ADDED > MAP_MAX_CODE)
@@ -104,9 +113,7 @@ static void round_value(Map *map, int position, DType dtype) {
 static void adapt_epilogue(const Job *job, Map *map, DType tile_type) {
     const DType bare = map->operands[0].dtype;
     map->operands[0].dtype = (uint8_t)tile_type;
-    // Pooling only picks values, but a chain may pass it values that are not rounded yet.
-    const bool is_rounded = job->kind == JOB_MAX_POOL && job->views[0].dtype == bare;
-    if (bare == tile_type || !dtype_is_float(bare) || is_rounded)
+    if (bare == tile_type || !dtype_is_float(bare) || picked_type(job))
         return;
     for (int i = 0, added = 0; i < map->length && added < MOST_ADDED; i++)
         if (map->code[i].code == CODE_LOAD && map->code[i].a == 0 && shows_rounding(map, i, bare)) {

@@ -25,6 +25,9 @@ static inline int64_t spread_stride(const Job *job) {
     return map && stride > map->shape[1] ? stride : 0;
 }
 
+// Max pooling only picks among its floats, and so does its gradient unless windows overlap. Gives their type, or 0.
+DType picked_type(const Job *job);
+
 // Whether offer_for_tiles can add its instructions to each offer.
 bool offers_have_room(const Job *job);
 

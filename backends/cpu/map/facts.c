@@ -147,8 +147,11 @@ static void find_coarse_values(const Map *map, Facts *facts) {
     }
 }
 
-void find_facts(const Map *map, Facts *facts) {
-    for (int i = 0; i < map->length; i++)
+void find_facts(const Map *map, DType first_came_from, Facts *facts) {
+    for (int i = 0; i < map->length; i++) {
         facts[i] = map->code[i].lane == BK_I64 ? unknown : of_instruction(map, &map->code[i], facts);
+        if (first_came_from && map->code[i].code == CODE_LOAD && map->code[i].a == 0)
+            facts[i].exact_in |= 1U << first_came_from;
+    }
     find_coarse_values(map, facts);
 }

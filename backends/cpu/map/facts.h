@@ -12,7 +12,8 @@ typedef struct {
     bool is_coarse;
 } Facts;
 
-void find_facts(const Map *map, Facts *facts);
+// See AccessPattern for `first_came_from`.
+void find_facts(const Map *map, DType first_came_from, Facts *facts);
 
 static inline bool is_byte(DType dtype) { return dtype == BK_U8 || dtype == BK_I8; }
 static inline bool lies_within(const Facts *facts, double low, double high) {

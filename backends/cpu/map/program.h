@@ -30,7 +30,8 @@ typedef struct {
     bool generate; // the map is large enough to be worth machine code
     // Where a result is rounded to bf16 or a byte, a subnormal number may count as 0, in it or as a divisor.
     bool flushes_subnormals;
-    bool in_tiles; // blocks are small, and in cache
+    bool in_tiles;           // blocks are small, and in cache
+    uint8_t first_came_from; // if not 0, input 0 holds only values of this narrower type
 } AccessPattern;
 
 typedef enum {

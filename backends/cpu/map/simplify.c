@@ -108,13 +108,13 @@ static void multiply_by_reciprocals(Map *map, const Program *program, const Fact
 }
 
 void simplify(Map *map, const Program *program, Facts *facts) {
-    find_facts(map, facts);
+    find_facts(map, program->access.first_came_from, facts);
     drop_idle_casts(map, facts);
     drop_early_casts(map, facts);
     store_casts(map);
-    find_facts(map, facts);
+    find_facts(map, program->access.first_came_from, facts);
     if (!program->access.generate)
         return;
     multiply_by_reciprocals(map, program, facts);
-    find_facts(map, facts);
+    find_facts(map, program->access.first_came_from, facts);
 }
