@@ -1,6 +1,7 @@
 // The CPU's convolutions, products, pooling and resampling on bf16, f16 and bytes against the reference. The suite runs
-// itself again with plain twins for the processor's dot products, and with none.
+// itself again with plain twins for the processor's dot products, with twins for AMX, and with none.
 #include <math.h>
+#include <signal.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -8,12 +9,14 @@
 
 enum { WHEREVER_POSSIBLE = 2 };
 
-static int failures, on_twins, by_winograd, in_boxes, paired, prologues_taken;
+static int failures, on_amx[JOB_KIND_COUNT], bytes_on_amx, on_twins, by_winograd, in_boxes, paired, prologues_taken;
 
 static void judge(Trial *trial) {
     const Job *job = &trial->job;
     const char *algorithm = trial_algorithm(trial);
     on_twins += strstr(algorithm, "twin") != NULL;
+    on_amx[job->kind] += strstr(algorithm, "amx-bf16") != NULL;
+    bytes_on_amx += strstr(algorithm, "amx-int8") != NULL;
     by_winograd += strstr(algorithm, "winograd") != NULL;
     in_boxes += strstr(algorithm, "boxes") != NULL;
     paired += job->kind == JOB_CONV_WEIGHT_GRAD && !strstr(algorithm, "in f32");
@@ -215,10 +218,62 @@ static void check_resampling(void) {
     judge(trial);
 }
 
-static int run_cases(const char *extensions, int rounds) {
-    setenv("BRIKI_CPU_EXTENSIONS", extensions, true);
+// Large enough to repay AMX's tiles. The comments tell how the forward pass is cut.
+static const Geometry tiled_layers[] = {
+    {2, 2, 128, 64, .extent = {8, 8}},                                // whole tiles
+    {2, 2, 148, 40, .extent = {5, 7}},                                // overlapping strips, steps left
+    {2, 2, 96, 64, .extent = {3, 14}, .size = {3, 3}, .pad = {1, 1}}, // a strip for each line
+    {2, 2, 72, 50, .extent = {2, 17}, .size = {3, 3}, .pad = {1, 1}}, // strips that cross lines
+    {2, 2, 64, 64, .extent = {6, 38}, .size = {3, 3}, .stride = {2, 2}, .pad = {1, 1}}, // phases, in the data gradient
+};
+
+// In bf16, with a NaN and an infinity that must reach only the sums that they belong to.
+static void check_tiles(const Geometry *geometry) {
+    static const JobKind kinds[] = {JOB_CONV, JOB_CONV_DATA_GRAD, JOB_CONV_WEIGHT_GRAD};
+    for (int i = 0; i < COUNT_OF(kinds); i++) {
+        Job job = window_job(kinds[i], BK_BF16, geometry);
+        job.modes.threads = 1 + i % 2;
+        job.modes.winograd = 0;
+        Trial *trial = trial_new(&job);
+        for (int input = 0; input < 2; input++) // the gradient of the weights may skip padding, which hides these
+            if (kinds[i] != JOB_CONV_WEIGHT_GRAD ? !input : geometry->size[0] <= 1)
+                for (int rare = 0; rare < 2; rare++)
+                    store_float(trial->buffers[input].values, BK_BF16,
+                                random_int(0, view_elements(&job.views[input]) - 1), rare ? NAN : INFINITY);
+        judge(trial);
+    }
+    check_halves(window_job(JOB_CONV, BK_BF16, geometry), true);
+    check_bytes(window_job(JOB_CONV, BK_U8, geometry), false);
+    check_bytes(window_job(JOB_CONV, BK_U8, geometry), true);
+}
+
+static void check_attention(JobKind kind) {
+    const Job job = attention_job(kind, BK_BF16, &(AttentionShape){{1, 1, 2}, 49, 70, 64, .causal = true});
+    Trial *trial = trial_new(&job);
+    trial->tolerance = kind == JOB_ATTENTION_GRAD ? 0x1p-5 : 0; // as in the suite for attention
+    judge(trial);
+}
+
+static bool device_names(const char *word) {
+    Text description = {0};
+    test_device()->backend->describe(test_device(), &description);
+    const bool found = description.chars && strstr(description.chars, word);
+    text_free(&description);
+    return found;
+}
+
+// AMX takes every kind of product if the device names it, and otherwise none.
+static bool amx_ran_as_named(void) {
+    static const JobKind kinds[] = {JOB_CONV,   JOB_CONV_DATA_GRAD, JOB_CONV_WEIGHT_GRAD,
+                                    JOB_MATMUL, JOB_ATTENTION,      JOB_ATTENTION_GRAD};
+    bool agrees = device_names("amx-int8") == (bytes_on_amx > 0);
+    for (int i = 0; i < COUNT_OF(kinds); i++)
+        agrees &= device_names("amx-bf16") == (on_amx[kinds[i]] > 0);
+    return agrees;
+}
+
+static void check_products(int rounds) {
     check_nan_stays_local();
-    check_infinity_stays_local();
     for (int i = 0; i < large_layer_count; i++)
         check_layer(&large_layers[i]);
     for (int i = 0; i < rounds; i++) {
@@ -227,36 +282,87 @@ static int run_cases(const char *extensions, int rounds) {
         check_layer(&geometry);
         check_halves(random_matmul(random_half()), random_int(0, 1));
         check_bytes(random_matmul(BK_U8), random_int(0, 1));
-        check_sliding();
     }
-    for (int i = 0; i < rounds / 2; i++) {
+    for (int i = 0; i < rounds / 2; i++)
         check_first_layer();
-        check_plain_pooling();
-    }
-    for (int i = 0; i < rounds; i++)
-        check_resampling();
-    TAP_NOTE("%d on twins, %d by Winograd, %d in boxes, %d paired, %d with prologues", on_twins, by_winograd, in_boxes,
-             paired, prologues_taken);
-    const bool has_twins = strcmp(extensions, "twins") == 0;
-    return failures || (has_twins ? on_twins < rounds || !in_boxes || paired < rounds / 5 : on_twins) || !by_winograd ||
-           !prologues_taken;
+    for (int i = 0; i < COUNT_OF(tiled_layers) && device_names("amx"); i++)
+        check_tiles(&tiled_layers[i]);
+    check_halves(matmul_job(BK_BF16, 1, 50, 70, 290, false, true), true);
+    check_attention(JOB_ATTENTION);
+    check_attention(JOB_ATTENTION_GRAD);
 }
 
+static void check_other_kernels(int rounds) {
+    check_infinity_stays_local();
+    for (int i = 0; i < rounds; i++) {
+        check_sliding();
+        check_resampling();
+    }
+    for (int i = 0; i < rounds / 2; i++)
+        check_plain_pooling();
+}
+
+static bool cases_pass(const char *extensions, int rounds) {
+    const bool has_twins = strcmp(extensions, "twins") == 0, has_amx_twins = strcmp(extensions, "amx-twins") == 0;
+    check_products(rounds);
+    if (!has_amx_twins)
+        check_other_kernels(rounds);
+    TAP_NOTE("%d on twins, %d by Winograd, %d in boxes, %d paired, %d with prologues", on_twins, by_winograd, in_boxes,
+             paired, prologues_taken);
+    TAP_NOTE("on AMX: %d forward, %d data gradients, %d weight gradients, %d matrix products, %d of bytes",
+             on_amx[JOB_CONV], on_amx[JOB_CONV_DATA_GRAD], on_amx[JOB_CONV_WEIGHT_GRAD], on_amx[JOB_MATMUL],
+             bytes_on_amx);
+    const bool twins_ran = on_twins >= rounds && paired >= rounds / 5 && (in_boxes || has_amx_twins);
+    return !failures && (has_twins || has_amx_twins ? twins_ran : !on_twins) && by_winograd && prologues_taken &&
+           amx_ran_as_named();
+}
+
+static bool takes_small_signal_stack(void) {
+    static char stack[8192]; // too small for AMX's registers
+    return sigaltstack(&(stack_t){.ss_sp = stack, .ss_size = sizeof stack}, NULL) == 0;
+}
+
+// Such a stack is allowed until Linux has granted AMX, and then makes it refuse.
+static bool works_when_amx_is_refused(const char *extensions, int rounds) {
+    (void)extensions, (void)rounds;
+    const Job job = window_job(JOB_CONV, BK_F32, &tiled_layers[0]);
+    judge(trial_new(&job));
+    const bool f32_did_not_ask = takes_small_signal_stack();
+    check_tiles(&tiled_layers[0]);
+    return f32_did_not_ask && !failures && !device_names("amx") && amx_ran_as_named();
+}
+
+static bool has_amx(const char *extensions, int rounds) {
+    (void)extensions, (void)rounds;
+    return device_names("amx");
+}
+
+// The setting is read once, when a narrow job first needs it, so each gets a process of its own.
+static bool in_child(bool (*check)(const char *, int), const char *extensions, int rounds) {
+    (void)fflush(stdout);
+    const pid_t child = fork();
+    if (child == 0) {
+        setenv("BRIKI_CPU_EXTENSIONS", extensions, true);
+        const bool passed = check(extensions, rounds);
+        (void)fflush(stdout);
+        _exit(!passed);
+    }
+    int status = -1;
+    return child > 0 && waitpid(child, &status, 0) == child && status == 0;
+}
+
+// The arguments are the number of rounds, and the only setting to try.
 int main(int argc, char **argv) {
-    static const char *const settings[] = {"", "twins", "none"};
+    static const char *const settings[] = {"", "twins", "amx-twins", "none"};
+    static const char *const without_amx = "AMX can be turned off, or refused by the system";
     const int rounds = argc > 1 ? (int)strtol(argv[1], NULL, 10) : 45;
     require_backend("cpu");
-    // The setting is read once, when a narrow job first needs it, so each gets a process of its own.
-    for (int i = 0; i < COUNT_OF(settings); i++) {
-        (void)fflush(stdout);
-        const pid_t child = fork();
-        if (child == 0) {
-            const int status = run_cases(settings[i], rounds);
-            (void)fflush(stdout);
-            _exit(status);
-        }
-        int status = -1;
-        tap_ok(child > 0 && waitpid(child, &status, 0) == child && status == 0, "BRIKI_CPU_EXTENSIONS=%s", settings[i]);
-    }
+    for (int i = 0; i < COUNT_OF(settings); i++)
+        if (argc <= 2 || strcmp(argv[2], settings[i]) == 0)
+            tap_ok(in_child(cases_pass, settings[i], rounds), "BRIKI_CPU_EXTENSIONS=%s", settings[i]);
+    if (in_child(has_amx, "", 0))
+        tap_ok(!in_child(has_amx, "no-amx", 0) && in_child(works_when_amx_is_refused, "", 0), "%s", without_amx);
+    else
+        tap_skip(without_amx, "no AMX");
     return tap_done();
 }

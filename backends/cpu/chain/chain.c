@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "backends/cpu/extensions.h"
 #include "backends/cpu/jobs.h"
 #include "backends/cpu/map/program.h"
 #include "backends/cpu/offers.h"
@@ -169,13 +170,16 @@ static bool narrows(const Job *job) {
 // values.
 static bool would_widen(const InstructionSet *set, const Job *job) {
     enum { MOST_TAPS = 9 };
+    enum { VECTOR_PRODUCTS = EXTENSION_BF16_PRODUCTS | EXTENSION_TWINS }; // AMX takes no depthwise layers
     const View *weights = &job->views[1];
     if (job->views[0].dtype != BK_BF16 && job->views[0].dtype != BK_F16)
         return false;
     if (job->kind == JOB_MAX_POOL)
         return job->view_count == 2;
-    return !set->f32->dot_product(job->views[0].dtype) || (job->window.groups > 1 && has_one_channel_each(job) &&
-                                                           view_elements(weights) / weights->shape[0] <= MOST_TAPS);
+    if (job->window.groups > 1 && has_one_channel_each(job) &&
+        (view_elements(weights) / weights->shape[0] <= MOST_TAPS || !(cpu_extensions() & VECTOR_PRODUCTS)))
+        return true;
+    return !set->f32->dot_product(job->views[0].dtype);
 }
 
 // Halves pass to such a link as f32, which saves converting them twice.

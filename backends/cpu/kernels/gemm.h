@@ -65,10 +65,14 @@ typedef struct {
     // Likewise for what several calls fetch together. This one takes its `share`, from 0 to 1, and moves them on.
     Streams *streams;
     double share;
+    const real *partial_sums; // or null: a narrow microkernel adds these too. Their rows are GEMM_MAX_WIDTH long
 } Gemm;
 
 // Any number of rows, and at most GEMM_MAX_WIDTH columns. A depth of 0 gives zeros.
 void gemm_panel(const Gemm *gemm);
+
+// The cycles that one core takes with the operands in its caches, at two vector multiply-adds a cycle.
+double gemm_cycles(int64_t rows, int64_t columns, int64_t depth);
 
 // A way to multiply panels. Each step of the depth takes a *word* of `a` and one for each column of `b`. A word is as
 // wide as a `real`, and holds `group` elements that follow each other along the depth.
@@ -76,11 +80,13 @@ typedef struct {
     const char *name;
     DType stored, sums; // the source's type in memory, and that of `c`
     int group;
-    double cost; // of a step, against a multiply-add of reals
+    double cost; // a factor on `cycles`
     void (*run)(const Gemm *gemm);
+    double (*cycles)(int64_t rows, int64_t columns, int64_t depth);
 } Microkernel;
 
-static const Microkernel real_microkernel = {"direct", REAL_DTYPE, REAL_DTYPE, .group = 1, .cost = 1, gemm_panel};
+static const Microkernel real_microkernel = {"direct",  REAL_DTYPE, REAL_DTYPE, .group = 1,
+                                             .cost = 1, gemm_panel, gemm_cycles};
 
 static inline bool is_narrow(const Microkernel *microkernel) { return REAL_BITS == 32 && microkernel->group > 1; }
 
@@ -153,9 +159,6 @@ void gemm_pack_halves(real *panel, const uint16_t *from, DType dtype, int64_t de
 
 // to[j * to_stride + i] = from[i * from_stride + j], for i below `rows` and j below `columns`.
 void transpose_block(real *to, int64_t to_stride, const real *from, int64_t from_stride, int64_t rows, int64_t columns);
-
-// The cycles that one core takes with the operands in its caches, at two vector multiply-adds a cycle.
-double gemm_cycles(int64_t rows, int64_t columns, int64_t depth);
 
 // In the products below, each step of the depth is a whole vector of `a`, which multiplies several vectors of `b`
 // lane by lane. They ignore `finish`.

@@ -50,7 +50,7 @@ static inline void plan_sweep(const Gemm *gemm, int vectors, Sweep *sweep) {
                    : gemm->dense_turns                          ? DENSE_A_AND_B
                                                                 : DENSE_B;
     sweep->activation = !finish->clamp ? (finish->slope ? LEAKY : BARE) : finish->high == INFINITY ? AT_LEAST : BETWEEN;
-    sweep->adds = gemm->accumulate || finish->addend;
+    sweep->adds = gemm->accumulate || finish->addend || gemm->partial_sums;
     sweep->tail = (int)gemm->columns - (vectors - 1) * LANES;
 }
 

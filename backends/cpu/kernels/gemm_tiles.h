@@ -147,6 +147,10 @@ ALWAYS_INLINE void multiply_tile(TileShape shape, Sums sums, Cursor *at, int64_t
     }
 }
 
+ALWAYS_INLINE void add_partial_sums(TileShape shape, Sums sums, const real *from) {
+    EACH_ROW(i) EACH_VECTOR(j) SET_SUM(i, j, add_sums(sums[i][j], vec_load(from + (i * GEMM_MAX_VECTORS + j) * LANES)));
+}
+
 ALWAYS_INLINE int64_t narrow_offset(const GemmFinish *finish, int64_t row_of_c) {
     return (int64_t)((uint64_t)row_of_c / GEMM_MAX_WIDTH) * finish->narrow_stride;
 }
@@ -183,6 +187,8 @@ ALWAYS_INLINE void finish_tile(TileShape shape, Sums sums, const Sweep *sweep, i
     const int64_t *rows = gemm->c_rows + row;
     const bool stores_narrow = GROUP > 1 && finish->narrow;
     if (RARELY(sweep->adds)) {
+        if (GROUP > 1 && gemm->partial_sums)
+            add_partial_sums(shape, sums, gemm->partial_sums + row * GEMM_MAX_WIDTH);
         if (gemm->accumulate)
             add_rows(shape, sums, gemm->c, rows);
         if (!SUMS_ARE_INTEGERS && finish->addend && stores_narrow)

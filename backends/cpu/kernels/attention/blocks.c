@@ -6,12 +6,13 @@
 #include "backends/common/attention.h"
 #include "backends/cpu/kernels/narrow/narrow.h"
 
-static const Microkernel *choose_microkernel(DType dtype) {
+static const Microkernel *choose_microkernel(const AttentionKernel *kernel) {
 #if REAL_BITS == 32
-    if (dtype == BK_BF16 && microkernel_for(dtype))
-        return microkernel_for(dtype);
+    if (kernel->views[ATTENTION_Q].dtype == BK_BF16)
+        return cheapest_microkernel(BK_BF16, MIN(kernel->queries, MAX_BLOCK_QUERIES), kernel->block_keys,
+                                    kernel->features);
 #endif
-    (void)dtype;
+    (void)kernel;
     return &real_microkernel;
 }
 
@@ -41,8 +42,8 @@ void *attention_kernel_new(const Job *job, size_t size) {
     memcpy(kernel->views, views, (size_t)job->view_count * sizeof *views);
     kernel->view_count = job->view_count;
     kernel->settings = job->attention;
-    kernel->microkernel = choose_microkernel(views[ATTENTION_Q].dtype);
     plan_blocks(kernel);
+    kernel->microkernel = choose_microkernel(kernel);
     int64_t *table = (int64_t *)((char *)kernel + size);
     for (int spacing = 0; spacing < SPACING_COUNT; spacing++, table += 2 * multiples) {
         kernel->in_words[spacing] = table;

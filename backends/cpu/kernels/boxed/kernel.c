@@ -243,7 +243,7 @@ static bool suits(const Job *job) {
                           window->dilation[0] == 1 && window->dilation[1] == 1;
     const bool repays_packing =
         job->constant_weights || y->shape[0] * y->shape[2] * y->shape[3] >= LEAST_PIXELS_TO_PACK;
-    const Microkernel *narrow = microkernel_for(x->dtype);
+    const Microkernel *narrow = vector_microkernel_for(x->dtype);
     return has_types && is_usual && repays_packing && narrow && packed_size(narrow) == dtype_size(x->dtype);
 }
 

@@ -21,9 +21,10 @@ static double panel_cycles(const ProductPlan *plan) {
     const int64_t depth = divide_up(packed_depth(plan), gather->busy_phases);
     if (gather->problem.bundled)
         return bundle_cycles(&gather->problem, gather->block_rows, depth) * (double)gather->phase_count;
-    double (*const cycles)(int64_t, int64_t, int64_t) = pairs_steps(plan)                    ? paired_cycles
-                                                        : is_lanewise(&plan->gather.options) ? dots_cycles
-                                                                                             : gemm_cycles;
+    double (*const cycles)(int64_t, int64_t, int64_t) = pairs_steps(plan) ? paired_cycles
+                                                        : is_lanewise(&plan->gather.options)
+                                                            ? dots_cycles
+                                                            : microkernel_of(plan)->cycles;
     const int64_t whole = columns / plan->width;
     const double all = (double)whole * cycles(gather->phase_rows, plan->width, depth) +
                        (rest ? cycles(gather->phase_rows, rest, depth) : 0);

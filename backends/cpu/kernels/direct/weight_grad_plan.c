@@ -50,9 +50,8 @@ static double panel_cycles(const WeightGradPlan *plan) {
     // Neighbouring tiles read the same line of the source at each step, if it is still in the first-level cache.
     const int64_t reused_bytes = depth * (CACHE_LINE + plan->width * (int64_t)sizeof(real));
     const double most_spilling = 0.1, spilling = 1 + most_spilling * MIN(1, (double)reused_bytes / NEAR_CACHE_BYTES);
-    return (double)taps * (spilling * plan->microkernel->cost * gemm_cycles(rows, problem->target_channels, depth) /
-                               (double)plan->panels +
-                           picking);
+    const double all = plan->microkernel->cycles(rows, problem->target_channels, depth);
+    return (double)taps * (spilling * plan->microkernel->cost * all / (double)plan->panels + picking);
 }
 
 static void try_spans(const Job *job, WeightGradPlan *plan, WeightGradPlan *best) {

@@ -30,14 +30,21 @@ static double cycles_in_f32(const Job *job) {
     return (job->kind == JOB_MATMUL ? direct : winograd_cycles(&wide, direct)) + widening_cycles(job);
 }
 
+// AMX only where it is expected to beat the vector microkernel.
+static const Microkernel *choose_microkernel(const Job *job) {
+    const Microkernel *best = microkernel_for(job->views[0].dtype),
+                      *plain = vector_microkernel_for(job->views[0].dtype);
+    return plain && plain != best && direct_cycles(job, plain) <= direct_cycles(job, best) ? plain : best;
+}
+
 static bk_error *prepare_dot_products(const Job *job, Kernel **kernel) {
-    return prepare_with_words(job, microkernel_for(job->views[0].dtype), kernel);
+    return prepare_with_words(job, choose_microkernel(job), kernel);
 }
 
 bk_error *prepare_narrow(const Job *job, Kernel **kernel) {
     if (job->kind == JOB_ATTENTION || job->kind == JOB_ATTENTION_GRAD)
         return (job->kind == JOB_ATTENTION ? prepare_attention : prepare_attention_grad)(job, kernel);
-    const Microkernel *narrow = has_dense_products(job) ? microkernel_for(job->views[0].dtype) : NULL;
+    const Microkernel *narrow = has_dense_products(job) ? choose_microkernel(job) : NULL;
     const bool takes_words = narrow && (narrow->sums == BK_I32 || direct_cycles(job, narrow) <= cycles_in_f32(job));
     if (spread_stride(job) && (!takes_words || job->kind != JOB_CONV || job->views[2].dtype == narrow->sums))
         return NULL; // only these products keep their sums apart from the view

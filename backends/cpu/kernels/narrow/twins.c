@@ -28,6 +28,7 @@ void bf16_twin(const Gemm *gemm) {
             void *result = finish->narrow ? finish->narrow : gemm->c;
             const int64_t stored = finish->narrow ? narrow_place(gemm, i, j) : place;
             const DType dtype = finish->narrow ? BK_BF16 : BK_F32;
+            sum += gemm->partial_sums ? gemm->partial_sums[i * GEMM_MAX_WIDTH + j] : 0;
             sum += gemm->accumulate ? gemm->c[place] : 0;
             sum += finish->addend ? (real)load_float(finish->addend, dtype, stored) : 0;
             store_float(result, dtype, stored, activated(finish, sum, j));
@@ -46,6 +47,7 @@ void bytes_twin(const Gemm *gemm) {
             real *c = gemm->c + gemm->c_rows[i] + j;
             uint32_t sum =
                 (gemm->finish.bias ? word_at(gemm->finish.bias + j) : 0) + (gemm->accumulate ? word_at(c) : 0);
+            sum += gemm->partial_sums ? word_at(gemm->partial_sums + i * GEMM_MAX_WIDTH + j) : 0;
             for (int64_t k = 0; k < gemm->depth; k++) {
                 const uint8_t *a = (const uint8_t *)gemm->a + gemm->a_rows[i] + gemm->a_depth[k];
                 const int8_t *b = (const int8_t *)(gemm->b + k * gemm->b_stride + j);
