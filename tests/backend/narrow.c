@@ -235,11 +235,10 @@ static void check_tiles(const Geometry *geometry) {
         job.modes.threads = 1 + i % 2;
         job.modes.winograd = 0;
         Trial *trial = trial_new(&job);
-        for (int input = 0; input < 2; input++) // the gradient of the weights may skip padding, which hides these
-            if (kinds[i] != JOB_CONV_WEIGHT_GRAD ? !input : geometry->size[0] <= 1)
-                for (int rare = 0; rare < 2; rare++)
-                    store_float(trial->buffers[input].values, BK_BF16,
-                                random_int(0, view_elements(&job.views[input]) - 1), rare ? NAN : INFINITY);
+        const int source = kinds[i] == JOB_CONV_WEIGHT_GRAD;
+        for (int rare = 0; rare < 2; rare++)
+            store_float(trial->buffers[source].values, BK_BF16, random_int(0, view_elements(&job.views[source]) - 1),
+                        rare ? NAN : INFINITY);
         judge(trial);
     }
     check_halves(window_job(JOB_CONV, BK_BF16, geometry), true);

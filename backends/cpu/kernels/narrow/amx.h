@@ -39,7 +39,8 @@ typedef struct {
 // The fastest way for words of `group` elements. Its height is 0 if the vector microkernel would be faster alone.
 AmxPlan plan_amx(const Gemm *gemm, int group, int vector_cost);
 
-// Like gemm_cycles. The layout of `a` is not known yet, so these assume that it must be transposed.
+// Like gemm_cycles. The layout of `a` is not known yet, so these assume the worst that is common: that bytes must be
+// copied, and that bf16, which has weight gradients, must be transposed.
 double amx_bf16_cycles(int64_t rows, int64_t columns, int64_t depth);
 double amx_bytes_cycles(int64_t rows, int64_t columns, int64_t depth);
 

@@ -117,20 +117,20 @@ AmxPlan plan_amx(const Gemm *gemm, int group, int vector_cost) {
     return best;
 }
 
-static double amx_cycles(int64_t rows, int64_t columns, int64_t depth, int vector_cost) {
+static double amx_cycles(int64_t rows, int64_t columns, int64_t depth, int vector_cost, AmxAccess access) {
     const Work work = {rows, divide_up(MIN(columns, gemm_panel_width(columns)), LANES), depth, vector_cost};
     const double by_vectors = gemm_cycles(rows, columns, depth * vector_cost);
     if (rows <= 0 || !depth)
         return by_vectors;
-    const int64_t cycles = tile_cycles(&work, (AmxPlan){any_height(rows), any_steps(depth), TRANSPOSED});
+    const int64_t cycles = tile_cycles(&work, (AmxPlan){any_height(rows), any_steps(depth), access});
     const int64_t panels = divide_up(columns, gemm_panel_width(columns));
     return cycles < vector_cycles(&work, depth) ? MIN(by_vectors, (double)(cycles * panels)) : by_vectors;
 }
 
 double amx_bf16_cycles(int64_t rows, int64_t columns, int64_t depth) {
-    return amx_cycles(rows, columns, depth, INTEL_BF16_COST);
+    return amx_cycles(rows, columns, depth, INTEL_BF16_COST, TRANSPOSED);
 }
 
 double amx_bytes_cycles(int64_t rows, int64_t columns, int64_t depth) {
-    return amx_cycles(rows, columns, depth, INTEL_BYTES_COST);
+    return amx_cycles(rows, columns, depth, INTEL_BYTES_COST, COPIED);
 }
