@@ -91,6 +91,7 @@ static inline void release_tiles(TwinTiles *twin) {
     } while (0)
 
 // sums += a * b, of bf16 or of unsigned by signed bytes.
+// NOLINTBEGIN(bugprone-branch-clone): the check does not read assembly
 #define MULTIPLY_TILES(twin, has_bytes, sums, a, b)                                                                    \
     do {                                                                                                               \
         if (twin)                                                                                                      \
@@ -100,3 +101,4 @@ static inline void release_tiles(TwinTiles *twin) {
         else                                                                                                           \
             AMX_ON_REGISTERS("tdpbf16ps %%tmm" #b ", %%tmm" #a ", %%tmm" #sums);                                       \
     } while (0)
+// NOLINTEND(bugprone-branch-clone)
