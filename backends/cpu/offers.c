@@ -7,8 +7,7 @@ DType picked_type(const Job *job) {
     bool picks = job->kind == JOB_MAX_POOL || job->kind == JOB_MAX_POOL_GRAD;
     for (int i = 0; job->kind == JOB_MAX_POOL_GRAD && i < job->views[0].rank - 2; i++)
         picks &= (job->window.size[i] - 1) * job->window.dilation[i] < job->window.stride[i];
-    // A chain may pass values that are not rounded yet.
-    return picks && dtype_is_float(dtype) && view_of_offer(job, EPILOGUE)->dtype == dtype ? dtype : 0;
+    return picks && dtype_is_float(dtype) ? dtype : 0;
 }
 
 bool offers_have_room(const Job *job) {
@@ -113,7 +112,8 @@ static void round_value(Map *map, int position, DType dtype) {
 static void adapt_epilogue(const Job *job, Map *map, DType tile_type) {
     const DType bare = map->operands[0].dtype;
     map->operands[0].dtype = (uint8_t)tile_type;
-    if (bare == tile_type || !dtype_is_float(bare) || picked_type(job))
+    if (bare == tile_type || !dtype_is_float(bare) ||
+        picked_type(job) == bare) // a chain may pass a pool values that are not rounded yet
         return;
     for (int i = 0, added = 0; i < map->length && added < MOST_ADDED; i++)
         if (map->code[i].code == CODE_LOAD && map->code[i].a == 0 && shows_rounding(map, i, bare)) {

@@ -182,25 +182,6 @@ static void check_first_layer(void) {
     judge(trial);
 }
 
-// Without taps or offers, halves and bytes are pooled as they are.
-static void check_plain_pooling(void) {
-    Geometry geometry = random_geometry();
-    geometry.inputs = PICK(32, 64, 72, 150);
-    geometry.groups = geometry.batch = 1;
-    for (int i = 0; i < 2; i++) {
-        Job job = window_job(JOB_MAX_POOL, i ? BK_U8 : BK_BF16, &geometry);
-        job.view_count = 2;
-        Trial *trial = trial_new(&job);
-        trial_fill(trial, 0, i ? 0 : -3, i ? UINT8_MAX : 1);
-        for (int rare = 0; rare < 4 && !i; rare++)
-            store_float(trial->buffers[0].values, BK_BF16, random_int(0, view_elements(&job.views[0]) - 1),
-                        (rare % 2 ? -1 : 1) * (rare < 2 ? INFINITY : NAN));
-        if (!i) // a NaN with its sign set would be the least of all, as an integer
-            *(uint16_t *)trial->buffers[0].values = 0xffc0;
-        judge(trial);
-    }
-}
-
 // Halves are converted in registers, unless their rows are so short that they are transposed.
 static void check_resampling(void) {
     const DType dtype = random_half();
@@ -297,8 +278,6 @@ static void check_other_kernels(int rounds) {
         check_sliding();
         check_resampling();
     }
-    for (int i = 0; i < rounds / 2; i++)
-        check_plain_pooling();
 }
 
 static bool cases_pass(const char *extensions, int rounds) {

@@ -177,6 +177,7 @@ static void check_that_dense_weights_are_paired(void) {
     for (int64_t i = 0; i < ROWS * layer.depth; i++)
         layer.x[i] = i % layer.depth == i / layer.depth;
     dead_channels(layer);
+    scale_row(layer, 6, 0); // which has only the dead step
     must(trial_run(layer.trial));
     const float *y = layer.trial->buffers[Y].result;
     int rounded[COLUMNS] = {0}, columns = 0;
@@ -209,6 +210,8 @@ int main(int argc, char **argv) {
     if (!can_pair)
         tap_skip_all("paired products need AVX-512");
     check_layers(argc > 1 ? (int)strtol(argv[1], NULL, 10) : 200);
+    Trial *bundled = paired_trial(window_job(JOB_CONV, BK_F32, &(Geometry){2, 1, 16, 16, 2, .extent = {9, 9}}));
+    trial_check(bundled, "groups that share a vector");
     check_that_dense_weights_are_paired();
     for (int i = 0; i < COUNT_OF(cases); i++)
         for (int64_t depth = 40; depth < 5000; depth *= 10)

@@ -57,5 +57,7 @@ bk_error *prepare_narrow(const Job *job, Kernel **kernel) {
         TRY(prepare_resample(job, kernel));
     if (job->kind == JOB_MAX_POOL)
         TRY(prepare_narrow_pool(job, kernel));
+    if (job->kind == JOB_MAX_POOL_GRAD)
+        TRY(prepare_narrow_pool_grad(job, kernel));
     return *kernel ? NULL : prepare_widened(job, kernel);
 }

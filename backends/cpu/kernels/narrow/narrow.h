@@ -5,6 +5,7 @@
 
 #define prepare_narrow VARIANT(prepare_narrow)
 #define prepare_narrow_pool VARIANT(prepare_narrow_pool)
+#define prepare_narrow_pool_grad VARIANT(prepare_narrow_pool_grad)
 #define microkernel_for VARIANT(microkernel_for)
 #define vector_microkernel_for VARIANT(vector_microkernel_for)
 #define cheapest_microkernel VARIANT(cheapest_microkernel)
@@ -24,5 +25,6 @@ const Microkernel *cheapest_microkernel(DType stored, int64_t rows, int64_t colu
 // Multiplies panels that stay in the first cache, for about that many steps. Gives how many flops that was.
 double spin_microkernel(DType stored, int64_t rounds);
 
-// Declines taps, offers, and pixels that are shorter than a vector.
+// Both decline prologues and very short pixels. The first declines epilogues too, and the second windows that overlap.
 bk_error *prepare_narrow_pool(const Job *job, Kernel **kernel);
+bk_error *prepare_narrow_pool_grad(const Job *job, Kernel **kernel);

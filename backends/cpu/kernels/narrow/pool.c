@@ -1,31 +1,27 @@
 // Max pooling of bytes and of bf16 as they are: a vector holds four or two times as many as it would in f32.
+#include "backends/cpu/kernels/narrow/pool.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "backends/cpu/kernels/narrow/narrow.h"
 #include "backends/cpu/kernels/sliding.h"
 
-enum { AXES = 3, MOST_TAPS = 64, LEAST_TASK_CYCLES = 6000 };
+enum { BF16_INFINITY = 0x7f80 };
 
-typedef uint8_t Bytes __attribute__((vector_size(VEC_BYTES), aligned(1), may_alias));
-typedef int16_t Shorts __attribute__((vector_size(VEC_BYTES), aligned(1), may_alias));
-
-typedef struct {
-    int64_t sources, targets, size, stride, dilation, pad;
-} Axis;
+typedef enum { OF_BYTES, OF_HALVES, WITH_TAPS } Manner;
 
 typedef struct {
     Kernel base;
     Axis axes[AXES];
     int64_t lines, pixel_bytes;
     Spread spread;
-    bool has_bytes;
+    Manner manner;
 } Pool;
 
 typedef struct {
     const Pool *pool;
     const char *source;
-    char *target;
+    char *target, *winners;
 } Call;
 
 // The loops become single instructions.
@@ -42,72 +38,113 @@ ALWAYS_INLINE Shorts larger_shorts(Shorts a, Shorts b) {
 // Between the bits of a bf16 and an integer that has its place in the order. It is its own inverse.
 ALWAYS_INLINE Shorts ordered(Shorts bits) { return bits ^ (bits >> 15 & INT16_MAX); }
 
-ALWAYS_INLINE void pool_vector(bool has_bytes, char *to, const char *from, const int64_t *taps, int count) {
-    enum { BF16_INFINITY = 0x7f80 };
-    if (has_bytes) {
-        Bytes best = {0};
-        for (int t = 0; t < count; t++)
-            best = larger_bytes(best, *(const Bytes *)(from + taps[t]));
-        *(Bytes *)to = best;
-        return;
-    }
+// The taps of a window that lie inside the image.
+typedef struct {
+    int count;
+    int64_t offsets[MOST_TAPS];
+    int16_t numbers[MOST_TAPS];
+} Taps;
+
+ALWAYS_INLINE vec largest_bytes(const char *from, const Taps *taps, int bytes) {
+    Bytes best = {0};
+    for (int t = 0; t < taps->count; t++)
+        best = larger_bytes(best, (Bytes)load_packed(from + taps->offsets[t], bytes, 1));
+    return (vec)best;
+}
+
+ALWAYS_INLINE vec largest_halves(const char *from, const Taps *taps, int bytes) {
     Shorts best = ordered((Shorts){0} + (INT16_MIN | BF16_INFINITY)), magnitude = {0};
-    for (int t = 0; t < count; t++) {
-        const Shorts bits = *(const Shorts *)(from + taps[t]);
+    for (int t = 0; t < taps->count; t++) {
+        const Shorts bits = (Shorts)load_packed(from + taps->offsets[t], bytes, 1);
         best = larger_shorts(best, ordered(bits));
         magnitude = larger_shorts(magnitude, bits & INT16_MAX);
     }
-    const Shorts is_nan = magnitude > BF16_INFINITY;
-    *(Shorts *)to = (is_nan & magnitude) | (~is_nan & ordered(best));
+    return (vec)select_shorts(magnitude > BF16_INFINITY, magnitude, ordered(best));
 }
 
-// Replaces each of `count` offsets by those of the taps that a window has inside the image along one more axis.
-static int spread_taps(const Axis *axis, int64_t target, int64_t step, const int64_t *from, int count, int64_t *to) {
-    int made = 0;
-    for (int64_t tap = 0, at = target * axis->stride - axis->pad; tap < axis->size; tap++, at += axis->dilation)
-        for (int i = 0; i < count && at >= 0 && at < axis->sources; i++)
-            to[made++] = from[i] + at * step;
-    return made;
+// The first of equals wins, or the last NaN. The two zeros are equal.
+ALWAYS_INLINE vec winning_halves(const char *from, const Taps *taps, int bytes, char *winners) {
+    Shorts best = (Shorts){0} + INT16_MIN, value = (Shorts){0} + (INT16_MIN | BF16_INFINITY), winner = {0};
+    for (int t = 0; t < taps->count; t++) {
+        const Shorts bits = (Shorts)load_packed(from + taps->offsets[t], bytes, 1), magnitude = bits & INT16_MAX;
+        const Shorts sign = bits >> 15, is_nan = magnitude > BF16_INFINITY;
+        const Shorts rank = select_shorts(is_nan, (Shorts){0} + INT16_MAX, (magnitude ^ sign) - sign);
+        const Shorts wins = (rank > best) | is_nan;
+        value = select_shorts(wins, bits, value);
+        winner = select_shorts(wins, (Shorts){0} + taps->numbers[t], winner);
+        best = larger_shorts(best, rank);
+    }
+    store_winners(winners, winner, bytes / 2);
+    return (vec)value;
 }
 
-ALWAYS_INLINE void pool_line(bool has_bytes, const Call *call, int64_t line) {
+// Replaces each tap by those that a window has inside the image along one more axis, which varies fastest.
+static void spread_taps(const Axis *axis, int64_t target, int64_t step, const Taps *from, Taps *to) {
+    to->count = 0;
+    for (int i = 0; i < from->count; i++)
+        for (int64_t tap = 0, at = target * axis->stride - axis->pad; tap < axis->size; tap++, at += axis->dilation)
+            if (at >= 0 && at < axis->sources) {
+                to->offsets[to->count] = from->offsets[i] + at * step;
+                to->numbers[to->count++] = (int16_t)(from->numbers[i] * axis->size + tap);
+            }
+}
+
+ALWAYS_INLINE void pool_line(Manner manner, bool is_short, const Call *call, int64_t line) {
     const Axis *deep = call->pool->axes, *down = deep + 1, across = deep[2];
     const int64_t bytes = call->pool->pixel_bytes, row_bytes = across.sources * bytes, plane = line / down->targets;
-    const int64_t image = plane / deep->targets * deep->sources * down->sources * row_bytes;
-    int64_t planes[MOST_TAPS], rows[MOST_TAPS], taps[MOST_TAPS];
-    int row_count = spread_taps(deep, plane % deep->targets, down->sources * row_bytes, &image, 1, planes), count = 0;
-    row_count = spread_taps(down, line % down->targets, row_bytes, planes, row_count, rows);
+    const int in_vector = is_short ? (int)bytes : VEC_BYTES;
+    Taps rows, taps;
+    rows.count = 1;
+    rows.offsets[0] = plane / deep->targets * deep->sources * down->sources * row_bytes;
+    rows.numbers[0] = 0;
+    spread_taps(deep, plane % deep->targets, down->sources * row_bytes, &rows, &taps);
+    spread_taps(down, line % down->targets, row_bytes, &taps, &rows);
     const char *from = call->source;
-    char *to = call->target + line * across.targets * bytes;
-    for (int64_t x = 0; x < across.targets; x++, to += bytes) {
+    char *target = call->target, *winners = call->winners;
+    for (int64_t x = 0, to = line * across.targets * bytes; x < across.targets; x++, to += bytes) {
         const int64_t start = x * across.stride - across.pad;
         if (x && start >= across.stride && start + (across.size - 1) * across.dilation < across.sources) {
             from += across.stride * bytes; // this window and the last lie wholly inside
         } else {
             from = call->source;
-            count = spread_taps(&across, x, bytes, rows, row_count, taps);
+            spread_taps(&across, x, bytes, &rows, &taps);
         }
-        for (int64_t next = 0; next < bytes; next += VEC_BYTES)
-            pool_vector(has_bytes, to + MIN(next, bytes - VEC_BYTES), from + MIN(next, bytes - VEC_BYTES), taps, count);
+        FOR_VECTORS(at, bytes, is_short) {
+            const vec result = manner == OF_BYTES ? largest_bytes(from + at, &taps, in_vector)
+                               : manner == OF_HALVES
+                                   ? largest_halves(from + at, &taps, in_vector)
+                                   : winning_halves(from + at, &taps, in_vector, winners + (to + at) / 2);
+            store_packed(target + to + at, result, in_vector, 1);
+        }
     }
+}
+
+ALWAYS_INLINE void pool_lines(Manner manner, const Call *call, int64_t task) {
+    const Pool *pool = call->pool;
+    const int64_t end = part_start(pool->lines, pool->spread.tasks, task + 1);
+    for (int64_t line = part_start(pool->lines, pool->spread.tasks, task); line < end; line++)
+        if (VEC_BYTES == 64 && pool->pixel_bytes < VEC_BYTES)
+            pool_line(manner, true, call, line);
+        else
+            pool_line(manner, false, call, line);
 }
 
 static void run_task(void *context, int64_t task, int worker) {
     (void)worker;
     const Call *call = context;
-    const Pool *pool = call->pool;
-    const int64_t end = part_start(pool->lines, pool->spread.tasks, task + 1);
-    for (int64_t line = part_start(pool->lines, pool->spread.tasks, task); line < end; line++)
-        if (pool->has_bytes)
-            pool_line(true, call, line);
-        else
-            pool_line(false, call, line);
+    if (call->pool->manner == OF_BYTES)
+        pool_lines(OF_BYTES, call, task);
+    else if (call->pool->manner == OF_HALVES)
+        pool_lines(OF_HALVES, call, task);
+    else
+        pool_lines(WITH_TAPS, call, task);
 }
 
 static bk_error *run(const Kernel *kernel, const Launch *launch) {
     const Pool *pool = (const Pool *)kernel;
     parallel_for(pool->spread.threads, pool->spread.tasks, run_task,
-                 &(Call){pool, launch->args[0].pointer, launch->args[1].pointer});
+                 &(Call){pool, launch->args[0].pointer, launch->args[1].pointer,
+                         pool->manner == WITH_TAPS ? launch->args[2].pointer : NULL});
     return NULL;
 }
 
@@ -116,19 +153,19 @@ bk_error *prepare_narrow_pool(const Job *job, Kernel **kernel) {
     const View *x = &job->views[0], *y = &job->views[1];
     const Window *window = &job->window;
     const int64_t pixel_bytes = x->shape[1] * dtype_size(x->dtype), taps = shape_product(window->size, x->rank - 2);
-    if (job->view_count > 2 || job_has_offer(job) || (x->dtype != BK_U8 && x->dtype != BK_BF16) ||
-        y->dtype != x->dtype || x->rank - 2 > AXES || pixel_bytes < VEC_BYTES || taps > MOST_TAPS)
+    const bool has_taps = job->view_count > 2;
+    const bool suits_type =
+        has_taps ? x->dtype == BK_BF16 && job->views[2].dtype == BK_U8 : x->dtype == BK_U8 || x->dtype == BK_BF16;
+    if (!suits_type || job_has_offer(job) || y->dtype != x->dtype || x->rank - 2 > AXES ||
+        !suits_vectors(pixel_bytes) || taps > MOST_TAPS)
         return NULL;
     Pool *pool = object_new(&kind, sizeof *pool);
     if (!pool)
         return out_of_memory();
-    for (int i = 0, own = x->rank - 2 - AXES; i < AXES; i++, own++) // missing axes are the first
-        pool->axes[i] = own < 0 ? (Axis){1, 1, 1, 1, 1}
-                                : (Axis){x->shape[own + 2],   y->shape[own + 2],     window->size[own],
-                                         window->stride[own], window->dilation[own], window->pad_before[own]};
+    describe_axes(window, x, y, pool->axes);
     pool->lines = y->shape[0] * pool->axes[0].targets * pool->axes[1].targets;
     pool->pixel_bytes = pixel_bytes;
-    pool->has_bytes = x->dtype == BK_U8;
+    pool->manner = has_taps ? WITH_TAPS : x->dtype == BK_U8 ? OF_BYTES : OF_HALVES;
     pool->spread = spread_work(job->modes.threads, 2 * taps * view_bytes(y) / VEC_BYTES, LEAST_TASK_CYCLES);
     pool->spread.tasks = MIN(pool->spread.tasks, pool->lines);
     pool->base.run = run;
