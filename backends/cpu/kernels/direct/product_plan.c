@@ -155,7 +155,7 @@ static void try_cuts(const Job *job, const Problem *problem, GatherOptions optio
 // weights that serve any size must suit a single row too.
 static bool can_pair(const Job *job, const Problem *problem) {
     return CAN_PAIR && job->constant_weights == true && !problem->transposed && problem->groups == 1 &&
-           problem->source_channel_stride == 1 && problem->source_channels >= PAIRED_TURN &&
+           !problem->bundled && problem->source_channel_stride == 1 && problem->source_channels >= PAIRED_TURN &&
            (problem->taps == 1 || problem->source_channels % PAIRED_TURN == 0);
 }
 
