@@ -10,6 +10,14 @@
 // In EDX of CPUID's leaf 7. Compilers disagree about their names.
 enum { HAS_AMX_BF16 = 1 << 22, HAS_AMX_TILE = 1 << 24, HAS_AMX_INT8 = 1 << 25 };
 
+enum { ZEN_5 = 0x1a }; // earlier families have spare adders too, but no gain has been measured there
+
+static unsigned family(void) {
+    unsigned a = 0, b, c, d;
+    __get_cpuid(1, &a, &b, &c, &d);
+    return (a >> 8 & 0xf) + (a >> 20 & 0xff);
+}
+
 // These bits do not say whether the system saves the registers. The choice of instruction set has asked that.
 static unsigned detect(void) {
     unsigned highest = 0, a = 0, b, c = 0, d = 0, found = 0;
@@ -24,7 +32,7 @@ static unsigned detect(void) {
     // On Intel's cores it is no faster than f32. On Sapphire Rapids it is half as fast.
     found |= a & bit_AVX512BF16 && !__builtin_cpu_is("intel") ? EXTENSION_BF16_PRODUCTS : 0;
     found |= a & bit_AVXVNNI ? EXTENSION_AVX_VNNI : 0;
-    found |= __builtin_cpu_is("amd") ? EXTENSION_SPARE_ADDERS : 0;
+    found |= __builtin_cpu_is("amd") && family() >= ZEN_5 ? EXTENSION_SPARE_ADDERS : 0;
     return found;
 }
 #else

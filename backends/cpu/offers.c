@@ -30,44 +30,12 @@ static Map plain_copy(const Job *job, const View *view, DType lane) {
     return map;
 }
 
-static int count_readers(const Map *map, int value) {
-    int readers = 0;
-    for (const Instruction *reader = map->code + value + 1; reader < map->code + map->length; reader++) {
-        const int arguments[] = {reader->a, reader->b, reader->c};
-        for (int number = 0; number < code_arity(reader->code); number++)
-            readers += arguments[number] == value;
-    }
-    return readers;
-}
-
-// Gives what stands for `value` if the roundings to `dtype` on its way through activations and factors are left out.
-// They would only add to the error of the products that follow.
-// NOLINTNEXTLINE(misc-no-recursion): no deeper than the map is long
-static uint16_t unrounded(Map *map, uint16_t value, DType dtype) {
-    Instruction *made = &map->code[value];
-    if (made->code == CODE_CAST && made->b == dtype && map->code[made->a].lane == made->lane &&
-        map->code[made->a].code != CODE_LOAD) // an explicit cast must round
-        return made->a;
-    if (count_readers(map, value) > 1)
-        return value;
-    if (made->code == CODE_RELU || made->code == CODE_CLIP || made->code == CODE_MUL)
-        made->a = unrounded(map, made->a, dtype);
-    if (made->code == CODE_SELECT || made->code == CODE_MUL)
-        made->b = unrounded(map, made->b, dtype);
-    if (made->code == CODE_SELECT)
-        made->c = unrounded(map, made->c, dtype);
-    return value;
-}
-
 static void adapt_prologue(const Job *job, Map *map, bool is_offered, DType tile_type) {
     Operand *output = &map->operands[map->input_count];
     if (output->dtype == tile_type)
         return;
     const uint8_t lane = (uint8_t)tile_type;
-    const bool is_computed = map->code[output->value].code != CODE_LOAD && map->code[output->value].lane == lane;
-    if (is_computed && job_record(job)->is_convolution && dtype_is_float(output->dtype))
-        output->value = (int16_t)unrounded(map, (uint16_t)output->value, output->dtype);
-    else if (is_offered)
+    if (is_offered)
         output->value = append(map, (Instruction){CODE_CAST, lane, (uint16_t)output->value, output->dtype});
     if (job->zero_point) {
         const uint16_t zero = append(map, (Instruction){CODE_CONSTANT, lane, .constant = job->zero_point});

@@ -23,7 +23,8 @@ struct Fusion {
     bool stores_elsewhere; // an epilogue's output 0 is the view, and not the tile
     bool only_converts;    // there is no offer, so both operands' Arg is the view's
     bool is_narrow;        // the job is, whose products flush subnormals anyway
-    DType picked_type;     // that an epilogue's tiles need no rounding to
+    bool feeds_products;
+    DType picked_type; // that an epilogue's tiles need no rounding to
     int64_t tile_size, spread_stride;
     uint8_t kinds[MAP_MAX_OPERANDS];
     Span steps[MAP_MAX_OPERANDS];
@@ -53,6 +54,7 @@ static void describe_operands(const Map *map, Fusion *fusion, AccessPattern *acc
     access->generate = access->in_tiles = true;
     access->flushes_subnormals = fusion->is_narrow;
     access->first_came_from = (uint8_t)fusion->picked_type;
+    access->feeds_products = fusion->feeds_products;
     bool folds = true;
     for (int i = 0; i < fusion->operand_count; i++) {
         const Operand *operand = &map->operands[i];
@@ -175,6 +177,7 @@ bk_error *fusion_new_typed(const Job *job, int offer, int64_t slots, DType tile_
                      .stores_elsewhere = offer == EPILOGUE && view->dtype != tile_type,
                      .only_converts = !offered,
                      .is_narrow = has_narrow_inputs(job),
+                     .feeds_products = offer != EPILOGUE && job_record(job)->is_convolution && tile_type == BK_F32,
                      .picked_type = offer == EPILOGUE ? picked_type(job) : 0,
                      .tile_size = dtype_size(tile_type),
                      .spread_stride = offer == EPILOGUE ? spread_stride(job) : 0,

@@ -31,6 +31,7 @@ typedef struct {
     // Where a result is rounded to bf16 or a byte, a subnormal number may count as 0, in it or as a divisor.
     bool flushes_subnormals;
     bool in_tiles;           // blocks are small, and in cache
+    bool feeds_products;     // the one output is only multiplied and summed
     uint8_t first_came_from; // if not 0, input 0 holds only values of this narrower type
 } AccessPattern;
 

@@ -36,8 +36,14 @@ static bool passes_rounding_on(const Instruction *reader, int number, DType dtyp
             (code == CODE_CLIP && has_ordered_bounds(facts, reader)));
 }
 
-// Drops each cast that all readers repeat.
-static void drop_early_casts(Map *map, const Facts *facts) {
+// Rounding to bf16 keeps the sign of all but the least subnormal numbers.
+static bool tests_sign(const Instruction *reader, int number, const Facts *facts) {
+    return (reader->code == CODE_LT || reader->code == CODE_LE) &&
+           lies_within(&facts[number ? reader->a : reader->b], 0, 0);
+}
+
+// Drops each cast that all readers repeat. In an offer, so does the test of a sign that a ReLU's gradient makes.
+static void drop_early_casts(Map *map, bool is_offer, const Facts *facts) {
     enum { AS_IT_IS = 1 };                // the bit of no type
     uint32_t read_as[MAP_MAX_CODE] = {0}; // a bit for each type that a reader rounds the value to
     FOR_OUTPUTS(i, map) {
@@ -51,7 +57,10 @@ static void drop_early_casts(Map *map, const Facts *facts) {
         const DType only = __builtin_popcount(read_as[i]) == 1 ? __builtin_ctz(read_as[i]) : 0;
         for (int number = 0; number < code_arity(reader->code); number++) {
             const bool passes = passes_rounding_on(reader, number, only, facts);
-            read_as[*argument(reader, number)] |= 1U << (reader->code == CODE_CAST ? reader->b : passes ? only : 0);
+            const DType own = reader->code == CODE_CAST                       ? reader->b
+                              : is_offer && tests_sign(reader, number, facts) ? BK_BF16
+                                                                              : 0;
+            read_as[*argument(reader, number)] |= 1U << (passes ? only : own);
         }
         if (is_cast_within_lane(map, reader) && only == reader->b && dtype_size(only) <= 2)
             bypass(map, i, reader->a);
@@ -110,7 +119,7 @@ static void multiply_by_reciprocals(Map *map, const Program *program, const Fact
 void simplify(Map *map, const Program *program, Facts *facts) {
     find_facts(map, program->access.first_came_from, facts);
     drop_idle_casts(map, facts);
-    drop_early_casts(map, facts);
+    drop_early_casts(map, program->access.in_tiles, facts);
     store_casts(map);
     find_facts(map, program->access.first_came_from, facts);
     if (!program->access.generate)

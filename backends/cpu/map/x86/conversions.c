@@ -4,6 +4,7 @@ enum {
     BF16_SHIFT = 16,
     TOP_BYTE_SHIFT = 24,
     BF16_NAN = 0x7fc00000,
+    EXPONENT_BITS = 0x7f800000,
     WORDS_IN_PACK = 4
 };                           // packing works within each 16 bytes
 enum { NAN_FOR_NAN = 0x33 }; // a table for MICRO_FIX_UP
@@ -59,6 +60,14 @@ Ref round_to_half(Micros *micros, Ref value, DType dtype) {
     }
     const Ref rounded = bf16_in_upper_half(micros, value);
     return two(micros, MICRO_AND, rounded, bits_constant(micros, UINT32_MAX << BF16_SHIFT));
+}
+
+// Adding 2^16 times a value's size pushes its low bits out.
+Ref round_factor_to_bf16(Micros *micros, Ref value) {
+    const Ref power = two(micros, MICRO_AND, value, bits_constant(micros, EXPONENT_BITS));
+    const Ref size = two(micros, MICRO_MIN, power, real_constant(micros, 0x1p110)),
+              lever = real_constant(micros, 0x1.8p16);
+    return three(micros, MICRO_NEG_MUL_ADD, size, lever, three(micros, MICRO_MUL_ADD, size, lever, value));
 }
 
 // An f32 past the range of i32 is a multiple of 256, as INT32_MIN is. But past that of i64, it becomes INT64_MAX.

@@ -7,6 +7,8 @@ Ref load_as_real(Micros *micros, uint16_t span, Level level, DType dtype);
 
 // To bf16 or f16, and back.
 Ref round_to_half(Micros *micros, Ref value, DType dtype);
+// In half as many operations. Zero loses its sign, and subnormal numbers and those above 2^111 keep more bits.
+Ref round_factor_to_bf16(Micros *micros, Ref value);
 
 // Integers whose low bytes are those that a store of any value would write.
 Ref wrapping_integers(Micros *micros, Ref value);

@@ -276,6 +276,17 @@ static Ref lower_cast(Lowering *lowering, int position, DType dtype) {
     return (Ref)(dtype == BK_F32 ? value : round_to_half(lowering->micros, value, dtype));
 }
 
+// Whether the value goes only into products, as it is or through an activation.
+static bool is_only_a_factor(const Lowering *lowering, int position) {
+    const Map *map = lowering->run->map;
+    if (!lowering->run->access->feeds_products || lowering->run->lane != BK_F32)
+        return false;
+    const int output = map->operands[map->input_count].value;
+    const Instruction *last = &map->code[output];
+    const bool is_activated = (last->code == CODE_RELU || last->code == CODE_CLIP) && last->a == position;
+    return output == position || (is_activated && lowering->readers[position] == 1);
+}
+
 static Ref lower_member(Lowering *lowering, int position) {
     const Run *run = lowering->run;
     const Instruction *instruction = &lowering->code[position];
@@ -283,6 +294,8 @@ static Ref lower_member(Lowering *lowering, int position) {
     if (code == CODE_LOAD)
         return load_as_real(lowering->micros, run->spans[position], LEVEL_ELEMENT,
                             run->map->operands[instruction->a].dtype);
+    if (code == CODE_CAST && instruction->b == BK_BF16 && is_only_a_factor(lowering, position))
+        return round_factor_to_bf16(lowering->micros, value_of(lowering, instruction->a));
     if (code == CODE_CAST)
         return lower_cast(lowering, instruction->a, instruction->b);
     if (is_elementary(code))
