@@ -5,7 +5,7 @@
 #include "backends/cpu/map/rewrites.h"
 
 // Work is counted in plain operations on one element.
-enum { LEAST_TASK_WORK = 64 << 10 };
+enum { LEAST_TASK_WORK = 32 << 10 };
 
 typedef struct {
     Kernel base;
