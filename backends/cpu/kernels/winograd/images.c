@@ -268,7 +268,7 @@ static void fetch_rows(void *context, const Tile *tile) {
                 tile->channels * size, tile->row_step * pixel);
 }
 
-static void fetch_stream(const Grid *grid, OfferStream stream, Block block, Fetch *fetch) {
+static void fetch_strips(const Grid *grid, OfferStream stream, Block block, Fetch *fetch) {
     for (int64_t tile = block.tiles.first; tile < block.tiles.end && fetch->count < MAX_FETCHES;) {
         const Strip strip = strip_at(grid, tile, block.tiles.end - tile);
         // Only the place's strides count.
@@ -279,12 +279,30 @@ static void fetch_stream(const Grid *grid, OfferStream stream, Block block, Fetc
     }
 }
 
+// From the block's first pixel to its last, or empty if that would take in more than its tiles hold.
+static Range pixels_of(const Grid *grid, Range tiles) {
+    const Strip first = strip_at(grid, tiles.first, 1), last = strip_at(grid, tiles.end - 1, 1);
+    Range pixels = {first.pixel, last.pixel + 1};
+    int64_t held = tiles.end - tiles.first;
+    for (int i = 0; i < AXES; i++) {
+        pixels.first += first.first[i] * grid->axes[i].pitch;
+        pixels.end += (last.end[i] - 1) * grid->axes[i].pitch;
+        held *= grid->axes[i].span;
+    }
+    return pixels.end - pixels.first <= held ? pixels : (Range){0};
+}
+
 static void fetch_image(const Grid *grid, const real *view, const FusionRun *offer, Block block, Fetch *fetch) {
-    const bool is_flat = grid->transform.points[DEPTH] == 1; // in a volume, so many runs cost more than they save
-    for (int i = 0; offer && is_flat && i < offer->stream_count; i++)
-        fetch_stream(grid, offer->streams[i], block, fetch);
-    if (view)
-        fetch_stream(grid, (OfferStream){(const char *)view, sizeof(real)}, block, fetch);
+    const Range pixels = pixels_of(grid, block.tiles);
+    const Tile run = {.row = pixels.first, .rows = pixels.end - pixels.first, 1, block.channel, block.channels};
+    const bool is_flat = grid->transform.points[DEPTH] == 1; // in a volume, an offer's strips cost more than they save
+    for (int i = view ? -1 : 0; i < (offer ? offer->stream_count : 0); i++) {
+        const OfferStream stream = i < 0 ? (OfferStream){(const char *)view, sizeof(real)} : offer->streams[i];
+        if (run.rows > 0)
+            fetch_rows(&(Fetching){fetch, stream, grid->channels}, &run);
+        else if (i < 0 || is_flat)
+            fetch_strips(grid, stream, block, fetch);
+    }
 }
 
 void fetch_source(const Grid *grid, const Source *source, Block block, Fetch *fetch) {
