@@ -49,6 +49,11 @@ typedef struct {
 } Streams;
 
 typedef struct {
+    const char *at;
+    int64_t count, bytes, stride;
+} Runs;
+
+typedef struct {
     int64_t rows, columns, depth;
     const void *a; // step k of row i is at a[a_rows[i] + a_depth[k]], in the microkernel's elements
     const int64_t *a_rows, *a_depth;
@@ -65,6 +70,7 @@ typedef struct {
     // Likewise for what several calls fetch together. This one takes its `share`, from 0 to 1, and moves them on.
     Streams *streams;
     double share;
+    Runs unpacked;            // likewise, weights that the caller packs next
     const real *partial_sums; // or null: a narrow microkernel adds these too. Their rows are GEMM_MAX_WIDTH long
 } Gemm;
 

@@ -12,8 +12,11 @@ typedef struct {
 // What the trickle cannot carry is fetched in bursts: before each tile, every range goes `step` bytes further.
 typedef struct {
     Trickle trickle;
+    bool has_bursts;
     int count;
     Trickle bursts[MAX_STREAMS + 1];
+    Runs runs; // what is left of them
+    int64_t runs_in_burst;
 } Prefetch;
 
 ALWAYS_INLINE void prefetch_trickle(Trickle *trickle) {
@@ -28,6 +31,11 @@ ALWAYS_INLINE void prefetch_burst(Prefetch *prefetch) {
             __builtin_prefetch(at, 0, 2);
         while ((at += CACHE_LINE) < end);
     }
+    Runs *runs = &prefetch->runs;
+    for (int64_t left = MIN(runs->count, prefetch->runs_in_burst); left > 0;
+         left--, runs->count--, runs->at += runs->stride)
+        for (int64_t at = 0; at < runs->bytes; at += CACHE_LINE)
+            __builtin_prefetch(runs->at + at, 0, 2);
 }
 
 static inline void plan_prefetch(const Gemm *gemm, int64_t tiles, int moves_per_turn, Prefetch *prefetch) {
@@ -35,6 +43,10 @@ static inline void plan_prefetch(const Gemm *gemm, int64_t tiles, int moves_per_
     const int count = 1 + (gemm->streams ? gemm->streams->count : 0);
     prefetch->trickle = (Trickle){(const char *)gemm->b, 0};
     prefetch->count = 0;
+    prefetch->runs = gemm->unpacked;
+    prefetch->has_bursts = gemm->unpacked.count > 0;
+    prefetch->runs_in_burst =
+        prefetch->has_bursts ? MIN(divide_up(gemm->unpacked.count, tiles), MOST_BYTES / gemm->unpacked.bytes) : 0;
     if (count == 1 && !gemm->upcoming_bytes)
         return;
     Stream ranges[MAX_STREAMS + 1];
@@ -52,4 +64,5 @@ static inline void plan_prefetch(const Gemm *gemm, int64_t tiles, int moves_per_
     for (const Stream *range = ranges; range < ranges + count; range++)
         if (range->bytes > 0)
             prefetch->bursts[prefetch->count++] = (Trickle){range->at, MIN(MOST_BYTES, divide_up(range->bytes, tiles))};
+    prefetch->has_bursts |= prefetch->count > 0;
 }

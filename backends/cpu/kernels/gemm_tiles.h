@@ -211,7 +211,7 @@ ALWAYS_INLINE void run_tiles(int height, int vectors, Sweep *sweep, int64_t row,
     Cursor at = {sweep, .ahead = sweep->prefetch.trickle.at};
     for (sweep->end_row = end; row < at.sweep->end_row; row += height) {
         HIDE(row);
-        if (RARELY(at.sweep->prefetch.count))
+        if (RARELY(at.sweep->prefetch.has_bursts))
             prefetch_burst(&at.sweep->prefetch);
         TileShape shape = {height, vectors, 0};
         Sums sums;

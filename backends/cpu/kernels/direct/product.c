@@ -45,9 +45,9 @@ typedef struct {
     real *late_panel;
     const real *scaled; // the block's rows for a paired product, if they are fit for one
     int64_t slot;
-    const real *next_weights; // of the panel that follows, if they are worth fetching ahead
-    Streams *streams;         // for the next block
-    double share;             // of them, for each step of the depth
+    const Panel *next_panel; // if its weights are worth fetching ahead
+    Streams *streams;        // for the next block
+    double share;            // of them, for each step of the depth
 } Visit;
 
 // For the epilogue. Otherwise scratch memory holds at most the partial sums of one panel.
@@ -76,6 +76,29 @@ static GemmFinish finish_of(const Run *run, const Visit *visit, int64_t target_o
                         .offset = bias};
 }
 
+static int64_t piece_depth(const ProductPlan *plan, const Phase *phase) {
+    const int64_t pieces = divide_up(phase->depth, MAX_DEPTH),
+                  unit = MAX(LANES, plan->paired ? PAIRED_TURN : GEMM_UNROLL);
+    return pieces > 1 ? round_up(divide_up(phase->depth, pieces), unit) : phase->depth;
+}
+
+// The piece that follows the steps before `begin`: in this phase, the next, or the next panel.
+static Runs next_to_pack(const Run *run, const Visit *visit, const Phase *phase, int64_t begin) {
+    const ProductPlan *plan = &run->product->plan;
+    const Panel *panel = &visit->panel;
+    if (!visit->next_panel)
+        return (Runs){0};
+    if (begin == phase->depth) {
+        begin = 0;
+        if (++phase == plan->gather.phases + plan->gather.phase_count) {
+            phase = plan->gather.phases;
+            panel = visit->next_panel;
+        }
+    }
+    return weights_to_pack(plan, panel, phase, begin, MIN(phase->depth, begin + piece_depth(plan, phase)),
+                           run->weights);
+}
+
 // Points the product at the weights for the steps from `begin` on of a phase's depth.
 static void find_weights(const Run *run, const Visit *visit, const Phase *phase, int64_t begin, Gemm *gemm) {
     const ProductPlan *plan = &run->product->plan;
@@ -85,10 +108,11 @@ static void find_weights(const Run *run, const Visit *visit, const Phase *phase,
     if (run->packed) {
         const int64_t step = phase->depth_before + begin, left = packed_depth(plan) - step - gemm->depth;
         gemm->b = run->packed + panel->offset + step * panel->row;
-        gemm->upcoming = left ? gemm->b + gemm->depth * panel->row : visit->next_weights;
+        gemm->upcoming = left ? gemm->b + gemm->depth * panel->row
+                              : run->packed + (visit->next_panel ? visit->next_panel->offset : 0);
         const int64_t next_depth = plan->gather.options.clipped ? gemm->depth : left ? left : packed_depth(plan);
         const int64_t steps = MIN(MAX_DEPTH, next_depth);
-        gemm->upcoming_bytes = visit->next_weights ? steps * panel->row * (int64_t)sizeof(real) : 0;
+        gemm->upcoming_bytes = visit->next_panel ? steps * panel->row * (int64_t)sizeof(real) : 0;
     } else if (plan->weight_type == REAL_DTYPE && problem->taps == 1 && problem->weight_strides.target_channel == 1 &&
                !is_lanewise(&plan->gather.options) && panel->columns == panel->row &&
                gemm->rows <= 2 * (int64_t)GEMM_MAX_HEIGHT) {
@@ -97,6 +121,7 @@ static void find_weights(const Run *run, const Visit *visit, const Phase *phase,
     } else {
         pack_weights(plan, panel, phase, begin, begin + gemm->depth, run->weights, visit->late_panel);
         gemm->b = visit->late_panel;
+        gemm->unpacked = next_to_pack(run, visit, phase, begin + gemm->depth);
     }
 }
 
@@ -129,10 +154,7 @@ static void multiply_phase(const Run *run, const Visit *visit, const Phase *phas
     const bool finishes = !plan->gather.options.clipped || phase + 1 == plan->gather.phases + plan->gather.phase_count;
     if (gemm.rows <= 0)
         return;
-    const int64_t pieces = divide_up(phase->depth, MAX_DEPTH);
-    const int64_t depth =
-        pieces > 1 ? round_up(divide_up(phase->depth, pieces), MAX(LANES, plan->paired ? PAIRED_TURN : GEMM_UNROLL))
-                   : phase->depth;
+    const int64_t depth = piece_depth(plan, phase);
     int64_t begin = 0;
     do {
         gemm.depth = MIN(depth, phase->depth - begin);
@@ -266,9 +288,9 @@ static void run_task(void *context, int64_t index, int worker) {
             if (pairs_steps(plan) && panel == first)
                 scale_source(run, &visit, (real *)(scratch + product->scaled_at));
             const bool leaves_span = next_span_follows && block + 1 == end_block && panel + 1 == end;
-            const bool fetch_ahead = run->packed && (block == first_block || !weights_stay || leaves_span);
+            const bool fetch_ahead = block == first_block || !weights_stay || leaves_span;
             const int64_t next = panel + 1 < end || leaves_span ? panel + 1 : first;
-            visit.next_weights = fetch_ahead ? run->packed + product->panels[next].offset : NULL;
+            visit.next_panel = fetch_ahead ? &product->panels[next] : NULL;
             visit_panel(run, &visit, sums_wait_in_scratch(product) ? sums + unfinished : sums);
             unfinished += visit.panel.columns;
             if (finishes_later &&

@@ -7,6 +7,7 @@
 #define plan_product VARIANT(plan_product)
 #define product_new VARIANT(product_new)
 #define pack_weights VARIANT(pack_weights)
+#define weights_to_pack VARIANT(weights_to_pack)
 #define pack_all_weights VARIANT(pack_all_weights)
 #define packs_every_weight VARIANT(packs_every_weight)
 #define unpack_all_weights VARIANT(unpack_all_weights)
@@ -80,6 +81,10 @@ static inline Panel panel_at(const ProductPlan *plan, int64_t index) {
 // The steps from `begin` to `end` of a phase's depth.
 void pack_weights(const ProductPlan *plan, const Panel *panel, const Phase *phase, int64_t begin, int64_t end,
                   const void *weights, real *to);
+
+// Where pack_weights will read the first of those steps, as far as they lie evenly spaced.
+Runs weights_to_pack(const ProductPlan *plan, const Panel *panel, const Phase *phase, int64_t begin, int64_t end,
+                     const void *weights);
 
 // With a zero point, the panels are followed by what it adds to each channel's sum, negated.
 static inline int64_t correction_count(const ProductPlan *plan) {

@@ -61,9 +61,16 @@ static void pack_words(const ProductPlan *plan, const Panel *panel, const Phase 
             gemm_pack_panel(to, from.at, count, panel->columns, 1, across / group);
             continue;
         }
-        count = 1;
-        vec_store(to + panel->row - LANES, (vec){0});
-        interleave_words(to, panel->columns, group, from, across, along, (int)MIN(group, channels - channel));
+        count = lies_in_words ? 1 : MIN(end - k, steps - k % steps);
+        for (int64_t i = 0; i < count; i++) {
+            const Elements step = elements_from(from, i * group * along);
+            for (int part = 0; across == 1 && part < group; part++)
+                fetch_later_run(elements_from(step, part * along).at, divide_up(panel->columns * size, sizeof(real)),
+                                along * size / (int64_t)sizeof(real));
+            vec_store(to + (i + 1) * panel->row - LANES, (vec){0});
+            interleave_words(to + i * panel->row, panel->columns, group, step, across, along,
+                             (int)MIN(group, channels - channel - i * group));
+        }
     }
 }
 
@@ -78,6 +85,23 @@ void pack_weights(const ProductPlan *plan, const Panel *panel, const Phase *phas
         pack_for_dots(problem, panel, phase, begin, end, weights, to);
     else
         pack_rows(plan, panel, phase, begin, end, weights, to);
+}
+
+Runs weights_to_pack(const ProductPlan *plan, const Panel *panel, const Phase *phase, int64_t begin, int64_t end,
+                     const void *weights) {
+    const Problem *problem = &plan->gather.problem;
+    const int64_t lanes = plan->gather.options.lanes, steps = divide_up(problem->source_channels, lanes);
+    const int64_t along = problem->weight_strides.source_channel, across = problem->weight_strides.target_channel;
+    if (begin >= end || is_lanewise(&plan->gather.options) || (along != 1 && across != 1))
+        return (Runs){0};
+    const int64_t size = dtype_size(plan->weight_type), channel = begin % steps * lanes;
+    const bool is_unbroken =
+        phase->tap_count == problem->taps && problem->weight_strides.tap == problem->source_channels * along;
+    const int64_t channels = MIN((end - begin) * lanes, is_unbroken ? INT64_MAX : problem->source_channels - channel);
+    const char *first = (const char *)weights +
+                        weight_offset(problem, panel->group, phase->taps[begin / steps], channel, panel->column) * size;
+    return along == 1 ? (Runs){first, panel->columns, channels * size, across * size}
+                      : (Runs){first, channels, panel->columns * size, along * size};
 }
 
 typedef struct {

@@ -92,7 +92,7 @@ ALWAYS_INLINE void run_tiles(int height, int vectors, Pairing *pairing, int64_t 
     for (pairing->sweep.end_row = end; row < pairing->sweep.end_row; row += height, pairing->a += pairing->tile_count) {
         HIDE(row);
         HIDE(pairing);
-        if (RARELY(pairing->sweep.prefetch.count))
+        if (RARELY(pairing->sweep.prefetch.has_bursts))
             prefetch_burst(&pairing->sweep.prefetch);
         TileShape shape = {height, vectors, 0};
         Sums sums;
