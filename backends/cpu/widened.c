@@ -62,13 +62,18 @@ Job widened_job(const Job *job) {
     return wide;
 }
 
-double widening_cycles(const Job *job) {
+double copying_cycles(const Job *job, int view) {
     const double cycles_per_element = 0.4;
-    int64_t count = 0;
+    return is_copied(job, view)
+               ? cycles_per_element * (double)view_elements(&job->views[view]) / MAX(job->modes.threads, 1)
+               : 0;
+}
+
+double widening_cycles(const Job *job) {
+    double cycles = 0;
     for (int i = 0; i < job->view_count; i++)
-        if (is_copied(job, i) && i != packed_input(job))
-            count += shape_product(job->views[i].shape, job->views[i].rank);
-    return cycles_per_element * (double)count / MAX(job->modes.threads, 1);
+        cycles += i == packed_input(job) ? 0 : copying_cycles(job, i);
+    return cycles;
 }
 
 static float *wide_origin(const Copy *copy, const void *memory) {

@@ -12,3 +12,4 @@ bk_error *prepare_with_wide_result(const Job *job, Prepare inner, Kernel **kerne
 // What the f32 kernels are given, and what the conversions around them cost.
 Job widened_job(const Job *job);
 double widening_cycles(const Job *job);
+double copying_cycles(const Job *job, int view); // one view's part of those

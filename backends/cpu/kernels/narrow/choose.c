@@ -30,6 +30,11 @@ static double cycles_in_f32(const Job *job) {
     return (job->kind == JOB_MATMUL ? direct : winograd_cycles(&wide, direct)) + widening_cycles(job);
 }
 
+// A weight gradient's sums are converted afterwards, as they are in f32.
+static double cycles_in_words(const Job *job, const Microkernel *microkernel) {
+    return direct_cycles(job, microkernel) + (job->kind == JOB_CONV_WEIGHT_GRAD ? copying_cycles(job, 2) : 0);
+}
+
 // AMX only where it is expected to beat the vector microkernel.
 static const Microkernel *choose_microkernel(const Job *job) {
     const Microkernel *best = microkernel_for(job->views[0].dtype),
@@ -45,7 +50,7 @@ bk_error *prepare_narrow(const Job *job, Kernel **kernel) {
     if (job->kind == JOB_ATTENTION || job->kind == JOB_ATTENTION_GRAD)
         return (job->kind == JOB_ATTENTION ? prepare_attention : prepare_attention_grad)(job, kernel);
     const Microkernel *narrow = has_dense_products(job) ? choose_microkernel(job) : NULL;
-    const bool takes_words = narrow && (narrow->sums == BK_I32 || direct_cycles(job, narrow) <= cycles_in_f32(job));
+    const bool takes_words = narrow && (narrow->sums == BK_I32 || cycles_in_words(job, narrow) <= cycles_in_f32(job));
     if (spread_stride(job) && (!takes_words || job->kind != JOB_CONV || job->views[2].dtype == narrow->sums))
         return NULL; // only these products keep their sums apart from the view
     if (takes_words)
