@@ -160,6 +160,7 @@ static bool can_pair(const Job *job, const Problem *problem) {
 }
 
 static void try_pairs(const Job *job, const Problem *problem, GatherOptions options, ProductPlan *best) {
+    enum { MOST_SCALED_BYTES = 640 << 10 };
     if (job->modes.winograd == WHEREVER_POSSIBLE)
         best->cycles = 0;
     else if (!job->modes.winograd || !(cpu_extensions() & EXTENSION_SPARE_ADDERS))
@@ -168,7 +169,9 @@ static void try_pairs(const Job *job, const Problem *problem, GatherOptions opti
     plan.paired = true;
     for (Cut cut = {0}; gather_next_cut(&plan.gather, MAX(1, job->modes.threads), &cut);) {
         gather_shape(&plan.gather, cut);
-        try_width(job, &plan, PAIRED_WIDTH, best);
+        // Every panel reads the scaled rows again.
+        if (plan.gather.block_rows * packed_depth(&plan) * (int64_t)sizeof(real) <= MOST_SCALED_BYTES || !best->cycles)
+            try_width(job, &plan, PAIRED_WIDTH, best);
     }
 }
 

@@ -99,7 +99,7 @@ bool scale_rows(const Gemm *source, Balanced weights, real *to) {
 }
 
 double scaling_cycles(int64_t rows, int64_t depth) {
-    enum { ROW_CYCLES = 10, VECTOR_CYCLES = 5 };
+    enum { ROW_CYCLES = 10, VECTOR_CYCLES = 7 };
     return (double)(rows * (ROW_CYCLES + VECTOR_CYCLES * divide_up(depth, LANES)));
 }
 #endif

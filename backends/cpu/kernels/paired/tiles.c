@@ -151,8 +151,7 @@ void paired_panel(const Gemm *gemm, const real *scaled, Balanced weights, int64_
 double paired_cycles(int64_t rows, int64_t columns, int64_t depth) {
     const double paired_share = 0.78; // of the time that plain steps take, as measured on Zen 5
     const double vectors = (double)divide_up(columns, LANES), turns = (double)(depth & -PAIRED_TURN);
-    const bool is_full =
-        vectors == PAIRED_VECTORS && rows >= 2 * (int64_t)PAIRED_HEIGHT; // smaller tiles wait for loads
+    const bool is_full = vectors == PAIRED_VECTORS && rows >= 4 * (int64_t)PAIRED_HEIGHT; // less waits for its weights
     const double saved = is_full ? (1 - paired_share) * turns / (double)depth : 0;
     return gemm_cycles(rows, columns, depth) * (1 - saved) + (double)rows * vectors;
 }

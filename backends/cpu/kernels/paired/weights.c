@@ -83,7 +83,9 @@ static bool is_fit(Strip strip, Balanced weights, vec scale) {
     for (int64_t k = 0; k < weights.depth; k++) {
         const vec weight = vec_load(strip.values + k * strip.stride);
         const vec value = balanced_step(strip, k, scales, invert_power(scale));
-        unfit |= value * scale * scales[k] != weight; // not finite, or it would not come back whole
+        const vec restored = value * scale * scales[k];
+        // As bits too, since a host may have subnormal numbers count as zero.
+        unfit |= (restored != weight) | ((vec_mask)restored != (vec_mask)weight);
         if (scales[k] > LEAST_SCALE) {
             unfit |= is_live & (weight == 0);
             small -= size_of(value) < SMALL_WEIGHT;
