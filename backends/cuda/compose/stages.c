@@ -29,10 +29,7 @@ bk_error *sequence_add_copy(Gpu *gpu, const Job *job, Kernel *sequence, const in
 
 // The map kernel expects dense axes to be merged, but an epilogue always has two.
 static void merge_axes(Map *map) {
-    bool dense = true;
-    for (int i = 0; i < map_operand_count(map); i++)
-        dense &= map->operands[i].strides[0] == map->operands[i].strides[1] * map->shape[1];
-    if (!dense && map->shape[1] > 1)
+    if (map->shape[1] > 1 && !axes_merge(map, 0, 1))
         return;
     for (int i = 0; i < map_operand_count(map) && map->shape[1] > 1; i++)
         map->operands[i].strides[0] = map->operands[i].strides[1];
