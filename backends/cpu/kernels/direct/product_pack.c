@@ -44,6 +44,21 @@ static void pack_rows(const ProductPlan *plan, const Panel *panel, const Phase *
     }
 }
 
+// `count` steps of one tap, which has `channels` source channels left.
+static void interleave_steps(const ProductPlan *plan, const Panel *panel, Elements from, int64_t count,
+                             int64_t channels, real *to) {
+    const int group = microkernel_of(plan)->group;
+    const int64_t along = plan->gather.problem.weight_strides.source_channel,
+                  across = plan->gather.problem.weight_strides.target_channel;
+    const int64_t in_real = (int64_t)sizeof(real) / from.size;
+    for (; count > 0; count--, channels -= group, to += panel->row, from = elements_from(from, group * along)) {
+        for (int part = 0; across == 1 && part < group; part++)
+            fetch_later_run(elements_from(from, part * along).at, divide_up(panel->columns, in_real), along / in_real);
+        vec_store(to + panel->row - LANES, (vec){0});
+        interleave_words(to, panel->columns, group, from, across, along, (int)MIN(group, channels));
+    }
+}
+
 static void pack_words(const ProductPlan *plan, const Panel *panel, const Phase *phase, int64_t begin, int64_t end,
                        const void *weights, real *to) {
     const Problem *problem = &plan->gather.problem;
@@ -62,15 +77,7 @@ static void pack_words(const ProductPlan *plan, const Panel *panel, const Phase 
             continue;
         }
         count = lies_in_words ? 1 : MIN(end - k, steps - k % steps);
-        for (int64_t i = 0; i < count; i++) {
-            const Elements step = elements_from(from, i * group * along);
-            for (int part = 0; across == 1 && part < group; part++)
-                fetch_later_run(elements_from(step, part * along).at, divide_up(panel->columns * size, sizeof(real)),
-                                along * size / (int64_t)sizeof(real));
-            vec_store(to + (i + 1) * panel->row - LANES, (vec){0});
-            interleave_words(to + i * panel->row, panel->columns, group, step, across, along,
-                             (int)MIN(group, channels - channel - i * group));
-        }
+        interleave_steps(plan, panel, from, count, channels - channel, to);
     }
 }
 
