@@ -5,14 +5,11 @@
 
 // `dtype` is constant once inlined, in this whole file.
 ALWAYS_INLINE const char *element_at(const void *from, int64_t offset, DType dtype) {
-    return (const char *)from + offset * (dtype == REAL_DTYPE ? (int64_t)sizeof(real) : 2);
+    return (const char *)from + offset * dtype_size(dtype);
 }
 
 ALWAYS_INLINE vec load_reals(const void *from, int64_t offset, int count, DType dtype) {
-    if (dtype != REAL_DTYPE)
-        return load_as(REAL_DTYPE, element_at(from, offset, dtype), count, dtype);
-    return __builtin_constant_p(count) && count == LANES ? vec_load((const real *)from + offset)
-                                                         : vec_load_first((const real *)from + offset, count);
+    return load_as(REAL_DTYPE, element_at(from, offset, dtype), count, dtype);
 }
 
 // Writes `written` values to each row of `to`: those past `rows` are zeros.
@@ -58,7 +55,7 @@ void transpose_block(real *to, int64_t to_stride, const real *from, int64_t from
 ALWAYS_INLINE void pack_panel(real *panel, const void *from, int64_t depth, int64_t columns, int64_t depth_stride,
                               int64_t column_stride, DType dtype) {
     const int64_t width = round_up(columns, LANES), whole = columns / LANES * LANES;
-    const int64_t in_real = dtype == REAL_DTYPE ? 1 : 2;
+    const int64_t in_real = (int64_t)sizeof(real) / dtype_size(dtype);
     if (column_stride == 1) {
         for (int64_t k = 0; k < depth; k++, panel += width, from = element_at(from, depth_stride, dtype)) {
             if (k + RUNS_AHEAD < depth)

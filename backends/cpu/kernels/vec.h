@@ -53,6 +53,7 @@ typedef real unaligned_vec __attribute__((vector_size(VEC_BYTES), aligned(sizeof
 ALWAYS_INLINE vec vec_load(const real *from) { return *(const unaligned_vec *)from; }
 ALWAYS_INLINE void vec_store(real *to, vec value) { *(unaligned_vec *)to = value; }
 ALWAYS_INLINE vec vec_splat(real value) { return value - (vec){0}; }
+ALWAYS_INLINE vec vec_abs(vec x) { return (vec)((vec_mask)x & ~(vec_mask)vec_splat((real)-0.0)); }
 
 ALWAYS_INLINE vec vec_select(vec_mask mask, vec yes, vec no) {
     return (vec)((mask & (vec_mask)yes) | (~mask & (vec_mask)no));

@@ -29,8 +29,6 @@ enum { FRACTION_BITS = 23, EXPONENT_BIAS = 127, LOG_TERMS = 5 };
 // Adding this rounds a small number to a whole one, which the sum's low bits then hold.
 #define ROUNDER ((real)((real_bits)3 << (FRACTION_BITS - 1)))
 
-ALWAYS_INLINE vec vec_abs(vec x) { return (vec)((vec_mask)x & ~(vec_mask)vec_splat((real)-0.0)); }
-
 ALWAYS_INLINE vec vec_with_sign_of(vec magnitude, vec x) {
     return (vec)((vec_mask)vec_abs(magnitude) | ((vec_mask)x & (vec_mask)vec_splat((real)-0.0)));
 }

@@ -16,8 +16,6 @@
 #define MOST_SMALL_SHARE 0.25F
 #define SMALL_WEIGHT 0x1p-6F
 
-ALWAYS_INLINE vec size_of(vec value) { return (vec)((vec_mask)value & INT32_MAX); }
-
 // One vector of columns.
 typedef struct {
     real *values;
@@ -38,7 +36,7 @@ static vec usable_scale(vec size) {
 static vec mean_size(Strip strip, int64_t depth) {
     vec sum = {0};
     for (int64_t k = 0; k < depth; k++)
-        sum += size_of(vec_load(strip.values + k * strip.stride));
+        sum += vec_abs(vec_load(strip.values + k * strip.stride));
     return sum / (real)depth;
 }
 
@@ -52,7 +50,7 @@ static void find_step_scales(Balanced weights) {
         for (int64_t first = 0; first < weights.depth; first += LANES) {
             vec sizes[LANES];
             UNROLLED for (int64_t k = first; k < first + LANES; k++) sizes[k - first] =
-                k < weights.depth ? size_of(vec_load(strip.values + k * strip.stride)) * inverse : (vec){0};
+                k < weights.depth ? vec_abs(vec_load(strip.values + k * strip.stride)) * inverse : (vec){0};
             vec_store(scales + first, vec_load(scales + first) + reduce_lanes(sizes, false));
         }
     }
@@ -88,7 +86,7 @@ static bool is_fit(Strip strip, Balanced weights, vec scale) {
         unfit |= (restored != weight) | ((vec_mask)restored != (vec_mask)weight);
         if (scales[k] > LEAST_SCALE) {
             unfit |= is_live & (weight == 0);
-            small -= size_of(value) < SMALL_WEIGHT;
+            small -= vec_abs(value) < SMALL_WEIGHT;
             live_steps++;
         }
     }

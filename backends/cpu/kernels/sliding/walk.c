@@ -100,7 +100,7 @@ static void add_ahead(Line *line, OfferStream stream, int64_t offset) {
 static void look_ahead(const Patch *patch, int view, int offer, int64_t pixel, Line *line) {
     const int64_t offset = pixel * patch->channels;
     const FusionRun *run = patch->run->offers[offer];
-    if (!run || (offer == EPILOGUE && !patch->run->walk->converts_target))
+    if (!run || offer == EPILOGUE)
         add_ahead(line, (OfferStream){patch->run->launch->args[view].pointer, sizeof(real)}, offset);
     for (int i = 0; run && i < run->stream_count; i++)
         add_ahead(line, run->streams[i], offset);

@@ -25,7 +25,7 @@ typedef struct {
 
 ALWAYS_INLINE bool exceeds(const real *pixel, int64_t channels, vec least) {
     for (int64_t channel = 0; channel < channels; channel += LANES)
-        if (any_lane(magnitude(vec_load_some(pixel + channel, (int)MIN(LANES, channels - channel))) > least))
+        if (any_lane(vec_abs(vec_load_some(pixel + channel, (int)MIN(LANES, channels - channel))) > least))
             return true;
     return false;
 }
@@ -202,8 +202,8 @@ void mark_cancelled(const Transform *transform, Points sums, Filters filters, Ma
                 if (v >= vectors)
                     break;
                 const vec value = vec_load_some(from + v * LANES, (int)MIN(LANES, filters.channels - v * LANES));
-                in_channels[v] -= magnitude(value) < peaks[row][v] * channels.ratio;
-                in_row += count_lanes(magnitude(value) < peaks[row][v] * rows.ratio);
+                in_channels[v] -= vec_abs(value) < peaks[row][v] * channels.ratio;
+                in_row += count_lanes(vec_abs(value) < peaks[row][v] * rows.ratio);
             }
             if ((real)in_row > row_limits[row])
                 set_mark(rows.marks + row * taps + tap);

@@ -110,15 +110,13 @@ ALWAYS_INLINE void vec_store_some(real *to, vec value, int count) {
         vec_store_first(to, value, count);
 }
 
-ALWAYS_INLINE vec magnitude(vec value) { return (vec)((vec_mask)value & ~(vec_mask)(-(vec){0})); }
-
 // May drop a NaN, which the check of the results finds.
 ALWAYS_INLINE vec raise_peak(vec peak, vec value) {
 #ifdef __AVX512F__
     enum { LARGER_MAGNITUDE = 11 };
     return INTRINSIC(_mm512_range)(peak, value, LARGER_MAGNITUDE);
 #else
-    return vec_at_least(magnitude(value), peak);
+    return vec_at_least(vec_abs(value), peak);
 #endif
 }
 
