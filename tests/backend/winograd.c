@@ -9,7 +9,7 @@ static const JobKind kinds[] = {JOB_CONV, JOB_CONV_DATA_GRAD, JOB_CONV_WEIGHT_GR
 static const char *const kind_names[] = {"convolution", "data gradient", "weight gradient"};
 
 // The bounds of docs/winograd.md: for any one element, and for the root mean square.
-static double largest_error(DType dtype) { return dtype == BK_F64 ? 2e-13 : 1e-4; }
+static double largest_error(DType dtype) { return dtype == BK_F64 ? 2e-13 : dtype == BK_F32 ? 1e-4 : 0x1p-7; }
 static double mean_error(DType dtype) { return dtype == BK_F64 ? 2e-14 : 1e-5; }
 
 static Job winograd_job(JobKind kind, DType dtype, const Geometry *geometry) {
@@ -24,12 +24,23 @@ static bool is_winograd(const Trial *trial) {
     return trial->kernel && strstr(trial->kernel->algorithm, "winograd") == trial->kernel->algorithm;
 }
 
+// Counts, by their points, the axes of the tiles in a name such as "winograd F(8x4, 3x3)".
+static int lines_met[13];
+
+static void count_lines(const Trial *trial) {
+    const char *tiles = strchr(trial->kernel->algorithm, '('), *taps = strchr(tiles, ',') + 1;
+    for (; *tiles != ','; tiles += 2, taps += 2)
+        lines_met[tiles[1] - '0' + taps[1] - '0' - 1]++;
+}
+
 static bool note_failure(const Trial *trial, const Geometry *geometry, bool passed) {
     const Job *job = &trial->job;
+    if (is_winograd(trial))
+        count_lines(trial);
     if (!passed) {
-        TAP_NOTE("%s: kind %d, %d threads, constant %d, batch %" PRId64 ", %" PRId64 " to %" PRId64 " channels",
-                 trial_algorithm(trial), job->kind, job->modes.threads, job->constant_weights, geometry->batch,
-                 geometry->inputs, geometry->outputs);
+        TAP_NOTE("%s: kind %d in %s, %d threads, constant %d, batch %" PRId64 ", %" PRId64 " to %" PRId64 " channels",
+                 trial_algorithm(trial), job->kind, dtype_name(job->views[0].dtype), job->modes.threads,
+                 job->constant_weights, geometry->batch, geometry->inputs, geometry->outputs);
         const int rank = geometry->rank;
         TAP_NOTE("extent %s, size %s, stride %s, dilation %s, padding %s", LIST_TEXT(geometry->extent, rank),
                  LIST_TEXT(geometry->size, rank), LIST_TEXT(geometry->stride, rank),
@@ -47,9 +58,9 @@ static bool passes(Trial *trial, const Geometry *geometry) {
 
 // ---- Geometry ----
 
-typedef enum { PLAIN, UNPADDED, DILATED, STRIDED, LARGE_FILTER, MANY_CHANNELS, MANY_TILES, STYLES } Style;
-static const char *const style_names[] = {"small filters", "no padding",    "dilation",  "strides",
-                                          "large filters", "many channels", "many tiles"};
+typedef enum { PLAIN, UNPADDED, DILATED, STRIDED, LARGE_FILTER, MANY_CHANNELS, MANY_TILES, LONG_LINES, STYLES } Style;
+static const char *const style_names[] = {"small filters", "no padding",    "dilation",   "strides",
+                                          "large filters", "many channels", "many tiles", "room for long tiles"};
 
 static void draw_axis(Geometry *geometry, int axis, Style style) {
     const int rank = geometry->rank;
@@ -74,7 +85,22 @@ static void draw_axis(Geometry *geometry, int axis, Style style) {
     geometry->extent[axis] = random_int(shortest, MAX(shortest, longest));
 }
 
+// Whole tiles of 7 or 8 save the most, and the fewer the taps, the more channels it takes to repay their transforms.
+static Geometry draw_for_long_lines(void) {
+    const int64_t size = PICK(3, 3, 4, 5, 5, 6, 7);
+    Geometry geometry = {2, random_int(1, 2), size < 5 ? PICK(32, 40) : PICK(16, 20),
+                         size < 5 ? PICK(32, 47) : PICK(16, 30)};
+    for (int axis = 0; axis < 2; axis++) {
+        geometry.size[axis] = size;
+        geometry.pad[axis] = PICK(0, size / 2);
+        geometry.extent[axis] = PICK(7, 8, 14, 16, 23) + size - 1 - 2 * geometry.pad[axis];
+    }
+    return geometry;
+}
+
 static Geometry draw_geometry(Style style) {
+    if (style == LONG_LINES)
+        return draw_for_long_lines();
     for (;;) {
         const int64_t most = style == MANY_CHANNELS ? 200 : style == MANY_TILES ? 20 : 50;
         Geometry geometry = {(int)random_int(1, 3), random_int(1, 3), random_int(1, most), random_int(1, most)};
@@ -92,11 +118,14 @@ static Geometry draw_geometry(Style style) {
     }
 }
 
+// In turn f32, the given type, and bf16, whose tiles may be longer.
+static DType type_of_draw(int draw, DType rare) { return draw % 5 == 4 ? rare : draw % 5 % 2 ? BK_BF16 : BK_F32; }
+
 static void check_geometry(int direction, Style style, int count) {
     bool passed = true;
     for (int i = 0; i < count; i++) {
         const Geometry geometry = draw_geometry(style);
-        Job job = winograd_job(kinds[direction], i % 3 == 2 ? BK_F64 : BK_F32, &geometry);
+        Job job = winograd_job(kinds[direction], style == LONG_LINES ? BK_BF16 : type_of_draw(i, BK_F64), &geometry);
         View *x = &job.views[job.kind == JOB_CONV ? 0 : 1];
         if (job.kind != JOB_CONV_DATA_GRAD && geometry.inputs <= FEW_CHANNELS && random_int(0, 1))
             *x = dense_view(x->dtype, x->rank, x->shape);
@@ -137,10 +166,13 @@ static Patch draw_patch(const View *view, int64_t longest, double inside, double
     return patch;
 }
 
-typedef enum { HOT_PIXEL, HOT_VALUE, HOLE, ISLAND, QUIET_PART, PATTERNS } Pattern;
-static const char *const pattern_names[] = {"a hot pixel", "one hot value", "a hole", "an island", "a quiet part"};
+typedef enum { HOT_PIXEL, HOT_VALUE, HOLE, ISLAND, QUIET_PART, SOFTER_PART, PATTERNS } Pattern;
+static const char *const pattern_names[] = {"a hot pixel", "one hot value", "a hole",
+                                            "an island",   "a quiet part",  "a part that is nearly even"};
 
 static Patch draw_pattern(const View *view, Pattern pattern) {
+    if (pattern == SOFTER_PART) // around what the guards let pass in bf16
+        return draw_patch(view, 20, 1 / (double)PICK(20, 30, 100, 150, 500, 800, 3000), 1);
     if (pattern >= HOLE)
         return draw_patch(view, pattern == ISLAND ? 3 : 20,
                           pattern == HOLE     ? 0
@@ -174,7 +206,7 @@ static void make_uneven(Trial *trial, Pattern pattern) {
             arg ? (patch.end[axis] - 1 + pad) / stride + 1 : (patch.end[axis] - 1) * stride - pad + reach + 1;
     }
     patch.channel = -1;
-    patch.inside = pattern == HOLE || pattern == QUIET_PART;
+    patch.inside = pattern == HOLE || pattern >= QUIET_PART;
     patch.outside = !patch.inside;
     apply_patch(trial, !arg, &patch);
 }
@@ -216,7 +248,7 @@ static void check_uneven_values(int direction, Pattern pattern, int count) {
     double worst = 0;
     for (int i = 0; i < count; i++) {
         const Geometry geometry = draw_geometry((Style)(i % STYLES));
-        const DType dtype = i % 4 == 3 ? BK_F64 : BK_F32;
+        const DType dtype = pattern == SOFTER_PART ? BK_BF16 : type_of_draw(i, BK_F64);
         const Job job = winograd_job(kinds[direction], dtype, &geometry);
         Trial *trial = trial_new(&job);
         make_uneven(trial, pattern);
@@ -234,13 +266,14 @@ static void check_border_of_weight_gradient(int count) {
     bool passed = true;
     for (int i = 0; i < count; i++) {
         const Geometry geometry = draw_geometry((Style)(i % STYLES));
-        const Job job = winograd_job(JOB_CONV_WEIGHT_GRAD, BK_F32, &geometry);
+        const DType dtype = type_of_draw(i, BK_F32);
+        const Job job = winograd_job(JOB_CONV_WEIGHT_GRAD, dtype, &geometry);
         Trial *trial = trial_new(&job);
         trial_fill(trial, 0, 0.5, 1);
         trial_fill(trial, 1, 0.5, 1);
         const Patch border = {.end = {0, 0, 1, INT64_MAX, INT64_MAX}, .channel = i % 4 < 2 ? -1 : 0, .inside = 1};
         apply_patch(trial, i % 2, &border);
-        passed &= note_failure(trial, &geometry, local_error(trial, &geometry) < largest_error(BK_F32));
+        passed &= note_failure(trial, &geometry, local_error(trial, &geometry) < largest_error(dtype));
         trial_free(trial);
     }
     tap_ok(passed, "a weight gradient's taps that meet only zeros are 0");
@@ -310,11 +343,12 @@ static void check_offers_with_holes(int direction, int count) {
     bool passed = true;
     for (int i = 0; i < count; i++) {
         const Geometry geometry = draw_geometry((Style)(i % STYLES));
-        Job job = winograd_job(kinds[direction], BK_F32, &geometry);
+        Job job = winograd_job(kinds[direction], type_of_draw(i, BK_F32), &geometry);
         const Map epilogue = make_offer(&job.views[2], (Form)(i % FORMS), true);
         Map prologue = test_offer(&job.views[0]);
-        const int x = test_input(&prologue, OPERAND_MEMORY, BK_F32, NULL);
-        test_output(&prologue, test_code(&prologue, CODE_RELU, x, 0, 0), BK_F32, REDUCE_NONE, NULL);
+        const DType dtype = job.views[0].dtype;
+        const int x = test_input(&prologue, OPERAND_MEMORY, dtype, NULL);
+        test_output(&prologue, test_code(&prologue, CODE_RELU, x, 0, 0), dtype, REDUCE_NONE, NULL);
         job.prologues[0] = i % 2 ? &prologue : NULL;
         job.epilogue = job.kind != JOB_CONV_WEIGHT_GRAD ? &epilogue : NULL;
         Trial *trial = trial_new(&job);
@@ -333,12 +367,12 @@ static void check_spoilt_inputs(int direction, int count) {
     bool passed = true;
     for (int i = 0; i < count; i++) {
         const Geometry geometry = draw_geometry((Style)(i % MANY_CHANNELS));
-        Job job = winograd_job(kinds[direction], BK_F32, &geometry);
+        Job job = winograd_job(kinds[direction], type_of_draw(i, BK_F32), &geometry);
         const Map activation = make_offer(&job.views[2], CLIPPED, true); // which would turn -infinity into 0
         job.epilogue = i % 2 && job.kind != JOB_CONV_WEIGHT_GRAD ? &activation : NULL;
         Trial *trial = trial_new(&job);
         const Buffer *buffer = &trial->buffers[job.kind == JOB_CONV_WEIGHT_GRAD];
-        store_float(buffer->values, BK_F32, random_int(0, buffer->count - 1), spoilers[i % 3]);
+        store_float(buffer->values, buffer->dtype, random_int(0, buffer->count - 1), spoilers[i % 3]);
         passed &= passes(trial, &geometry);
     }
     tap_ok(passed, "%s neither spreads nor hides NaN and infinity", kind_names[direction]);
@@ -382,6 +416,26 @@ static void check_mean_error(int direction, DType dtype, const Geometry *geometr
     trial_free(exact);
 }
 
+// Beside the error of the exact result, once that is rounded to bf16.
+static void check_error_in_bf16(int direction, const Geometry *geometry) {
+    Job job = winograd_job(kinds[direction], BK_BF16, geometry);
+    job.modes.threads = 1;
+    Trial *trial = trial_new(&job), *exact = run_exactly(trial, geometry, false);
+    must(trial_run(trial));
+    double difference = 0, rounding = 0;
+    for (int64_t i = 0; i < trial->buffers[2].count; i++) {
+        const double wanted = load_float(exact->buffers[2].result, BK_F64, i);
+        difference += pow(load_float(trial->buffers[2].result, BK_BF16, i) - wanted, 2);
+        rounding += pow(bf16_to_float(float_to_bf16((float)wanted)) - wanted, 2);
+    }
+    const double ratio = sqrt(difference / rounding);
+    tap_ok(is_winograd(trial) && ratio < 1.01,
+           "%s in bf16, %" PRId64 " to %" PRId64 " channels, %s: %.4f times the rounding", kind_names[direction],
+           geometry->inputs, geometry->outputs, trial->kernel->algorithm, ratio);
+    trial_free(trial);
+    trial_free(exact);
+}
+
 static void check_modes(void) {
     const Geometry geometry = {2, 2, 64, 64, .extent = {24, 24}, .size = {3, 3}, .pad = {1, 1}};
     for (int direction = 0; direction < COUNT_OF(kinds); direction++)
@@ -399,10 +453,11 @@ int main(int count, char **arguments) {
         {2, 2, 64, 64, .extent = {48, 48}, .size = {3, 3}, .pad = {1, 1}},
         {2, 1, 512, 64, .extent = {48, 48}, .size = {3, 3}, .pad = {1, 1}},
         {2, 32, 20, 50, .extent = {12, 12}, .size = {5, 5}},
+        {2, 4, 256, 64, .extent = {24, 24}, .size = {5, 5}, .pad = {2, 2}},
         {3, 1, 32, 64, .extent = {16, 16, 24}, .size = {3, 3, 3}, .pad = {1, 1, 1}},
     };
     require_backend("cpu");
-    const int draws = count > 1 ? (int)strtol(arguments[1], NULL, 10) : 12;
+    const int draws = count > 1 ? (int)strtol(arguments[1], NULL, 10) : 20;
     for (int direction = 0; direction < COUNT_OF(kinds); direction++) {
         for (Style style = 0; style < STYLES; style++)
             check_geometry(direction, style, draws);
@@ -411,8 +466,10 @@ int main(int count, char **arguments) {
         for (Pattern pattern = 0; pattern < PATTERNS; pattern++)
             check_uneven_values(direction, pattern, 2 * draws);
         check_spoilt_inputs(direction, draws);
-        for (int i = 0; i < COUNT_OF(layers); i++)
+        for (int i = 0; i < COUNT_OF(layers); i++) {
             check_mean_error(direction, BK_F32, &layers[i]);
+            check_error_in_bf16(direction, &layers[i]);
+        }
         check_mean_error(direction, BK_F64, &layers[0]);
     }
     check_one_spoilt_pixel(NAN);
@@ -423,5 +480,8 @@ int main(int count, char **arguments) {
     }
     check_border_of_weight_gradient(4 * draws);
     check_modes();
+    tap_ok(lines_met[9] && lines_met[10] && lines_met[11] && lines_met[12],
+           "tiles of 9 to 12 points were met: %d, %d, %d and %d times", lines_met[9], lines_met[10], lines_met[11],
+           lines_met[12]);
     return tap_done();
 }

@@ -13,5 +13,5 @@ enum { WHEREVER_POSSIBLE = 2 }; // the mode that forces it
 // The job has no prologue for weights, and no epilogue for their gradient.
 bk_error *prepare_winograd(const Job *job, double rival_cycles, Kernel **kernel);
 
-// The lesser of what it expects and `rival_cycles`.
+// The lesser of what it expects and `rival_cycles`. Where it is forced, less than any.
 double winograd_cycles(const Job *job, double rival_cycles);

@@ -1,8 +1,9 @@
 // Searches the tiles, blocks and tasks for the scheme that the cost model likes best. Nothing is timed.
 #include "backends/cpu/kernels/winograd/costs.h"
 
-// The most by which the transforms together may amplify rounding errors.
+// The most by which the transforms together may amplify rounding errors. bf16's own are 65,536 times those of f32.
 #define MAX_ERROR_GROWTH 23.0
+#define MAX_COARSE_GROWTH 600.0
 
 enum { NARROW_BLOCK = WIDE_BLOCK / 2, TASKS_PER_THREAD = 8 };
 
@@ -95,20 +96,27 @@ static void try_tiles(Search *search) {
     }
 }
 
-static void try_axes(Search *search, int from, double growth) {
-    // How much a transform with this many points amplifies rounding errors.
-    static const double growths[MAX_POINTS + 1] = {0, 1, 1, 1.3, 1.3, 2.2, 2.2, 4.5, 4.5};
+// Longer lines would save too few multiplications to repay their transforms and their code.
+static int most_points(const Scheme *scheme, int taps) {
+    if (taps == 1)
+        return 1;
+    return !scheme->is_coarse || taps < 3 ? SHORT_LINE : MIN(MAX_POINTS, taps < 5 ? SHORT_LINE + 2 : SHORT_LINE + 4);
+}
+
+static void try_axes(Search *search, int from) {
+    Scheme *scheme = &search->scheme;
     if (from == AXES) {
-        if (growth <= MAX_ERROR_GROWTH && scheme_points(&search->scheme) <= MAX_TILE_POINTS)
+        if (error_growth(scheme->axes) <= (scheme->is_coarse ? MAX_COARSE_GROWTH : MAX_ERROR_GROWTH) &&
+            scheme_points(scheme) <= MAX_TILE_POINTS)
             try_tiles(search);
         return;
     }
-    Axis *axis = &search->scheme.axes[from];
+    Axis *axis = &scheme->axes[from];
     const int64_t length = divide_up(axis->out, axis->dilation);
-    const int smallest = axis->taps == 1 ? 1 : 2, largest = axis->taps == 1 ? 1 : MAX_POINTS + 1 - axis->taps;
+    const int smallest = axis->taps == 1 ? 1 : 2, largest = most_points(scheme, axis->taps) + 1 - axis->taps;
     for (axis->tile = largest; axis->tile >= smallest; axis->tile--)
         if (axis->tile == smallest || divide_up(length, axis->tile) < divide_up(length, axis->tile - 1))
-            try_axes(search, from + 1, growth * growths[axis_points(axis)]);
+            try_axes(search, from + 1);
 }
 
 bool choose_scheme(Scheme *scheme) {
@@ -122,11 +130,11 @@ bool choose_scheme(Scheme *scheme) {
         for (int i = 0; i < AXES; i++)
             search.scheme.spreads &= axes[i].pad == 0 && axes[i].dilation == 1 && !axes[i].lead && !axes[i].trail;
         if (search.scheme.spreads)
-            try_axes(&search, DEPTH, 1);
+            try_axes(&search, DEPTH);
         search.scheme.spreads = false;
         for (Axis *axis = axes; axis < axes + AXES; axis++)
             *axis = turned_round(*axis);
     }
-    try_axes(&search, DEPTH, 1);
+    try_axes(&search, DEPTH);
     return scheme->cycles < rival;
 }

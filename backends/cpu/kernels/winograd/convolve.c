@@ -1,6 +1,6 @@
 // The convolution and its data gradient. A task takes each of its blocks of tiles all the way, in cache.
 #include "backends/cpu/kernels/gemm.h"
-#include "backends/cpu/kernels/winograd/scheme.h"
+#include "backends/cpu/kernels/winograd/guards.h"
 
 enum { STAGED_VECTORS = 512, LINE_VECTORS = CACHE_LINE / VEC_BYTES };
 
@@ -36,6 +36,7 @@ static Layout layout_of(const Scheme *scheme, bool has_prologue) {
         .input_blocks = channel_blocks(&scheme->inputs),
         .output_blocks = channel_blocks(&scheme->outputs),
     };
+    layout.input_grid.unevenness = most_unevenness(scheme);
     const int64_t rows = divide_up(layout.units, scheme->tile_blocks) * layout.unit, points = layout.points;
     layout.input_point = point_stride_for(rows * round_up(scheme->inputs.block, LANES));
     layout.product_point = point_stride_for(rows * scheme->outputs.block);

@@ -1,12 +1,17 @@
 #include "backends/cpu/kernels/winograd/costs.h"
 
-// Fitted to timings of many schemes for many layers on a Zen 3 core, with the weights in no cache.
+#include "backends/cpu/kernels/gemm.h"
+
+// Fitted to timings of many schemes for many layers: with AVX-512 on two Zen 5 cores, inside whole networks, and
+// otherwise on a Zen 3 core, with the weights in no cache.
 static const struct {
     // Transforms, in cycles for each vector of channels unless said otherwise.
     double line;               // to transform one line of a tile
     double line_point;         // more for each of its points
     double long_line_point;    // the same in a line of over WIDEST_CHEAP_LINE points
+    double longest_line_point; // and in one of over SHORT_LINE
     double unfused_line;       // more for a line that goes through memory between two axes
+    double spread_point;       // more for each point of a window that is added to the result
     double stored_point;       // for each cache line of the result
     double non_window_factor;  // how much more a point costs if the matrix is not a window's
     double tile_call;          // for each tile and block of channels
@@ -14,6 +19,8 @@ static const struct {
 
     // Products.
     double product_factor; // measured over ideal cycles
+    double narrow_factor;  // more where a block has at most half the widest panel's columns
+    double point_call;     // cycles for each point of a block
     double accumulate;     // cycles for each cache line that is added to
     double product_call;   // cycles for each block
 
@@ -34,16 +41,60 @@ static const struct {
     double gathered_tap;      // of filters that each task gathers, unpacked
     double untransformed;     // of filters or gradients that are read or written as taps
     double evicted_sum;       // of partial sums that miss the cache
+    double foreign;           // of an input, if tasks share its tiles, so that another core has written some
+    double split_result;      // of a result whose channels come from several tasks
+    double shared_line;       // more if those share cache lines
+
+    double waiting; // the share of its last task that a thread waits for the others
 } cost = {
+#if VEC_BYTES == 64
+    .line = 1.8,
+    .line_point = 2.2,
+    .long_line_point = 2.6,
+    .longest_line_point = 3.7,
+    .unfused_line = 7.9,
+    .spread_point = 1,
+    .stored_point = 0.66,
+    .non_window_factor = 0.71,
+    .tile_call = 57,
+    .unfused_plane_call = 81,
+    .product_factor = 1.1,
+    .narrow_factor = 0.069,
+    .point_call = 12,
+    .accumulate = 0.45,
+    .product_call = 1700,
+    .cache_bytes = 490e3,
+    .cache_fade_bytes = 2000e3,
+    .streamed_share = 0.32,
+    .evicted = 0.024,
+    .huge_block = 0.18,
+    .reread = 0.016,
+    .refetched = 0.012,
+    .from_memory = 0.17,
+    .prefetched = 0.026,
+    .written = 0.075,
+    .written_to_memory = 0.29,
+    .gathered_tap = 0.1,
+    .untransformed = 0.17,
+    .evicted_sum = 0.039,
+    .foreign = 0.086,
+    .split_result = 0.075,
+    .shared_line = 1.5,
+    .waiting = 0.032,
+#else
     .line = 2.1,
     .line_point = 1.6,
     .long_line_point = 1.9,
+    .longest_line_point = 2.2,
     .unfused_line = 6,
+    .spread_point = 1,
     .stored_point = 0.71,
     .non_window_factor = 1.2,
     .tile_call = 51,
     .unfused_plane_call = 53,
     .product_factor = 1.1,
+    .narrow_factor = 0.05,
+    .point_call = 10,
     .accumulate = 0.78,
     .product_call = 1600,
     .cache_bytes = 600e3,
@@ -60,6 +111,11 @@ static const struct {
     .gathered_tap = 0.23,
     .untransformed = 0.14,
     .evicted_sum = 0.03,
+    .foreign = 0.08,
+    .split_result = 0.05,
+    .shared_line = 1.5,
+    .waiting = 0.05,
+#endif
 };
 
 enum {
@@ -113,15 +169,51 @@ static double transform_cycles(const Transform *transform, int64_t channels) {
         if (points[i] > 1 || i == WIDTH) {
             const double each =
                 cost.line +
-                points[i] * (points[i] > WIDEST_CHEAP_LINE ? cost.long_line_point : cost.line_point) *
+                points[i] *
+                    (points[i] > SHORT_LINE          ? cost.longest_line_point
+                     : points[i] > WIDEST_CHEAP_LINE ? cost.long_line_point
+                                                     : cost.line_point) *
                     (transform->matrix == WINDOW || transform->matrix == SPREAD ? 1 : cost.non_window_factor);
             cycles += lines * (each + (i == DEPTH || !transform->plane ? cost.unfused_line : 0));
         }
         lines *= points[i];
     }
     const double calls = cost.tile_call + (transform->plane ? 0 : cost.unfused_plane_call * points[DEPTH]);
+    cycles += transform->matrix == SPREAD ? lines * cost.spread_point : 0;
     return (cycles + lines * cost.stored_point * VEC_BYTES / CACHE_LINE) / lanes +
            calls / least_of(padded(channels), CHANNELS_PER_CALL);
+}
+
+// A window that holds only padding makes its tile uneven.
+static double redone_share(const Scheme *scheme) {
+    double kept = 1;
+    for (const Axis *axis = scheme->axes; axis < scheme->axes + AXES; axis++) {
+        const int ends = (axis->pad >= (axis->taps - axis->trail) * axis->dilation - axis->dilation + 1) +
+                         (axis->out - 1 - axis->pad + axis->lead * axis->dilation >= axis->in);
+        kept *= most_of(0, 1 - ends / (double)phase_tiles(axis));
+    }
+    return scheme->kind == JOB_CONV_WEIGHT_GRAD || scheme->spreads ? 0 : 1 - kept;
+}
+
+// For all points of a block.
+static double block_product_cycles(double points, double rows, int64_t columns, double depth) {
+    const double factor = cost.product_factor + (columns <= GEMM_MAX_WIDTH / 2 ? cost.narrow_factor : 0);
+    return cost.product_call + points * (cost.point_call + factor * product_cycles(rows, columns, depth));
+}
+
+static double foreign_cycles(const Scheme *scheme, double elements) {
+    const double sharers = least_of(scheme->threads, (double)(scheme->inputs.parts * scheme->outputs.parts));
+    return cost.foreign * (1 - 1 / sharers) * elements * scheme->image_size;
+}
+
+static double split_result_cycles(const Scheme *scheme, double bytes) {
+    const Channels *outputs = &scheme->outputs;
+    const bool shares_lines =
+        outputs->count * scheme->image_size % CACHE_LINE || outputs->block * scheme->image_size % CACHE_LINE;
+    const double part_lines = part_blocks(outputs) * (double)(outputs->block * scheme->image_size) / CACHE_LINE;
+    return outputs->parts > 1
+               ? bytes * (cost.split_result + (shares_lines ? cost.shared_line / most_of(1, part_lines) : 0))
+               : 0;
 }
 
 TileCosts tile_costs_of(const Scheme *scheme) {
@@ -145,6 +237,8 @@ TileCosts tile_costs_of(const Scheme *scheme) {
         tiles.needed *= skips_infinity(&axes[i]) ? 1 - 1 / (double)(phase_tiles(&axes[i]) * filter.points[i]) : 1;
     const double inputs = (double)scheme->inputs.count, outputs = (double)scheme->outputs.count;
     const double products = tiles.needed * tiles.points * inputs * outputs / (FMAS_PER_CYCLE * lanes);
+    tiles.redone = redone_share(scheme) * tiles.pixels * tiles.taps *
+                   product_cycles(GEMM_MAX_HEIGHT * 3, scheme->outputs.count, inputs) / (GEMM_MAX_HEIGHT * 3);
     tiles.least = tiles.tiles * (products + inputs * tiles.input + outputs * tiles.output) / scheme->threads;
     return tiles;
 }
@@ -160,9 +254,8 @@ static double convolution_cycles(const Scheme *scheme, const TileCosts *tiles) {
     const double image_bytes = tiles->pixels * rows * (depth + width) * sizeof(real);
     const double held =
         scheme_overwrites_inputs(scheme) ? most_of(input_bytes, product_bytes) : input_bytes + product_bytes;
-    const double product = blocks * steps *
-                           (cost.product_call + cost.product_factor * tiles->needed * tiles->points *
-                                                    product_cycles(rows, outputs->block, depth / steps));
+    const double product =
+        blocks * steps * block_product_cycles(tiles->needed * tiles->points, rows, outputs->block, depth / steps);
     const double transforms = rows * padded(inputs->count) * tiles->input;
 
     // `each` is the time of one task, and `once` that of the work before the tasks.
@@ -198,7 +291,11 @@ static double convolution_cycles(const Scheme *scheme, const TileCosts *tiles) {
             (cost.evicted * input_bytes + cost.reread * blocks * input_bytes);
     each += miss_rate(product_bytes + cost.streamed_share * (streamed + input_bytes / steps)) * cost.evicted * blocks *
             product_bytes;
-    return once + turns * (each + huge_block_cycles(held));
+    each += foreign_cycles(scheme, tiles->pixels * rows * depth);
+    each += split_result_cycles(scheme, tiles->pixels * rows * columns * scheme->image_size);
+    once += tiles->redone * tiles->tiles / scheme->threads;
+    const double last_task = scheme->threads > 1 ? (double)scheme->tile_blocks / (double)scheme->tile_parts : 0;
+    return once + (turns + cost.waiting * last_task) * (each + huge_block_cycles(held));
 }
 
 static double weight_grad_cycles(const Scheme *scheme, const TileCosts *tiles) {
@@ -216,10 +313,9 @@ static double weight_grad_cycles(const Scheme *scheme, const TileCosts *tiles) {
                        cost.streamed_share * image_bytes + (rounds > 1 ? sum_bytes : sum_bytes / (across * down));
     const double height = least_of((double)outputs->block, (double)outputs->count);
 
-    double each = across * down *
-                  (cost.product_call +
-                   cost.product_factor * tiles->points * product_cycles(height, inputs->block, depth * tiles->needed));
+    double each = across * down * block_product_cycles(tiles->points, height, inputs->block, depth * tiles->needed);
     each += depth * (columns * tiles->input + rows * tiles->output);
+    each += foreign_cycles(scheme, tiles->pixels * depth * (rows + columns));
     each += miss_rate(all) * (cost.evicted * output_bytes + cost.reread * (across - 1) * output_bytes);
     each += miss_rate(near) * (cost.evicted * across * input_bytes + cost.reread * across * (down - 1) * input_bytes);
     each += miss_rate(rounds > 1 ? all : near) * cost.evicted_sum * sum_bytes *
@@ -230,7 +326,8 @@ static double weight_grad_cycles(const Scheme *scheme, const TileCosts *tiles) {
     const double gradient_bytes = tiles->taps * (double)(inputs->count * outputs->count) * sizeof(real);
     const double adding =
         parts > 1 ? BARRIER_CYCLES + cost.untransformed * parts * gradient_bytes / scheme->threads : 0;
-    return (double)divide_up(scheme->tile_parts * inputs->parts * outputs->parts, scheme->threads) * task + adding;
+    const double turns = (double)divide_up(scheme->tile_parts * inputs->parts * outputs->parts, scheme->threads);
+    return (turns + (scheme->threads > 1 ? cost.waiting : 0)) * task + adding;
 }
 
 double scheme_cycles(const Scheme *scheme, const TileCosts *tiles) {

@@ -10,6 +10,7 @@
 typedef struct {
     double points, taps, tiles;
     double needed;                // the share of the products that is not skipped
+    double redone;                // the cycles for each tile to redo those at the border, on average
     double pixels;                // of a tile
     double input, output, filter; // the cycles to transform one channel of one tile, or one filter
     double least;                 // no blocking takes fewer cycles

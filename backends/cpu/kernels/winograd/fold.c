@@ -57,6 +57,9 @@ bool plan_fold(const Job *job, FoldSide side, int64_t most_taps, Fold *fold, Sch
                    .outputs = y->shape[1]};
     *scheme = (Scheme){job->kind, job->modes.threads, job->constant_weights && job->kind != JOB_CONV_WEIGHT_GRAD,
                        .any_size = job->constant_weights == CONSTANT_FOR_ANY_SIZE, .batch = x->shape[0]};
+    scheme->image_size = dtype_size(y->dtype);
+    for (int i = 0; i < job->view_count; i++)
+        scheme->is_coarse |= job->views[i].dtype == BK_BF16;
     int64_t pixels = fold->batch;
     for (int i = 0; i < AXES; i++) {
         const int given = i - AXES + x->rank - 2;
@@ -69,7 +72,7 @@ bool plan_fold(const Job *job, FoldSide side, int64_t most_taps, Fold *fold, Sch
             return false;
         const FoldAxis folded = fold_axis(axis, taps, stride, side, most_taps);
         fold->pieces *= MIN(folded.pieces, MAX_PIECES + 1);
-        if ((folded.pieces > 1 && (axis->dilation > 1 || side == FOLD_NOTHING)) || folded.folded_taps >= MAX_POINTS ||
+        if ((folded.pieces > 1 && (axis->dilation > 1 || side == FOLD_NOTHING)) || folded.folded_taps >= SHORT_LINE ||
             fold->pieces > MAX_PIECES)
             return false;
         axis->taps = (int)folded.folded_taps;

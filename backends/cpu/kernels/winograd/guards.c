@@ -1,11 +1,14 @@
 #include "backends/cpu/kernels/winograd/guards.h"
 
-// How far an even tile's largest value may exceed that of any of its windows.
-#define MAX_UNEVENNESS ((real)32)
+#define MAX_UNEVENNESS 32.0
+
+// For a result in bf16: the most that the transforms' growth and a tile's unevenness may make of an error together.
+#define MAX_COARSE_ERROR 16384.0
 
 // Chance makes about 2% of a gradient's weights this small beside their largest sum, and 0.1% as small as the second.
 #define CANCELLED ((real)1 / 512)
 #define SURELY_CANCELLED (CANCELLED / 16)
+#define COARSELY_CANCELLED (CANCELLED / 32) // a weight in bf16 may lose that many more of its bits
 
 enum { OUTLIER_BITS = 8 };
 
@@ -16,6 +19,10 @@ ALWAYS_INLINE vec largest_lane(vec peak) {
 
 // ---- Tiles ----
 
+real most_unevenness(const Scheme *scheme) {
+    return (real)(scheme->is_coarse ? MAX_COARSE_ERROR / error_growth(scheme->axes) : MAX_UNEVENNESS);
+}
+
 // Along one axis of a tile. Result i has the window of `length` values from i + offset on.
 typedef struct {
     int first, end; // the values in the image
@@ -23,16 +30,17 @@ typedef struct {
     int64_t stride;
 } Extent;
 
-ALWAYS_INLINE bool exceeds(const real *pixel, int64_t channels, vec least) {
+ALWAYS_INLINE bool exceeds(const Place *tile, int64_t pixel, int64_t channels, vec least) {
     for (int64_t channel = 0; channel < channels; channel += LANES)
-        if (any_lane(vec_abs(vec_load_some(pixel + channel, (int)MIN(LANES, channels - channel))) > least))
+        if (any_lane(vec_abs(load_channels(value_at(tile, pixel + channel), (int)MIN(LANES, channels - channel),
+                                           tile->is_bf16)) > least))
             return true;
     return false;
 }
 
 // Looks in the window of `result` for a pixel that exceeds `least`, from the far corner, which most later windows
 // share.
-ALWAYS_INLINE bool find_large_pixel(const real *tile, const Extent *axes, int64_t channels, vec least,
+ALWAYS_INLINE bool find_large_pixel(const Place *tile, const Extent *axes, int64_t channels, vec least,
                                     const int *result, int *at) {
     int first[AXES], end[AXES];
     EACH(i, AXES) {
@@ -42,17 +50,12 @@ ALWAYS_INLINE bool find_large_pixel(const real *tile, const Extent *axes, int64_
     for (at[DEPTH] = end[DEPTH] - 1; at[DEPTH] >= first[DEPTH]; at[DEPTH]--)
         for (at[HEIGHT] = end[HEIGHT] - 1; at[HEIGHT] >= first[HEIGHT]; at[HEIGHT]--)
             for (at[WIDTH] = end[WIDTH] - 1; at[WIDTH] >= first[WIDTH]; at[WIDTH]--)
-                if (exceeds(tile + at[DEPTH] * axes[DEPTH].stride + at[HEIGHT] * axes[HEIGHT].stride +
+                if (exceeds(tile,
+                            at[DEPTH] * axes[DEPTH].stride + at[HEIGHT] * axes[HEIGHT].stride +
                                 at[WIDTH] * axes[WIDTH].stride,
                             channels, least))
                     return true;
     return false;
-}
-
-// A plane of a tile's results as bits, with a byte for each row. Neither range is empty.
-ALWAYS_INLINE uint64_t plane_bits(int first_row, int end_row, int first_column, int end_column) {
-    const uint64_t rows = UINT64_C(0x0101010101010101) >> 8 * (MAX_POINTS - end_row + first_row) << 8 * first_row;
-    return rows * ((1U << end_column) - (1U << first_column));
 }
 
 bool is_even(const Grid *grid, const Strip *strip, int64_t index, Place image, vec peak) {
@@ -72,24 +75,25 @@ bool is_even(const Grid *grid, const Strip *strip, int64_t index, Place image, v
         if (axes[i].results <= 0)
             return true;
     }
-    const real *tile = image.data + index * grid->axes[WIDTH].step * image.strides[WIDTH];
-    const vec least = peak * (1 / MAX_UNEVENNESS);
+    image.data = value_at(&image, index * grid->axes[WIDTH].step * image.strides[WIDTH]);
+    const vec least = peak / grid->unevenness;
     // One large pixel settles all windows that hold it, so four looks are enough for most 6x6 results.
-    uint64_t unsettled[MAX_POINTS];
-    EACH(d, MAX_POINTS) unsettled[d] = plane_bits(0, axes[HEIGHT].results, 0, axes[WIDTH].results);
+    uint16_t settled[MAX_POINTS][MAX_POINTS] = {0}; // a bit for each result of a row
+    const unsigned row = bit_range(0, axes[WIDTH].results);
     for (int d = 0; d < axes[DEPTH].results; d++)
-        while (unsettled[d]) {
-            const int bit = __builtin_ctzll(unsettled[d]);
-            int at[AXES], first[AXES], end[AXES];
-            if (!find_large_pixel(tile, axes, grid->channels, least, (int[]){d, bit / 8, bit % 8}, at))
-                return false;
-            EACH(i, AXES) {
-                first[i] = MAX(0, at[i] - axes[i].offset - axes[i].length + 1);
-                end[i] = MIN(axes[i].results, at[i] - axes[i].offset + 1);
+        for (int h = 0; h < axes[HEIGHT].results; h++)
+            while (settled[d][h] != row) {
+                int at[AXES], end[AXES];
+                if (!find_large_pixel(&image, axes, grid->channels, least, (int[]){d, h, __builtin_ctz(~settled[d][h])},
+                                      at))
+                    return false;
+                EACH(i, AXES) end[i] = MIN(axes[i].results, at[i] - axes[i].offset + 1);
+                const int first = MAX(0, at[WIDTH] - axes[WIDTH].offset - axes[WIDTH].length + 1);
+                const unsigned columns = bit_range(first, end[WIDTH]);
+                for (int plane = d; plane < end[DEPTH]; plane++)
+                    for (int line = h; line < end[HEIGHT]; line++)
+                        settled[plane][line] |= columns;
             }
-            for (int plane = d; plane < end[DEPTH]; plane++)
-                unsettled[plane] &= ~plane_bits(first[HEIGHT], end[HEIGHT], first[WIDTH], end[WIDTH]);
-        }
     return true;
 }
 
@@ -143,8 +147,9 @@ static int telling_points(const Transform *transform, int64_t point_stride, int6
 // If a tap meets only zeros, all its weights cancel. A lower share would mark the many that a ReLU leaves at zero, so
 // it is kept for outliers, which may meet those zeros. A folded tap stands for several, each with a share of the
 // weights.
-Marking marking_of(Mark *marks, const Channels *along, bool wary) {
-    return (Marking){marks, wary || along->pieces == 1 ? CANCELLED : SURELY_CANCELLED,
+Marking marking_of(const Scheme *scheme, Mark *marks, const Channels *along, bool wary) {
+    const real ratio = wary || along->pieces == 1 ? CANCELLED : SURELY_CANCELLED;
+    return (Marking){marks, scheme->is_coarse ? COARSELY_CANCELLED : ratio,
                      (real)(wary ? 0.25 : 0.75) / (real)along->pieces, wary};
 }
 

@@ -7,11 +7,14 @@
 #include "backends/cpu/kernels/winograd/scheme.h"
 #include "backends/cpu/kernels/winograd/strips.h"
 
+#define most_unevenness VARIANT(most_unevenness)
 #define is_even VARIANT(is_even)
 #define add_scales VARIANT(add_scales)
 #define has_outliers VARIANT(has_outliers)
 #define marking_of VARIANT(marking_of)
 #define mark_cancelled VARIANT(mark_cancelled)
+
+real most_unevenness(const Scheme *scheme); // see Grid
 
 // Whether each window of the strip's tile `index` holds, in some channel, a value not far below the tile's largest,
 // which is in a lane of `peak`. A tile of zeros is even too: its results are exact.
@@ -34,7 +37,7 @@ typedef struct {
 } Marking;
 
 // For weights that run along the channels `along`. Be `wary` if the images have outliers.
-Marking marking_of(Mark *marks, const Channels *along, bool wary);
+Marking marking_of(const Scheme *scheme, Mark *marks, const Channels *along, bool wary);
 
 // Marks the rows and channels of `filters`, which `transform` has made from `sums`.
 void mark_cancelled(const Transform *transform, Points sums, Filters filters, Marking rows, Marking channels);

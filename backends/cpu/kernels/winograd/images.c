@@ -1,5 +1,6 @@
 #include "backends/cpu/kernels/winograd/images.h"
 
+#include "backends/cpu/kernels/winograd/finish.h"
 #include "backends/cpu/kernels/winograd/guards.h"
 
 enum { STAGED_BYTES = 96 << 10 };
@@ -74,7 +75,8 @@ static void visit_rows(const Grid *grid, const Strip *strip, Place place, Tile t
     tile.row_step = step;
     for (int64_t d = first[DEPTH]; d < end[DEPTH] && columns; d++)
         for (int64_t h = first[HEIGHT]; h < end[HEIGHT]; h += together) {
-            tile.data = place.data + d * place.strides[DEPTH] + h * place.strides[HEIGHT] + first[WIDTH] * tile.stride;
+            tile.data = (real *)value_at(&place, d * place.strides[DEPTH] + h * place.strides[HEIGHT] +
+                                                     first[WIDTH] * tile.stride);
             tile.row = strip->pixel + d * grid->axes[DEPTH].pitch + h * pitch + first[WIDTH] * step;
             visit((void *)context, &tile);
         }
@@ -104,7 +106,7 @@ static void transform_strip(const Grid *grid, const Strip *strip, Place image, P
                               bit_range(strip->first[HEIGHT], strip->end[HEIGHT])},
                    .finish = finish};
     image.next = width->step * image.strides[WIDTH];
-    for (int64_t i = 0; i < strip->tiles; i += tiles.count, image.data += tiles.count * image.next) {
+    for (int64_t i = 0; i < strip->tiles; i += tiles.count, image.data = value_at(&image, tiles.count * image.next)) {
         const int64_t first = strip->first[WIDTH] - i * width->step, end = strip->end[WIDTH] - i * width->step;
         tiles.inside[WIDTH] = bit_range(MAX(first, 0), MIN(end, width->span));
         tiles.count = 1;
@@ -120,17 +122,18 @@ static void transform_strip(const Grid *grid, const Strip *strip, Place image, P
 
 void image_to_points(const Grid *grid, const Source *source, Block block, const uint8_t *rows, PointBlocks points,
                      vec *peaks, Mark *marks) {
+    const void *view = source->prologue ? source->halves : source->view;
     memset(peaks, 0, (size_t)(block.tiles.end - block.tiles.first) * sizeof *peaks);
     for (int64_t tile = block.tiles.first; tile < block.tiles.end;) {
         const int64_t left = block.tiles.end - tile;
-        const Strip strip = strip_at(grid, tile, source->prologue ? MIN(left, grid->staged_tiles) : left);
-        const Place place = source->prologue ? stage(grid, source, &strip, block)
-                                             : place_in_view(grid, source->view, &strip, block.channel);
+        const Strip strip = strip_at(grid, tile, view ? left : MIN(left, grid->staged_tiles));
+        const Place place = view ? place_in_view(grid, view, source->halves, &strip, block.channel)
+                                 : stage(grid, source, &strip, block);
         Place from = place;
         Points to = points.first;
         for (int64_t rest = block.channels; rest > 0; rest -= points.channels) {
             transform_strip(grid, &strip, from, to, rows, MIN(points.channels, rest), NULL, peaks);
-            from.data += points.channels;
+            from.data = value_at(&from, points.channels);
             to.data += points.stride;
         }
         for (int64_t i = 0; marks && i < strip.tiles; i++)
@@ -165,7 +168,7 @@ static bool spread_to_images(const Grid *grid, Points points, const uint8_t *row
         clear_pixels(whole.data, whole.stride, whole.rows, whole.channels);
         for (int64_t tile = image * tiles; tile < (image + 1) * tiles; tile += grid->axes[WIDTH].phase_tiles) {
             const Strip strip = strip_at(grid, tile, tiles);
-            transform_strip(grid, &strip, place_in_view(grid, sink->view, &strip, block.channel), points, rows,
+            transform_strip(grid, &strip, place_in_view(grid, sink->view, false, &strip, block.channel), points, rows,
                             block.channels, &finish, NULL);
             rows += strip.tiles;
         }
@@ -174,11 +177,23 @@ static bool spread_to_images(const Grid *grid, Points points, const uint8_t *row
     return finish_is_finite(&finish);
 }
 
+static Finish finish_of(const Sink *sink, Block block) {
+    return (Finish){sink->simple ? &sink->epilogue->simple : NULL, sink->halves ? sink->halves : sink->view,
+                    block.channel};
+}
+
+// What the epilogue still has to do once the transforms have finished a strip.
+static void offer_strip(const Grid *grid, const Strip *strip, Place place, Block block, const Sink *sink) {
+    if (sink->epilogue && (!sink->simple || sink->epilogue->has_rest))
+        visit_rows(grid, strip, place, (Tile){.channel = block.channel, .channels = block.channels, .slot = sink->slot},
+                   sink->simple ? run_rest : run_offer, sink->epilogue);
+}
+
 bool points_to_image(const Grid *grid, Points points, const uint8_t *rows, Block block, const Sink *sink,
                      const Mark *marks) {
     if (grid->transform.matrix == SPREAD)
         return spread_to_images(grid, points, rows, block, sink, marks);
-    Finish finish = {sink->simple ? &sink->epilogue->simple : NULL, sink->view, block.channel};
+    Finish finish = finish_of(sink, block);
     for (int64_t tile = block.tiles.first, end = tile; tile < block.tiles.end;) {
         while (end < block.tiles.end && !is_marked(marks + end))
             end++;
@@ -187,45 +202,46 @@ bool points_to_image(const Grid *grid, Points points, const uint8_t *rows, Block
             rows++;
             continue;
         }
-        const Strip strip = strip_at(grid, tile, sink->view ? end - tile : MIN(end - tile, grid->staged_tiles));
-        const Place place = sink->view ? place_in_view(grid, sink->view, &strip, block.channel)
-                                       : place_in_staging(grid, sink->staging, &strip, block);
+        const Strip strip = strip_at(grid, tile, finish.view ? end - tile : MIN(end - tile, grid->staged_tiles));
+        const Place place = finish.view ? place_in_view(grid, finish.view, sink->halves, &strip, block.channel)
+                                        : place_in_staging(grid, sink->staging, &strip, block);
         transform_strip(grid, &strip, place, points, rows, block.channels, &finish, NULL);
-        if (sink->epilogue && (!sink->simple || sink->epilogue->has_rest))
-            visit_rows(grid, &strip, place,
-                       (Tile){.channel = block.channel, .channels = block.channels, .slot = sink->slot},
-                       sink->simple ? run_rest : run_offer, sink->epilogue);
+        offer_strip(grid, &strip, place, block, sink);
         tile += strip.tiles;
         rows += strip.tiles;
     }
     return finish_is_finite(&finish);
 }
 
-// A box, and the image whose tile it holds.
+// The image whose tile a box holds.
 typedef struct {
-    real *view;
+    const void *view;
     int64_t channels;
-    vec poison; // as in a Finish
+    bool is_bf16;
+    Finish *finish; // if the box holds results
 } Copy;
 
-static real *row_in_view(const Copy *copy, const Tile *tile, int64_t row) {
-    return copy->view + (tile->row + row * tile->row_step) * copy->channels + tile->channel;
+static char *row_in_view(const Copy *copy, const Tile *tile, int64_t row) {
+    return (char *)copy->view +
+           ((tile->row + row * tile->row_step) * copy->channels + tile->channel) * value_size(copy->is_bf16);
 }
 
 static void load_rows(void *copy, const Tile *tile) {
     for (int64_t row = 0; row < tile->rows; row++)
-        copy_values(tile->data + row * tile->stride, row_in_view(copy, tile, row), tile->channels);
+        copy_values(tile->data + row * tile->stride, (const real *)row_in_view(copy, tile, row), tile->channels);
 }
 
 static void store_rows(void *context, const Tile *tile) {
-    Copy *copy = context;
+    const Copy *copy = context;
     for (int64_t row = 0; row < tile->rows; row++)
         for (int64_t channel = 0; channel < tile->channels; channel += LANES) {
             const int lanes = (int)MIN(LANES, tile->channels - channel);
-            const vec value = vec_load_some(tile->data + row * tile->stride + channel, lanes);
+            vec value = vec_load_some(tile->data + row * tile->stride + channel, lanes);
+            copy->finish->poison += value * 0;
             if (copy->view)
-                vec_store_some(row_in_view(copy, tile, row) + channel, value, lanes);
-            copy->poison += value * 0;
+                finish_values(copy->finish, 1, &value, (vec_mask){0},
+                              (Targets){row_in_view(copy, tile, row) + channel * value_size(copy->is_bf16),
+                                        &(int64_t){0}, channel, lanes, copy->is_bf16});
         }
 }
 
@@ -241,18 +257,19 @@ void tile_to_box(const Grid *grid, const Source *source, int64_t tile, real *box
     if (source->prologue)
         visit_rows(grid, &strip, place, all, run_offer, source->prologue);
     else
-        visit_rows(grid, &strip, place, all, load_rows, &(Copy){(real *)source->view, grid->channels});
+        visit_rows(grid, &strip, place, all, load_rows, &(Copy){source->view, grid->channels});
 }
 
 bool box_to_tile(const Grid *grid, const real *box, Block block, const Sink *sink) {
     const Strip strip = strip_at(grid, block.tiles.first, 1);
-    const Tile some = {.channel = block.channel, .channels = block.channels, .slot = sink->slot};
-    Copy copy = {sink->view, grid->channels};
+    Finish finish = finish_of(sink, block);
     const Place in_box = place_of_box(grid, box, block.channels);
-    visit_rows(grid, &strip, in_box, some, store_rows, &copy);
-    visit_rows(grid, &strip, sink->view ? place_in_view(grid, sink->view, &strip, block.channel) : in_box, some,
-               run_offer, sink->epilogue);
-    return !any_lane(copy.poison != 0);
+    visit_rows(grid, &strip, in_box, (Tile){.channel = block.channel, .channels = block.channels}, store_rows,
+               &(Copy){finish.view, grid->channels, sink->halves, &finish});
+    offer_strip(grid, &strip,
+                finish.view ? place_in_view(grid, finish.view, sink->halves, &strip, block.channel) : in_box, block,
+                sink);
+    return finish_is_finite(&finish);
 }
 
 typedef struct {
@@ -272,7 +289,7 @@ static void fetch_strips(const Grid *grid, OfferStream stream, Block block, Fetc
     for (int64_t tile = block.tiles.first; tile < block.tiles.end && fetch->count < MAX_FETCHES;) {
         const Strip strip = strip_at(grid, tile, block.tiles.end - tile);
         // Only the place's strides count.
-        visit_rows(grid, &strip, place_in_view(grid, (const real *)stream.at, &strip, 0),
+        visit_rows(grid, &strip, place_in_view(grid, stream.at, false, &strip, 0),
                    (Tile){.channel = block.channel, .channels = block.channels}, fetch_rows,
                    &(Fetching){fetch, stream, grid->channels});
         tile += strip.tiles;
@@ -292,12 +309,12 @@ static Range pixels_of(const Grid *grid, Range tiles) {
     return pixels.end - pixels.first <= held ? pixels : (Range){0};
 }
 
-static void fetch_image(const Grid *grid, const real *view, const FusionRun *offer, Block block, Fetch *fetch) {
+static void fetch_image(const Grid *grid, OfferStream view, const FusionRun *offer, Block block, Fetch *fetch) {
     const Range pixels = pixels_of(grid, block.tiles);
     const Tile run = {.row = pixels.first, .rows = pixels.end - pixels.first, 1, block.channel, block.channels};
     const bool is_flat = grid->transform.points[DEPTH] == 1; // in a volume, an offer's strips cost more than they save
-    for (int i = view ? -1 : 0; i < (offer ? offer->stream_count : 0); i++) {
-        const OfferStream stream = i < 0 ? (OfferStream){(const char *)view, sizeof(real)} : offer->streams[i];
+    for (int i = view.at ? -1 : 0; i < (offer ? offer->stream_count : 0); i++) {
+        const OfferStream stream = i < 0 ? view : offer->streams[i];
         if (run.rows > 0)
             fetch_rows(&(Fetching){fetch, stream, grid->channels}, &run);
         else if (i < 0 || is_flat)
@@ -306,9 +323,10 @@ static void fetch_image(const Grid *grid, const real *view, const FusionRun *off
 }
 
 void fetch_source(const Grid *grid, const Source *source, Block block, Fetch *fetch) {
-    fetch_image(grid, source->prologue ? NULL : source->view, source->prologue, block, fetch);
+    const void *view = source->prologue ? source->halves : source->view;
+    fetch_image(grid, (OfferStream){view, value_size(source->halves)}, view ? NULL : source->prologue, block, fetch);
 }
 
 void fetch_sink(const Grid *grid, const Sink *sink, Block block, Fetch *fetch) {
-    fetch_image(grid, sink->view, sink->epilogue, block, fetch);
+    fetch_image(grid, (OfferStream){(const char *)sink->view, sizeof(real)}, sink->epilogue, block, fetch);
 }

@@ -29,6 +29,13 @@ static inline int axis_points(const Axis *axis) { return axis->tile + axis->taps
 static inline int64_t phase_tiles(const Axis *axis) { return divide_up(axis->out, axis->dilation * axis->tile); }
 static inline int64_t axis_tiles(const Axis *axis) { return axis->dilation * phase_tiles(axis); }
 
+// By how much the transforms amplify rounding errors, as a root mean square over a tile's results.
+static inline double error_growth(const Axis *axes) {
+    static const double by_points[] = {0, 1, 1, 1.3, 1.3, 2.2, 2.2, 4.5, 4.5, 9, 10.6, 22, 24};
+    return by_points[axis_points(&axes[DEPTH])] * by_points[axis_points(&axes[HEIGHT])] *
+           by_points[axis_points(&axes[WIDTH])];
+}
+
 // Whether the last tile of each phase can do without the point at infinity.
 static inline bool skips_infinity(const Axis *axis) {
     return axis_points(axis) % 2 == 0 && divide_up(axis->out, axis->dilation) % axis->tile != 0;
@@ -49,6 +56,7 @@ typedef struct {
     } axes[AXES];
     int64_t channels;
     int64_t staged_tiles; // how many a prologue makes at a time
+    real unevenness;      // where tiles are marked: how far their largest value may exceed that of any of their windows
 } Grid;
 
 // A matrix with terms has the output's grid, and the others the input's.
@@ -67,6 +75,7 @@ typedef struct {
     const real *view;
     const FusionRun *prologue;
     real *staging;
+    const void *halves; // if the prologue only widens this bf16, which the transforms then read themselves
 } Source;
 
 static inline int64_t staging_count(const Grid *grid) {
@@ -76,11 +85,12 @@ static inline int64_t staging_count(const Grid *grid) {
 }
 
 typedef struct {
-    real *view; // null if the epilogue converts the results, which then pass through `staging`
+    real *view; // null if the results are converted: by the transforms if there are `halves`, or else by the epilogue
     const FusionRun *epilogue;
     bool simple; // the epilogue is
     int64_t slot;
-    real *staging; // room for staging_count elements
+    real *staging; // for the epilogue to convert from: room for staging_count elements
+    void *halves;  // the view in bf16. The epilogue is then simple, or there is none
 } Sink;
 
 // Says that a tile or a tap is to be computed directly. Several tasks may set the same one.

@@ -21,6 +21,7 @@ typedef struct {
     // In the workspace.
     size_t fusion_offsets[OFFERS], image_offset, filters_offset, staging_offset, marks_offset, scheme_offset;
     bool converts_result, keeps_result; // the latter: whole in the workspace, since its tiles overlap
+    bool in_halves[OFFERS];             // the transforms convert this view themselves
     size_t result_offset;
     int64_t packed_count;   // the scheme's. The folded filters follow
     size_t unpacked_offset; // after the direct kernel's workspace
@@ -57,7 +58,8 @@ static void unpack(const Kernel *kernel, const void *packed, void *weights) {
 }
 
 static Source source_of(const Winograd *self, const Launch *launch, const FusionRun *const *offers, int view) {
-    const Source source = {launch->args[view].pointer, offers[view], in_workspace(launch, self->staging_offset)};
+    const Source source = {launch->args[view].pointer, offers[view], in_workspace(launch, self->staging_offset),
+                           self->in_halves[view] ? launch->args[view].pointer : NULL};
     if (view != self->folded_view)
         return source;
     fold_image(&self->fold, &source, in_workspace(launch, self->image_offset));
@@ -72,7 +74,8 @@ static bool convolve(const Winograd *self, const Launch *launch, const FusionRun
     real *view = self->keeps_result      ? in_workspace(launch, self->result_offset)
                  : self->converts_result ? NULL
                                          : launch->args[RESULT].pointer;
-    const Sink result = {view, offers[EPILOGUE], fusion_is_simple(self->fusions[EPILOGUE])};
+    const Sink result = {view, offers[EPILOGUE], fusion_is_simple(self->fusions[EPILOGUE]),
+                         .halves = self->in_halves[RESULT] ? launch->args[RESULT].pointer : NULL};
     Operands operands = {.input = source_of(self, launch, offers, 0),
                          .output =
                              self->folded_view == RESULT ? (Sink){in_workspace(launch, self->image_offset)} : result,
@@ -154,8 +157,8 @@ static bool choose(const Job *job, double cycles, Fold *best_fold, Scheme *best)
     static const struct {
         FoldSide side;
         int most_taps;
-    } ways[] = {{FOLD_NOTHING, MAX_POINTS},
-                {FOLD_X, MAX_POINTS},
+    } ways[] = {{FOLD_NOTHING, SHORT_LINE},
+                {FOLD_X, SHORT_LINE},
                 {FOLD_X, 3},
                 {FOLD_Y, 3},
                 {FOLD_X, 4},
@@ -217,6 +220,18 @@ static uint64_t packing_of(const Winograd *self) {
     return hash_bytes(facts, sizeof facts, hash_bytes("winograd", 8, VEC_BYTES));
 }
 
+static bk_error *make_fusion(Winograd *self, const Job *job, int offer, int64_t slots) {
+    const View *view = view_of_offer(job, offer);
+    const bool is_bf16 = is_converted(job, offer) && view->dtype == BK_BF16 && converts_in_registers(view->shape[1]);
+    if (offer == EPILOGUE && is_bf16 && !self->keeps_result) {
+        TRY(fusion_new_typed(job, offer, slots, REAL_DTYPE, true, &self->fusions[offer]));
+        self->in_halves[offer] = fusion_is_simple(self->fusions[offer]);
+        return NULL;
+    }
+    self->in_halves[offer] = offer != EPILOGUE && is_bf16 && !job->prologues[offer];
+    return fusion_new(job, offer, slots, &self->fusions[offer]);
+}
+
 static bk_error *complete(Winograd *self, const Job *job) {
     const Scheme *scheme = &self->scheme;
     const Fold *fold = &self->fold;
@@ -225,17 +240,17 @@ static bk_error *complete(Winograd *self, const Job *job) {
     self->folded_view = folded_view_of(job->kind, fold->side);
     const Memory memory = (gradient ? weight_grad_memory : convolution_memory)(scheme, has_prologue);
     const int64_t slots = self->folded_view == RESULT ? fold_slots(fold) : scheme->tile_parts;
+    self->converts_result = is_converted(job, EPILOGUE);
+    self->keeps_result = self->converts_result && (scheme->spreads || self->folded_view == RESULT);
     size_t bytes = 0;
     for (int i = 0; i < OFFERS; i++) {
-        TRY(fusion_new(job, i, slots, &self->fusions[i]));
+        TRY(make_fusion(self, job, i, slots));
         self->fusion_offsets[i] = reserve_bytes(&bytes, fusion_workspace_bytes(self->fusions[i]));
     }
     const int64_t staging = has_prologue && self->folded_view >= 0 ? fold->threads * fold_staging_count(fold) : 0;
     self->staging_offset = reserve_bytes(&bytes, staging * sizeof(real));
     self->image_offset = reserve_bytes(&bytes, (fold->image_count + FEW_CHANNELS) * sizeof(real));
     self->filters_offset = reserve_bytes(&bytes, memory.packed ? 0 : fold->filter_count * sizeof(real));
-    self->converts_result = is_converted(job, EPILOGUE);
-    self->keeps_result = self->converts_result && (scheme->spreads || self->folded_view == RESULT);
     const View *result = &job->views[RESULT];
     self->result_offset =
         reserve_bytes(&bytes, self->keeps_result ? shape_product(result->shape, result->rank) * sizeof(real) : 0);
@@ -267,7 +282,7 @@ double winograd_cycles(const Job *job, double rival_cycles) {
     const bool is_forced = job->modes.winograd == WHEREVER_POSSIBLE;
     if (!job->modes.winograd || !choose(job, is_forced ? INFINITY : rival_cycles, &fold, &scheme))
         return rival_cycles;
-    return is_forced ? 0 : scheme.cycles + fold_cycles(&fold, &scheme);
+    return is_forced ? -INFINITY : scheme.cycles + fold_cycles(&fold, &scheme);
 }
 
 bk_error *prepare_winograd(const Job *job, double rival_cycles, Kernel **kernel) {

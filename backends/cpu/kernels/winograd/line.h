@@ -5,10 +5,15 @@
 
 #include "backends/cpu/kernels/winograd/transforms.h"
 
-enum { MAX_PAIRS = MAX_POINTS / 2 - 1 };
+enum { MAX_PAIRS = MAX_POINTS / 2 - 1, SHORT_PAIRS = SHORT_LINE / 2 - 1 };
 
-// Of the points that are short binary fractions, these amplify rounding errors least.
+// Of the points that are short binary fractions, these amplify rounding errors least. Long lines take two of them and
+// their reciprocals, which round hardly more and let the pairs share sums.
 ALWAYS_INLINE double positive_point(int pairs, int pair) {
+    if (pairs > SHORT_PAIRS) {
+        const double point = pair == 4 ? 1 : pair < 2 ? (pairs == 4 ? 1.25 : 1.4375) : pairs == 4 ? 2.375 : 2.75;
+        return pair % 2 ? 1 / point : point;
+    }
     if (pairs == 2)
         return pair == 0 ? 0.625 : 1.5;
     return pair == 0 ? 1 : pair == 1 ? 0.5 : 2;
@@ -22,13 +27,15 @@ ALWAYS_INLINE double point_power(int pairs, int pair, int exponent) {
 
 // The coefficient of z^degree in the product of z - a^2 over all pairs but `skipped`.
 ALWAYS_INLINE double coefficient(int pairs, int skipped, int degree) {
-    double c0 = 1, c1 = 0, c2 = 0, c3 = 0;
+    double c0 = 1, c1 = 0, c2 = 0, c3 = 0, c4 = 0, c5 = 0;
     EACH(pair, pairs) {
         const double root = point_power(pairs, pair, 2);
-        if (pair != skipped)
-            c3 = c2 - root * c3, c2 = c1 - root * c2, c1 = c0 - root * c1, c0 = -root * c0;
+        if (pair != skipped) {
+            c5 = c4 - root * c5, c4 = c3 - root * c4, c3 = c2 - root * c3;
+            c2 = c1 - root * c2, c1 = c0 - root * c1, c0 = -root * c0;
+        }
     }
-    return degree == 0 ? c0 : degree == 1 ? c1 : degree == 2 ? c2 : c3;
+    return degree == 0 ? c0 : degree == 1 ? c1 : degree == 2 ? c2 : degree == 3 ? c3 : degree == 4 ? c4 : c5;
 }
 
 // What the interpolation divides the products at a pair of points by.
@@ -52,7 +59,7 @@ ALWAYS_INLINE vec held(double constant) {
 typedef struct {
     vec powers[MAX_PAIRS][MAX_POINTS - 1];
     vec even[MAX_PAIRS], odd[MAX_PAIRS];
-    vec outermost, middle;
+    vec outermost, middle, root_sums[2];
 } Factors;
 
 ALWAYS_INLINE Factors factors_of(int points) {
@@ -60,11 +67,13 @@ ALWAYS_INLINE Factors factors_of(int points) {
     Factors factors;
     factors.outermost = held(5.25);
     factors.middle = held(2.25);
-    EACH(pair, MAX_PAIRS) {
+    EACH(k, 2) factors.root_sums[k] = held(point_power(pairs, 2 * k, 2) + point_power(pairs, 2 * k + 1, 2));
+    EACH(pair, MAX(pairs, SHORT_PAIRS)) {
         EACH(i, MAX_POINTS - 1) factors.powers[pair][i] = held(point_power(pairs, pair, i));
-        const double scale = (pair == 2 ? 0.25 : 1) / divisor(pairs, pair);
+        const double scale = (pairs == SHORT_PAIRS && pair == 2 ? 0.25 : 1) / divisor(pairs, pair);
         factors.even[pair] = held(scale);
-        factors.odd[pair] = pair == 0 && pairs != 2 ? factors.even[pair] : held(scale * positive_point(pairs, pair));
+        factors.odd[pair] =
+            positive_point(pairs, pair) == 1 ? factors.even[pair] : held(scale * positive_point(pairs, pair));
     }
     return factors;
 }
@@ -76,7 +85,7 @@ ALWAYS_INLINE void split_pair(const Factors *factors, int pair, vec even, vec od
 }
 
 // The points 1, 1/2 and 2 let the pairs share four differences.
-ALWAYS_INLINE void widest_window(const Factors *factors, const vec *in, vec *out) {
+ALWAYS_INLINE void window_of_8(const Factors *factors, const vec *in, vec *out) {
     const vec four = factors->powers[2][2];
     const vec low_even = in[2] - in[4], high_even = in[6] - in[4], low_odd = in[1] - in[3], high_odd = in[5] - in[3];
     out[0] = in[0] - in[6] - factors->outermost * low_even;
@@ -85,6 +94,32 @@ ALWAYS_INLINE void widest_window(const Factors *factors, const vec *in, vec *out
                out);
     split_pair(factors, 1, high_even + four * low_even, high_odd + four * low_odd, out);
     split_pair(factors, 2, low_even + four * high_even, low_odd + four * high_odd, out);
+}
+
+// Applies to `in`, every other value of a window, the product of z - a^2 over all pairs but one, from `in[first]` on,
+// for each pair. Gives the product over all pairs. A point and its reciprocal make the factor z^2 - s z + 1.
+ALWAYS_INLINE vec half_window(int pairs, const Factors *factors, const vec *in, int first, vec *out) {
+    vec values[5], quadratics[2][3];
+    EACH(i, 5) values[i] = pairs == 5 ? in[2 * i + 2] - in[2 * i] : in[2 * i];
+    EACH(k, 2) EACH(i, 3) quadratics[k][i] = values[i] + values[i + 2] - factors->root_sums[k] * values[i + 1];
+    EACH(pair, 4) {
+        const vec *others = quadratics[pair < 2] + first;
+        out[pair] = others[1] - factors->powers[pair ^ 1][2] * others[0];
+    }
+    if (pairs == 5) {
+        const vec *some = in + 2 * first;
+        out[4] = some[0] + some[8] + (real)coefficient(pairs, 4, 1) * (some[2] + some[6]) +
+                 (real)coefficient(pairs, 4, 2) * some[4];
+    }
+    return quadratics[0][0] + quadratics[0][2] - factors->root_sums[1] * quadratics[0][1];
+}
+
+ALWAYS_INLINE void long_window(int pairs, const Factors *factors, const vec *in, vec *out) {
+    vec even[5], odd[5];
+    const vec whole = half_window(pairs, factors, in, 1, even);
+    out[0] = pairs % 2 ? -whole : whole;
+    out[2 * pairs + 1] = half_window(pairs, factors, in + 1, 0, odd);
+    EACH(pair, pairs) split_pair(factors, pair, even[pair], odd[pair], out);
 }
 
 ALWAYS_INLINE void window(int pairs, const Factors *factors, const vec *in, vec *out) {
@@ -151,8 +186,10 @@ ALWAYS_INLINE void transform_line(Matrix matrix, int points, int terms, const Fa
     const int pairs = (points - 1) / 2;
     if (points % 2)
         in[points] = -(vec){0};
-    if (matrix == WINDOW && pairs == MAX_PAIRS)
-        widest_window(factors, in, out);
+    if (matrix == WINDOW && pairs > SHORT_PAIRS)
+        long_window(pairs, factors, in, out);
+    else if (matrix == WINDOW && pairs == SHORT_PAIRS)
+        window_of_8(factors, in, out);
     else if (matrix == WINDOW)
         window(pairs, factors, in, out);
     else if (matrix == EVALUATION)

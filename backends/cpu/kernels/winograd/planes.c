@@ -34,7 +34,8 @@ ALWAYS_INLINE vec transform_filter(Matrix matrix, int points, const Factors *fac
 ALWAYS_INLINE void transform(Matrix matrix, int points, const Tiles *given) {
     const Tiles tiles = *given;
     const Factors factors = factors_of(points);
-    const real *ahead = tiles.ahead ? tiles.ahead : tiles.from.data;
+    const real *from = tiles.from.data, *ahead = tiles.ahead ? tiles.ahead : from;
+    real *to = tiles.to.data;
     const int64_t ahead_step = tiles.ahead ? AHEAD_VECTORS * LANES : 0;
     vec poison = {0};
     for (int64_t tile = 0; tile < tiles.count; tile++)
@@ -42,16 +43,20 @@ ALWAYS_INLINE void transform(Matrix matrix, int points, const Tiles *given) {
             if (matrix == EVALUATION)
                 EACH(i, AHEAD_VECTORS * VEC_BYTES / CACHE_LINE)
             __builtin_prefetch((const char *)ahead + i * CACHE_LINE, 0, 2);
-            poison +=
-                transform_filter(matrix, points, &factors, &tiles, tiles.from.data + tile * tiles.from.next + channel,
-                                 tiles.to.data + tile * tiles.to.next + channel);
+            poison += transform_filter(matrix, points, &factors, &tiles, from + tile * tiles.from.next + channel,
+                                       to + tile * tiles.to.next + channel);
         }
     if (matrix == COMBINATION)
         tiles.finish->poison += poison;
 }
 
 // clang-format off
-#define POINTS(SIZE, matrix) SIZE(matrix, 4) SIZE(matrix, 6) SIZE(matrix, 7) SIZE(matrix, 8)
+#if REAL_BITS == 32
+#define LONG_POINTS(SIZE, matrix) SIZE(matrix, 9) SIZE(matrix, 10)
+#else
+#define LONG_POINTS(SIZE, matrix)
+#endif
+#define POINTS(SIZE, matrix) SIZE(matrix, 4) SIZE(matrix, 6) SIZE(matrix, 7) SIZE(matrix, 8) LONG_POINTS(SIZE, matrix)
 #define SIZES(SIZE) POINTS(SIZE, EVALUATION) POINTS(SIZE, COMBINATION)
 
 #define DEFINE(matrix, points) \

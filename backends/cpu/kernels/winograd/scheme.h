@@ -28,7 +28,9 @@ typedef struct {
     JobKind kind;
     int threads;
     bool constant_weights, spreads;
-    bool any_size; // the packed filters must not depend on the image's size
+    bool any_size;  // the packed filters must not depend on the image's size
+    bool is_coarse; // the result is rounded to bf16, which hides more of the transforms' errors
+    int image_size; // of an image's elements in memory
     Axis axes[AXES];
     int64_t batch;
     Channels inputs, outputs;

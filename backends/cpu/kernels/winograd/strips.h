@@ -49,8 +49,10 @@ static inline Strip strip_at(const Grid *grid, int64_t tile, int64_t most) {
     return strip;
 }
 
-static inline Place place_in_view(const Grid *grid, const real *view, const Strip *strip, int64_t channel) {
-    Place place = {(real *)view + strip->pixel * grid->channels + channel};
+static inline Place place_in_view(const Grid *grid, const void *view, bool is_bf16, const Strip *strip,
+                                  int64_t channel) {
+    Place place = {(void *)view, .is_bf16 = is_bf16};
+    place.data = value_at(&place, strip->pixel * grid->channels + channel);
     for (int i = 0; i < AXES; i++)
         place.strides[i] = grid->axes[i].pitch * grid->channels;
     return place;

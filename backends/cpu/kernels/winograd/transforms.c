@@ -6,7 +6,7 @@
 enum { FLAT_PIECE = VEC_BYTES == 64 ? PIECE_VECTORS / 2 : PIECE_VECTORS, DEEP_PIECE = FLAT_PIECE / 2 };
 
 // Odd strides, which spread a line over the cache's sets, add less than half to the largest tiles.
-enum { SCRATCH_VECTORS = 3 * MAX_TILE_POINTS / 2 * DEEP_PIECE };
+enum { SCRATCH_VECTORS = 3 * MAX_TILE_POINTS / 2 * DEEP_PIECE / 2 };
 
 Transform transform_of(Matrix matrix, const int *points, const int *values) {
     Transform transform = {matrix};
@@ -51,7 +51,8 @@ static void transform_by_lines(const Transform *transform, const Tiles *tiles) {
     vec scratch[SCRATCH_VECTORS];
     const int *points = transform->points;
     const bool leaves = leaves_points(transform->matrix);
-    const int64_t piece = (int64_t)LANES * (points[DEPTH] > 1 ? DEEP_PIECE : FLAT_PIECE);
+    const int fitting = SCRATCH_VECTORS / (points[DEPTH] * (points[HEIGHT] | 1) * (transform->values[WIDTH] | 1));
+    const int64_t piece = (int64_t)LANES * MIN(fitting, points[DEPTH] > 1 ? DEEP_PIECE : FLAT_PIECE);
     const int64_t pixel = MIN(piece, round_up(tiles->channels, LANES));
     const int64_t row = (transform->values[WIDTH] | 1) * pixel, middle[AXES] = {(points[HEIGHT] | 1) * row, row, pixel};
     Pass passes[AXES];
@@ -65,6 +66,8 @@ static void transform_by_lines(const Transform *transform, const Tiles *tiles) {
         count++;
     }
     passes[count - 1].lines.finish = tiles->finish;
+    passes[0].lines.is_bf16 = tiles->from.is_bf16;
+    passes[count - 1].lines.is_bf16 |= tiles->to.is_bf16;
 
     const int64_t first = tiles->finish ? tiles->finish->channel : 0;
     for (int64_t tile = 0; tile < tiles->count; tile++)
@@ -74,10 +77,12 @@ static void transform_by_lines(const Transform *transform, const Tiles *tiles) {
             if (tiles->finish)
                 tiles->finish->channel = first + channel;
             for (int i = 0; i < count; i++) {
-                const real *from = i ? (real *)scratch : tiles->from.data + tile * tiles->from.next + channel;
-                real *to = i + 1 < count ? (real *)scratch : tiles->to.data + tile * tiles->to.next + channel;
-                passes[i].run(&passes[i].lines, from + passes[i].from, to + passes[i].to,
-                              i == (leaves ? count - 1 : 0) ? channels : round_up(channels, LANES));
+                const Pass *pass = &passes[i];
+                const void *from = i ? (void *)((real *)scratch + pass->from)
+                                     : value_at(&tiles->from, tile * tiles->from.next + channel + pass->from);
+                void *to = i + 1 < count ? (void *)((real *)scratch + pass->to)
+                                         : value_at(&tiles->to, tile * tiles->to.next + channel + pass->to);
+                pass->run(&pass->lines, from, to, i == (leaves ? count - 1 : 0) ? channels : round_up(channels, LANES));
             }
         }
     if (tiles->finish)
@@ -88,7 +93,7 @@ static void clear_points(const Transform *transform, const Tiles *tiles) {
     const int *points = transform->points;
     for (int64_t tile = 0; tile < tiles->count; tile++)
         for (int point = 0; point < points[DEPTH] * points[HEIGHT] * points[WIDTH]; point++)
-            memset(tiles->to.data + tile * tiles->to.next + point * tiles->to.strides[WIDTH], 0,
+            memset(value_at(&tiles->to, tile * tiles->to.next + point * tiles->to.strides[WIDTH]), 0,
                    (size_t)round_up(tiles->channels, LANES) * sizeof(real));
 }
 

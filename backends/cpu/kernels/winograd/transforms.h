@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cpu/kernels/fusion.h"
+#include "backends/cpu/kernels/winograd/pixels.h"
 
 #define line_transform VARIANT(line_transform)
 #define plane_transform VARIANT(plane_transform)
@@ -23,7 +24,8 @@
 // Fewer axes are padded in front with axes of one element, tap and point.
 enum { DEPTH, HEIGHT, WIDTH, AXES };
 
-enum { MAX_POINTS = 8, MAX_TILE_POINTS = 288 };
+// Lines of over SHORT_LINE points round too much for results in f32, and so serve only those in bf16.
+enum { SHORT_LINE = 8, MAX_POINTS = REAL_BITS == 32 ? 12 : SHORT_LINE, MAX_TILE_POINTS = 600 };
 enum { PLANE_TAPS = 3, AHEAD_VECTORS = 4 };
 
 typedef enum {
@@ -39,16 +41,21 @@ ALWAYS_INLINE bool has_terms(Matrix matrix) { return matrix == EVALUATION || mat
 // What happens to results on their way out.
 typedef struct {
     const Simple *simple; // may be null
-    const real *view;     // the start of the output, which places the residual
+    const void *view;     // the start of the output, which places the residual
     int64_t channel;      // that of the first lane
     vec poison;           // zeros, until a result is not finite
 } Finish;
 
 // Elements from one value of a tile to the next along each axis, and from one tile to the next.
 typedef struct {
-    real *data;
+    void *data;
     int64_t strides[AXES], next;
+    bool is_bf16; // only an image may be
 } Place;
+
+static inline char *value_at(const Place *place, int64_t offset) {
+    return (char *)place->data + offset * value_size(place->is_bf16);
+}
 
 // `count` tiles alike. At the points every value exists, and channels are padded to whole vectors.
 typedef struct {
@@ -74,12 +81,13 @@ typedef struct {
     Loop outer, inner;
     unsigned inside; // a bit for each value that exists, on the side away from the points
     bool has_infinity;
+    bool is_bf16; // the image is, where the pass has a peak or a finish
     Finish *finish;
     vec *peak; // see Tiles
 } Lines;
 
 // Stores are padded to whole vectors, unless there is a finish.
-typedef void (*LineTransform)(const Lines *lines, const real *from, real *to, int64_t channels);
+typedef void (*LineTransform)(const Lines *lines, const void *from, void *to, int64_t channels);
 
 // For whole vectors of whole filters, whose rows follow each other on both sides.
 typedef void (*PlaneTransform)(const Tiles *tiles);
@@ -96,19 +104,6 @@ typedef struct {
 
 Transform transform_of(Matrix matrix, const int *points, const int *values);
 void transform_tiles(const Transform *transform, const Tiles *tiles);
-
-// vec_load_first and vec_store_first, for counts that are mostly LANES.
-ALWAYS_INLINE vec vec_load_some(const real *from, int count) {
-    const bool whole = (VEC_BYTES < 64 || __builtin_constant_p(count)) && count == LANES;
-    return whole ? vec_load(from) : vec_load_first(from, count);
-}
-
-ALWAYS_INLINE void vec_store_some(real *to, vec value, int count) {
-    if ((VEC_BYTES < 64 || __builtin_constant_p(count)) && count == LANES)
-        vec_store(to, value);
-    else
-        vec_store_first(to, value, count);
-}
 
 // May drop a NaN, which the check of the results finds.
 ALWAYS_INLINE vec raise_peak(vec peak, vec value) {

@@ -2,6 +2,8 @@
 // Each part of the tiles makes a gradient of its own, and those are added in order.
 #include "backends/cpu/kernels/winograd/guards.h"
 
+enum { FEW_TILES = 8 }; // fewer have no usual size to tell outliers by
+
 // Sizes and offsets in elements. A task holds one block of inputs and all its blocks of dy. It holds all its blocks
 // of sums if it has several blocks of tiles, and else turns each into filters at once.
 typedef struct {
@@ -148,10 +150,10 @@ static void take_step(Run *run, const Progress *at, const TileOrder *order, Scal
     if (!finish_is_finite(&finish))
         atomic_store(&run->spoilt, true);
     Mark *marks = run->operands->marks;
-    const bool wary = has_outliers(&scales[0]) || has_outliers(&scales[1]);
+    const bool wary = layout->tiles < FEW_TILES || has_outliers(&scales[0]) || has_outliers(&scales[1]);
     mark_cancelled(&layout->filter_transform, products.c, filters,
-                   marking_of(marks + (inputs->count + rows.channel) * taps, inputs, wary),
-                   marking_of(marks + columns.channel * taps, outputs, wary));
+                   marking_of(scheme, marks + (inputs->count + rows.channel) * taps, inputs, wary),
+                   marking_of(scheme, marks + columns.channel * taps, outputs, wary));
 }
 
 static void gradient_task(void *context, int64_t index, int worker) {
