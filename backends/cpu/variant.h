@@ -7,9 +7,10 @@ typedef struct {
     Prepare prepare;
     Prepare prepare_for_narrow;               // in the f32 variant
     const char *(*dot_product)(DType stored); // likewise: the instruction that multiplies a narrow type, or null
-    double (*spin_narrow)(DType stored, int64_t rounds); // likewise: spin_arithmetic with that instruction
-    Move move_bytes, move_pairs;                         // likewise
-    double (*spin_arithmetic)(int64_t rounds);           // for measuring the peak: gives the flops that it did
+    double (*spin_narrow)(DType stored, int64_t rounds);           // likewise: spin_arithmetic with that instruction
+    bk_error *(*prepare_pooled)(const Job *jobs, Kernel **kernel); // likewise: see kernels/stem.h
+    Move move_bytes, move_pairs;                                   // likewise
+    double (*spin_arithmetic)(int64_t rounds); // for measuring the peak: gives the flops that it did
     Lane reals;
     // The f64 variant also has what does not depend on a floating type.
     Lane integers;

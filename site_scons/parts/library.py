@@ -36,7 +36,7 @@ if "address" in env["sanitize"] and is_gcc:
     isas = {name: [*flags, *leaner] for name, flags in isas.items()}
 
 shared_folders = ["", "attention/", "direct/", "map/", "sliding/", "winograd/"]
-kernel_folders = {32: [*shared_folders, "boxed/", "narrow/", "paired/"], 64: shared_folders}
+kernel_folders = {32: [*shared_folders, "boxed/", "narrow/", "paired/", "stem/"], 64: shared_folders}
 kernels = [
     env.Objects(
         [f"backends/cpu/kernels/{folder}*.c" for folder in kernel_folders[bits]],

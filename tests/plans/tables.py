@@ -1,11 +1,23 @@
 """Compares a compiled function with eager calls on the reference, and reads its table of kernels."""
 
+import contextlib
+
 import numpy as np
 
 import briki
 from tests.support import tap
 
 TOLERANCES = {briki.float64: 1e-10, briki.float32: 5e-5}
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = briki.get_num_threads()
+    briki.set_num_threads(count)
+    try:
+        yield
+    finally:
+        briki.set_num_threads(before)
 
 
 def kernels(compiled):

@@ -1,6 +1,5 @@
 """Jobs that the CPU runs as one chain give what the reference gives for them one by one."""
 
-import contextlib
 import copy
 import random
 
@@ -9,21 +8,12 @@ import numpy as np
 import briki
 from briki import nn
 from briki.nn import functional as F
+from tests.plans.tables import threads
 from tests.support import tap
 
 CONVS = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
 TOLERANCES = {briki.float64: 1e-11, briki.float32: 2e-5, briki.bfloat16: 2**-5, briki.float16: 2**-8}
 POOLS = {1: nn.MaxPool1d, 2: nn.MaxPool2d, 3: nn.MaxPool3d}
-
-
-@contextlib.contextmanager
-def threads(count):
-    before = briki.get_num_threads()
-    briki.set_num_threads(count)
-    try:
-        yield
-    finally:
-        briki.set_num_threads(before)
 
 
 def inverted(narrow, wide, rank=2, size=3, activation=nn.ReLU6, **window):

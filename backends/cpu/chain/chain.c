@@ -145,14 +145,20 @@ void chain_run_portion(const Chain *chain, int number, const Launch *launch, con
 
 static bool has_one_channel_each(const Job *job) { return job->views[1].shape[1] == 1; }
 
-// Jobs that do little arithmetic for their memory, and as well on a small portion as on the whole.
-static bool can_link(const Job *job, bool is_last) {
-    const View *weights = &job->views[1];
+static bool has_plain_offers(const Job *job, bool is_last) {
     if (job_has_prologue(job) || spread_stride(job))
         return false;
     for (int i = 1; job->epilogue && i < job->epilogue->output_count; i++)
         if (!is_last || job->epilogue->operands[job->epilogue->input_count + i].reduce)
             return false;
+    return true;
+}
+
+// Jobs that do little arithmetic for their memory, and as well on a small portion as on the whole.
+static bool can_link(const Job *job, bool is_last) {
+    const View *weights = &job->views[1];
+    if (!has_plain_offers(job, is_last))
+        return false;
     if (job->kind == JOB_MAX_POOL)
         return job->view_count == 2 || is_last;
     if (job->kind != JOB_CONV)
@@ -201,6 +207,14 @@ static void pass_wide(const InstructionSet *set, Job *links, Map *epilogues, int
 bk_error *cpu_prepare_chain(Device *device, const Job *jobs, int count, int *taken, Kernel **kernel) {
     (void)device;
     *kernel = NULL;
+    const InstructionSet *set;
+    TRY(choose_instruction_set(&set));
+    if (count > 1 && has_plain_offers(&jobs[0], false) && has_plain_offers(&jobs[1], true))
+        TRY(set->f32->prepare_pooled(jobs, kernel));
+    if (*kernel) {
+        *taken = 2;
+        return NULL;
+    }
     // A chain ends where the data gets small, which is where it costs least to hand over through memory.
     int length = 1;
     while (length < count && can_link(&jobs[length - 1], false) && !narrows(&jobs[length - 1]) &&
@@ -210,8 +224,6 @@ bk_error *cpu_prepare_chain(Device *device, const Job *jobs, int count, int *tak
     Job links[MAX_CHAIN];
     Map epilogues[MAX_CHAIN];
     memcpy(links, jobs, (size_t)length * sizeof *links);
-    const InstructionSet *set;
-    TRY(choose_instruction_set(&set));
     pass_wide(set, links, epilogues, length);
     if (chain_passed_bytes(links, length) < LEAST_PASSED_BYTES)
         return NULL;

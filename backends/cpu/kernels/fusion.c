@@ -214,6 +214,10 @@ bool fusion_is_affine(const Fusion *fusion) {
            fusion->term_outputs[TERM_SLOPE] == ABSENT;
 }
 
+bool fusion_is_activation(const Fusion *fusion) {
+    return fusion_is_simple(fusion) && fusion->residual == ABSENT && !fusion_scales(fusion);
+}
+
 static Tally tally_of_slot(const Running *running, int64_t slot) {
     const Fusion *fusion = running->fusion;
     Cell *first = (Cell *)((char *)running + fusion->tallies_at);

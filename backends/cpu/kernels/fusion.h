@@ -21,6 +21,7 @@
 #define fusion_is_simple VARIANT(fusion_is_simple)
 #define fusion_scales VARIANT(fusion_scales)
 #define fusion_is_affine VARIANT(fusion_is_affine)
+#define fusion_is_activation VARIANT(fusion_is_activation)
 #define fusion_begin VARIANT(fusion_begin)
 #define fusion_tile VARIANT(fusion_tile)
 #define fusion_rest VARIANT(fusion_rest)
@@ -107,8 +108,9 @@ bk_error *fusion_new_typed(const Job *job, int offer, int64_t slots, DType tile_
 void fusion_free(Fusion *fusion);
 size_t fusion_workspace_bytes(const Fusion *fusion); // a multiple of 64
 bool fusion_is_simple(const Fusion *fusion);
-bool fusion_scales(const Fusion *fusion);    // whether a simple one has a shift or a scale
-bool fusion_is_affine(const Fusion *fusion); // simple, with no more than a scale, a bias and a clamp
+bool fusion_scales(const Fusion *fusion);        // whether a simple one has a shift or a scale
+bool fusion_is_affine(const Fusion *fusion);     // simple, with no more than a scale, a bias and a clamp
+bool fusion_is_activation(const Fusion *fusion); // simple, with no more than a bias and a clamp or a slope
 
 // Computes what depends only on the channel. `args` are all of the launch's, and the result lies in `workspace`.
 const FusionRun *fusion_begin(const Fusion *fusion, const Arg *args, void *workspace);

@@ -45,6 +45,17 @@ ALWAYS_INLINE vec swap_lanes(vec value, int bits) {
 #define INTERLEAVE(a, b, first) __builtin_shuffle(a, b, (vec_mask){ZIP(first)})
 #endif
 
+// The even lanes of a, and then those of b.
+ALWAYS_INLINE vec even_lanes(vec a, vec b) {
+#ifdef __clang__
+    vec evens;
+    UNROLLED for (int i = 0; i < LANES; i++) evens[i] = (2 * i < LANES ? a : b)[2 * i % LANES];
+    return evens;
+#else
+    return __builtin_shuffle(a, b, 2 * lane_numbers());
+#endif
+}
+
 // Lane i of the result is the sum or the largest of the lanes of vectors[i]. It overwrites the vectors.
 ALWAYS_INLINE vec reduce_lanes(vec *vectors, bool takes_largest) {
     UNROLLED for (int round = 1; round <= __builtin_ctz(LANES); round++) {

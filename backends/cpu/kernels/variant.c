@@ -7,6 +7,7 @@
 #include "backends/cpu/kernels/narrow/narrow.h"
 #include "backends/cpu/kernels/resample.h"
 #include "backends/cpu/kernels/sliding.h"
+#include "backends/cpu/kernels/stem.h"
 #include "backends/cpu/kernels/winograd.h"
 
 static bk_error *prepare_any_conv(const Job *job, Kernel **kernel) {
@@ -66,6 +67,7 @@ const Variant VARIANT(variant) = {
     .move_bytes = move_1_byte,
     .move_pairs = move_2_bytes,
     .prepare_for_narrow = prepare_narrow,
+    .prepare_pooled = prepare_stem,
     .dot_product = name_dot_product,
     .spin_narrow = spin_microkernel,
 #endif
