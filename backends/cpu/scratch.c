@@ -4,7 +4,7 @@
 
 #include "base/platform.h"
 
-enum { WORKER_BYTES = 1 << 20 }; // more would not stay in a core's cache anyway
+enum { WORKER_BYTES = 4 << 20 }; // about a core's share of the last cache, which distant cores do not have in common
 
 static atomic_bool is_lent;
 static char *memory;

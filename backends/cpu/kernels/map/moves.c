@@ -111,21 +111,34 @@ ALWAYS_INLINE vec pick(const vec *vectors, int count, vec_mask positions) {
     return picked;
 }
 
+// A vector's worth of every `stride`th element, to `to`. No load goes past the last of them.
+ALWAYS_INLINE void thin_vector(char *to, const char *from, int stride, int size) {
+    const vec_mask positions = lane_numbers() * stride;
+#if defined(__AVX512F__) && REAL_BITS == 32
+    if (size == 2 && stride > 2) { // two loads hold them all
+        const int second = (LANES - 1) * stride + 1 - 2 * LANES;
+        const vec_mask places = positions + ((positions >= 2 * LANES) & (2 * LANES - second));
+        const __m512i picked =
+            _mm512_permutex2var_epi16(_mm512_loadu_si512(from), (__m512i)pack_elements((vec)places, size),
+                                      _mm512_loadu_si512(from + (int64_t)second * size));
+        store_packed(to, (vec)picked, LANES, size);
+        return;
+    }
+#endif
+    vec vectors[FEW];
+    UNROLLED for (int j = 0; j < stride - 1; j++) vectors[j] = load_elements(from + j * LANES * size, size);
+    vectors[stride - 1] = load_elements(from + (stride - 1) * (LANES - 1) * size, size);
+    const vec_mask is_in_last = positions >= (stride - 1) * LANES;
+    store_elements(to, pick(vectors, stride, positions + (is_in_last & (stride - 1))), size);
+}
+
 // From every `stride`th element to dense rows.
 ALWAYS_INLINE void thin_rows(Block block, int stride, int size) {
-    const vec_mask positions = lane_numbers() * stride;
     const int64_t step = (int64_t)stride * size;
     FOR_ROWS(block, to, from) {
         int64_t i = 0;
-        for (; i + LANES <= block.columns; i += LANES) {
-            vec vectors[FEW];
-            UNROLLED for (int j = 0; j < stride - 1; j++) vectors[j] =
-                load_elements(from + i * step + j * LANES * size, size);
-            // The last vector ends at the last element.
-            vectors[stride - 1] = load_elements(from + i * step + (stride - 1) * (LANES - 1) * size, size);
-            const vec_mask is_in_last = positions >= (stride - 1) * LANES;
-            store_elements(to + i * size, pick(vectors, stride, positions + (is_in_last & (stride - 1))), size);
-        }
+        for (; i + LANES <= block.columns; i += LANES)
+            thin_vector(to + i * size, from + i * step, stride, size);
         move_each(to + i * size, size, from + i * step, step, block.columns - i, (size_t)size);
     }
 }

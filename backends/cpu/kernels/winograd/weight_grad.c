@@ -19,6 +19,7 @@ typedef struct {
     const Operands *operands;
     Layout layout;
     atomic_bool spoilt;
+    Scratch scratch;
 } Run;
 
 static int64_t blocks_in_part(const Channels *channels) { return divide_up(channel_blocks(channels), channels->parts); }
@@ -165,7 +166,7 @@ static void gradient_task(void *context, int64_t index, int worker) {
                    .input_blocks = part_range(channel_blocks(inputs), inputs->parts, index % inputs->parts),
                    .output_blocks =
                        part_range(channel_blocks(outputs), outputs->parts, index / inputs->parts % outputs->parts),
-                   .scratch = run->operands->workspace + run->layout.shared + worker * run->layout.worker,
+                   .scratch = (real *)scratch_of_worker(run->scratch, worker),
                    .gradient = gradient_of_part(run, part)};
     at.t = at.tile_blocks.first;
     at.i = at.input_blocks.first;
@@ -199,8 +200,11 @@ static void add_parts_task(void *context, int64_t index, int worker) {
 
 bool run_weight_grad(const Scheme *scheme, const Operands *operands) {
     Run run = {scheme, operands, layout_of(scheme, operands->input.prologue || operands->other.prologue)};
+    run.scratch = scratch_borrow(scheme->threads, (size_t)run.layout.worker * sizeof(real),
+                                 operands->workspace + run.layout.shared);
     parallel_for(scheme->threads, scheme->tile_parts * scheme->inputs.parts * scheme->outputs.parts, gradient_task,
                  &run);
+    scratch_return(run.scratch);
     if (scheme->tile_parts > 1)
         parallel_for(scheme->threads, scheme->threads, add_parts_task, &run);
     return !atomic_load(&run.spoilt);
