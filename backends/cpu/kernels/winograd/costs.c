@@ -72,7 +72,7 @@ static const struct {
     .refetched = 0.012,
     .from_memory = 0.17,
     .prefetched = 0.026,
-    .written = 0.11,
+    .written = 0.15,
     .written_to_memory = 0.29,
     .gathered_tap = 0.1,
     .untransformed = 0.17,
