@@ -62,18 +62,17 @@ Job widened_job(const Job *job) {
     return wide;
 }
 
-double copying_cycles(const Job *job, int view) {
-    const double cycles_per_element = 0.4;
-    return is_copied(job, view)
-               ? cycles_per_element * (double)view_elements(&job->views[view]) / MAX(job->modes.threads, 1)
-               : 0;
+Job job_with_wide_images(const Job *job) {
+    Job wide = widened_job(job);
+    wide.views[conv_views(job).w_arg] = *conv_views(job).w;
+    return wide;
 }
 
-double widening_cycles(const Job *job) {
-    double cycles = 0;
-    for (int i = 0; i < job->view_count; i++)
-        cycles += i == packed_input(job) ? 0 : copying_cycles(job, i);
-    return cycles;
+double copying_cycles(const Job *job, int view) {
+    const double cycles_per_element = 0.4;
+    return is_copied(job, view) && view != packed_input(job)
+               ? cycles_per_element * (double)view_elements(&job->views[view]) / MAX(job->modes.threads, 1)
+               : 0;
 }
 
 static float *wide_origin(const Copy *copy, const void *memory) {
@@ -86,7 +85,7 @@ static bk_error *convert(const Copy *copy, const void *view, void *memory, bool 
     return copy->convert->run(copy->convert, &(Launch){.args = args});
 }
 
-// The wide weights stay beside the inner kernel's packed ones, since Winograd reads both.
+// The wide weights stay beside the inner kernel's packed ones, since it may read both.
 static bk_error *pack(const Kernel *kernel, const void *weights, void *packed) {
     const Widened *self = (const Widened *)kernel;
     if (self->weights < 0)
@@ -144,7 +143,8 @@ static bk_error *plan(Widened *self, const Job *job, const Job *wide) {
     self->view_count = job->view_count;
     self->input_count = job_input_count(job);
     self->arg_count = job_arg_count(job);
-    self->weights = packed_input(job);
+    const int weights = packed_input(job);
+    self->weights = weights >= 0 && wide->views[weights].dtype != job->views[weights].dtype ? weights : -1;
     for (int i = 0; i < job->view_count; i++)
         if (wide->views[i].dtype != job->views[i].dtype)
             TRY(plan_copy(self, job, i));
@@ -152,7 +152,7 @@ static bk_error *plan(Widened *self, const Job *job, const Job *wide) {
     if (base->packed_bytes || self->inner->packed_bytes) {
         self->inner_packed_at = reserve_bytes(&base->packed_bytes, self->inner->packed_bytes);
         base->pack = pack;
-        base->packed_suffices = true;
+        base->packed_suffices = self->weights >= 0 || self->inner->packed_suffices;
         base->packing = hash_bytes("widened", sizeof "widened", self->inner->packing);
     }
     base->run = run;
@@ -183,18 +183,33 @@ static bk_error *wrap(const Job *job, const Job *wide, Prepare prepare_inner, Ke
     return deliver(&self->base, plan(self, job, wide), kernel);
 }
 
-bk_error *prepare_widened(const Job *job, Kernel **kernel) {
+static bk_error *prepare_in_f32(const Job *job, const Job *wide, Prepare inner, Kernel **kernel) {
     for (int offer = 0; offer <= EPILOGUE; offer++)
         if (offer_of(job, offer) && is_copied(job, (int)(view_of_offer(job, offer) - job->views)))
             return NULL;
-    const InstructionSet *set;
-    TRY(choose_instruction_set(&set));
-    const Job wide = widened_job(job);
-    TRY(wrap(job, &wide, set->f32->prepare, kernel));
+    TRY(wrap(job, wide, inner, kernel));
     if (*kernel)
         snprintf((*kernel)->algorithm, sizeof(*kernel)->algorithm, "%.54s, in f32",
                  ((Widened *)*kernel)->inner->algorithm);
     return NULL;
+}
+
+bk_error *prepare_widened(const Job *job, Kernel **kernel) {
+    const InstructionSet *set;
+    TRY(choose_instruction_set(&set));
+    const Job wide = widened_job(job);
+    return prepare_in_f32(job, &wide, set->f32->prepare, kernel);
+}
+
+bk_error *prepare_with_wide_images(const Job *job, Prepare inner, Kernel **kernel) {
+    const Job wide = job_with_wide_images(job);
+    return prepare_in_f32(job, &wide, inner, kernel);
+}
+
+bk_error *prepare_with_wide_weights(const Job *job, Prepare inner, Kernel **kernel) {
+    Job wide = *job;
+    wide.views[conv_views(job).w_arg] = widened_job(job).views[conv_views(job).w_arg];
+    return wrap(job, &wide, inner, kernel);
 }
 
 bk_error *prepare_with_wide_result(const Job *job, Prepare inner, Kernel **kernel) {

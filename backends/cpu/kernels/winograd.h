@@ -10,6 +10,7 @@
 enum { WHEREVER_POSSIBLE = 2 }; // the mode that forces it
 
 // Makes a kernel only if it expects to take fewer cycles of wall-clock time than `rival_cycles`.
+// Unlike other f32 kernels, it takes weights in a half type.
 // The job has no prologue for weights, and no epilogue for their gradient.
 bk_error *prepare_winograd(const Job *job, double rival_cycles, Kernel **kernel);
 

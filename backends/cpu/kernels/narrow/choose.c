@@ -1,4 +1,6 @@
 // Chooses between a microkernel for the narrow type, and the f32 kernels with conversions around them.
+#include <math.h>
+
 #include "backends/cpu/kernels/attention.h"
 #include "backends/cpu/kernels/boxed.h"
 #include "backends/cpu/kernels/conv.h"
@@ -24,10 +26,27 @@ static bool has_dense_products(const Job *job) {
     return !is_depthwise(job) && !is_filter(job);
 }
 
-static double cycles_in_f32(const Job *job) {
+// What a job takes in f32, with its conversions.
+typedef struct {
+    double cycles;
+    bool by_winograd;
+} WideEstimate;
+
+static WideEstimate estimate_in_f32(const Job *job) {
     const Job wide = widened_job(job);
-    const double direct = direct_cycles(&wide, &real_microkernel);
-    return (job->kind == JOB_MATMUL ? direct : winograd_cycles(&wide, direct)) + widening_cycles(job);
+    double cycles = direct_cycles(&wide, &real_microkernel);
+    for (int view = 0; view < job->view_count; view++)
+        cycles += copying_cycles(job, view);
+    if (job->kind == JOB_MATMUL)
+        return (WideEstimate){cycles};
+    const Job rival = job_with_wide_images(job);
+    const double images = copying_cycles(job, conv_views(job).w_arg == 1 ? 2 : 1) + copying_cycles(job, 0);
+    const double by_winograd = winograd_cycles(&rival, cycles - images);
+    return (WideEstimate){by_winograd + images, by_winograd < cycles - images};
+}
+
+static bk_error *prepare_best_winograd(const Job *job, Kernel **kernel) {
+    return prepare_winograd(job, INFINITY, kernel);
 }
 
 // A weight gradient's sums are converted afterwards, as they are in f32.
@@ -50,12 +69,16 @@ bk_error *prepare_narrow(const Job *job, Kernel **kernel) {
     if (job->kind == JOB_ATTENTION || job->kind == JOB_ATTENTION_GRAD)
         return (job->kind == JOB_ATTENTION ? prepare_attention : prepare_attention_grad)(job, kernel);
     const Microkernel *narrow = has_dense_products(job) ? choose_microkernel(job) : NULL;
-    const bool takes_words = narrow && (narrow->sums == BK_I32 || cycles_in_words(job, narrow) <= cycles_in_f32(job));
+    const bool has_halves = has_dense_products(job) && dtype_is_float(job->views[0].dtype);
+    const WideEstimate wide = has_halves ? estimate_in_f32(job) : (WideEstimate){INFINITY};
+    const bool takes_words = narrow && (!has_halves || cycles_in_words(job, narrow) <= wide.cycles);
     if (spread_stride(job) && (!takes_words || job->kind != JOB_CONV || job->views[2].dtype == narrow->sums))
         return NULL; // only these products keep their sums apart from the view
     if (takes_words)
         return job->kind == JOB_CONV_WEIGHT_GRAD ? prepare_with_wide_result(job, prepare_dot_products, kernel)
                                                  : prepare_dot_products(job, kernel);
+    if (wide.by_winograd)
+        return prepare_with_wide_images(job, prepare_best_winograd, kernel);
     if (job_record(job)->is_convolution && is_depthwise(job))
         TRY(prepare_boxed(job, kernel));
     if (job->kind == JOB_RESAMPLE && dtype_is_float(job->views[0].dtype))

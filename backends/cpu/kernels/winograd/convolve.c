@@ -89,40 +89,47 @@ static Patch patch_at(const Scheme *scheme, int64_t input_block, int64_t output_
     return (Patch){rows.channel, rows.channels, columns.channel, columns.channels};
 }
 
-// Only a data gradient finds its columns adjacent in the weights.
-static Filters filters_in_place(const Scheme *scheme, const real *weights, Patch patch, int64_t *column_stride) {
+// Where a patch lies in the weights, in elements. Only a data gradient finds its columns adjacent.
+typedef struct {
+    int64_t first, row_stride, tap_stride, column_stride;
+} PatchPlace;
+
+static PatchPlace place_of_patch(const Scheme *scheme, Patch patch) {
     const int64_t taps = scheme_taps(scheme), inputs = scheme->inputs.count, outputs = scheme->outputs.count;
-    *column_stride = scheme->kind == JOB_CONV ? taps * inputs : 1;
     if (scheme->kind == JOB_CONV)
-        return (Filters){(real *)weights + patch.column * taps * inputs + patch.row, patch.rows, patch.columns, 1,
-                         inputs};
-    real *first = (real *)weights + patch.row * taps * outputs + patch.column;
-    return (Filters){scheme->spreads ? first : first + (taps - 1) * outputs, patch.rows, patch.columns, taps * outputs,
-                     scheme->spreads ? outputs : -outputs};
+        return (PatchPlace){patch.column * taps * inputs + patch.row, 1, inputs, taps * inputs};
+    const int64_t first = patch.row * taps * outputs + patch.column;
+    return (PatchPlace){scheme->spreads ? first : first + (taps - 1) * outputs, taps * outputs,
+                        scheme->spreads ? outputs : -outputs, 1};
 }
 
-static Filters copy_filters(const Scheme *scheme, const real *weights, Patch patch, real *to) {
-    int64_t column_stride;
-    const Filters from = filters_in_place(scheme, weights, patch, &column_stride);
+static Filters copy_filters(const Scheme *scheme, Weights weights, Patch patch, real *to) {
+    const PatchPlace from = place_of_patch(scheme, patch);
     const int64_t width = round_up(patch.columns, LANES);
     for (int64_t tap = 0, taps = scheme_taps(scheme); tap < taps; tap++)
-        gemm_pack_panel(to + tap * patch.rows * width, from.data + tap * from.tap_stride, patch.rows, patch.columns,
-                        from.row_stride, column_stride);
+        pack_weight_panel(to + tap * patch.rows * width, weights_from(weights, from.first + tap * from.tap_stride),
+                          patch.rows, patch.columns, from.row_stride, from.column_stride);
     return (Filters){to, patch.rows, width, width, patch.rows * width};
 }
 
 static void transform_patch(const Run *run, Patch patch, Points to) {
     const Scheme *scheme = run->scheme;
-    const real *weights = run->operands->weights;
+    const Weights weights = run->operands->weights;
     const Transform *transform = &run->layout.filter_transform;
-    if (scheme->kind == JOB_CONV_DATA_GRAD) {
-        int64_t column_stride;
-        transform_filters(transform, filters_in_place(scheme, weights, patch, &column_stride), to, NULL);
+    if (scheme->kind == JOB_CONV_DATA_GRAD && !is_half(weights.dtype)) {
+        const PatchPlace from = place_of_patch(scheme, patch);
+        transform_filters(transform,
+                          (Filters){weights_from(weights, from.first).data, patch.rows, patch.columns, from.row_stride,
+                                    from.tap_stride},
+                          to, NULL);
         return;
     }
+    // A piece runs along whichever of its sides is adjacent in the weights.
     vec staged[STAGED_VECTORS];
-    const int64_t room = STAGED_VECTORS / run->layout.taps, rows = MIN(LANES, room);
-    const int64_t columns = MIN(room / rows, LINE_VECTORS) * LANES;
+    const int64_t room = STAGED_VECTORS / run->layout.taps;
+    const int64_t vectors = MIN(room, divide_up(patch.columns, LANES));
+    const int64_t rows = MIN(LANES, scheme->kind == JOB_CONV ? room : room / vectors);
+    const int64_t columns = (scheme->kind == JOB_CONV ? MIN(room / rows, LINE_VECTORS) : vectors) * LANES;
     for (int64_t column = 0; column < patch.columns; column += columns)
         for (int64_t row = 0; row < patch.rows; row += rows) {
             const Patch piece = {patch.row + row, MIN(rows, patch.rows - row), patch.column + column,
@@ -135,12 +142,13 @@ static void transform_patch(const Run *run, Patch patch, Points to) {
 static void fetch_patch(const Run *run, Patch patch, Fetch *fetch) {
     const Scheme *scheme = run->scheme;
     const int64_t taps = run->layout.taps, inputs = scheme->inputs.count, outputs = scheme->outputs.count;
-    const real *weights = run->operands->weights;
+    const Weights weights = run->operands->weights;
     if (scheme->kind == JOB_CONV)
-        fetch_add(fetch, weights + patch.column * taps * inputs + patch.row, patch.columns * taps, patch.rows, inputs);
+        fetch_weights(fetch, weights_from(weights, patch.column * taps * inputs + patch.row), patch.columns * taps,
+                      patch.rows, inputs);
     else
-        fetch_add(fetch, weights + patch.row * taps * outputs + patch.column, patch.rows * taps, patch.columns,
-                  outputs);
+        fetch_weights(fetch, weights_from(weights, patch.row * taps * outputs + patch.column), patch.rows * taps,
+                      patch.columns, outputs);
 }
 
 static int64_t filter_tasks(const Scheme *scheme) {
@@ -171,8 +179,8 @@ static void prepare_filters_task(void *context, int64_t index, int worker) {
     transform_patch(run, patch, (Points){to, scheme->outputs.block, layout->filter_point});
 }
 
-void pack_filters(const Scheme *scheme, const real *weights, real *packed) {
-    Run run = {scheme, &(Operands){.weights = (real *)weights}, layout_of(scheme, false), packed};
+void pack_filters(const Scheme *scheme, Weights weights, real *packed) {
+    Run run = {scheme, &(Operands){.weights = weights}, layout_of(scheme, false), packed};
     parallel_for(scheme->threads, filter_tasks(scheme), prepare_filters_task, &run);
 }
 
@@ -187,12 +195,11 @@ void unpack_filters(const Scheme *scheme, const real *packed, real *weights) {
     for (int64_t output_block = 0; output_block < channel_blocks(&scheme->outputs); output_block++)
         for (int64_t input_block = 0; input_block < channel_blocks(&scheme->inputs); input_block++) {
             const Patch patch = patch_at(scheme, input_block, output_block);
-            int64_t column_stride;
             const Filters from = packed_patch(scheme, packed, patch);
-            const Filters to = filters_in_place(scheme, weights, patch, &column_stride);
+            const PatchPlace to = place_of_patch(scheme, patch);
             for (int64_t tap = 0; tap < scheme_taps(scheme); tap++)
-                transpose_block(to.data + tap * to.tap_stride, column_stride, from.data + tap * from.tap_stride,
-                                from.row_stride, patch.rows, patch.columns);
+                transpose_block(weights + to.first + tap * to.tap_stride, to.column_stride,
+                                from.data + tap * from.tap_stride, from.row_stride, patch.rows, patch.columns);
         }
 }
 

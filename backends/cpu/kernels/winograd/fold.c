@@ -57,6 +57,7 @@ bool plan_fold(const Job *job, FoldSide side, int64_t most_taps, Fold *fold, Sch
                    .outputs = y->shape[1]};
     *scheme = (Scheme){job->kind, job->modes.threads, job->constant_weights && job->kind != JOB_CONV_WEIGHT_GRAD,
                        .any_size = job->constant_weights == CONSTANT_FOR_ANY_SIZE, .batch = x->shape[0]};
+    scheme->has_half_weights = side == FOLD_NOTHING && is_half(conv_views(job).w->dtype);
     scheme->image_size = dtype_size(y->dtype);
     for (int i = 0; i < job->view_count; i++)
         scheme->is_coarse |= job->views[i].dtype == BK_BF16;
@@ -275,7 +276,8 @@ void unfold_image(const Fold *fold, const real *folded, const Sink *image) {
 
 typedef struct {
     const Fold *fold;
-    real *filters, *folded;
+    Weights filters;
+    real *folded;
     bool unfolding;
 } FilterRun;
 
@@ -312,20 +314,20 @@ static void move_filters_task(void *context, int64_t index, int worker) {
             const int64_t place =
                 fold->side == FOLD_X ? tap * fold->pieces + piece : piece * fold->outputs * taps + tap;
             real *folded = run->folded + outputs.first * folded_stride + place * inputs;
-            real *filters = run->filters + outputs.first * stride + MAX(at, 0) * inputs;
+            const Weights filters = weights_from(run->filters, outputs.first * stride + MAX(at, 0) * inputs);
             if (run->unfolding && at >= 0)
-                copy_pixels(filters, stride, folded, folded_stride, count, inputs, 1);
+                store_weights(filters, folded, (WeightRows){count, inputs, folded_stride, stride});
             else if (at >= 0)
-                copy_pixels(folded, folded_stride, filters, stride, count, inputs, 1);
+                load_weights(folded, filters, (WeightRows){count, inputs, folded_stride, stride});
             else if (!run->unfolding)
                 clear_pixels(folded, folded_stride, count, inputs);
         }
 }
 
-void fold_filters(const Fold *fold, const real *filters, real *folded) {
-    parallel_for(fold->threads, fold->threads, move_filters_task, &(FilterRun){fold, (real *)filters, folded, false});
+void fold_filters(const Fold *fold, Weights filters, real *folded) {
+    parallel_for(fold->threads, fold->threads, move_filters_task, &(FilterRun){fold, filters, folded, false});
 }
 
-void unfold_filters(const Fold *fold, const real *folded, real *filters) {
+void unfold_filters(const Fold *fold, const real *folded, Weights filters) {
     parallel_for(fold->threads, fold->threads, move_filters_task, &(FilterRun){fold, filters, (real *)folded, true});
 }

@@ -50,5 +50,5 @@ static inline int64_t fold_slots(const Fold *fold) { return 2 * (int64_t)fold->t
 void fold_image(const Fold *fold, const Source *image, real *folded);
 void unfold_image(const Fold *fold, const real *folded, const Sink *image);
 
-void fold_filters(const Fold *fold, const real *filters, real *folded);
-void unfold_filters(const Fold *fold, const real *folded, real *filters);
+void fold_filters(const Fold *fold, Weights filters, real *folded);
+void unfold_filters(const Fold *fold, const real *folded, Weights filters);

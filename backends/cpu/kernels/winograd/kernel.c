@@ -7,6 +7,7 @@
 #include "backends/cpu/kernels/winograd.h"
 #include "backends/cpu/kernels/winograd/fold.h"
 #include "backends/cpu/kernels/winograd/redo.h"
+#include "backends/cpu/widened.h"
 #include "base/hash.h"
 
 enum { OFFERS = 3, RESULT = 2, MOST_ARGS = JOB_MAX_VIEWS + OFFERS * MAP_MAX_OPERANDS };
@@ -16,6 +17,7 @@ typedef struct {
     Fold fold;
     Scheme scheme;
     int folded_view; // -1 if none
+    DType weight_type;
     Kernel *direct;
     Fusion *fusions[OFFERS];
     // In the workspace.
@@ -44,12 +46,13 @@ static real *in_workspace(const Launch *launch, size_t offset) { return (real *)
 
 static bk_error *pack(const Kernel *kernel, const void *weights, void *packed) {
     const Winograd *self = (const Winograd *)kernel;
+    Weights filters = {(void *)weights, self->weight_type};
     if (self->folded_view >= 0) {
         real *folded = (real *)packed + self->packed_count;
-        fold_filters(&self->fold, weights, folded);
-        weights = folded;
+        fold_filters(&self->fold, filters, folded);
+        filters = (Weights){folded, REAL_DTYPE};
     }
-    pack_filters(&self->scheme, weights, packed);
+    pack_filters(&self->scheme, filters, packed);
     return NULL;
 }
 
@@ -79,15 +82,15 @@ static bool convolve(const Winograd *self, const Launch *launch, const FusionRun
     Operands operands = {.input = source_of(self, launch, offers, 0),
                          .output =
                              self->folded_view == RESULT ? (Sink){in_workspace(launch, self->image_offset)} : result,
-                         .weights = self->kernel.packed_suffices ? NULL : launch->args[1].pointer,
+                         .weights = {self->kernel.packed_suffices ? NULL : launch->args[1].pointer, self->weight_type},
                          .packed = self->scheme.constant_weights ? launch->packed : NULL,
                          .workspace = in_workspace(launch, self->scheme_offset),
                          .marks = clear_marks(self, launch)};
     if (self->folded_view >= 0 && operands.packed) {
-        operands.weights = (real *)operands.packed + self->packed_count;
+        operands.weights = (Weights){(real *)operands.packed + self->packed_count, REAL_DTYPE};
     } else if (self->folded_view >= 0) {
-        operands.weights = in_workspace(launch, self->filters_offset);
-        fold_filters(&self->fold, launch->args[1].pointer, operands.weights);
+        fold_filters(&self->fold, operands.weights, in_workspace(launch, self->filters_offset));
+        operands.weights = (Weights){in_workspace(launch, self->filters_offset), REAL_DTYPE};
     }
     if (!run_convolution(&self->scheme, &operands) || !redo_tiles(&self->scheme, &operands))
         return false;
@@ -97,16 +100,17 @@ static bool convolve(const Winograd *self, const Launch *launch, const FusionRun
 }
 
 static bool find_weight_grad(const Winograd *self, const Launch *launch, const FusionRun *const *offers) {
-    real *result = launch->args[RESULT].pointer;
+    const Weights result = {launch->args[RESULT].pointer, self->weight_type},
+                  folded = {in_workspace(launch, self->filters_offset), REAL_DTYPE};
     const Operands operands = {.input = source_of(self, launch, offers, 1),
                                .other = source_of(self, launch, offers, 0),
-                               .weights = self->folded_view >= 0 ? in_workspace(launch, self->filters_offset) : result,
+                               .weights = self->folded_view >= 0 ? folded : result,
                                .workspace = in_workspace(launch, self->scheme_offset),
                                .marks = clear_marks(self, launch)};
     if (!run_weight_grad(&self->scheme, &operands) || !redo_taps(&self->scheme, &operands))
         return false;
     if (self->folded_view >= 0)
-        unfold_filters(&self->fold, operands.weights, result);
+        unfold_filters(&self->fold, folded.data, result);
     return true;
 }
 
@@ -236,15 +240,16 @@ static bk_error *complete(Winograd *self, const Job *job) {
     const Scheme *scheme = &self->scheme;
     const Fold *fold = &self->fold;
     const bool gradient = job->kind == JOB_CONV_WEIGHT_GRAD,
-               has_prologue = is_computed(job, 0) || is_computed(job, 1) || is_converted(job, EPILOGUE);
+               has_prologue = is_computed(job, 0) || is_computed(job, 1) || (!gradient && is_converted(job, EPILOGUE));
     self->folded_view = folded_view_of(job->kind, fold->side);
     const Memory memory = (gradient ? weight_grad_memory : convolution_memory)(scheme, has_prologue);
     const int64_t slots = self->folded_view == RESULT ? fold_slots(fold) : scheme->tile_parts;
-    self->converts_result = is_converted(job, EPILOGUE);
+    self->converts_result = !gradient && is_converted(job, EPILOGUE);
     self->keeps_result = self->converts_result && (scheme->spreads || self->folded_view == RESULT);
     size_t bytes = 0;
     for (int i = 0; i < OFFERS; i++) {
-        TRY(make_fusion(self, job, i, slots));
+        if (i != EPILOGUE || !gradient)
+            TRY(make_fusion(self, job, i, slots));
         self->fusion_offsets[i] = reserve_bytes(&bytes, fusion_workspace_bytes(self->fusions[i]));
     }
     const int64_t staging = has_prologue && self->folded_view >= 0 ? fold->threads * fold_staging_count(fold) : 0;
@@ -258,7 +263,8 @@ static bk_error *complete(Winograd *self, const Job *job) {
     const int64_t redo = (gradient ? redo_taps_workspace : redo_tiles_workspace)(scheme);
     self->scheme_offset = reserve_bytes(&bytes, MAX(memory.workspace, redo) * sizeof(real));
     size_t direct_bytes = self->direct->workspace_bytes;
-    if (memory.packed && job->kind == JOB_CONV && !scheme->whole_filters && self->folded_view < 0) {
+    if (memory.packed && job->kind == JOB_CONV && !scheme->whole_filters && self->folded_view < 0 &&
+        !is_half(self->weight_type)) {
         self->kernel.packed_suffices = true;
         self->kernel.unpack = unpack;
         self->unpacked_offset = reserve_bytes(&direct_bytes, (size_t)view_bytes(&job->views[1]));
@@ -296,8 +302,11 @@ bk_error *prepare_winograd(const Job *job, double rival_cycles, Kernel **kernel)
         return out_of_memory();
     self->fold = fold;
     self->scheme = scheme;
+    self->weight_type = conv_views(job).w->dtype;
     Job direct = *job;
     direct.constant_weights = 0;
-    bk_error *error = prepare_direct_conv(&direct, &self->direct);
+    bk_error *error = is_half(self->weight_type)
+                          ? prepare_with_wide_weights(&direct, prepare_direct_conv, &self->direct)
+                          : prepare_direct_conv(&direct, &self->direct);
     return deliver(&self->kernel, error ? error : complete(self, job), kernel);
 }

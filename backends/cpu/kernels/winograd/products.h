@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backends/cpu/kernels/winograd/transforms.h"
+#include "backends/cpu/kernels/winograd/weights.h"
 
 #define multiply_points VARIANT(multiply_points)
 #define product_cycles VARIANT(product_cycles)
@@ -49,8 +50,9 @@ static inline void fetch_clear(Fetch *fetch) { fetch->lines = fetch->count = 0; 
 // `rows` runs of `length`. What does not fit in the list is dropped.
 void fetch_bytes(Fetch *fetch, const char *at, int64_t rows, int64_t length, int64_t stride);
 
-static inline void fetch_add(Fetch *fetch, const real *data, int64_t rows, int64_t length, int64_t stride) {
-    fetch_bytes(fetch, (const char *)data, rows, length * (int64_t)sizeof(real), stride * (int64_t)sizeof(real));
+static inline void fetch_weights(Fetch *fetch, Weights weights, int64_t rows, int64_t length, int64_t stride) {
+    const int64_t size = dtype_size(weights.dtype);
+    fetch_bytes(fetch, weights.data, rows, length * size, stride * size);
 }
 
 // For what no product can fetch: loads alone would wait for far fewer lines at a time.

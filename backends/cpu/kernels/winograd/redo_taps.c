@@ -108,12 +108,13 @@ static void store_task(void *context, int64_t index, int worker) {
         if (tap->side == DY && (tap->channel < outputs.first || tap->channel >= outputs.end))
             continue;
         const Range columns = tap->side == X ? outputs : (Range){0, inputs};
-        real *to = round->operands->weights + tap->tap * inputs + tap->channel * strides[tap->side];
+        const Weights to =
+            weights_from(round->operands->weights, tap->tap * inputs + tap->channel * strides[tap->side]);
         for (int64_t i = columns.first; i < columns.end; i++) {
             real sum = sums[i];
             for (int64_t part = 1; part < round->layout.parts; part++)
                 sum += sums[part * round->layout.part + i];
-            to[i * strides[!tap->side]] = sum;
+            store_float(to.data, to.dtype, i * strides[!tap->side], sum);
             if (!isfinite(sum))
                 atomic_store(&round->spoilt, true);
         }

@@ -36,20 +36,20 @@ int64_t redo_tiles_workspace(const Scheme *scheme) {
 static void pack_panel(const Run *run, Block block, real *panel) {
     const Scheme *scheme = run->scheme;
     const int64_t taps = scheme_taps(scheme), inputs = scheme->inputs.count, outputs = scheme->outputs.count;
-    const real *weights = run->operands->weights;
-    if (!weights) {
+    const Weights weights = run->operands->weights;
+    if (!weights.data) {
         panel_from_packed(scheme, run->operands->packed, block, panel);
         return;
     }
     if (scheme->kind == JOB_CONV) {
-        gemm_pack_panel(panel, weights + block.channel * taps * inputs, taps * inputs, block.channels, 1,
-                        taps * inputs);
+        pack_weight_panel(panel, weights_from(weights, block.channel * taps * inputs), taps * inputs, block.channels, 1,
+                          taps * inputs);
         return;
     }
     for (int64_t tap = 0; tap < taps; tap++)
-        gemm_pack_panel(panel + tap * inputs * round_up(block.channels, LANES),
-                        weights + (taps - 1 - tap) * outputs + block.channel, inputs, block.channels, taps * outputs,
-                        1);
+        pack_weight_panel(panel + tap * inputs * round_up(block.channels, LANES),
+                          weights_from(weights, (taps - 1 - tap) * outputs + block.channel), inputs, block.channels,
+                          taps * outputs, 1);
 }
 
 static bool redo_tile(const Run *run, int64_t tile, Block block, const Gemm *gemm, const Sink *sink) {

@@ -28,9 +28,10 @@ typedef struct {
     JobKind kind;
     int threads;
     bool constant_weights, spreads;
-    bool any_size;  // the packed filters must not depend on the image's size
-    bool is_coarse; // the result is rounded to bf16, which hides more of the transforms' errors
-    int image_size; // of an image's elements in memory
+    bool any_size;         // the packed filters must not depend on the image's size
+    bool is_coarse;        // the result is rounded to bf16, which hides more of the transforms' errors
+    bool has_half_weights; // or a gradient in halves
+    int image_size;        // of an image's elements in memory
     Axis axes[AXES];
     int64_t batch;
     Channels inputs, outputs;
@@ -126,7 +127,7 @@ typedef struct {
 typedef struct {
     Source input, other;
     Sink output;
-    real *weights; // null if `packed` stands in for them
+    Weights weights; // its data is null if `packed` stands in for them
     const real *packed;
     real *workspace;
     Mark *marks; // `mark_count` of them, all clear
@@ -141,7 +142,7 @@ static inline int64_t mark_count(const Scheme *scheme) {
 
 // Both `run` functions are false if a result was not finite. What they mark is left to redo.h.
 Memory convolution_memory(const Scheme *scheme, bool has_prologue);
-void pack_filters(const Scheme *scheme, const real *weights, real *packed);
+void pack_filters(const Scheme *scheme, Weights weights, real *packed);
 bool run_convolution(const Scheme *scheme, const Operands *operands);
 
 // Both need a convolution whose packed filters are only reordered: they are not `whole_filters`.

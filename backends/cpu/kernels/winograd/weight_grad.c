@@ -11,7 +11,7 @@ typedef struct {
     Transform filter_transform;
     int64_t points, tiles, filter_count;
     int64_t input_point, output_point, sum_point; // from one point's matrix to the next
-    int64_t shared, inputs, outputs, sums, staging, worker;
+    int64_t shared, inputs, outputs, sums, filters, staging, worker;
 } Layout;
 
 typedef struct {
@@ -25,6 +25,13 @@ typedef struct {
 static int64_t blocks_in_part(const Channels *channels) { return divide_up(channel_blocks(channels), channels->parts); }
 
 static bool keeps_sums(const Scheme *scheme) { return scheme->tile_blocks > scheme->tile_parts; }
+
+// Those that make their gradient in the workspace. Halves are rounded only once, so none of several can be the result.
+static int64_t parts_aside(const Scheme *scheme) {
+    return scheme->tile_parts > 1 ? scheme->tile_parts - !scheme->has_half_weights : 0;
+}
+
+static bool rounds_each_block(const Scheme *scheme) { return scheme->has_half_weights && scheme->tile_parts == 1; }
 
 static Layout layout_of(const Scheme *scheme, bool has_prologue) {
     const Channels *inputs = &scheme->inputs, *outputs = &scheme->outputs;
@@ -42,11 +49,13 @@ static Layout layout_of(const Scheme *scheme, bool has_prologue) {
     layout.input_point = point_stride_for(rows * inputs->block);
     layout.output_point = point_stride_for(rows * outputs->block);
     layout.sum_point = point_stride_for(outputs->block * inputs->block);
-    reserve_elements(&layout.shared, (scheme->tile_parts - 1) * layout.filter_count);
+    reserve_elements(&layout.shared, parts_aside(scheme) * layout.filter_count);
     layout.inputs = reserve_elements(&layout.worker, points * layout.input_point);
     layout.outputs = reserve_elements(&layout.worker, (blocks_in_part(inputs) > 1 ? blocks_in_part(outputs) : 1) *
                                                           points * layout.output_point);
     layout.sums = reserve_elements(&layout.worker, kept * points * layout.sum_point);
+    layout.filters = reserve_elements(
+        &layout.worker, rounds_each_block(scheme) ? outputs->block * scheme_taps(scheme) * inputs->block : 0);
     layout.staging = reserve_elements(&layout.worker, has_prologue ? staging : 0);
     return layout;
 }
@@ -57,15 +66,18 @@ Memory weight_grad_memory(const Scheme *scheme, bool has_prologue) {
     return (Memory){layout.shared + MIN(scheme->threads, tasks) * layout.worker};
 }
 
-static real *gradient_of_part(const Run *run, int64_t part) {
-    return part ? run->operands->workspace + (part - 1) * run->layout.filter_count : run->operands->weights;
+static Weights gradient_of_part(const Run *run, int64_t part) {
+    const int64_t aside = part - (run->scheme->tile_parts - parts_aside(run->scheme));
+    return aside < 0 ? run->operands->weights
+                     : (Weights){run->operands->workspace + aside * run->layout.filter_count, REAL_DTYPE};
 }
 
 // A task's blocks, and the one of each that it has reached.
 typedef struct {
     Range tile_blocks, input_blocks, output_blocks;
     int64_t t, i, o;
-    real *scratch, *gradient;
+    real *scratch;
+    Weights gradient;
 } Progress;
 
 // Moves on, dy's channels fastest. False at the end.
@@ -134,15 +146,17 @@ static void take_step(Run *run, const Progress *at, const TileOrder *order, Scal
         transform_block(&layout->output_grid, &dy, rows, order, products.a, &scales[1]);
 
     const int64_t taps = scheme_taps(scheme);
-    const Filters filters = {at->gradient + rows.channel * taps * inputs->count + columns.channel, rows.channels,
-                             columns.channels, taps * inputs->count, inputs->count};
+    const Weights target = weights_from(at->gradient, rows.channel * taps * inputs->count + columns.channel);
+    const int64_t pitch = rounds_each_block(scheme) ? inputs->block : inputs->count;
+    const Filters filters = {rounds_each_block(scheme) ? at->scratch + layout->filters : target.data, rows.channels,
+                             columns.channels, taps * pitch, pitch};
     const bool is_complete = at->t == at->tile_blocks.end - 1;
     fetch_clear(&fetch);
     Progress next = *at;
     if (advance(&next))
         fetch_images(run, next, &fetch);
     if (is_complete)
-        fetch_add(&fetch, filters.data, filters.rows * taps, filters.channels, filters.tap_stride);
+        fetch_weights(&fetch, target, filters.rows * taps, filters.channels, inputs->count);
     multiply_points(&products);
     if (!is_complete)
         return;
@@ -150,6 +164,8 @@ static void take_step(Run *run, const Progress *at, const TileOrder *order, Scal
     transform_filters(&layout->filter_transform, filters, products.c, &finish);
     if (!finish_is_finite(&finish))
         atomic_store(&run->spoilt, true);
+    if (rounds_each_block(scheme))
+        store_weights(target, filters.data, (WeightRows){filters.rows * taps, filters.channels, pitch, inputs->count});
     Mark *marks = run->operands->marks;
     const bool wary = layout->tiles < FEW_TILES || has_outliers(&scales[0]) || has_outliers(&scales[1]);
     mark_cancelled(&layout->filter_transform, products.c, filters,
@@ -187,14 +203,18 @@ static void gradient_task(void *context, int64_t index, int worker) {
 static void add_parts_task(void *context, int64_t index, int worker) {
     (void)worker;
     const Run *run = context;
+    enum { STRETCH = 64 * LANES };
     const int64_t count = run->layout.filter_count;
     const Range vectors = part_range(divide_up(count, LANES), run->scheme->threads, index);
-    for (int64_t i = vectors.first * LANES; i < vectors.end * LANES; i += LANES) {
-        const int lanes = (int)MIN(LANES, count - i);
-        vec sum = {0};
-        for (int64_t part = 0; part < run->scheme->tile_parts; part++)
-            sum += vec_load_some(gradient_of_part(run, part) + i, lanes);
-        vec_store_some(run->operands->weights + i, sum, lanes);
+    for (int64_t first = vectors.first * LANES, end = MIN(count, vectors.end * LANES); first < end; first += STRETCH) {
+        const int64_t length = MIN(STRETCH, end - first);
+        real sums[STRETCH];
+        memset(sums, 0, sizeof sums);
+        for (int64_t part = 0; part < run->scheme->tile_parts; part++) {
+            const real *from = weights_from(gradient_of_part(run, part), first).data;
+            SIMD for (int64_t i = 0; i < length; i++) sums[i] += from[i];
+        }
+        store_weights(weights_from(run->operands->weights, first), sums, (WeightRows){1, length});
     }
 }
 
