@@ -1,4 +1,6 @@
 // Activations. A branch that is not taken gets a harmless argument, or its gradient would be 0 * inf.
+#include <math.h>
+
 #include "core/ops/common.h"
 
 static void run_gelu(Scope *scope, Call *call) {
@@ -9,7 +11,9 @@ static void run_gelu(Scope *scope, Call *call) {
 
 static void run_hardtanh(Scope *scope, Call *call) {
     const double low = attr_float(call->attrs, "min_val"), high = attr_float(call->attrs, "max_val");
-    if (REQUIRE(scope, low <= high, BK_ERROR_ARGUMENT, "min_val %g is above max_val %g.", low, high))
+    if (low == 0 && !signbit(low) && high == 6) // ReLU6, whose kernels are shorter for knowing the bounds
+        give_formula(scope, call, "x: clip(x, 0, 6)", TENSORS(call->in[0]), (FormulaOptions){0});
+    else if (REQUIRE(scope, low <= high, BK_ERROR_ARGUMENT, "min_val %g is above max_val %g.", low, high))
         give_formula(scope, call, "x, low, high: clip(x, low, high)",
                      TENSORS(call->in[0], narrowest_number(scope, low), narrowest_number(scope, high)),
                      (FormulaOptions){0});

@@ -200,6 +200,31 @@ static void check_casts(DType dtype, bool flushes) {
     tap_ok(exact, "casts to %s are exact%s", dtype_name(dtype), flushes ? ", but for subnormal numbers" : "");
 }
 
+// As the gradient of a clipped activation makes them, on values that lie next to where the rounding changes.
+static bool compares_exactly(float low, float high, bool clips, bool is_upper) {
+    Case *test = case_new(COLUMNS, false);
+    const int x = add_awkward_input(test, BK_F32);
+    for (int i = 0; i < COUNT; i += 2) {
+        uint32_t bits;
+        memcpy(&bits, i % 4 ? &low : &high, sizeof bits);
+        bits += (uint32_t)(PICK(-1, 1) * PICK(0, 1, 0x7fff, 0x8000, 0x8001, 0x10000));
+        memcpy((float *)test->data[0] + i, &bits, sizeof bits);
+    }
+    test->in_tiles = false; // or the sign of a subnormal number would be tested before it is rounded
+    const int y = cast(test, clips ? clip(test, x, low, high) : x, BK_BF16),
+              bound = number(test, is_upper ? high : low);
+    return is_exact(test, is_upper ? apply(test, CODE_LE, bound, y) : apply(test, CODE_LE, y, bound), BK_F32);
+}
+
+static void check_rounded_comparisons(void) {
+    static const float bounds[][2] = {{0, 6},       {-0.0F, 6.03125F},           {-6.03125F, -1}, {-1, 0}, {1, 1.001F},
+                                      {0.9999F, 1}, {-0x1.fep127F, 0x1.fep127F}, {0.3F, INFINITY}};
+    bool exact = true;
+    for (int i = 0; i < 4 * COUNT_OF(bounds); i++)
+        exact &= compares_exactly(bounds[i / 4][0], bounds[i / 4][1], i & 1, i & 2);
+    tap_ok(exact, "a value that is rounded to bf16 compares exactly with a constant");
+}
+
 static int quantize(Case *test, int value, int scale, int zero, DType dtype) {
     const int steps = apply(test, CODE_ROUND, apply(test, CODE_DIV, value, scale), 0);
     return clip(test, apply(test, CODE_ADD, steps, zero), (double)dtype_lowest(dtype), (double)dtype_highest(dtype));
@@ -317,6 +342,7 @@ int main(void) {
             check_coarse(function, BK_U8, flushes);
         }
     }
+    check_rounded_comparisons();
     for (int turn = 0; turn < 4; turn++) {
         const DType dtype = turn % 2 ? BK_I8 : BK_U8;
         const int64_t columns = turn < 2 ? COLUMNS : 11;

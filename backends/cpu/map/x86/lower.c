@@ -67,10 +67,43 @@ static int unclipped(const Lowering *lowering, int position, int bound, bool is_
     return has_room && is_exactly(lowering, bound, is_upper ? high : low) ? clip->a : position;
 }
 
+static bool is_bf16_constant(const Lowering *lowering, int position) {
+    const Facts *facts = &lowering->facts[position];
+    return is_exactly(lowering, position, facts->low) && isfinite(facts->low) && facts->exact_in >> BK_BF16 & 1;
+}
+
+// The largest f32 that rounds to this bf16.
+static float last_rounded_to(float half) {
+    uint32_t bits;
+    memcpy(&bits, &(float){half == 0 ? 0 : half}, sizeof bits);
+    const uint32_t reach = 0x8000 - (bits >> 16 & 1); // ties go to the even one
+    bits = half < 0 ? bits - reach : bits + reach;
+    memcpy(&half, &bits, sizeof half);
+    return half;
+}
+
+// The mask of `value <= bound`, or of `bound <= value`. A value that is rounded to bf16 for it is compared as it was
+// before, with the last number that rounds to the bound.
+static Ref is_at_bound(Lowering *lowering, int position, int bound, bool is_upper) {
+    position = unclipped(lowering, position, bound, is_upper);
+    const Instruction *cast = &lowering->code[position], *inner = &lowering->code[cast->a];
+    Ref limit;
+    if (is_member(lowering, position, CODE_CAST) && cast->b == BK_BF16 && cast->lane == BK_F32 &&
+        is_bf16_constant(lowering, bound)) {
+        const float sign = is_upper ? -1 : 1;
+        const bool commutes = inner->code != CODE_CLIP || is_bf16_constant(lowering, is_upper ? inner->b : inner->c);
+        position = commutes ? unclipped(lowering, cast->a, bound, is_upper) : cast->a;
+        limit = real_constant(lowering->micros, sign * last_rounded_to(sign * (float)lowering->facts[bound].low));
+    } else {
+        limit = value_of(lowering, bound);
+    }
+    const Ref value = value_of(lowering, position);
+    return compare(lowering->micros, is_upper ? limit : value, LESS_OR_EQUAL, is_upper ? value : limit);
+}
+
 // A mask of where the value is not 0.
 static Ref truth_of(Lowering *lowering, int position) {
-    static const uint8_t predicates[] = {
-        [CODE_EQ] = EQUAL, [CODE_NE] = NOT_EQUAL, [CODE_LT] = LESS, [CODE_LE] = LESS_OR_EQUAL};
+    static const uint8_t predicates[] = {[CODE_EQ] = EQUAL, [CODE_NE] = NOT_EQUAL, [CODE_LT] = LESS};
     Micros *micros = lowering->micros;
     const Instruction *instruction = &lowering->code[position];
     Ref *truth = &lowering->truths[position];
@@ -84,11 +117,11 @@ static Ref truth_of(Lowering *lowering, int position) {
         const Ref a = truth_of(lowering, instruction->a), b = truth_of(lowering, instruction->b);
         return *truth = two(micros, instruction->code == CODE_AND ? MICRO_BOTH : MICRO_EITHER, a, b);
     }
-    const bool may_unclip = instruction->code == CODE_LE;
-    const Ref a =
-        value_of(lowering, may_unclip ? unclipped(lowering, instruction->a, instruction->b, false) : instruction->a);
-    const Ref b =
-        value_of(lowering, may_unclip ? unclipped(lowering, instruction->b, instruction->a, true) : instruction->b);
+    if (instruction->code == CODE_LE && lowering->code[instruction->a].code == CODE_CONSTANT)
+        return *truth = is_at_bound(lowering, instruction->b, instruction->a, true);
+    if (instruction->code == CODE_LE)
+        return *truth = is_at_bound(lowering, instruction->a, instruction->b, false);
+    const Ref a = value_of(lowering, instruction->a), b = value_of(lowering, instruction->b);
     return *truth = compare(micros, a, predicates[instruction->code], b);
 }
 
