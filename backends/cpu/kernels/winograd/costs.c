@@ -7,6 +7,7 @@
 static const struct {
     // Transforms, in cycles for each vector of channels unless said otherwise.
     double line;               // to transform one line of a tile
+    double line_loop;          // more for each line, shared by the vectors of its channels
     double line_point;         // more for each of its points
     double long_line_point;    // the same in a line of over WIDEST_CHEAP_LINE points
     double longest_line_point; // and in one of over SHORT_LINE
@@ -19,7 +20,7 @@ static const struct {
 
     // Products.
     double product_factor; // measured over ideal cycles
-    double narrow_factor;  // more where a block has at most half the widest panel's columns
+    double narrow_factor;  // more for each further time that its columns would fit in the widest panel
     double point_call;     // cycles for each point of a block
     double accumulate;     // cycles for each cache line that is added to
     double product_call;   // cycles for each block
@@ -48,41 +49,43 @@ static const struct {
     double waiting; // the share of its last task that a thread waits for the others
 } cost = {
 #if VEC_BYTES == 64
-    .line = 1.8,
-    .line_point = 2.2,
+    .line = 1.4,
+    .line_loop = 13,
+    .line_point = 1.7,
     .long_line_point = 2.6,
-    .longest_line_point = 3.7,
-    .unfused_line = 7.9,
-    .spread_point = 1,
-    .stored_point = 0.66,
-    .non_window_factor = 0.71,
-    .tile_call = 57,
-    .unfused_plane_call = 81,
-    .product_factor = 1.1,
-    .narrow_factor = 0.069,
-    .point_call = 12,
-    .accumulate = 0.45,
-    .product_call = 1700,
-    .cache_bytes = 490e3,
-    .cache_fade_bytes = 2000e3,
-    .streamed_share = 0.32,
-    .evicted = 0.024,
-    .huge_block = 0.18,
-    .reread = 0.016,
-    .refetched = 0.012,
-    .from_memory = 0.17,
-    .prefetched = 0.026,
-    .written = 0.15,
-    .written_to_memory = 0.29,
-    .gathered_tap = 0.1,
-    .untransformed = 0.17,
-    .evicted_sum = 0.039,
-    .foreign = 0.086,
-    .split_result = 0.075,
-    .shared_line = 1.5,
-    .waiting = 0.032,
+    .longest_line_point = 3.6,
+    .unfused_line = 6.3,
+    .spread_point = 1.2,
+    .stored_point = 0.57,
+    .non_window_factor = 0.7,
+    .tile_call = 94,
+    .unfused_plane_call = 68,
+    .product_factor = 1,
+    .narrow_factor = 0.05,
+    .point_call = 15,
+    .accumulate = 0.29,
+    .product_call = 2300,
+    .cache_bytes = 900e3,
+    .cache_fade_bytes = 4200e3,
+    .streamed_share = 0.21,
+    .evicted = 0.021,
+    .huge_block = 0.12,
+    .reread = 0.014,
+    .refetched = 0.0091,
+    .from_memory = 0.16,
+    .prefetched = 0.025,
+    .written = 0.2,
+    .written_to_memory = 0.19,
+    .gathered_tap = 0.085,
+    .untransformed = 0.14,
+    .evicted_sum = 0.075,
+    .foreign = 0.055,
+    .split_result = 0.12,
+    .shared_line = 1.4,
+    .waiting = 0.018,
 #else
     .line = 2.1,
+    .line_loop = 6,
     .line_point = 1.6,
     .long_line_point = 1.9,
     .longest_line_point = 2.2,
@@ -163,12 +166,13 @@ static double fetch_cycles(const Scheme *scheme, double bytes, double work) {
 
 static double transform_cycles(const Transform *transform, int64_t channels) {
     const int *points = transform->points, *values = transform->values;
+    const double loop = cost.line_loop * lanes / least_of(padded(channels), CHANNELS_PER_CALL);
     double cycles = 0, lines = values[DEPTH] * values[HEIGHT] * values[WIDTH];
     for (int i = 0; i < AXES; i++) {
         lines /= values[i];
         if (points[i] > 1 || i == WIDTH) {
             const double each =
-                cost.line +
+                cost.line + loop +
                 points[i] *
                     (points[i] > SHORT_LINE          ? cost.longest_line_point
                      : points[i] > WIDEST_CHEAP_LINE ? cost.long_line_point
@@ -197,7 +201,8 @@ static double redone_share(const Scheme *scheme) {
 
 // For all points of a block.
 static double block_product_cycles(double points, double rows, int64_t columns, double depth) {
-    const double factor = cost.product_factor + (columns <= GEMM_MAX_WIDTH / 2 ? cost.narrow_factor : 0);
+    const double factor =
+        cost.product_factor + cost.narrow_factor * (GEMM_MAX_WIDTH / padded(MIN(columns, GEMM_MAX_WIDTH)) - 1);
     return cost.product_call + points * (cost.point_call + factor * product_cycles(rows, columns, depth));
 }
 
@@ -243,6 +248,11 @@ TileCosts tile_costs_of(const Scheme *scheme) {
     return tiles;
 }
 
+// The bytes of filters as taps, over those at the points. Constant ones have been widened.
+static double tap_share(const Scheme *scheme, const TileCosts *tiles) {
+    return tiles->taps / tiles->points / (scheme->has_half_weights && !scheme->constant_weights ? 2 : 1);
+}
+
 static double convolution_cycles(const Scheme *scheme, const TileCosts *tiles) {
     const Channels *inputs = &scheme->inputs, *outputs = &scheme->outputs;
     const double rows = tiles->tiles / (double)scheme->tile_blocks, point_bytes = tiles->points * sizeof(real);
@@ -275,11 +285,11 @@ static double convolution_cycles(const Scheme *scheme, const TileCosts *tiles) {
         else
             once += BARRIER_CYCLES + cost.refetched * filter_bytes +
                     (depth * padded(outputs->count) * tiles->filter +
-                     all_filter_bytes * (cost.written + cost.untransformed * tiles->taps / tiles->points +
+                     all_filter_bytes * (cost.written + cost.untransformed * tap_share(scheme, tiles) +
                                          cost.written_to_memory * least_of(1, all_filter_bytes / SHARED_CACHE_BYTES))) /
                         scheme->threads;
     } else {
-        const double tap_bytes = filter_bytes * tiles->taps / tiles->points;
+        const double tap_bytes = filter_bytes * tap_share(scheme, tiles);
         streamed /= steps;
         each += depth * columns * tiles->filter + (scheme->constant_weights ? 0 : cost.gathered_tap * tap_bytes);
         each += (steps - 1) * blocks * product_bytes * cost.accumulate / CACHE_LINE;
@@ -322,7 +332,7 @@ static double weight_grad_cycles(const Scheme *scheme, const TileCosts *tiles) {
             (rounds > 1 && sum_bytes * scheme->threads > SHARED_CACHE_BYTES ? SUMS_IN_MEMORY_FACTOR : 1);
     const double task = rounds * (each + huge_block_cycles(input_bytes + output_bytes)) +
                         (rounds - 1) * sum_bytes * cost.accumulate / CACHE_LINE + rows * columns * tiles->filter +
-                        cost.untransformed * sum_bytes * tiles->taps / tiles->points;
+                        cost.untransformed * sum_bytes * tap_share(scheme, tiles);
     const double gradient_bytes = tiles->taps * (double)(inputs->count * outputs->count) * sizeof(real);
     const double adding =
         parts > 1 ? BARRIER_CYCLES + cost.untransformed * parts * gradient_bytes / scheme->threads : 0;
