@@ -3,7 +3,8 @@
 #include "backends/cpu/kernels/gemm.h"
 
 // Fitted to timings of many schemes for many layers: with AVX-512 on two Zen 5 cores, inside whole networks, and
-// otherwise on a Zen 3 core, with the weights in no cache.
+// otherwise on a Zen 3 core, with the weights in no cache. That core has not timed long lines, narrow blocks or sharing
+// among cores, whose terms are cautious guesses from Zen 5.
 static const struct {
     // Transforms, in cycles for each vector of channels unless said otherwise.
     double line;               // to transform one line of a tile
@@ -88,7 +89,7 @@ static const struct {
     .line_loop = 6,
     .line_point = 1.6,
     .long_line_point = 1.9,
-    .longest_line_point = 2.2,
+    .longest_line_point = 3.2,
     .unfused_line = 6,
     .spread_point = 1,
     .stored_point = 0.71,
