@@ -1,4 +1,4 @@
-"""A first layer and its pooling, which the CPU runs as one kernel, give what the reference gives for them one by one."""
+"""A first layer and its pooling, which the CPU runs as one kernel, give what the reference gives one by one."""
 
 import os
 import random

@@ -48,9 +48,12 @@ ALWAYS_INLINE vec clamped(const Simple *simple, vec value) {
 }
 
 ALWAYS_INLINE void leak(const Simple *simple, int64_t channel, Sums sums) {
-    if (simple->slope)
-        EACH(i, TILE_CHANNELS)
-        EACH(j, CORNERS) sums[i][j] = vec_select(sums[i][j] < 0, sums[i][j] * simple->slope[channel + i], sums[i][j]);
+    if (!simple->slope)
+        return;
+    EACH(i, TILE_CHANNELS) {
+        const real slope = simple->slope[channel + i];
+        EACH(j, CORNERS) sums[i][j] = vec_select(sums[i][j] < 0, sums[i][j] * slope, sums[i][j]);
+    }
 }
 
 // The winner is that of the values as they would be stored.
