@@ -93,18 +93,19 @@ def eighths(*shape):
     return briki.randint(-200, 200, shape).float() / 8
 
 
-def assert_as_in_eager(function, x):
+def assert_as_in_eager(function, x, kernel="chain"):
     compiled = briki.compile(function)
     with threads(1), briki.no_grad():
         assert briki.equal(compiled(x), function(x))
-    assert "chain" in compiled.explain(), compiled.explain()
+    assert kernel in compiled.explain(), compiled.explain()
 
 
 @tap.each({"bf16": briki.bfloat16, "f16": briki.float16})
 def test_what_follows_a_pool_sees_rounded_values(dtype):
     x, weight = eighths(1, 3, 40, 40).to(dtype), eighths(64, 3, 1, 1).to(dtype)
     for finish in (briki.Tensor.float, briki.Tensor.long, briki.floor):
-        assert_as_in_eager(lambda x, finish=finish: finish(F.max_pool2d(F.conv2d(x, weight), 2)), x)
+        assert_as_in_eager(lambda x, finish=finish: finish(F.max_pool2d(F.conv2d(x, weight), 3, 2)), x)
+    assert_as_in_eager(lambda x: F.max_pool2d(F.conv2d(x, weight), 2).floor(), x, "stem")
 
 
 @tap.each({"bf16": briki.bfloat16, "f16": briki.float16})
