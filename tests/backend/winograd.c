@@ -436,6 +436,34 @@ static void check_error_in_bf16(int direction, const Geometry *geometry) {
     trial_free(exact);
 }
 
+// The epilogue takes away all but the last bits of the sums, and only then rounds to bf16.
+static void check_cast_after_f32(void) {
+    const Geometry geometry = {2, 4, 32, 32, .extent = {20, 20}, .size = {5, 5}};
+    Job job = winograd_job(JOB_CONV, BK_F32, &geometry);
+    job.modes.threads = 1;
+    Map epilogue = test_offer(&job.views[2]);
+    const int sums = test_input(&epilogue, OPERAND_MEMORY, BK_F32, NULL);
+    const int known = test_input(&epilogue, OPERAND_MEMORY, BK_F32, NULL);
+    test_output(&epilogue, test_code(&epilogue, CODE_SUB, sums, known, 0), BK_BF16, REDUCE_NONE, NULL);
+    job.views[2].dtype = BK_BF16;
+    job.epilogue = &epilogue;
+    Trial *trial = trial_new(&job), *exact = run_exactly(trial, &geometry, false);
+    const int64_t count = exact->buffers[2].count;
+    for (int64_t i = 0; i < count; i++)
+        store_float(trial->buffers[job_offer_args(&job, 2) + 1].values, BK_F32, i,
+                    load_float(exact->buffers[2].result, BK_F64, i));
+    must(trial_run(trial));
+    double left = 0, size = 0;
+    for (int64_t i = 0; i < count; i++) {
+        left += pow(load_float(trial->buffers[2].result, BK_BF16, i), 2);
+        size += pow(load_float(exact->buffers[2].result, BK_F64, i), 2);
+    }
+    tap_ok(is_winograd(trial) && sqrt(left / size) < mean_error(BK_F32), "a cast to bf16 leaves f32's error: %.1e",
+           sqrt(left / size));
+    trial_free(trial);
+    trial_free(exact);
+}
+
 static void check_modes(void) {
     const Geometry geometry = {2, 2, 64, 64, .extent = {24, 24}, .size = {3, 3}, .pad = {1, 1}};
     for (int direction = 0; direction < COUNT_OF(kinds); direction++)
@@ -479,6 +507,7 @@ int main(int count, char **arguments) {
         check_hot_value_in_sparse_gradient(arg, 1e20);
     }
     check_border_of_weight_gradient(4 * draws);
+    check_cast_after_f32();
     check_modes();
     tap_ok(lines_met[9] && lines_met[10] && lines_met[11] && lines_met[12],
            "tiles of 9 to 12 points were met: %d, %d, %d and %d times", lines_met[9], lines_met[10], lines_met[11],

@@ -59,8 +59,7 @@ bool plan_fold(const Job *job, FoldSide side, int64_t most_taps, Fold *fold, Sch
                        .any_size = job->constant_weights == CONSTANT_FOR_ANY_SIZE, .batch = x->shape[0]};
     scheme->has_half_weights = side == FOLD_NOTHING && is_half(conv_views(job).w->dtype);
     scheme->image_size = dtype_size(y->dtype);
-    for (int i = 0; i < job->view_count; i++)
-        scheme->is_coarse |= job->views[i].dtype == BK_BF16;
+    scheme->is_coarse = conv_views(job).w->dtype == BK_BF16; // an image's type may be that of a fused cast
     int64_t pixels = fold->batch;
     for (int i = 0; i < AXES; i++) {
         const int given = i - AXES + x->rank - 2;
