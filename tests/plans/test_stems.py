@@ -1,4 +1,4 @@
-"""A first layer and its pooling, which the CPU runs as one kernel, give what the reference gives one by one."""
+"""A first layer and its pooling, which the CPU runs as one kernel, give what they give one by one in f64."""
 
 import os
 import random
@@ -39,21 +39,28 @@ def random_case(rng):
     return stem, (x, quarters(outputs, inputs, *taps), quarters(outputs))
 
 
-def on_reference(tensors):
-    return [tensor.to("reference") for tensor in tensors]
+def exactly(stem, tensors, dtype):
+    """Eager calls make no stem."""
+    return stem(*(tensor.double() for tensor in tensors)).to(dtype).float()
 
 
-@tap.each(TYPES)
-def test_random_stems(dtype):
-    rng, stems = random.Random(0), 0
+def check_random_cases(dtype):
+    """Gives the compiled functions."""
+    rng, functions = random.Random(0), []
     for number in range(30):
         briki.manual_seed(number)
         stem, tensors = random_case(rng)
         compiled = briki.compile(stem)
         with threads(rng.randint(1, 3)), briki.no_grad():
             result = compiled(*(tensor.to(dtype) for tensor in tensors))
-            tap.equal(result.float(), stem(*on_reference(tensors)).to(dtype).float(), f"case {number}")
-        stems += "stem" in compiled.explain()
+            tap.equal(result.float(), exactly(stem, tensors, dtype), f"case {number}")
+        functions.append(compiled)
+    return functions
+
+
+@tap.each(TYPES)
+def test_random_stems(dtype):
+    stems = sum("stem" in compiled.explain() for compiled in check_random_cases(dtype))
     assert stems >= 20, stems
 
 
@@ -94,7 +101,7 @@ def test_nan_and_infinity_reach_only_their_windows(dtype):
             x[tuple(rng.randrange(size) for size in x.shape)] = float(spoiler)
         trains = number % 2 == 1  # which finds the winners too
         result = briki.compile(stem)(x.to(dtype), weight.to(dtype).requires_grad_(trains), bias.to(dtype))
-        tap.close(result.float(), stem(*on_reference((x, weight, bias))).to(dtype).float(), 0, f"case {number}")
+        tap.close(result.float(), exactly(stem, (x, weight, bias), dtype), 0, f"case {number}")
 
 
 def test_edited_weights_count():
@@ -107,17 +114,21 @@ def test_edited_weights_count():
     assert "stem" in compiled.explain()
 
 
+def check_twins():
+    check_random_cases(briki.bfloat16)
+    test_nan_and_infinity_reach_only_their_windows(briki.bfloat16)
+    compiled = briki.compile(lambda x, weight: F.max_pool2d(F.conv2d(x, weight), 2))
+    compiled(quarters(1, 1, 30, 30).bfloat16(), quarters(16, 1, 3, 3).bfloat16())
+    assert "twin stem" in compiled.explain()  # only once, since it takes seconds to measure a twin's peak
+
+
 def test_twins_stand_in_for_the_dot_product():
-    if os.environ.get("BRIKI_CPU_EXTENSIONS") == "twins":
-        compiled = briki.compile(lambda x, weight: F.max_pool2d(F.conv2d(x, weight), 2))
-        compiled(quarters(1, 1, 30, 30).bfloat16(), quarters(16, 1, 3, 3).bfloat16())
-        assert "twin stem" in compiled.explain()
-        return
-    environment = {**os.environ, "BRIKI_CPU_EXTENSIONS": "twins"}
-    done = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True, check=False)
-    assert done.returncode == 0 and "not ok" not in done.stdout, done.stdout + done.stderr
+    subprocess.run([sys.executable, __file__, "twins"], env={**os.environ, "BRIKI_CPU_EXTENSIONS": "twins"}, check=True)
 
 
 if __name__ == "__main__":
     briki.backends.cpu.winograd = False  # it would round the sums that these tests keep exact
-    tap.main()
+    if sys.argv[1:] == ["twins"]:
+        check_twins()
+    else:
+        tap.main()
