@@ -481,11 +481,11 @@ int main(int count, char **arguments) {
         {2, 2, 64, 64, .extent = {48, 48}, .size = {3, 3}, .pad = {1, 1}},
         {2, 1, 512, 64, .extent = {48, 48}, .size = {3, 3}, .pad = {1, 1}},
         {2, 32, 20, 50, .extent = {12, 12}, .size = {5, 5}},
-        {2, 2, 256, 32, .extent = {24, 24}, .size = {5, 5}, .pad = {2, 2}},
+        {2, 4, 256, 64, .extent = {24, 24}, .size = {5, 5}, .pad = {2, 2}},
         {3, 1, 32, 64, .extent = {16, 16, 24}, .size = {3, 3, 3}, .pad = {1, 1, 1}},
     };
     require_backend("cpu");
-    const int draws = count > 1 ? (int)strtol(arguments[1], NULL, 10) : 15;
+    const int draws = count > 1 ? (int)strtol(arguments[1], NULL, 10) : 20;
     for (int direction = 0; direction < COUNT_OF(kinds); direction++) {
         for (Style style = 0; style < STYLES; style++)
             check_geometry(direction, style, draws);

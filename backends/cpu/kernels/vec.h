@@ -44,6 +44,7 @@ typedef int32_t real_bits;
 #define LANES (VEC_BYTES * 8 / REAL_BITS)
 #define ALWAYS_INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 64")
+#define EACH(i, count) UNROLLED for (int i = 0; (i) < (count); (i)++)
 #define SIMD _Pragma("omp simd") // for a scalar loop whose iterations are independent
 
 typedef real vec __attribute__((vector_size(VEC_BYTES)));

@@ -7,8 +7,6 @@ ALWAYS_INLINE vec dot(WordKind kind, vec sum, vec word, vec filter) {
     return kind == WORD_BF16 ? dot_bf16(sum, word, filter) : dot_bytes(sum, word, filter);
 }
 
-#define EACH(i, count) UNROLLED for (int i = 0; (i) < (count); (i)++)
-
 // Row `row` of the box, for each row of the tile whose window covers it.
 ALWAYS_INLINE void add_row(WindowShape shape, vec sums[TILE_ROWS][WIDE_TILE], const vec *box, const vec *filters,
                            int row) {

@@ -7,13 +7,10 @@ typedef vec Factor;
 enum { GROUP = 2, SUMS_ARE_INTEGERS = false };
 #define factor_at splat_word
 #define multiply_add dot_bf16
+#define load_stored load_bf16
 #define store_stored store_bf16
 
 ALWAYS_INLINE vec add_sums(vec a, vec b) { return a + b; }
-
-ALWAYS_INLINE vec load_stored(const Stored *from, int count) {
-    return (vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16((1U << count) - 1, from)), 16);
-}
 
 #include "backends/cpu/kernels/gemm_tiles.h"
 

@@ -70,7 +70,8 @@ bk_error *prepare_narrow(const Job *job, Kernel **kernel) {
         return (job->kind == JOB_ATTENTION ? prepare_attention : prepare_attention_grad)(job, kernel);
     const Microkernel *narrow = has_dense_products(job) ? choose_microkernel(job) : NULL;
     const bool has_halves = has_dense_products(job) && dtype_is_float(job->views[0].dtype);
-    const WideEstimate wide = has_halves ? estimate_in_f32(job) : (WideEstimate){INFINITY};
+    const bool has_choice = narrow || job->kind != JOB_MATMUL; // only convolutions have Winograd to choose too
+    const WideEstimate wide = has_halves && has_choice ? estimate_in_f32(job) : (WideEstimate){INFINITY};
     const bool takes_words = narrow && (!has_halves || cycles_in_words(job, narrow) <= wide.cycles);
     if (spread_stride(job) && (!takes_words || job->kind != JOB_CONV || job->views[2].dtype == narrow->sums))
         return NULL; // only these products keep their sums apart from the view

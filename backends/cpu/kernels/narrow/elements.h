@@ -60,6 +60,13 @@ static inline vec dot_bytes_twin(vec sum, vec unsigned_bytes, vec signed_bytes) 
     return (vec)total;
 }
 
+#ifdef __AVX512F__
+// The first `count` values. The other lanes are 0.
+ALWAYS_INLINE vec load_bf16(const uint16_t *from, int count) {
+    return (vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16((1U << count) - 1, from)), 16);
+}
+#endif
+
 // Like the dot product, the conversion flushes subnormals.
 ALWAYS_INLINE void store_bf16(uint16_t *to, vec value, int count) {
 #ifdef __AVX512F__

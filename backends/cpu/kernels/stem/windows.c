@@ -1,11 +1,8 @@
 // Sums the windows of a vector of pooled pixels, keeps the largest, and turns the result channels-last.
 #include "backends/cpu/kernels/conversions.h"
+#include "backends/cpu/kernels/narrow/dots.h"
 #include "backends/cpu/kernels/shuffles.h"
 #include "backends/cpu/kernels/stem/stem.h"
-
-#include "backends/cpu/kernels/narrow/elements.h"
-
-#define EACH(i, count) UNROLLED for (int i = 0; (i) < (count); (i)++)
 
 enum { CORNERS = 4 }; // of a 2x2 window, row by row
 
@@ -34,9 +31,7 @@ ALWAYS_INLINE void sum_windows(Arithmetic arithmetic, const Stem *stem, const re
         EACH(j, CORNERS)
         words[j] = pinned(vec_load((j % 2 ? right : left) + step->offsets[j / 2]), VEC_REGISTERS - 2 - j);
         EACH(i, TILE_CHANNELS) {
-            uint32_t word;
-            memcpy(&word, weights++, sizeof word);
-            const vec weight = pinned((vec)((Words){0} + word), VEC_REGISTERS - 1);
+            const vec weight = splat_word(weights++);
             EACH(j, CORNERS)
             sums[i][j] = pinned(multiply_add(arithmetic, sums[i][j], words[j], weight), i * CORNERS + j);
         }

@@ -90,7 +90,7 @@ typedef struct {
     bool simple; // the epilogue is
     int64_t slot;
     real *staging; // for the epilogue to convert from: room for staging_count elements
-    void *halves;  // the view in bf16. The epilogue is then simple, or there is none
+    void *halves;  // the view in bf16. The epilogue is then simple
 } Sink;
 
 // Says that a tile or a tap is to be computed directly. Several tasks may set the same one.

@@ -32,7 +32,7 @@ ALWAYS_INLINE vec load_channels(const char *from, int count, bool is_bf16) {
         return vec_load_some((const real *)from, count);
 #if defined(__AVX512F__) && REAL_BITS == 32
     if (!__builtin_constant_p(count))
-        return (vec)((Words)_mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16((1U << count) - 1, from)) << 16);
+        return load_bf16((const uint16_t *)from, count);
 #endif
     return load_as(REAL_DTYPE, from, LANES, BK_BF16);
 }

@@ -9,8 +9,6 @@
 #define transform_of VARIANT(transform_of)
 #define transform_tiles VARIANT(transform_tiles)
 
-#define EACH(i, count) UNROLLED for (int i = 0; (i) < (count); (i)++)
-
 // Hides a value from the compiler, which then cannot turn what depends on it into further moving pointers.
 #define OPAQUE(value) __asm__("" : "+r"(value))
 
